@@ -1,0 +1,29 @@
+"""Run Caffe projects unedited on PyTorch, with Caffe's own numbers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from caffelike.errors import CaffelikeError, DivergenceError, InputError
+
+if TYPE_CHECKING:
+    from caffelike.api import Net, Solver, load_net, load_optimizer, load_solver, true_float32
+
+__version__ = "0.1.0"
+__all__ = [
+    "CaffelikeError",
+    "DivergenceError",
+    "InputError",
+    "Net",
+    "Solver",
+    "load_net",
+    "load_optimizer",
+    "load_solver",
+    "true_float32",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, because torch takes seconds to import and some commands never need it.
+    if name in __all__:
+        return getattr(import_module("caffelike.api"), name)
+    raise AttributeError(f"module 'caffelike' has no attribute {name!r}")

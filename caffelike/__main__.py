@@ -1,0 +1,3 @@
+from caffelike.cli.main import main
+
+main()

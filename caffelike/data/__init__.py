@@ -1,0 +1,1 @@
+"""From stored records to batches of net input, in NumPy."""

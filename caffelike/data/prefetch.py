@@ -1,0 +1,30 @@
+"""Reading batches ahead, on a thread."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from caffelike.data.batches import Batch, BatchReader, Position
+
+
+class Prefetcher:
+    """Hands out a reader's batches in order. A fault is raised when its batch is due."""
+
+    def __init__(self, reader: BatchReader, depth: int, start: Position) -> None:
+        self._reader, self._depth = reader, depth
+        self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
+        self._ahead: deque[Future[Batch]] = deque()
+        self.seek(start)
+
+    def seek(self, position: Position) -> None:
+        wait(self._ahead)
+        self._ahead.clear()
+        self._reader.seek(position)
+        # Where the consumer stands; the reader runs ahead of it.
+        self.position = position
+
+    def take(self) -> Batch:
+        while len(self._ahead) < self._depth:
+            self._ahead.append(self._worker.submit(self._reader.read))
+        batch = self._ahead.popleft().result()
+        self.position = batch.following
+        return batch

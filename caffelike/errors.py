@@ -1,0 +1,51 @@
+"""Faults that users can mend. Each carries one complete message, shown without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class CaffelikeError(Exception):
+    """The base of our errors. Raised itself for faults of the machine, such as a full disk."""
+
+    exit_code = 1
+
+
+class InputError(CaffelikeError):
+    """A file, setting or tensor is wrong, or asks for something unsupported."""
+
+
+class DivergenceError(CaffelikeError):
+    """The loss or the weights are no longer finite."""
+
+    exit_code = 3
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Put `place` in front of input errors, so that inner code need not know where it is."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{place}: {error.strerror or error}") from None
+
+
+def did_you_mean(word: str, names: Iterable[str]) -> str:
+    by_lower_case = {name.lower(): name for name in names}
+    matches = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
+
+
+def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
+    known = list(choices)
+    require(
+        value in known,
+        f"{field} {value!r} is not one of {', '.join(known)}{did_you_mean(value, known)}",
+    )

@@ -1,0 +1,74 @@
+"""Reading text files, and printing messages as Caffe prints them."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_encoding, text_format
+from google.protobuf.descriptor import FieldDescriptor
+
+from caffelike.errors import InputError, blame, did_you_mean
+from caffelike.formats import schema
+
+_UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
+_LONGEST_QUOTE = 200
+
+
+def read(path: str, message_class: Any) -> Any:
+    with blame(path):
+        # Comments come in any legacy encoding, and Caffe does not mind.
+        text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
+    try:
+        return text_format.Parse(text, message_class())
+    except text_format.ParseError as error:
+        place = f"{path}:{error.GetLine()}" if error.GetLine() else path
+        raise InputError(f"{place}: {_explain(error, text)}") from None
+
+
+def _explain(error: text_format.ParseError, text: str) -> str:
+    if "\0" in text:
+        return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
+    if unknown := _UNKNOWN_FIELD.search(str(error)):
+        message, name = unknown.groups()
+        descriptor = schema.pool.FindMessageTypeByName(message)
+        hint = did_you_mean(name, descriptor.fields_by_name)
+        return f"{descriptor.name} has no field {name!r}{hint}"
+    line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
+    if re.search("[\udc80-\udcff]", line):
+        return f"{line.strip()[:_LONGEST_QUOTE]} is not UTF-8; save the file as UTF-8"
+    detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
+    if len(detail) > 2 * _LONGEST_QUOTE:
+        return f"{detail[:_LONGEST_QUOTE]} ... {detail[-_LONGEST_QUOTE:]}"
+    return detail
+
+
+def render(message: Any) -> str:
+    """The text that C++ protobuf gives, which differs from Python's in how floats look."""
+    return "".join(line + "\n" for line in _lines(message, ""))
+
+
+def _lines(message: Any, indent: str) -> Iterator[str]:
+    for field, content in message.ListFields():
+        for value in content if field.is_repeated else [content]:
+            if field.type == FieldDescriptor.TYPE_MESSAGE:
+                yield f"{indent}{field.name} {{"
+                yield from _lines(value, indent + "  ")
+                yield f"{indent}}}"
+            else:
+                yield f"{indent}{field.name}: {_scalar(field, value)}"
+
+
+def _scalar(field: Any, value: Any) -> str:
+    match field.type:
+        case FieldDescriptor.TYPE_FLOAT:
+            short = f"{value:.6g}"
+            return short if float(np.float32(short)) == value else f"{value:.9g}"
+        case FieldDescriptor.TYPE_STRING | FieldDescriptor.TYPE_BYTES:
+            return f'"{text_encoding.CEscape(value, as_utf8=False)}"'
+        case FieldDescriptor.TYPE_ENUM:
+            return str(field.enum_type.values_by_number[value].name)
+    return str(value).lower()

@@ -1,0 +1,44 @@
+"""Older spellings in nets and solvers, rewritten in place to today's."""
+
+from caffelike import glog
+from caffelike.errors import require
+from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
+
+# In the order of the SolverType enum.
+SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+
+
+def upgrade_solver(solver: SolverParameter) -> None:
+    if solver.HasField("solver_type"):
+        require(not solver.HasField("type"), "give either type or solver_type, not both")
+        solver.type = SOLVER_TYPES[solver.solver_type]
+        solver.ClearField("solver_type")
+        glog.note(f'Reading solver_type as type: "{solver.type}"')
+
+
+def upgrade_net(net: NetParameter) -> None:
+    require(not net.layers, "'layers' blocks (the V0 and V1 formats) are not supported yet")
+    if net.input:
+        _inputs_to_layer(net)
+    for layer in net.layer:
+        # Early BatchNorm needed three param blocks, whose settings Caffe now overrides.
+        if layer.type == "BatchNorm" and len(layer.param) == 3:
+            for param in layer.param:
+                param.lr_mult = param.decay_mult = 0
+
+
+def _inputs_to_layer(net: NetParameter) -> None:
+    layer = LayerParameter(name="input", type="Input", top=net.input)
+    if net.input_shape:
+        require(len(net.input_shape) >= len(net.input), "give one input_shape for each input")
+        layer.input_param.shape.extend(net.input_shape[: len(net.input)])
+    elif net.input_dim:
+        require(len(net.input_dim) >= 4 * len(net.input), "give four input_dim for each input")
+        for start in range(0, 4 * len(net.input), 4):
+            layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
+    if layer.input_param.shape:
+        others = [copy_of(other) for other in net.layer]
+        del net.layer[:]
+        net.layer.extend([layer, *others])
+    for field in ("input", "input_shape", "input_dim"):
+        net.ClearField(field)

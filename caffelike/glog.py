@@ -1,0 +1,47 @@
+"""Log lines in glog's format, through the standard `logging` module."""
+
+import logging
+import re
+import time
+
+logger = logging.getLogger("caffelike")
+
+# By glog's numbering, as in GLOG_minloglevel.
+SEVERITIES = [logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL]
+_LETTERS = dict(zip(SEVERITIES, "IWEF", strict=True))
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def say(origin: str, text: str, block: str | None = None) -> None:
+    """Log one of Caffe's lines, with `block` below it.
+
+    `origin` is the file and line that Caffe 1.0 prints it from: users' scripts grep for that.
+    """
+    below = "" if block is None else "\n" + block.removesuffix("\n")
+    logger.info(_one_line(text) + below, extra={"origin": origin})
+
+
+def note(text: str, level: int = logging.INFO) -> None:
+    """Log a line that Caffe does not have."""
+    logger.log(level, _one_line(text), stacklevel=2)
+
+
+def warn(text: str) -> None:
+    logger.warning(_one_line(text), stacklevel=2)
+
+
+def _one_line(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot forge a line."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        clock = time.strftime("%m%d %H:%M:%S", time.localtime(record.created))
+        microseconds = int(record.created % 1 * 1e6)
+        origin = getattr(record, "origin", f"{record.filename}:{record.lineno}")
+        letter = _LETTERS.get(record.levelno, "I")
+        return (
+            f"{letter}{clock}.{microseconds:06d} {record.process:5d} {origin}] "
+            f"{record.getMessage()}"
+        )

@@ -1,0 +1,1 @@
+"""Caffe's random numbers, replayed bit for bit."""

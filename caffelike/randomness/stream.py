@@ -1,0 +1,74 @@
+"""Caffe's generator, MT19937, and the distributions that it draws from it."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Array
+from caffelike.formats.schema import RandomState
+from caffelike.randomness import ziggurat
+
+_CHUNK = 1 << 17  # Keeps the temporaries of a large fill in the cache.
+_STATE_WORDS = 624
+
+
+class RandomStream:
+    def __init__(self, seed: int) -> None:
+        # RandomState has the classic seeding, and NumPy guarantees its output for good.
+        self._generator = np.random.RandomState(seed % 2**32)
+
+    def raw(self, count: int) -> NDArray[np.uint32]:
+        return self._generator.randint(0, 2**32, count, np.uint32)
+
+    def uniform(self, count: int, low: float, high: float) -> Array:
+        """Values in [low, high], both ends included."""
+        start, stop = np.float32(low), np.float32(high)
+        span = np.nextafter(stop, np.float32(np.inf)) - start
+
+        def attempt(size: int) -> Array:
+            values = self.raw(size).astype(np.float32) * np.float32(2**-32) * span + start
+            return np.compress(values <= stop, values)
+
+        return _collect(count, attempt)
+
+    def normal(self, count: int, mean: float, std: float) -> Array:
+        def attempt(size: int) -> Array:
+            draws = self.raw(size)
+            before_lookahead = self._generator.get_state()
+            values, used = ziggurat.normals(np.concatenate([draws, self.raw(ziggurat.LOOKAHEAD)]))
+            self._generator.set_state(before_lookahead)
+            self.raw(used - size)
+            return values * np.float32(std) + np.float32(mean)
+
+        return _collect(count, attempt)
+
+    def bernoulli(self, count: int, probability: float | np.float32) -> NDArray[np.bool_]:
+        """Compared in the precision of `probability`: Dropout's is double, a filler's single."""
+        if probability == 0:
+            return np.zeros(count, bool)
+        if isinstance(probability, np.float32):
+            return self.raw(count).astype(np.float32) <= probability * np.float32(2**32)
+        return self.raw(count) <= int(probability * (2**32 - 1))
+
+    def state(self) -> RandomState:
+        inner = self._generator.get_state(legacy=False)["state"]
+        return RandomState(words=inner["key"].tolist(), position=inner["pos"])
+
+    def restore(self, state: RandomState) -> None:
+        require(
+            len(state.words) == _STATE_WORDS >= state.position and any(state.words),
+            "its random state is damaged",
+        )
+        self._generator.set_state(("MT19937", np.array(state.words, np.uint32), state.position))
+
+
+def _collect(count: int, attempt: Callable[[int], Array]) -> Array:
+    """Gather values from attempts, which may yield fewer than asked, without drawing too many."""
+    result, done = np.empty(count, np.float32), 0
+    while done < count:
+        values = attempt(min(count - done, _CHUNK))
+        result[done : done + len(values)] = values
+        done += len(values)
+    return result
