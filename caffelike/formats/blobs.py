@@ -28,14 +28,17 @@ def _is_legacy(blob: BlobProto) -> bool:
     return any(blob.HasField(axis) for axis in _LEGACY_AXES)
 
 
+def fits(blob: BlobProto, shape: Shape) -> bool:
+    """A legacy blob always has four axes, and may begin with more ones than `shape`."""
+    return shape_of(blob) == ((1,) * (4 - len(shape)) if _is_legacy(blob) else ()) + shape
+
+
 def to_array(blob: BlobProto, expected: Shape | None = None) -> Array:
-    """The blob's values. A legacy blob fits `expected` if it only has leading ones more."""
     shape = shape_of(blob)
     if expected is None:
         expected = shape
-    padding = (1,) * (4 - len(expected)) if _is_legacy(blob) else ()
     require(
-        shape == padding + expected,
+        fits(blob, expected),
         f"its shape is {describe(shape)}, but the net needs {describe(expected)}",
     )
     packed = PackedBlob.FromString(blob.SerializeToString())

@@ -83,8 +83,8 @@ def _bilinear(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Ar
     size = shape[-1]
     factor = math.ceil(size / 2)
     centre = np.float32((size - 1) / (2 * factor))
-    ramp = 1 - np.abs(np.arange(size, dtype=np.float32) / factor - centre).astype(np.float64)
-    return np.tile(np.outer(ramp, ramp).astype(np.float32), (*shape[:2], 1, 1))
+    ramp = 1 - np.abs(np.arange(size, dtype=np.float32) / factor - centre)
+    return np.tile(np.outer(ramp, ramp), (*shape[:2], 1, 1))
 
 
 _FILLERS: dict[str, Callable[[FillerParameter, Shape, RandomStream], Array]] = {

@@ -28,7 +28,12 @@ class RandomStream:
         span = np.nextafter(stop, np.float32(np.inf)) - start
 
         def attempt(size: int) -> Array:
-            values = self.raw(size).astype(np.float32) * np.float32(2**-32) * span + start
+            fractions = self.raw(size).astype(np.float32) * np.float32(2**-32)
+            if low == high == 0:
+                # The span is a denormal, which this process may flush to zero. In Caffe the upper
+                # half of the draws round up to it, and are drawn again.
+                return np.zeros(np.count_nonzero(fractions <= 0.5), np.float32)
+            values = fractions * span + start
             return np.compress(values <= stop, values)
 
         return _collect(count, attempt)
@@ -61,7 +66,8 @@ class RandomStream:
             len(state.words) == _STATE_WORDS >= state.position and any(state.words),
             "its random state is damaged",
         )
-        self._generator.set_state(("MT19937", np.array(state.words, np.uint32), state.position))
+        words = np.array(state.words, np.uint32)
+        self._generator.set_state(("MT19937", words, state.position, 0, 0.0))
 
 
 def _collect(count: int, attempt: Callable[[int], Array]) -> Array:

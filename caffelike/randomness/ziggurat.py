@@ -57,7 +57,7 @@ _EXPONENTIAL = _Strips(
     lambda y: -math.log(y),
 )
 # By a draw's low byte, which holds the sign in bit 0 and the strip above it.
-_SIGNED_STEP = np.repeat(_NORMAL.x[:-1], 2) * np.tile(f32([-(2**-24), 2**-24]), 128)
+_SIGNED_STEP = np.repeat(_NORMAL.x[:-1], 2) * np.tile([-(2**-24), 2**-24], 128).astype(f32)
 _INNER_WIDTH = np.repeat(_NORMAL.exact_x[1:], 2)
 
 

@@ -1,0 +1,92 @@
+"""The library's entry points."""
+
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from caffelike.errors import blame, require, require_choice
+from caffelike.formats import prototxt
+from caffelike.formats.schema import PHASES, NetParameter, NetState
+from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.backward import require_trainable
+from caffelike.graph.build import build_graph
+from caffelike.net.module import Net
+from caffelike.paths import Paths
+from caffelike.runtime import Randomness, demand_device, preferred_device, true_float32
+from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
+from caffelike.solvers.loop import Solver
+from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler
+
+__all__ = ["Net", "Solver", "load_net", "load_optimizer", "load_solver", "true_float32"]
+
+FilePath = str | os.PathLike[str]
+
+
+def load_net(
+    path: FilePath,
+    phase: str = "TEST",
+    *,
+    weights: FilePath | None = None,
+    level: int | None = None,
+    stages: Iterable[str] = (),
+    seed: int | None = None,
+    device: str | torch.device = "cpu",
+    path_map: Mapping[str, str] | None = None,
+) -> Net:
+    """Build a net file as a module. With a solver's `seed`, the fillers give its first weights."""
+    require_choice("phase", phase, PHASES)
+    source = os.fspath(path)
+    definition = prototxt.read(source, NetParameter)
+    with blame(source):
+        upgrade_net(definition)
+    state = NetState()
+    state.MergeFrom(definition.state)
+    state.MergeFrom(NetState(phase=PHASES[phase], level=level, stage=stages))
+    graph = build_graph(definition, state, source, Paths(path_map or {}).named_by(source))
+    if graph.is_train:
+        require_trainable(graph)
+    randomness = Randomness(secrets.randbits(31) if seed is None else seed)
+    net = Net(graph, randomness, demand_device(device))
+    if weights is not None:
+        net.load_weights(weights)
+    return net
+
+
+def load_solver(
+    path: FilePath,
+    overrides: Mapping[str, object] | None = None,
+    *,
+    device: str | torch.device | None = None,
+    path_map: Mapping[str, str] | None = None,
+    replay_dropout: bool | None = None,
+    overwrite: bool = False,
+) -> Solver:
+    """Set up the run that a solver file describes, with `overrides` for some of its fields."""
+    source = os.fspath(path)
+    settings = read_solver(source, _as_text(overrides))
+    chosen = preferred_device(settings)[0] if device is None else demand_device(device)
+    definition = SolverDefinition(settings, source, Paths(path_map or {}))
+    return Solver(definition, chosen, replay_dropout=replay_dropout, overwrite=overwrite)
+
+
+def load_optimizer(
+    path: FilePath, net: Net, overrides: Mapping[str, object] | None = None
+) -> tuple[CaffeOptimizer, CaffeScheduler]:
+    """A solver file's update rule and rate policy, for `net`'s parameters."""
+    source = os.fspath(path)
+    settings = read_solver(source, _as_text(overrides))
+    with blame(source):
+        prepare_update_settings(settings)
+    require(net.graph.parameters, f"{net.graph.source}: the net has no parameters to optimise")
+    optimizer = CaffeOptimizer(settings, net.graph)
+    return optimizer, CaffeScheduler(settings, optimizer)
+
+
+def _as_text(overrides: Mapping[str, object] | None) -> list[tuple[str, str]]:
+    return [
+        (name, "" if item is None else str(item))
+        for name, value in (overrides or {}).items()
+        for item in ((value or [None]) if isinstance(value, list | tuple) else [value])
+    ]

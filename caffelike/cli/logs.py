@@ -1,0 +1,135 @@
+"""Where a command's log goes: stderr, a file, or a folder in glog's manner."""
+
+import getpass
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import click
+
+from caffelike import glog
+from caffelike.cli.gflags import Switch
+from caffelike.errors import blame
+from caffelike.files import set_aside
+
+
+class _StderrHandler(logging.Handler):
+    """Looks stderr up for each line, because a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A closed terminal or pipe must not end the training.
+        with suppress(OSError):
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+
+
+_stderr = _StderrHandler()
+
+
+@contextmanager
+def log_to_stderr() -> Iterator[None]:
+    """Also closes the log files that the command opens, after they have got its last error."""
+    logger = glog.logger
+    handlers, level = list(logger.handlers), logger.level
+    logger.setLevel(logging.INFO)
+    _stderr.setLevel(logging.INFO)
+    _attach(_stderr)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        for handler in set(logger.handlers).difference(handlers):
+            logger.removeHandler(handler)
+            handler.close()
+
+
+def _attach(handler: logging.Handler) -> None:
+    handler.setFormatter(glog.Formatter())
+    glog.logger.addHandler(handler)
+
+
+@dataclass(frozen=True)
+class LogFiles:
+    file: str | None
+    folder: str | None
+
+    def open(self, first_line: str, *, overwrite: bool = False) -> None:
+        notices = []
+        if self.file:
+            with blame(f"--log {self.file}"):
+                notices += [] if overwrite else set_aside([self.file])
+                _attach(_file_handler(self.file))
+        if self.folder:
+            with blame(f"-log_dir {self.folder}"):
+                notices += _open_glog_file(self.folder)
+        glog.note(first_line)
+        for notice in notices:
+            glog.warn(notice)
+
+
+def _file_handler(path: str) -> logging.Handler:
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    return logging.FileHandler(path, "w", encoding="utf-8")
+
+
+def _open_glog_file(folder: str) -> list[str]:
+    """Under the names that Caffe's log has, which is where users' scripts look."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        user = "invalid-user"
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    name = f"caffe.{socket.gethostname()}.{user}.log.INFO.{stamp}.{os.getpid()}"
+    _attach(_file_handler(os.path.join(folder, name)))
+    link = os.path.join(folder, "caffe.INFO")
+    if os.path.islink(link):
+        os.remove(link)
+    notices = set_aside([link])
+    with suppress(OSError):  # Not every file system has links.
+        os.symlink(name, link)
+    return notices
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --log and glog's flags. The command gets `logs`, to open when it has a first line."""
+
+    @click.option("--log", metavar="FILE", help="Write the log to FILE as well.")
+    @click.option(
+        "--log_dir", metavar="DIR", envvar="GLOG_log_dir", help="Write the log into DIR as well."
+    )
+    @click.option(
+        "--minloglevel",
+        type=int,
+        default=0,
+        envvar="GLOG_minloglevel",
+        help="Log from: 0 information, 1 warnings, 2 errors.",
+    )
+    @click.option("--logtostderr", cls=Switch, envvar="GLOG_logtostderr", help="Ignore --log_dir.")
+    @click.option(
+        "--alsologtostderr",
+        cls=Switch,
+        default=True,
+        help="On by default; off, stderr gets errors.",
+    )
+    @wraps(command)
+    def with_logs(
+        log: str | None,
+        log_dir: str | None,
+        minloglevel: int,
+        logtostderr: bool,
+        alsologtostderr: bool,
+        **others: Any,
+    ) -> None:
+        glog.logger.setLevel(glog.SEVERITIES[min(max(minloglevel, 0), len(glog.SEVERITIES) - 1)])
+        if not (logtostderr or alsologtostderr):
+            _stderr.setLevel(logging.ERROR)
+        command(logs=LogFiles(log, None if logtostderr else log_dir), **others)
+
+    return with_logs

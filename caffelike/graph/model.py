@@ -1,0 +1,72 @@
+"""The graph: an ordered list of layer steps over values that are each assigned once."""
+
+from dataclasses import dataclass, field
+
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import LayerParameter
+from caffelike.layers.base import Blob, Layer
+
+
+@dataclass(eq=False)
+class Value:
+    """A blob as one layer leaves it. An in-place layer makes a new value of the same name."""
+
+    name: str
+    shape: Shape
+    # Values of one buffer are the same memory in Caffe.
+    buffer: object
+    loss_weight: float = 0
+
+
+@dataclass(eq=False)
+class Step:
+    layer: Layer
+    bottoms: list[Value]
+    tops: list[Value]
+    # The file and layer, for messages.
+    place: str
+    # What Caffe's backward pass does here.
+    runs_backward: bool = False
+    propagates: list[bool] = field(default_factory=list)
+
+    @property
+    def spec(self) -> LayerParameter:
+        return self.layer.spec
+
+    @property
+    def name(self) -> str:
+        return str(self.spec.name)
+
+    def is_in_place(self, top: int) -> bool:
+        return top < len(self.bottoms) and self.tops[top].name == self.bottoms[top].name
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One of a layer's blobs, as a user of a parameter."""
+
+    step: Step
+    blob: Blob
+    learns: bool
+
+
+@dataclass(eq=False)
+class Parameter:
+    """An entry of the parameter table. The first use owns the shape and the first values."""
+
+    uses: list[Use]
+    lr_mult: float = 1
+    decay_mult: float = 1
+
+
+@dataclass
+class Graph:
+    name: str
+    source: str
+    is_train: bool
+    force_backward: bool
+    steps: list[Step]
+    # In Caffe's order, with frozen blobs and statistics, since solver history follows it.
+    parameters: list[Parameter]
+    inputs: list[Value]
+    outputs: list[Value]

@@ -1,0 +1,12 @@
+"""The layer types, by family. Importing a family registers its types."""
+
+from caffelike.layers import (  # noqa: F401
+    activations,
+    combining,
+    convolution,
+    dense,
+    losses,
+    normalization,
+    pooling,
+    sources,
+)

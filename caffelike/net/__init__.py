@@ -1,0 +1,1 @@
+"""A graph made runnable: a torch.nn.Module, and its weights."""

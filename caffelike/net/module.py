@@ -1,0 +1,149 @@
+"""The graph as a torch.nn.Module."""
+
+import os
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.files import write_whole
+from caffelike.formats import binary
+from caffelike.graph.model import Graph, Step, Value
+from caffelike.net import weights
+from caffelike.runtime import Randomness, true_float32
+
+
+class Outputs(dict[str, Tensor]):
+    """A net's outputs by name, in Caffe's order. `loss` is the weighted sum of all losses."""
+
+    loss: Tensor
+
+
+class Net(nn.Module):
+    """A Caffe net. Its layers are submodules of `layers`, under their own names."""
+
+    def __init__(self, graph: Graph, randomness: Randomness, device: torch.device) -> None:
+        super().__init__()
+        self.graph = graph
+        self.layers = nn.ModuleDict()
+        for step in graph.steps:
+            self.layers[_module_name(step.name, self.layers)] = step.layer
+        self.train(graph.is_train)
+        weights.initialise(graph, randomness, device)
+        self._blob_names = {top.name for step in graph.steps for top in step.tops}
+        self._source_names = {
+            top.name for step in graph.steps if not step.bottoms for top in step.tops
+        }
+        self._checked_shapes = {
+            step: [bottom.shape for bottom in step.bottoms] for step in graph.steps
+        }
+        self._detached = {step: _detached_bottoms(step, graph) for step in graph.steps}
+
+    @property
+    def input_names(self) -> list[str]:
+        return [value.name for value in self.graph.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [value.name for value in self.graph.outputs]
+
+    def forward(self, /, *inputs: Tensor, **named: Tensor) -> Outputs:
+        """Run the net. Input blobs are given in order or by name; data layers' tops by name."""
+        require(
+            len(inputs) <= len(self.graph.inputs),
+            f"the net takes the inputs {self.input_names}, but got {len(inputs)}",
+        )
+        return self.inspect(dict(zip(self.input_names, inputs, strict=False)) | named)
+
+    def inspect(self, inputs: Mapping[str, Tensor], blobs: Collection[str] = ()) -> Outputs:
+        """Run the net, and return `blobs` too, as the last layer that writes each leaves it."""
+        for name in self.input_names:
+            require(name in inputs, f"input {name!r} is missing")
+        with true_float32():
+            outputs = self.run(inputs, blobs)
+        self.verify()
+        outputs.update({name: tensor.contiguous() for name, tensor in outputs.items()})
+        return outputs
+
+    def run(self, inputs: Mapping[str, Tensor], blobs: Collection[str] = ()) -> Outputs:
+        """A forward pass that reads nothing back from the device. `verify` completes it."""
+        _require_known(inputs, self._source_names, "an input")
+        _require_known(blobs, self._blob_names, "a blob")
+        live: dict[Value, Tensor] = {}
+        kept: dict[str, Tensor] = {}
+        loss = None
+        for step in self.graph.steps:
+            # After splitting, a value has one reader at most, so it can be let go here.
+            tops = self._run_step(step, [live.pop(value) for value in step.bottoms], inputs)
+            for value, tensor in zip(step.tops, tops, strict=True):
+                live[value] = tensor
+                if value.name in blobs:
+                    kept[value.name] = tensor
+                if value.loss_weight:
+                    term = tensor.sum() if tensor.ndim else tensor
+                    term = term if value.loss_weight == 1 else term * value.loss_weight
+                    loss = term if loss is None else loss + term
+        outputs = Outputs({value.name: live[value] for value in self.graph.outputs} | kept)
+        outputs.loss = next(self.buffers()).new_zeros(()) if loss is None else loss
+        return outputs
+
+    def _run_step(
+        self, step: Step, bottoms: list[Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[Tensor]:
+        given = [] if bottoms else [inputs.get(top.name) for top in step.tops]
+        if given and all(tensor is not None for tensor in given):
+            return [inputs[top.name] for top in step.tops]
+        for index in self._detached[step]:
+            bottoms[index] = bottoms[index].detach()
+        try:
+            shapes = [tuple(bottom.shape) for bottom in bottoms]
+            if shapes != self._checked_shapes[step]:
+                self._checked_shapes[step] = []
+                step.layer.top_shapes(*shapes)
+                self._checked_shapes[step] = shapes
+            result = step.layer(*bottoms)
+        except InputError as error:
+            raise InputError(f"{step.place}: {error}") from None
+        tops = [result] if isinstance(result, Tensor) else list(result)
+        for index, tensor in enumerate(given):
+            if tensor is not None:
+                tops[index] = tensor
+        return tops
+
+    def verify(self) -> None:
+        """Raise for faults, such as labels out of range, that passes have met since last time."""
+        for step in self.graph.steps:
+            with blame(step.place):
+                step.layer.verify()
+
+    def load_weights(self, path: str | os.PathLike[str]) -> None:
+        """Copy in the layers of a .caffemodel whose names match."""
+        weights.load([self.graph], [os.fspath(path)])
+
+    def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a .caffemodel. A file in the way becomes a numbered backup."""
+        chunks = binary.model_chunks(self.graph.name, weights.stored_layers(self.graph))
+        write_whole({os.fspath(path): chunks}, overwrite=overwrite)
+
+
+def _require_known(names: Collection[str], known: set[str], role: str) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{name!r} is not {role} of the net{did_you_mean(name, known)}")
+
+
+def _module_name(name: str, taken: nn.ModuleDict) -> str:
+    """Caffe allows what torch does not: dots, no name, a name twice, or a method's name."""
+    stem = name.replace(".", "_") or "unnamed"
+    candidate, number = stem, 1
+    while hasattr(taken, candidate):
+        number += 1
+        candidate = f"{stem}_{number}"
+    return candidate
+
+
+def _detached_bottoms(step: Step, graph: Graph) -> list[int]:
+    """Only an explicit `propagate_down: false` cuts: a caller may add a loss of their own."""
+    flags = [] if graph.force_backward else step.spec.propagate_down
+    return [index for index, flag in enumerate(flags) if not flag]

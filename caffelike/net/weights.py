@@ -1,0 +1,142 @@
+"""A net's weights: filled, loaded from models, shared with a test net, and stored."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caffelike import glog
+from caffelike.errors import blame, require
+from caffelike.formats import binary, blobs
+from caffelike.formats.blobs import Array, describe
+from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
+from caffelike.graph.model import Graph, Parameter, Step
+from caffelike.randomness import fillers
+from caffelike.runtime import Randomness
+
+
+def tensor_of(parameter: Parameter) -> nn.Parameter:
+    owner = parameter.uses[0]
+    return owner.step.layer.get_parameter(owner.blob.name)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.detach().float().cpu().numpy()
+
+
+def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> None:
+    """Fill the blobs and start the layers in Caffe's order, which is that of the random draws."""
+    owned = {id(entry.uses[0].blob): entry for entry in graph.parameters}
+    for step in graph.steps:
+        for index, blob in enumerate(step.layer.declared):
+            if step.spec.blobs:
+                with blame(f"{step.place}: inline blob {index}"):
+                    values = blobs.to_array(step.spec.blobs[index], blob.shape)
+            else:  # Even a layer that only borrows the blob uses up the draws.
+                values = fillers.fill(blob.filler, blob.shape, randomness.stream)
+            if parameter := owned.get(id(blob)):
+                learns = any(use.learns for use in parameter.uses)
+                _bind(parameter, nn.Parameter(torch.from_numpy(values).to(device), learns))
+        step.layer.start(randomness, device)
+
+
+def _bind(parameter: Parameter, tensor: nn.Parameter) -> None:
+    for use in parameter.uses:
+        use.step.layer.register_parameter(use.blob.name, tensor)
+
+
+def share(train: Graph, test: Graph) -> list[str]:
+    """Make the test net use the train net's tensors. Return the train layers that it lacks."""
+    pairs, unmatched = _match(train.steps, test)
+    borrowed: dict[int, nn.Parameter] = {}
+    for source, target in pairs:
+        theirs, ours = source.layer.declared, target.layer.declared
+        require(
+            [blob.shape for blob in theirs] == [blob.shape for blob in ours],
+            f"{target.place}: its blobs ({', '.join(describe(blob.shape) for blob in ours)}) "
+            f"differ from the train net's ({', '.join(describe(blob.shape) for blob in theirs)})",
+        )
+        for their_blob, our_blob in zip(theirs, ours, strict=True):
+            borrowed[id(our_blob)] = source.layer.get_parameter(their_blob.name)
+    for parameter in test.parameters:
+        # Layers found only in the test net follow those with which they share a param name.
+        found = [borrowed[id(use.blob)] for use in parameter.uses if id(use.blob) in borrowed]
+        for use in parameter.uses if found else []:
+            use.step.layer.register_parameter(use.blob.name, borrowed.get(id(use.blob), found[0]))
+    return unmatched
+
+
+def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
+    """Copy models into nets by layer name, later files over earlier ones."""
+    loaded: set[Step] = set()
+    for path in paths:
+        model = binary.read_model(path)
+        with blame(path):
+            copied = [step for graph in graphs for step in copy_model(model, graph)]
+            require(copied, "none of its layers with weights has the name of one in the net")
+        loaded.update(copied)
+    if missing := unloaded(graphs[0], loaded):
+        glog.warn(f"No weights were loaded for these layers: {missing}")
+
+
+def copy_model(model: NetParameter, graph: Graph) -> list[Step]:
+    """Return the steps that got weights."""
+    pairs, unmatched = _match(model.layer, graph)
+    for name in unmatched:
+        glog.say("net.cpp:744", f"Ignoring source layer {name}")
+    for source, target in pairs:
+        tensors = target.layer.blobs()
+        require(
+            len(source.blobs) == len(tensors),
+            f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(tensors)}",
+        )
+        for index, (blob, tensor) in enumerate(zip(source.blobs, tensors, strict=True)):
+            with blame(f"layer {target.name!r}, blob {index}"):
+                shape = tuple(tensor.shape)
+                require(
+                    blobs.fits(blob, shape),
+                    f"its shape is {describe(blobs.shape_of(blob))}, but the net needs "
+                    f"{describe(shape)}; rename the layer to train it from its fillers",
+                )
+                tensor.detach().copy_(torch.from_numpy(blobs.to_array(blob, shape)))
+    return [target for _, target in pairs if target.layer.declared]
+
+
+def unloaded(graph: Graph, loaded: Iterable[Step]) -> str:
+    """The names of the layers with a parameter that none of the `loaded` steps uses."""
+    done = set(loaded)
+    entries = [e for e in graph.parameters if not any(use.step in done for use in e.uses)]
+    return ", ".join(dict.fromkeys(entry.uses[0].step.name for entry in entries))
+
+
+def _match(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]], list[str]]:
+    """Pair layers by name. Namesakes pair off in order, where Caffe would fill only the first."""
+    waiting = defaultdict(list)
+    for step in graph.steps:
+        waiting[step.name].append(step)
+    pairs, unmatched = [], []
+    for source in sources:
+        if targets := waiting.get(source.name):
+            pairs.append((source, targets.pop(0) if len(targets) > 1 else targets[0]))
+        else:
+            unmatched.append(source.name)
+    return pairs, unmatched
+
+
+def stored_layers(
+    graph: Graph, diffs: Mapping[Tensor, Tensor] | None = None
+) -> Iterator[LayerParameter]:
+    """Every layer, Splits included, as a .caffemodel holds it."""
+    for step in graph.steps:
+        layer, stored = step.layer, copy_of(step.spec)
+        if not stored.HasField("phase"):
+            stored.phase = TRAIN if graph.is_train else TEST
+        if layer.is_loss and not stored.loss_weight:
+            stored.loss_weight.extend(top.loss_weight for top in step.tops)
+        del stored.blobs[:]
+        for blob, tensor in zip(layer.declared, layer.blobs(), strict=True):
+            diff = None if diffs is None else to_numpy(diffs[layer.get_parameter(blob.name)])
+            stored.blobs.append(blobs.from_array(to_numpy(tensor), diff))
+        yield stored

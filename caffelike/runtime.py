@@ -1,0 +1,125 @@
+"""The machine that a run happens on: its device, precision, random sources and memory."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import InputError, require
+from caffelike.formats.schema import RandomState, SolverParameter
+from caffelike.randomness.stream import RandomStream
+
+
+def demand_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"{name!r} is not a device; use cpu, cuda or cuda:N") from None
+    require(device.type in ("cpu", "cuda", "meta"), f"device {device} is not supported")
+    if device.type == "cuda":
+        present = torch.cuda.device_count()
+        device = torch.device("cuda", device.index or 0)
+        require(
+            device.index < present,
+            f"GPU {device.index} was asked for, but CUDA finds {present or 'none'}; "
+            "--device cpu trains on the CPU",
+        )
+    return device
+
+
+def preferred_device(solver: SolverParameter) -> tuple[torch.device, str]:
+    """The device nearest to what the solver names, and a notice if it is another one."""
+    if solver.solver_mode == solver.CPU:
+        return torch.device("cpu"), ""
+    present = torch.cuda.device_count()
+    if not present:
+        return torch.device("cpu"), "There is no CUDA GPU here, so training runs on the CPU"
+    if 0 <= solver.device_id < present:
+        return torch.device("cuda", solver.device_id), ""
+    return torch.device("cuda", 0), f"There is no GPU {solver.device_id} (device_id); using GPU 0"
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"{device} ({torch.get_num_threads()} threads)"
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Switch TF32 off for a while. torch uses it for CUDA convolutions unless told not to."""
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
+def tuned_process() -> Iterator[None]:
+    """Settings that reach the whole process, and so are for commands, not for the library."""
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed buffers in the heap: getting them back costs a page fault per 4 kB.
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 << 20)
+    # Fading momentum ends up in denormals, which are many times slower.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        "can't allocate memory" in str(error)
+    )
+
+
+class Randomness:
+    """The random sources that all nets of a run share."""
+
+    def __init__(self, seed: int, replay_dropout: bool | None = None) -> None:
+        self.seed = seed
+        self.stream = RandomStream(seed)
+        self._replay_dropout = replay_dropout
+        self._generator: torch.Generator | None = None
+
+    def keep_mask(self, like: Tensor, probability: float) -> Tensor:
+        """Caffe's own Dropout mask on the CPU; elsewhere, by default, one drawn on the device."""
+        replay = like.device.type == "cpu" if self._replay_dropout is None else self._replay_dropout
+        if replay:
+            mask = self.stream.bernoulli(like.numel(), probability)
+            return torch.from_numpy(mask).view(like.shape).to(like.device, non_blocking=True)
+        generator = None if like.is_meta else self._generator_on(like.device)
+        return torch.empty_like(like, dtype=torch.bool).bernoulli_(probability, generator=generator)
+
+    def _generator_on(self, device: torch.device) -> torch.Generator:
+        if self._generator is None or self._generator.device != device:
+            self._generator = torch.Generator(device).manual_seed(self.seed)
+        return self._generator
+
+    def state(self) -> RandomState:
+        state = self.stream.state()
+        if self._generator is not None:
+            state.device_generator = self._generator.get_state().numpy().tobytes()
+        return state
+
+    def restore(self, state: RandomState, device: torch.device) -> None:
+        self.stream.restore(state)
+        self._generator = None
+        if state.device_generator:
+            generator = self._generator_on(device)
+            # The size differs if the state comes from another kind of device.
+            if len(state.device_generator) == generator.get_state().numel():
+                generator.set_state(torch.tensor(list(state.device_generator), dtype=torch.uint8))

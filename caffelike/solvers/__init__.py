@@ -1,0 +1,1 @@
+"""Training: update rules, rate policies, the loop, its log and its snapshots."""

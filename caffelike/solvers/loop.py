@@ -1,0 +1,274 @@
+"""Caffe's training loop."""
+
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.errors import blame, require
+from caffelike.formats import binary, prototxt
+from caffelike.formats.schema import RunState, SolverState
+from caffelike.graph.backward import require_trainable
+from caffelike.graph.build import build_graph
+from caffelike.net import weights
+from caffelike.net.module import Net, Outputs
+from caffelike.runtime import Randomness, true_float32
+from caffelike.solvers import events, policies, snapshots
+from caffelike.solvers.definition import NetDefinition, SolverDefinition
+from caffelike.solvers.monitor import Monitor
+from caffelike.solvers.report import log_event
+from caffelike.solvers.update import Updater
+
+
+class Solver:
+    """A training run: `net`, its `test_nets`, and the `iteration` that comes next."""
+
+    def __init__(
+        self,
+        definition: SolverDefinition,
+        device: torch.device,
+        *,
+        replay_dropout: bool | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.definition, self.device = definition, device
+        self.settings = settings = definition.solver
+        glog.say(
+            "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
+        )
+        self.seed: int = settings.random_seed
+        if self.seed < 0:
+            self.seed = secrets.randbits(31)
+            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
+        self._randomness = Randomness(self.seed, replay_dropout)
+        weight_files = definition.weight_files()
+
+        self.net = self._build(definition.train_net())
+        require_trainable(self.net.graph)
+        self.test_nets: list[Net] = []
+        self._train_only_layers: list[list[str]] = []
+        for index in range(len(settings.test_iter)):
+            self.test_nets.append(self._build(definition.test_net(index)))
+            self._train_only_layers.append(weights.share(self.net.graph, self.test_nets[-1].graph))
+        self._graphs = [net.graph for net in (self.net, *self.test_nets)]
+        glog.say("solver.cpp:56", "Solver scaffolding done.")
+        self.load_weights(weight_files)
+
+        self.iteration = 0
+        self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
+        self._cuts = 0
+        self._updater = Updater(settings, self.net.graph)
+        self._monitor = Monitor(settings)
+        self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite)
+        self._stop_requested = self._snapshot_requested = False
+        self._last_display = (self.iteration, time.perf_counter())
+
+    def _build(self, definition: NetDefinition) -> Net:
+        graph = build_graph(definition.net, definition.state, definition.source, definition.paths)
+        return Net(graph, self._randomness, self.device)
+
+    def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        """Copy models into the train and test nets by layer name, later files over earlier."""
+        files = [os.fspath(path) for path in paths]
+        for file in files:
+            glog.say("caffe.cpp:155", f"Finetuning from {file}")
+        if files:
+            weights.load(self._graphs, files)
+
+    def request_stop(self) -> None:
+        """End `solve` or `step` after this iteration. Safe in a signal handler or a listener."""
+        self._stop_requested = True
+
+    def request_snapshot(self) -> None:
+        self._snapshot_requested = True
+
+    def solve(self) -> None:
+        """Train up to max_iter, and finish as `caffe train` does."""
+        settings = self.settings
+        require(settings.HasField("max_iter"), f"{self.definition.source}: max_iter is missing")
+        if settings.snapshot or settings.snapshot_after_train:
+            self._writer.prepare_folder()
+        glog.say("solver.cpp:272", f"Solving {self.net.graph.name}")
+        glog.say("solver.cpp:273", f"Learning Rate Policy: {settings.lr_policy}")
+        self._last_display = (self.iteration, time.perf_counter())
+        self._advance_to(settings.max_iter, {})
+        if settings.snapshot_after_train and not self._is_due(settings.snapshot):
+            self._snapshot_requested = True
+        self._snapshot_if_requested()
+        if not self._stop_requested and self._is_due(settings.display):
+            with torch.no_grad(), true_float32():
+                self._monitor.note_loss(self.iteration, self.net.run({}).loss)
+            self._settle()
+            self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
+        if not self._stop_requested and self._is_due(settings.test_interval):
+            self.test()
+        self._emit(events.Finished(self.iteration, early=self._stop_requested))
+        self._stop_requested = False
+
+    def step(self, iterations: int = 1, inputs: Mapping[str, Tensor] | None = None) -> float:
+        """Run iterations, with the tests and snapshots that fall due. Return the smoothed loss."""
+        self._advance_to(self.iteration + iterations, inputs or {})
+        self._stop_requested = False
+        return self._monitor.smoothed_loss
+
+    def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
+        settings = self.settings
+        while self.iteration < end and not self._stop_requested:
+            wanted = self.iteration > 0 or settings.test_initialization
+            if wanted and self._is_due(settings.test_interval):
+                before = self._run_state()
+                self.test()
+                if self._stop_requested:
+                    self._restore_run(before)  # A resumed run takes this test again.
+                    break
+            self.iterate(inputs)
+            self._snapshot_requested |= self._is_due(settings.snapshot)
+            self._snapshot_if_requested()
+            if self._monitor.is_due:
+                self._settle()
+        self._settle()
+
+    def iterate(self, inputs: Mapping[str, Tensor]) -> None:
+        """The passes and update of one iteration. Only a display reads back from the device."""
+        settings, iteration = self.settings, self.iteration
+        self._updater.clear_gradients()
+        losses = []
+        with torch.enable_grad(), true_float32():
+            for _ in range(settings.iter_size):
+                outputs = self.net.run(inputs)
+                if outputs.loss.requires_grad:
+                    outputs.loss.backward()
+                losses.append(outputs.loss.detach())
+        mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+        self._monitor.note_loss(iteration, mean_loss)
+        displays = self._is_due(settings.display)
+        if displays:
+            self._display(outputs)
+
+        cuts_before, self._cuts = self._cuts, policies.cuts_at(settings, iteration, self._cuts)
+        if settings.lr_policy == "multistep" and self._cuts != cuts_before:
+            self._settle()
+            self._emit(events.RateCut(iteration, self._cuts))
+        factor = policies.rate_factor(settings, iteration, self._cuts)
+        with np.errstate(over="ignore"):
+            rate = float(np.float32(settings.base_lr * factor))
+        if displays:
+            self._emit(events.RateDisplayed(iteration, rate))
+        if (norm := self._updater.update(rate, iteration + 1)) is not None:
+            self._monitor.note_norm(iteration, norm)
+        self.iteration += 1
+        self._emit(events.Stepped(self.iteration))
+
+    def _display(self, outputs: Outputs) -> None:
+        self._settle()
+        (last, then), now = self._last_display, time.perf_counter()
+        self._last_display = (self.iteration, now)
+        pace = (self.iteration - last) / (now - then)
+        loss, listed = self._monitor.smoothed_loss, _listed(self.net, outputs)
+        self._emit(events.Displayed(self.iteration, loss, listed, now - then, pace))
+
+    def test(self) -> list[dict[str, Tensor]]:
+        """Run every test net for its test_iter batches, and return each one's mean outputs."""
+        self._settle()
+        results = []
+        for index in range(len(self.test_nets)):
+            self._emit(events.TestStarted(self.iteration, index))
+            for name in self._train_only_layers[index]:
+                glog.say("net.cpp:676", f"Ignoring source layer {name}")
+            with torch.no_grad(), true_float32():
+                means = self._test_one(index)
+            if means is None:
+                self._emit(events.TestInterrupted(self.iteration))
+                break
+            results.append(means)
+        return results
+
+    def _test_one(self, index: int) -> dict[str, Tensor] | None:
+        net, batches = self.test_nets[index], self.settings.test_iter[index]
+        sums: dict[str, Tensor] = {}
+        loss = torch.zeros((), device=self.device)
+        for _ in range(batches):
+            if self._stop_requested:
+                return None
+            outputs = net.run({})
+            loss += outputs.loss
+            for name, tensor in outputs.items():
+                require(
+                    name not in sums or sums[name].shape == tensor.shape,
+                    f"{net.graph.source}: output {name!r} changes its shape between test batches",
+                )
+                sums[name] = sums[name] + tensor if name in sums else tensor
+        net.verify()
+        means = {name: total / batches for name, total in sums.items()}
+        mean_loss = (loss / batches).item()
+        self._emit(events.Tested(self.iteration, index, mean_loss, _listed(net, means)))
+        return means
+
+    def snapshot(self) -> tuple[str, str]:
+        """Write the .caffemodel and .solverstate of this iteration, and return their paths."""
+        self._settle()
+        model, state = self._writer.names(self.iteration)
+        self._emit(events.Snapshotting(self.iteration, model, state))
+        head = SolverState(iter=self.iteration, current_step=self._cuts)
+        self._writer.write(head, self.net.graph, self._updater, self._run_state())
+        return model, state
+
+    def _snapshot_if_requested(self) -> None:
+        if self._snapshot_requested:
+            self._snapshot_requested = False
+            self.snapshot()
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a .solverstate, ours or Caffe's."""
+        path = os.fspath(path)
+        state, run = binary.read_state(path)
+        snapshots.restore_tensors(path, state, self.net.graph, self._updater, self.definition.paths)
+        self.iteration, self._cuts = state.iter, max(0, state.current_step)
+        self._last_display = (self.iteration, time.perf_counter())
+        self._monitor = Monitor(self.settings)
+        if run is None:
+            glog.warn("Caffe's snapshots hold no data position, so the data starts again")
+        else:
+            with blame(path):
+                self._restore_run(run)
+
+    def _run_state(self) -> RunState:
+        self._settle()
+        return RunState(
+            random=self._randomness.state(),
+            recent_losses=self._monitor.recent_losses,
+            sources=snapshots.source_states(self._graphs),
+        )
+
+    def _restore_run(self, run: RunState) -> None:
+        self._randomness.restore(run.random, self.device)
+        self._monitor.recent_losses.clear()
+        self._monitor.recent_losses.extend(run.recent_losses)
+        snapshots.restore_sources(self._graphs, run.sources)
+
+    def _is_due(self, interval: int) -> bool:
+        return interval != 0 and self.iteration % interval == 0
+
+    def _settle(self) -> None:
+        """Catch up with the device: raise for its faults, and report what it clipped."""
+        self.net.verify()
+        for clipped in self._monitor.read_back():
+            self._emit(clipped)
+
+    def _emit(self, event: events.Event) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+
+def _listed(net: Net, tensors: Mapping[str, Tensor]) -> list[events.Output]:
+    return [
+        events.Output(value.name, tensors[value.name].flatten().tolist(), value.loss_weight)
+        for value in net.graph.outputs
+        if value.name in tensors
+    ]

@@ -1,0 +1,89 @@
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+
+from caffelike.cli.main import run
+from tests import nets, workspace
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+NEEDS = {
+    "caffe": (workspace.CAFFE_PREFIX, "CAFFE_PREFIX does not name an installation of real Caffe"),
+    "cuda": (torch.cuda.is_available(), "there is no GPU"),
+    "shared": (workspace.SHARED.is_dir(), "../shared, which holds the corpus, is absent"),
+}
+
+
+def pytest_runtest_setup(item):
+    for marker, (present, reason) in NEEDS.items():
+        if item.get_closest_marker(marker) and not present:
+            pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def data_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    workspace.make_data(folder)
+    shutil.copytree(workspace.ROOT / "tests/parity/recorded/by_caffe", folder / "by_caffe")
+    return folder
+
+
+@dataclass
+class Result:
+    code: int
+    log: str
+    printed: str
+
+    @property
+    def last_line(self):
+        return self.log.splitlines()[-1]
+
+
+class Project:
+    """A user's Caffe project in the working folder."""
+
+    SOLVER = 'net: "net.prototxt" base_lr: 0.01 lr_policy: "fixed" max_iter: 4 display: 1 '
+    SOLVER += 'random_seed: 5 snapshot_prefix: "run" solver_mode: CPU'
+
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys = folder, capsys
+        self.write()
+
+    def write(self, net=nets.PERCEPTRON, solver=SOLVER):
+        (self.folder / "net.prototxt").write_text(net)
+        (self.folder / "solver.prototxt").write_text(solver)
+
+    def command(self, *arguments):
+        code = run(list(map(str, arguments)))
+        captured = self.capsys.readouterr()
+        return Result(code, captured.err, captured.out)
+
+    def attempt(self, *arguments, **fields):
+        overrides = [f"--set={name}={value}" for name, value in fields.items()]
+        return self.command("train", "--solver", "solver.prototxt", *arguments, *overrides)
+
+    def train(self, *arguments, **fields):
+        result = self.attempt(*arguments, **fields)
+        assert result.code == 0, result.last_line
+        return result.log
+
+    def refusal(self, *arguments, code=1, **fields):
+        """The one message with which the run ends."""
+        result = self.attempt(*arguments, **fields)
+        assert result.code == code, result.last_line
+        assert [line for line in result.log.splitlines() if line[:1] == "F"] == [result.last_line]
+        return result.last_line.partition("] ")[2]
+
+    def bytes_of(self, name):
+        return (self.folder / name).read_bytes()
+
+
+@pytest.fixture
+def project(tmp_path, data_folder, monkeypatch, capsys):
+    (tmp_path / "data").symlink_to(data_folder)
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, capsys)
