@@ -10,7 +10,9 @@ from caffelike import glog
 from caffelike.errors import CaffelikeError
 
 
-def write_whole(contents: Mapping[str, Iterable[bytes]], *, overwrite: bool = False) -> None:
+def write_whole(
+    contents: Mapping[str, Iterable[bytes | memoryview]], *, overwrite: bool = False
+) -> None:
     """Write a set of files, each under its final name only when all of them are on disk.
 
     They appear in the order given and old ones leave in reverse, so a later file, which may

@@ -8,7 +8,7 @@ import numpy as np
 
 from caffelike.data import datum
 from caffelike.data.lmdb import write_database
-from caffelike.formats import blobs, idx
+from caffelike.formats import binary, idx
 from caffelike.formats.schema import BlobProto, Datum
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -51,8 +51,8 @@ def make_data(folder):
         for index, values in enumerate(floats)
     ]
     write_records(folder / "floats", [record.SerializeToString() for record in records])
-    modern = blobs.from_array(colour_images(1, 12, 10, seed=4).astype(np.float32))
-    (folder / "modern.binaryproto").write_bytes(modern.SerializeToString())
+    modern = binary.blob_chunks(colour_images(1, 12, 10, seed=4).astype(np.float32))
+    (folder / "modern.binaryproto").write_bytes(b"".join(modern))
 
     for part in ("train", "test"):
         images = idx.read(str(SAMPLE / f"{part}-images-idx3-ubyte.gz"), 3)[:300, None]

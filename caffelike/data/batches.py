@@ -7,7 +7,7 @@ import numpy as np
 
 from caffelike.data import datum
 from caffelike.data.transform import Transform
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import RandomState
 from caffelike.randomness.stream import RandomStream
@@ -56,15 +56,17 @@ class BatchReader:
 
     def _decode(self, records: list["Record"]) -> tuple[list[datum.Image], list[int]]:
         """Sizes may differ from batch to batch, and within one if the crop evens them out."""
-        images, labels, batch_shape = [], [], None
+        images: list[datum.Image] = []
+        labels = []
         for key, record in records:
             try:
                 image, label = datum.decode(record)
-                shape = self.transform.output_shape(image.shape)
-                batch_shape = batch_shape or shape
-                if shape != batch_shape:
-                    raise InputError(
-                        f"it is {describe(shape)}, but its batch is {describe(batch_shape)}"
+                if not images:
+                    batch_shape = self.transform.output_shape(image.shape)
+                elif image.shape != images[0].shape:
+                    require(
+                        self.transform.output_shape(image.shape) == batch_shape,
+                        f"it is {describe(image.shape)}, but its batch is {describe(batch_shape)}",
                     )
             except InputError as error:
                 name = key.decode(errors="backslashreplace")

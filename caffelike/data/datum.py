@@ -22,10 +22,12 @@ def decode(record: bytes) -> tuple[Image, int]:
         raise InputError("encoded images are not supported yet")
     shape = channels, height, width = datum.channels, datum.height, datum.width
     pixels = datum.data
-    values = np.frombuffer(pixels, np.uint8) if pixels else np.array(datum.float_data, np.float32)
-    if min(shape) <= 0 or values.size != channels * height * width:
-        raise InputError(f"its shape is {describe(shape)}, but it holds {values.size} values")
-    return values.reshape(shape), datum.label
+    count = len(pixels) or len(datum.float_data)
+    if min(shape) <= 0 or count != channels * height * width:
+        raise InputError(f"its shape is {describe(shape)}, but it holds {count} values")
+    if pixels:
+        return np.ndarray(shape, np.uint8, pixels), datum.label
+    return np.array(datum.float_data, np.float32).reshape(shape), datum.label
 
 
 def encode(image: NDArray[np.uint8], label: int) -> bytes:

@@ -1,4 +1,4 @@
-"""BlobProto to and from NumPy, by way of packed bytes: element by element is 30 times slower."""
+"""Stored blobs as NumPy arrays, by way of packed bytes: element by element takes minutes."""
 
 import math
 
@@ -18,22 +18,22 @@ def describe(shape: Shape) -> str:
     return " x ".join(map(str, shape)) or "a scalar"
 
 
-def shape_of(blob: BlobProto) -> Shape:
+def shape_of(blob: BlobProto | PackedBlob) -> Shape:
     if _is_legacy(blob):
         return tuple(getattr(blob, axis) for axis in _LEGACY_AXES)
     return tuple(blob.shape.dim)
 
 
-def _is_legacy(blob: BlobProto) -> bool:
+def _is_legacy(blob: BlobProto | PackedBlob) -> bool:
     return any(blob.HasField(axis) for axis in _LEGACY_AXES)
 
 
-def fits(blob: BlobProto, shape: Shape) -> bool:
+def fits(blob: BlobProto | PackedBlob, shape: Shape) -> bool:
     """A legacy blob always has four axes, and may begin with more ones than `shape`."""
     return shape_of(blob) == ((1,) * (4 - len(shape)) if _is_legacy(blob) else ()) + shape
 
 
-def to_array(blob: BlobProto, expected: Shape | None = None) -> Array:
+def to_array(blob: BlobProto | PackedBlob, expected: Shape | None = None) -> Array:
     shape = shape_of(blob)
     if expected is None:
         expected = shape
@@ -41,21 +41,20 @@ def to_array(blob: BlobProto, expected: Shape | None = None) -> Array:
         fits(blob, expected),
         f"its shape is {describe(shape)}, but the net needs {describe(expected)}",
     )
-    packed = PackedBlob.FromString(blob.SerializeToString())
-    doubles = packed.double_data
-    values = np.frombuffer(doubles, "<f8") if doubles else np.frombuffer(packed.data, "<f4")
+    values = _values(blob)
     require(
         values.size == math.prod(shape) and min(shape, default=0) >= 0,
         f"its shape is {describe(shape)}, but it holds {values.size} values",
     )
-    return values.astype(np.float32).reshape(expected)
+    return values.astype(np.float32, copy=False).reshape(expected)
 
 
-def from_array(data: Array, diff: Array | None = None) -> BlobProto:
-    packed = PackedBlob(data=data.astype("<f4", copy=False).tobytes())
-    if diff is not None:
-        packed.diff = diff.astype("<f4", copy=False).tobytes()
-    blob = BlobProto.FromString(packed.SerializeToString())
-    if data.ndim:
-        blob.shape.dim.extend(data.shape)
-    return blob
+def _values(blob: BlobProto | PackedBlob) -> NDArray[np.floating]:
+    """Read-only, since they are a view of the bytes."""
+    if isinstance(blob, PackedBlob) and not (blob.data or blob.double_data):
+        blob = BlobProto.FromString(blob.SerializeToString())  # The floats may be unpacked.
+    if isinstance(blob, BlobProto):
+        blob = PackedBlob.FromString(blob.SerializeToString())
+    content = b"".join(blob.double_data or blob.data)
+    kind = np.dtype("<f8" if blob.double_data else "<f4")
+    return np.frombuffer(content, kind, len(content) // kind.itemsize)

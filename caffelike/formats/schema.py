@@ -34,7 +34,8 @@ PackedBlob: Any = _message("caffelike.PackedBlob")
 RandomState: Any = _message("caffelike.RandomState")
 RunState: Any = _message("caffelike.RunState")
 SourceState: Any = _message("caffelike.SourceState")
-StateAppendix: Any = _message("caffelike.StateAppendix")
+StoredNet: Any = _message("caffelike.StoredNet")
+StoredState: Any = _message("caffelike.StoredState")
 
 PHASES = {value.name: value.number for value in pool.FindEnumTypeByName("caffe.Phase").values}
 TRAIN, TEST = PHASES["TRAIN"], PHASES["TEST"]

@@ -116,7 +116,7 @@ class Convolution(Layer):
         if max(self.kernel) == 1 < max(stride) and not any(self.pad):
             # The same sum. oneDNN's strided 1 x 1 kernel overruns its buffer and gives wrong
             # weight gradients on few channels, channels-last (uxlfoundation/oneDNN issue 6035).
-            x = x[(..., *(slice(None, None, step) for step in stride))]
+            x = x[:, :, *(slice(None, None, step) for step in stride)]
             stride = (1,) * len(stride)
         if x.ndim == 4:
             x = x.to(memory_format=torch.channels_last)

@@ -42,6 +42,9 @@ class InnerProduct(Layer):
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.blobs()
         weight = weight.T if self.param.transpose else weight
+        if x.requires_grad and x.ndim == 4 and not x.is_contiguous():
+            # Left flat, the gradient would make the layers below convert larger tensors.
+            x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return F.linear(x.flatten(self.param.axis), weight, *bias)
 
 

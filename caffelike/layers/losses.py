@@ -82,7 +82,7 @@ class SoftmaxWithLoss(Classifying):
         log_probabilities = F.log_softmax(arranged, 1)
         terms = -log_probabilities.gather(1, indices)
         # The reported value is capped, but the gradient is not.
-        terms = terms.detach().clamp(max=_LARGEST_NEGATIVE_LOG) + (terms - terms.detach())
+        terms.detach().clamp_(max=_LARGEST_NEGATIVE_LOG)
         if counted is not None:
             terms = torch.where(counted, terms, 0)
         loss = terms.sum() / self._divisor(counted)

@@ -1,5 +1,6 @@
 """A net's weights: filled, loaded from models, shared with a test net, and stored."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from caffelike import glog
 from caffelike.errors import blame, require
 from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Array, describe
-from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
+from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.randomness import fillers
 from caffelike.runtime import Randomness
@@ -26,6 +27,11 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.detach().float().cpu().numpy()
 
 
+def assign(tensor: Tensor, values: Array) -> None:
+    with warnings.catch_warnings(action="ignore"):  # That the array is read-only.
+        tensor.detach().copy_(torch.from_numpy(values))
+
+
 def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> None:
     """Fill the blobs and start the layers in Caffe's order, which is that of the random draws."""
     owned = {id(entry.uses[0].blob): entry for entry in graph.parameters}
@@ -33,7 +39,7 @@ def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> No
         for index, blob in enumerate(step.layer.declared):
             if step.spec.blobs:
                 with blame(f"{step.place}: inline blob {index}"):
-                    values = blobs.to_array(step.spec.blobs[index], blob.shape)
+                    values = blobs.to_array(step.spec.blobs[index], blob.shape).copy()
             else:  # Even a layer that only borrows the blob uses up the draws.
                 values = fillers.fill(blob.filler, blob.shape, randomness.stream)
             if parameter := owned.get(id(blob)):
@@ -81,9 +87,9 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
         glog.warn(f"No weights were loaded for these layers: {missing}")
 
 
-def copy_model(model: NetParameter, graph: Graph) -> list[Step]:
+def copy_model(model: Sequence[Any], graph: Graph) -> list[Step]:
     """Return the steps that got weights."""
-    pairs, unmatched = _match(model.layer, graph)
+    pairs, unmatched = _match(model, graph)
     for name in unmatched:
         glog.say("net.cpp:744", f"Ignoring source layer {name}")
     for source, target in pairs:
@@ -100,7 +106,7 @@ def copy_model(model: NetParameter, graph: Graph) -> list[Step]:
                     f"its shape is {describe(blobs.shape_of(blob))}, but the net needs "
                     f"{describe(shape)}; rename the layer to train it from its fillers",
                 )
-                tensor.detach().copy_(torch.from_numpy(blobs.to_array(blob, shape)))
+                assign(tensor, blobs.to_array(blob, shape))
     return [target for _, target in pairs if target.layer.declared]
 
 
@@ -127,7 +133,7 @@ def _match(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]]
 
 def stored_layers(
     graph: Graph, diffs: Mapping[Tensor, Tensor] | None = None
-) -> Iterator[LayerParameter]:
+) -> Iterator[tuple[LayerParameter, list[binary.BlobArrays]]]:
     """Every layer, Splits included, as a .caffemodel holds it."""
     for step in graph.steps:
         layer, stored = step.layer, copy_of(step.spec)
@@ -136,7 +142,8 @@ def stored_layers(
         if layer.is_loss and not stored.loss_weight:
             stored.loss_weight.extend(top.loss_weight for top in step.tops)
         del stored.blobs[:]
+        arrays = []
         for blob, tensor in zip(layer.declared, layer.blobs(), strict=True):
             diff = None if diffs is None else to_numpy(diffs[layer.get_parameter(blob.name)])
-            stored.blobs.append(blobs.from_array(to_numpy(tensor), diff))
-        yield stored
+            arrays.append((to_numpy(tensor), diff))
+        yield stored, arrays

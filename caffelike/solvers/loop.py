@@ -13,7 +13,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import blame, require
 from caffelike.formats import binary, prototxt
-from caffelike.formats.schema import RunState, SolverState
+from caffelike.formats.schema import RunState, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.net import weights
@@ -64,7 +64,7 @@ class Solver:
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
         self._updater = Updater(settings, self.net.graph)
-        self._monitor = Monitor(settings)
+        self._monitor = Monitor(settings, device)
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite)
         self._stop_requested = self._snapshot_requested = False
         self._last_display = (self.iteration, time.perf_counter())
@@ -103,7 +103,7 @@ class Solver:
         self._snapshot_if_requested()
         if not self._stop_requested and self._is_due(settings.display):
             with torch.no_grad(), true_float32():
-                self._monitor.note_loss(self.iteration, self.net.run({}).loss)
+                self._monitor.losses.add(self.iteration, self.net.run({}).loss)
             self._settle()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
         if not self._stop_requested and self._is_due(settings.test_interval):
@@ -130,8 +130,6 @@ class Solver:
             self.iterate(inputs)
             self._snapshot_requested |= self._is_due(settings.snapshot)
             self._snapshot_if_requested()
-            if self._monitor.is_due:
-                self._settle()
         self._settle()
 
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
@@ -146,7 +144,7 @@ class Solver:
                     outputs.loss.backward()
                 losses.append(outputs.loss.detach())
         mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-        self._monitor.note_loss(iteration, mean_loss)
+        self._monitor.losses.add(iteration, mean_loss)
         displays = self._is_due(settings.display)
         if displays:
             self._display(outputs)
@@ -161,8 +159,10 @@ class Solver:
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
         if (norm := self._updater.update(rate, iteration + 1)) is not None:
-            self._monitor.note_norm(iteration, norm)
+            self._monitor.norms.add(iteration, norm)
         self.iteration += 1
+        if self._monitor.is_due:
+            self._settle()
         self._emit(events.Stepped(self.iteration))
 
     def _display(self, outputs: Outputs) -> None:
@@ -215,8 +215,8 @@ class Solver:
         self._settle()
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))
-        head = SolverState(iter=self.iteration, current_step=self._cuts)
-        self._writer.write(head, self.net.graph, self._updater, self._run_state())
+        head = StoredState(iter=self.iteration, current_step=self._cuts, run=self._run_state())
+        self._writer.write(head, self.net.graph, self._updater)
         return model, state
 
     def _snapshot_if_requested(self) -> None:
@@ -227,16 +227,16 @@ class Solver:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
         path = os.fspath(path)
-        state, run = binary.read_state(path)
+        state = binary.read_state(path)
         snapshots.restore_tensors(path, state, self.net.graph, self._updater, self.definition.paths)
         self.iteration, self._cuts = state.iter, max(0, state.current_step)
         self._last_display = (self.iteration, time.perf_counter())
-        self._monitor = Monitor(self.settings)
-        if run is None:
-            glog.warn("Caffe's snapshots hold no data position, so the data starts again")
-        else:
+        self._monitor = Monitor(self.settings, self.device)
+        if state.HasField("run"):
             with blame(path):
-                self._restore_run(run)
+                self._restore_run(state.run)
+        else:
+            glog.warn("Caffe's snapshots hold no data position, so the data starts again")
 
     def _run_state(self) -> RunState:
         self._settle()

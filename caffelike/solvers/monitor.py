@@ -15,12 +15,28 @@ from caffelike.solvers.events import Clipped
 _MOST_UNREAD = 100
 
 
+class _Unread:
+    """Scalars by iteration, in one buffer: many small live tensors would fragment the heap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.iterations: list[int] = []
+        self._values = torch.empty(_MOST_UNREAD, device=device)
+
+    def add(self, iteration: int, value: Tensor) -> None:
+        self._values[len(self.iterations)] = value
+        self.iterations.append(iteration)
+
+    def drain(self) -> list[tuple[int, float]]:
+        iterations, self.iterations = self.iterations, []
+        values = self._values[: len(iterations)].tolist() if iterations else []
+        return list(zip(iterations, values, strict=True))
+
+
 class Monitor:
-    def __init__(self, solver: SolverParameter) -> None:
+    def __init__(self, solver: SolverParameter, device: torch.device) -> None:
         self._clip_limit: float = solver.clip_gradients
         self.recent_losses: deque[float] = deque(maxlen=solver.average_loss)
-        self._losses: dict[int, Tensor] = {}
-        self._norms: dict[int, Tensor] = {}
+        self.losses, self.norms = _Unread(device), _Unread(device)
 
     @property
     def smoothed_loss(self) -> float:
@@ -28,28 +44,15 @@ class Monitor:
 
     @property
     def is_due(self) -> bool:
-        return len(self._losses) >= _MOST_UNREAD
-
-    def note_loss(self, iteration: int, loss: Tensor) -> None:
-        self._losses[iteration] = loss
-
-    def note_norm(self, iteration: int, norm: Tensor) -> None:
-        self._norms[iteration] = norm
+        return len(self.losses.iterations) >= _MOST_UNREAD
 
     def read_back(self) -> list[Clipped]:
         """Take in the losses noted so far, and return the updates that were clipped."""
-        for iteration, loss in _drain(self._losses):
+        for iteration, loss in self.losses.drain():
             if not math.isfinite(loss):
                 raise DivergenceError(
                     f"the loss is {loss} at iteration {iteration}, so training stops and these "
                     "weights are not saved; try a lower base_lr, or clip_gradients"
                 )
             self.recent_losses.append(loss)
-        return [Clipped(at, norm) for at, norm in _drain(self._norms) if norm > self._clip_limit]
-
-
-def _drain(scalars: dict[int, Tensor]) -> list[tuple[int, float]]:
-    values = torch.stack(list(scalars.values())).tolist() if scalars else []
-    pairs = list(zip(scalars, values, strict=True))
-    scalars.clear()
-    return pairs
+        return [Clipped(at, norm) for at, norm in self.norms.drain() if norm > self._clip_limit]

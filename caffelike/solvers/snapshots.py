@@ -3,13 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from caffelike import glog
 from caffelike.errors import CaffelikeError, DivergenceError, blame, require
 from caffelike.files import draft_name, write_whole
 from caffelike.formats import binary, blobs
-from caffelike.formats.schema import RunState, SolverState, SourceState
+from caffelike.formats.schema import SourceState, StoredState
 from caffelike.graph.model import Graph
 from caffelike.layers.sources import Data
 from caffelike.net import weights
@@ -37,25 +35,25 @@ class SnapshotWriter:
                 f"cannot write to snapshot_prefix {self._prefix!r}: {error.strerror}"
             ) from None
 
-    def write(self, head: SolverState, graph: Graph, updater: Updater, run: RunState) -> None:
-        if not all(weight.isfinite().all() for weight in updater.weights):
+    def write(self, head: StoredState, graph: Graph, updater: Updater) -> None:
+        if not all(bound.isfinite() for weight in updater.weights for bound in weight.aminmax()):
             raise DivergenceError(
                 f"the weights are not finite at iteration {head.iter}, so they are not saved"
             )
         self.prepare_folder()
         model, state = self.names(head.iter)
-        head.learned_net = model
+        head.learned_net, head.run.version = model, binary.RUN_STATE_VERSION
         layers = weights.stored_layers(graph, updater.last_amounts)
         contents = {
             model: binary.model_chunks(graph.name, layers),
-            state: binary.state_chunks(head, map(weights.to_numpy, updater.history), run),
+            state: binary.state_chunks(head, map(weights.to_numpy, updater.history)),
         }
         write_whole(contents, overwrite=self._overwrite or state == self._last_written)
         self._last_written = state
 
 
 def restore_tensors(
-    path: str, state: SolverState, graph: Graph, updater: Updater, paths: Paths
+    path: str, state: StoredState, graph: Graph, updater: Updater, paths: Paths
 ) -> None:
     """Copy in the history from the state at `path`, and the weights from its model."""
     if state.HasField("learned_net"):
@@ -74,7 +72,7 @@ def restore_tensors(
     glog.say("sgd_solver.cpp:318", "SGDSolver: restoring history")
     for index, (blob, tensor) in enumerate(zip(state.history, history, strict=True)):
         with blame(f"{path}: history blob {index}"):
-            tensor.copy_(torch.from_numpy(blobs.to_array(blob, tuple(tensor.shape))))
+            weights.assign(tensor, blobs.to_array(blob, tuple(tensor.shape)))
 
 
 def _find_model(state_path: str, recorded: str, paths: Paths) -> str:

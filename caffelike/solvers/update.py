@@ -48,12 +48,29 @@ def update_group(
     decay: float,
 ) -> Sequence[Tensor]:
     """Update weights that train alike, spending the gradients. Return what was subtracted."""
+    if _suits_fused_sgd(solver, weights, settings):
+        # One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's.
+        torch._fused_sgd_(
+            weights, gradients, history[0], weight_decay=decay, momentum=settings.momentum, lr=1.0,
+            dampening=1 - settings.rate, nesterov=False, maximize=False, is_first_step=False,
+        )  # fmt: skip
+        return history[0]
     if decay:
         pull = torch._foreach_sign(weights) if solver.regularization_type == "L1" else weights
         torch._foreach_add_(gradients, list(pull), alpha=decay)
     amounts = RULES[solver.type].function(settings, gradients, *history)
     torch._foreach_sub_(weights, list(amounts))
     return amounts
+
+
+def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settings) -> bool:
+    """The rate must survive 1 - (1 - rate), which the CPU kernel is known to take in double."""
+    return (
+        (solver.type, solver.regularization_type) == ("SGD", "L2")
+        and settings.momentum > 0
+        and settings.rate > 1e-8
+        and weights[0].is_cpu
+    )
 
 
 class Updater:

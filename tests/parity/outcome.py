@@ -67,6 +67,10 @@ class Outcome:
         values = {name: sketch(array) for name, array in self.values.items()}
         return Outcome(self.log, self.facts, self.shapes, self.digests, values)
 
+    def only(self, file):
+        parts = (self.facts, self.shapes, self.digests, self.values)
+        return Outcome([], *({k: v for k, v in p.items() if k.startswith(file)} for p in parts))
+
     def save(self, name, fingerprint):
         small = self.sketched()
         values = {
