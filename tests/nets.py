@@ -5,7 +5,7 @@ TRAIN_ONLY, TEST_ONLY = "include { phase: TRAIN }", "include { phase: TEST }"
 
 
 def layer(kind, name, bottoms="", tops=None, rest=""):
-    """`bottoms` and `tops` are names with spaces between. The top is by default the layer's name."""
+    """`bottoms` and `tops` are names with spaces between. The default top is `name`."""
     blobs = [f'bottom: "{blob}"' for blob in bottoms.split()]
     blobs += [f'top: "{blob}"' for blob in (name if tops is None else tops).split()]
     return f'layer {{ name: "{name}" type: "{kind}" {" ".join(blobs)} {rest} }}\n'

@@ -31,7 +31,8 @@ def test_path_map_reaches_every_path_of_a_run(project):
     project.write(net.replace('"data/', '"/gone/db/'))
     log = project.train(
         "--path-map=/gone=.", "--path-map", "/gone/db=data",
-        net="/gone/net.prototxt", weights="/gone/run_iter_4.caffemodel", snapshot_prefix="/gone/out/a",
+        net="/gone/net.prototxt", weights="/gone/run_iter_4.caffemodel",
+        snapshot_prefix="/gone/out/a",
     )  # fmt: skip
     assert "Finetuning from ./run_iter_4.caffemodel" in log
     assert os.path.exists("out/a_iter_4.caffemodel")

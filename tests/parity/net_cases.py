@@ -16,7 +16,7 @@ from tests.parity.case import Case
 
 
 def filled(filler, bias=None, outputs=6):
-    """The snapshot of iteration 0 holds the fill. The last layer shows that the stream kept step."""
+    """The snapshot of iteration 0 holds the fill. The last layer shows the stream in step."""
     fillers = f"weight_filler {{ {filler} }} bias_filler {{ {bias or filler} }}"
     net = (
         given(data=(1, 4, 6, 6))
