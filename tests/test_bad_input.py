@@ -75,7 +75,8 @@ def test_set_faults(project, fields, message):
         (b'name: "\xd6\xd0"', "is not UTF-8"),
         (b"layer { name: 'a'", ":1: "),
         (b"", "the net has no layers"),
-        (b"layers { type: RELU }", "V1 formats) are not supported"),
+        (b"layers { type: RELU } layer { }", "both 'layer' and 'layers'"),
+        (b"layers { layer { type: 'convolution' } }", "type 'convolution' is not one of"),
     ],
 )
 def test_text_faults(project, content, message):

@@ -4,13 +4,19 @@ Caffe takes -flag and --flag, with = or a space, anywhere on the line. A switch 
 -noflag or -flag=false.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import click
 
-_COMMAND_ALIASES = {"convert-mnist-data": "convert-mnist"}
+_COMMAND_ALIASES = {
+    "convert-cifar-data": "convert-cifar",
+    "convert-mnist-data": "convert-mnist",
+    "upgrade-net-proto-binary": "upgrade",
+    "upgrade-net-proto-text": "upgrade",
+    "upgrade-solver-proto-text": "upgrade",
+}
 
 
 class Switch(click.Option):
@@ -24,11 +30,26 @@ class Switch(click.Option):
 
 
 def to_click_arguments(group: click.Group, arguments: Sequence[str]) -> list[str]:
+    # Any command's flags may stand before the command, whose own flags then decide.
+    flags, words = _sort_out(arguments, group.commands.values())
+    if not words:
+        return flags
+    name = words[0].replace("_", "-")
+    name = _COMMAND_ALIASES.get(name, name)
+    if name in group.commands:
+        flags, words = _sort_out(arguments, [group.commands[name]])
+    return [name, *flags, *(["--", *words[1:]] if words[1:] else [])]
+
+
+def _sort_out(
+    arguments: Sequence[str], commands: Iterable[click.Command]
+) -> tuple[list[str], list[str]]:
     options = {
-        _key(option.opts[0]): option
-        for command in group.commands.values()
+        _key(spelling): option
+        for command in commands
         for option in command.params
         if isinstance(option, click.Option)
+        for spelling in option.opts
     }
     flags: list[str] = []
     words: list[str] = []
@@ -40,11 +61,7 @@ def to_click_arguments(group: click.Group, arguments: Sequence[str]) -> list[str
             flags.extend(_translate(argument, remaining, options))
         else:
             words.append(argument)
-    if not words:
-        return flags
-    command = words[0].replace("_", "-")
-    positional = ["--", *words[1:]] if words[1:] else []
-    return [_COMMAND_ALIASES.get(command, command), *flags, *positional]
+    return flags, words
 
 
 def _translate(

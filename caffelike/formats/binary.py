@@ -33,15 +33,24 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def read_model(path: str) -> list[Any]:
-    """The layers of a model, each with a `name` and `blobs`."""
+    """The layers of a model, each with a `name` and `blobs`. In HDF5, a blob may be None."""
     with blame(path):
+        if _is_hdf5(path):
+            from caffelike.formats import hdf5
+
+            return hdf5.read_model(path)
         model = _parse(path, "caffemodel", StoredNet)
     return [*model.layer, *(old.layer if old.HasField("layer") else old for old in model.layers)]
 
 
 def read_state(path: str) -> StoredState:
     with blame(path):
-        state = _parse(path, "solverstate", StoredState)
+        if _is_hdf5(path):
+            from caffelike.formats import hdf5
+
+            state = hdf5.read_state(path)
+        else:
+            state = _parse(path, "solverstate", StoredState)
         require(state.HasField("iter") and state.iter >= 0, "this is not a solverstate")
         require(
             not state.HasField("run") or state.run.version == RUN_STATE_VERSION,
@@ -55,10 +64,20 @@ def read_array(path: str) -> Array:
         return blobs.to_array(_parse(path, "binaryproto", PackedBlob))
 
 
+def read_net(path: str) -> NetParameter:
+    """A whole model, settings and all."""
+    with blame(path):
+        return _parse(path, "caffemodel", NetParameter)
+
+
+def _is_hdf5(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+
+
 def _parse(path: str, kind: str, view: Any) -> Any:
     content = Path(path).read_bytes()
     require(content, "the file is empty")
-    require(not content.startswith(_HDF5_SIGNATURE), "HDF5 files are not supported yet")
     try:
         return view.FromString(content)
     except DecodeError:

@@ -6,7 +6,8 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, blame, require
+from caffelike.formats.prototxt import describe_unknown_field
 
 
 def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
@@ -28,10 +29,8 @@ def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
 def _locate(message: Any, dotted: str) -> tuple[Any, Any]:
     name, _, rest = dotted.partition(".")
     fields = message.DESCRIPTOR.fields_by_name
-    require(
-        name in fields,
-        f"{message.DESCRIPTOR.name} has no field {name!r}{did_you_mean(name, fields)}",
-    )
+    if name not in fields:
+        raise InputError(describe_unknown_field(message.DESCRIPTOR, name))
     if not rest:
         return message, fields[name]
     require(fields[name].message_type and not fields[name].is_repeated, f"{name} is not one block")

@@ -13,18 +13,35 @@ from caffelike.errors import InputError, blame, did_you_mean
 from caffelike.formats import schema
 
 _UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|[\w.+-]+|\S""")
 _LONGEST_QUOTE = 200
 
 
 def read(path: str, message_class: Any) -> Any:
+    return parse(read_text(path), message_class, path)
+
+
+def read_text(path: str) -> str:
     with blame(path):
         # Comments come in any legacy encoding, and Caffe does not mind.
-        text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
+        return Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def tokens(text: str) -> Iterator[re.Match[str]]:
+    """Strings, words and punctuation, without the comments."""
+    return (token for token in _TOKEN.finditer(text) if not token[0].startswith("#"))
+
+
+def parse(text: str, message_class: Any, source: str) -> Any:
     try:
         return text_format.Parse(text, message_class())
     except text_format.ParseError as error:
-        place = f"{path}:{error.GetLine()}" if error.GetLine() else path
+        place = f"{source}:{error.GetLine()}" if error.GetLine() else source
         raise InputError(f"{place}: {_explain(error, text)}") from None
+
+
+def describe_unknown_field(descriptor: Any, name: str) -> str:
+    return f"{descriptor.name} has no field {name!r}{did_you_mean(name, descriptor.fields_by_name)}"
 
 
 def _explain(error: text_format.ParseError, text: str) -> str:
@@ -32,9 +49,7 @@ def _explain(error: text_format.ParseError, text: str) -> str:
         return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
     if unknown := _UNKNOWN_FIELD.search(str(error)):
         message, name = unknown.groups()
-        descriptor = schema.pool.FindMessageTypeByName(message)
-        hint = did_you_mean(name, descriptor.fields_by_name)
-        return f"{descriptor.name} has no field {name!r}{hint}"
+        return describe_unknown_field(schema.pool.FindMessageTypeByName(message), name)
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"

@@ -2,6 +2,7 @@
 
 from caffelike import glog
 from caffelike.errors import require
+from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
 
 # In the order of the SolverType enum.
@@ -17,7 +18,8 @@ def upgrade_solver(solver: SolverParameter) -> None:
 
 
 def upgrade_net(net: NetParameter) -> None:
-    require(not net.layers, "'layers' blocks (the V0 and V1 formats) are not supported yet")
+    if net.layers:
+        upgrade_layers(net)
     if net.input:
         _inputs_to_layer(net)
     for layer in net.layer:

@@ -1,0 +1,115 @@
+"""Models and solver states in Caffe's HDF5 layout."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from caffelike.errors import InputError, require
+from caffelike.formats.blobs import Array
+from caffelike.formats.schema import PackedBlob, StoredState
+
+_RUN_STATE = "caffelike_run"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    # None stands for a blob that belongs to another layer, which HDF5 files leave out.
+    blobs: list[PackedBlob | None]
+
+
+@contextmanager
+def opened(path: str) -> Iterator[h5py.File]:
+    """Without a lock, so that a read-only folder works and a reader never blocks a writer."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, DecodeError) as error:
+        raise InputError(
+            f"this is not the HDF5 file it should be, or it is damaged ({error})"
+        ) from None
+
+
+def numbers(group: h5py.Group, name: str) -> h5py.Dataset:
+    dataset = group.get(name)
+    require(isinstance(dataset, h5py.Dataset), f"it has no dataset {name!r}, only {list(group)}")
+    require(dataset.dtype.kind in "fiu", f"dataset {name!r} holds {dataset.dtype}, not numbers")
+    return dataset
+
+
+def _blob(group: h5py.Group, index: int) -> PackedBlob:
+    values = np.asarray(numbers(group, str(index)), "<f4")
+    return PackedBlob(shape={"dim": values.shape}, data=[values.tobytes()])
+
+
+def read_model(path: str) -> list[Layer]:
+    layers = []
+
+    def take(name: str, item: h5py.Group | h5py.Dataset) -> None:
+        if isinstance(item, h5py.Group):  # A slash in a layer's name makes groups within groups.
+            stored = {int(key) for key in item if isinstance(item[key], h5py.Dataset)}
+            require(max(stored, default=0) < 1000, f"group {name!r} is not a layer")
+            indices = range(max(stored, default=-1) + 1)
+            layers.append(Layer(name, [_blob(item, i) if i in stored else None for i in indices]))
+
+    with opened(path) as file:
+        require(isinstance(file.get("data"), h5py.Group), "it is no model: it has no group 'data'")
+        file["data"].visititems(take)
+    return layers
+
+
+def read_state(path: str) -> StoredState:
+    with opened(path) as file:
+        require("iter" in file and "history" in file, "this is not a solverstate")
+        state = StoredState(
+            iter=int(np.ravel(file["iter"])[0]), current_step=int(np.ravel(file["current_step"])[0])
+        )
+        if "learned_net" in file:
+            state.learned_net = bytes(file["learned_net"][()]).decode()
+        state.history.extend(_blob(file["history"], i) for i in range(len(file["history"])))
+        if _RUN_STATE in file:
+            state.run.MergeFromString(file[_RUN_STATE][()].tobytes())
+    return state
+
+
+def check_layer_names(names: list[str]) -> None:
+    for name in names:
+        require(
+            not {"", "."} & set(name.split("/")) and "\0" not in name,
+            f"an HDF5 snapshot cannot hold a layer named {name!r}",
+        )
+    require(
+        len(set(names)) == len(names), "an HDF5 snapshot needs a name of its own for each layer"
+    )
+
+
+def model_bytes(layers: Mapping[str, list[tuple[Array | None, Array | None]]]) -> memoryview:
+    """Each blob is its values, unless another layer owns them, and perhaps its last update."""
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        for name, blobs in layers.items():
+            file.require_group(f"data/{name}")
+            for index, arrays in enumerate(blobs):
+                for part, values in zip(("data", "diff"), arrays, strict=True):
+                    if values is not None:
+                        file[f"{part}/{name}/{index}"] = values
+    return image.getbuffer()
+
+
+def state_bytes(head: StoredState, history: Iterable[Array]) -> memoryview:
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        file["iter"] = np.array([head.iter], np.int32)
+        file["current_step"] = np.array([head.current_step], np.int32)
+        name = head.learned_net.encode()
+        file["learned_net"] = np.array(name, f"S{len(name) + 1}")  # Caffe needs the closing NUL.
+        file[_RUN_STATE] = np.frombuffer(head.run.SerializeToString(), np.uint8)
+        group = file.create_group("history")
+        for index, values in enumerate(history):
+            group[str(index)] = values
+    return image.getbuffer()

@@ -1,0 +1,153 @@
+"""The two earlier formats of a net's layers: V0 (`layers { layer { } }`) and V1 (`layers`)."""
+
+from itertools import zip_longest
+from typing import Any
+
+from caffelike import glog
+from caffelike.errors import blame, require, require_choice
+from caffelike.formats.schema import LayerParameter, NetParameter
+
+# A V1 type is its modern name in upper case with underscores, but for these.
+_IRREGULAR_V1_TYPES = {
+    "NONE": "",
+    "ABSVAL": "AbsVal",
+    "ARGMAX": "ArgMax",
+    "BNLL": "BNLL",
+    "HDF5_DATA": "HDF5Data",
+    "HDF5_OUTPUT": "HDF5Output",
+    "IM2COL": "Im2col",
+    "LRN": "LRN",
+    "MVN": "MVN",
+    "RELU": "ReLU",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "TANH": "TanH",
+}
+# For each V0 type: its V1 type, the block that takes its settings, and which those are.
+_V0_TYPES = {
+    "conv": (
+        "CONVOLUTION",
+        "convolution_param",
+        "num_output biasterm weight_filler bias_filler pad kernelsize group stride",
+    ),
+    "innerproduct": (
+        "INNER_PRODUCT",
+        "inner_product_param",
+        "num_output biasterm weight_filler bias_filler",
+    ),
+    "pool": ("POOLING", "pooling_param", "pad kernelsize stride pool"),
+    "dropout": ("DROPOUT", "dropout_param", "dropout_ratio"),
+    "lrn": ("LRN", "lrn_param", "local_size alpha beta k"),
+    "concat": ("CONCAT", "concat_param", "concat_dim"),
+    "data": ("DATA", "data_param", "source batchsize rand_skip"),
+    "hdf5_data": ("HDF5_DATA", "hdf5_data_param", "source batchsize"),
+    "hdf5_output": ("HDF5_OUTPUT", "", "hdf5_output_param"),
+    "infogain_loss": ("INFOGAIN_LOSS", "infogain_loss_param", "source"),
+    "images": (
+        "IMAGE_DATA",
+        "image_data_param",
+        "source batchsize rand_skip shuffle_images new_height new_width",
+    ),
+    "window_data": (
+        "WINDOW_DATA",
+        "window_data_param",
+        "source batchsize det_fg_threshold det_bg_threshold det_fg_fraction det_context_pad "
+        "det_crop_mode",
+    ),
+} | {
+    name: (name.upper(), "", "")
+    for name in (
+        *("accuracy", "bnll", "euclidean_loss", "flatten", "im2col", "multinomial_logistic_loss"),
+        *("relu", "sigmoid", "softmax", "softmax_loss", "split", "tanh"),
+    )
+}
+_V0_SPELLINGS = {
+    "biasterm": "bias_term",
+    "kernelsize": "kernel_size",
+    "batchsize": "batch_size",
+    "meanfile": "mean_file",
+    "cropsize": "crop_size",
+    "shuffle_images": "shuffle",
+}
+_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+_BLOCKS_WITH_TRANSFORM = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+}
+# V1's parallel lists, and the field of a ParamSpec that each becomes.
+_PARAM_LISTS = {
+    "param": "name",
+    "blob_share_mode": "share_mode",
+    "blobs_lr": "lr_mult",
+    "weight_decay": "decay_mult",
+}
+
+
+def upgrade_layers(net: NetParameter) -> None:
+    require(not net.layer, "it has both 'layer' and 'layers' blocks; write them all as 'layer'")
+    old_layers = list(net.layers)
+    if any(old.HasField("layer") for old in old_layers):
+        old_layers = [_from_v0(old) for old in _fold_padding(old_layers)]
+    for old in old_layers:
+        _from_v1(old, net.layer.add())
+    net.ClearField("layers")
+
+
+def _fold_padding(old_layers: list[Any]) -> list[Any]:
+    """A V0 `padding` layer becomes the pad of the layers that read it."""
+    writers: dict[str, Any] = {}
+    for old in old_layers:
+        for bottom in old.bottom:
+            padding = writers.get(bottom)
+            if padding is not None and padding.layer.type == "padding":
+                require(
+                    old.layer.type in ("conv", "pool")
+                    and len(old.bottom) == len(padding.bottom) == len(padding.top) == 1,
+                    f"layer {padding.layer.name!r}: padding must feed one blob to a conv or pool",
+                )
+                old.layer.pad, old.bottom[0] = padding.layer.pad, padding.bottom[0]
+        writers |= dict.fromkeys(old.top, old)
+    return [old for old in old_layers if old.layer.type != "padding"]
+
+
+def _from_v0(old: Any) -> Any:
+    v0, v1 = old.layer, type(old)(bottom=old.bottom, top=old.top)
+    with blame(f"layer {v0.name!r}"):
+        require(old.HasField("layer"), "V0 and V1 layers cannot be mixed")
+        require_choice("type", v0.type, _V0_TYPES)
+    kind, block, settings = _V0_TYPES[v0.type]
+    v1.type = v1.LayerType.Value(kind)
+    for field, value in v0.ListFields():
+        name = _V0_SPELLINGS.get(field.name, field.name.removeprefix("det_"))
+        if name in ("name", "blobs", "blobs_lr", "weight_decay"):
+            _put(v1, name, value)
+        elif name in _TRANSFORM_FIELDS:
+            _put(v1.transform_param, name, value)
+        elif field.name in settings.split():
+            owner = getattr(v1, block) if block else v1
+            _put(
+                owner, name, [value] if owner.DESCRIPTOR.fields_by_name[name].is_repeated else value
+            )
+        elif name != "type":
+            glog.warn(f"layer {v0.name!r}: {field.name} has no effect, as in Caffe")
+    return v1
+
+
+def _from_v1(old: Any, layer: LayerParameter) -> None:
+    for field, value in old.ListFields():
+        if field.name == "type":
+            kind = old.LayerType.Name(value)
+            layer.type = _IRREGULAR_V1_TYPES.get(kind, kind.title().replace("_", ""))
+        elif field.name not in _PARAM_LISTS:
+            _put(layer, field.name, value)
+    for settings in zip_longest(*(getattr(old, name) for name in _PARAM_LISTS)):
+        layer.param.add(**dict(zip(_PARAM_LISTS.values(), settings, strict=True)))
+    if layer.type in _BLOCKS_WITH_TRANSFORM:
+        block = getattr(layer, _BLOCKS_WITH_TRANSFORM[layer.type])
+        for name in filter(block.HasField, _TRANSFORM_FIELDS):
+            _put(layer.transform_param, name, getattr(block, name))
+            block.ClearField(name)
+
+
+def _put(message: Any, name: str, value: Any) -> None:
+    message.MergeFrom(type(message)(**{name: value}))

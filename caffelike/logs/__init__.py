@@ -1,0 +1,1 @@
+"""Caffe's logs: read, plotted and compared."""
