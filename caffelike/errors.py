@@ -15,6 +15,10 @@ class InputError(CaffelikeError):
     """A file, setting or tensor is wrong, or asks for something unsupported."""
 
 
+class MissingInputError(InputError):
+    """A file that is named is not there."""
+
+
 class DivergenceError(CaffelikeError):
     """The loss or the weights are no longer finite."""
 
@@ -32,7 +36,7 @@ def blame(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None
     except OSError as error:
         raise InputError(f"{place}: {error.strerror or error}") from None
 
@@ -43,9 +47,16 @@ def did_you_mean(word: str, names: Iterable[str]) -> str:
     return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
 
 
-def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
+def choice_faults(field: str, value: str, choices: Iterable[str]) -> Iterator[str]:
     known = list(choices)
-    require(
-        value in known,
-        f"{field} {value!r} is not one of {', '.join(known)}{did_you_mean(value, known)}",
-    )
+    if value not in known:
+        yield f"{field} {value!r} is not one of {', '.join(known)}{did_you_mean(value, known)}"
+
+
+def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
+    require_none(choice_faults(field, value, choices))
+
+
+def require_none(faults: Iterable[str]) -> None:
+    for fault in faults:
+        raise InputError(fault)

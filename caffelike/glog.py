@@ -3,6 +3,8 @@
 import logging
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("caffelike")
 
@@ -12,25 +14,49 @@ _LETTERS = dict(zip(SEVERITIES, "IWEF", strict=True))
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def say(origin: str, text: str, block: str | None = None) -> None:
-    """Log one of Caffe's lines, with `block` below it.
+def say(
+    origin: str,
+    text: str,
+    block: str | None = None,
+    *,
+    separator: str = "\n",
+    level: int = logging.INFO,
+) -> None:
+    """Log one of Caffe's lines, with `block`, which is not escaped, after it.
 
     `origin` is the file and line that Caffe 1.0 prints it from: users' scripts grep for that.
     """
-    below = "" if block is None else "\n" + block.removesuffix("\n")
-    logger.info(_one_line(text) + below, extra={"origin": origin})
+    rest = "" if block is None else separator + block.removesuffix("\n")
+    logger.log(level, one_line(text) + rest, extra={"origin": origin})
 
 
 def note(text: str, level: int = logging.INFO) -> None:
     """Log a line that Caffe does not have."""
-    logger.log(level, _one_line(text), stacklevel=2)
+    logger.log(level, one_line(text), stacklevel=2)
 
 
 def warn(text: str) -> None:
-    logger.warning(_one_line(text), stacklevel=2)
+    logger.warning(one_line(text), stacklevel=2)
 
 
-def _one_line(text: str) -> str:
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Log nothing for a while, and gather the warnings instead."""
+    warnings: list[str] = []
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            warnings.append(record.getMessage())
+        return False
+
+    logger.addFilter(divert)
+    try:
+        yield warnings
+    finally:
+        logger.removeFilter(divert)
+
+
+def one_line(text: str) -> str:
     """Escape control characters, so that a name from a file cannot forge a line."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 

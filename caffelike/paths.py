@@ -1,12 +1,12 @@
 """Where the paths written in a project's files lead on this machine."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
+from functools import partial
 
 from caffelike import glog
-from caffelike.errors import InputError
+from caffelike.errors import InputError, MissingInputError
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,44 @@ class Paths:
 
     def find(self, written: str) -> str:
         """Locate an input: from the working folder, or else beside the file that names it."""
-        if not written:
-            raise InputError("the path is empty")
-        path = self.mapped(written)
-        if os.path.exists(path):
-            return path
-        for candidate in self._beside(path):
-            if os.path.exists(candidate):
-                glog.warn(f"{path} is not there; using {candidate}")
-                return candidate
-        origin = "" if path == written else f" (mapped from {written!r})"
-        elsewhere = "" if self.folder is None else " or beside this file; --path-map can help"
-        raise InputError(f"{path!r}{origin} is not found from the working folder{elsewhere}")
+        return self.find_all([written])[0]
 
-    def _beside(self, path: str) -> list[str]:
-        """For a/b/c: a/b/c, b/c and c in our folder, since projects get lifted out of trees."""
-        if self.folder is None:
-            return []
-        parts = PurePosixPath(_forward_slashes(path).lstrip("/")).parts
-        return [os.path.join(self.folder, *parts[start:]) for start in range(len(parts))]
+    def find_all(self, written: Sequence[str], list_folder: str | None = None) -> list[str]:
+        """Locate the files of a list, all in one way: a namesake elsewhere is another file."""
+        if not all(written):
+            raise InputError("the path is empty")
+        paths = [self.mapped(entry) for entry in written]
+        folders = [folder for folder in (list_folder, self.folder) if folder is not None]
+        way = next((way for way in _ways(paths[0], folders) if os.path.exists(way(paths[0]))), str)
+        found = list(map(way, paths))
+        for entry, path, place in zip(written, paths, found, strict=True):
+            if not os.path.exists(place):
+                origin = "" if path == entry else f" (mapped from {entry!r})"
+                elsewhere = " or beside this file; --path-map can help" if folders else ""
+                raise MissingInputError(
+                    f"{path!r}{origin} is not found from the working folder{elsewhere}"
+                )
+        if found[0] != paths[0]:
+            likewise = f", and likewise for {len(found) - 1} more" if found[1:] else ""
+            glog.warn(f"{paths[0]} is not there; using {found[0]}{likewise}")
+        return found
+
+
+def _ways(example: str, folders: list[str]) -> Iterator[Callable[[str], str]]:
+    """For a/b/c: a/b/c, b/c and c in each folder, since projects get lifted out of trees."""
+    yield str
+    yield _forward_slashes
+    for start in range(len(_parts(example))):
+        for folder in folders:
+            yield partial(_moved, folder, start)
+
+
+def _moved(folder: str, start: int, path: str) -> str:
+    return os.path.join(folder, *_parts(path)[start:] or [path])
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in _forward_slashes(path).split("/") if part not in ("", ".")]
 
 
 def _forward_slashes(path: str) -> str:

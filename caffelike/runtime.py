@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from caffelike.errors import InputError, require
 from caffelike.formats.schema import RandomState, SolverParameter
+from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
 
 
@@ -92,6 +93,7 @@ class Randomness:
     def __init__(self, seed: int, replay_dropout: bool | None = None) -> None:
         self.seed = seed
         self.stream = RandomStream(seed)
+        self.libc = LibcRandom()
         self._replay_dropout = replay_dropout
         self._generator: torch.Generator | None = None
 
@@ -101,25 +103,29 @@ class Randomness:
         if replay:
             mask = self.stream.bernoulli(like.numel(), probability)
             return torch.from_numpy(mask).view(like.shape).to(like.device, non_blocking=True)
-        generator = None if like.is_meta else self._generator_on(like.device)
-        return torch.empty_like(like, dtype=torch.bool).bernoulli_(probability, generator=generator)
+        drawn = torch.empty_like(like, dtype=torch.bool)
+        return drawn.bernoulli_(probability, generator=self._generator_on(like.device))
 
-    def _generator_on(self, device: torch.device) -> torch.Generator:
-        if self._generator is None or self._generator.device != device:
+    def fill_uniform(self, tensor: Tensor) -> Tensor:
+        return tensor.uniform_(generator=self._generator_on(tensor.device))
+
+    def _generator_on(self, device: torch.device) -> torch.Generator | None:
+        if device.type != "meta" and (self._generator is None or self._generator.device != device):
             self._generator = torch.Generator(device).manual_seed(self.seed)
         return self._generator
 
     def state(self) -> RandomState:
         state = self.stream.state()
+        state.libc_words.extend(self.libc.state())
         if self._generator is not None:
             state.device_generator = self._generator.get_state().numpy().tobytes()
         return state
 
     def restore(self, state: RandomState, device: torch.device) -> None:
         self.stream.restore(state)
+        self.libc.restore(state.libc_words or LibcRandom().state())
         self._generator = None
-        if state.device_generator:
-            generator = self._generator_on(device)
-            # The size differs if the state comes from another kind of device.
-            if len(state.device_generator) == generator.get_state().numel():
+        if state.device_generator and (generator := self._generator_on(device)):
+            # It does not fit if it comes from another kind of device.
+            with suppress(RuntimeError):
                 generator.set_state(torch.tensor(list(state.device_generator), dtype=torch.uint8))

@@ -10,7 +10,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from caffelike.data import datum
-from tests.nets import PERCEPTRON, classify, conv, data, dense, in_place, layer, pool, softmax_loss
+from tests.nets import (
+    PERCEPTRON,
+    classify,
+    conv,
+    data,
+    dense,
+    dummy,
+    in_place,
+    layer,
+    pool,
+    softmax_loss,
+)
 from tests.nets import given as inputs
 from tests.parity.model_cases import wide_resnet
 from tests.workspace import colour_images, write_records
@@ -38,8 +49,7 @@ from tests.workspace import colour_images, write_records
         ({"test_iter": 1}, "test_interval"),
         ({"test_net": "net.prototxt"}, "1 test nets, but 0 test_iter"),
         ({"test_state": "{}"}, "one test_state"),
-        ({"debug_info": "true"}, "debug_info is not supported"),
-        ({"snapshot_format": "HDF5"}, "snapshot_format HDF5 is not supported"),
+        ({"test_iter": -1, "test_interval": 1}, "test_iter must not be negative"),
     ],
 )
 def test_solver_faults(project, fields, message):
@@ -123,6 +133,28 @@ def filler(settings):
         (pool("x", "data", "kernel_size: 2 pad: 2"), "pooling_param.pad"),
         (pool("x", "data", "kernel_size: 2 global_pooling: true"), "global_pooling"),
         (pool("x", "label", "kernel_size: 2"), "four axes"),
+        (layer("LRN", "x", "data", "data"), "cannot run in place"),
+        (layer("Flatten", "x", "data", "data"), "cannot run in place"),
+        (layer("PReLU", "x", "label"), "needs a channel axis"),
+        (layer("Clip", "x", "data", rest="clip_param { min: 0 }"), "both min and max"),
+        (layer("Log", "x", "data", rest="log_param { base: 1 }"), "base cannot be 1"),
+        (layer("Exp", "x", "data", rest="exp_param { base: -2 }"), "base must be positive"),
+        (layer("Slice", "x", "data", "a b"), "2 tops do not divide 3"),
+        (layer("Slice", "x", "data", "a b", "slice_param { slice_point: 4 }"), "at most 3"),
+        (layer("Reshape", "x", "data", rest="reshape_param { shape { dim: [7, -1] } }"), "not fit"),
+        (layer("Reshape", "x", "label", rest="reshape_param { shape { dim: [0, 0] } }"), "to copy"),
+        (layer("Crop", "x", "data data", rest="crop_param { offset: 1 }"), "reaches outside"),
+        (layer("Tile", "x", "data"), "tile_param.tiles"),
+        (layer("ArgMax", "x", "data", rest="argmax_param { axis: 1 top_k: 4 }"), "from 1 to 3"),
+        (layer("SPP", "x", "data", rest="spp_param { pyramid_height: 40 }"), "too great"),
+        (layer("Filter", "x", "label data"), "one value for each item"),
+        (layer("InfogainLoss", "x", "data label"), "give the matrix"),
+        (layer("LSTM", "x", "data label", rest="recurrent_param { num_output: 2 }"), "cont as"),
+        (
+            layer("Embed", "x", "label", rest="embed_param { num_output: 2 input_dim: 3 }"),
+            "is outside the 3 rows",
+        ),
+        (pool("x", "data", "pool: STOCHASTIC kernel_size: 2 pad: 1"), "cannot be padded"),
         (dense("x", "data", 2_000_000_000), "past the limit"),
         (filler('type: "gausian"'), "weight_filler: type 'gausian'"),
         (filler('type: "gaussian" std: 0'), "weight_filler: std"),
@@ -152,26 +184,11 @@ def test_layer_faults(project, faulty, message):
     assert message in refusal
 
 
-@pytest.mark.parametrize(
-    ("chain", "victim"),
-    [
-        (in_place("Sigmoid", "h") + in_place("Dropout", "h"), "h_sigmoid"),
-        (in_place("TanH", "h") + in_place("Dropout", "h"), "h_tanh"),
-        (in_place("Softmax", "h") + in_place("Scale", "h"), "h_softmax"),
-        (in_place("ReLU", "h") + in_place("BatchNorm", "h"), "h_relu"),
-        (in_place("ReLU", "h") + in_place("Dropout", "h") + in_place("Sigmoid", "h"), "h_relu"),
-        (in_place("ReLU", "h", "relu_param { negative_slope: -1 }"), "h_relu"),
-    ],
-)
-def test_in_place_patterns_that_change_the_gradient_are_refused(project, chain, victim):
-    project.write(data() + conv("h", "data") + chain + classify("h"))
-    assert f"in place changes the gradient of layer '{victim}'" in project.refusal()
-
-
-def test_in_place_layer_on_an_aliased_blob_is_refused(project):
-    branches = layer("Split", "s", "data", "a b") + in_place("ReLU", "a")
-    project.write(data() + branches + layer("Eltwise", "sum", "a b") + classify("sum"))
-    assert "changes 'b', the input of layer 'sum'" in project.refusal()
+def test_a_recurrent_layer_whose_input_is_overwritten_later_is_refused(project):
+    net = dummy("x", (2, 2, 3)) + dummy("cont", (2, 2))
+    net += layer("LSTM", "h", "x cont", rest="loss_weight: 1 recurrent_param { num_output: 2 }")
+    project.write(net + layer("Flatten", "flat", "x") + in_place("ReLU", "flat"))
+    assert "layer 'flat_relu' later writes over a bottom of this LSTM" in project.refusal()
 
 
 class TestData:
@@ -188,7 +205,7 @@ class TestData:
 
     def test_not_a_database(self, project):
         os.mkdir("db")
-        assert "db is not an LMDB" in self.refusal(project)
+        assert "db is no database" in self.refusal(project)
         (project.folder / "db/data.mdb").write_bytes(b"junk" * 9000)
         assert "MDB_INVALID" in self.refusal(project)
 

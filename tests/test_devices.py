@@ -11,6 +11,9 @@ from tests.parity.cases import CASES
 from tests.test_snapshots import LONG_RUN, RANDOM_NET, results_from
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+# Parity cases that add nothing here, and those that need values by their nature.
+ALIKE = ("filler", "policy", "model-wrn-a")
+READING_BACK = ("shape-filter", "format-debug")
 
 
 class OneDevicePerOperation(TorchDispatchMode):
@@ -30,7 +33,7 @@ def test_the_dispatch_mode_catches_a_tensor_left_behind():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if not name.startswith(("filler", "policy", "model-wrn-a"))]
+    "name", [name for name in CASES if not name.startswith(ALIKE + READING_BACK)]
 )
 def test_a_step_keeps_to_its_device_and_reads_nothing_back(project, data_folder, name):
     """A meta tensor has no values, so a read-back would raise."""

@@ -4,10 +4,12 @@ import os
 import subprocess
 from pathlib import Path
 
+import cv2
+import h5py
 import numpy as np
 
 from caffelike.data import datum
-from caffelike.data.lmdb import write_database
+from caffelike.data.database import write_database
 from caffelike.formats import binary, idx
 from caffelike.formats.schema import BlobProto, Datum
 
@@ -17,8 +19,9 @@ SHARED = ROOT.parent / "shared"
 CAFFE_PREFIX = os.environ.get("CAFFE_PREFIX")
 
 
-def write_records(path, records):
-    write_database(str(path), ((b"%08d" % index, record) for index, record in enumerate(records)))
+def write_records(path, records, backend="lmdb"):
+    keyed = ((b"%08d" % index, record) for index, record in enumerate(records))
+    write_database(str(path), keyed, backend)
 
 
 def colour_images(count, height, width, seed):
@@ -58,6 +61,54 @@ def make_data(folder):
         images = idx.read(str(SAMPLE / f"{part}-images-idx3-ubyte.gz"), 3)[:300, None]
         labels = idx.read(str(SAMPLE / f"{part}-labels-idx1-ubyte.gz"), 1)[:300].tolist()
         write_records(folder / "sample" / f"{part}_lmdb", map(datum.encode, images, labels))
+    make_other_sources(folder)
+
+
+def png(image):
+    return cv2.imencode(".png", image.transpose(1, 2, 0))[1].tobytes()
+
+
+def make_other_sources(folder):
+    random = np.random.RandomState(1)
+    even = list(colour_images(7, 12, 10, seed=5))
+    uneven = [colour_images(1, 9 + i % 3, 14 - i % 4, seed=i)[0] for i in range(9)]
+    for name in ("level_train", "level_test"):
+        records = [datum.encode(image, random.randint(5)) for image in even]
+        write_records(folder / name, records, "leveldb")
+    for name, images in {"encoded": uneven, "encoded_grey": [image[:1] for image in even]}.items():
+        records = [Datum(data=png(i), label=random.randint(5), encoded=True) for i in images]
+        write_records(folder / name, [record.SerializeToString() for record in records])
+
+    (folder / "images").mkdir()
+    for name, images in {"even": even, "uneven": uneven}.items():
+        for index, image in enumerate(images):
+            (folder / "images" / f"{name}{index}.png").write_bytes(png(image))
+        lines = [f"{name}{index}.png {random.randint(5)}\n" for index in range(len(images))]
+        (folder / f"{name}.txt").write_text("".join(lines))
+    lines = (folder / "even.txt").read_text().splitlines(keepends=True)
+    (folder / "from_root.txt").write_text("".join(f"data/images/{line}" for line in lines))
+
+    entries = []
+    for index, image in enumerate(uneven):
+        _, height, width = image.shape
+        entries += [f"# {index}", f"uneven{index}.png", 3, height, width, 4]
+        for _ in range(4):
+            (left, right), (top, bottom) = (
+                sorted(random.randint(n, size=2)) for n in (width, height)
+            )
+            entries.append(
+                f"{random.randint(1, 5)} {random.rand():.2f} {left} {top} {right} {bottom}"
+            )
+    (folder / "windows.txt").write_text("".join(f"{entry}\n" for entry in entries))
+
+    for index, (rows, kind) in enumerate([(9, "f4"), (4, "f8"), (7, "i2")]):
+        with h5py.File(folder / f"rows{index}.h5", "w") as file:
+            file["data"] = random.uniform(-3, 3, (rows, 2, 3)).astype(kind)
+            file["label"] = random.randint(5, size=rows).astype(kind)
+    (folder / "one_file.txt").write_text("data/rows0.h5")
+    (folder / "three_files.txt").write_text("data/rows0.h5 data/rows1.h5\ndata/rows2.h5\n")
+    gains = BlobProto(num=1, channels=1, height=5, width=5, data=random.rand(25).tolist())
+    (folder / "gains.binaryproto").write_bytes(gains.SerializeToString())
 
 
 def run_caffe(folder, arguments, program="caffe"):

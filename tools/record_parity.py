@@ -10,9 +10,8 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tests.parity.cases import CASES
+from tests.parity.cases import CASES, ORIGINS
 from tests.parity.outcome import RECORDED, Outcome
-from tests.parity.solver_cases import ORIGINS
 from tests.workspace import CAFFE_PREFIX, make_data, run_caffe
 
 

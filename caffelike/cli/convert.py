@@ -1,31 +1,56 @@
-"""Commands that make databases."""
+"""Commands that make databases, and their mean images."""
 
-from collections.abc import Iterator
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import click
 
 from caffelike import __version__, glog
+from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option
+from caffelike.cli.options import path_map_option, seed_option
 from caffelike.cli.progress import progress_bar
+from caffelike.data.database import (
+    BACKENDS,
+    all_records,
+    new_database,
+    open_database,
+    require_absent,
+    write_database,
+)
 from caffelike.errors import require
+from caffelike.files import write_whole
 from caffelike.paths import Paths
+
+Item = TypeVar("Item")
+
+_BACKEND = click.Choice(BACKENDS, case_sensitive=False)
+_backend_option = click.option("--backend", type=_BACKEND, default="lmdb", show_default=True)
+
+
+def _counted(items: Iterable[Item], total: int, origin: str = "", every: int = 0) -> Iterator[Item]:
+    with progress_bar("Processing", total) as show:
+        for done, item in enumerate(items, start=1):
+            yield item
+            show(done)
+            if every and done % every == 0 and done < total:
+                glog.say(origin, f"Processed {done} files.")
 
 
 @click.command("convert-mnist")
 @click.argument("images")
 @click.argument("labels")
 @click.argument("database")
-@click.option(
-    "--backend", type=click.Choice(["lmdb"]), default="lmdb", help="The kind of database."
-)
+@_backend_option
 @path_map_option
 @log_options
 def convert_mnist(
     images: str, labels: str, database: str, backend: str, paths: Paths, logs: LogFiles
 ) -> None:
     """Turn MNIST-style idx files, plain or .gz, into a database."""
-    from caffelike.data import datum, lmdb
+    from caffelike.data import datum
     from caffelike.formats import idx
 
     logs.open(f"caffelike {__version__}")
@@ -34,12 +59,147 @@ def convert_mnist(
     require(count == len(classes), f"{images} has {count} items, but {labels} has {len(classes)}")
     glog.say("convert_mnist_data.cpp:88", f"A total of {count} items.")
     glog.say("convert_mnist_data.cpp:89", f"Rows: {rows} Cols: {columns}")
-    with progress_bar("Converting", count) as show:
-
-        def records() -> Iterator[tuple[bytes, bytes]]:
-            for index, label in enumerate(classes.tolist()):
-                show(index)
-                yield b"%08d" % index, datum.encode(pixels[index, None], label)
-
-        lmdb.write_database(paths.mapped(database), records())
+    records = (
+        (b"%08d" % index, datum.encode(pixels[index, None], label))
+        for index, label in enumerate(classes.tolist())
+    )
+    write_database(paths.mapped(database), _counted(records, count), backend)
     glog.say("convert_mnist_data.cpp:108", f"Processed {count} files.")
+
+
+@click.command("convert-cifar")
+@click.argument("source")
+@click.argument("target")
+@click.argument("backend", type=_BACKEND, default="lmdb")
+@path_map_option
+@log_options
+def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: LogFiles) -> None:
+    """Turn CIFAR-10's .bin files in the folder SOURCE into two databases in the folder TARGET."""
+    from caffelike.data.conversion import cifar_records
+
+    logs.open(f"caffelike {__version__}")
+    files = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
+    waiting = {}
+    for part, names in files.items():
+        database = os.path.join(paths.mapped(target), f"cifar10_{part}_{backend}")
+        require_absent(database)
+        waiting[database] = cifar_records([os.path.join(paths.mapped(source), n) for n in names])
+    headings = {52: "Writing Training data", 73: "Writing Testing data"}
+    for (database, records), (line, heading) in zip(waiting.items(), headings.items(), strict=True):
+        glog.say(f"convert_cifar_data.cpp:{line}", heading)
+        write_database(database, _counted(records, len(records)), backend)
+
+
+@click.command("convert-imageset")
+@click.argument("root")
+@click.argument("rest", nargs=-1, metavar="[LIST] DATABASE")
+@click.option("--gray", cls=Switch, help="Store one channel.")
+@click.option("--shuffle", cls=Switch, default=None, help="On by default only without a LIST.")
+@click.option("--resize_height", default=0, metavar="N")
+@click.option("--resize_width", default=0, metavar="N")
+@click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
+@click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
+@click.option("--encode_type", default="", metavar="png|jpg", help="Encode the images so.")
+@click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
+@_backend_option
+@seed_option
+@path_map_option
+@log_options
+def convert_imageset(
+    root: str,
+    rest: tuple[str, ...],
+    gray: bool,
+    shuffle: bool | None,
+    resize_height: int,
+    resize_width: int,
+    check_size: bool,
+    encoded: bool,
+    encode_type: str,
+    skip_unreadable: bool,
+    backend: str,
+    seed: int | None,
+    paths: Paths,
+    logs: LogFiles,
+) -> None:
+    """Turn the images that LIST names under ROOT into a database.
+
+    Without LIST, each folder of ROOT is a class, and their names go to DATABASE.labels.txt.
+    """
+    if len(rest) not in (1, 2):
+        raise click.UsageError("give ROOT LIST DATABASE, or ROOT DATABASE")
+    size = max(0, resize_height), max(0, resize_width)
+    if any(size) != all(size):
+        raise click.UsageError("give both --resize_height and --resize_width, or neither")
+    import numpy as np
+
+    from caffelike.data import conversion
+    from caffelike.randomness.stream import RandomStream
+
+    logs.open(f"caffelike {__version__}")
+    *listing, database = map(paths.mapped, rest)
+    require_absent(database)
+    classes: list[str] = []
+    if listing:
+        entries = conversion.read_list(listing[0], root, paths)
+    else:
+        entries, classes = conversion.list_classes(paths.mapped(root))
+    if shuffle or (shuffle is None and classes):
+        glog.say("convert_imageset.cpp:86", "Shuffling data")
+        seed = secrets.randbits(31) if seed is None else seed
+        glog.note(f"--seed {seed} repeats this order")
+        order = RandomStream(seed).shuffled(np.arange(len(entries), dtype=np.uint32))
+        entries = [entries[index] for index in order]
+    glog.say("convert_imageset.cpp:89", f"A total of {len(entries)} images.")
+    settings = conversion.ImageSettings(not gray, size, encoded, encode_type, check_size)
+    stored = 0
+    with new_database(database, backend) as put:
+        records = settings.records(entries)
+        for record in filter(
+            None, _counted(records, len(entries), "convert_imageset.cpp:147", 1000)
+        ):
+            put(*record)
+            stored += 1
+        require(stored, f"none of the {len(entries)} images can be read")
+    if classes:
+        text = "".join(f"{glog.one_line(name)}\n" for name in classes)
+        write_whole({f"{os.path.normpath(database)}.labels.txt": [text.encode()]})
+    glog.say("convert_imageset.cpp:153", f"Processed {stored} files.")
+    if stored < len(entries):
+        loss = f"{database} lacks {len(entries) - stored} of the {len(entries)} images, named above"
+        require(skip_unreadable, f"{loss}; --skip-unreadable accepts that")
+        glog.warn(loss)
+
+
+@click.command("compute-image-mean")
+@click.argument("database")
+@click.argument("output", required=False)
+@click.option("--backend", type=_BACKEND, help="By default, whichever the database is.")
+@path_map_option
+@log_options
+def compute_image_mean(
+    database: str, output: str | None, backend: str | None, paths: Paths, logs: LogFiles
+) -> None:
+    """Log the channel means of a database, and write its mean image to OUTPUT."""
+    from caffelike.data.conversion import mean_image
+    from caffelike.formats.schema import BlobProto
+
+    logs.open(f"caffelike {__version__}")
+    opened = open_database(paths.find(database), backend)
+    count = len(opened)
+    glog.say("compute_image_mean.cpp:70", "Starting iteration")
+    records = _counted(all_records(opened), count, "compute_image_mean.cpp:95", 10000)
+    mean = mean_image(records, opened.path)
+    glog.say("compute_image_mean.cpp:101", f"Processed {count} files.")
+    channels, height, width = mean.shape
+    if output:
+        glog.say("compute_image_mean.cpp:108", f"Write to {output}")
+        blob = BlobProto(num=1, channels=channels, height=height, width=width)
+        blob.data.extend(mean.flatten().tolist())
+        write_whole({paths.mapped(output): [blob.SerializeToString()]})
+    glog.say("compute_image_mean.cpp:114", f"Number of channels: {channels}")
+    for channel, plane in enumerate(mean):
+        value = plane.cumsum()[-1] / plane.size  # Added in order, as Caffe adds.
+        glog.say("compute_image_mean.cpp:119", f"mean_value channel [{channel}]: {value:g}")
+
+
+COMMANDS = [convert_mnist, convert_cifar, convert_imageset, compute_image_mean]

@@ -8,16 +8,27 @@ from typing import NoReturn
 import click
 
 from caffelike import __version__, glog
-from caffelike.cli.convert import convert_mnist
+from caffelike.cli import convert, definitions, run_net
+from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
+from caffelike.cli.shim import shim
 from caffelike.cli.train import train
 from caffelike.errors import CaffelikeError
 
 _INTERRUPTED = 130
 
 
-@click.group(commands=[train, convert_mnist])
+@click.group(
+    commands=[
+        train,
+        device_query,
+        shim,
+        *convert.COMMANDS,
+        *definitions.COMMANDS,
+        *run_net.COMMANDS,
+    ]
+)
 @click.version_option(__version__, message="caffelike %(version)s")
 def caffelike() -> None:
     """Run Caffe projects on PyTorch.

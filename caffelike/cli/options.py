@@ -1,5 +1,8 @@
 """Flags that several commands share."""
 
+import re
+from collections.abc import Callable
+
 import click
 
 from caffelike.paths import Paths
@@ -23,3 +26,21 @@ path_map_option = click.option(
     callback=lambda *arguments: Paths(dict(split_pairs(*arguments))),
     help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
 )
+
+PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
+
+model_option = click.option("--model", metavar="FILE", required=True, help="The net's prototxt.")
+seed_option = click.option("--seed", type=int, metavar="N", help="Makes random draws repeatable.")
+
+
+def state_options(command: Callable[..., None]) -> Callable[..., None]:
+    level = click.IntRange(-(2**31), 2**31 - 1)
+    command = click.option("--level", type=level, metavar="N", help="The net's level.")(command)
+    return click.option("--stage", metavar="NAMES", default="", help="Its stages (a,b).")(command)
+
+
+def parse_dims(text: str, flag: str) -> tuple[int, ...]:
+    dims = re.split("[,x ]+", text.strip("[]() "))
+    if not all(dim.isdecimal() and int(dim) for dim in dims):
+        raise click.UsageError(f"{flag} {text}: give positive whole numbers, with commas between")
+    return tuple(map(int, dims))

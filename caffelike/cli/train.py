@@ -1,18 +1,17 @@
 """`caffelike train`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
-from caffelike import __version__, glog
+from caffelike import glog
+from caffelike.cli.devices import computing, device_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option, split_pairs
+from caffelike.cli.options import path_map_option, split_pairs, state_options
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
-from caffelike.errors import CaffelikeError, blame, require
+from caffelike.errors import blame
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
@@ -26,10 +25,8 @@ if TYPE_CHECKING:
 @click.option("--solver", "solver_file", metavar="FILE", required=True, help="The solver.prototxt.")
 @click.option("--snapshot", metavar="FILE", help="Resume from this .solverstate.")
 @click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
-@click.option("--gpu", metavar="N", help="Train on this GPU, or fail.")
-@click.option("--device", metavar="NAME", help="Train on cpu, cuda or cuda:N, or fail.")
-@click.option("--stage", metavar="NAMES", default="", help="Stages of the train net (a,b).")
-@click.option("--level", type=click.IntRange(-(2**31), 2**31 - 1), metavar="N", help="Its level.")
+@device_options
+@state_options
 @click.option(
     "--set",
     "overrides",
@@ -48,8 +45,7 @@ def train(
     solver_file: str,
     snapshot: str | None,
     weights: str | None,
-    gpu: str | None,
-    device: str | None,
+    device_name: str | None,
     stage: str,
     level: int | None,
     overrides: list[tuple[str, str]],
@@ -63,9 +59,6 @@ def train(
     """Train a net, or go on training it."""
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
-    if gpu and device:
-        raise click.UsageError("give --gpu or --device, not both")
-    from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
     from caffelike.solvers.loop import Solver
 
@@ -81,8 +74,8 @@ def train(
     with blame("--snapshot"):
         snapshot = snapshot and paths.find(snapshot)
 
-    chosen = _announce_device(settings, gpu, device, logs, overwrite)
-    with runtime.tuned_process(), _explaining_memory():
+    chosen = _announce_device(settings, device_name, logs, overwrite)
+    with computing():
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
@@ -100,25 +93,16 @@ def train(
 
 
 def _announce_device(
-    settings: "SolverParameter", gpu: str | None, name: str | None, logs: LogFiles, overwrite: bool
+    settings: "SolverParameter", name: str | None, logs: LogFiles, overwrite: bool
 ) -> "torch.device":
     import torch
 
     from caffelike import runtime
 
-    if gpu:
-        gpu = "0" if gpu == "all" and torch.cuda.device_count() < 2 else gpu
-        require(
-            gpu.isdecimal(), f"--gpu {gpu}: give one GPU's number; several are not supported yet"
-        )
-        name = f"cuda:{int(gpu)}"
     device, notice = (
         (runtime.demand_device(name), "") if name else runtime.preferred_device(settings)
     )
-    logs.open(
-        f"caffelike {__version__} on {runtime.describe_device(device)}, torch {torch.__version__}",
-        overwrite=overwrite,
-    )
+    open_log(logs, device, overwrite=overwrite)
     if notice:
         glog.warn(notice)
     if device.type == "cuda":
@@ -126,7 +110,6 @@ def _announce_device(
         glog.say("caffe.cpp:218", f"Using GPUs {device.index}")
         glog.say("caffe.cpp:223", f"GPU {device.index}: {torch.cuda.get_device_name(device)}")
     else:
-        require(device.type == "cpu", f"--device {device} cannot train")
         glog.say("caffe.cpp:211", "Use CPU.")
     return device
 
@@ -135,18 +118,3 @@ def _solve_with_progress(solver: "Solver") -> None:
     with progress_bar("Training", solver.settings.max_iter, solver.iteration) as show:
         solver.listeners.append(lambda event: show(solver.iteration))
         solver.solve()
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    from caffelike.runtime import is_out_of_memory
-
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise CaffelikeError(
-            "out of memory; a smaller batch_size with a larger iter_size gives the same updates "
-            "in less, unless the net has BatchNorm"
-        ) from None

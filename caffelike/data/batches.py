@@ -1,76 +1,125 @@
-"""Batches from a database of Datum records."""
+"""Batches of labelled images, and how a database of Datum records gives them."""
 
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from caffelike.data import datum
+from caffelike.data.database import Database, Record
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import RandomState
-from caffelike.randomness.stream import RandomStream
+from caffelike.randomness.stream import Order, RandomStream
 
-if TYPE_CHECKING:
-    from caffelike.data.lmdb import Database, Record
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Position:
-    """All that decides the next batch."""
+    """All that decides the next batch. Each kind of reader uses some of it."""
 
-    key: bytes
-    random: RandomState | None
+    key: bytes = b""
+    index: int = 0
+    order: Order | None = None
+    # The streams that crop and mirror, and that pick or shuffle.
+    transform: RandomState | None = None
+    picker: RandomState | None = None
 
 
 @dataclass(frozen=True)
 class Batch:
     images: Array
     labels: Array
-    wraps: int
     following: Position
+    wraps: int = 0
 
 
-class BatchReader:
-    def __init__(self, database: "Database", transform: Transform, size: int) -> None:
-        self.database, self.transform, self.size = database, transform, size
-        self._key = b""
+class Reader(Protocol):
+    def seek(self, position: Position) -> None: ...
+
+    def read(self) -> Batch: ...
+
+
+def in_parallel(decode: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """OpenCV lets other threads run while it decodes."""
+    return list(_decoders(os.getpid()).map(decode, items))
+
+
+@cache
+def _decoders(process: int) -> ThreadPoolExecutor:
+    """A forked process needs threads of its own."""
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), "caffelike-decode")
+
+
+class Collator:
+    """Transforms images into a batch, with a random stream of its own."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
         self._stream = RandomStream(0)
 
-    def first_shape(self) -> Shape:
-        images, _ = self._decode(self.database.read(b"", 1)[0])
-        return (self.size, *self.transform.output_shape(images[0].shape))
+    def state(self) -> RandomState | None:
+        return self._stream.state() if self.transform.draws_per_image else None
+
+    def restore(self, state: RandomState | None) -> None:
+        if state is not None:
+            self._stream.restore(state)
+
+    def shape(self, images: Sequence[datum.Image], name_of: Callable[[int], str]) -> Shape:
+        """Sizes may differ from batch to batch, and within one if the crop evens them out."""
+        index = 0
+        try:
+            shape = self.transform.output_shape(images[0].shape)
+            for index, image in enumerate(images):  # noqa: B007
+                if image.shape != images[0].shape:
+                    require(
+                        self.transform.output_shape(image.shape) == shape,
+                        f"it is {describe(image.shape)}, but its batch is {describe(shape)}",
+                    )
+        except InputError as error:
+            raise InputError(f"{name_of(index)}: {error}") from None
+        return shape
+
+    def __call__(self, images: Sequence[datum.Image], name_of: Callable[[int], str]) -> Array:
+        self.shape(images, name_of)
+        return self.transform(images, self._stream)
+
+
+class DatabaseReader:
+    def __init__(self, database: Database, transform: Transform, size: int) -> None:
+        self.database, self.size = database, size
+        self._collator = Collator(transform)
+        self._key = b""
+        [self._first] = database.read(b"", 1)[0]
+        self.is_encoded = datum.is_encoded(self._first[1])
+
+    def item_shape(self) -> Shape:
+        image, _ = self._decode(self._first)
+        return self._collator.shape([image], lambda _: self._name(self._first[0]))
 
     def seek(self, position: Position) -> None:
         self._key = position.key
-        if position.random is not None:
-            self._stream.restore(position.random)
+        self._collator.restore(position.transform)
 
     def read(self) -> Batch:
         records, self._key, wraps = self.database.read(self._key, self.size)
-        images, labels = self._decode(records)
-        pixels = self.transform(images, self._stream)
-        random = self._stream.state() if self.transform.draws_per_image else None
-        return Batch(pixels, np.array(labels, np.float32), wraps, Position(self._key, random))
+        decoded = (
+            in_parallel(self._decode, records) if self.is_encoded else map(self._decode, records)
+        )
+        images, labels = zip(*decoded, strict=True)
+        pixels = self._collator(images, lambda index: self._name(records[index][0]))
+        following = Position(self._key, transform=self._collator.state())
+        return Batch(pixels, np.array(labels, np.float32), following, wraps)
 
-    def _decode(self, records: list["Record"]) -> tuple[list[datum.Image], list[int]]:
-        """Sizes may differ from batch to batch, and within one if the crop evens them out."""
-        images: list[datum.Image] = []
-        labels = []
-        for key, record in records:
-            try:
-                image, label = datum.decode(record)
-                if not images:
-                    batch_shape = self.transform.output_shape(image.shape)
-                elif image.shape != images[0].shape:
-                    require(
-                        self.transform.output_shape(image.shape) == batch_shape,
-                        f"it is {describe(image.shape)}, but its batch is {describe(batch_shape)}",
-                    )
-            except InputError as error:
-                name = key.decode(errors="backslashreplace")
-                raise InputError(f"{self.database.path}, record {name!r}: {error}") from None
-            images.append(image)
-            labels.append(label)
-        return images, labels
+    def _decode(self, record: Record) -> tuple[datum.Image, int]:
+        return datum.decode(record, self.database.path, self._collator.transform.colour)
+
+    def _name(self, key: bytes) -> str:
+        return datum.describe_record(self.database.path, key)

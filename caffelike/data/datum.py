@@ -6,6 +6,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from caffelike.data.database import Record
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import Datum
@@ -13,24 +14,51 @@ from caffelike.formats.schema import Datum
 Image = NDArray[Any]
 
 
-def decode(record: bytes) -> tuple[Image, int]:
+def describe_record(database: str, key: bytes) -> str:
+    return f"{database}, record {key.decode(errors='backslashreplace')!r}"
+
+
+def is_encoded(content: bytes) -> bool:
     try:
-        datum = Datum.FromString(record)
+        return bool(Datum.FromString(content).encoded)
     except DecodeError:
-        raise InputError("it is not a Datum, or it is cut short") from None
-    if datum.encoded:
-        raise InputError("encoded images are not supported yet")
+        return False
+
+
+def decode(record: Record, database: str, colour: bool | None = None) -> tuple[Image, int]:
+    """`colour` forces an encoded image into colour or grey."""
+    key, content = record
+    try:
+        datum = Datum.FromString(content)
+        if datum.encoded:
+            from caffelike.data import images
+
+            return images.decode(datum.data, colour, describe_record(database, key)), datum.label
+        return _unpack(datum), datum.label
+    except DecodeError:
+        fault = "it is not a Datum, or it is cut short"
+    except InputError as error:
+        fault = str(error)
+    raise InputError(f"{describe_record(database, key)}: {fault}")
+
+
+def _unpack(datum: Datum) -> Image:
     shape = channels, height, width = datum.channels, datum.height, datum.width
     pixels = datum.data
     count = len(pixels) or len(datum.float_data)
     if min(shape) <= 0 or count != channels * height * width:
         raise InputError(f"its shape is {describe(shape)}, but it holds {count} values")
     if pixels:
-        return np.ndarray(shape, np.uint8, pixels), datum.label
-    return np.array(datum.float_data, np.float32).reshape(shape), datum.label
+        return np.ndarray(shape, np.uint8, pixels)
+    return np.array(datum.float_data, np.float32).reshape(shape)
 
 
-def encode(image: NDArray[np.uint8], label: int) -> bytes:
+def encode(image: Image, label: int | None = None, **fields: object) -> bytes:
+    """Of bytes or of floats, as the image is."""
     channels, height, width = image.shape
-    datum = Datum(channels=channels, height=height, width=width, data=image.tobytes(), label=label)
+    datum = Datum(channels=channels, height=height, width=width, label=label, **fields)
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+    else:
+        datum.float_data.extend(image.flatten().tolist())
     return bytes(datum.SerializeToString())

@@ -1,38 +1,31 @@
 """LMDB databases: read without a trace, and written so that Caffe can open them."""
 
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from weakref import WeakValueDictionary
 
 import lmdb
 
+from caffelike.data.database import Record
 from caffelike.errors import InputError, require
-from caffelike.files import draft_name
 
-Record = tuple[bytes, bytes]
-
-_RECORDS_PER_COMMIT = 1000
+_BYTES_PER_COMMIT = 1 << 24
 # The lmdb package refuses to open a database twice in one process.
-_opened: WeakValueDictionary[str, "Database"] = WeakValueDictionary()
+_opened: WeakValueDictionary[str, "LMDB"] = WeakValueDictionary()
 
 
-def open_database(path: str) -> "Database":
-    require(
-        os.path.isfile(_data_file(path)), f"{path} is not an LMDB: it is no folder with a data.mdb"
-    )
+def open_shared(path: str) -> "LMDB":
     real_path = os.path.realpath(path)
     database = _opened.get(real_path)
     if database is None or database.stamp != _stamp(path):
         if database is not None:
             database.close()  # It has been written anew since.
-        database = _opened[real_path] = Database(path)
+        database = _opened[real_path] = LMDB(path)
     return database
 
 
-class Database:
+class LMDB:
     """Holds no cursor, so that any number of layers and threads can share it."""
 
     def __init__(self, path: str) -> None:
@@ -45,13 +38,13 @@ class Database:
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
         require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
-        require(statistics["entries"], f"{path} holds no records")
+        self._count: int = statistics["entries"]
+        require(self._count, f"{path} holds no records")
+
+    def __len__(self) -> int:
+        return self._count
 
     def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
-        """Read `count` records from the key `start` on (empty for the first), wrapping round.
-
-        Also returns the key that follows them, and how often the end was passed.
-        """
         records, wraps = [], 0
         with _reporting(self.path), self._environment.begin() as transaction:
             cursor = transaction.cursor()
@@ -69,22 +62,28 @@ class Database:
         self._environment.close()
 
 
-def write_database(path: str, records: Iterable[Record]) -> None:
-    """Create a database, which appears under its name only once it is complete."""
-    require(not os.path.lexists(path), f"{path} already exists; remove it or choose another name")
-    draft = draft_name(os.path.normpath(path))
-    remaining = iter(records)
+@contextmanager
+def writing(folder: str) -> Iterator[Callable[[bytes, bytes], None]]:
+    waiting: list[Record] = []
+    size = 0
+
+    def put(key: bytes, value: bytes) -> None:
+        nonlocal size
+        waiting.append((key, value))
+        size += len(value)
+        if size >= _BYTES_PER_COMMIT:
+            _commit(environment, waiting)
+            waiting.clear()
+            size = 0
+
     try:
-        with _reporting(path):
-            os.makedirs(draft)
-            # Caffe cannot read the newer on-disk format.
-            with lmdb.open(draft, lib_version=0, sync=False) as environment:
-                while group := list(islice(remaining, _RECORDS_PER_COMMIT)):
-                    _commit(environment, group)
-                environment.sync(True)
-            os.rename(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        # Caffe cannot read the newer on-disk format.
+        with lmdb.open(folder, lib_version=0, sync=False) as environment:
+            yield put
+            _commit(environment, waiting)
+            environment.sync(True)
+    except lmdb.Error as error:
+        raise OSError(str(error)) from None
 
 
 def _commit(environment: lmdb.Environment, records: list[Record]) -> None:

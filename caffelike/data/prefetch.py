@@ -3,24 +3,30 @@
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from caffelike.data.batches import Batch, BatchReader, Position
+from caffelike.data.batches import Batch, Position, Reader
+from caffelike.errors import InputError
 
 
 class Prefetcher:
     """Hands out a reader's batches in order. A fault is raised when its batch is due."""
 
-    def __init__(self, reader: BatchReader, depth: int, start: Position) -> None:
+    def __init__(self, reader: Reader, depth: int, start: Position) -> None:
         self._reader, self._depth = reader, depth
         self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
         self._ahead: deque[Future[Batch]] = deque()
-        self.seek(start)
+        # Where the consumer stands; the reader runs ahead of it.
+        self.position = start
+        reader.seek(start)
 
     def seek(self, position: Position) -> None:
         wait(self._ahead)
         self._ahead.clear()
-        self._reader.seek(position)
-        # Where the consumer stands; the reader runs ahead of it.
-        self.position = position
+        try:
+            self._reader.seek(position)
+            self.position = position
+        except InputError:
+            self._reader.seek(self.position)
+            raise
 
     def take(self) -> Batch:
         while len(self._ahead) < self._depth:

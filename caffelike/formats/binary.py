@@ -117,8 +117,8 @@ def blob_chunks(data: Array, diff: Array | None = None) -> list[Chunk]:
 def _field(message: Any, name: str, content: list[Chunk]) -> list[Chunk]:
     """A length-delimited field of protobuf's wire format."""
     tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | 2
-    return [_varint(tag) + _varint(sum(map(len, content))), *content]
+    return [varint(tag) + varint(sum(map(len, content))), *content]
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)

@@ -49,6 +49,10 @@ def to_array(blob: BlobProto | PackedBlob, expected: Shape | None = None) -> Arr
     return values.astype(np.float32, copy=False).reshape(expected)
 
 
+def packed(values: NDArray[np.floating]) -> PackedBlob:
+    return PackedBlob(shape={"dim": values.shape}, data=[values.astype("<f4").tobytes()])
+
+
 def _values(blob: BlobProto | PackedBlob) -> NDArray[np.floating]:
     """Read-only, since they are a view of the bytes."""
     if isinstance(blob, PackedBlob) and not (blob.data or blob.double_data):

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffelike.errors import InputError, require
-from caffelike.formats.blobs import Array
+from caffelike.formats.blobs import Array, packed
 from caffelike.formats.schema import PackedBlob, StoredState
 
 _RUN_STATE = "caffelike_run"
@@ -43,8 +43,7 @@ def numbers(group: h5py.Group, name: str) -> h5py.Dataset:
 
 
 def _blob(group: h5py.Group, index: int) -> PackedBlob:
-    values = np.asarray(numbers(group, str(index)), "<f4")
-    return PackedBlob(shape={"dim": values.shape}, data=[values.tobytes()])
+    return packed(np.asarray(numbers(group, str(index))))
 
 
 def read_model(path: str) -> list[Layer]:
@@ -92,8 +91,10 @@ def model_bytes(layers: Mapping[str, list[tuple[Array | None, Array | None]]]) -
     """Each blob is its values, unless another layer owns them, and perhaps its last update."""
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
+        has_diffs = any(diff is not None for blobs in layers.values() for _, diff in blobs)
         for name, blobs in layers.items():
-            file.require_group(f"data/{name}")
+            for part in ("data", "diff")[: 1 + has_diffs]:
+                file.require_group(f"{part}/{name}")
             for index, arrays in enumerate(blobs):
                 for part, values in zip(("data", "diff"), arrays, strict=True):
                     if values is not None:

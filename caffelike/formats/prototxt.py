@@ -32,6 +32,17 @@ def tokens(text: str) -> Iterator[re.Match[str]]:
     return (token for token in _TOKEN.finditer(text) if not token[0].startswith("#"))
 
 
+def is_solver(text: str) -> bool:
+    """Whether more of its outermost fields are a solver's than a net's."""
+    depth = lead = 0
+    for token in tokens(text):
+        depth += (token[0] in "{<") - (token[0] in "}>")
+        if depth == 0:
+            lead += token[0] in schema.SolverParameter.DESCRIPTOR.fields_by_name
+            lead -= token[0] in schema.NetParameter.DESCRIPTOR.fields_by_name
+    return lead > 0
+
+
 def parse(text: str, message_class: Any, source: str) -> Any:
     try:
         return text_format.Parse(text, message_class())

@@ -1,7 +1,8 @@
 """Older spellings in nets and solvers, rewritten in place to today's."""
 
 from caffelike import glog
-from caffelike.errors import require
+from caffelike.errors import InputError, blame, require
+from caffelike.formats import binary, prototxt
 from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
 
@@ -27,6 +28,29 @@ def upgrade_net(net: NetParameter) -> None:
         if layer.type == "BatchNorm" and len(layer.param) == 3:
             for param in layer.param:
                 param.lr_mult = param.decay_mult = 0
+
+
+def upgraded_file(path: str) -> tuple[bytes, bool]:
+    """The content of a net, solver or model in today's format, and whether it is text."""
+    try:
+        message = binary.read_net(path)
+        is_text = not (message.layer or message.layers)
+    except InputError:
+        is_text = True
+    if is_text:
+        text = prototxt.read_text(path)
+        kind = SolverParameter if prototxt.is_solver(text) else NetParameter
+        message = prototxt.parse(text, kind, path)
+    with blame(path):
+        nets = [message]
+        if isinstance(message, SolverParameter):
+            upgrade_solver(message)
+            nets = [message.net_param, message.train_net_param, *message.test_net_param]
+        for net in nets:
+            upgrade_net(net)
+    return prototxt.render(
+        message
+    ).encode() if is_text else message.SerializePartialToString(), is_text
 
 
 def _inputs_to_layer(net: NetParameter) -> None:

@@ -3,8 +3,9 @@
 Autograd finds the same gradients by itself. The marks serve the log, and the checks below.
 """
 
-from caffelike.errors import require
-from caffelike.graph.in_place import refuse_altered_gradients
+from collections.abc import Iterator
+
+from caffelike.errors import require_none
 from caffelike.graph.model import Graph, Step, Value
 
 
@@ -38,11 +39,20 @@ def force_backward(graph: Graph) -> None:
 
 
 def require_trainable(graph: Graph) -> None:
+    require_none(training_faults(graph))
+
+
+def training_faults(graph: Graph) -> Iterator[str]:
     for step in graph.steps:
         for index, bottom in enumerate(step.bottoms):
-            require(
-                not step.propagates[index] or step.layer.has_gradient(index),
-                f"{step.place}: {step.spec.type} has no gradient for bottom {bottom.name!r}; "
-                "set propagate_down: false for it",
+            if step.propagates[index] and not step.layer.has_gradient(index):
+                yield (
+                    f"{step.place}: {step.spec.type} has no gradient for bottom {bottom.name!r}; "
+                    "set propagate_down: false for it"
+                )
+        stale = graph.overwrites.gradients.get(step)
+        if stale and step.runs_backward and not step.layer.replayable:
+            yield (
+                f"{step.place}: layer {stale.writer.name!r} later writes over a bottom of this "
+                f"{step.spec.type}; give its top {stale.writer.tops[0].name!r} a name of its own"
             )
-    refuse_altered_gradients(graph)

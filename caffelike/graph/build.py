@@ -8,7 +8,7 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.graph import report
 from caffelike.graph.backward import force_backward, mark_backward
-from caffelike.graph.in_place import refuse_overwritten_inputs
+from caffelike.graph.in_place import find_overwrites
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
 from caffelike.graph.rules import select_layers
@@ -26,25 +26,22 @@ MOST_AXES = 32
 def build_graph(net: NetParameter, state: NetState, source: str, paths: Paths) -> Graph:
     """Check an upgraded net, read from `source`, and lay it out. No weights are allocated."""
     with blame(source):
-        net = select_layers(net, state)
-        require(net.layer, "the net has no layers" + report.describe_state(state))
-        report.echo(net)
+        net = prepare_layers(net, state)
         specs = insert_splits(net.layer)
-    if net.debug_info:
-        glog.warn(f"{source}: debug_info in a net has no effect on training, as in Caffe")
-    builder = _Builder(net, source, paths)
+    builder = Builder(net, source, paths)
     for spec in specs:
         builder.add(spec)
-    graph = builder.graph()
-    refuse_overwritten_inputs(graph)
-    mark_backward(graph)
-    report.summary(graph)
-    if graph.force_backward:
-        force_backward(graph)
-    return graph
+    return builder.finish()
 
 
-class _Builder:
+def prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
+    net = select_layers(net, state)
+    require(net.layer, "the net has no layers" + report.describe_state(state))
+    report.echo(net)
+    return net
+
+
+class Builder:
     def __init__(self, net: NetParameter, source: str, paths: Paths) -> None:
         self.net, self.source, self.paths = net, source, paths
         self.steps: list[Step] = []
@@ -54,53 +51,67 @@ class _Builder:
         self.value_count = 0
 
     def add(self, spec: LayerParameter) -> None:
-        place = f"{self.source}: layer {spec.name!r}"
-        with blame(place):
-            report.creating(spec)
-            layer = layer_class(spec.type)(spec, self.net.state.phase, self.paths)
-            _check_counts(layer)
-            layer.configure()
-            for field in layer.ignored_fields():
-                glog.warn(f"{place}: {field} has no effect, as in Caffe")
+        with blame(self.place(spec)):
+            layer = self.create(spec)
+            layer.connect()
             bottoms = [self.unread.pop(name) for name in spec.bottom]
             report.wiring(layer)
-            _declare_blobs(layer, [value.shape for value in bottoms])
-            step = Step(layer, bottoms, self._tops(layer, bottoms), place)
+            step = self.wire(layer, bottoms, self.shapes(layer, bottoms))
             self.value_count += sum(math.prod(top.shape) for top in step.tops)
             report.set_up(step, self.value_count)
             self.table.add(step)
-            self.steps.append(step)
 
-    def _tops(self, layer: Layer, bottoms: list[Value]) -> list[Value]:
+    def place(self, spec: LayerParameter) -> str:
+        return f"{self.source}: layer {spec.name!r}"
+
+    def create(self, spec: LayerParameter) -> Layer:
+        """Check all that needs neither shapes nor data."""
+        report.creating(spec)
+        layer = layer_class(spec.type)(spec, self.net.state.phase, self.paths)
+        _check_counts(layer)
+        layer.configure()
+        for field in layer.ignored_fields():
+            glog.warn(f"{self.place(spec)}: {field} has no effect, as in Caffe")
+        return layer
+
+    def shapes(self, layer: Layer, bottoms: list[Value]) -> list[Shape]:
+        spec, given = layer.spec, [value.shape for value in bottoms]
+        _declare_blobs(layer, given)
+        shapes = layer.top_shapes(*given)
+        for index, (name, shape) in enumerate(zip(spec.top, shapes, strict=False)):
+            _check_size(f"top {name!r}", shape, least=0 if bottoms else 1)
+            require(
+                spec.bottom[index : index + 1] != [name] or layer.runs_in_place,
+                f"this {spec.type} cannot run in place; give top {name!r} a name of its own",
+            )
+        return shapes
+
+    def wire(self, layer: Layer, bottoms: list[Value], shapes: list[Shape]) -> Step:
         spec = layer.spec
-        shapes = layer.top_shapes(*(value.shape for value in bottoms))
-        weights = list(spec.loss_weight) or [float(layer.is_loss)] + [0] * (len(shapes) - 1)
-        require(len(weights) == len(shapes), "give one loss_weight for each top, or none")
-        if not spec.top:  # A loss without a top counts, but is never shown.
-            return [Value("(automatic)", shapes[0], object(), weights[0])] if shapes else []
-        tops = []
-        for index, (name, shape, weight) in enumerate(zip(spec.top, shapes, weights, strict=True)):
-            _check_size(f"top {name!r}", shape)
+        step = Step(layer, bottoms, [], self.place(spec))
+        self.steps.append(step)
+        for index, shape in enumerate(shapes):
+            # A loss without a top counts, but is never shown.
+            name = spec.top[index] if spec.top else "(automatic)"
+            default = float(layer.is_loss and index == 0)
+            weight = spec.loss_weight[index] if index < len(spec.loss_weight) else default
             buffer = bottoms[0].buffer if layer.shares_memory() else object()
-            if spec.bottom[index : index + 1] == [name]:
-                require(
-                    layer.runs_in_place,
-                    f"{spec.type} cannot run in place; give top {name!r} a name of its own",
-                )
-                buffer = bottoms[index].buffer
-            else:
-                require(
-                    name not in self.names,
-                    f"top {name!r} is already taken; a layer may overwrite its bottom "
-                    "only if nothing else reads that blob as it was",
-                )
+            step.tops.append(top := Value(name, shape, buffer, weight))
+            if step.is_in_place(index):
+                top.buffer = bottoms[index].buffer
+            if spec.top:
+                self.unread[name] = top
+        for index, name in enumerate(spec.top):
+            require(
+                name not in self.names or step.is_in_place(index),
+                f"top {name!r} is already taken; a layer may overwrite its bottom "
+                "only if nothing else reads that blob as it was",
+            )
             self.names.add(name)
-            self.unread[name] = Value(name, shape, buffer, weight)
-            tops.append(self.unread[name])
-        return tops
+        return step
 
-    def graph(self) -> Graph:
-        return Graph(
+    def finish(self) -> Graph:
+        graph = Graph(
             name=self.net.name,
             source=self.source,
             is_train=self.net.state.phase == TRAIN,
@@ -111,7 +122,14 @@ class _Builder:
                 top for step in self.steps if isinstance(step.layer, Input) for top in step.tops
             ],
             outputs=[self.unread[name] for name in sorted(self.unread)],
+            debug_info=self.net.debug_info,
         )
+        graph.overwrites = find_overwrites(graph)
+        mark_backward(graph)
+        report.summary(graph)
+        if graph.force_backward:
+            force_backward(graph)
+        return graph
 
 
 def _check_counts(layer: Layer) -> None:
@@ -131,6 +149,9 @@ def _check_counts(layer: Layer) -> None:
         len(spec.propagate_down) in (0, len(spec.bottom)),
         "give one propagate_down for each bottom, or none",
     )
+    require(
+        len(spec.loss_weight) in (0, counts[1][1]), "give one loss_weight for each top, or none"
+    )
 
 
 def _declare_blobs(layer: Layer, shapes: list[Shape]) -> None:
@@ -145,9 +166,11 @@ def _declare_blobs(layer: Layer, shapes: list[Shape]) -> None:
                 fillers.check(blob.filler, blob.shape)
 
 
-def _check_size(what: str, shape: Shape) -> None:
+def _check_size(what: str, shape: Shape, least: int = 1) -> None:
     require(len(shape) <= MOST_AXES, f"{what} has more than {MOST_AXES} axes")
-    require(min(shape, default=1) > 0, f"{what} is {describe(shape)}; each dim must be positive")
+    require(
+        min(shape, default=1) >= least, f"{what} is {describe(shape)}; each dim must be positive"
+    )
     require(
         math.prod(shape) <= MOST_VALUES,
         f"{what} is {describe(shape)}, past the limit of {MOST_VALUES} values",

@@ -1,60 +1,156 @@
-"""Nets in which an in-place layer changes what another layer reads.
+"""Caffe's results where an in-place layer changes what another layer reads.
 
-Caffe's layers read a buffer as it is at that moment, so overwriting it can change a sibling's
-input, or an earlier layer's gradient. Our values are never overwritten, so such nets are refused
-rather than trained differently.
+Caffe's layers read a buffer as it is at that moment. So writing over it can change a sibling's
+input, if the two blobs share memory, and can change an earlier layer's gradient. Nets were tuned
+under that, so we match it. `find_overwrites` marks such places in the graph, and a `Memory` runs
+them. In a net without any, no code of this module runs during a pass.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
-from caffelike.errors import InputError
-from caffelike.graph.model import Graph, Step, Value
-from caffelike.layers.base import Trait
+import torch
+from torch import Tensor
+
+from caffelike.graph.model import Graph, Overwrites, StaleReads, Step, Value
+from caffelike.layers.base import Found, Layer, Trait
 
 
-def refuse_overwritten_inputs(graph: Graph) -> None:
-    """Only layers whose tops share memory, such as Split, make this possible."""
-    overwritten_by: dict[Value, Step] = {}
-    live: dict[object, list[Value]] = defaultdict(list)
+def find_overwrites(graph: Graph) -> Overwrites:
+    found = Overwrites()
+    _find_changed_inputs(graph, found)
+    _find_changed_gradients(graph, found)
+    return found
+
+
+def _find_changed_inputs(graph: Graph, found: Overwrites) -> None:
+    """Only layers whose tops share memory, such as Split and Flatten, make this possible."""
+    unread: dict[object, set[Value]] = defaultdict(set)
+    names: dict[object, set[str]] = defaultdict(set)
     for step in graph.steps:
-        _refuse_any(step.bottoms, overwritten_by, f"the input of layer {step.name!r}")
+        for bottom in step.bottoms:
+            unread[bottom.buffer].discard(bottom)
         for index, top in enumerate(step.tops):
-            if step.is_in_place(index):
-                overwritten_by |= dict.fromkeys(live.pop(top.buffer, []), step)
-            live[top.buffer].append(top)
-    _refuse_any(graph.outputs, overwritten_by, "an output of the net")
+            if step.is_in_place(index) and len(names[top.buffer]) > 1:
+                found.buffers.add(top.buffer)
+                if Trait.EVERY_VALUE not in step.layer.in_place_keeps():
+                    found.inputs |= dict.fromkeys(unread[top.buffer], step)
+            unread[top.buffer].add(top)
+            names[top.buffer].add(top.name)
 
 
-def _refuse_any(values: list[Value], overwritten_by: dict[Value, Step], effect: str) -> None:
-    for value in values:
-        if value in overwritten_by:
-            raise _refusal(overwritten_by[value], f"{value.name!r}, {effect}")
-
-
-def refuse_altered_gradients(graph: Graph) -> None:
+def _find_changed_gradients(graph: Graph, found: Overwrites) -> None:
     # Going backwards: for each buffer, the nearest step that spoils each trait.
-    spoilers: dict[tuple[object, Trait], Step] = {}
+    spoilers: dict[tuple[object, Trait | None], Step] = {}
+
+    def spoiler(value: Value, trait: Trait | None) -> Step | None:
+        return spoilers.get((value.buffer, trait))
+
     for step in reversed(graph.steps):
-        of_bottoms, of_tops = step.layer.backward_reads() if step.runs_backward else (None, None)
-        _refuse_spoiled(step, step.tops, of_tops, spoilers)
+        branches = step.layer.shares_memory() and len(step.tops) > 1
+        if branches and (writer := spoiler(step.tops[0], Trait.EVERY_VALUE)):
+            # Gradients now also arrive where the writer lets none through.
+            spoilers |= {(step.tops[0].buffer, trait): writer for trait in Trait}
+        of_top = spoiler(step.tops[0], step.layer.reads_top()) if step.tops else None
         for index, top in enumerate(step.tops):
             if step.is_in_place(index):
                 for trait in set(Trait) - step.layer.in_place_keeps():
                     spoilers[top.buffer, trait] = step
-        _refuse_spoiled(step, step.bottoms, of_bottoms, spoilers)
+        of_bottoms = {}
+        for index, bottom in enumerate(step.bottoms):
+            # Unless the step runs in place, a writer of its bottom is on another branch.
+            read = step.layer.reads_bottom(index)
+            read = Trait.EVERY_VALUE if read and not step.is_in_place(index) else read
+            if writer := spoiler(bottom, read):
+                of_bottoms[index] = writer
+        if writer := of_top or next(iter(of_bottoms.values()), None):
+            found.gradients[step] = StaleReads(list(of_bottoms), bool(of_top), writer)
+            found.buffers.update(value.buffer for value in [*step.bottoms, *step.tops[:1]])
 
 
-def _refuse_spoiled(
-    step: Step, values: list[Value], trait: Trait | None, spoilers: dict[tuple[object, Trait], Step]
-) -> None:
-    for value in values:
-        if trait is not None and (value.buffer, trait) in spoilers:
-            effect = f"the gradient of layer {step.name!r} ({step.spec.type})"
-            raise _refusal(spoilers[value.buffer, trait], effect)
+class Memory:
+    """What Caffe's overwritten buffers hold during one pass."""
+
+    def __init__(self, overwrites: Overwrites) -> None:
+        self._overwrites = overwrites
+        self._contents: dict[object, Tensor] = {}
+
+    def content(self, value: Value, tensor: Tensor) -> Tensor:
+        """The buffer of `value` as it is now. Gradients still go to `tensor`, as in Caffe."""
+        content = self._contents.get(value.buffer)
+        if content is None:
+            return tensor
+        substituted: Tensor = _Substitute.apply(tensor, content)
+        return substituted
+
+    def run(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        overwrites = self._overwrites
+        bottoms = [
+            self.content(value, tensor) if value in overwrites.inputs else tensor
+            for value, tensor in zip(step.bottoms, bottoms, strict=True)
+        ]
+        stale = overwrites.gradients.get(step)
+        if stale and step.layer.replayable and torch.is_grad_enabled():
+            learners = [weight for weight in step.layer.parameters() if weight.requires_grad]
+            tops = list(_StaleBackward.apply(step, stale, self._contents, *bottoms, *learners))
+        else:
+            tops = step.layer.run(bottoms)
+        for index, (value, tensor) in enumerate(zip(step.tops, tops, strict=True)):
+            if value.buffer in overwrites.buffers and step.is_in_place(index):
+                self._contents[value.buffer] = tensor.detach()
+        return tops
 
 
-def _refusal(writer: Step, effect: str) -> InputError:
-    return InputError(
-        f"{writer.place}: in Caffe, running this {writer.spec.type} in place changes {effect}; "
-        f"that is not supported yet, so give top {writer.tops[0].name!r} a name of its own"
-    )
+class _Substitute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, content: Tensor) -> Tensor:
+        return content.reshape(tensor.shape).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _StaleBackward(torch.autograd.Function):
+    """A layer whose backward pass looks at the buffers as the whole forward pass left them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, step: Step, stale: StaleReads, contents: dict[object, Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        tops = step.layer.run(inputs[: len(step.bottoms)])
+        ctx.step, ctx.stale, ctx.contents = step, stale, contents
+        ctx.save_for_backward(tops[0], *inputs)
+        return tuple(tops)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        step, (top, *inputs) = ctx.step, ctx.saved_tensors
+        bottoms, learners = inputs[: len(step.bottoms)], inputs[len(step.bottoms) :]
+
+        def now(value: Value, tensor: Tensor) -> Tensor:
+            content: Tensor = ctx.contents.get(value.buffer, tensor)
+            return content.reshape(tensor.shape)
+
+        for index in ctx.stale.bottoms:
+            bottoms[index] = now(step.bottoms[index], bottoms[index])
+        top = now(step.tops[0], top) if ctx.stale.top else top
+        found = Found(bottoms, top, gradients, original=inputs[0])
+        return (
+            None,
+            None,
+            None,
+            *(step.layer.backward(found) or _replay(step.layer, found, learners)),
+        )
+
+
+def _replay(layer: Layer, found: Found, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    leaves = [bottom.detach().requires_grad_() for bottom in found.bottoms]
+    with torch.enable_grad():
+        tops = layer.run(leaves)
+        total = sum((top * of).sum() for top, of in zip(tops, found.gradients, strict=True))
+    if not (isinstance(total, Tensor) and total.requires_grad):
+        return [None] * (len(leaves) + len(learners))
+    return torch.autograd.grad(total, [*leaves, *learners], allow_unused=True)

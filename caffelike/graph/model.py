@@ -38,7 +38,7 @@ class Step:
         return str(self.spec.name)
 
     def is_in_place(self, top: int) -> bool:
-        return top < len(self.bottoms) and self.tops[top].name == self.bottoms[top].name
+        return bool(self.spec.top[top : top + 1] == self.spec.bottom[top : top + 1] != [])
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,26 @@ class Parameter:
     decay_mult: float = 1
 
 
+@dataclass(frozen=True)
+class StaleReads:
+    """Which bottoms, and whether the first top, a step's backward pass finds overwritten."""
+
+    bottoms: list[int]
+    top: bool
+    writer: Step
+
+
+@dataclass
+class Overwrites:
+    """Where in-place layers change what others read. See graph.in_place."""
+
+    # Values that their reader finds overwritten, and the last step that does it.
+    inputs: dict[Value, Step] = field(default_factory=dict)
+    gradients: dict[Step, StaleReads] = field(default_factory=dict)
+    # Those whose contents a pass must follow. Empty in most nets.
+    buffers: set[object] = field(default_factory=set)
+
+
 @dataclass
 class Graph:
     name: str
@@ -70,3 +90,5 @@ class Graph:
     parameters: list[Parameter]
     inputs: list[Value]
     outputs: list[Value]
+    debug_info: bool = False
+    overwrites: Overwrites = field(default_factory=Overwrites)

@@ -21,7 +21,9 @@ class ParameterTable:
     def add(self, step: Step) -> None:
         for index, blob in enumerate(step.layer.declared):
             spec = step.spec.param[index] if index < len(step.spec.param) else ParamSpec()
-            learns = not blob.statistic and (spec.lr_mult != 0 or self._force_backward)
+            learns = not blob.statistic and (
+                spec.lr_mult != 0 or self._force_backward or blob.never_frozen
+            )
             use = Use(step, blob, learns)
             parameter = self._by_name.get(spec.name)
             if parameter is None:

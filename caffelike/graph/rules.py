@@ -9,11 +9,11 @@ def select_layers(net: NetParameter, state: NetState) -> NetParameter:
     selected = copy_of(net)
     selected.state.CopyFrom(state)
     del selected.layer[:]
-    selected.layer.extend([layer for layer in net.layer if _is_included(layer, state)])
+    selected.layer.extend([layer for layer in net.layer if is_included(layer, state)])
     return selected
 
 
-def _is_included(layer: LayerParameter, state: NetState) -> bool:
+def is_included(layer: LayerParameter, state: NetState) -> bool:
     require(
         not (layer.include and layer.exclude),
         f"layer {layer.name!r}: give include or exclude rules, not both",

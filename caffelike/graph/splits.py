@@ -1,14 +1,15 @@
 """The Split layers that Caffe adds, whose names show in its logs and snapshots."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from caffelike.errors import InputError, did_you_mean
+from caffelike.errors import did_you_mean, require_none
 from caffelike.formats.schema import LayerParameter, copy_of
 
 
 def insert_splits(layers: Sequence[LayerParameter]) -> list[LayerParameter]:
     """Give each use of a top that has several its own copy. An explicit loss weight is a use."""
+    require_none(fault for _, fault in unknown_bottoms(layers))
     layers = [copy_of(layer) for layer in layers]
     readers = _readers(layers)
     result = []
@@ -31,6 +32,16 @@ def insert_splits(layers: Sequence[LayerParameter]) -> list[LayerParameter]:
     return result
 
 
+def unknown_bottoms(layers: Sequence[LayerParameter]) -> Iterator[tuple[str, str]]:
+    """Each with its message."""
+    written: set[str] = set()
+    for layer in layers:
+        for bottom in (name for name in layer.bottom if name not in written):
+            fault = f"layer {layer.name!r}: bottom {bottom!r} is not a top of an earlier layer"
+            yield bottom, fault + did_you_mean(bottom, written)
+        written.update(layer.top)
+
+
 def _readers(
     layers: Sequence[LayerParameter],
 ) -> dict[tuple[int, int], list[tuple[LayerParameter, int]]]:
@@ -39,11 +50,6 @@ def _readers(
     last_written: dict[str, tuple[int, int]] = {}
     for position, layer in enumerate(layers):
         for index, bottom in enumerate(layer.bottom):
-            if bottom not in last_written:
-                raise InputError(
-                    f"layer {layer.name!r}: bottom {bottom!r} is not a top of an earlier layer"
-                    + did_you_mean(bottom, last_written)
-                )
             readers[last_written[bottom]].append((layer, index))
         last_written |= {top: (position, index) for index, top in enumerate(layer.top)}
     return readers

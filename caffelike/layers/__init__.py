@@ -2,11 +2,18 @@
 
 from caffelike.layers import (  # noqa: F401
     activations,
+    arithmetic,
+    classifying,
     combining,
     convolution,
     dense,
+    hdf5,
     losses,
     normalization,
     pooling,
+    readers,
+    recurrent,
+    selecting,
+    shaping,
     sources,
 )

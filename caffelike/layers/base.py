@@ -1,6 +1,7 @@
 """What a layer type must say about itself, and the registry of types."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter
+from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness
 
@@ -29,32 +30,49 @@ class Blob:
     statistic: bool = False
     # Shared with a layer that trains it, while this one does not.
     detached: bool = False
+    # Gets a gradient, which counts towards clipping, even with lr_mult: 0.
+    never_frozen: bool = False
 
 
 class Trait(Enum):
     """How much of a blob a backward pass needs, or an in-place layer leaves as it was.
 
-    An in-place layer leaves a trait if it does so wherever it lets a gradient through.
+    All but the last concern only the places where a gradient arrives.
     """
 
     SIGN = auto()  # Whether each value is above zero.
     POSITIVE_VALUES = auto()  # The values, given that all are above zero.
     VALUES = auto()
+    EVERY_VALUE = auto()
+
+
+@dataclass(frozen=True)
+class Found:
+    """What Caffe's backward pass finds in memory, after in-place layers have written over it."""
+
+    bottoms: Sequence[Tensor]
+    top: Tensor
+    # The tops' gradients.
+    gradients: Sequence[Tensor]
+    # The first bottom as the forward pass saw it, for what Caffe keeps privately.
+    original: Tensor
 
 
 class Layer(nn.Module):
     """A layer type: its checks and shape rule, its blobs, and its torch form.
 
-    Building a graph calls `configure`, `declare` and `top_shapes`, which allocate nothing.
-    Building a net then fills the blobs and calls `start`.
+    Building a graph calls `configure`, `connect`, `declare` and `top_shapes`, which allocate
+    nothing. Building a net then fills the blobs and calls `start`.
     """
 
     # The *_param blocks that the type reads; `self.param` is the first.
     blocks: ClassVar[tuple[str, ...]] = ()
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
-    runs_in_place: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
+    runs_in_place = False
+    # Whether `forward` can be taken again for the derivative at other bottoms.
+    replayable: ClassVar[bool] = True
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
@@ -69,8 +87,15 @@ class Layer(nn.Module):
         """Follows train() and eval(), unless the layer's own `phase` field pins it."""
         return bool(self.spec.phase == TRAIN) if self.spec.HasField("phase") else self.training
 
+    @property
+    def in_place(self) -> bool:
+        return bool(self.spec.top and self.spec.top[:1] == self.spec.bottom[:1])
+
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
+
+    def connect(self) -> None:
+        """Open what Caffe opens when it creates the layer."""
 
     def ignored_fields(self) -> list[str]:
         """Fields that are set, but have no effect in Caffe either."""
@@ -88,12 +113,27 @@ class Layer(nn.Module):
         """Check the bottoms' shapes and give the tops'. Called again whenever they change."""
         return [bottoms[0]]
 
+    def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
+        """Of a forward pass: two for a multiply-add, and otherwise one for each value read."""
+        return 0 if self.shares_memory() else sum(map(math.prod, bottoms))
+
     def has_gradient(self, bottom: int) -> bool:
+        """False where Caffe stops if it is asked for one."""
         return True
 
-    def backward_reads(self) -> tuple[Trait | None, Trait | None]:
-        """What Caffe's backward pass takes from the bottoms' and the tops' own memory."""
-        return None, None
+    def reads_bottom(self, index: int) -> Trait | None:
+        """What Caffe's backward pass takes from a bottom's own memory."""
+        return None
+
+    def reads_top(self) -> Trait | None:
+        return None
+
+    def backward(self, found: Found) -> Sequence[Tensor | None] | None:
+        """The bottoms' gradients by Caffe's formula, used only where memory was overwritten.
+
+        None means the derivative of `forward`, taken at the bottoms that are found.
+        """
+        return None
 
     def in_place_keeps(self) -> set[Trait]:
         return set()
@@ -105,8 +145,20 @@ class Layer(nn.Module):
     def start(self, randomness: Randomness, device: torch.device) -> None:
         """Make what the forward pass needs beside the blobs."""
 
+    def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """`forward` gives one top as it is, and several in a list."""
+        result = self(*bottoms)
+        return [result] if isinstance(result, Tensor) else list(result)
+
     def verify(self) -> None:
         """Raise for a fault that forward passes noted on the device, to spare a read-back."""
+
+    def state(self) -> LayerState | None:
+        """What a resumed run needs of this layer, beside its blobs."""
+        return None
+
+    def restore(self, state: LayerState) -> None:
+        """Take up a `state`, or raise InputError if it no longer fits."""
 
     def blobs(self) -> list[Tensor]:
         tensors = []
@@ -144,6 +196,28 @@ def canonical_axis(axis: int, shape: Shape, field: str) -> int:
         f"{field} {axis} is out of range for a bottom that is {describe(shape)}",
     )
     return axis % len(shape)
+
+
+def axis_or_legacy(param: Any, legacy: str) -> int:
+    require(
+        not (param.HasField(legacy) and param.HasField("axis")), f"give axis or {legacy}, not both"
+    )
+    return int(getattr(param, legacy) if param.HasField(legacy) else param.axis)
+
+
+def four_axes(shape: Shape) -> Shape:
+    """As Caffe's older layers see a shape: filled up with ones at the end."""
+    require(len(shape) <= 4, f"a blob of {describe(shape)} has more than four axes")
+    return shape + (1,) * (4 - len(shape))
+
+
+def listed(shapes: Sequence[Shape]) -> str:
+    return ", ".join(map(describe, shapes))
+
+
+def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
+    """For the layers whose gradient in Caffe is not quite the derivative of their result."""
+    return value.detach() + (stand_in - stand_in.detach())
 
 
 def weight_and_bias(param: Any, weight_shape: Shape) -> list[Blob]:

@@ -1,13 +1,23 @@
-"""Layers that join several blobs into one, or hand one on to several."""
+"""Layers that join several blobs into one, or make several of one."""
 
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Layer, Trait, canonical_axis, register
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import (
+    MANY,
+    Found,
+    Layer,
+    Trait,
+    axis_or_legacy,
+    canonical_axis,
+    listed,
+    register,
+)
 
 
 @register
@@ -30,13 +40,24 @@ class Eltwise(Layer):
         return super().ignored_fields() + (["eltwise_param.coeff"] if unused else [])
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(len(set(bottoms)) == 1, f"the bottoms' shapes differ: {_listed(bottoms)}")
+        require(len(set(bottoms)) == 1, f"the bottoms' shapes differ: {listed(bottoms)}")
         return [bottoms[0]]
 
-    def backward_reads(self) -> tuple[Trait | None, Trait | None]:
-        if self.param.operation != self.param.PROD:
-            return None, None
-        return Trait.VALUES, None if self.param.stable_prod_grad else Trait.VALUES
+    @property
+    def _multiplies(self) -> bool:
+        """In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient."""
+        return self.param.operation == self.param.PROD and not self.in_place
+
+    def reads_bottom(self, index: int) -> Trait | None:
+        return Trait.VALUES if self._multiplies else None
+
+    def reads_top(self) -> Trait | None:
+        return Trait.VALUES if self._multiplies and not self.param.stable_prod_grad else None
+
+    def backward(self, found: Found) -> list[Tensor] | None:
+        if self.param.stable_prod_grad:
+            return None
+        return [found.gradients[0] * found.top / bottom for bottom in found.bottoms]
 
     def forward(self, first: Tensor, *others: Tensor) -> Tensor:
         if self.param.operation == self.param.PROD:
@@ -59,17 +80,12 @@ class Concat(Layer):
     bottom_count = (1, MANY)
 
     def configure(self) -> None:
-        legacy = self.param.HasField("concat_dim")
-        require(
-            not (legacy and self.param.HasField("axis")),
-            "concat_param takes axis or concat_dim, not both",
-        )
-        self.axis: int = self.param.concat_dim if legacy else self.param.axis
+        self.axis = axis_or_legacy(self.param, "concat_dim")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0], "concat_param.axis")
         outlines = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in bottoms}
-        require(len(outlines) == 1, f"the bottoms differ beyond axis {axis}: {_listed(bottoms)}")
+        require(len(outlines) == 1, f"the bottoms differ beyond axis {axis}: {listed(bottoms)}")
         length = sum(shape[axis] for shape in bottoms)
         return [(*bottoms[0][:axis], length, *bottoms[0][axis + 1 :])]
 
@@ -78,6 +94,39 @@ class Concat(Layer):
 
     def forward(self, *bottoms: Tensor) -> Tensor:
         return torch.cat(bottoms, self.axis)
+
+
+@register
+class Slice(Layer):
+    blocks = ("slice_param",)
+    top_count = (1, MANY)
+
+    def configure(self) -> None:
+        self.axis = axis_or_legacy(self.param, "slice_dim")
+        require(
+            len(self.param.slice_point) in (0, len(self.spec.top) - 1),
+            "give one slice_param.slice_point fewer than there are tops, or none",
+        )
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape], count = bottoms, len(self.spec.top)
+        axis = canonical_axis(self.axis, shape, "slice_param.axis")
+        if points := list(self.param.slice_point):
+            self.lengths = [end - start for start, end in pairwise([0, *points, shape[axis]])]
+            require(
+                min(self.lengths[:-1]) > 0 <= self.lengths[-1],
+                f"slice_param.slice_point must rise from 1 to at most {shape[axis]}",
+            )
+        else:
+            require(shape[axis] % count == 0, f"{count} tops do not divide {shape[axis]} evenly")
+            self.lengths = [shape[axis] // count] * count
+        return [(*shape[:axis], length, *shape[axis + 1 :]) for length in self.lengths]
+
+    def shares_memory(self) -> bool:
+        return len(self.spec.top) == 1
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return list(x.split(self.lengths, self.axis))
 
 
 @register
@@ -94,5 +143,12 @@ class Split(Layer):
         return [x] * len(self.spec.top)
 
 
-def _listed(shapes: tuple[Shape, ...]) -> str:
-    return ", ".join(map(describe, shapes))
+@register
+class Silence(Layer):
+    bottom_count, top_count = (1, MANY), (0, 0)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return []
+
+    def forward(self, *bottoms: Tensor) -> list[Tensor]:
+        return []

@@ -1,4 +1,4 @@
-"""BatchNorm and LRN."""
+"""BatchNorm, MVN and LRN."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Layer, Trait, register
+from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
 from caffelike.runtime import Randomness
 
 
@@ -71,6 +71,48 @@ def _channels(shape: Shape) -> int:
 
 
 @register
+class MVN(Layer):
+    blocks = ("mvn_param",)
+    runs_in_place = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.shape = four_axes(bottoms[0])
+        return [self.shape]
+
+    def reads_bottom(self, index: int) -> Trait | None:
+        return Trait.EVERY_VALUE if self.in_place and self.param.normalize_variance else None
+
+    def reads_top(self) -> Trait | None:
+        return Trait.EVERY_VALUE if self.param.normalize_variance else None
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return x.mean((1, 2, 3) if self.param.across_channels else (2, 3), keepdim=True)
+
+    def _centre(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The centred values, and their deviation plus eps, through which no gradient goes."""
+        x = x.reshape(self.shape)
+        centred = x - self._mean(x)
+        return centred, self._mean(centred.detach().square()).sqrt() + self.param.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred, divisor = self._centre(x)
+        if not self.param.normalize_variance:
+            return centred
+        # Caffe differentiates the deviation as though eps were part of it.
+        return centred / with_gradient_of(divisor, self._mean(centred * centred.detach() / divisor))
+
+    def backward(self, found: Found) -> list[Tensor]:
+        [gradient], y = found.gradients, found.top
+        along_y = y * self._mean(gradient * y)
+        if self.in_place:  # Caffe has by now written over the gradient that it means to read.
+            means = self._mean(along_y)
+            result = -2 * (along_y + means * (y.numel() // means.numel()))
+        else:
+            result = gradient - self._mean(gradient) - along_y
+        return [(result / self._centre(found.original)[1]).reshape(found.original.shape)]
+
+
+@register
 class LRN(Layer):
     blocks = ("lrn_param",)
     band: Tensor
@@ -78,6 +120,7 @@ class LRN(Layer):
     def configure(self) -> None:
         require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
         self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
+        self.runs_in_place = not self.across
 
     def ignored_fields(self) -> list[str]:
         unused = not self.across and self.param.k != 1
@@ -88,21 +131,36 @@ class LRN(Layer):
         require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
         return [shape]
 
-    def backward_reads(self) -> tuple[Trait | None, Trait | None]:
-        return Trait.VALUES, Trait.VALUES if self.across else None
+    def reads_bottom(self, index: int) -> Trait | None:
+        return Trait.EVERY_VALUE
+
+    def reads_top(self) -> Trait | None:
+        return Trait.VALUES if self.across else None
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         self.register_buffer("band", torch.empty(0, device=device), persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _nearby(self, x: Tensor) -> Tensor:
+        """alpha times the mean over each value's neighbourhood."""
         size, alpha = self.param.local_size, self.param.alpha
-        if self.across:
-            # A banded matrix sums neighbouring channels far faster than torch's own LRN does.
-            if len(self.band) != x.shape[1]:
-                with torch.inference_mode(False):  # It outlives this pass.
-                    full = self.band.new_full((x.shape[1], x.shape[1]), alpha / size)
-                    self.band = full.tril(size // 2).triu(-(size // 2))[:, :, None, None]
-            base = F.conv2d(x * x, self.band).add_(self.param.k)
-        else:
-            base = F.avg_pool2d(F.pad(x * x, [size // 2] * 4), size, 1) * alpha + 1
-        return x * base.pow(-self.param.beta)
+        if not self.across:
+            return F.avg_pool2d(F.pad(x, [size // 2] * 4), size, 1) * float(alpha)
+        # A banded matrix sums neighbouring channels far faster than torch's own LRN does.
+        if len(self.band) != x.shape[1]:
+            with torch.inference_mode(False):  # It outlives this pass.
+                full = self.band.new_full((x.shape[1], x.shape[1]), alpha / size)
+                self.band = full.tril(size // 2).triu(-(size // 2))[:, :, None, None]
+        return F.conv2d(x, self.band)
+
+    def _base(self, x: Tensor) -> Tensor:
+        return self._nearby(x * x).add_(self.param.k if self.across else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self._base(x).pow(-self.param.beta)
+
+    def backward(self, found: Found) -> list[Tensor]:
+        [gradient], [x], beta = found.gradients, found.bottoms, self.param.beta
+        base = self._base(found.original)
+        factor = base.pow(-beta)
+        y = found.top if self.across else x * factor
+        return [gradient * factor - 2 * beta * x * self._nearby(gradient * y / base)]

@@ -1,55 +1,48 @@
-"""Pooling."""
+"""Pooling, and spatial pyramids of it."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, register
+from caffelike.layers.windows import Grid
+from caffelike.runtime import Randomness
 
 
-@dataclass(frozen=True)
-class Windows:
-    """The windows along one axis."""
+class Pooled(Layer):
+    def grid_over(
+        self, shape: Shape, kernel: Shape, stride: Shape, pad: Shape, rounds_up: bool = True
+    ) -> Grid:
+        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+        require(
+            not any(pad) or self.param.pool != self.param.STOCHASTIC,
+            "STOCHASTIC pooling cannot be padded",
+        )
+        return Grid(shape, kernel, stride, pad, rounds_up)
 
-    size: int
-    kernel: int
-    stride: int
-    pad: int
-    count: int
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        self.randomness = randomness
 
-    @property
-    def padding(self) -> tuple[int, int]:
-        """Before and after the input, so that the windows cover it exactly. Negative crops."""
-        return self.pad, (self.count - 1) * self.stride + self.kernel - self.pad - self.size
-
-    @property
-    def suits_torch(self) -> bool:
-        """torch limits the padding to half a kernel, and drops a last window that is empty."""
-        return 2 * self.pad <= self.kernel and (self.count - 1) * self.stride < self.size + self.pad
-
-    def starts(self, device: torch.device) -> Tensor:
-        return torch.arange(self.count, device=device) * self.stride - self.pad
-
-    def lengths(self, device: torch.device) -> Tensor:
-        """The divisor of an average counts padding, but not what hangs over beyond it."""
-        return (self.size + self.pad - self.starts(device)).clamp(1, self.kernel)
+    def pool(self, x: Tensor, grid: Grid) -> Tensor:
+        if self.param.pool == self.param.MAX:
+            return grid.maximum(x)[0]
+        if self.param.pool == self.param.AVE:
+            return grid.average(x)
+        if self.in_train_phase:
+            return grid.sample(x, self.randomness.fill_uniform(x.new_empty(grid.top_shape)))
+        return grid.expectation(x)
 
 
 @register
-class Pooling(Layer):
+class Pooling(Pooled):
     blocks = ("pooling_param",)
     top_count = (1, 2)
 
     def configure(self) -> None:
         param = self.param
-        require(
-            param.pool != param.STOCHASTIC, "pooling_param.pool STOCHASTIC is not supported yet"
-        )
         require(
             len(self.spec.top) == 1 or param.pool == param.MAX,
             "only MAX pooling has a second top",
@@ -81,51 +74,44 @@ class Pooling(Layer):
         return tuple(getattr(self.param, name) for name in names)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
-        if self.param.global_pooling:
-            self.kernel = shape[2:]
-        self.rounds_up: bool = self.param.round_mode == self.param.CEIL
-        self.rows, self.columns = map(self._windows, shape[2:], self.kernel, self.stride, self.pad)
-        require(
-            min(self.rows.count, self.columns.count) > 0,
-            f"pooling_param.kernel_size {describe(self.kernel)} is too large "
-            f"for a bottom that is {describe(shape)}",
-        )
-        return [(*shape[:2], self.rows.count, self.columns.count)] * len(self.spec.top)
-
-    def _windows(self, size: int, kernel: int, stride: int, pad: int) -> Windows:
-        rounded = math.ceil if self.rounds_up else math.floor
-        count = rounded((size + 2 * pad - kernel) / stride) + 1
-        if any(self.pad) and (count - 1) * stride >= size + pad:
-            count -= 1
-        return Windows(size, kernel, stride, pad, count)
+        [shape], param = bottoms, self.param
+        kernel = shape[2:] if param.global_pooling else self.kernel
+        rounds_up = param.round_mode == param.CEIL
+        self.grid = self.grid_over(shape, kernel, self.stride, self.pad, rounds_up)
+        return [self.grid.top_shape] * len(self.spec.top)
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
-        if self.param.pool == self.param.AVE:
-            return self._average(x)
-        maxima, positions = self._maximum(x)
-        return [maxima, positions.to(x.dtype)] if len(self.spec.top) > 1 else maxima
+        if len(self.spec.top) == 1:
+            return self.pool(x, self.grid)
+        maxima, positions = self.grid.maximum(x)
+        return [maxima, positions.to(x.dtype)]
 
-    def _average(self, x: Tensor) -> Tensor:
-        rows, columns = self.rows, self.columns
-        if self.param.global_pooling:
-            return x.mean((2, 3), keepdim=True)
-        if rows.suits_torch and columns.suits_torch:
-            return F.avg_pool2d(x, self.kernel, self.stride, self.pad, self.rounds_up)
-        padded = F.pad(x, columns.padding + rows.padding)
-        sums = F.avg_pool2d(padded, self.kernel, self.stride, divisor_override=1)
-        return sums / torch.outer(rows.lengths(x.device), columns.lengths(x.device))
 
-    def _maximum(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The maxima, and where each lies in its plane. An empty window gives 0 and -1."""
-        rows, columns = self.rows, self.columns
-        if rows.suits_torch and columns.suits_torch:
-            return F.max_pool2d_with_indices(
-                x, self.kernel, self.stride, self.pad, ceil_mode=self.rounds_up
-            )
-        padded = F.pad(x, columns.padding + rows.padding, value=-math.inf)
-        maxima, found = F.max_pool2d_with_indices(padded, self.kernel, self.stride)
-        row, column = found // padded.shape[3] - rows.pad, found % padded.shape[3] - columns.pad
-        empty = (row >= rows.size) | (column >= columns.size)
-        return maxima.masked_fill(empty, 0), (row * columns.size + column).masked_fill(empty, -1)
+@register
+class SPP(Pooled):
+    """Level n has about 2**n windows a side. They are padded to fit, not stretched."""
+
+    blocks = ("spp_param",)
+
+    def configure(self) -> None:
+        require(self.param.pyramid_height > 0, "spp_param.pyramid_height must be set and positive")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape] = bottoms
+        self.grids = [self._level(shape, 2**level) for level in range(self.param.pyramid_height)]
+        if len(self.grids) == 1:
+            return [self.grids[0].top_shape]
+        return [(shape[0], sum(math.prod(grid.top_shape[1:]) for grid in self.grids))]
+
+    def _level(self, shape: Shape, bins: int) -> Grid:
+        kernel = tuple(math.ceil(size / bins) for size in shape[2:])
+        pad = tuple((-size % bins + 1) // 2 for size in shape[2:])
+        require(
+            all(margin < size for margin, size in zip(pad, kernel, strict=True)),
+            f"spp_param.pyramid_height is too great for a bottom that is {describe(shape)}",
+        )
+        return self.grid_over(shape, kernel, kernel, pad)
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = [self.pool(x, grid) for grid in self.grids]
+        return torch.cat([level.flatten(1) for level in levels], 1) if levels[1:] else levels[0]

@@ -1,4 +1,4 @@
-"""Layers with no bottoms, where data enters the net."""
+"""Layers where data enters the net from the caller, or from nowhere."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from caffelike import glog
-from caffelike.data.batches import BatchReader, Position
-from caffelike.data.prefetch import Prefetcher
-from caffelike.data.transform import Transform
-from caffelike.errors import blame, require
-from caffelike.formats.blobs import Array, Shape
-from caffelike.formats.schema import FillerParameter, SourceState
+from caffelike.errors import InputError, blame, require
+from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Layer, register
 from caffelike.randomness import fillers
-from caffelike.randomness.stream import RandomStream
 from caffelike.runtime import Randomness
 
 
@@ -31,6 +26,14 @@ class Source(Layer):
 
     def place(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.placement, non_blocking=True)
+
+    def shapes_without_data(self, given: Shape | None) -> list[Shape] | None:
+        """The tops' shapes when the data is absent, or if the first is `given`."""
+        return None if given is None else [given] + [given[:1]] * (len(self.spec.top) - 1)
+
+    def record_count(self) -> int | None:
+        """How many items there are before the data repeats itself."""
+        return None
 
     def per_top(self, entries: Sequence[Any], field: str) -> list[Any]:
         count = len(self.spec.top)
@@ -88,60 +91,35 @@ class DummyData(Source):
 
 
 @register
-class Data(Source):
-    blocks = ("data_param", "transform_param")
-    top_count = (1, 2)
+class MemoryData(Source):
+    """Goes round the arrays that it is fed, untransformed."""
+
+    blocks = ("memory_data_param",)
+    top_count = (2, 2)
 
     def configure(self) -> None:
-        from caffelike.data.lmdb import open_database  # Nets without a database need no lmdb.
-
         param = self.param
-        require(param.batch_size > 0, "data_param.batch_size must be positive")
-        require(param.prefetch > 0, "data_param.prefetch must be positive")
-        require(
-            param.backend == param.LMDB,
-            "data_param.backend LEVELDB, which is the default, is not supported yet",
-        )
-        with blame("data_param.source"):
-            self.database = open_database(self.paths.find(param.source))
-        glog.say("db_lmdb.cpp:35", f"Opened lmdb {self.database.path}")
-
-    def ignored_fields(self) -> list[str]:
-        unread = ("rand_skip", "scale", "mean_file", "crop_size", "mirror", "force_encoded_color")
-        unused = [f"data_param.{name}" for name in unread if self.param.HasField(name)]
-        return super().ignored_fields() + unused
+        self.shape: Shape = (param.batch_size, param.channels, param.height, param.width)
+        require(all(self.shape), "memory_data_param needs batch_size, channels, height and width")
+        self._arrays: list[Tensor] = []
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        transform = Transform(self.spec.transform_param, self.in_train_phase, self.paths)
-        self.reader = BatchReader(self.database, transform, self.param.batch_size)
-        shape = self.reader.first_shape()
-        glog.say("data_layer.cpp:45", f"output data size: {','.join(map(str, shape))}")
-        return [shape, shape[:1]][: len(self.spec.top)]
+        return [self.shape, self.shape[:1]]
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        super().start(randomness, device)
-        random = None
-        if self.reader.transform.draws_per_image:
-            # Caffe seeds the transform twice, and the second seed stays.
-            random = RandomStream(int(self.stream.raw(2)[1])).state()
-        self.stream.raw(1)  # The seed of Caffe's prefetch thread.
-        self.batches = Prefetcher(self.reader, self.param.prefetch, Position(b"", random))
+    def feed(self, images: Array | Tensor, labels: Array | Tensor) -> None:
+        """The arrays are not copied, so later changes to them reach the net."""
+        pixels, classes = torch.as_tensor(images), torch.as_tensor(labels)
+        count = classes.numel()
+        require(
+            pixels.shape == (count, *self.shape[1:]) and count and count % self.shape[0] == 0,
+            f"MemoryData takes whole batches of {describe(self.shape)}, with a label for each "
+            f"item, but got {describe(pixels.shape)} and {count} labels",
+        )
+        self._arrays, self._position = [pixels, classes.reshape(-1, 1, 1, 1)], 0
 
     def forward(self) -> list[Tensor]:
-        batch = self.batches.take()
-        for _ in range(batch.wraps):
-            glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
-        return [self.place(top) for top in (batch.images, batch.labels)[: len(self.spec.top)]]
-
-    def state(self) -> SourceState:
-        position = self.batches.position
-        return SourceState(
-            layer=self.spec.name,
-            source=self.param.source,
-            position=position.key,
-            transform=position.random,
-        )
-
-    def restore(self, state: SourceState) -> None:
-        random = state.transform if state.HasField("transform") else self.batches.position.random
-        self.batches.seek(Position(state.position, random))
+        if not self._arrays:
+            raise InputError("MemoryData has no data; from Python, call its feed(images, labels)")
+        start, end = self._position, self._position + self.shape[0]
+        self._position = end % len(self._arrays[0])
+        return [array[start:end].to(self.placement, copy=True) for array in self._arrays]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import InputError, blame, did_you_mean, require
 from caffelike.files import write_whole
-from caffelike.formats import binary
+from caffelike.graph.in_place import Memory
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.net import weights
 from caffelike.runtime import Randomness, true_float32
@@ -23,9 +23,13 @@ class Outputs(dict[str, Tensor]):
 class Net(nn.Module):
     """A Caffe net. Its layers are submodules of `layers`, under their own names."""
 
+    # An empty tensor that moves with the module.
+    placement: Tensor
+
     def __init__(self, graph: Graph, randomness: Randomness, device: torch.device) -> None:
         super().__init__()
         self.graph = graph
+        self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = nn.ModuleDict()
         for step in graph.steps:
             self.layers[_module_name(step.name, self.layers)] = step.layer
@@ -57,7 +61,7 @@ class Net(nn.Module):
         return self.inspect(dict(zip(self.input_names, inputs, strict=False)) | named)
 
     def inspect(self, inputs: Mapping[str, Tensor], blobs: Collection[str] = ()) -> Outputs:
-        """Run the net, and return `blobs` too, as the last layer that writes each leaves it."""
+        """Run the net, and return `blobs` too, each as the pass leaves it."""
         for name in self.input_names:
             require(name in inputs, f"input {name!r} is missing")
         with true_float32():
@@ -71,25 +75,29 @@ class Net(nn.Module):
         _require_known(inputs, self._source_names, "an input")
         _require_known(blobs, self._blob_names, "a blob")
         live: dict[Value, Tensor] = {}
-        kept: dict[str, Tensor] = {}
+        kept: dict[Value, Tensor] = {}
         loss = None
+        memory = Memory(self.graph.overwrites) if self.graph.overwrites.buffers else None
         for step in self.graph.steps:
             # After splitting, a value has one reader at most, so it can be let go here.
-            tops = self._run_step(step, [live.pop(value) for value in step.bottoms], inputs)
+            tops = self.run_step(step, [live.pop(value) for value in step.bottoms], inputs, memory)
             for value, tensor in zip(step.tops, tops, strict=True):
                 live[value] = tensor
                 if value.name in blobs:
-                    kept[value.name] = tensor
+                    kept[value] = tensor
                 if value.loss_weight:
-                    term = tensor.sum() if tensor.ndim else tensor
-                    term = term if value.loss_weight == 1 else term * value.loss_weight
+                    term = weighted_loss(value, tensor)
                     loss = term if loss is None else loss + term
-        outputs = Outputs({value.name: live[value] for value in self.graph.outputs} | kept)
-        outputs.loss = next(self.buffers()).new_zeros(()) if loss is None else loss
+        results = [*((value, live[value]) for value in self.graph.outputs), *kept.items()]
+        outputs = Outputs(
+            (value.name, memory.content(value, tensor) if memory else tensor)
+            for value, tensor in results
+        )
+        outputs.loss = self.placement.new_zeros(()) if loss is None else loss
         return outputs
 
-    def _run_step(
-        self, step: Step, bottoms: list[Tensor], inputs: Mapping[str, Tensor]
+    def run_step(
+        self, step: Step, bottoms: list[Tensor], inputs: Mapping[str, Tensor], memory: Memory | None
     ) -> list[Tensor]:
         given = [] if bottoms else [inputs.get(top.name) for top in step.tops]
         if given and all(tensor is not None for tensor in given):
@@ -102,10 +110,9 @@ class Net(nn.Module):
                 self._checked_shapes[step] = []
                 step.layer.top_shapes(*shapes)
                 self._checked_shapes[step] = shapes
-            result = step.layer(*bottoms)
+            tops = memory.run(step, bottoms) if memory else step.layer.run(bottoms)
         except InputError as error:
             raise InputError(f"{step.place}: {error}") from None
-        tops = [result] if isinstance(result, Tensor) else list(result)
         for index, tensor in enumerate(given):
             if tensor is not None:
                 tops[index] = tensor
@@ -122,9 +129,14 @@ class Net(nn.Module):
         weights.load([self.graph], [os.fspath(path)])
 
     def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a .caffemodel. A file in the way becomes a numbered backup."""
-        chunks = binary.model_chunks(self.graph.name, weights.stored_layers(self.graph))
+        """Write a .caffemodel, or HDF5 for .h5. A file in the way becomes a numbered backup."""
+        chunks = weights.model_chunks(self.graph, as_hdf5=os.fspath(path).endswith(".h5"))
         write_whole({os.fspath(path): chunks}, overwrite=overwrite)
+
+
+def weighted_loss(value: Value, tensor: Tensor) -> Tensor:
+    total = tensor.sum() if tensor.ndim else tensor
+    return total if value.loss_weight == 1 else total * value.loss_weight
 
 
 def _require_known(names: Collection[str], known: set[str], role: str) -> None:

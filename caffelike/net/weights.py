@@ -14,6 +14,7 @@ from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Array, describe
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.graph.model import Graph, Parameter, Step
+from caffelike.layers.base import listed
 from caffelike.randomness import fillers
 from caffelike.runtime import Randomness
 
@@ -45,7 +46,8 @@ def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> No
             if parameter := owned.get(id(blob)):
                 learns = any(use.learns for use in parameter.uses)
                 _bind(parameter, nn.Parameter(torch.from_numpy(values).to(device), learns))
-        step.layer.start(randomness, device)
+        with blame(step.place):
+            step.layer.start(randomness, device)
 
 
 def _bind(parameter: Parameter, tensor: nn.Parameter) -> None:
@@ -53,19 +55,27 @@ def _bind(parameter: Parameter, tensor: nn.Parameter) -> None:
         use.step.layer.register_parameter(use.blob.name, tensor)
 
 
+def pair_layers(train: Graph, test: Graph) -> tuple[list[tuple[Step, Step]], list[str]]:
+    """The layers that the two nets share, and the names of those that only the train net has."""
+    pairs, unmatched = _match(train.steps, test)
+    for source, target in pairs:
+        theirs, ours = ([blob.shape for blob in step.layer.declared] for step in (source, target))
+        require(
+            theirs == ours,
+            f"{target.place}: its blobs ({listed(ours)}) differ from "
+            f"the train net's ({listed(theirs)})",
+        )
+    return pairs, unmatched
+
+
 def share(train: Graph, test: Graph) -> list[str]:
     """Make the test net use the train net's tensors. Return the train layers that it lacks."""
-    pairs, unmatched = _match(train.steps, test)
-    borrowed: dict[int, nn.Parameter] = {}
-    for source, target in pairs:
-        theirs, ours = source.layer.declared, target.layer.declared
-        require(
-            [blob.shape for blob in theirs] == [blob.shape for blob in ours],
-            f"{target.place}: its blobs ({', '.join(describe(blob.shape) for blob in ours)}) "
-            f"differ from the train net's ({', '.join(describe(blob.shape) for blob in theirs)})",
-        )
-        for their_blob, our_blob in zip(theirs, ours, strict=True):
-            borrowed[id(our_blob)] = source.layer.get_parameter(their_blob.name)
+    pairs, unmatched = pair_layers(train, test)
+    borrowed = {
+        id(ours): source.layer.get_parameter(theirs.name)
+        for source, target in pairs
+        for theirs, ours in zip(source.layer.declared, target.layer.declared, strict=True)
+    }
     for parameter in test.parameters:
         # Layers found only in the test net follow those with which they share a param name.
         found = [borrowed[id(use.blob)] for use in parameter.uses if id(use.blob) in borrowed]
@@ -92,13 +102,23 @@ def copy_model(model: Sequence[Any], graph: Graph) -> list[Step]:
     pairs, unmatched = _match(model, graph)
     for name in unmatched:
         glog.say("net.cpp:744", f"Ignoring source layer {name}")
+    borrowed = _borrowed(graph)
     for source, target in pairs:
         tensors = target.layer.blobs()
+        stored = [*source.blobs, *[None] * (len(tensors) - len(source.blobs))]
+        # An HDF5 file leaves out the blobs that a layer borrows.
+        lacking = [
+            ours
+            for ours, theirs in zip(target.layer.declared, stored, strict=False)
+            if theirs is None
+        ]
         require(
-            len(source.blobs) == len(tensors),
+            len(stored) == len(tensors) and all(id(blob) in borrowed for blob in lacking),
             f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(tensors)}",
         )
-        for index, (blob, tensor) in enumerate(zip(source.blobs, tensors, strict=True)):
+        for index, (blob, tensor) in enumerate(zip(stored, tensors, strict=True)):
+            if blob is None:
+                continue
             with blame(f"layer {target.name!r}, blob {index}"):
                 shape = tuple(tensor.shape)
                 require(
@@ -107,7 +127,11 @@ def copy_model(model: Sequence[Any], graph: Graph) -> list[Step]:
                     f"{describe(shape)}; rename the layer to train it from its fillers",
                 )
                 assign(tensor, blobs.to_array(blob, shape))
-    return [target for _, target in pairs if target.layer.declared]
+    return [target for source, target in pairs if source.blobs]
+
+
+def _borrowed(graph: Graph) -> set[int]:
+    return {id(use.blob) for parameter in graph.parameters for use in parameter.uses[1:]}
 
 
 def unloaded(graph: Graph, loaded: Iterable[Step]) -> str:
@@ -131,8 +155,28 @@ def _match(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]]
     return pairs, unmatched
 
 
-def stored_layers(
-    graph: Graph, diffs: Mapping[Tensor, Tensor] | None = None
+def model_chunks(
+    graph: Graph, diffs: Mapping[Tensor, Tensor] | None = None, *, as_hdf5: bool = False
+) -> Iterable[binary.Chunk]:
+    layers = _stored_layers(graph, diffs)
+    if not as_hdf5:
+        return binary.model_chunks(graph.name, layers)
+    from caffelike.formats import hdf5
+
+    hdf5.check_layer_names([step.name for step in graph.steps])
+    borrowed = _borrowed(graph)
+    by_name = {
+        step.name: [
+            (None if id(blob) in borrowed else data, diff)
+            for blob, (data, diff) in zip(step.layer.declared, arrays, strict=True)
+        ]
+        for step, (_, arrays) in zip(graph.steps, layers, strict=True)
+    }
+    return [hdf5.model_bytes(by_name)]
+
+
+def _stored_layers(
+    graph: Graph, diffs: Mapping[Tensor, Tensor] | None
 ) -> Iterator[tuple[LayerParameter, list[binary.BlobArrays]]]:
     """Every layer, Splits included, as a .caffemodel holds it."""
     for step in graph.steps:

@@ -13,27 +13,31 @@ from caffelike.randomness.stream import RandomStream
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def check(filler: FillerParameter, shape: Shape) -> None:
+def check_settings(filler: FillerParameter) -> None:
     require_choice("type", filler.type, _FILLERS)
+    require(
+        filler.sparse == -1 or filler.type == "gaussian", "only the gaussian filler takes sparse"
+    )
+    if filler.type == "uniform":
+        require(
+            0 <= filler.max - filler.min < _LARGEST_FLOAT and filler.max < _LARGEST_FLOAT,
+            "min and max must be finite, and min not above max",
+        )
+    require(filler.type != "gaussian" or filler.std > 0, "std must be positive")
+
+
+def check(filler: FillerParameter, shape: Shape) -> None:
+    check_settings(filler)
     if filler.sparse != -1:
-        require(filler.type == "gaussian", "only the gaussian filler takes sparse")
         outputs = shape[0] if shape else 0
         require(0 <= filler.sparse <= outputs > 0, f"sparse must be from 0 to {outputs}")
-    match filler.type:
-        case "uniform":
-            require(
-                0 <= filler.max - filler.min < _LARGEST_FLOAT and filler.max < _LARGEST_FLOAT,
-                "min and max must be finite, and min not above max",
-            )
-        case "gaussian":
-            require(filler.std > 0, "std must be positive")
-        case "xavier" | "msra" | "positive_unitball":
-            require(shape, f"{filler.type} cannot fill a scalar")
-        case "bilinear":
-            require(
-                len(shape) == 4 and shape[2] == shape[3],
-                f"bilinear needs a square kernel with four axes, not {describe(shape)}",
-            )
+    if filler.type in ("xavier", "msra", "positive_unitball"):
+        require(shape, f"{filler.type} cannot fill a scalar")
+    if filler.type == "bilinear":
+        require(
+            len(shape) == 4 and shape[2] == shape[3],
+            f"bilinear needs a square kernel with four axes, not {describe(shape)}",
+        )
 
 
 def fill(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Array:

@@ -7,8 +7,11 @@ from numpy.typing import NDArray
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Array
-from caffelike.formats.schema import RandomState
+from caffelike.formats.schema import LayerState, RandomState
 from caffelike.randomness import ziggurat
+
+# A permutation.
+Order = NDArray[np.uint32]
 
 _CHUNK = 1 << 17  # Keeps the temporaries of a large fill in the cache.
 _STATE_WORDS = 624
@@ -21,6 +24,19 @@ class RandomStream:
 
     def raw(self, count: int) -> NDArray[np.uint32]:
         return self._generator.randint(0, 2**32, count, np.uint32)
+
+    def spawn(self) -> "RandomStream":
+        return RandomStream(int(self.raw(1)[0]))
+
+    def shuffled(self, order: Order) -> Order:
+        items, last = order.tolist(), len(order) - 1
+        while last > 0:
+            for draw in self.raw(last).tolist():
+                other = draw // (2**32 // (last + 1))
+                if other <= last:  # Otherwise it is drawn again.
+                    items[last], items[other] = items[other], items[last]
+                    last -= 1
+        return np.array(items, np.uint32)
 
     def uniform(self, count: int, low: float, high: float) -> Array:
         """Values in [low, high], both ends included."""
@@ -68,6 +84,10 @@ class RandomStream:
         )
         words = np.array(state.words, np.uint32)
         self._generator.set_state(("MT19937", words, state.position, 0, 0.0))
+
+
+def stored_orders(state: LayerState) -> list[Order]:
+    return [np.frombuffer(order, "<u4", len(order) // 4) for order in state.orders]
 
 
 def _collect(count: int, attempt: Callable[[int], Array]) -> Array:

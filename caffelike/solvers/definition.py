@@ -1,11 +1,11 @@
 """A solver file: read, checked, and resolved into the nets and paths that it names."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import blame, require_none
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
@@ -30,12 +30,10 @@ def read_solver(path: str, settings: Iterable[tuple[str, str]] = ()) -> SolverPa
 def prepare_update_settings(solver: SolverParameter) -> None:
     """Upgrade and check the fields that an optimizer and scheduler use."""
     upgrade_solver(solver)
-    rules.check(solver)
-    policies.check(solver)
+    require_none([*rules.faults(solver), *policies.faults(solver)])
 
 
-@dataclass(frozen=True)
-class NetDefinition:
+class NetDefinition(NamedTuple):
     net: NetParameter
     state: NetState
     source: str
@@ -43,12 +41,23 @@ class NetDefinition:
 
 
 class SolverDefinition:
-    def __init__(self, solver: SolverParameter, source: str, paths: Paths) -> None:
+    """`read` gives the message in a file."""
+
+    def __init__(
+        self,
+        solver: SolverParameter,
+        source: str,
+        paths: Paths,
+        read: Callable[[str, Any], Any] = prototxt.read,
+    ) -> None:
         self.solver, self.source, self.paths = solver, source, paths.named_by(source)
-        with blame(source):
-            prepare_update_settings(solver)
-            _check(solver)
+        self._read = read
         self._complete_snapshot_prefix()
+
+    def check(self) -> None:
+        with blame(self.source):
+            upgrade_solver(self.solver)
+            require_none([*setting_faults(self.solver), *net_faults(self.solver)])
 
     def _complete_snapshot_prefix(self) -> None:
         solver, unsuffixed = self.solver, os.path.splitext(self.source)[0]
@@ -95,7 +104,7 @@ class SolverDefinition:
         if isinstance(content, str):
             with blame(f"{self.source}: {field}"):
                 source = self.paths.find(content)
-            net, paths = prototxt.read(source, NetParameter), self.paths.named_by(source)
+            net, paths = self._read(source, NetParameter), self.paths.named_by(source)
         else:
             net, source, paths = copy_of(content), f"{self.source}: {field}", self.paths
         with blame(source):
@@ -106,20 +115,26 @@ class SolverDefinition:
         return NetDefinition(net, state, source, paths)
 
 
-def _check(solver: SolverParameter) -> None:
-    require(not solver.debug_info, "debug_info is not supported yet")
-    require(solver.snapshot_format != solver.HDF5, "snapshot_format HDF5 is not supported yet")
-    require(solver.average_loss > 0, "average_loss must be positive")
-    require("\0" not in solver.snapshot_prefix, "snapshot_prefix holds a NUL character")
+def setting_faults(solver: SolverParameter) -> Iterator[str]:
+    yield from rules.faults(solver)
+    yield from policies.faults(solver)
+    if solver.average_loss <= 0:
+        yield "average_loss must be positive"
+    if "\0" in solver.snapshot_prefix:
+        yield "snapshot_prefix holds a NUL character"
+    if solver.test_iter and solver.test_interval <= 0:
+        yield "test_iter needs a positive test_interval"
+    if min(solver.test_iter, default=0) < 0:
+        yield "test_iter must not be negative"
+
+
+def net_faults(solver: SolverParameter) -> Iterator[str]:
+    """What leaves it unclear which nets there are."""
     given = list(filter(solver.HasField, _TRAIN_NET_FIELDS))
-    require(len(given) == 1, f"give exactly one of {', '.join(_TRAIN_NET_FIELDS)}")
+    if len(given) != 1:
+        yield f"give exactly one of {', '.join(_TRAIN_NET_FIELDS)}"
     listed, tests = len(solver.test_net_param) + len(solver.test_net), len(solver.test_iter)
-    require(
-        tests >= listed if given[0] in ("net", "net_param") else tests == listed,
-        f"there are {listed} test nets, but {tests} test_iter",
-    )
-    require(
-        len(solver.test_state) in (0, tests),
-        f"give one test_state for each of the {tests} test nets, or none",
-    )
-    require(solver.test_interval > 0 or not tests, "test_iter needs a positive test_interval")
+    if tests < listed or (tests > listed and given in (["train_net"], ["train_net_param"])):
+        yield f"there are {listed} test nets, but {tests} test_iter"
+    if len(solver.test_state) not in (0, tests):
+        yield f"give one test_state for each of the {tests} test nets, or none"

@@ -16,8 +16,9 @@ from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import RunState, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
-from caffelike.net import weights
+from caffelike.net import debug, weights
 from caffelike.net.module import Net, Outputs
+from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, true_float32
 from caffelike.solvers import events, policies, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition
@@ -37,6 +38,7 @@ class Solver:
         replay_dropout: bool | None = None,
         overwrite: bool = False,
     ) -> None:
+        definition.check()
         self.definition, self.device = definition, device
         self.settings = settings = definition.solver
         glog.say(
@@ -65,12 +67,16 @@ class Solver:
         self._cuts = 0
         self._updater = Updater(settings, self.net.graph)
         self._monitor = Monitor(settings, device)
-        self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite)
+        as_hdf5 = settings.snapshot_format == settings.HDF5
+        self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
+        self._debugging = False
         self._stop_requested = self._snapshot_requested = False
         self._last_display = (self.iteration, time.perf_counter())
 
     def _build(self, definition: NetDefinition) -> Net:
-        graph = build_graph(definition.net, definition.state, definition.source, definition.paths)
+        graph = build_graph(*definition)
+        if graph.debug_info and not self.settings.debug_info:
+            glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
         return Net(graph, self._randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -93,7 +99,7 @@ class Solver:
         settings = self.settings
         require(settings.HasField("max_iter"), f"{self.definition.source}: max_iter is missing")
         if settings.snapshot or settings.snapshot_after_train:
-            self._writer.prepare_folder()
+            self._writer.prepare(self.net.graph)
         glog.say("solver.cpp:272", f"Solving {self.net.graph.name}")
         glog.say("solver.cpp:273", f"Learning Rate Policy: {settings.lr_policy}")
         self._last_display = (self.iteration, time.perf_counter())
@@ -103,7 +109,8 @@ class Solver:
         self._snapshot_if_requested()
         if not self._stop_requested and self._is_due(settings.display):
             with torch.no_grad(), true_float32():
-                self._monitor.losses.add(self.iteration, self.net.run({}).loss)
+                outputs = debug.run(self.net, {}) if self._debugging else self.net.run({})
+                self._monitor.losses.add(self.iteration, outputs.loss)
             self._settle()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
         if not self._stop_requested and self._is_due(settings.test_interval):
@@ -136,16 +143,15 @@ class Solver:
         """The passes and update of one iteration. Only a display reads back from the device."""
         settings, iteration = self.settings, self.iteration
         self._updater.clear_gradients()
+        displays = self._is_due(settings.display)
+        self._debugging = displays and settings.debug_info
         losses = []
         with torch.enable_grad(), true_float32():
             for _ in range(settings.iter_size):
-                outputs = self.net.run(inputs)
-                if outputs.loss.requires_grad:
-                    outputs.loss.backward()
+                outputs = self._forward_and_backward(inputs)
                 losses.append(outputs.loss.detach())
         mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         self._monitor.losses.add(iteration, mean_loss)
-        displays = self._is_due(settings.display)
         if displays:
             self._display(outputs)
 
@@ -161,9 +167,17 @@ class Solver:
         if (norm := self._updater.update(rate, iteration + 1)) is not None:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
-        if self._monitor.is_due:
+        if self._monitor.is_due or settings.debug_info:
             self._settle()
         self._emit(events.Stepped(self.iteration))
+
+    def _forward_and_backward(self, inputs: Mapping[str, Tensor]) -> Outputs:
+        if self._debugging:
+            return debug.run(self.net, inputs, backward=True)
+        outputs = self.net.run(inputs)
+        if outputs.loss.requires_grad:
+            outputs.loss.backward()
+        return outputs
 
     def _display(self, outputs: Outputs) -> None:
         self._settle()
@@ -191,23 +205,13 @@ class Solver:
 
     def _test_one(self, index: int) -> dict[str, Tensor] | None:
         net, batches = self.test_nets[index], self.settings.test_iter[index]
-        sums: dict[str, Tensor] = {}
-        loss = torch.zeros((), device=self.device)
+        tally = Tally(net)
         for _ in range(batches):
             if self._stop_requested:
                 return None
-            outputs = net.run({})
-            loss += outputs.loss
-            for name, tensor in outputs.items():
-                require(
-                    name not in sums or sums[name].shape == tensor.shape,
-                    f"{net.graph.source}: output {name!r} changes its shape between test batches",
-                )
-                sums[name] = sums[name] + tensor if name in sums else tensor
-        net.verify()
-        means = {name: total / batches for name, total in sums.items()}
-        mean_loss = (loss / batches).item()
-        self._emit(events.Tested(self.iteration, index, mean_loss, _listed(net, means)))
+            tally.add(debug.run(net, {}) if self.settings.debug_info else net.run({}))
+        means = tally.means()
+        self._emit(events.Tested(self.iteration, index, means.loss.item(), _listed(net, means)))
         return means
 
     def snapshot(self) -> tuple[str, str]:
@@ -243,14 +247,14 @@ class Solver:
         return RunState(
             random=self._randomness.state(),
             recent_losses=self._monitor.recent_losses,
-            sources=snapshots.source_states(self._graphs),
+            layers=snapshots.layer_states(self._graphs),
         )
 
     def _restore_run(self, run: RunState) -> None:
         self._randomness.restore(run.random, self.device)
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
-        snapshots.restore_sources(self._graphs, run.sources)
+        snapshots.restore_layers(self._graphs, run.layers)
 
     def _is_due(self, interval: int) -> bool:
         return interval != 0 and self.iteration % interval == 0

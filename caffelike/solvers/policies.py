@@ -3,11 +3,11 @@
 Intermediate values are float32 where Caffe's are, since that shows in the printed rate.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from caffelike.errors import require, require_choice
+from caffelike.errors import choice_faults
 from caffelike.formats.schema import SolverParameter
 
 f32, f64 = np.float32, np.float64
@@ -24,18 +24,36 @@ _POLICIES: dict[str, Callable[[SolverParameter, int, int], float | np.floating]]
 }
 
 
-def check(solver: SolverParameter) -> None:
+# The fields that each policy reads.
+_FIELDS = {
+    "step": {"gamma", "stepsize"},
+    "multistep": {"gamma", "stepvalue"},
+    "exp": {"gamma"},
+    "inv": {"gamma", "power"},
+    "poly": {"power"},
+    "sigmoid": {"gamma", "stepsize"},
+}
+
+
+def faults(solver: SolverParameter) -> Iterator[str]:
     policy = solver.lr_policy
-    require(policy, f"lr_policy is missing; it is one of {', '.join(_POLICIES)}")
-    require_choice("lr_policy", policy, _POLICIES)
-    if policy == "step":
-        require(solver.stepsize > 0, 'lr_policy "step" needs a positive stepsize')
-    if policy in ("step", "exp") or (policy == "multistep" and solver.stepvalue):
-        require(
-            solver.HasField("gamma"), f'lr_policy "{policy}" needs gamma, or the rate falls to 0'
-        )
-    if policy == "poly":
-        require(solver.HasField("max_iter"), 'lr_policy "poly" needs max_iter')
+    if policy:
+        yield from choice_faults("lr_policy", policy, _POLICIES)
+    else:
+        yield f"lr_policy is missing; it is one of {', '.join(_POLICIES)}"
+    if policy == "step" and solver.stepsize <= 0:
+        yield 'lr_policy "step" needs a positive stepsize'
+    cuts = policy in ("step", "exp") or (policy == "multistep" and solver.stepvalue)
+    if cuts and not solver.HasField("gamma"):
+        yield f'lr_policy "{policy}" needs gamma, or the rate falls to 0'
+    if policy == "poly" and not solver.HasField("max_iter"):
+        yield 'lr_policy "poly" needs max_iter'
+
+
+def unread_fields(solver: SolverParameter) -> set[str]:
+    if solver.lr_policy not in _POLICIES:
+        return set()
+    return set[str]().union(*_FIELDS.values()) - _FIELDS.get(solver.lr_policy, set())
 
 
 def cuts_at(solver: SolverParameter, iteration: int, cuts_before: int) -> int:

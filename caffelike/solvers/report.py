@@ -2,6 +2,7 @@
 
 from caffelike.formats.schema import SolverParameter
 from caffelike.glog import say
+from caffelike.net.scoring import with_weight
 from caffelike.solvers import events
 
 
@@ -31,6 +32,9 @@ def log_event(solver: SolverParameter, event: events.Event) -> None:
                 f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
                 f"by scale factor {limit / norm:g}",
             )
+        case events.Snapshotting(model=model, state=state) if solver.snapshot_format == solver.HDF5:
+            say("solver.cpp:457", f"Snapshotting to HDF5 file {model}")
+            say("sgd_solver.cpp:283", f"Snapshotting solver state to HDF5 file {state}")
         case events.Snapshotting(model=model, state=state):
             say("solver.cpp:447", f"Snapshotting to binary proto file {model}")
             say("sgd_solver.cpp:273", f"Snapshotting solver state to binary proto file {state}")
@@ -45,6 +49,5 @@ def log_event(solver: SolverParameter, event: events.Event) -> None:
 def _log_outputs(origin: str, phase: str, outputs: list[events.Output]) -> None:
     elements = ((output, value) for output in outputs for value in output.values)
     for number, (output, value) in enumerate(elements):
-        weight = output.loss_weight
-        weighted = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
-        say(origin, f"    {phase} net output #{number}: {output.name} = {value:g}{weighted}")
+        shown = with_weight(value, output.loss_weight)
+        say(origin, f"    {phase} net output #{number}: {output.name} = {shown}")

@@ -5,13 +5,13 @@ place, and may use the gradients as scratch space.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from caffelike.errors import require, require_choice
+from caffelike.errors import choice_faults
 from caffelike.formats.schema import SolverParameter
 
 Tensors = list[Tensor]
@@ -102,11 +102,13 @@ RULES = {
 }
 
 
-def check(solver: SolverParameter) -> None:
-    require_choice("type", solver.type, RULES)
-    require_choice("regularization_type", solver.regularization_type, ("L1", "L2"))
-    require(solver.iter_size > 0, "iter_size must be positive")
-    if solver.type in ("AdaGrad", "RMSProp"):
-        require(solver.momentum == 0, f"momentum cannot be used with {solver.type}")
+def faults(solver: SolverParameter) -> Iterator[str]:
+    yield from choice_faults("type", solver.type, RULES)
+    yield from choice_faults("regularization_type", solver.regularization_type, ("L1", "L2"))
+    if solver.iter_size <= 0:
+        yield "iter_size must be positive"
+    if solver.type in ("AdaGrad", "RMSProp") and solver.momentum:
+        yield f"momentum cannot be used with {solver.type}"
     for decay in {"RMSProp": ["rms_decay"], "Adam": ["momentum", "momentum2"]}.get(solver.type, []):
-        require(0 <= getattr(solver, decay) < 1, f"{decay} must be at least 0 and below 1")
+        if not 0 <= getattr(solver, decay) < 1:
+            yield f"{decay} must be at least 0 and below 1"

@@ -1,6 +1,14 @@
 """The parity table. After a change, run tools/record_parity.py."""
 
-from tests.parity import layer_cases, model_cases, net_cases, solver_cases
+from tests.parity import (
+    in_place_cases,
+    layer_cases,
+    model_cases,
+    more_layer_cases,
+    net_cases,
+    solver_cases,
+    source_cases,
+)
 
 CASES = {
     f"{group}-{name}": case
@@ -12,8 +20,18 @@ CASES = {
         "filler": net_cases.FILLERS,
         "data": net_cases.DATA,
         "net": net_cases.WIRING,
+        "source": source_cases.SOURCES,
+        "format": source_cases.FORMATS,
         "layer": layer_cases.LAYERS,
+        "activation": more_layer_cases.ACTIVATIONS,
+        "shape": more_layer_cases.SHAPES,
+        "spatial": more_layer_cases.SPATIAL,
+        "loss": more_layer_cases.LOSSES,
+        "recurrent": more_layer_cases.RECURRENT,
+        "in-place": in_place_cases.IN_PLACE,
         "model": model_cases.MODELS,
     }.items()
     for name, case in table.items()
 }
+# Runs whose snapshots, made by Caffe, some cases start from.
+ORIGINS = solver_cases.ORIGINS | source_cases.ORIGINS

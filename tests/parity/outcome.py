@@ -8,9 +8,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 
-from caffelike.formats.schema import NetParameter, SolverState
+from caffelike.formats.schema import BlobProto, NetParameter, SolverState
 
 LOG_TOLERANCE = 2e-4  # Relative, for each number.
 BLOB_TOLERANCE = 2e-3  # Relative, in the L2 norm of each blob.
@@ -24,7 +25,14 @@ _PACE = re.compile(r"\(\S+ iter/s, \S+s/")
 # Lines of our own; lines that depend on thread timing; Caffe's inner layers and upgrade notices.
 _UNCOMPARED = re.compile(
     r"\w+\.py:|blocking_queue|data_layer.cpp:73|layer_factory|upgrade_proto"
-    r"|.*Skipping parameter init"
+    r"|.*Skipping parameter init|hdf5.cpp|image_data_layer.cpp:70"
+    r"|window_data_layer.cpp:(148|196)"
+)
+# What Caffe logs of a recurrent layer's unrolled net, and WindowData's second echo of its settings.
+_INNER = re.compile(
+    r"(?<=independent streams.\n)(.*\n)+?(.*recurrent_layer.cpp:150.*\n)+"
+    r"|^.*Window data layer:\n(  .*\n)+",
+    re.MULTILINE,
 )
 _DEVICE_LINES = re.compile(r"caffe.cpp:2(11|18|23)\]|device_id: ")
 
@@ -53,6 +61,9 @@ class Outcome:
             state = SolverState.FromString(path.read_bytes())
             facts[path.name] = [state.iter, state.current_step, state.learned_net]
             found |= {f"{path.name} history {i}": blob for i, blob in enumerate(state.history)}
+        for path in sorted(folder.glob("*_iter_*.h5")):
+            facts[path.name], arrays = read_hdf5(path)
+            found |= {f"{path.name} {name}": blob for name, blob in arrays.items()}
         values = {name: np.array(blob.data, np.float32) for name, blob in found.items()}
         values |= {f"{n} diff": np.array(b.diff, np.float32) for n, b in found.items() if b.diff}
         return cls(
@@ -89,6 +100,23 @@ class Outcome:
         return cls(**{**content, "values": values})
 
 
+def read_hdf5(path):
+    """Its groups and texts, and its arrays as blobs."""
+    facts, arrays = [], {}
+
+    def take(name, item):
+        if isinstance(item, h5py.Group):
+            facts.append(name)
+        elif item.dtype.kind == "S":
+            facts.append(item[()].decode())
+        elif name != "caffelike_run":
+            arrays[name] = BlobProto(shape={"dim": item.shape}, data=np.ravel(item).tolist())
+
+    with h5py.File(path) as file:
+        file.visititems(take)
+    return facts, arrays
+
+
 def sketch(values):
     """Sum a large blob into buckets with random signs, which keeps L2 distances to about 10%."""
     if values.size <= SKETCH_SIZE:
@@ -101,6 +129,7 @@ def sketch(values):
 
 def comparable_lines(log):
     """Lines without their time stamps. Those of an echo have none."""
+    log = _INNER.sub("", log).replace("net.cpp:798]", "net.cpp:744]")
     lines = [match[1] if (match := _PREFIX.fullmatch(line)) else line for line in log.splitlines()]
     return [
         _PACE.sub("(", line)

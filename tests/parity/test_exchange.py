@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from caffelike.data.lmdb import open_database
+from caffelike.data.database import open_database
 from tests.parity.case import Case
 from tests.parity.outcome import Outcome, assert_same
 from tests.parity.solver_cases import VARIED

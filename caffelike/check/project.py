@@ -1,0 +1,93 @@
+"""Checking a net or solver file, with all that it names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from caffelike import glog
+from caffelike.check import traps
+from caffelike.check.survey import Findings, GivenShapes, Survey, survey_net, unused_shapes
+from caffelike.errors import InputError, MissingInputError, blame
+from caffelike.formats import lenient, prototxt
+from caffelike.formats.schema import NetParameter, NetState, SolverParameter
+from caffelike.formats.upgrade import upgrade_net, upgrade_solver
+from caffelike.net.weights import pair_layers
+from caffelike.paths import Paths
+from caffelike.solvers.definition import SolverDefinition, net_faults, setting_faults
+
+
+@dataclass
+class Report(Findings):
+    # A solver's train net comes first.
+    nets: list[Survey] = field(default_factory=list)
+
+
+def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> Report:
+    """`state` selects the layers of a net file, or is added to that of a solver's train net."""
+    report = Report()
+    with glog.collected_warnings() as warnings, report.noting():
+        checker = _Checker(report, given)
+        if prototxt.is_solver(prototxt.read_text(path)):
+            checker.solver(path, state, paths)
+        else:
+            checker.net(path, state, paths)
+        report.problems += unused_shapes(given, report.nets)
+    for survey in report.nets:
+        report.traps += traps.in_place(survey.graph)
+    report.traps += warnings
+    for found in (report.problems, report.traps, report.notes):
+        found[:] = dict.fromkeys(found)  # The train and test nets have most in common.
+    return report
+
+
+class _Checker:
+    def __init__(self, report: Report, given: GivenShapes) -> None:
+        self.report, self.given = report, given
+
+    def read(self, path: str, message_class: Any) -> Any:
+        message, unknown = lenient.parse(prototxt.read_text(path), message_class, path)
+        self.report.problems += [f"{path}:{entry.line}: {entry.message}" for entry in unknown]
+        return message
+
+    def survey(self, net: NetParameter, state: NetState, source: str, paths: Paths) -> Survey:
+        survey = survey_net(net, state, source, paths, self.given, self.report)
+        self.report.nets.append(survey)
+        return survey
+
+    def net(self, path: str, state: NetState, paths: Paths) -> None:
+        net = self.read(path, NetParameter)
+        with blame(path):
+            upgrade_net(net)
+        net.state.MergeFrom(state)
+        survey = self.survey(net, net.state, path, paths.named_by(path))
+        self.report.traps += traps.zero_weights(survey.graph)
+
+    def solver(self, path: str, state: NetState, paths: Paths) -> None:
+        report, solver = self.report, self.read(path, SolverParameter)
+        state.ClearField("phase")
+        solver.train_state.MergeFrom(state)
+        with report.noting(), blame(path):
+            upgrade_solver(solver)
+        faults = [*setting_faults(solver), *(unclear := list(net_faults(solver)))]
+        faults += [] if solver.HasField("max_iter") else ["max_iter is missing"]
+        report.problems += [f"{path}: {fault}" for fault in faults]
+        report.traps += [f"{path}: {trap}" for trap in traps.solver_settings(solver)]
+        if not unclear:
+            self.nets_of(SolverDefinition(solver, path, paths, self.read))
+
+    def nets_of(self, definition: SolverDefinition) -> None:
+        report, solver = self.report, definition.solver
+        try:
+            definition.weight_files()
+        except MissingInputError as error:
+            report.notes.append(str(error))
+        except InputError as error:
+            report.problems.append(str(error))
+        train = self.survey(*definition.train_net())
+        if not solver.weights:
+            report.traps += traps.zero_weights(train.graph)
+        for index, test_iter in enumerate(solver.test_iter):
+            with report.noting():
+                test = self.survey(*definition.test_net(index))
+                report.traps += traps.coverage(test, test_iter)
+                if not (train.unknown or test.unknown):
+                    pair_layers(train.graph, test.graph)

@@ -1,0 +1,87 @@
+"""A check's report, as a table and as JSON."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from caffelike.check.project import Report
+from caffelike.check.survey import Survey
+from caffelike.formats.blobs import Shape
+from caffelike.glog import one_line
+from caffelike.graph.model import Step
+
+
+def as_json(report: Report, main: int) -> dict[str, Any]:
+    """The keys of net number `main` also stand at the top."""
+    nets = [_describe(survey) for survey in report.nets]
+    return {
+        "ok": not report.problems,
+        **(nets[min(main, len(nets) - 1)] if nets else {"blobs": {}}),
+        "problems": report.problems,
+        "traps": report.traps,
+        "notes": report.notes,
+        "nets": nets,
+    }
+
+
+def _describe(survey: Survey) -> dict[str, Any]:
+    graph = survey.graph
+    layers = [_describe_step(survey, step) for step in graph.steps if step not in survey.added]
+    complete = all(layer["flops"] is not None for layer in layers)
+    owned = (math.prod(parameter.uses[0].blob.shape) for parameter in graph.parameters)
+    return {
+        "source": graph.source,
+        "phase": "TRAIN" if graph.is_train else "TEST",
+        "blobs": {
+            top.name: top.shape
+            for step in graph.steps
+            for top in step.tops
+            if step.spec.top and top not in survey.unknown
+        },
+        "layers": layers,
+        "parameters": sum(owned) if complete else None,
+        "flops": sum(layer["flops"] for layer in layers) if complete else None,
+    }
+
+
+def _describe_step(survey: Survey, step: Step) -> dict[str, Any]:
+    known, layer = step not in survey.unknown, step.layer
+    bottoms, tops = ([value.shape for value in values] for values in (step.bottoms, step.tops))
+    return {
+        "name": step.name,
+        "type": step.spec.type,
+        "tops": {top.name: survey.shape(top) for top in step.tops},
+        "parameters": sum(math.prod(blob.shape) for blob in layer.declared) if known else None,
+        "flops": layer.flops(bottoms, tops) if known else None,
+    }
+
+
+def as_text(report: Report) -> str:
+    lines = [line for survey in report.nets for line in _table(_describe(survey))]
+    found = {"Problems": report.problems, "Traps": report.traps, "Not checked": report.notes}
+    for title, entries in found.items():
+        if entries:
+            lines += [f"{title}:", *(f"  {entry}" for entry in entries), ""]
+    count = len(report.problems)
+    verdict = f"It cannot run: {count} problem{'s' * (count > 1)}." if count else "No problems."
+    return "\n".join(map(one_line, [*lines, verdict]))
+
+
+def _table(net: dict[str, Any]) -> Iterator[str]:
+    rows = [["Layer", "Type", "Tops", "Parameters", "FLOPs"]]
+    total: dict[str, Any] = net | {"name": "Total", "type": "", "tops": {}}
+    for layer in [*net["layers"], total]:
+        tops = ", ".join(map(show_shape, layer["tops"].values()))
+        counts = (layer["parameters"], layer["flops"])
+        shown = ["?" if count is None else f"{count:,}" if count else "" for count in counts]
+        rows.append([one_line(layer["name"]), one_line(layer["type"]), tops, *shown])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield f"{net['source']}, phase {net['phase']}"
+    for row in rows:
+        cells = zip(row, "<<<>>", widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+    yield ""
+
+
+def show_shape(shape: Shape | None) -> str:
+    return "?" if shape is None else "x".join(map(str, shape)) or "scalar"

@@ -1,0 +1,183 @@
+"""A graph built as far as it can be, with every fault noted instead of the first raised."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from caffelike.errors import InputError, MissingInputError, blame, did_you_mean
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import FillerParameter, LayerParameter, NetParameter, NetState
+from caffelike.graph.backward import training_faults
+from caffelike.graph.build import Builder, prepare_layers
+from caffelike.graph.model import Graph, Step, Value
+from caffelike.graph.rules import is_included
+from caffelike.graph.splits import insert_splits, unknown_bottoms
+from caffelike.layers.base import Blob, Layer
+from caffelike.layers.convolution import Sliding
+from caffelike.layers.sources import Source
+from caffelike.paths import Paths
+from caffelike.randomness import fillers
+
+# Shapes that stand in for data, by blob name. The empty name means the first data layer's.
+GivenShapes = Mapping[str, Shape]
+
+
+@dataclass
+class Findings:
+    # What stops a run; what runs, but perhaps not as meant; and what could not be looked at.
+    problems: list[str] = field(default_factory=list)
+    traps: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.problems.append(str(error))
+
+
+@dataclass(frozen=True)
+class Survey:
+    graph: Graph
+    # Values whose shapes, and steps whose blobs, cannot be told.
+    unknown: set[Value | Step]
+    # The Split layers that the file does not have.
+    added: set[Step]
+    # The data layers whose data is there.
+    opened: list[Source]
+
+    def shape(self, value: Value) -> Shape | None:
+        return None if value in self.unknown else value.shape
+
+
+class Unknown(Layer):
+    """Stands in for a layer that could not be made."""
+
+
+def survey_net(
+    net: NetParameter,
+    state: NetState,
+    source: str,
+    paths: Paths,
+    given: GivenShapes,
+    findings: Findings,
+) -> Survey:
+    for layer in net.layer:
+        with findings.noting(), blame(source):
+            is_included(layer, state)
+        if layer.include:
+            layer.ClearField("exclude")
+    stages = {stage for layer in net.layer for rule in layer.include for stage in rule.stage}
+    if others := sorted(stages.difference(state.stage)):
+        findings.notes.append(f"{source}: layers of the stages {', '.join(others)}; see --stage")
+    with blame(source):
+        net = prepare_layers(net, state)
+    lacking = dict(unknown_bottoms(net.layer))
+    findings.problems += [f"{source}: {fault}" for fault in lacking.values()]
+    stand_in = [LayerParameter(top=list(lacking))] if lacking else []
+    surveyor = _Surveyor(net, source, paths, given, findings)
+    written = {layer.name for layer in net.layer}
+    for spec in insert_splits([*stand_in, *net.layer]):
+        surveyor.add(spec, is_stand_in=spec in stand_in)
+    graph = surveyor.finish()
+    if graph.is_train:
+        findings.problems += training_faults(graph)
+    added = {step for step in graph.steps if step.name not in written}
+    return Survey(graph, surveyor.unknown, added, surveyor.opened)
+
+
+def unused_shapes(given: GivenShapes, surveys: list[Survey]) -> Iterator[str]:
+    names = {top.name for survey in surveys for step in survey.graph.steps for top in step.tops}
+    for name in given.keys() - names - {""}:
+        yield f"--shape: there is no blob {name!r}{did_you_mean(name, names)}"
+
+
+class _Surveyor(Builder):
+    def __init__(
+        self, net: NetParameter, source: str, paths: Paths, given: GivenShapes, findings: Findings
+    ) -> None:
+        super().__init__(net, source, paths)
+        self.given, self.findings = dict(given), findings
+        self.unknown: set[Value | Step] = set()
+        self.opened: list[Source] = []
+
+    def add(self, spec: LayerParameter, is_stand_in: bool = False) -> None:
+        bottoms = [self.unread.pop(name) for name in spec.bottom]
+        if not bottoms and spec.top and not is_stand_in and "" in self.given:
+            self.given.setdefault(spec.top[0], self.given.pop(""))
+        layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
+        shapes = None
+        if not is_stand_in:
+            with self._noting(spec):
+                layer = self.create(spec)
+                if isinstance(layer, Source):
+                    shapes = self._source_shapes(layer)
+                elif self.unknown.isdisjoint(bottoms):
+                    shapes = self.shapes(layer, bottoms)
+                else:
+                    _check_without_shapes(layer)
+        with self._noting(spec):
+            self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or layer.is_loss))
+        step = self.steps[-1]
+        if shapes is None:
+            self._guess(step)
+        else:
+            with self._noting(spec):
+                self.table.add(step)
+
+    @contextmanager
+    def _noting(self, spec: LayerParameter) -> Iterator[None]:
+        with self.findings.noting(), blame(self.place(spec)):
+            yield
+
+    def _source_shapes(self, layer: Source) -> list[Shape] | None:
+        first, *others = layer.spec.top
+        stated, found = layer.shapes_without_data(self.given.get(first)), None
+        try:
+            layer.connect()
+            found = self.shapes(layer, [])
+            self.opened.append(layer)
+        except MissingInputError as error:
+            advice = "" if stated else ". Shapes from here on need it, or --shape"
+            self.findings.notes.append(f"{self.place(layer.spec)}: {error}{advice}")
+        shapes = found or stated
+        if shapes is None:
+            return None
+        if stated and first in self.given:
+            # The other tops keep their own items, and follow a new batch size.
+            batch, new_batch = shapes[0][:1], stated[0][:1]
+            rest = [new_batch + shape[1:] if shape[:1] == batch else shape for shape in shapes[1:]]
+            shapes = [stated[0], *rest]
+        return [shapes[0], *map(self.given.get, others, shapes[1:])]
+
+    def _guess(self, step: Step) -> None:
+        """A shape is still known if it was given, or if the layer runs in place."""
+        self.unknown.add(step)
+        for index, top in enumerate(step.tops):
+            if step.is_in_place(index) and step.bottoms[index] not in self.unknown:
+                top.shape = step.bottoms[index].shape
+            elif top.name in self.given:
+                top.shape = self.given[top.name]
+            else:
+                self.unknown.add(top)
+        if _fillers(step.layer):  # So that the backward pass is known to reach it.
+            step.layer.declared = [Blob("weight", ())]
+
+
+def _fillers(layer: Layer) -> dict[str, FillerParameter]:
+    fields = layer.param.DESCRIPTOR.fields if layer.blocks else []
+    return {
+        described.name: getattr(layer.param, described.name)
+        for described in fields
+        if described.message_type is FillerParameter.DESCRIPTOR and not described.is_repeated
+    }
+
+
+def _check_without_shapes(layer: Layer) -> None:
+    for name, filler in _fillers(layer).items():
+        with blame(name):
+            fillers.check_settings(filler)
+    if isinstance(layer, Sliding):
+        lists = (layer.param.kernel_size, layer.param.stride, layer.param.pad, layer.param.dilation)
+        layer.read_geometry(max(2, *map(len, lists)))

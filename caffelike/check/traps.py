@@ -1,0 +1,79 @@
+"""Settings that Caffe runs without complaint, but that seldom do what their author meant."""
+
+from collections.abc import Iterator
+
+from caffelike.check.survey import Survey
+from caffelike.formats.schema import SolverParameter
+from caffelike.graph.model import Graph, Step
+from caffelike.solvers import policies
+
+_MOST_NAMES = 8
+# Solver fields, and the types that read them.
+_READERS = {
+    "momentum2": ("Adam",),
+    "rms_decay": ("RMSProp",),
+    "delta": ("AdaGrad", "RMSProp", "AdaDelta", "Adam"),
+}
+
+
+def zero_weights(graph: Graph) -> Iterator[str]:
+    names = [repr(step.name) for step in graph.steps if _starts_at_zero(step)]
+    if names:
+        more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+        yield (
+            f"{graph.source}: unless a model is loaded, the weights of "
+            f"{', '.join(names[:_MOST_NAMES])}{more} start at zero, which is Caffe's default; "
+            "give them a weight_filler"
+        )
+
+
+def _starts_at_zero(step: Step) -> bool:
+    if step.spec.type == "Im2col" or step.spec.blobs:
+        return False
+    filler = getattr(step.layer.param, "weight_filler", None)
+    return filler is not None and (filler.type, filler.value) == ("constant", 0)
+
+
+def in_place(graph: Graph) -> Iterator[str]:
+    for value, writer in graph.overwrites.inputs.items():
+        yield (
+            f"{writer.place}: this {writer.spec.type} runs in place on memory that "
+            f"{value.name!r} shares, and so changes that blob too, as in Caffe"
+        )
+    for step, stale in reversed(graph.overwrites.gradients.items()):
+        if step.runs_backward:
+            whose = (
+                "its own" if stale.writer is step else f"layer {step.name!r} ({step.spec.type})'s"
+            )
+            yield (
+                f"{stale.writer.place}: this {stale.writer.spec.type} runs in place, so {whose} "
+                "gradient is not the true one, as in Caffe; a top of another name mends that"
+            )
+
+
+def solver_settings(solver: SolverParameter) -> Iterator[str]:
+    if solver.type in ("Adam", "AdaDelta") and solver.momentum == 0:
+        usual = 0.9 if solver.type == "Adam" else 0.95
+        yield f"{solver.type} runs with momentum 0, which is Caffe's default; {usual} is usual"
+    if solver.base_lr == 0:
+        yield "base_lr is 0, so nothing is learned"
+    given = [described.name for described, _ in solver.ListFields()]
+    for name in given:
+        if solver.type not in _READERS.get(name, (solver.type,)):
+            yield f"{name} has no effect under {solver.type}, as in Caffe"
+        if name in policies.unread_fields(solver):
+            yield f"{name} has no effect under lr_policy {solver.lr_policy!r}, as in Caffe"
+    if solver.test_interval and not solver.test_iter:
+        yield "test_interval has no effect without test_iter, as in Caffe"
+
+
+def coverage(survey: Survey, test_iter: int) -> Iterator[str]:
+    for layer in survey.opened:
+        count = layer.record_count()
+        if count and (seen := test_iter * layer.param.batch_size) % count:
+            effect = "does not cover" if seen < count else "counts some twice of"
+            yield (
+                f"{survey.graph.source}: layer {layer.spec.name!r}: test_iter {test_iter} x "
+                f"batch_size {layer.param.batch_size} = {seen} {effect} the {count} test records, "
+                "and each test goes on where the last one stopped"
+            )

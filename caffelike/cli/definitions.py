@@ -1,0 +1,115 @@
+"""Commands that work on definitions without running them: check, draw and upgrade."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from caffelike import glog
+from caffelike.cli.gflags import Switch
+from caffelike.cli.options import PHASE, parse_dims, path_map_option, state_options
+from caffelike.errors import require
+from caffelike.files import write_whole
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.check.project import Report
+
+_TEXT_FORMATS = {"dot": "dot", "gv": "dot", "mermaid": "mermaid", "mmd": "mermaid"}
+
+
+def _surveying(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets the `report` on FILE, and the number of the `main` net in it."""
+
+    @click.argument("file")
+    @click.option("--phase", type=PHASE, help="By default TEST for a net, TRAIN for a solver.")
+    @state_options
+    @click.option(
+        "--shape",
+        "shapes",
+        metavar="[BLOB=]N,C,H,W",
+        multiple=True,
+        help="Stand in for data. C,H,W alone is one record. Repeatable.",
+    )
+    @path_map_option
+    @wraps(command)
+    def with_report(
+        file: str,
+        phase: str | None,
+        stage: str,
+        level: int | None,
+        shapes: tuple[str, ...],
+        paths: Paths,
+        **others: Any,
+    ) -> None:
+        parts = [shape.rpartition("=") for shape in shapes]
+        given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
+        from caffelike.check.project import check_file
+        from caffelike.formats.schema import NetState
+
+        state = NetState(phase=phase or "TEST", level=level, stage=stage.split(","))
+        report = check_file(paths.mapped(file), state, paths, given)
+        command(report=report, main=int(phase == "TEST" and len(report.nets) > 1), **others)
+
+    return with_report
+
+
+@click.command()
+@_surveying
+@click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
+def check(report: "Report", main: int, as_json: bool) -> None:
+    """Show the shapes, problems and traps of a net or solver, without data or weights."""
+    from caffelike.check import summary
+
+    click.echo(json.dumps(summary.as_json(report, main)) if as_json else summary.as_text(report))
+    click.get_current_context().exit(1 if report.problems else 0)
+
+
+@click.command()
+@click.option("--output", "-o", metavar="FILE", help="A .dot, .mmd, .png, .svg, .pdf or .jpg.")
+@click.option("--format", "kind", metavar="KIND", help="dot, mermaid, png... By default, FILE's.")
+@click.option("--rankdir", type=click.Choice(["TB", "LR", "BT", "RL"]), default="TB")
+@_surveying
+def draw(report: "Report", main: int, output: str | None, kind: str | None, rankdir: str) -> None:
+    """Draw a net with its shapes, as text or through Graphviz."""
+    from caffelike.check.draw import IMAGE_FORMATS, Drawing
+
+    kind = (kind or os.path.splitext(output or "")[1][1:] or "dot").lower()
+    if kind not in (*_TEXT_FORMATS, *IMAGE_FORMATS):
+        raise click.UsageError(f"{kind} is not one of dot, mermaid, {', '.join(IMAGE_FORMATS)}")
+    require(report.nets, "; ".join(report.problems))
+    for remark in report.problems + report.notes:
+        glog.warn(remark)
+    drawing = Drawing.of(report.nets[main], rankdir)
+    if kind in IMAGE_FORMATS:
+        content = drawing.image(kind)
+    else:
+        content = (drawing.dot() if _TEXT_FORMATS[kind] == "dot" else drawing.mermaid()).encode()
+    _deliver(content, output)
+
+
+@click.command()
+@click.argument("file")
+@click.argument("output", required=False)
+def upgrade(file: str, output: str | None) -> None:
+    """Rewrite an old net, solver or .caffemodel in today's format, to OUTPUT or to stdout."""
+    from caffelike.formats.upgrade import upgraded_file
+
+    content, is_text = upgraded_file(file)
+    if not (output or is_text):
+        raise click.UsageError("a binary file needs an OUTPUT")
+    _deliver(content, output)
+
+
+def _deliver(content: bytes, output: str | None) -> None:
+    if output:
+        write_whole({output: [content]})
+        glog.note(f"Wrote {output}")
+    else:
+        click.echo(content, nl=False)
+
+
+COMMANDS = [check, draw, upgrade]

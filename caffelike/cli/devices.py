@@ -1,0 +1,101 @@
+"""Choosing the device of a command, and what surrounds its work there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from caffelike import __version__, glog
+from caffelike.cli.logs import LogFiles, log_options
+from caffelike.errors import CaffelikeError, require
+
+if TYPE_CHECKING:
+    import torch
+
+
+def device_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --gpu and --device. The command gets `device_name`, or None if neither is given."""
+
+    @click.option("--gpu", metavar="N", help="Use this GPU, or fail.")
+    @click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
+    @wraps(command)
+    def with_device(gpu: str | None, device: str | None, **others: Any) -> None:
+        if gpu and device:
+            raise click.UsageError("give --gpu or --device, not both")
+        if gpu:
+            numbers = gpu_numbers(gpu)
+            require(len(numbers) == 1, f"--gpu {gpu}: several GPUs are not supported yet")
+            device = f"cuda:{numbers[0]}"
+        command(device_name=device, **others)
+
+    return with_device
+
+
+def gpu_numbers(flag: str) -> list[int]:
+    if flag == "all":
+        import torch
+
+        return list(range(torch.cuda.device_count() or 1))
+    numbers = [part.strip() for part in flag.split(",")]
+    require(all(map(str.isdecimal, numbers)), f"--gpu {flag}: give GPUs' numbers, or all")
+    return list(map(int, numbers))
+
+
+def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False) -> None:
+    import torch
+
+    from caffelike.runtime import describe_device
+
+    require(device.type != "meta", f"--device {device} cannot compute")
+    first_line = f"caffelike {__version__} on {describe_device(device)}, torch {torch.__version__}"
+    logs.open(first_line, overwrite=overwrite)
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    from caffelike import runtime
+
+    try:
+        with runtime.tuned_process(), runtime.true_float32():
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not runtime.is_out_of_memory(error):
+            raise
+        raise CaffelikeError(
+            "out of memory; a smaller batch_size with a larger iter_size gives the same updates "
+            "in less, unless the net has BatchNorm"
+        ) from None
+
+
+@click.command("device-query")
+@click.option("--gpu", metavar="N,M", help="These GPUs, or fail. By default, all that there are.")
+@log_options
+def device_query(gpu: str | None, logs: LogFiles) -> None:
+    """Show the properties of GPUs."""
+    import torch
+
+    from caffelike.runtime import demand_device
+
+    open_log(logs, torch.device("cpu"))
+    glog.say("caffe.cpp:138", f"Querying GPUs {gpu or ''}")
+    numbers = gpu_numbers(gpu) if gpu else range(torch.cuda.device_count())
+    if not numbers:
+        glog.note("There is no CUDA GPU here")
+    for number in numbers:
+        card = torch.cuda.get_device_properties(demand_device(f"cuda:{number}"))
+        for line, title, value in [
+            (178, "Device id", number),
+            (179, "Major revision number", card.major),
+            (180, "Minor revision number", card.minor),
+            (181, "Name", card.name),
+            (182, "Total global memory", card.total_memory),
+            (183, "Total shared memory per block", getattr(card, "shared_memory_per_block", None)),
+            (185, "Warp size", getattr(card, "warp_size", None)),
+            (187, "Maximum threads per block", getattr(card, "max_threads_per_block", None)),
+            (194, "Clock rate", getattr(card, "clock_rate", None)),
+            (199, "Number of multiprocessors", card.multi_processor_count),
+        ]:
+            if value is not None:  # Which of them torch reports depends on its build.
+                glog.say(f"common.cpp:{line}", f"{title + ':':31}{value}")

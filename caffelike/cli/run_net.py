@@ -1,0 +1,254 @@
+"""Commands that run one net: test, time, extract-features and predict."""
+
+import json
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.gflags import Switch
+from caffelike.cli.logs import LogFiles, log_options
+from caffelike.cli.options import (
+    PHASE,
+    model_option,
+    parse_dims,
+    path_map_option,
+    seed_option,
+    state_options,
+)
+from caffelike.cli.progress import progress_bar
+from caffelike.errors import blame, require
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.formats.blobs import Array
+    from caffelike.net.module import Net
+
+_iterations_option = click.option(
+    "--iterations", type=click.IntRange(min=1), default=50, show_default=True, metavar="N"
+)
+
+
+def _load(
+    model: str,
+    phase: str,
+    weights: str | None,
+    *,
+    paths: Paths,
+    device_name: str | None,
+    logs: LogFiles,
+    lines: tuple[int, int] | None = None,
+    stage: str | None = None,
+    level: int | None = None,
+    seed: int | None = None,
+) -> "Net":
+    """As in Caffe, these commands use the CPU unless told otherwise, and always set the level."""
+    from caffelike.api import load_net
+    from caffelike.runtime import demand_device
+
+    device = demand_device(device_name or "cpu")
+    open_log(logs, device)
+    if lines and device.type == "cuda":
+        glog.say(f"caffe.cpp:{lines[0]}", f"Use GPU with device ID {device.index}")
+    elif lines:
+        glog.say(f"caffe.cpp:{lines[1]}", "Use CPU.")
+    with blame("weights"):
+        found = None if weights is None else paths.find(weights)
+    return load_net(
+        paths.mapped(model),
+        phase,
+        weights=found,
+        level=level or 0,
+        stages=[] if stage is None else stage.split(","),
+        seed=seed,
+        device=device,
+        path_map=paths.mapping,
+    )
+
+
+@click.command()
+@model_option
+@click.option("--weights", metavar="FILE", required=True, help="The .caffemodel.")
+@_iterations_option
+@state_options
+@seed_option
+@device_options
+@path_map_option
+@log_options
+def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
+    """Score a model."""
+    from caffelike.net.scoring import log_scores
+
+    with computing():
+        net = _load(model, "TEST", weights, lines=(275, 284), **settings)
+        with progress_bar("Testing", iterations) as show:
+            log_scores(net, iterations, show)
+
+
+@click.command()
+@model_option
+@click.option("--weights", metavar="FILE", help="A .caffemodel, if the values matter.")
+@click.option("--phase", type=PHASE, default="TRAIN", show_default=True)
+@_iterations_option
+@state_options
+@seed_option
+@device_options
+@path_map_option
+@log_options
+def time(model: str, weights: str | None, phase: str, iterations: int, **settings: Any) -> None:
+    """Time each layer's forward and backward pass."""
+    from caffelike.net.timing import log_timings
+
+    with computing():
+        net = _load(model, phase, weights, lines=(348, 352), **settings)
+        with progress_bar("Timing", iterations) as show:
+            log_timings(net, iterations, show)
+
+
+@click.command("extract-features")
+@click.argument("weights")
+@click.argument("model")
+@click.argument("blobs")
+@click.argument("databases")
+@click.argument("batches", type=click.IntRange(min=1))
+@click.argument("backend", type=click.Choice(["lmdb", "leveldb"]))
+@click.argument("mode", type=click.Choice(["CPU", "GPU"]), default="CPU")
+@click.argument("gpu", type=click.IntRange(min=0), default=0)
+@seed_option
+@path_map_option
+@log_options
+def extract_features(
+    weights: str,
+    model: str,
+    blobs: str,
+    databases: str,
+    batches: int,
+    backend: str,
+    mode: str,
+    gpu: int,
+    paths: Paths,
+    **settings: Any,
+) -> None:
+    """Store what BLOBS (a,b) hold for each item in DATABASES (a,b), as Datums of floats."""
+    import torch
+
+    from caffelike.data import datum
+    from caffelike.data.database import new_database
+    from caffelike.layers.base import four_axes
+
+    names, targets = blobs.split(","), databases.split(",")
+    if not len(names) == len(targets) == len(set(targets)):
+        raise click.UsageError("give each blob a database of its own")
+    device_name = f"cuda:{gpu}" if mode == "GPU" else "cpu"
+    counts = [0] * len(names)
+    with computing(), torch.no_grad(), ExitStack() as stack:
+        net = _load(model, "TEST", weights, paths=paths, device_name=device_name, **settings)
+        writers = []
+        for target in targets:
+            glog.say("extract_features.cpp:125", f"Opening dataset {target}")
+            writers.append(stack.enter_context(new_database(paths.mapped(target), backend)))
+        glog.say("extract_features.cpp:133", "Extracting Features")
+        show = stack.enter_context(progress_bar("Extracting", batches))
+        for batch in range(batches):
+            outputs = net.run({}, names)
+            net.verify()
+            for index, (name, put) in enumerate(zip(names, writers, strict=True)):
+                for item in outputs[name].reshape(four_axes(outputs[name].shape)).cpu().numpy():
+                    put(b"%010d" % counts[index], datum.encode(item))
+                    counts[index] += 1
+            show(batch + 1)
+    for name, count in zip(names, counts, strict=True):
+        text = f"Extracted features of {count} query images for feature blob {name}"
+        glog.say("extract_features.cpp:176", text)
+    glog.say("extract_features.cpp:181", "Successfully extracted the features!")
+
+
+@click.command()
+@click.argument("images", nargs=-1, required=True)
+@model_option
+@click.option("--weights", metavar="FILE", required=True, help="The .caffemodel.")
+@click.option("--mean", metavar="FILE|B,G,R", help="A .binaryproto or .npy, or channel means.")
+@click.option("--scale", default=1.0, help="Multiplies pixels of 0 to 255, after the mean.")
+@click.option("--resize", metavar="H,W", help="The size before cropping. Default: the mean's.")
+@click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
+@click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
+@click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, metavar="K")
+@click.option("--blob", metavar="NAME", help="The scores, if they are not the last output.")
+@click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
+@device_options
+@path_map_option
+def predict(
+    images: tuple[str, ...],
+    model: str,
+    weights: str,
+    mean: str | None,
+    scale: float,
+    resize: str | None,
+    oversample: bool,
+    labels: str | None,
+    top_k: int,
+    blob: str | None,
+    as_json: bool,
+    paths: Paths,
+    device_name: str | None,
+) -> None:
+    """Print the likeliest classes of IMAGES under a deploy net."""
+    from caffelike.data.lists import read_text
+    from caffelike.net.classifier import Classifier
+
+    size = parse_dims(resize, "--resize") if resize else None
+    if size and len(size) > 2:
+        raise click.UsageError("--resize takes a height and a width")
+    names = read_text(paths.mapped(labels)).strip().split("\n") if labels else []
+    glog.logger.setLevel("WARNING")
+    with computing():
+        no_files = LogFiles(None, None)
+        net = _load(model, "TEST", weights, paths=paths, device_name=device_name, logs=no_files)
+        size = size and (size * 2)[:2]
+        classifier = Classifier(net, _read_mean(mean, paths), scale, size, oversample, blob)
+        if oversample and not any(classifier.slack):
+            glog.warn(
+                "The images have the input's size, so the crops coincide; --resize parts them"
+            )
+        with progress_bar("Predicting", len(images)) as show:
+            for done, image in enumerate(images, start=1):
+                scores = classifier.scores(paths.mapped(image))
+                require(
+                    len(names) in (0, len(scores)),
+                    f"{labels} has {len(names)} lines, but the net has {len(scores)} classes",
+                )
+                best = [
+                    {
+                        "index": at,
+                        "label": names[at].strip() if names else str(at),
+                        "score": float(scores[at]),
+                    }
+                    for at in (-scores).argsort(stable=True)[:top_k].tolist()
+                ]
+                _print_prediction(image, best, as_json)
+                show(done)
+
+
+def _read_mean(flag: str | None, paths: Paths) -> "Array":
+    import numpy as np
+
+    from caffelike.net.classifier import read_mean
+
+    try:
+        return np.array((flag or "0").split(","), np.float32).reshape(-1, 1, 1)
+    except ValueError:
+        return read_mean(paths.mapped(flag or ""))
+
+
+def _print_prediction(image: str, best: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps({"image": image, "predictions": best}))
+        return
+    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
+    for entry in best:
+        click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}"'))
+
+
+COMMANDS = [test, time, extract_features, predict]

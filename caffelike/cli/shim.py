@@ -1,0 +1,45 @@
+"""`caffelike shim`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from caffelike import glog
+from caffelike.errors import blame
+from caffelike.files import write_whole
+
+# Caffe's programs, and our arguments for each, in the shell's words.
+_PROGRAMS = {
+    "caffe": '"$@"',
+    "compute_image_mean": 'compute-image-mean "$@"',
+    "convert_cifar_data": 'convert-cifar "$@"',
+    "convert_imageset": 'convert-imageset --skip-unreadable "$@"',
+    "convert_mnist_data": 'convert-mnist "$@"',
+    "extract_features": 'extract-features "$@"',
+    "upgrade_net_proto_binary": 'upgrade "$@"',
+    "upgrade_net_proto_text": 'upgrade "$@"',
+    "upgrade_solver_proto_text": 'upgrade "$@"',
+    # From before the caffe program.
+    "train_net": 'train --solver "$1" ${2:+--snapshot "$2"}',
+    "finetune_net": 'train --solver "$1" --weights "$2"',
+}
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+def shim(folder: Path) -> None:
+    """Write launchers with the names of Caffe's programs, so that old scripts run unedited."""
+    with blame(str(folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+        for program, arguments in _PROGRAMS.items():
+            # -P keeps a project's own files from standing in for modules that we import.
+            line = f"exec {shlex.quote(sys.executable)} -P -m caffelike {arguments}"
+            script = os.fsencode(f"#!/bin/sh\n{line}\n")
+            for path in (folder / program, folder / f"{program}.bin"):
+                if not (path.is_file() and path.read_bytes() == script):
+                    write_whole({str(path): [script]})
+                path.chmod(0o755)
+    glog.note(f"Wrote {', '.join(_PROGRAMS)} into {folder}, each also with .bin")

@@ -1,0 +1,142 @@
+"""Records for new databases, from images and CIFAR's files; and a database's mean image."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from caffelike import glog
+from caffelike.data import datum, images, lists
+from caffelike.data.batches import in_parallel
+from caffelike.data.database import Record
+from caffelike.errors import InputError, blame, require
+from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.schema import Datum
+from caffelike.paths import Paths
+
+_IMAGE_SUFFIXES = (
+    ".bmp",
+    ".jpeg",
+    ".jpg",
+    ".pbm",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+_IMAGES_AT_ONCE = 64
+_CIFAR_SHAPE = (3, 32, 32)
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    path: str
+    label: int
+
+
+def read_list(path: str, root: str, paths: Paths) -> list[Listed]:
+    """Caffe joins the root and a name with nothing between, so a root may be a prefix."""
+    names, labels = lists.read_image_list(path)
+    if not os.path.exists(paths.mapped(root + names[0])) and os.path.isdir(paths.mapped(root)):
+        root = os.path.join(root, "")
+    files = (paths.mapped(root + name) for name in names)
+    return [
+        Listed(name, file if os.path.exists(file) else file.replace("\\", "/"), label)
+        for name, file, label in zip(names, files, labels, strict=True)
+    ]
+
+
+def list_classes(root: str) -> tuple[list[Listed], list[str]]:
+    """The images under each folder of `root`, and the folders, whose order gives the labels."""
+    with blame(root):
+        classes = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
+    entries = []
+    for label, folder in enumerate(classes):
+        for path in sorted(Path(root, folder).rglob("*")):
+            name = path.relative_to(root)
+            hidden = any(part.startswith(".") for part in name.parts)
+            if path.suffix.lower() in _IMAGE_SUFFIXES and not hidden and not path.is_dir():
+                entries.append(Listed(name.as_posix(), str(path), label))
+    require(entries, f"{root} has no folders with images in them")
+    return entries, classes
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    colour: bool
+    size: tuple[int, int]
+    encoded: bool
+    encode_type: str
+    check_size: bool
+
+    def records(self, entries: Sequence[Listed]) -> Iterator[Record | None]:
+        """None stands for an image that cannot be read, which is logged."""
+        shapes: list[Shape] = []
+        for start in range(0, len(entries), _IMAGES_AT_ONCE):
+            group = entries[start : start + _IMAGES_AT_ONCE]
+            results = zip(group, in_parallel(self._convert, group), strict=True)
+            for index, (entry, result) in enumerate(results, start):
+                if isinstance(result, InputError):
+                    text = f"Could not open or find file {result}"
+                    glog.say("io.cpp:80", text, level=logging.ERROR)
+                    yield None
+                    continue
+                shape, content = result
+                shapes = shapes or [shape]
+                require(
+                    not self.check_size or shape == shapes[0],
+                    f"{entry.path} is {describe(shape)}, but the first is {describe(shapes[0])}",
+                )
+                yield b"%08d_" % index + os.fsencode(entry.name), content
+
+    def _convert(self, entry: Listed) -> tuple[Shape, bytes] | InputError:
+        try:
+            image = images.read(entry.path, self.colour, self.size)
+        except InputError as error:
+            return error
+        suffix = entry.name.rpartition(".")[2].lower()
+        kind = self.encode_type.lower() or (suffix if self.encoded else "")
+        if not kind:
+            return image.shape, datum.encode(image, entry.label, encoded=False)
+        # Caffe keeps the file even under --gray, and so stores colour.
+        keeps = (
+            self.colour and not any(self.size) and kind in (suffix, suffix.replace("jpeg", "jpg"))
+        )
+        content = Path(entry.path).read_bytes() if keeps else images.encode(image, kind)
+        return image.shape, Datum(data=content, label=entry.label, encoded=True).SerializeToString()
+
+
+def cifar_records(paths: Sequence[str]) -> list[Record]:
+    """From the binary version of CIFAR-10: a byte of label, then an image's three planes."""
+    width, records = 1 + int(np.prod(_CIFAR_SHAPE)), list[Record]()
+    for path in paths:
+        with blame(path):
+            content = np.fromfile(path, np.uint8)
+            require(content.size and content.size % width == 0, "this is no whole CIFAR-10 batch")
+        for row in content.reshape(-1, width):
+            record = datum.encode(row[1:].reshape(_CIFAR_SHAPE), int(row[0]))
+            records.append((b"%05d" % len(records), record))
+    return records
+
+
+def mean_image(records: Iterable[Record], database: str) -> Array:
+    """Summed in order and in single precision, so that the result is Caffe's to the bit."""
+    total: Array = np.zeros(0, np.float32)
+    count = 0
+    for count, record in enumerate(records, start=1):
+        image, _ = datum.decode(record, database)
+        if count == 1:
+            total = np.zeros(image.shape, np.float32)
+        elif image.shape != total.shape:
+            raise InputError(
+                f"{datum.describe_record(database, record[0])}: it is {describe(image.shape)}, "
+                f"but the first is {describe(total.shape)}"
+            )
+        total += image
+    return total / np.float32(count)

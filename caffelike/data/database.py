@@ -1,0 +1,85 @@
+"""Caffe's two kinds of database, behind one interface."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from caffelike.errors import CaffelikeError, blame, require
+from caffelike.files import draft_name
+
+Record = tuple[bytes, bytes]
+
+# The file by which each kind is known.
+_MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
+BACKENDS = tuple(_MARKS)
+
+
+class Database(Protocol):
+    path: str
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+        """Read `count` records from the key `start` on (empty for the first), wrapping round.
+
+        Also returns the key that follows them, and how often the end was passed.
+        """
+
+
+def open_database(path: str, backend: str | None = None) -> Database:
+    """Open for reading, which changes nothing in the folder and needs no write permission."""
+    found = [kind for kind, mark in _MARKS.items() if os.path.isfile(os.path.join(path, mark))]
+    require(found, f"{path} is no database: it is no folder with a data.mdb or a CURRENT file")
+    backend = backend or found[0]
+    require(backend in found, f"{path} is not {backend.upper()}; set backend to {found[0].upper()}")
+    # Each library is imported only when it is needed.
+    if backend == "lmdb":
+        from caffelike.data import lmdb
+
+        return lmdb.open_shared(path)
+    from caffelike.data.leveldb.reader import LevelDB
+
+    return LevelDB(path)
+
+
+def all_records(database: Database) -> Iterator[Record]:
+    key, wraps = b"", 0
+    while not wraps:
+        records, key, wraps = database.read(key, 1)
+        yield from records
+
+
+@contextmanager
+def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], None]]:
+    """Gives a function that adds a record, in the order of the keys.
+
+    The database appears under its name only once it is complete.
+    """
+    require_absent(path)
+    if backend == "lmdb":
+        from caffelike.data.lmdb import writing
+    else:
+        from caffelike.data.leveldb.writer import writing
+    draft = draft_name(os.path.normpath(path))
+    try:
+        with blame(path):
+            os.makedirs(draft)
+        with writing(draft) as put:
+            yield put
+        os.rename(draft, path)
+    except OSError as error:
+        raise CaffelikeError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_absent(path: str) -> None:
+    require(not os.path.lexists(path), f"{path} already exists; remove it or choose another name")
+
+
+def write_database(path: str, records: Iterable[Record], backend: str = "lmdb") -> None:
+    with new_database(path, backend) as put:
+        for key, value in records:
+            put(key, value)

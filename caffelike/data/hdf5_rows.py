@@ -1,0 +1,114 @@
+"""Rows of datasets in a list of HDF5 files, as the HDF5Data layer takes them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from caffelike.errors import blame, require
+from caffelike.formats import hdf5
+from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.schema import LayerState
+from caffelike.randomness.libc import LibcRandom
+from caffelike.randomness.stream import Order
+
+# A file with no more values than this is held in memory. A larger one is read batch by batch.
+MOST_HELD_VALUES = 1 << 25
+
+
+class Rows:
+    def __init__(self, files: Sequence[str], datasets: Sequence[str]) -> None:
+        self._files, self._datasets = files, datasets
+        self.counts: list[int] = []
+        self.row_shapes: list[Shape] = []
+        for file in files:
+            with blame(file):
+                self._survey(file)
+        self._held: tuple[int, list[Array]] | None = None
+
+    def _survey(self, file: str) -> None:
+        with hdf5.opened(file) as content:
+            shapes: list[Shape] = [
+                hdf5.numbers(content, name).shape or () for name in self._datasets
+            ]
+        listed = ", ".join(map(describe, shapes))
+        require(
+            all(shape and shape[0] == shapes[0][0] > 0 for shape in shapes),
+            f"its datasets need the same number of rows, and some, but are {listed}",
+        )
+        self.row_shapes = self.row_shapes or [shape[1:] for shape in shapes]
+        require(
+            [np.prod(shape[1:]) for shape in shapes] == list(map(np.prod, self.row_shapes)),
+            f"its datasets are {listed}, so its rows differ from those of {self._files[0]}",
+        )
+        self.counts.append(shapes[0][0])
+
+    def start(self, shuffler: LibcRandom | None) -> None:
+        self._shuffler = shuffler
+        self._file_order = self._shuffled(np.arange(len(self._files), dtype=np.uint32))
+        self._file_index = self._row_index = 0
+        self._enter_file()
+
+    @property
+    def _file(self) -> int:
+        return int(self._file_order[self._file_index])
+
+    def _shuffled(self, order: Order) -> Order:
+        return order if self._shuffler is None else self._shuffler.shuffled(order)
+
+    def _enter_file(self) -> None:
+        self._row_order = self._shuffled(np.arange(self.counts[self._file], dtype=np.uint32))
+
+    def take(self, count: int) -> list[Array]:
+        pieces = []
+        while count:
+            rows = self._row_order[self._row_index : self._row_index + count]
+            pieces.append(self._read(rows))
+            count -= len(rows)
+            self._row_index = (self._row_index + len(rows)) % len(self._row_order)
+            if not self._row_index:
+                self._next_file()
+        return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+
+    def _next_file(self) -> None:
+        """With Caffe's very shuffles, one of which is needless, so that the draws stay in step."""
+        if len(self._files) > 1:
+            self._file_index = (self._file_index + 1) % len(self._files)
+            if not self._file_index:
+                self._file_order = self._shuffled(self._file_order)
+            self._enter_file()
+        self._row_order = self._shuffled(self._row_order)
+
+    def _read(self, rows: Order) -> list[Array]:
+        if self._held is not None and self._held[0] == self._file:
+            arrays = [array[rows] for array in self._held[1]]
+        else:
+            self._held = None
+            with blame(self._files[self._file]), hdf5.opened(self._files[self._file]) as content:
+                datasets = [content[name] for name in self._datasets]
+                if sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES:
+                    self._held = self._file, [np.asarray(d, np.float32) for d in datasets]
+                    return self._read(rows)
+                rising, back = np.unique(rows, return_inverse=True)  # As h5py demands.
+                arrays = [dataset[rising][back].astype(np.float32) for dataset in datasets]
+        shaped = zip(arrays, self.row_shapes, strict=True)
+        return [array.reshape(len(rows), *shape) for array, shape in shaped]
+
+    def state(self) -> LayerState:
+        orders = [] if self._shuffler is None else [self._file_order, self._row_order]
+        return LayerState(
+            indices=[self._file_index, self._row_index],
+            orders=[order.astype("<u4").tobytes() for order in orders],
+        )
+
+    def restore(self, indices: Sequence[int], orders: Sequence[Order]) -> None:
+        changed = "its files have changed"
+        require(len(indices) == 2 and indices[0] < len(self._files), changed)
+        require(len(orders) == (0 if self._shuffler is None else 2), changed)
+        files = np.arange(len(self._files), dtype=np.uint32)
+        require(not orders or np.array_equal(np.sort(orders[0]), files), changed)
+        files = orders[0] if orders else files
+        rows = np.arange(self.counts[files[indices[0]]], dtype=np.uint32)
+        require(not orders or np.array_equal(np.sort(orders[1]), rows), changed)
+        require(indices[1] < len(rows), changed)
+        self._file_index, self._row_index = indices
+        self._file_order, self._row_order = files, orders[1] if orders else rows

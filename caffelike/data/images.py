@@ -1,0 +1,55 @@
+"""Image files as arrays of (channels, height, width), in BGR, decoded as Caffe does it."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from caffelike import glog
+from caffelike.data.datum import Image
+from caffelike.errors import InputError, blame, require
+
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+
+
+def read(path: str, colour: bool, size: tuple[int, int] = (0, 0)) -> Image:
+    with blame(path):
+        image = decode(Path(path).read_bytes(), colour, path)
+    return resize(image, *size) if all(size) else image
+
+
+def decode(content: bytes, colour: bool | None, name: str) -> Image:
+    """With `colour` None, the image keeps the channels that it has."""
+    require(content, "the image is empty")
+    is_jpeg = content.startswith(_JPEG_START)
+    flags = cv2.IMREAD_COLOR if colour else cv2.IMREAD_GRAYSCALE
+    # Caffe turns only a JPEG by its EXIF tag.
+    flags |= 0 if is_jpeg else cv2.IMREAD_IGNORE_ORIENTATION
+    flags = cv2.IMREAD_UNCHANGED if colour is None else flags
+    pixels = _decode(content, flags)
+    if pixels is None and is_jpeg and (pixels := _decode(content + _JPEG_END, flags)) is not None:
+        glog.warn(f"{name} is cut short; as in Caffe, the rest of the picture is grey")
+    if pixels is None:
+        raise InputError("it is not an image, or it is damaged")
+    require(pixels.dtype == np.uint8, f"the image holds {pixels.dtype}, not bytes")
+    return _planes(pixels)
+
+
+def _decode(content: bytes, flags: int) -> Image | None:
+    try:
+        return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    except cv2.error:
+        return None
+
+
+def resize(image: Image, height: int, width: int) -> Image:
+    return _planes(cv2.resize(image.transpose(1, 2, 0), (width, height)))
+
+
+def encode(image: Image, kind: str) -> bytes:
+    require(cv2.haveImageWriter(f".{kind}"), f"images cannot be encoded as {kind!r}")
+    return cv2.imencode(f".{kind}", image.transpose(1, 2, 0))[1].tobytes()
+
+
+def _planes(pixels: Image) -> Image:
+    return np.atleast_3d(pixels).transpose(2, 0, 1)

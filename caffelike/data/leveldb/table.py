@@ -1,0 +1,65 @@
+"""Table files: sorted entries in checksummed blocks."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO, NamedTuple
+
+import cramjam
+
+from caffelike.data.leveldb import coding
+from caffelike.errors import require
+
+_UNPACKERS: dict[int, Callable[[bytes], object]] = {
+    0: bytes,
+    1: cramjam.snappy.decompress_raw,
+    2: cramjam.zstd.decompress,
+}
+_TRAILER = 5
+
+
+class Entry(NamedTuple):
+    key: bytes
+    age: int  # The newest write of a key sorts first.
+    load: Callable[[], bytes] | None  # None for a deletion.
+
+
+@dataclass(frozen=True, order=True)
+class Table:
+    smallest: bytes
+    largest: bytes
+    path: str
+    size: int
+
+    def entries(self, start: bytes) -> Iterator[Entry]:
+        if self.largest < start:
+            return
+        with open(self.path, "rb") as file:
+            file.seek(self.size - coding.TABLE_FOOTER)
+            footer = coding.Scanner(file.read(coding.TABLE_FOOTER))
+            footer.number(), footer.number()  # Where the filters are.
+            for limit, handle in self._block(file, footer):
+                if limit[:-8] < start:
+                    continue
+                for stored, value in self._block(file, coding.Scanner(handle)):
+                    tag = int.from_bytes(stored[-8:], "little")
+                    load = partial(bytes, value) if tag & 255 == coding.VALUE else None
+                    if stored[:-8] >= start:
+                        yield Entry(stored[:-8], -(tag >> 8), load)
+
+    def _block(self, file: BinaryIO, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
+        offset, length = handle.number(), handle.number()
+        fault = f"{os.path.basename(self.path)} is damaged"
+        require(offset + length + _TRAILER <= self.size, fault)
+        file.seek(offset)
+        stored = file.read(length + _TRAILER)
+        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), fault)
+        block = bytes(_UNPACKERS[stored[length]](stored[:length]))  # type: ignore[call-overload]
+        # The block ends in a list of places at which to start reading, and its length.
+        end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
+        scanner, key = coding.Scanner(block), b""
+        while scanner.position < end:
+            shared, added, value_length = scanner.number(), scanner.number(), scanner.number()
+            key = key[:shared] + scanner.take(added)
+            yield key, scanner.take(value_length)

@@ -1,0 +1,112 @@
+"""HDF5Data and HDF5Output."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.data import lists
+from caffelike.errors import CaffelikeError, blame, require
+from caffelike.files import set_aside
+from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.schema import LayerState
+from caffelike.layers.base import Layer, four_axes, listed, register
+from caffelike.layers.sources import Source
+from caffelike.randomness.stream import stored_orders
+from caffelike.runtime import Randomness
+
+
+@register
+class HDF5Data(Source):
+    """Each top is the dataset of its name."""
+
+    blocks = ("hdf5_data_param",)
+
+    def configure(self) -> None:
+        require(self.param.batch_size > 0, "hdf5_data_param.batch_size must be positive")
+        require(not self.spec.HasField("transform_param"), "HDF5Data takes no transform_param")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        from caffelike.data.hdf5_rows import Rows
+
+        with blame("hdf5_data_param.source"):
+            source = self.paths.find(self.param.source)
+        glog.say("hdf5_data_layer.cpp:80", f"Loading list of HDF5 filenames from: {source}")
+        names = lists.read_text(source).split()
+        glog.say("hdf5_data_layer.cpp:94", f"Number of HDF5 files: {len(names)}")
+        with blame(source):
+            files = self.paths.find_all(names, os.path.dirname(source))
+        self.rows = Rows(files, self.spec.top)
+        return [(self.param.batch_size, *shape) for shape in self.rows.row_shapes]
+
+    def record_count(self) -> int:
+        return sum(self.rows.counts)
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        self.rows.start(randomness.libc if self.param.shuffle else None)
+
+    def forward(self) -> list[Tensor]:
+        return [self.place(rows) for rows in self.rows.take(self.param.batch_size)]
+
+    def state(self) -> LayerState:
+        state = self.rows.state()
+        state.source = self.param.source
+        return state
+
+    def restore(self, state: LayerState) -> None:
+        self.rows.restore(state.indices, stored_orders(state))
+
+
+@register
+class HDF5Output(Layer):
+    """Appends each batch to the datasets `data` and `label`. Caffe stops at the second."""
+
+    blocks = ("hdf5_output_param",)
+    bottom_count, top_count = (2, 2), (0, 0)
+
+    def configure(self) -> None:
+        require(self.param.file_name, "hdf5_output_param.file_name is missing")
+        self.path = self.paths.mapped(self.param.file_name)
+        self._file: Any = None
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.shapes = [four_axes(shape) for shape in bottoms]
+        require(
+            self.shapes[0][0] == self.shapes[1][0], f"the batch sizes differ: {listed(bottoms)}"
+        )
+        return []
+
+    def forward(self, *bottoms: Tensor) -> list[Tensor]:
+        glog.say("hdf5_output_layer.cpp:32", f"Saving HDF5 file {self.path}")
+        try:
+            self._file = self._file or self._create()
+            for name, shape, tensor in zip(("data", "label"), self.shapes, bottoms, strict=True):
+                self._append(name, tensor.detach().reshape(shape))
+            self._file.flush()
+        except (OSError, RuntimeError) as error:
+            raise CaffelikeError(f"cannot write {self.path}: {error}") from None
+        glog.say("hdf5_output_layer.cpp:37", f"Successfully saved {self.shapes[0][0]} rows")
+        return []
+
+    def _create(self) -> Any:
+        import h5py
+
+        for notice in set_aside([self.path]):
+            glog.warn(notice)
+        return h5py.File(self.path, "x", locking=False)
+
+    def _append(self, name: str, batch: Tensor) -> None:
+        item = tuple(batch.shape[1:])
+        if name not in self._file:
+            self._file.create_dataset(name, (0, *item), "f4", maxshape=(None, *item))
+        dataset = self._file[name]
+        require(
+            dataset.shape[1:] == item,
+            f"an item is now {describe(item)}, but was {describe(dataset.shape[1:])}",
+        )
+        start = len(dataset)
+        dataset.resize(start + len(batch), axis=0)
+        dataset[start:] = batch.float().cpu().numpy()

@@ -1,0 +1,242 @@
+"""Layers that read labelled images ahead of the net: Data, ImageData and WindowData."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.data import lists
+from caffelike.data.batches import DatabaseReader, Position, Reader
+from caffelike.data.database import open_database
+from caffelike.data.prefetch import Prefetcher
+from caffelike.data.transform import Transform
+from caffelike.errors import blame, require, require_choice
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import LayerState
+from caffelike.layers.base import register
+from caffelike.layers.sources import Source
+from caffelike.randomness.stream import stored_orders
+from caffelike.runtime import Randomness
+
+_MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
+_FOR_ENCODED = ("force_color", "force_gray")
+
+
+class Prefetching(Source):
+    top_count = (2, 2)
+    size_line: str
+    reader: Reader
+
+    def configure(self) -> None:
+        require(self.param.batch_size > 0, f"{self.blocks[0]}.batch_size must be positive")
+        require(self.spec.data_param.prefetch > 0, "data_param.prefetch must be positive")
+
+    def unread(self, block: str, names: tuple[str, ...]) -> list[str]:
+        return [f"{block}.{name}" for name in names if getattr(self.spec, block).HasField(name)]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        shape = (self.param.batch_size, *self.open())
+        glog.say(self.size_line, f"output data size: {','.join(map(str, shape))}")
+        return [shape, shape[:1]][: len(self.spec.top)]
+
+    def open(self) -> Shape:
+        """Set `reader`, and return the shape of one item."""
+        raise NotImplementedError
+
+    def load_transform(self) -> Transform:
+        self.transform = Transform(self.spec.transform_param, self.in_train_phase, self.paths)
+        return self.transform
+
+    def find_source(self) -> str:
+        with blame(f"{self.blocks[0]}.source"):
+            return self.paths.find(self.param.source)
+
+    def find_images(self, names: list[str], source: str) -> list[str]:
+        """Caffe joins root_folder and a name with nothing between."""
+        with blame(source):
+            written = [self.param.root_folder + name for name in names]
+            return self.paths.find_all(written, os.path.dirname(source))
+
+    def shapes_without_data(self, given: Shape | None) -> list[Shape] | None:
+        item = self.stated_item() if given is None else given[-3:]
+        if item is None or (given is not None and len(given) != 3):
+            return super().shapes_without_data(given)
+        crop = self.spec.transform_param.crop_size
+        shape = (self.param.batch_size, *((item[0], crop, crop) if crop else item))
+        return super().shapes_without_data(shape)
+
+    def stated_item(self) -> Shape | None:
+        """The shape of an item before cropping, if the settings alone tell it."""
+        transform = self.spec.transform_param
+        colour = transform.force_color or len(transform.mean_value) == 3
+        known = transform.crop_size and (colour or transform.force_gray)
+        return (3 if colour else 1, 0, 0) if known else None
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        # Caffe seeds the transform twice, and the second seed stays.
+        self.stream.raw(1 if self.transform.draws_per_image else 0)
+        position = self.first_position()
+        if self.transform.draws_per_image:
+            position = replace(position, transform=self.stream.spawn().state())
+        self.stream.raw(1)  # The seed of Caffe's prefetch thread.
+        self.batches = Prefetcher(self.reader, self.spec.data_param.prefetch, position)
+
+    def first_position(self) -> Position:
+        return Position()
+
+    def forward(self) -> list[Tensor]:
+        batch = self.batches.take()
+        for _ in range(batch.wraps):
+            glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
+        return [self.place(top) for top in (batch.images, batch.labels)[: len(self.spec.top)]]
+
+    def state(self) -> LayerState:
+        at = self.batches.position
+        return LayerState(
+            source=self.param.source,
+            key=at.key,
+            indices=[at.index],
+            orders=[] if at.order is None else [at.order.astype("<u4").tobytes()],
+            transform=at.transform,
+            picker=at.picker,
+        )
+
+    def restore(self, state: LayerState) -> None:
+        now, orders = self.batches.position, stored_orders(state)
+        self.batches.seek(
+            Position(
+                state.key,
+                state.indices[0] if state.indices else 0,
+                orders[0] if orders and now.order is not None else now.order,
+                state.transform if state.HasField("transform") else now.transform,
+                state.picker if state.HasField("picker") else now.picker,
+            )
+        )
+
+
+@register
+class Data(Prefetching):
+    blocks = ("data_param", "transform_param")
+    top_count = (1, 2)
+    size_line = "data_layer.cpp:45"
+
+    def ignored_fields(self) -> list[str]:
+        unread = ("rand_skip", *_MOVED_TO_TRANSFORM, "force_encoded_color")
+        return super().ignored_fields() + self.unread("data_param", unread)
+
+    def connect(self) -> None:
+        backend = self.param.DB.Name(self.param.backend).lower()
+        source = self.find_source()
+        with blame("data_param.source"):
+            self.database = open_database(source, backend)
+        line = "db_lmdb.cpp:35" if backend == "lmdb" else "db_leveldb.cpp:18"
+        glog.say(line, f"Opened {backend} {source}")
+
+    def open(self) -> Shape:
+        self.reader = reader = DatabaseReader(
+            self.database, self.load_transform(), self.param.batch_size
+        )
+        if self.transform.colour is not None and not reader.is_encoded:
+            glog.warn(f"{self.spec.name}: force_color and force_gray act only on encoded images")
+        return reader.item_shape()
+
+    def record_count(self) -> int:
+        return len(self.database)
+
+
+@register
+class ImageData(Prefetching):
+    blocks = ("image_data_param", "transform_param", "data_param")
+    size_line = "image_data_layer.cpp:90"
+
+    def configure(self) -> None:
+        super().configure()
+        require(
+            bool(self.param.new_height) == bool(self.param.new_width),
+            "give image_data_param both new_height and new_width, or neither",
+        )
+
+    def ignored_fields(self) -> list[str]:
+        unread = self.unread(self.blocks[0], _MOVED_TO_TRANSFORM)
+        return super().ignored_fields() + unread + self.unread("transform_param", _FOR_ENCODED)
+
+    def stated_item(self) -> Shape | None:
+        param = self.param
+        known = param.new_height or self.spec.transform_param.crop_size
+        return (3 if param.is_color else 1, param.new_height, param.new_width) if known else None
+
+    def open(self) -> Shape:
+        from caffelike.data.image_list import ListReader  # OpenCV takes a while to import.
+
+        transform, source = self.load_transform(), self.find_source()
+        glog.say("image_data_layer.cpp:38", f"Opening file {source}")
+        names, labels = lists.read_image_list(source, labels_optional=not self.in_train_phase)
+        self._count = len(names)
+        if self.param.shuffle:
+            glog.say("image_data_layer.cpp:53", "Shuffling data")
+        glog.say("image_data_layer.cpp:63", f"A total of {len(names)} images.")
+        self.reader = reader = ListReader(
+            self.find_images(names, source), labels, self.param, transform
+        )
+        return reader.item_shape()
+
+    def record_count(self) -> int:
+        return self._count
+
+    def first_position(self) -> Position:
+        position = Position()
+        if self.param.shuffle:
+            picker = self.stream.spawn()
+            order = picker.shuffled(np.arange(self._count, dtype=np.uint32))
+            position = Position(order=order, picker=picker.state())
+        if self.param.rand_skip:
+            skip = int(self.stream.raw(1)[0]) % self.param.rand_skip
+            glog.say("image_data_layer.cpp:70", f"Skipping first {skip} data points.")
+            require(skip < self._count, f"rand_skip drew {skip}, past the {self._count} images")
+            position = replace(position, index=skip)
+        return position
+
+
+@register
+class WindowData(Prefetching):
+    blocks = ("window_data_param", "transform_param", "data_param")
+    size_line = "window_data_layer.cpp:180"
+
+    def configure(self) -> None:
+        super().configure()
+        require_choice("window_data_param.crop_mode", self.param.crop_mode, ("warp", "square"))
+        require(0 <= self.param.fg_fraction <= 1, "window_data_param.fg_fraction must be 0 to 1")
+        require(
+            self.spec.transform_param.crop_size > 2 * self.param.context_pad,
+            "transform_param.crop_size must be set, and exceed twice the context_pad",
+        )
+
+    def ignored_fields(self) -> list[str]:
+        unread = self.unread(self.blocks[0], _MOVED_TO_TRANSFORM[1:])
+        unread += self.unread("transform_param", ("scale", *_FOR_ENCODED))
+        return super().ignored_fields() + unread
+
+    def stated_item(self) -> Shape | None:
+        return 3, 0, 0
+
+    def open(self) -> Shape:
+        from caffelike.data import windows
+
+        transform, source, param = self.load_transform(), self.find_source(), self.param
+        file = windows.read_window_file(source, param)
+        files = self.find_images(file.names, source)
+        glog.say("window_data_layer.cpp:157", f"Number of images: {len(files)}")
+        labels = np.concatenate([file.background[:, 1], file.foreground[:, 1]])
+        for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+            glog.say("window_data_layer.cpp:161", f"class {label} has {count} samples")
+        glog.say("window_data_layer.cpp:165", f"Amount of context padding: {param.context_pad}")
+        glog.say("window_data_layer.cpp:168", f"Crop mode: {param.crop_mode}")
+        self.reader = windows.WindowReader(file, files, param, transform)
+        return 3, transform.crop, transform.crop
+
+    def first_position(self) -> Position:
+        return Position(picker=self.stream.spawn().state())
