@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from caffelike import __version__, glog
-from caffelike.cli import convert, definitions, run_net
+from caffelike.cli import convert, definitions, experiment_tools, export_tools, log_tools, run_net
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
@@ -26,6 +26,9 @@ _INTERRUPTED = 130
         shim,
         *convert.COMMANDS,
         *definitions.COMMANDS,
+        *experiment_tools.COMMANDS,
+        *export_tools.COMMANDS,
+        *log_tools.COMMANDS,
         *run_net.COMMANDS,
     ]
 )

@@ -1,0 +1,5 @@
+"""Commands for experiments."""
+
+import click
+
+COMMANDS: list[click.Command] = []

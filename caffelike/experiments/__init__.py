@@ -1,0 +1,1 @@
+"""Model generators, sweeps, and looks inside a net."""

@@ -1,0 +1,1 @@
+"""Ways out of Caffe: deploy nets, ONNX, and PyTorch source."""
