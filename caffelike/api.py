@@ -62,13 +62,16 @@ def load_solver(
     path_map: Mapping[str, str] | None = None,
     replay_dropout: bool | None = None,
     overwrite: bool = False,
+    pca_noise: FilePath | None = None,
 ) -> Solver:
     """Set up the run that a solver file describes, with `overrides` for some of its fields."""
     source = os.fspath(path)
     settings = read_solver(source, _as_text(overrides))
     chosen = preferred_device(settings)[0] if device is None else demand_device(device)
     definition = SolverDefinition(settings, source, Paths(path_map or {}))
-    return Solver(definition, chosen, replay_dropout=replay_dropout, overwrite=overwrite)
+    return Solver(
+        definition, chosen, replay_dropout=replay_dropout, overwrite=overwrite, pca_noise=pca_noise
+    )
 
 
 def load_optimizer(

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class CaffelikeError(Exception):
-    """The base of our errors. Raised itself for faults of the machine, such as a full disk."""
+    """The base of our errors."""
 
     exit_code = 1
 
@@ -25,6 +25,12 @@ class DivergenceError(CaffelikeError):
     exit_code = 3
 
 
+class MachineError(CaffelikeError):
+    """The machine lacks something: disk space, memory, a permission or a program."""
+
+    exit_code = 4
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
@@ -39,6 +45,8 @@ def blame(place: str) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from None
     except OSError as error:
         raise InputError(f"{place}: {error.strerror or error}") from None
+    except MemoryError:
+        raise MachineError(f"{place}: out of memory") from None
 
 
 def did_you_mean(word: str, names: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import count
 
 from caffelike import glog
-from caffelike.errors import CaffelikeError
+from caffelike.errors import MachineError
 
 
 def write_whole(
@@ -35,7 +35,7 @@ def write_whole(
         for path in contents:
             os.replace(drafts[path], path)
     except OSError as error:
-        raise CaffelikeError(f"cannot write {path}: {error.strerror}") from None
+        raise MachineError(f"cannot write {path}: {error.strerror}") from None
     finally:
         for leftover in drafts.values():
             with suppress(OSError):

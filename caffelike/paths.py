@@ -30,6 +30,10 @@ class Paths:
                 return os.path.join(self.mapping[old], path[len(prefix) :].lstrip("/"))
         return written
 
+    def output(self, written: str) -> str:
+        """Where to write. A backslash is a Windows separator, and never part of a name."""
+        return _forward_slashes(self.mapped(written))
+
     def find(self, written: str) -> str:
         """Locate an input: from the working folder, or else beside the file that names it."""
         return self.find_all([written])[0]
@@ -40,7 +44,9 @@ class Paths:
             raise InputError("the path is empty")
         paths = [self.mapped(entry) for entry in written]
         folders = [folder for folder in (list_folder, self.folder) if folder is not None]
-        way = next((way for way in _ways(paths[0], folders) if os.path.exists(way(paths[0]))), str)
+        way = next(
+            (way for way in _ways(paths[0], folders) if os.path.exists(way(paths[0]))), _as_written
+        )
         found = list(map(way, paths))
         for entry, path, place in zip(written, paths, found, strict=True):
             if not os.path.exists(place):
@@ -49,7 +55,7 @@ class Paths:
                 raise MissingInputError(
                     f"{path!r}{origin} is not found from the working folder{elsewhere}"
                 )
-        if found[0] != paths[0]:
+        if found[0] not in (paths[0], _forward_slashes(paths[0])):
             likewise = f", and likewise for {len(found) - 1} more" if found[1:] else ""
             glog.warn(f"{paths[0]} is not there; using {found[0]}{likewise}")
         return found
@@ -57,11 +63,14 @@ class Paths:
 
 def _ways(example: str, folders: list[str]) -> Iterator[Callable[[str], str]]:
     """For a/b/c: a/b/c, b/c and c in each folder, since projects get lifted out of trees."""
-    yield str
-    yield _forward_slashes
+    yield _as_written
     for start in range(len(_parts(example))):
         for folder in folders:
             yield partial(_moved, folder, start)
+
+
+def _as_written(path: str) -> str:
+    return _forward_slashes(path) if "\\" in path and not os.path.exists(path) else path
 
 
 def _moved(folder: str, start: int, path: str) -> str:

@@ -109,6 +109,9 @@ class Randomness:
     def fill_uniform(self, tensor: Tensor) -> Tensor:
         return tensor.uniform_(generator=self._generator_on(tensor.device))
 
+    def fill_normal(self, tensor: Tensor) -> Tensor:
+        return tensor.normal_(generator=self._generator_on(tensor.device))
+
     def _generator_on(self, device: torch.device) -> torch.Generator | None:
         if device.type != "meta" and (self._generator is None or self._generator.device != device):
             self._generator = torch.Generator(device).manual_seed(self.seed)

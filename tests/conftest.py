@@ -1,6 +1,7 @@
 import shutil
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -87,3 +88,23 @@ def project(tmp_path, data_folder, monkeypatch, capsys):
     (tmp_path / "data").symlink_to(data_folder)
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, capsys)
+
+
+@pytest.fixture(scope="session")
+def leveldb_with_history(tmp_path_factory):
+    """Written by LevelDB itself: tables on several levels, a log, overwrites and deletions."""
+    plyvel = pytest.importorskip("plyvel")
+    folder, random = tmp_path_factory.mktemp("level") / "db", np.random.RandomState(0)
+    database = plyvel.DB(str(folder), create_if_missing=True, write_buffer_size=1 << 16)
+    for round_ in range(4):
+        with database.write_batch() as batch:
+            for key in (b"key%04d" % number for number in random.randint(200, size=120)):
+                if random.rand() < 0.2:
+                    batch.delete(key)
+                else:
+                    batch.put(key, random.bytes(random.randint(20)) * random.randint(1, 150))
+        if round_ == 1:
+            database.compact_range()
+    records = list(database)
+    database.close()
+    return folder, records

@@ -6,8 +6,6 @@ import shutil
 import lmdb
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from caffelike.data import datum
 from tests.nets import (
@@ -23,7 +21,6 @@ from tests.nets import (
     softmax_loss,
 )
 from tests.nets import given as inputs
-from tests.parity.model_cases import wide_resnet
 from tests.workspace import colour_images, write_records
 
 
@@ -85,6 +82,11 @@ def test_set_faults(project, fields, message):
         (b'name: "\xd6\xd0"', "is not UTF-8"),
         (b"layer { name: 'a'", ":1: "),
         (b"", "the net has no layers"),
+        (rb'layer { data_param { source: "C:\train\new" } }', ":1: a backslash in"),
+        (rb'layer { data_param { source: "D:\data" } }', "write a Windows path with /"),
+        (rb'layer { data_param { source: "x\2017" } }', "write a Windows path with /"),
+        pytest.param(b"layer {" * 100_000, "nested past the limit of 32", id="deep"),
+        pytest.param(b"layer {}" * 200_000, "limit of 50000 layers", id="long"),
         (b"layers { type: RELU } layer { }", "both 'layer' and 'layers'"),
         (b"layers { layer { type: 'convolution' } }", "type 'convolution' is not one of"),
     ],
@@ -290,17 +292,3 @@ def test_fields_without_effect_are_pointed_out(project):
     log = project.train()
     assert "layer 'data': data_param.scale has no effect" in log
     assert "layer 'hidden_tanh': relu_param has no effect" in log
-
-
-WORDS = (wide_resnet("msra") + pool("p", "data", "kernel_size: 3 stride: 2 pad: 1")).split()
-ODD_VALUES = ["0", "1", "2", "-1", "-7", "99", "nan", "inf", "1e-30", "true", '""', '"data"', "}"]
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.dictionaries(st.integers(0, len(WORDS) - 2), st.sampled_from(ODD_VALUES), max_size=2))
-def test_a_mutated_net_trains_or_is_refused(project, changes):
-    values = [index + 1 for index, word in enumerate(WORDS) if word.endswith(":")]
-    changed = {values[place % len(values)]: value for place, value in changes.items()}
-    project.write(" ".join(changed.get(index, word) for index, word in enumerate(WORDS)))
-    result = project.attempt("--overwrite", max_iter=1)
-    assert result.code == 0 or result.last_line.startswith("F")

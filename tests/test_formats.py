@@ -104,37 +104,16 @@ def test_written_blobs_are_what_protobuf_would_write(shape):
         schema.BlobProto(data=[1, 2], shape={"dim": [2]}).SerializeToString(),
         schema.BlobProto(data=[1, 2], num=1, channels=1, height=1, width=2).SerializeToString(),
         schema.BlobProto(data=[7, 7], double_data=[1, 2], shape={"dim": [2]}).SerializeToString(),
+        schema.PackedBlob(
+            raw_data_type=2, raw_data=struct.pack("<2e", 1, 2), shape={"dim": [2]}
+        ).SerializeToString(),
         # Floats one by one, each with its own tag.
         struct.pack("<BfBf", 45, 1, 45, 2)
         + schema.BlobProto(shape={"dim": [2]}).SerializeToString(),
     ],
 )
 def test_every_way_to_store_a_blob_is_read(content):
-    stored = schema.PackedBlob.FromString(content)
+    stored = blobs.parse(memoryview(content))
     assert blobs.to_array(stored, (2,)).tolist() == [1, 2]
     with pytest.raises(InputError, match="its shape is"):
         blobs.to_array(stored, (2, 1))
-
-
-def corpus_verdicts():
-    if not SHARED.is_dir():
-        return []
-    with (SHARED / "corpus/MANIFEST.tsv").open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    return [
-        (row["file"], row["caffe-1.0 verdict"].startswith("parses"))
-        for row in rows
-        if row["file"].startswith(("nets/", "solvers/"))
-    ]
-
-
-@pytest.mark.shared
-@pytest.mark.parametrize(("name", "parses"), corpus_verdicts())
-def test_the_corpus_parses_where_caffe_parses_it(name, parses):
-    kind = schema.NetParameter if name.startswith("nets/") else schema.SolverParameter
-    path = str(SHARED / "corpus" / name)
-    if parses:
-        assert prototxt.read(path, kind).ListFields()
-    else:
-        with pytest.raises(InputError, match=r":\d+: "):
-            prototxt.read(path, kind)

@@ -130,3 +130,71 @@ def test_layers_of_one_name_keep_their_own_weights(project):
     loaded = caffelike.load_net("net.prototxt", weights=solver.snapshot()[0])
     for net in (solver.test_nets[0], loaded):
         torch.testing.assert_close(net.state_dict(), solver.net.state_dict(), rtol=0, atol=0)
+
+
+def value_and_slope(net, x):
+    x = torch.tensor(x, dtype=torch.float32, requires_grad=True)
+    [y] = net(x).values()
+    return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+
+
+def test_clip_passes_gradients_on_its_bounds_and_in_place_everywhere(build):
+    block, x = "clip_param { min: -1 max: 2 }", [-3, -1, 0, 2, 5]
+    y, slope = value_and_slope(build(given(x=(5,)) + layer("Clip", "y", "x", rest=block)), x)
+    assert (y.tolist(), slope.tolist()) == ([-1, -1, 0, 2, 2], [0, 1, 1, 1, 0])
+    _, slope = value_and_slope(build(given(x=(5,)) + in_place("Clip", "x", block)), x)
+    assert slope.tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("beta", [1, 0.3])
+@pytest.mark.parametrize("factor", [None, 2])
+def test_swish_reads_its_top_as_a_later_layer_leaves_it(build, beta, factor):
+    net = given(x=(3,)) + in_place("Swish", "x", f"swish_param {{ beta: {beta} }}")
+    if factor:
+        net += in_place("Scale", "x", f"scale_param {{ num_axes: 0 filler {{ value: {factor} }} }}")
+    x, factor = torch.tensor([-2, 0, 1.5]), factor or 1
+    gate = 1 / (1 + torch.exp(-beta * x))
+    top = factor * x * gate
+    expected = top, factor * (beta * top + gate * (1 - beta * top))
+    torch.testing.assert_close(value_and_slope(build(net), x.tolist()), expected)
+
+
+def test_stochastic_pooling_samples_by_value_and_tests_by_expectation(build):
+    """The second window hangs over the edge, and the third has only zeros."""
+    net = build(given(x=(1, 1, 1, 5)) + pool("y", "x", "pool: STOCHASTIC kernel_size: 2 stride: 2"))
+    count, row = 4000, [1, 3, 0, 0, 5]
+    y, slope = value_and_slope(net, [[[row]]] * count)
+    assert y[:, 0, 0, 1:].unique(dim=0).tolist() == [[0, 5]]
+    # Four standard deviations.
+    assert (y[:, 0, 0, 0] == 3).float().mean().item() == pytest.approx(0.75, abs=0.03)
+    assert torch.equal(slope[:, 0, 0, :2], (y[:, 0, 0, :1] == torch.tensor([1, 3])).float())
+    assert value_and_slope(net.eval(), [[[row]]])[0].flatten().tolist() == [2.5, 0, 5]
+
+
+def test_power_has_a_gradient_at_zero(build):
+    net = build(given(x=(2,)) + layer("Power", "y", "x", rest="power_param { power: 3 }"))
+    assert value_and_slope(net, [0, 2])[1].tolist() == [0, 12]
+
+
+def test_a_filter_may_keep_nothing(build):
+    text = given(x=(2, 3), label=(2,), keep=(2,)) + layer(
+        "Filter", "f", "x label keep", "some kept"
+    )
+    net = build(text + dense("scores", "some") + layer("SoftmaxWithLoss", "loss", "scores kept"))
+    loss = net(torch.ones(2, 3), torch.zeros(2), torch.zeros(2)).loss
+    loss.backward()
+    assert loss == 0 == net.layers.scores.weight.grad.abs().sum()
+
+
+def test_a_parameter_layer_sums_its_gradient_over_passes(build):
+    net = build(layer("Parameter", "p", rest="loss_weight: 3 parameter_param { shape { dim: 2 } }"))
+    for _ in range(2):
+        net().loss.backward()
+    assert net.layers.p.weight.grad.tolist() == [6, 6]
+
+
+def test_batchnorm_divides_its_statistics_by_the_third_blob(build):
+    blobs = " ".join(f"blobs {{ shape {{ dim: 1 }} data: {v} }}" for v in (999 * 2, 999 * 16, 999))
+    block = f"batch_norm_param {{ eps: 9 }} {blobs}"
+    net = build(given(x=(1, 1)) + layer("BatchNorm", "y", "x", rest=block), "TEST")
+    assert net(torch.tensor([[12.0]]))["y"].item() == pytest.approx((12 - 2) / 5)

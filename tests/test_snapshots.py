@@ -109,7 +109,7 @@ def test_files_in_the_way_become_numbered_backups(project):
 
 def test_an_unwritable_prefix_is_found_before_training(project):
     result = project.attempt(snapshot_prefix="net.prototxt/run")
-    assert result.code == 1
+    assert result.code == 4
     assert "cannot write to snapshot_prefix 'net.prototxt/run'" in result.last_line
     assert "Iteration" not in result.log
 
@@ -128,17 +128,16 @@ def test_a_failed_write_leaves_the_old_snapshot_and_nothing_else(project):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
         env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
     )
-    assert done.returncode == 1
+    assert done.returncode == 4
     assert done.stderr.endswith("cannot write run_iter_4.solverstate: File too large\n")
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-@pytest.mark.parametrize(
-    ("stop", "flags"), [("SIGINT", []), ("SIGTERM", ["--set=snapshot_after_train=false"])]
-)
-def test_signals_snapshot_and_stop(project, stop, flags):
-    command = [*TRAIN, "--set=max_iter=99999999", "--set=display=50", *flags]
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+def test_signals_snapshot_and_stop(project, stop):
+    command = [*TRAIN, "--set=max_iter=99999999", "--set=display=50"]
+    command.append("--set=snapshot_after_train=false")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
 
         def read_until(text):
@@ -150,7 +149,7 @@ def test_signals_snapshot_and_stop(project, stop, flags):
         read_until(", lr = ")
         process.send_signal(getattr(signal, stop))
         assert "Optimization stopped early." in process.stderr.read()
-    assert process.returncode == 0
+    assert process.returncode == 128 + getattr(signal, stop)
     assert len(list(Path().glob("run_iter_*.solverstate"))) == 2
 
 
@@ -203,6 +202,20 @@ class TestWeights:
         refusal = project.refusal("-weights", "old_iter_4.caffemodel")
         assert refusal.startswith("old_iter_4.caffemodel: ")
         assert message in refusal
+
+    @pytest.mark.parametrize("layers", [0, 1, 2, 3])
+    def test_a_model_cut_between_two_layers(self, project, layers):
+        model = NetParameter.FromString(project.bytes_of("old_iter_4.caffemodel"))
+        del model.layer[layers:]
+        os.truncate("old_iter_4.caffemodel", model.ByteSize())
+        assert re.search("cut short.*scores", project.refusal("-weights", "old_iter_4.caffemodel"))
+        assert "scores" in project.refusal("-snapshot", "old_iter_4.solverstate")
+
+    def test_a_good_state_with_an_empty_model(self, project):
+        os.truncate("old_iter_4.caffemodel", 0)
+        assert "caffemodel: the file is empty" in project.refusal(
+            "-snapshot=old_iter_4.solverstate"
+        )
 
     @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.999])
     @pytest.mark.parametrize(

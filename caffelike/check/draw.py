@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from caffelike.check.summary import show_shape
 from caffelike.check.survey import Survey
-from caffelike.errors import CaffelikeError
+from caffelike.errors import MachineError
 from caffelike.glog import one_line
 from caffelike.graph.model import Step, Value
 
@@ -78,11 +78,9 @@ class Drawing:
                 ["dot", f"-T{kind}"], input=self.dot().encode(), capture_output=True
             )
         except OSError:
-            raise CaffelikeError(
-                "an image needs Graphviz's dot; install it, or write .dot"
-            ) from None
+            raise MachineError("an image needs Graphviz's dot; install it, or write .dot") from None
         if done.returncode:
-            raise CaffelikeError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
+            raise MachineError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
         return done.stdout
 
 

@@ -41,7 +41,7 @@ def in_place(graph: Graph) -> Iterator[str]:
             f"{value.name!r} shares, and so changes that blob too, as in Caffe"
         )
     for step, stale in reversed(graph.overwrites.gradients.items()):
-        if step.runs_backward:
+        if step.runs_backward and not stale.lost:  # Which gets a warning.
             whose = (
                 "its own" if stale.writer is step else f"layer {step.name!r} ({step.spec.type})'s"
             )

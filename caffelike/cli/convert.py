@@ -150,6 +150,8 @@ def convert_imageset(
         order = RandomStream(seed).shuffled(np.arange(len(entries), dtype=np.uint32))
         entries = [entries[index] for index in order]
     glog.say("convert_imageset.cpp:89", f"A total of {len(entries)} images.")
+    if encode_type and not encoded:
+        glog.say("convert_imageset.cpp:92", "encode_type specified, assuming encoded=true.")
     settings = conversion.ImageSettings(not gray, size, encoded, encode_type, check_size)
     stored = 0
     with new_database(database, backend) as put:
@@ -174,21 +176,31 @@ def convert_imageset(
 @click.argument("database")
 @click.argument("output", required=False)
 @click.option("--backend", type=_BACKEND, help="By default, whichever the database is.")
+@click.option("--pca", metavar="FILE", help="Also write the statistics for train --pca-noise.")
 @path_map_option
 @log_options
 def compute_image_mean(
-    database: str, output: str | None, backend: str | None, paths: Paths, logs: LogFiles
+    database: str,
+    output: str | None,
+    backend: str | None,
+    pca: str | None,
+    paths: Paths,
+    logs: LogFiles,
 ) -> None:
     """Log the channel means of a database, and write its mean image to OUTPUT."""
     from caffelike.data.conversion import mean_image
     from caffelike.formats.schema import BlobProto
+    from caffelike.randomness.colour import ColourStatistics
 
     logs.open(f"caffelike {__version__}")
     opened = open_database(paths.find(database), backend)
     count = len(opened)
     glog.say("compute_image_mean.cpp:70", "Starting iteration")
     records = _counted(all_records(opened), count, "compute_image_mean.cpp:95", 10000)
-    mean = mean_image(records, opened.path)
+    colours = ColourStatistics()
+    mean = mean_image(records, opened.path, colours if pca else None)
+    if pca:
+        write_whole({paths.mapped(pca): [colours.as_json().encode()]})
     glog.say("compute_image_mean.cpp:101", f"Processed {count} files.")
     channels, height, width = mean.shape
     if output:

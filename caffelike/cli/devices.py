@@ -9,7 +9,7 @@ import click
 
 from caffelike import __version__, glog
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.errors import CaffelikeError, require
+from caffelike.errors import MachineError, require
 
 if TYPE_CHECKING:
     import torch
@@ -56,6 +56,7 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
 @contextmanager
 def computing() -> Iterator[None]:
     from caffelike import runtime
+    from caffelike.solvers.memory import ADVICE
 
     try:
         with runtime.tuned_process(), runtime.true_float32():
@@ -63,10 +64,7 @@ def computing() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not runtime.is_out_of_memory(error):
             raise
-        raise CaffelikeError(
-            "out of memory; a smaller batch_size with a larger iter_size gives the same updates "
-            "in less, unless the net has BatchNorm"
-        ) from None
+        raise MachineError(f"out of memory; {ADVICE}") from None
 
 
 @click.command("device-query")

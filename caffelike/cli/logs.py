@@ -74,9 +74,18 @@ class LogFiles:
             glog.warn(notice)
 
 
+class _FileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk must not end the training, nor fill the terminal with tracebacks."""
+        glog.logger.removeHandler(self)
+        glog.warn(f"cannot write {self.baseFilename}, which ends here: {sys.exception()}")
+        with suppress(OSError):
+            self.close()
+
+
 def _file_handler(path: str) -> logging.Handler:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    return logging.FileHandler(path, "w", encoding="utf-8")
+    return _FileHandler(path, "w", encoding="utf-8")
 
 
 def _open_glog_file(folder: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The `caffelike` command."""
 
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,10 +14,9 @@ from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
 from caffelike.cli.shim import shim
+from caffelike.cli.signals import exit_code
 from caffelike.cli.train import train
 from caffelike.errors import CaffelikeError
-
-_INTERRUPTED = 130
 
 
 @click.group(
@@ -50,11 +50,13 @@ def run(arguments: Sequence[str]) -> int:
             error.show()
             return error.exit_code
         except click.Abort:
-            return _INTERRUPTED
+            return exit_code(signal.SIGINT)
         except CaffelikeError as error:
             glog.note(str(error), logging.CRITICAL)
             return error.exit_code
 
 
 def main() -> NoReturn:
+    # As an exception, so that half-written files are cleared away.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(exit_code(number)))
     sys.exit(run(sys.argv[1:]))

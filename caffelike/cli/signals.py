@@ -5,22 +5,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+import click
+
 if TYPE_CHECKING:
     from caffelike.solvers.loop import Solver
 
 EFFECTS = ("stop", "snapshot", "none")
 
 
+def exit_code(number: int) -> int:
+    """What a shell shows for a program that this signal has ended."""
+    return 128 + number
+
+
 @contextmanager
 def steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[None]:
-    """SIGTERM, which a batch system sends before it kills, always snapshots and stops."""
-    effects = {"SIGINT": [sigint], "SIGHUP": [sighup], "SIGTERM": ["snapshot", "stop"]}
+    """SIGTERM, which a batch system sends before it kills, always stops. A stop snapshots first."""
+    effects = {"SIGINT": sigint, "SIGHUP": sighup, "SIGTERM": "stop"}
+    stops = []
 
     def handle(number: int, frame: object) -> None:
-        wanted = effects[signal.Signals(number).name]
-        if "snapshot" in wanted:
+        effect = effects[signal.Signals(number).name]
+        if effect != "none":
             solver.request_snapshot()
-        if "stop" in wanted:
+        if effect == "stop":
+            stops.append(number)
             solver.request_stop()
 
     numbers = [number for number in signal.Signals if number.name in effects]
@@ -30,3 +39,5 @@ def steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[N
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
+    if stops and solver.iteration < solver.settings.max_iter:
+        raise click.exceptions.Exit(exit_code(stops[0]))

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--solver", "solver_file", metavar="FILE", required=True, help="The solver.prototxt.")
-@click.option("--snapshot", metavar="FILE", help="Resume from this .solverstate.")
+@click.option(
+    "--snapshot", metavar="FILE|latest", help="Resume from a .solverstate, or the newest."
+)
 @click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
 @device_options
 @state_options
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 )
 @path_map_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
+@click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
 @click.option("--sigint_effect", type=click.Choice(EFFECTS), default="stop", show_default=True)
 @click.option("--sighup_effect", type=click.Choice(EFFECTS), default="snapshot", show_default=True)
@@ -51,12 +54,14 @@ def train(
     overrides: list[tuple[str, str]],
     paths: Paths,
     replay_dropout: bool,
+    pca_noise: str | None,
     overwrite: bool,
     sigint_effect: str,
     sighup_effect: str,
     logs: LogFiles,
 ) -> None:
     """Train a net, or go on training it."""
+    latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
     from caffelike.solvers.definition import SolverDefinition, read_solver
@@ -81,15 +86,18 @@ def train(
             chosen,
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
+            pca_noise=pca_noise and paths.mapped(pca_noise),
         )
         solver.load_weights(weight_files)
         if snapshot:
             glog.say("caffe.cpp:242", f"Resuming from {snapshot}")
             solver.restore(snapshot)
+        elif latest:
+            solver.restore_latest()
         glog.say("caffe.cpp:248", "Starting Optimization")
         with steered_by_signals(solver, sigint_effect, sighup_effect):
             _solve_with_progress(solver)
-    glog.say("caffe.cpp:259", "Optimization Done.")
+            glog.say("caffe.cpp:259", "Optimization Done.")
 
 
 def _announce_device(

@@ -16,6 +16,7 @@ from caffelike.errors import InputError, blame, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import Datum
 from caffelike.paths import Paths
+from caffelike.randomness.colour import ColourStatistics
 
 _IMAGE_SUFFIXES = (
     ".bmp",
@@ -125,7 +126,9 @@ def cifar_records(paths: Sequence[str]) -> list[Record]:
     return records
 
 
-def mean_image(records: Iterable[Record], database: str) -> Array:
+def mean_image(
+    records: Iterable[Record], database: str, colours: ColourStatistics | None = None
+) -> Array:
     """Summed in order and in single precision, so that the result is Caffe's to the bit."""
     total: Array = np.zeros(0, np.float32)
     count = 0
@@ -139,4 +142,6 @@ def mean_image(records: Iterable[Record], database: str) -> Array:
                 f"but the first is {describe(total.shape)}"
             )
         total += image
+        if colours is not None:
+            colours.add(image)
     return total / np.float32(count)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from caffelike.errors import CaffelikeError, blame, require
+from caffelike.errors import MachineError, blame, require
 from caffelike.files import draft_name
 
 Record = tuple[bytes, bytes]
@@ -70,7 +70,7 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
             yield put
         os.rename(draft, path)
     except OSError as error:
-        raise CaffelikeError(f"cannot write {path}: {error.strerror or error}") from None
+        raise MachineError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

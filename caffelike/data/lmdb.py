@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import Lock
 from weakref import WeakValueDictionary
 
 import lmdb
@@ -11,6 +12,8 @@ from caffelike.data.database import Record
 from caffelike.errors import InputError, require
 
 _BYTES_PER_COMMIT = 1 << 24
+# Pages that have been read count as our memory, until the file is mapped anew.
+_MOST_MAPPED = 1 << 26
 # The lmdb package refuses to open a database twice in one process.
 _opened: WeakValueDictionary[str, "LMDB"] = WeakValueDictionary()
 
@@ -38,6 +41,7 @@ class LMDB:
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
         require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
+        self._size, self._touched, self._lock = size, 0, Lock()
         self._count: int = statistics["entries"]
         require(self._count, f"{path} holds no records")
 
@@ -45,8 +49,17 @@ class LMDB:
         return self._count
 
     def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+        with self._lock, _reporting(self.path):
+            if self._size > _MOST_MAPPED < self._touched:
+                self._environment.set_mapsize(self._size)
+                self._touched = 0
+            records, following, wraps = self._read(start, count)
+            self._touched += sum(len(value) for _, value in records)
+        return records, following, wraps
+
+    def _read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
-        with _reporting(self.path), self._environment.begin() as transaction:
+        with self._environment.begin() as transaction:
             cursor = transaction.cursor()
             if not (start and cursor.set_range(start)):
                 cursor.first()

@@ -69,9 +69,7 @@ class WindowReader:
     ) -> None:
         self._files, self._param = files, param
         self._crop, self._mirror = transform.crop, transform.mirror
-        objects = int(np.float32(param.batch_size) * np.float32(param.fg_fraction))
-        self._pools = [windows.background] * (param.batch_size - objects)
-        self._pools += [windows.foreground] * objects
+        self._windows = windows
         self._mean = _centre_of_mean(transform)
         self._stream = RandomStream(0)
 
@@ -80,12 +78,13 @@ class WindowReader:
         self._stream.restore(position.picker)
 
     def read(self) -> Batch:
-        draws = self._stream.raw(len(self._pools) * (1 + self._mirror)).reshape(
-            -1, 1 + self._mirror
-        )
+        size = self._param.batch_size
+        objects = int(np.float32(size) * np.float32(self._param.fg_fraction))
+        pools = [self._windows.background] * (size - objects) + [self._windows.foreground] * objects
+        draws = self._stream.raw(size * (1 + self._mirror)).reshape(-1, 1 + self._mirror)
         picks = [
             (pool[drawn[0] % len(pool)].tolist(), self._mirror and drawn[-1] % 2 == 1)
-            for pool, drawn in zip(self._pools, draws.tolist(), strict=True)
+            for pool, drawn in zip(pools, draws.tolist(), strict=True)
         ]
         pixels = np.stack(in_parallel(lambda pick: self._cut(*pick), picks))
         labels = np.array([window[1] for window, _ in picks], np.float32)

@@ -3,24 +3,16 @@
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import h5py
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffelike.errors import InputError, require
-from caffelike.formats.blobs import Array, packed
-from caffelike.formats.schema import PackedBlob, StoredState
+from caffelike.formats.blobs import Array, Stored, StoredLayer
+from caffelike.formats.schema import StoredState
 
 _RUN_STATE = "caffelike_run"
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    # None stands for a blob that belongs to another layer, which HDF5 files leave out.
-    blobs: list[PackedBlob | None]
 
 
 @contextmanager
@@ -29,7 +21,7 @@ def opened(path: str) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             yield file
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, DecodeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, DecodeError) as error:
         raise InputError(
             f"this is not the HDF5 file it should be, or it is damaged ({error})"
         ) from None
@@ -42,11 +34,12 @@ def numbers(group: h5py.Group, name: str) -> h5py.Dataset:
     return dataset
 
 
-def _blob(group: h5py.Group, index: int) -> PackedBlob:
-    return packed(np.asarray(numbers(group, str(index))))
+def _blob(group: h5py.Group, index: int) -> Stored:
+    values = np.asarray(numbers(group, str(index)))
+    return Stored(values.shape, values.reshape(-1))
 
 
-def read_model(path: str) -> list[Layer]:
+def read_model(path: str) -> list[StoredLayer]:
     layers = []
 
     def take(name: str, item: h5py.Group | h5py.Dataset) -> None:
@@ -54,7 +47,9 @@ def read_model(path: str) -> list[Layer]:
             stored = {int(key) for key in item if isinstance(item[key], h5py.Dataset)}
             require(max(stored, default=0) < 1000, f"group {name!r} is not a layer")
             indices = range(max(stored, default=-1) + 1)
-            layers.append(Layer(name, [_blob(item, i) if i in stored else None for i in indices]))
+            layers.append(
+                StoredLayer(name, [_blob(item, i) if i in stored else None for i in indices])
+            )
 
     with opened(path) as file:
         require(isinstance(file.get("data"), h5py.Group), "it is no model: it has no group 'data'")
@@ -62,7 +57,7 @@ def read_model(path: str) -> list[Layer]:
     return layers
 
 
-def read_state(path: str) -> StoredState:
+def read_state(path: str) -> tuple[StoredState, list[Stored]]:
     with opened(path) as file:
         require("iter" in file and "history" in file, "this is not a solverstate")
         state = StoredState(
@@ -70,10 +65,10 @@ def read_state(path: str) -> StoredState:
         )
         if "learned_net" in file:
             state.learned_net = bytes(file["learned_net"][()]).decode()
-        state.history.extend(_blob(file["history"], i) for i in range(len(file["history"])))
+        history = [_blob(file["history"], i) for i in range(len(file["history"]))]
         if _RUN_STATE in file:
             state.run.MergeFromString(file[_RUN_STATE][()].tobytes())
-    return state
+    return state, history
 
 
 def check_layer_names(names: list[str]) -> None:

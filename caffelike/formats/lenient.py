@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from caffelike.errors import did_you_mean
-from caffelike.formats import prototxt
+from caffelike.formats import lint, prototxt
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
 
@@ -41,7 +41,7 @@ def parse(text: str, message_class: Any, source: str) -> tuple[Any, list[Unknown
 class _Walk:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.tokens: list[re.Match[str]] = list(prototxt.tokens(text))
+        self.tokens: list[re.Match[str]] = list(lint.tokens(text))
         self.index = 0
         self.unknown: list[UnknownField] = []
         self.spans: list[tuple[int, int]] = []

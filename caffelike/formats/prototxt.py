@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike.errors import InputError, blame, did_you_mean
-from caffelike.formats import schema
+from caffelike.formats import lint, schema
 
 _UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
-_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|[\w.+-]+|\S""")
+_LOOSE_MINUS = re.compile(rf"({lint.COMMENT_OR_STRING})|(?<=-)[ \t]+")
 _LONGEST_QUOTE = 200
 
 
@@ -22,22 +21,19 @@ def read(path: str, message_class: Any) -> Any:
 
 
 def read_text(path: str) -> str:
-    with blame(path):
-        # Comments come in any legacy encoding, and Caffe does not mind.
-        return Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
-
-
-def tokens(text: str) -> Iterator[re.Match[str]]:
-    """Strings, words and punctuation, without the comments."""
-    return (token for token in _TOKEN.finditer(text) if not token[0].startswith("#"))
+    # Comments come in any legacy encoding, and Caffe does not mind.
+    with blame(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(lint.MOST_CHARACTERS + 1)
+    lint.check(text, path)
+    return text
 
 
 def is_solver(text: str) -> bool:
     """Whether more of its outermost fields are a solver's than a net's."""
     depth = lead = 0
-    for token in tokens(text):
+    for token in lint.tokens(text):
         depth += (token[0] in "{<") - (token[0] in "}>")
-        if depth == 0:
+        if depth == 0 and token[0].isascii():
             lead += token[0] in schema.SolverParameter.DESCRIPTOR.fields_by_name
             lead -= token[0] in schema.NetParameter.DESCRIPTOR.fields_by_name
     return lead > 0
@@ -45,7 +41,8 @@ def is_solver(text: str) -> bool:
 
 def parse(text: str, message_class: Any, source: str) -> Any:
     try:
-        return text_format.Parse(text, message_class())
+        # Unlike Python's parser, Caffe's lets a space follow a minus sign.
+        return text_format.Parse(_LOOSE_MINUS.sub(r"\1", text), message_class())
     except text_format.ParseError as error:
         place = f"{source}:{error.GetLine()}" if error.GetLine() else source
         raise InputError(f"{place}: {_explain(error, text)}") from None
@@ -66,6 +63,8 @@ def _explain(error: text_format.ParseError, text: str) -> str:
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
     if re.search("[\udc80-\udcff]", line):
         return f"{line.strip()[:_LONGEST_QUOTE]} is not UTF-8; save the file as UTF-8"
+    if "\\" in line:
+        return lint.describe_backslashes(line.strip())
     detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
     if len(detail) > 2 * _LONGEST_QUOTE:
         return f"{detail[:_LONGEST_QUOTE]} ... {detail[-_LONGEST_QUOTE:]}"

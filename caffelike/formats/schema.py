@@ -30,13 +30,14 @@ ParamSpec: Any = _message("caffe.ParamSpec")
 SolverParameter: Any = _message("caffe.SolverParameter")
 SolverState: Any = _message("caffe.SolverState")
 TransformationParameter: Any = _message("caffe.TransformationParameter")
+V0LayerParameter: Any = _message("caffe.V0LayerParameter")
+V1LayerParameter: Any = _message("caffe.V1LayerParameter")
 WindowDataParameter: Any = _message("caffe.WindowDataParameter")
 
 LayerState: Any = _message("caffelike.LayerState")
 PackedBlob: Any = _message("caffelike.PackedBlob")
 RandomState: Any = _message("caffelike.RandomState")
 RunState: Any = _message("caffelike.RunState")
-StoredNet: Any = _message("caffelike.StoredNet")
 StoredState: Any = _message("caffelike.StoredState")
 
 PHASES = {value.name: value.number for value in pool.FindEnumTypeByName("caffe.Phase").values}

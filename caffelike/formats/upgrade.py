@@ -34,7 +34,7 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
     """The content of a net, solver or model in today's format, and whether it is text."""
     try:
         message = binary.read_net(path)
-        is_text = not (message.layer or message.layers)
+        is_text = not (message.layer or message.layers or message.input)
     except InputError:
         is_text = True
     if is_text:

@@ -51,7 +51,7 @@ def training_faults(graph: Graph) -> Iterator[str]:
                     "set propagate_down: false for it"
                 )
         stale = graph.overwrites.gradients.get(step)
-        if stale and step.runs_backward and not step.layer.replayable:
+        if stale and step.runs_backward and not (step.layer.replayable or stale.lost):
             yield (
                 f"{step.place}: layer {stale.writer.name!r} later writes over a bottom of this "
                 f"{step.spec.type}; give its top {stale.writer.tops[0].name!r} a name of its own"

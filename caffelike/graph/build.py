@@ -126,6 +126,12 @@ class Builder:
         )
         graph.overwrites = find_overwrites(graph)
         mark_backward(graph)
+        for step, stale in graph.overwrites.gradients.items():
+            if stale.lost and step.runs_backward:
+                glog.warn(
+                    f"{stale.writer.place}: as in Caffe, a Flatten after a {step.spec.type} lets "
+                    f"no gradient reach layer {step.name!r}; a Reshape in its place would"
+                )
         report.summary(graph)
         if graph.force_backward:
             force_backward(graph)

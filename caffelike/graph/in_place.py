@@ -15,12 +15,14 @@ from torch import Tensor
 
 from caffelike.graph.model import Graph, Overwrites, StaleReads, Step, Value
 from caffelike.layers.base import Found, Layer, Trait
+from caffelike.layers.shaping import Flatten
 
 
 def find_overwrites(graph: Graph) -> Overwrites:
     found = Overwrites()
     _find_changed_inputs(graph, found)
     _find_changed_gradients(graph, found)
+    _find_lost_gradients(graph, found)
     return found
 
 
@@ -69,6 +71,16 @@ def _find_changed_gradients(graph: Graph, found: Overwrites) -> None:
             found.buffers.update(value.buffer for value in [*step.bottoms, *step.tops[:1]])
 
 
+def _find_lost_gradients(graph: Graph, found: Overwrites) -> None:
+    """Flatten swaps its bottom's gradient memory for its own, so a layer that lent it gets none."""
+    lenders: dict[str, Step] = {}
+    for step in graph.steps:
+        if isinstance(step.layer, Flatten) and (lender := lenders.get(step.bottoms[0].name)):
+            found.gradients[lender] = StaleReads([], top=False, writer=step, lost=True)
+        if step.layer.lends_gradient():
+            lenders[step.tops[0].name] = step
+
+
 class Memory:
     """What Caffe's overwritten buffers hold during one pass."""
 
@@ -91,7 +103,9 @@ class Memory:
             for value, tensor in zip(step.bottoms, bottoms, strict=True)
         ]
         stale = overwrites.gradients.get(step)
-        if stale and step.layer.replayable and torch.is_grad_enabled():
+        if stale and stale.lost:
+            tops = [top.detach() for top in step.layer.run(bottoms)]
+        elif stale and step.layer.replayable and torch.is_grad_enabled():
             learners = [weight for weight in step.layer.parameters() if weight.requires_grad]
             tops = list(_StaleBackward.apply(step, stale, self._contents, *bottoms, *learners))
         else:

@@ -66,6 +66,8 @@ class StaleReads:
     bottoms: list[int]
     top: bool
     writer: Step
+    # The `writer` is a Flatten that keeps the gradient from the step altogether.
+    lost: bool = False
 
 
 @dataclass
@@ -75,8 +77,12 @@ class Overwrites:
     # Values that their reader finds overwritten, and the last step that does it.
     inputs: dict[Value, Step] = field(default_factory=dict)
     gradients: dict[Step, StaleReads] = field(default_factory=dict)
-    # Those whose contents a pass must follow. Empty in most nets.
+    # Those whose contents a pass must follow.
     buffers: set[object] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        """False for most nets."""
+        return bool(self.buffers or self.gradients)
 
 
 @dataclass

@@ -142,6 +142,10 @@ class Layer(nn.Module):
         """Whether Caffe's tops are the first bottom's memory under other names."""
         return False
 
+    def lends_gradient(self) -> bool:
+        """Whether in Caffe the first top's gradient is meant to land in the layer's own memory."""
+        return False
+
     def start(self, randomness: Randomness, device: torch.device) -> None:
         """Make what the forward pass needs beside the blobs."""
 

@@ -92,6 +92,9 @@ class Concat(Layer):
     def shares_memory(self) -> bool:
         return len(self.spec.bottom) == 1
 
+    def lends_gradient(self) -> bool:
+        return self.shares_memory()
+
     def forward(self, *bottoms: Tensor) -> Tensor:
         return torch.cat(bottoms, self.axis)
 
@@ -124,6 +127,9 @@ class Slice(Layer):
 
     def shares_memory(self) -> bool:
         return len(self.spec.top) == 1
+
+    def lends_gradient(self) -> bool:
+        return self.shares_memory()
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return list(x.split(self.lengths, self.axis))

@@ -169,6 +169,9 @@ class Parameter(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [self.declared[0].shape]
 
+    def lends_gradient(self) -> bool:
+        return True
+
     def forward(self) -> Tensor:
         # A copy, so that a caller's result does not move with later updates.
         return self.blobs()[0].clone()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.data import lists
-from caffelike.errors import CaffelikeError, blame, require
+from caffelike.errors import MachineError, blame, require
 from caffelike.files import set_aside
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
@@ -69,7 +69,7 @@ class HDF5Output(Layer):
 
     def configure(self) -> None:
         require(self.param.file_name, "hdf5_output_param.file_name is missing")
-        self.path = self.paths.mapped(self.param.file_name)
+        self.path = self.paths.output(self.param.file_name)
         self._file: Any = None
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -87,7 +87,7 @@ class HDF5Output(Layer):
                 self._append(name, tensor.detach().reshape(shape))
             self._file.flush()
         except (OSError, RuntimeError) as error:
-            raise CaffelikeError(f"cannot write {self.path}: {error}") from None
+            raise MachineError(f"cannot write {self.path}: {error}") from None
         glog.say("hdf5_output_layer.cpp:37", f"Successfully saved {self.shapes[0][0]} rows")
         return []
 

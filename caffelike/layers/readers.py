@@ -14,7 +14,7 @@ from caffelike.data.database import open_database
 from caffelike.data.prefetch import Prefetcher
 from caffelike.data.transform import Transform
 from caffelike.errors import blame, require, require_choice
-from caffelike.formats.blobs import Shape
+from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import register
 from caffelike.layers.sources import Source
@@ -22,6 +22,7 @@ from caffelike.randomness.stream import stored_orders
 from caffelike.runtime import Randomness
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
+_MOST_PREFETCHED = 10_000
 _FOR_ENCODED = ("force_color", "force_gray")
 
 
@@ -29,10 +30,14 @@ class Prefetching(Source):
     top_count = (2, 2)
     size_line: str
     reader: Reader
+    colour_axes: Tensor | None
 
     def configure(self) -> None:
         require(self.param.batch_size > 0, f"{self.blocks[0]}.batch_size must be positive")
-        require(self.spec.data_param.prefetch > 0, "data_param.prefetch must be positive")
+        require(
+            0 < self.spec.data_param.prefetch <= _MOST_PREFETCHED,
+            f"data_param.prefetch must be from 1 to {_MOST_PREFETCHED}",
+        )
 
     def unread(self, block: str, names: tuple[str, ...]) -> list[str]:
         return [f"{block}.{name}" for name in names if getattr(self.spec, block).HasField(name)]
@@ -77,6 +82,8 @@ class Prefetching(Source):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
+        self.randomness = randomness
+        self.register_buffer("colour_axes", None, persistent=False)
         # Caffe seeds the transform twice, and the second seed stays.
         self.stream.raw(1 if self.transform.draws_per_image else 0)
         position = self.first_position()
@@ -92,7 +99,19 @@ class Prefetching(Source):
         batch = self.batches.take()
         for _ in range(batch.wraps):
             glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
-        return [self.place(top) for top in (batch.images, batch.labels)[: len(self.spec.top)]]
+        tops = [self.place(top) for top in (batch.images, batch.labels)[: len(self.spec.top)]]
+        if self.colour_axes is not None:
+            draws = self.randomness.fill_normal(tops[0].new_empty(tops[0].shape[:2]))
+            tops[0] += (draws @ self.colour_axes)[:, :, None, None]
+        return tops
+
+    def shift_colours(self, axes: Array) -> None:
+        """Add PCA colour noise. Its draws leave Caffe's stream, and so the crops, as they are."""
+        self.colour_axes = self.place(axes * np.float32(self.pixel_scale))
+
+    @property
+    def pixel_scale(self) -> float:
+        return float(self.transform.scale)
 
     def state(self) -> LayerState:
         at = self.batches.position
@@ -222,6 +241,10 @@ class WindowData(Prefetching):
 
     def stated_item(self) -> Shape | None:
         return 3, 0, 0
+
+    @property
+    def pixel_scale(self) -> float:
+        return float(self.param.scale)
 
     def open(self) -> Shape:
         from caffelike.data import windows

@@ -97,6 +97,9 @@ class Recurrent(Layer):
     def reads_bottom(self, index: int) -> Trait | None:
         return Trait.EVERY_VALUE
 
+    def lends_gradient(self) -> bool:
+        return True
+
     def start(self, randomness: Randomness, device: torch.device) -> None:
         # Caffe fills these for every timestep, and keeps the first.
         for blob in self.blobs_of_a_step() * (self.steps - 1):

@@ -67,6 +67,9 @@ class Reshape(View):
         self.shape = tuple(dims)
         return [self.shape]
 
+    def lends_gradient(self) -> bool:
+        return True
+
 
 @register
 class Crop(Layer):

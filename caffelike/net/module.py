@@ -1,6 +1,7 @@
 """The graph as a torch.nn.Module."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 import torch
@@ -31,8 +32,9 @@ class Net(nn.Module):
         self.graph = graph
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = nn.ModuleDict()
+        namesakes: Counter[str] = Counter()
         for step in graph.steps:
-            self.layers[_module_name(step.name, self.layers)] = step.layer
+            self.layers[_module_name(step.name, self.layers, namesakes)] = step.layer
         self.train(graph.is_train)
         weights.initialise(graph, randomness, device)
         self._blob_names = {top.name for step in graph.steps for top in step.tops}
@@ -77,7 +79,7 @@ class Net(nn.Module):
         live: dict[Value, Tensor] = {}
         kept: dict[Value, Tensor] = {}
         loss = None
-        memory = Memory(self.graph.overwrites) if self.graph.overwrites.buffers else None
+        memory = Memory(self.graph.overwrites) if self.graph.overwrites else None
         for step in self.graph.steps:
             # After splitting, a value has one reader at most, so it can be let go here.
             tops = self.run_step(step, [live.pop(value) for value in step.bottoms], inputs, memory)
@@ -145,13 +147,12 @@ def _require_known(names: Collection[str], known: set[str], role: str) -> None:
             raise InputError(f"{name!r} is not {role} of the net{did_you_mean(name, known)}")
 
 
-def _module_name(name: str, taken: nn.ModuleDict) -> str:
+def _module_name(name: str, taken: nn.ModuleDict, namesakes: Counter[str]) -> str:
     """Caffe allows what torch does not: dots, no name, a name twice, or a method's name."""
-    stem = name.replace(".", "_") or "unnamed"
-    candidate, number = stem, 1
+    candidate = stem = name.replace(".", "_") or "unnamed"
     while hasattr(taken, candidate):
-        number += 1
-        candidate = f"{stem}_{number}"
+        namesakes[stem] += 1
+        candidate = f"{stem}_{namesakes[stem] + 1}"
     return candidate
 
 

@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import blame, require
 from caffelike.formats import binary, blobs
-from caffelike.formats.blobs import Array, describe
+from caffelike.formats.blobs import Array, StoredLayer, describe
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
+from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import listed
 from caffelike.randomness import fillers
@@ -38,11 +40,11 @@ def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> No
     owned = {id(entry.uses[0].blob): entry for entry in graph.parameters}
     for step in graph.steps:
         for index, blob in enumerate(step.layer.declared):
-            if step.spec.blobs:
-                with blame(f"{step.place}: inline blob {index}"):
+            with blame(f"{step.place}: its {blob.name}"):
+                if step.spec.blobs:
                     values = blobs.to_array(step.spec.blobs[index], blob.shape).copy()
-            else:  # Even a layer that only borrows the blob uses up the draws.
-                values = fillers.fill(blob.filler, blob.shape, randomness.stream)
+                else:  # Even a layer that only borrows the blob uses up the draws.
+                    values = fillers.fill(blob.filler, blob.shape, randomness.stream)
             if parameter := owned.get(id(blob)):
                 learns = any(use.learns for use in parameter.uses)
                 _bind(parameter, nn.Parameter(torch.from_numpy(values).to(device), learns))
@@ -90,44 +92,60 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
     for path in paths:
         model = binary.read_model(path)
         with blame(path):
-            copied = [step for graph in graphs for step in copy_model(model, graph)]
+            _require_whole(model, graphs[0])
+            transfers = [Transfer(model, graph) for graph in graphs]
+            copied = [step for transfer in transfers for step in transfer.steps]
             require(copied, "none of its layers with weights has the name of one in the net")
+        for transfer in transfers:
+            transfer.apply()
         loaded.update(copied)
     if missing := unloaded(graphs[0], loaded):
         glog.warn(f"No weights were loaded for these layers: {missing}")
 
 
-def copy_model(model: Sequence[Any], graph: Graph) -> list[Step]:
-    """Return the steps that got weights."""
-    pairs, unmatched = _match(model, graph)
-    for name in unmatched:
-        glog.say("net.cpp:744", f"Ignoring source layer {name}")
-    borrowed = _borrowed(graph)
-    for source, target in pairs:
-        tensors = target.layer.blobs()
-        stored = [*source.blobs, *[None] * (len(tensors) - len(source.blobs))]
-        # An HDF5 file leaves out the blobs that a layer borrows.
-        lacking = [
-            ours
-            for ours, theirs in zip(target.layer.declared, stored, strict=False)
-            if theirs is None
-        ]
-        require(
-            len(stored) == len(tensors) and all(id(blob) in borrowed for blob in lacking),
-            f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(tensors)}",
-        )
-        for index, (blob, tensor) in enumerate(zip(stored, tensors, strict=True)):
-            if blob is None:
-                continue
-            with blame(f"layer {target.name!r}, blob {index}"):
-                shape = tuple(tensor.shape)
-                require(
-                    blobs.fits(blob, shape),
-                    f"its shape is {describe(blobs.shape_of(blob))}, but the net needs "
-                    f"{describe(shape)}; rename the layer to train it from its fillers",
-                )
-                assign(tensor, blobs.to_array(blob, shape))
-    return [target for source, target in pairs if source.blobs]
+def _require_whole(model: Sequence[StoredLayer], graph: Graph) -> None:
+    """Cut between two layers, a model still parses. It is then the start of its training net."""
+    start = graph.steps[: len(model)]
+    if [step.name for step in start] == [layer.name for layer in model] and not graph.inputs:
+        missing = unloaded(graph, start)
+        require(not missing, f"it is cut short, and ends before these layers: {missing}")
+
+
+class Transfer:
+    """A model's weights, checked against a net, so that `apply` cannot fail half-way."""
+
+    def __init__(self, model: Sequence[StoredLayer], graph: Graph) -> None:
+        pairs, self._unmatched = _match(model, graph)
+        self.steps = [target for source, target in pairs if source.blobs]
+        self._copies: list[tuple[Step, Tensor, Array]] = []
+        borrowed = _borrowed(graph)
+        for source, target in pairs:
+            declared, tensors = target.layer.declared, target.layer.blobs()
+            stored = [*source.blobs, *[None] * (len(declared) - len(source.blobs))]
+            fault = (
+                f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
+            )
+            require(len(stored) == len(declared), fault)
+            for index, blob in enumerate(stored):
+                if blob is None:
+                    require(id(declared[index]) in borrowed, fault)
+                    continue
+                with blame(f"layer {target.name!r}, blob {index}"):
+                    shape = declared[index].shape
+                    require(
+                        blobs.fits(blob, shape),
+                        f"its shape is {describe(blob.shape)}, but the net needs "
+                        f"{describe(shape)}; rename the layer to train it from its fillers",
+                    )
+                    self._copies.append((target, tensors[index], blobs.to_array(blob, shape)))
+
+    def apply(self) -> None:
+        for name in self._unmatched:
+            glog.say("net.cpp:744", f"Ignoring source layer {name}")
+        for step, tensor, values in self._copies:
+            assign(tensor, values)
+            if not (np.isfinite(values.min()) and np.isfinite(values.max())):
+                glog.warn(f"The weights loaded for layer {step.name} are not all finite")
 
 
 def _borrowed(graph: Graph) -> set[int]:
@@ -157,7 +175,7 @@ def _match(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]]
 
 def model_chunks(
     graph: Graph, diffs: Mapping[Tensor, Tensor] | None = None, *, as_hdf5: bool = False
-) -> Iterable[binary.Chunk]:
+) -> Iterable[Chunk]:
     layers = _stored_layers(graph, diffs)
     if not as_hdf5:
         return binary.model_chunks(graph.name, layers)

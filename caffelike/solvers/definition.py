@@ -1,11 +1,12 @@
 """A solver file: read, checked, and resolved into the nets and paths that it names."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from caffelike import glog
-from caffelike.errors import blame, require_none
+from caffelike.errors import blame, require, require_none
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
@@ -58,10 +59,14 @@ class SolverDefinition:
         with blame(self.source):
             upgrade_solver(self.solver)
             require_none([*setting_faults(self.solver), *net_faults(self.solver)])
+            require(
+                os.name == "nt" or not re.match("[A-Za-z]:/", self.snapshot_prefix),
+                f"snapshot_prefix {self.snapshot_prefix} is on a Windows drive; see --path-map",
+            )
 
     def _complete_snapshot_prefix(self) -> None:
         solver, unsuffixed = self.solver, os.path.splitext(self.source)[0]
-        prefix = self.paths.mapped(solver.snapshot_prefix)
+        prefix = self.paths.output(solver.snapshot_prefix)
         if not solver.HasField("snapshot_prefix"):
             prefix = unsuffixed
         elif prefix.endswith("/") or os.path.isdir(prefix):

@@ -12,18 +12,20 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import blame, require
-from caffelike.formats import binary, prototxt
+from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.net import debug, weights
+from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, true_float32
-from caffelike.solvers import events, policies, snapshots
+from caffelike.solvers import events, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
+from caffelike.solvers.rules import RULES
 from caffelike.solvers.update import Updater
 
 
@@ -37,6 +39,7 @@ class Solver:
         *,
         replay_dropout: bool | None = None,
         overwrite: bool = False,
+        pca_noise: str | os.PathLike[str] | None = None,
     ) -> None:
         definition.check()
         self.definition, self.device = definition, device
@@ -53,6 +56,8 @@ class Solver:
 
         self.net = self._build(definition.train_net())
         require_trainable(self.net.graph)
+        if pca_noise is not None:
+            add_colour_noise(self.net.graph, os.fspath(pca_noise))
         self.test_nets: list[Net] = []
         self._train_only_layers: list[list[str]] = []
         for index in range(len(settings.test_iter)):
@@ -77,6 +82,8 @@ class Solver:
         graph = build_graph(*definition)
         if graph.debug_info and not self.settings.debug_info:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
+        copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1
+        memory.require_room(graph, copies, self.device)
         return Net(graph, self._randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -231,8 +238,9 @@ class Solver:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
         path = os.fspath(path)
-        state = binary.read_state(path)
-        snapshots.restore_tensors(path, state, self.net.graph, self._updater, self.definition.paths)
+        snapshot = resume.Snapshot(path, self.net.graph, self._updater, self.definition.paths)
+        snapshot.restore_tensors()
+        state = snapshot.state
         self.iteration, self._cuts = state.iter, max(0, state.current_step)
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
@@ -242,19 +250,31 @@ class Solver:
         else:
             glog.warn("Caffe's snapshots hold no data position, so the data starts again")
 
+    def restore_latest(self) -> str | None:
+        """Go on from the newest whole snapshot under snapshot_prefix, if any. Return its path."""
+        for path in resume.states_under(self.definition.snapshot_prefix):
+            try:
+                glog.say("caffe.cpp:242", f"Resuming from {path}")
+                self.restore(path)
+                return path
+            except resume.DamagedSnapshotError as error:
+                glog.warn(f"Passing over a snapshot that is not whole: {error}")
+        glog.note(f"There is no snapshot {self.definition.snapshot_prefix}_iter_*; starting afresh")
+        return None
+
     def _run_state(self) -> RunState:
         self._settle()
         return RunState(
             random=self._randomness.state(),
             recent_losses=self._monitor.recent_losses,
-            layers=snapshots.layer_states(self._graphs),
+            layers=resume.layer_states(self._graphs),
         )
 
     def _restore_run(self, run: RunState) -> None:
         self._randomness.restore(run.random, self.device)
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
-        snapshots.restore_layers(self._graphs, run.layers)
+        resume.restore_layers(self._graphs, run.layers)
 
     def _is_due(self, interval: int) -> bool:
         return interval != 0 and self.iteration % interval == 0

@@ -1,17 +1,15 @@
-"""Writing and reading the .caffemodel and .solverstate of a run."""
+"""Writing the .caffemodel and .solverstate of a run."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-from caffelike import glog
-from caffelike.errors import CaffelikeError, DivergenceError, InputError, blame, require
+from caffelike.errors import DivergenceError, MachineError, blame
 from caffelike.files import draft_name, write_whole
 from caffelike.formats import binary, blobs
-from caffelike.formats.schema import LayerState, StoredState
+from caffelike.formats.schema import StoredState
+from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph
-from caffelike.layers.base import Layer
 from caffelike.net import weights
-from caffelike.paths import Paths
 from caffelike.solvers.update import Updater
 
 
@@ -38,7 +36,7 @@ class SnapshotWriter:
             open(probe, "xb").close()
             os.remove(probe)
         except OSError as error:
-            raise CaffelikeError(
+            raise MachineError(
                 f"cannot write to snapshot_prefix {self._prefix!r}: {error.strerror}"
             ) from None
 
@@ -57,73 +55,9 @@ class SnapshotWriter:
         write_whole(contents, overwrite=self._overwrite or state == self._last_written)
         self._last_written = state
 
-    def _state_chunks(
-        self, head: StoredState, history: Iterable[blobs.Array]
-    ) -> Iterable[binary.Chunk]:
+    def _state_chunks(self, head: StoredState, history: Iterable[blobs.Array]) -> Iterable[Chunk]:
         if not self._as_hdf5:
             return binary.state_chunks(head, history)
         from caffelike.formats import hdf5
 
         return [hdf5.state_bytes(head, history)]
-
-
-def restore_tensors(
-    path: str, state: StoredState, graph: Graph, updater: Updater, paths: Paths
-) -> None:
-    """Copy in the history from the state at `path`, and the weights from its model."""
-    if state.HasField("learned_net"):
-        with blame(f"{path}: learned_net"):
-            model_path = _find_model(path, state.learned_net, paths)
-        model = binary.read_model(model_path)
-        with blame(model_path):
-            missing = weights.unloaded(graph, weights.copy_model(model, graph))
-            require(not missing, f"it has no weights for these layers: {missing}")
-    history = updater.history
-    require(
-        len(state.history) == len(history),
-        f"{path}: it has {len(state.history)} history blobs, but this net needs {len(history)} "
-        f"under {updater.solver.type}; it is cut short, or from another net or solver type",
-    )
-    if not path.endswith(".h5"):
-        glog.say("sgd_solver.cpp:318", "SGDSolver: restoring history")
-    for index, (blob, tensor) in enumerate(zip(state.history, history, strict=True)):
-        with blame(f"{path}: history blob {index}"):
-            weights.assign(tensor, blobs.to_array(blob, tuple(tensor.shape)))
-
-
-def _find_model(state_path: str, recorded: str, paths: Paths) -> str:
-    """The state's twin comes first: after a move, the recorded path may be another run's model."""
-    folder, name = os.path.split(state_path)
-    twin = os.path.join(folder, ".caffemodel".join(name.rsplit(".solverstate", 1)))
-    if ".solverstate" in name and os.path.isfile(twin):
-        if os.path.abspath(twin) != os.path.abspath(recorded):
-            glog.note(f"Taking the weights from {twin}, beside the state")
-        return twin
-    require(isinstance(recorded, str), "the path is not UTF-8")
-    return paths.named_by(state_path).find(recorded)
-
-
-def layer_states(graphs: Sequence[Graph]) -> list[LayerState]:
-    return [state for _, state in _stateful(graphs)]
-
-
-def restore_layers(graphs: Sequence[Graph], states: Sequence[LayerState]) -> None:
-    """Put each data or recurrent layer back where it stood, unless it has changed since."""
-    unused = list(states)
-    for layer, now in _stateful(graphs):
-        identity = (now.net, now.layer, now.source)
-        state = next((s for s in unused if (s.net, s.layer, s.source) == identity), None)
-        try:
-            require(state is not None, f"it has no position in {now.source or 'time'}")
-            unused.remove(state)
-            layer.restore(state)
-        except InputError as error:
-            glog.warn(f"Layer {now.layer} starts again, since for the snapshot {error}")
-
-
-def _stateful(graphs: Sequence[Graph]) -> Iterator[tuple[Layer, LayerState]]:
-    for net, graph in enumerate(graphs):
-        for step in graph.steps:
-            if (state := step.layer.state()) is not None:
-                state.net, state.layer = net, step.name
-                yield step.layer, state

@@ -1,8 +1,10 @@
 """In-place layers that change what other layers read, and some that only seem to."""
 
-from tests.nets import XAVIER, conv, data, dense, in_place, layer, pool
+from dataclasses import replace
+
+from tests.nets import XAVIER, classify, conv, data, dense, in_place, layer, pool
 from tests.parity.layer_cases import BRANCHES, RANDOM, STEM, through
-from tests.parity.more_layer_cases import of, unit
+from tests.parity.more_layer_cases import of, recurrent, unit
 
 
 def chain(*kinds, first=None, stem=STEM):
@@ -89,6 +91,22 @@ IN_PLACE = {
         in_place("ReLU", "flat"),
         dense("side", "flat"),
         layer("Eltwise", "y", "main side"),
+    ),
+    "flatten-after-reshape": through(
+        of("Reshape", "shape { dim: [0, 3, -1] }", tops="r"),
+        in_place("PReLU", "r"),
+        layer("Flatten", "y", "r"),
+    ),
+    "flatten-after-concat": through(layer("Concat", "c", "x"), layer("Flatten", "y", "c")),
+    "flatten-after-slice": through(layer("Slice", "s", "x"), layer("Flatten", "y", "s")),
+    "flatten-after-lstm": replace(
+        lstm := recurrent("LSTM", tops="h"),
+        net=lstm.net.replace(classify("y"), layer("Flatten", "y", "h") + classify("y")),
+    ),
+    "flatten-after-parameter": through(
+        of("Parameter", "shape { dim: [6, 1] }", "", "p"),
+        of("Flatten", "axis: 0", "p", "flat"),
+        of("Bias", bottoms="x flat"),
     ),
     "output": through(dense("h", "x"), layer("Split", "s", "h", "shown y"), in_place("ReLU", "y")),
 }

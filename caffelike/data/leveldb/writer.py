@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from caffelike.data.database import Record
 from caffelike.data.leveldb import coding
-from caffelike.formats.binary import varint
+from caffelike.formats.wire import varint
 
 _BLOCK_SIZE = 1 << 16
 _TABLE_SIZE = 1 << 25

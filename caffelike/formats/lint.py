@@ -1,0 +1,53 @@
+"""A look at a prototxt before it is parsed: its limits, and paths written for Windows."""
+
+import re
+from collections.abc import Iterator
+
+from caffelike.errors import InputError
+
+MOST_CHARACTERS = 32 << 20
+MOST_NESTING = 32
+MOST_LAYERS = 50_000
+
+COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+_TOKEN = re.compile(rf"{COMMENT_OR_STRING}|[\w.+-]+|\S")
+_PATH_FIELDS = {
+    *("net", "train_net", "test_net", "weights", "snapshot_prefix"),
+    *("source", "mean_file", "meanfile", "root_folder", "file_name"),
+}
+# The escapes that a string may hold, and those of them that can be meant in a path.
+_ESCAPE = re.compile(r"""\\([abfnrtv0-7\\'"]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
+_PATH_ESCAPE = re.compile(r"""\\([\\'"]|[23][0-7][0-7]|x[89a-fA-F][0-9a-fA-F]|u[0-9a-fA-F]{4})""")
+
+
+def tokens(text: str) -> Iterator[re.Match[str]]:
+    """Strings, words and punctuation, without the comments."""
+    return (token for token in _TOKEN.finditer(text) if not token[0].startswith("#"))
+
+
+def check(text: str, source: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"{source} is past the limit of {MOST_CHARACTERS >> 20} MB for a prototxt")
+    depth, layers, field = 0, 0, ""
+    for token in tokens(text):
+        word, fault = token[0], ""
+        if word in "{<":
+            depth += 1
+            layers += field in ("layer", "layers") and depth <= 2
+            if depth > MOST_NESTING:
+                fault = f"its blocks are nested past the limit of {MOST_NESTING}"
+            elif layers > MOST_LAYERS:
+                fault = f"it has more than the limit of {MOST_LAYERS} layers"
+        elif word in "}>":
+            depth -= 1
+        elif word[0] not in "'\"":
+            field = word if word.isidentifier() else field
+        elif "\\" in word:
+            escapes = _PATH_ESCAPE if field in _PATH_FIELDS else _ESCAPE
+            fault = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
+        if fault and "\0" not in text:  # The parser explains UTF-16.
+            raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {fault}")
+
+
+def describe_backslashes(written: str) -> str:
+    return f"a backslash in {written[:200]} begins an escape; write a Windows path with /"
