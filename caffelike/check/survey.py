@@ -111,7 +111,10 @@ class _Surveyor(Builder):
         if not is_stand_in:
             with self._noting(spec):
                 layer = self.create(spec)
-                if isinstance(layer, Source):
+                if layer.needs_user_code:
+                    note = "its code is not imported, so its tops' shapes need --shape"
+                    self.findings.notes.append(f"{self.place(spec)}: {note}")
+                elif isinstance(layer, Source):
                     shapes = self._source_shapes(layer)
                 elif self.unknown.isdisjoint(bottoms):
                     shapes = self.shapes(layer, bottoms)

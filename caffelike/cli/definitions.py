@@ -11,6 +11,7 @@ import click
 from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import PHASE, parse_dims, path_map_option, state_options
+from caffelike.cli.user_code import plugin_option
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
@@ -35,6 +36,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         help="Stand in for data. C,H,W alone is one record. Repeatable.",
     )
     @path_map_option
+    @plugin_option
     @wraps(command)
     def with_report(
         file: str,

@@ -9,7 +9,15 @@ from typing import NoReturn
 import click
 
 from caffelike import __version__, glog
-from caffelike.cli import convert, definitions, experiment_tools, export_tools, log_tools, run_net
+from caffelike.cli import (
+    convert,
+    definitions,
+    experiment_tools,
+    export_tools,
+    log_tools,
+    run_net,
+    user_code,
+)
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
@@ -30,6 +38,7 @@ from caffelike.errors import CaffelikeError
         *export_tools.COMMANDS,
         *log_tools.COMMANDS,
         *run_net.COMMANDS,
+        *user_code.COMMANDS,
     ]
 )
 @click.version_option(__version__, message="caffelike %(version)s")

@@ -19,6 +19,7 @@ from caffelike.cli.options import (
     state_options,
 )
 from caffelike.cli.progress import progress_bar
+from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame, require
 from caffelike.paths import Paths
 
@@ -76,6 +77,8 @@ def _load(
 @seed_option
 @device_options
 @path_map_option
+@plugin_option
+@python_path_option
 @log_options
 def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
     """Score a model."""
@@ -96,6 +99,8 @@ def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
 @seed_option
 @device_options
 @path_map_option
+@plugin_option
+@python_path_option
 @log_options
 def time(model: str, weights: str | None, phase: str, iterations: int, **settings: Any) -> None:
     """Time each layer's forward and backward pass."""
@@ -118,6 +123,8 @@ def time(model: str, weights: str | None, phase: str, iterations: int, **setting
 @click.argument("gpu", type=click.IntRange(min=0), default=0)
 @seed_option
 @path_map_option
+@plugin_option
+@python_path_option
 @log_options
 def extract_features(
     weights: str,
@@ -179,6 +186,8 @@ def extract_features(
 @click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
 @device_options
 @path_map_option
+@plugin_option
+@python_path_option
 def predict(
     images: tuple[str, ...],
     model: str,

@@ -11,6 +11,7 @@ from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option, split_pairs, state_options
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
+from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame
 from caffelike.paths import Paths
 
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     help="Override a solver field. Repeatable.",
 )
 @path_map_option
+@plugin_option
+@python_path_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
 @click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")

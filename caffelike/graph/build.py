@@ -67,7 +67,7 @@ class Builder:
     def create(self, spec: LayerParameter) -> Layer:
         """Check all that needs neither shapes nor data."""
         report.creating(spec)
-        layer = layer_class(spec.type)(spec, self.net.state.phase, self.paths)
+        layer = layer_class(spec)(spec, self.net.state.phase, self.paths)
         _check_counts(layer)
         layer.configure()
         for field in layer.ignored_fields():

@@ -11,6 +11,7 @@ from caffelike.layers import (  # noqa: F401
     losses,
     normalization,
     pooling,
+    python,
     readers,
     recurrent,
     selecting,

@@ -1,7 +1,7 @@
 """What a layer type must say about itself, and the registry of types."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
@@ -71,6 +71,8 @@ class Layer(nn.Module):
     top_count: ClassVar[tuple[int, float]] = (1, 1)
     is_loss: ClassVar[bool] = False
     runs_in_place = False
+    # Its shapes come from code that the prototxt names, which only a run may import.
+    needs_user_code: ClassVar[bool] = False
     # Whether `forward` can be taken again for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
 
@@ -179,6 +181,7 @@ class Layer(nn.Module):
 
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
+VARIANTS: dict[str, list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = {}
 LayerType = TypeVar("LayerType", bound=type[Layer])
 
 
@@ -188,10 +191,26 @@ def register(layer_type: LayerType) -> LayerType:
     return layer_type
 
 
-def layer_class(name: str) -> type[Layer]:
-    if name not in LAYER_TYPES:
-        raise InputError(f"type {name!r} is not supported{did_you_mean(name, LAYER_TYPES)}")
-    return LAYER_TYPES[name]
+def register_variant(
+    name: str, applies: Callable[[LayerParameter], bool]
+) -> Callable[[LayerType], LayerType]:
+    """Let a class take over those layers of type `name` to which it `applies`."""
+
+    def add(layer_type: LayerType) -> LayerType:
+        VARIANTS.setdefault(name, []).append((applies, layer_type))
+        return layer_type
+
+    return add
+
+
+def layer_class(spec: LayerParameter) -> type[Layer]:
+    for applies, variant in VARIANTS.get(spec.type, []):
+        if applies(spec):
+            return variant
+    if spec.type not in LAYER_TYPES:
+        hint = did_you_mean(spec.type, LAYER_TYPES)
+        raise InputError(f"type {spec.type!r} is not supported{hint}")
+    return LAYER_TYPES[spec.type]
 
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:

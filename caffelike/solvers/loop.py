@@ -13,7 +13,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import blame, require
 from caffelike.formats import prototxt
-from caffelike.formats.schema import RunState, StoredState
+from caffelike.formats.schema import RunState, SolverParameter, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.net import debug, weights
@@ -40,18 +40,18 @@ class Solver:
         replay_dropout: bool | None = None,
         overwrite: bool = False,
         pca_noise: str | os.PathLike[str] | None = None,
+        randomness: Randomness | None = None,
     ) -> None:
+        """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
         self.definition, self.device = definition, device
         self.settings = settings = definition.solver
         glog.say(
             "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
         )
-        self.seed: int = settings.random_seed
-        if self.seed < 0:
-            self.seed = secrets.randbits(31)
-            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
-        self._randomness = Randomness(self.seed, replay_dropout)
+        if randomness is None or settings.random_seed >= 0:
+            randomness = Randomness(_seed(settings), replay_dropout)
+        self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
         self.net = self._build(definition.train_net())
@@ -70,7 +70,7 @@ class Solver:
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
-        self._updater = Updater(settings, self.net.graph)
+        self.updater = Updater(settings, self.net.graph)
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
@@ -84,7 +84,7 @@ class Solver:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
         copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1
         memory.require_room(graph, copies, self.device)
-        return Net(graph, self._randomness, self.device)
+        return Net(graph, self.randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Copy models into the train and test nets by layer name, later files over earlier."""
@@ -116,8 +116,7 @@ class Solver:
         self._snapshot_if_requested()
         if not self._stop_requested and self._is_due(settings.display):
             with torch.no_grad(), true_float32():
-                outputs = debug.run(self.net, {}) if self._debugging else self.net.run({})
-                self._monitor.losses.add(self.iteration, outputs.loss)
+                self._monitor.losses.add(self.iteration, self.run_pass(self.net, {}).loss)
             self._settle()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
         if not self._stop_requested and self._is_due(settings.test_interval):
@@ -149,13 +148,13 @@ class Solver:
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
         """The passes and update of one iteration. Only a display reads back from the device."""
         settings, iteration = self.settings, self.iteration
-        self._updater.clear_gradients()
+        self.updater.clear_gradients()
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
         losses = []
         with torch.enable_grad(), true_float32():
             for _ in range(settings.iter_size):
-                outputs = self._forward_and_backward(inputs)
+                outputs = self.run_pass(self.net, inputs, backward=True)
                 losses.append(outputs.loss.detach())
         mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         self._monitor.losses.add(iteration, mean_loss)
@@ -171,18 +170,21 @@ class Solver:
             rate = float(np.float32(settings.base_lr * factor))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
-        if (norm := self._updater.update(rate, iteration + 1)) is not None:
+        if (norm := self.updater.update(rate, iteration + 1)) is not None:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
         if self._monitor.is_due or settings.debug_info:
             self._settle()
         self._emit(events.Stepped(self.iteration))
 
-    def _forward_and_backward(self, inputs: Mapping[str, Tensor]) -> Outputs:
-        if self._debugging:
-            return debug.run(self.net, inputs, backward=True)
-        outputs = self.net.run(inputs)
-        if outputs.loss.requires_grad:
+    def run_pass(
+        self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool = False
+    ) -> Outputs:
+        """Every pass of the run, of the train net or a test net. A subclass may look inside."""
+        if self._debugging if net is self.net else self.settings.debug_info:
+            return debug.run(net, inputs, backward=backward)
+        outputs = net.run(inputs)
+        if backward and outputs.loss.requires_grad:
             outputs.loss.backward()
         return outputs
 
@@ -216,7 +218,7 @@ class Solver:
         for _ in range(batches):
             if self._stop_requested:
                 return None
-            tally.add(debug.run(net, {}) if self.settings.debug_info else net.run({}))
+            tally.add(self.run_pass(net, {}))
         means = tally.means()
         self._emit(events.Tested(self.iteration, index, means.loss.item(), _listed(net, means)))
         return means
@@ -227,7 +229,7 @@ class Solver:
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))
         head = StoredState(iter=self.iteration, current_step=self._cuts, run=self._run_state())
-        self._writer.write(head, self.net.graph, self._updater)
+        self._writer.write(head, self.net.graph, self.updater)
         return model, state
 
     def _snapshot_if_requested(self) -> None:
@@ -238,7 +240,7 @@ class Solver:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
         path = os.fspath(path)
-        snapshot = resume.Snapshot(path, self.net.graph, self._updater, self.definition.paths)
+        snapshot = resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
         snapshot.restore_tensors()
         state = snapshot.state
         self.iteration, self._cuts = state.iter, max(0, state.current_step)
@@ -265,13 +267,13 @@ class Solver:
     def _run_state(self) -> RunState:
         self._settle()
         return RunState(
-            random=self._randomness.state(),
+            random=self.randomness.state(),
             recent_losses=self._monitor.recent_losses,
             layers=resume.layer_states(self._graphs),
         )
 
     def _restore_run(self, run: RunState) -> None:
-        self._randomness.restore(run.random, self.device)
+        self.randomness.restore(run.random, self.device)
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
         resume.restore_layers(self._graphs, run.layers)
@@ -288,6 +290,14 @@ class Solver:
     def _emit(self, event: events.Event) -> None:
         for listener in self.listeners:
             listener(event)
+
+
+def _seed(settings: SolverParameter) -> int:
+    if settings.random_seed >= 0:
+        return int(settings.random_seed)
+    seed = secrets.randbits(31)
+    glog.note(f"No random_seed is set; --set random_seed={seed} repeats this run")
+    return seed
 
 
 def _listed(net: Net, tensors: Mapping[str, Tensor]) -> list[events.Output]:

@@ -48,8 +48,9 @@ class SnapshotWriter:
         self.prepare(graph)
         model, state = self.names(head.iter)
         head.learned_net, head.run.version = model, binary.RUN_STATE_VERSION
+        diffs = updater.last_amounts if updater.solver.snapshot_diff else None
         contents = {
-            model: weights.model_chunks(graph, updater.last_amounts, as_hdf5=self._as_hdf5),
+            model: weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5),
             state: self._state_chunks(head, map(weights.to_numpy, updater.history)),
         }
         write_whole(contents, overwrite=self._overwrite or state == self._last_written)

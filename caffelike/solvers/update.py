@@ -87,7 +87,10 @@ class Updater:
         # What snapshot_diff stores: in Caffe, the update takes the gradient's place.
         self.last_amounts: dict[Tensor, Tensor] | None = None
         if solver.snapshot_diff:
-            self.last_amounts = {weight: torch.zeros_like(weight) for weight in self.weights}
+            self.keep_amounts()
+
+    def keep_amounts(self) -> None:
+        self.last_amounts = {weight: torch.zeros_like(weight) for weight in self.weights}
 
     @property
     def history(self) -> Tensors:

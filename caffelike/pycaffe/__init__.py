@@ -1,0 +1,1 @@
+"""Caffe's Python interface."""
