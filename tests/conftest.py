@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 NEEDS = {
     "caffe": (workspace.CAFFE_PREFIX, "CAFFE_PREFIX does not name an installation of real Caffe"),
     "cuda": (torch.cuda.is_available(), "there is no GPU"),
+    "opencv": (workspace.OPENCV4_PYTHON, "OPENCV4_PYTHON does not name a Python with OpenCV 4"),
     "shared": (workspace.SHARED.is_dir(), "../shared, which holds the corpus, is absent"),
 }
 

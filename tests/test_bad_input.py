@@ -71,7 +71,7 @@ def test_set_faults(project, fields, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"\n\nlayer { bn_param { } }", ":3: LayerParameter has no field 'bn_param'"),
+        (b"\n\nlayer { trt_param { } }", ":3: LayerParameter has no field 'trt_param'"),
         (
             b"layer {\n botom: 'a' }",
             ":2: LayerParameter has no field 'botom'; did you mean 'bottom'",

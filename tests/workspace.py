@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "prototxt" / "fashion-mnist-sample"
 SHARED = ROOT.parent / "shared"
 CAFFE_PREFIX = os.environ.get("CAFFE_PREFIX")
+OPENCV4_PYTHON = os.environ.get("OPENCV4_PYTHON")
 
 
 def write_records(path, records, backend="lmdb"):

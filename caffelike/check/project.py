@@ -1,5 +1,6 @@
 """Checking a net or solver file, with all that it names."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,9 +8,11 @@ from caffelike import glog
 from caffelike.check import traps
 from caffelike.check.survey import Findings, GivenShapes, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, blame
+from caffelike.forks.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_net, upgrade_solver
+from caffelike.layers.base import LAYER_TYPES
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import SolverDefinition, net_faults, setting_faults
@@ -34,6 +37,9 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
     for survey in report.nets:
         report.traps += traps.in_place(survey.graph)
     report.traps += warnings
+    steps = (step for survey in report.nets for step in survey.graph.steps)
+    if any(step.spec.type and step.spec.type not in LAYER_TYPES for step in steps):
+        report.notes.append(PLUG_IN_ADVICE)
     for found in (report.problems, report.traps, report.notes):
         found[:] = dict.fromkeys(found)  # The train and test nets have most in common.
     return report
@@ -45,7 +51,14 @@ class _Checker:
 
     def read(self, path: str, message_class: Any) -> Any:
         message, unknown = lenient.parse(prototxt.read_text(path), message_class, path)
-        self.report.problems += [f"{path}:{entry.line}: {entry.message}" for entry in unknown]
+        lines: dict[str, list[int]] = defaultdict(list)
+        for entry in unknown:
+            name = entry.value if entry.value in ORIGINS else entry.name
+            fault = f"{name} is not supported; it comes from {ORIGINS.get(name)}"
+            lines[fault if name in ORIGINS else entry.message].append(entry.line)
+        for fault, (first, *others) in lines.items():
+            more = f" (and on {len(others)} more lines)" if others else ""
+            self.report.problems.append(f"{path}:{first}: {fault}{more}")
         return message
 
     def survey(self, net: NetParameter, state: NetState, source: str, paths: Paths) -> Survey:

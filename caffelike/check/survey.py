@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from caffelike.errors import InputError, MissingInputError, blame, did_you_mean
+from caffelike.errors import InputError, MissingInputError, blame, did_you_mean, require
+from caffelike.forks.origins import ORIGINS
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, NetParameter, NetState
 from caffelike.graph.backward import training_faults
@@ -12,7 +13,7 @@ from caffelike.graph.build import Builder, prepare_layers
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
-from caffelike.layers.base import Blob, Layer
+from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.convolution import Sliding
 from caffelike.layers.sources import Source
 from caffelike.paths import Paths
@@ -110,6 +111,10 @@ class _Surveyor(Builder):
         shapes = None
         if not is_stand_in:
             with self._noting(spec):
+                require(
+                    spec.type in LAYER_TYPES or spec.type not in ORIGINS,
+                    f"type {spec.type!r} is not supported; it comes from {ORIGINS.get(spec.type)}",
+                )
                 layer = self.create(spec)
                 if layer.needs_user_code:
                     note = "its code is not imported, so its tops' shapes need --shape"

@@ -55,7 +55,7 @@ def solver_settings(solver: SolverParameter) -> Iterator[str]:
     if solver.type in ("Adam", "AdaDelta") and solver.momentum == 0:
         usual = 0.9 if solver.type == "Adam" else 0.95
         yield f"{solver.type} runs with momentum 0, which is Caffe's default; {usual} is usual"
-    if solver.base_lr == 0:
+    if policies.base_rate(solver) == 0:
         yield "base_lr is 0, so nothing is learned"
     given = [described.name for described, _ in solver.ListFields()]
     for name in given:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol, TypeVar
 
@@ -66,7 +66,7 @@ class Collator:
         self._stream = RandomStream(0)
 
     def state(self) -> RandomState | None:
-        return self._stream.state() if self.transform.draws_per_image else None
+        return self._stream.state() if self.transform.is_random else None
 
     def restore(self, state: RandomState | None) -> None:
         if state is not None:
@@ -108,14 +108,19 @@ class DatabaseReader:
         self._key = position.key
         self._collator.restore(position.transform)
 
-    def read(self) -> Batch:
+    def take(self) -> tuple[list[Record], Position, int]:
+        """The next records, the position after them, and how often the end was passed."""
         records, self._key, wraps = self.database.read(self._key, self.size)
+        return records, Position(self._key), wraps
+
+    def read(self) -> Batch:
+        records, position, wraps = self.take()
         decoded = (
             in_parallel(self._decode, records) if self.is_encoded else map(self._decode, records)
         )
         images, labels = zip(*decoded, strict=True)
         pixels = self._collator(images, lambda index: self._name(records[index][0]))
-        following = Position(self._key, transform=self._collator.state())
+        following = replace(position, transform=self._collator.state())
         return Batch(pixels, np.array(labels, np.float32), following, wraps)
 
     def _decode(self, record: Record) -> tuple[datum.Image, int]:

@@ -21,6 +21,8 @@ class Database(Protocol):
 
     def __len__(self) -> int: ...
 
+    def keys(self) -> list[bytes]: ...
+
     def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
         """Read `count` records from the key `start` on (empty for the first), wrapping round.
 

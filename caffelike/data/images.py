@@ -42,8 +42,9 @@ def _decode(content: bytes, flags: int) -> Image | None:
         return None
 
 
-def resize(image: Image, height: int, width: int) -> Image:
-    return _planes(cv2.resize(image.transpose(1, 2, 0), (width, height)))
+def resize(image: Image, height: int, width: int, method: int = cv2.INTER_LINEAR) -> Image:
+    require(height * width < 2**30, f"an image cannot be resized to {height} x {width}")
+    return _planes(cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method))
 
 
 def encode(image: Image, kind: str) -> bytes:

@@ -48,6 +48,10 @@ class LMDB:
     def __len__(self) -> int:
         return self._count
 
+    def keys(self) -> list[bytes]:
+        with self._lock, _reporting(self.path), self._environment.begin() as transaction:
+            return list(map(bytes, transaction.cursor().iternext(keys=True, values=False)))
+
     def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
         with self._lock, _reporting(self.path):
             if self._size > _MOST_MAPPED < self._touched:

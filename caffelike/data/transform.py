@@ -29,6 +29,7 @@ class Transform:
         self.scale = np.float32(param.scale)
         self.random_crop = training and self.crop > 0
         self.draws_per_image = self.mirror + 2 * self.random_crop
+        self.is_random = self.draws_per_image > 0
         self.channel_means = np.array(list(param.mean_value), np.float32).reshape(-1, 1, 1)
         self.mean_image: Array | None = None
         if param.HasField("mean_file"):
@@ -55,7 +56,7 @@ class Transform:
             raise InputError(f"give transform_param.mean_value once, or for {channels} channels")
         return (channels, self.crop, self.crop) if self.crop else shape
 
-    def __call__(self, images: Sequence[Image], stream: RandomStream) -> Array:
+    def __call__(self, images: Sequence[Image], stream: RandomStream, /) -> Array:
         if self.crop or self.mirror:
             draws = stream.raw(len(images) * self.draws_per_image).reshape(len(images), -1)
             windows = list(map(self._window, images, draws.tolist()))

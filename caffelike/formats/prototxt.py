@@ -57,7 +57,8 @@ def _explain(error: text_format.ParseError, text: str) -> str:
         return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
     if unknown := _UNKNOWN_FIELD.search(str(error)):
         message, name = unknown.groups()
-        return describe_unknown_field(schema.pool.FindMessageTypeByName(message), name)
+        fault = describe_unknown_field(schema.superset.FindMessageTypeByName(message), name)
+        return f"{fault} (caffelike check lists all such fields, and the forks that have them)"
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"

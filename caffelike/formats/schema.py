@@ -1,6 +1,8 @@
 """Message classes, from the descriptor set compiled out of proto/.
 
-The pool is private, so that real pycaffe can be imported into the same process.
+`pool` holds BVLC's schema. The classes here are those of `superset`, which adds the forks' fields
+under numbers that BVLC Caffe skips. Both pools are private, so that real pycaffe can be imported
+into the same process.
 """
 
 from importlib.resources import files
@@ -8,14 +10,44 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-pool = descriptor_pool.DescriptorPool()
-_compiled = files("caffelike.formats").joinpath("schema.binpb").read_bytes()
-for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
-    pool.AddSerializedFile(_file.SerializeToString())
+# See proto/forks.proto.
+FIRST_FORK_FIELD, FIRST_TUNING_FIELD = 60000, 61000
+
+
+def _merge(ours: Any, theirs: Any) -> None:
+    """Add messages or enums to a list of them, each to its namesake if it has one."""
+    by_name = {item.name: item for item in ours}
+    for item in theirs:
+        if item.name not in by_name:
+            ours.append(item)
+        elif hasattr(item, "value"):
+            by_name[item.name].value.extend(item.value)
+        else:
+            by_name[item.name].field.extend(item.field)
+            _merge(by_name[item.name].enum_type, item.enum_type)
+
+
+def _pools() -> tuple[Any, Any]:
+    compiled = files("caffelike.formats").joinpath("schema.binpb").read_bytes()
+    caffe, caffelike, forks = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
+    plain, extended = descriptor_pool.DescriptorPool(), descriptor_pool.DescriptorPool()
+    plain.AddSerializedFile(caffe.SerializeToString())
+    for message in forks.message_type:
+        for field in message.field:
+            if field.type_name:
+                field.type_name = field.type_name.replace(".caffe.forks.", ".caffe.")
+    _merge(caffe.message_type, forks.message_type)
+    _merge(caffe.enum_type, forks.enum_type)
+    for file in (caffe, caffelike):
+        extended.AddSerializedFile(file.SerializeToString())
+    return plain, extended
+
+
+pool, superset = _pools()
 
 
 def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+    return message_factory.GetMessageClass(superset.FindMessageTypeByName(name))
 
 
 BlobProto: Any = _message("caffe.BlobProto")

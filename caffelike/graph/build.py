@@ -4,6 +4,7 @@ import math
 
 from caffelike import glog
 from caffelike.errors import blame, require
+from caffelike.forks.dialect import adapt_net
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.graph import report
@@ -38,6 +39,7 @@ def prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
     net = select_layers(net, state)
     require(net.layer, "the net has no layers" + report.describe_state(state))
     report.echo(net)
+    adapt_net(net)
     return net
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import InputError, did_you_mean, require
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness
@@ -158,6 +158,10 @@ class Layer(nn.Module):
 
     def verify(self) -> None:
         """Raise for a fault that forward passes noted on the device, to spare a read-back."""
+
+    def arrange_stored(self, stored: Sequence[Stored | None]) -> Sequence[Stored | None]:
+        """A model's blobs for this layer, in the order and shapes of `declared`."""
+        return stored
 
     def state(self) -> LayerState | None:
         """What a resumed run needs of this layer, beside its blobs."""

@@ -41,13 +41,17 @@ class BatchNorm(Layer):
         )
         return [bottoms[0]]
 
+    @property
+    def uses_stored(self) -> bool:
+        pinned = self.param.HasField("use_global_stats")
+        return bool(self.param.use_global_stats) if pinned else not self.in_train_phase
+
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < 2:
             return self.forward(x.reshape(-1, 1)).reshape(x.shape)
         param = self.param
         mean_sum, variance_sum, count = self.blobs()
-        pinned = param.HasField("use_global_stats")
-        if param.use_global_stats if pinned else not self.in_train_phase:
+        if self.uses_stored:
             share = torch.where(count == 0, 0, 1 / count)
             return self._normalise(x, mean_sum * share, variance_sum * share, measure=False)
         mean, variance = torch.zeros_like(mean_sum), torch.zeros_like(variance_sum)

@@ -11,6 +11,7 @@ from caffelike import glog
 from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
+from caffelike.data.epochs import shuffled_start
 from caffelike.data.prefetch import Prefetcher
 from caffelike.data.transform import Transform
 from caffelike.errors import blame, require, require_choice
@@ -43,6 +44,7 @@ class Prefetching(Source):
         return [f"{block}.{name}" for name in names if getattr(self.spec, block).HasField(name)]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.transform = self.make_transform()
         shape = (self.param.batch_size, *self.open())
         glog.say(self.size_line, f"output data size: {','.join(map(str, shape))}")
         return [shape, shape[:1]][: len(self.spec.top)]
@@ -51,9 +53,8 @@ class Prefetching(Source):
         """Set `reader`, and return the shape of one item."""
         raise NotImplementedError
 
-    def load_transform(self) -> Transform:
-        self.transform = Transform(self.spec.transform_param, self.in_train_phase, self.paths)
-        return self.transform
+    def make_transform(self) -> Transform:
+        return Transform(self.spec.transform_param, self.in_train_phase, self.paths)
 
     def find_source(self) -> str:
         with blame(f"{self.blocks[0]}.source"):
@@ -85,9 +86,9 @@ class Prefetching(Source):
         self.randomness = randomness
         self.register_buffer("colour_axes", None, persistent=False)
         # Caffe seeds the transform twice, and the second seed stays.
-        self.stream.raw(1 if self.transform.draws_per_image else 0)
+        self.stream.raw(1 if self.transform.is_random else 0)
         position = self.first_position()
-        if self.transform.draws_per_image:
+        if self.transform.is_random:
             position = replace(position, transform=self.stream.spawn().state())
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
         self.batches = Prefetcher(self.reader, self.spec.data_param.prefetch, position)
@@ -156,12 +157,13 @@ class Data(Prefetching):
         glog.say(line, f"Opened {backend} {source}")
 
     def open(self) -> Shape:
-        self.reader = reader = DatabaseReader(
-            self.database, self.load_transform(), self.param.batch_size
-        )
+        self.reader = reader = self.make_reader()
         if self.transform.colour is not None and not reader.is_encoded:
             glog.warn(f"{self.spec.name}: force_color and force_gray act only on encoded images")
         return reader.item_shape()
+
+    def make_reader(self) -> DatabaseReader:
+        return DatabaseReader(self.database, self.transform, self.param.batch_size)
 
     def record_count(self) -> int:
         return len(self.database)
@@ -191,7 +193,7 @@ class ImageData(Prefetching):
     def open(self) -> Shape:
         from caffelike.data.image_list import ListReader  # OpenCV takes a while to import.
 
-        transform, source = self.load_transform(), self.find_source()
+        transform, source = self.transform, self.find_source()
         glog.say("image_data_layer.cpp:38", f"Opening file {source}")
         names, labels = lists.read_image_list(source, labels_optional=not self.in_train_phase)
         self._count = len(names)
@@ -207,11 +209,7 @@ class ImageData(Prefetching):
         return self._count
 
     def first_position(self) -> Position:
-        position = Position()
-        if self.param.shuffle:
-            picker = self.stream.spawn()
-            order = picker.shuffled(np.arange(self._count, dtype=np.uint32))
-            position = Position(order=order, picker=picker.state())
+        position = shuffled_start(self._count, self.stream) if self.param.shuffle else Position()
         if self.param.rand_skip:
             skip = int(self.stream.raw(1)[0]) % self.param.rand_skip
             glog.say("image_data_layer.cpp:70", f"Skipping first {skip} data points.")
@@ -249,7 +247,7 @@ class WindowData(Prefetching):
     def open(self) -> Shape:
         from caffelike.data import windows
 
-        transform, source, param = self.load_transform(), self.find_source(), self.param
+        transform, source, param = self.transform, self.find_source(), self.param
         file = windows.read_window_file(source, param)
         files = self.find_images(file.names, source)
         glog.say("window_data_layer.cpp:157", f"Number of images: {len(files)}")

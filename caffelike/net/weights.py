@@ -121,7 +121,8 @@ class Transfer:
         borrowed = _borrowed(graph)
         for source, target in pairs:
             declared, tensors = target.layer.declared, target.layer.blobs()
-            stored = [*source.blobs, *[None] * (len(declared) - len(source.blobs))]
+            stored = list(target.layer.arrange_stored(source.blobs))
+            stored += [None] * (len(declared) - len(stored))
             fault = (
                 f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
             )

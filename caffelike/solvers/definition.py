@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from caffelike import glog
 from caffelike.errors import blame, require, require_none
+from caffelike.forks.dialect import note_tuning
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
@@ -58,6 +59,7 @@ class SolverDefinition:
     def check(self) -> None:
         with blame(self.source):
             upgrade_solver(self.solver)
+            note_tuning(self.solver)
             require_none([*setting_faults(self.solver), *net_faults(self.solver)])
             require(
                 os.name == "nt" or not re.match("[A-Za-z]:/", self.snapshot_prefix),

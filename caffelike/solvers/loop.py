@@ -167,7 +167,7 @@ class Solver:
             self._emit(events.RateCut(iteration, self._cuts))
         factor = policies.rate_factor(settings, iteration, self._cuts)
         with np.errstate(over="ignore"):
-            rate = float(np.float32(settings.base_lr * factor))
+            rate = float(np.float32(policies.base_rate(settings) * factor))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
         if (norm := self.updater.update(rate, iteration + 1)) is not None:

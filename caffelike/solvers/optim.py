@@ -26,10 +26,10 @@ class CaffeOptimizer(Optimizer):
         groups = [
             {
                 "params": weights,
-                "lr": solver.base_lr * lr_mult,
+                "lr": policies.base_rate(solver) * lr_mult,
                 "weight_decay": solver.weight_decay * decay_mult,
             }
-            for (lr_mult, decay_mult), weights in parameter_groups(graph).items()
+            for (lr_mult, decay_mult), weights in parameter_groups(graph, solver).items()
         ]
         defaults = {name: getattr(solver, name) for name in (*_GROUP_SETTINGS, "weight_decay")}
         super().__init__(groups, {**defaults, "lr": solver.base_lr, "updates": 0})

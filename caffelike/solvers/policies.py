@@ -1,4 +1,4 @@
-"""The seven rate policies.
+"""The rate policies: Caffe's seven, and Intel's multifixed.
 
 Intermediate values are float32 where Caffe's are, since that shows in the printed rate.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from caffelike.errors import choice_faults
+from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 
 f32, f64 = np.float32, np.float64
@@ -21,6 +22,7 @@ _POLICIES: dict[str, Callable[[SolverParameter, int, int], float | np.floating]]
     "inv": lambda s, i, cuts: f64(1 + f32(s.gamma) * f32(i)) ** -s.power,
     "poly": lambda s, i, cuts: f64(np.maximum(0, 1 - f32(i) / f32(s.max_iter))) ** s.power,
     "sigmoid": lambda s, i, cuts: 1 / (1 + np.exp(f64(-f32(s.gamma) * f32(i - s.stepsize)))),
+    "multifixed": lambda s, i, cuts: rates.staged_rate(s, i) / base_rate(s),
 }
 
 
@@ -31,12 +33,14 @@ _FIELDS = {
     "exp": {"gamma"},
     "inv": {"gamma", "power"},
     "poly": {"power"},
+    "multifixed": {"stagelr", "stageiter"},
     "sigmoid": {"gamma", "stepsize"},
 }
 
 
 def faults(solver: SolverParameter) -> Iterator[str]:
     policy = solver.lr_policy
+    yield from rates.faults(solver)
     if policy:
         yield from choice_faults("lr_policy", policy, _POLICIES)
     else:
@@ -65,6 +69,15 @@ def cuts_at(solver: SolverParameter, iteration: int, cuts_before: int) -> int:
     return cuts_before
 
 
+def base_rate(solver: SolverParameter) -> float:
+    """What the factors multiply. Under multifixed, base_lr is often left out."""
+    return float(solver.base_lr or solver.lr_policy == "multifixed")
+
+
 def rate_factor(solver: SolverParameter, iteration: int, cuts: int) -> float:
     with np.errstate(all="ignore"):
-        return float(_POLICIES[solver.lr_policy](solver, iteration, cuts))
+        factor = float(_POLICIES[solver.lr_policy](solver, iteration, cuts))
+    base = base_rate(solver)
+    if base and (solver.rampup_interval or solver.warmup_iter or solver.min_lr):
+        return rates.adjusted_rate(solver, iteration, base * factor) / base
+    return factor

@@ -2,21 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import tensor_of
 from caffelike.solvers.rules import RULES, Settings, Tensors
 
 
-def parameter_groups(graph: Graph) -> dict[tuple[float, float], Tensors]:
+def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float, float], Tensors]:
     """All parameters, frozen ones too, by (lr_mult, decay_mult)."""
     groups: dict[tuple[float, float], Tensors] = defaultdict(list)
     for parameter in graph.parameters:
-        groups[parameter.lr_mult, parameter.decay_mult].append(tensor_of(parameter))
+        # LARC's own factor takes the place of lr_mult.
+        lr_mult = float(parameter.lr_mult > 0) if solver.larc else parameter.lr_mult
+        groups[lr_mult, parameter.decay_mult].append(tensor_of(parameter))
     return groups
 
 
@@ -48,6 +52,9 @@ def update_group(
     decay: float,
 ) -> Sequence[Tensor]:
     """Update weights that train alike, spending the gradients. Return what was subtracted."""
+    if solver.momentum_policy != "fixed":
+        momentum = rates.momentum_at(solver, settings.number - 1, settings.momentum)
+        settings = replace(settings, momentum=momentum)
     if _suits_fused_sgd(solver, weights, settings):
         # One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's.
         torch._fused_sgd_(
@@ -55,9 +62,14 @@ def update_group(
             dampening=1 - settings.rate, nesterov=False, maximize=False, is_first_step=False,
         )  # fmt: skip
         return history[0]
+    factors = solver.larc and rates.larc_factors(
+        solver, weights, gradients, settings.rate, settings.momentum
+    )
     if decay:
         pull = torch._foreach_sign(weights) if solver.regularization_type == "L1" else weights
         torch._foreach_add_(gradients, list(pull), alpha=decay)
+    if factors:
+        torch._foreach_mul_(gradients, factors)
     amounts = RULES[solver.type].function(settings, gradients, *history)
     torch._foreach_sub_(weights, list(amounts))
     return amounts
@@ -67,6 +79,7 @@ def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settin
     """The rate must survive 1 - (1 - rate), which the CPU kernel is known to take in double."""
     return (
         (solver.type, solver.regularization_type) == ("SGD", "L2")
+        and not solver.larc
         and settings.momentum > 0
         and settings.rate > 1e-8
         and weights[0].is_cpu
@@ -79,7 +92,7 @@ class Updater:
     def __init__(self, solver: SolverParameter, graph: Graph) -> None:
         self.solver = solver
         self.weights: Tensors = [tensor_of(parameter) for parameter in graph.parameters]
-        self._groups = parameter_groups(graph)
+        self._groups = parameter_groups(graph, solver)
         self._history = [
             {weight: torch.zeros_like(weight) for weight in self.weights}
             for _ in range(RULES[solver.type].histories)

@@ -91,6 +91,10 @@ class LevelDB:
         with self._reporting():
             return sum(1 for _ in self._entries(b""))
 
+    def keys(self) -> list[bytes]:
+        with self._reporting():
+            return [entry.key for entry in self._entries(b"")]
+
     def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
         with self._reporting():

@@ -1,0 +1,56 @@
+"""Forks' fields that say in other words what the core knows, or that need no action."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from caffelike import glog
+from caffelike.errors import require
+from caffelike.formats.schema import FIRST_FORK_FIELD, FIRST_TUNING_FIELD, NetParameter
+
+# Blocks that several layer types have, and those types that honour the forks' fields in them.
+_HONOURED_BY = {
+    "transform_param": ("Data", "ImageData"),
+    "data_param": ("Data",),
+    "loss_param": ("SoftmaxWithLoss",),
+}
+
+
+def added_fields(message: Any) -> list[str]:
+    """The forks' fields that are set in a message itself, and that change results."""
+    numbered = ((field.number, field.name) for field, _ in message.ListFields())
+    return [name for number, name in numbered if FIRST_FORK_FIELD <= number < FIRST_TUNING_FIELD]
+
+
+def adapt_net(net: NetParameter) -> None:
+    note_tuning(net)
+    for layer in net.layer:
+        pooling, normalization = layer.pooling_param, layer.batch_norm_param
+        if pooling.HasField("ceil_mode"):
+            mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
+            require(
+                pooling.round_mode == mode or not pooling.HasField("round_mode"),
+                f"layer {layer.name!r}: ceil_mode and round_mode disagree",
+            )
+            pooling.round_mode = mode
+        if net.bn_stats_batch_size and layer.type == "BatchNorm":
+            normalization.stats_batch_size = (
+                normalization.stats_batch_size or net.bn_stats_batch_size
+            )
+        for block, types in _HONOURED_BY.items():
+            if layer.HasField(block) and layer.type not in types:
+                names = ", ".join(added_fields(getattr(layer, block)))
+                require(not names, f"layer {layer.name!r}: {layer.type} does not support {names}")
+
+
+def note_tuning(message: Any) -> None:
+    if names := ", ".join(dict.fromkeys(_tuning_fields(message))):
+        glog.note(f"Passing over fields that only tune a fork's speed or number type: {names}")
+
+
+def _tuning_fields(message: Any) -> Iterator[str]:
+    for field, value in message.ListFields():
+        if field.number >= FIRST_TUNING_FIELD:
+            yield field.name
+        elif field.message_type and field.message_type.name not in ("BlobProto", "NetParameter"):
+            for block in value if field.is_repeated else [value]:
+                yield from _tuning_fields(block)

@@ -1,0 +1,58 @@
+"""Data and ImageData with NVCaffe's and Intel's shuffling and resizing."""
+
+from caffelike.data.batches import DatabaseReader, Position
+from caffelike.data.database import Database, Record
+from caffelike.data.epochs import Epochs, shuffled_start
+from caffelike.data.transform import Transform
+from caffelike.forks.dialect import added_fields
+from caffelike.formats.schema import LayerParameter
+from caffelike.layers.base import register_variant
+from caffelike.layers.readers import Data, ImageData, Prefetching
+
+_NO_RESIZING = {"allow_upscale", "interpolation_algo_down", "interpolation_algo_up"}
+
+
+def _resizes(spec: LayerParameter) -> bool:
+    return bool(set(added_fields(spec.transform_param)) - _NO_RESIZING)
+
+
+class Resizing(Prefetching):
+    def make_transform(self) -> Transform:
+        if not _resizes(self.spec):
+            return super().make_transform()
+        from caffelike.forks.resizing import ResizingTransform  # OpenCV takes a while to import.
+
+        return ResizingTransform(self.spec.transform_param, self.in_train_phase, self.paths)
+
+
+@register_variant("ImageData", _resizes)
+class ForkImageData(Resizing, ImageData):
+    pass
+
+
+@register_variant("Data", lambda spec: _resizes(spec) or spec.data_param.shuffle)
+class ForkData(Resizing, Data):
+    def make_reader(self) -> DatabaseReader:
+        kind = _ShuffledReader if self.param.shuffle else DatabaseReader
+        return kind(self.database, self.transform, self.param.batch_size)
+
+    def first_position(self) -> Position:
+        return shuffled_start(len(self.database), self.stream) if self.param.shuffle else Position()
+
+
+class _ShuffledReader(DatabaseReader):
+    """Holds all keys in memory, and goes through them in a new order each time."""
+
+    def __init__(self, database: Database, transform: Transform, size: int) -> None:
+        super().__init__(database, transform, size)
+        self._keys = database.keys()
+        self._epochs = Epochs(len(self._keys), shuffles=True)
+
+    def seek(self, position: Position) -> None:
+        self._epochs.seek(position)
+        super().seek(position)
+
+    def take(self) -> tuple[list[Record], Position, int]:
+        chosen = self._epochs.take(self.size)
+        records = [self.database.read(self._keys[index], 1)[0][0] for index in chosen]
+        return records, self._epochs.position, 0
