@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from caffelike import __version__, glog
+from caffelike.cli import log_tools
 from caffelike.cli.convert import convert_mnist
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
@@ -17,7 +18,7 @@ from caffelike.errors import CaffelikeError
 _INTERRUPTED = 130
 
 
-@click.group(commands=[train, convert_mnist])
+@click.group(commands=[train, convert_mnist, *log_tools.COMMANDS])
 @click.version_option(__version__, message="caffelike %(version)s")
 def caffelike() -> None:
     """Run Caffe projects on PyTorch.

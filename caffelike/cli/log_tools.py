@@ -1,0 +1,5 @@
+"""Commands that read logs."""
+
+import click
+
+COMMANDS: list[click.Command] = []
