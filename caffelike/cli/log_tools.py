@@ -1,5 +1,124 @@
 """Commands that read logs."""
 
+import os
+import tempfile
+from collections.abc import Iterable
+from typing import Literal
+
 import click
 
-COMMANDS: list[click.Command] = []
+from caffelike import glog
+from caffelike.cli.diff import diff
+from caffelike.cli.gflags import Switch
+from caffelike.cli.outputs import overwrite_option, picture_name, spare
+from caffelike.errors import blame
+from caffelike.files import write_whole
+
+
+def _delimiter(context: click.Context, option: click.Parameter, value: str) -> str:
+    value = value.replace(r"\t", "\t")
+    if len(value) != 1 or value.isalnum() or value in '.+-"\r\n':
+        raise click.BadParameter("give one character that no number holds, such as ';' or '\\t'")
+    return value
+
+
+@click.command("parse-log")
+@click.argument("log")
+@click.argument("folder", metavar="DIR")
+@click.option("--delimiter", default=",", callback=_delimiter, help="Between the CSV columns.")
+@click.option("--json", "as_json", cls=Switch, help="Write LOG.json in place of the CSV files.")
+@click.option("--prototxt", cls=Switch, help="Also write the solver and nets that the log echoes.")
+@click.option("--verbose", cls=Switch, help="Name the files written.")
+@overwrite_option
+def parse_log(
+    log: str,
+    folder: str,
+    delimiter: str,
+    as_json: bool,
+    prototxt: bool,
+    verbose: bool,
+    overwrite: bool,
+) -> None:
+    """Write a log's displays and tests into DIR, as the CSV files LOG.train and LOG.test."""
+    from caffelike.logs import export
+    from caffelike.logs.reader import Reader
+
+    if as_json and delimiter != ",":
+        raise click.UsageError("--delimiter is for CSV, so it does not go with --json")
+    reader, stem = Reader(log), os.path.join(folder, os.path.basename(log))
+    with tempfile.TemporaryFile() as train_file, tempfile.TemporaryFile() as test_file:
+        train, test = export.Spool(train_file), export.Spool(test_file)
+        for train_part, test_part in reader:
+            train.add(train_part)
+            test.add(test_part)
+        warnings = reader.warnings + ["it has no loss or test line"] * (train.rows + test.rows == 0)
+        _warn(
+            log, warnings + [f"a run failed: {run.failure}" for run in reader.runs if run.failure]
+        )
+        files: export.Files = {f"{stem}.json": export.json_chunks(reader, train, test)}
+        if not as_json:
+            tables = {"train": train, "test": test}
+            files = {f"{stem}.{end}": export.csv_chunks(t, delimiter) for end, t in tables.items()}
+        if prototxt:
+            echoes, gaps = export.prototxt_files(reader.runs, stem)
+            _warn(log, gaps if echoes else ["it echoes no solver or net"])
+            files |= echoes
+        spare([log], files)
+        with blame(folder):
+            os.makedirs(folder, exist_ok=True)
+        write_whole(files, overwrite=overwrite)
+    for path in files if verbose else []:
+        click.echo(f"Wrote {click.format_filename(path)}")
+
+
+@click.command()
+@click.argument("paths", metavar="LOG...", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    default="plot.png",
+    show_default=True,
+    callback=picture_name,
+    help="A .png, .svg or .pdf file.",
+)
+@click.option("--x", type=click.Choice(["iterations", "time"]), default="iterations")
+@click.option(
+    "--smooth",
+    type=click.IntRange(0, 10**9),
+    metavar="N",
+    help="Average train curves over N displays; 1 for none. By default, a fiftieth of the run.",
+)
+@click.option("--scale", type=click.Choice(["linear", "log"]), help="Of losses; by their range.")
+@click.option("--label", "labels", multiple=True, help="A name for each log in turn. Repeatable.")
+@click.option("--title", default="")
+@overwrite_option
+def plot(
+    paths: tuple[str, ...],
+    output: str,
+    x: Literal["iterations", "time"],
+    smooth: int | None,
+    scale: str | None,
+    labels: tuple[str, ...],
+    title: str,
+    overwrite: bool,
+) -> None:
+    """Draw the losses, accuracies and learning rates of one or more runs."""
+    from caffelike.logs import plot_logs, read_log, save_plot
+
+    spare(paths, [output])
+    logs = [read_log(path) for path in paths]
+    for log in logs:
+        _warn(log.path, log.warnings)
+    log_scale = None if scale is None else scale == "log"
+    figure = plot_logs(logs, labels, x=x, smooth=smooth, log_scale=log_scale, title=title)
+    save_plot(figure, output, overwrite=overwrite)
+    click.echo(f"Wrote {click.format_filename(output)}")
+
+
+def _warn(log: str, warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        glog.warn(f"{log}: {warning}")
+
+
+COMMANDS: list[click.Command] = [parse_log, plot, diff]

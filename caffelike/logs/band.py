@@ -1,0 +1,171 @@
+"""How far apart two curves may lie when only the seed or the rounding differs.
+
+Curves are compared as logarithms, by their means over stretches of iterations. The constants
+were set with tools/calibrate_diff.py, which must count again on fresh seeds if one changes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffelike.logs.curves import Curve, Floats
+from caffelike.logs.records import Integers
+from caffelike.logs.tolerances import Tolerances
+
+# The noise assumed of a point, which counts as one observation among the curve's own.
+_USUAL_TRAIN_NOISE, _USUAL_TEST_NOISE = 0.25, 0.07
+_POINTS_FOR_NOISE = 8
+# Losses and errors this small, relative to the curve's larger ones, are as good as zero.
+_NEGLIGIBLE = 0.01
+_USUAL_SCATTER_RATIO = 1.4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Where B stands among the references. The gaps are logarithms, positive if B is worse."""
+
+    first: int
+    last: int
+    gap: float
+    allowed: float
+    # The first iteration at which B is out by more than is allowed, or else `first`.
+    onset: int
+    mean_a: float
+    mean_b: float
+
+    @property
+    def strain(self) -> float:
+        """Above 1, B is outside the band."""
+        return abs(self.gap) / self.allowed if self.allowed else math.inf if self.gap else 0.0
+
+
+def aligned(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
+    """Both curves at the same iterations, where both are finite.
+
+    Those that both logs display are best, since with one data order they share the batch.
+    """
+    a, b = (curve.where(np.isfinite(curve.value)) for curve in (a, b))
+    shared = np.intersect1d(a.iteration, b.iteration, assume_unique=True)
+    sparse = min(
+        a.iteration[_covers(b, a.iteration)], b.iteration[_covers(a, b.iteration)], key=len
+    )
+    at = shared if len(shared) >= min(len(sparse) / 2, 2 * _POINTS_FOR_NOISE) else sparse
+    return at, _sample(a, at), _sample(b, at)
+
+
+def _covers(curve: Curve, at: Integers) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    """Which iterations are on the curve, and not in a hole where part of the log is cut out."""
+    if len(curve) < 2:
+        return np.isin(at, curve.iteration)
+    steps = np.diff(curve.iteration)
+    step = steps[np.clip(np.searchsorted(curve.iteration, at) - 1, 0, len(steps) - 1)]
+    inside = (at >= curve.iteration[0]) & (at <= curve.iteration[-1])
+    return inside & (step <= 3 * np.sort(steps)[len(steps) // 2]) | np.isin(at, curve.iteration)
+
+
+def _sample(curve: Curve, at: Integers) -> Floats:
+    return np.interp(at, curve.iteration, curve.value) if len(at) else np.zeros(0)
+
+
+def _logarithms(kind: str, rows: Floats) -> Floats:
+    """Of the loss or the error, so that higher is worse. Losses may be zero or negative."""
+    if kind == "accuracy":
+        errors = np.abs(1 - rows / (100 if rows.max() > 1 else 1))
+        return np.log(errors + _NEGLIGIBLE)
+    smaller = np.abs(rows).min(axis=0)
+    large = np.sort(smaller)[(len(smaller) - 1) * 9 // 10]
+    return np.arcsinh(rows / (_NEGLIGIBLE * large + 1e-30))
+
+
+def stretches(
+    a: Curve, b: Curve, others: Sequence[Curve], cuts: Integers, tolerances: Tolerances
+) -> list[Stretch]:
+    """`others` are further runs like `a`, and `cuts` the iterations where the rate drops."""
+    at, *pair = aligned(a, b)
+    if not len(at):
+        return []
+    others = [other.where(np.isfinite(other.value)) for other in others]
+    others = [other for other in others if len(other)]
+    covered = [_covers(other, at) for other in others]
+    log_a, log_b, *log_others = _logarithms(
+        a.kind, np.array([*pair, *(_sample(other, at) for other in others)])
+    )
+    gaps = log_b - log_a
+    # A lucky start puts a run some time ahead. A cut of the rate starts the clock again.
+    since = np.append(0, cuts)[np.searchsorted(cuts, at)]
+    earlier = since + (at - since) / tolerances.pace
+    progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
+    usual = _USUAL_TRAIN_NOISE if a.phase == "train" else _USUAL_TEST_NOISE
+    # Untrained BatchNorm statistics make the first test anything at all.
+    skipped = int(a.phase != "train" and len(at) > 1 and at[0] == 0)
+    found = []
+    for judged in _parts(len(at) - skipped):
+        part = slice(judged.start + skipped, judged.stop + skipped)
+        count, gap = part.stop - part.start, float(gaps[part].mean())
+        allowed = (
+            math.log1p(tolerances.level)
+            + tolerances.sigmas * _noise(gaps[skipped:], judged, usual) / math.sqrt(count)
+            + abs(float(progress[gap < 0][part].mean()))
+        )
+        spread = [
+            float((values - log_a)[part].mean())
+            for values, covers in zip(log_others, covered, strict=True)
+            if covers[part].all()
+        ]
+        if spread:
+            centre, allowed = _among_references([0, *spread], allowed, tolerances.sigmas)
+            gap -= centre
+        onset = at[part][np.argmax(gaps[part] * np.sign(gap) > allowed)]
+        means = (float(values[part].mean()) for values in pair)
+        found.append(Stretch(int(at[part][0]), int(at[part][-1]), gap, allowed, int(onset), *means))
+    return found
+
+
+def _among_references(gaps: list[float], allowed: float, sigmas: float) -> tuple[float, float]:
+    """Their centre, and a band in which their own spread outweighs our guess as they grow many."""
+    count = len(gaps)
+    seen = sigmas**2 * float(np.var(gaps, ddof=1)) * (1 + 1 / count)
+    return float(np.mean(gaps)), math.sqrt((allowed**2 + (count - 1) * seen) / count)
+
+
+def _parts(count: int) -> Iterator[slice]:
+    """Overlapping stretches: short at the start, where curves fall fast, and at the very end."""
+    edges = {0, count} | {round(count / 2 ** (step / 2)) for step in range(2 * count.bit_length())}
+    ends = sorted(edges)
+    yield from (slice(end // 2, end) for end in ends[1:])
+    length = count // 4
+    while length >= 2:
+        yield slice(count - length, count)
+        length //= 2
+
+
+def _noise(gaps: Floats, part: slice, usual: float) -> float:
+    """The standard deviation of one gap, from successive ones, so that a trend is not noise."""
+    start = max(0, min(part.start, part.stop - _POINTS_FOR_NOISE))
+    steps = np.diff(gaps[start : max(part.stop, start + _POINTS_FOR_NOISE)])
+    return math.sqrt((len(steps) * _deviation(steps) ** 2 + usual**2) / (len(steps) + 1))
+
+
+def _deviation(steps: Floats) -> float:
+    """That of a normal variable whose differences are `steps`, heedless of their largest."""
+    if not len(steps):
+        return 0.0
+    sizes = np.sort(np.abs(steps))
+    capped = np.minimum(sizes, 3 * sizes[len(sizes) // 2])
+    return float(capped.mean()) * math.sqrt(math.pi) / 2
+
+
+def scatter_ratio(a: Curve, b: Curve, tolerances: Tolerances) -> float | None:
+    """How many times more B jumps between displays than A, if that is beyond chance."""
+    at, *pair = aligned(a, b)
+    late = np.isin(at, a.iteration) & np.isin(at, b.iteration)  # Interpolation would smooth.
+    late[: len(at) // 4] = False
+    if late.sum() < _POINTS_FOR_NOISE:
+        return None
+    logarithms = _logarithms(a.kind, np.array(pair)[:, late])
+    # Below a thousandth, the jumps may be the printed digits.
+    scatter_a, scatter_b = (_deviation(np.diff(values)) + 1e-3 for values in logarithms)
+    allowed = math.log(_USUAL_SCATTER_RATIO) + tolerances.sigmas / math.sqrt(late.sum())
+    return scatter_b / scatter_a if abs(math.log(scatter_b / scatter_a)) > allowed else None

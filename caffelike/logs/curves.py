@@ -1,0 +1,120 @@
+"""A log's rows as curves: one value for each iteration, along the runs that led to its end."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffelike.logs.records import Column, Integers, Log, Table
+
+Floats = NDArray[np.float64]
+Kind = Literal["loss", "accuracy", "rate", "other"]
+
+_ACCURACY = re.compile(r"acc|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])", re.I)
+
+
+@dataclass(frozen=True)
+class Curve:
+    phase: str  # train, test, or test #1 for a further test net.
+    name: str
+    kind: Kind
+    iteration: Integers
+    seconds: Floats
+    value: Floats
+
+    @property
+    def title(self) -> str:
+        return f"{self.phase} {self.name}"
+
+    def __len__(self) -> int:
+        return len(self.iteration)
+
+    def where(self, kept: NDArray[np.bool_]) -> Self:
+        columns = self.iteration[kept], self.seconds[kept], self.value[kept]
+        return type(self)(self.phase, self.name, self.kind, *columns)
+
+
+def lineage(log: Log) -> dict[int, range]:
+    """The runs that the log's last iteration comes from, and the iterations that each gave.
+
+    A run replaces all that earlier ones did from its first iteration on.
+    """
+    spans: dict[int, range] = {}
+    trained = set(np.unique(log.train.run).tolist() or np.unique(log.test.run).tolist())
+    end = np.iinfo(np.int64).max
+    for index, run in reversed(list(enumerate(log.runs))):
+        first, last = run.first_iteration or 0, run.last_iteration or 0
+        if index in trained and first < end:
+            spans[index], end = range(first, min(last + 1, end)), first
+    return dict(reversed(spans.items()))
+
+
+class Curves:
+    def __init__(self, log: Log) -> None:
+        self.log, self.spans = log, lineage(log)
+        self._ends = np.zeros(len(log.runs), np.int64)
+        self._ends[list(self.spans)] = [span.stop for span in self.spans.values()]
+        train = log.train
+        self.loss = self._curve(train, "train", 0, "loss", "loss", train.loss)
+        self.rate = self._curve(train, "train", 0, "rate", "rate", train.rate)
+        self.train_outputs = self._outputs(train, "train", 0)
+        self.tests = [
+            curve
+            for net in np.unique(log.test.net).tolist()
+            for curve in self._outputs(log.test, f"test #{net}" if net else "test", net)
+        ]
+
+    @property
+    def average_loss(self) -> int | None:
+        """None if the solver is not echoed."""
+        solver = self.log.runs[max(self.spans, default=-1)].solver
+        given = solver and re.search(r"^average_loss: (\d{1,9})$", solver.text, re.MULTILINE)
+        return int(given[1]) if given else 1 if solver else None
+
+    def unsmoothed_loss(self) -> Curve:
+        """The loss of the displayed batch alone, whatever average_loss is."""
+        train, weights = self.log.train, self.log.loss_weights
+        total = np.ma.MaskedArray(np.zeros(len(train)), True)
+        for name, column in train.outputs.items():
+            if weight := weights.get(name.partition("[")[0]):
+                with np.errstate(all="ignore"):
+                    values = total.filled(0) + weight * column.filled(0)
+                total = np.ma.MaskedArray(values, total.mask & np.ma.getmaskarray(column))
+        return self._curve(train, "train", 0, "loss", "loss", total)
+
+    def _outputs(self, table: Table, phase: str, net: int) -> list[Curve]:
+        columns = dict(table.outputs)
+        if table is self.log.test and "loss" not in columns:
+            columns["loss"] = table.loss
+        curves = (
+            self._curve(table, phase, net, name, self._kind(name, table), column)
+            for name, column in columns.items()
+        )
+        return list(filter(len, curves))
+
+    def _kind(self, name: str, table: Table) -> Kind:
+        if list(table.outputs) == ["score_0", "score_1"]:  # 2014's Accuracy layer gave both.
+            in_range = np.ma.all(np.ma.masked_invalid(table.outputs["score_0"]) <= 1)
+            return "other" if not in_range else "accuracy" if name == "score_0" else "loss"
+        if name.endswith("]"):
+            return "other"
+        if name in self.log.loss_weights:
+            return "loss"
+        return "accuracy" if _ACCURACY.search(name) else "loss" if "loss" in name else "other"
+
+    def _curve(
+        self, table: Table, phase: str, net: int, name: str, kind: Kind, column: Column
+    ) -> Curve:
+        present = ~np.ma.getmaskarray(column) & (table.net == net)
+        rows = np.flatnonzero(present & (table.iteration < self._ends[table.run]))
+        rows = rows[np.diff(table.iteration[rows], append=-1) != 0]  # The last of any repeats.
+        values = table.iteration[rows], table.seconds.data[rows], column.data[rows]
+        return Curve(phase, name, kind, *values)
+
+
+def rate_cuts(rate: Curve) -> Integers:
+    """The iterations at which the rate falls by a quarter or more from a steady value."""
+    before, value, after = rate.value[:-2], rate.value[1:-1], rate.value[2:]
+    return rate.iteration[2:][(before == value) & (after < 0.75 * value)]

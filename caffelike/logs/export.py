@@ -1,0 +1,165 @@
+"""A log written out again: as tables, and as the prototxt files that it echoes."""
+
+import csv
+import io
+import json
+import os
+import pickle
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+from google.protobuf.text_encoding import CEscape
+
+from caffelike.errors import blame
+from caffelike.logs.echo import Echo
+from caffelike.logs.reader import Reader
+from caffelike.logs.records import Column, Run, Table, full_names
+from caffelike.logs.wording import json_number, printable
+
+Files = dict[str, Iterable[bytes | memoryview]]
+
+_FIRST_COLUMNS = ("NumIters", "Seconds", "LearningRate")
+_NET_FIELDS = re.compile(r'^(?=(?:net|train_net|test_net): ")', re.MULTILINE)
+
+
+@dataclass
+class Spool:
+    """A table kept in a scratch file, since its columns are known only when the log ends."""
+
+    file: IO[bytes]
+    parts: int = 0
+    rows: int = 0
+    names: dict[str, None] = field(default_factory=dict)
+    has_several_nets: bool = False
+    has_loss: bool = False
+    # Whether the solver's loss says more than the output named loss: it may be smoothed, or a sum.
+    loss_stands_apart: bool = False
+
+    def add(self, part: Table) -> None:
+        with blame("the folder for temporary files"):
+            pickle.dump(part, self.file)
+        self.parts, self.rows = self.parts + 1, self.rows + len(part)
+        self.names |= dict.fromkeys(part.outputs)
+        self.has_several_nets |= bool(part.net.any())
+        self.has_loss |= bool(part.loss.count())
+        # Caffe's running mean drifts by some millionths, even over a window of one.
+        close = np.isclose(part.loss.data, part.output("loss").data, 1e-4, 1e-4, equal_nan=True)
+        self.loss_stands_apart |= not (close | part.loss.mask | part.output("loss").mask).all()
+
+    def __iter__(self) -> Iterator[Table]:
+        self.file.seek(0)
+        return (pickle.load(self.file) for _ in range(self.parts))
+
+
+def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
+    """The columns of parse_log.py, and after them what it would lose."""
+    adds_loss = table.has_loss and ("loss" not in table.names or table.loss_stands_apart)
+    last = ["SolverLoss" if "loss" in table.names else "loss"] * adds_loss
+    last += ["TestNet"] * table.has_several_nets
+    names = [_as_heading(name, [*_FIRST_COLUMNS, *last]) for name in full_names(table.names)]
+    header = io.StringIO()
+    csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last])
+    yield header.getvalue().encode()
+    for part in filter(len, table):
+        outputs = {name: part.output(name) for name in table.names}
+        if "loss" in outputs and not adds_loss:  # The last display has no outputs.
+            outputs["loss"] = np.ma.where(outputs["loss"].mask, part.loss, outputs["loss"])
+        columns = [part.rate, *outputs.values(), *[part.loss] * adds_loss]
+        cells = [_cells(part.iteration, "%d"), _cells(part.seconds, "%.6f")]
+        cells += [_cells(column, "%.10g") for column in columns]
+        cells += [_cells(part.net, "%d")] if table.has_several_nets else []
+        yield "\r\n".join([*map(delimiter.join, zip(*cells, strict=True)), ""]).encode()
+
+
+def _as_heading(name: str, taken: list[str]) -> str:
+    """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
+    name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
+    return name + "_" * (name in taken)
+
+
+def _cells(column: Any, form: str) -> list[str]:
+    cells = ((form + " ") * len(column) % tuple(np.ma.getdata(column).tolist())).split()
+    for index in np.flatnonzero(np.ma.getmaskarray(column)).tolist():
+        cells[index] = ""
+    return cells
+
+
+def json_chunks(reader: Reader, train: Spool, test: Spool) -> Iterator[bytes]:
+    runs = [_run_as_json(run) for run in reader.runs]
+    head = {"log": reader.path, "warnings": reader.warnings, "runs": runs}
+    yield json.dumps(head).removesuffix("}").encode()
+    for key, table in ("train", train), ("test", test):
+        yield f',\n"{key}": ['.encode()
+        names = dict(zip(table.names, full_names(table.names), strict=True))
+        for count, part in enumerate(filter(len, table)):
+            rows = ",\n".join(map(json.dumps, _rows(part, names, with_net=table is test)))
+            yield (",\n" if count else "\n").encode() + rows.encode()
+        yield b"]"
+    yield b"}\n"
+
+
+def _run_as_json(run: Run) -> dict[str, Any]:
+    plain = ("first_iteration", "last_iteration", "finetuned_from", "resumed_from", "finished")
+    return {name: getattr(run, name) for name in (*plain, "failure")} | {
+        "solver": run.solver and run.solver.text,
+        "train_net": run.train_net and run.train_net.text,
+        "test_nets": {number: net.text for number, net in run.test_nets.items()},
+    }
+
+
+def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
+    keys = ("run", *["net"] * with_net, "iteration", "seconds", "rate", "loss")
+    own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
+    outputs = {names[name]: _json_values(column) for name, column in part.outputs.items()}
+    for index, values in enumerate(zip(*map(_json_values, own.values()), strict=True)):
+        present = {
+            name: cells[index] for name, cells in outputs.items() if cells[index] is not None
+        }
+        yield dict(zip(keys, values, strict=True), outputs=present)
+
+
+def _json_values(column: Column) -> list[Any]:
+    return list(map(json_number, column.tolist()))
+
+
+def prototxt_files(runs: list[Run], stem: str) -> tuple[Files, list[str]]:
+    """The files of each different set-up, and warnings about what they lack."""
+    set_ups: dict[object, tuple[int, Run]] = {}
+    for number, run in enumerate(runs, 1):
+        if run.solver or run.train_net:
+            set_ups.setdefault((run.solver, run.train_net, *run.test_nets.values()), (number, run))
+    echoes: dict[str, Echo] = {}
+    for number, run in set_ups.values():
+        echoes |= _echoes_by_path(run, f"{stem}.run{number}" if len(set_ups) > 1 else stem)
+    notice = "# The log has only the beginning of this file.\n"
+    files: Files = {
+        path: [(echo.text if echo.is_whole else notice + echo.text).encode()]
+        for path, echo in echoes.items()
+    }
+    return files, [
+        f"{path} is incomplete: the log is cut there, or glog cut it at 30,000 bytes"
+        for path, echo in echoes.items()
+        if not echo.is_whole
+    ]
+
+
+def _echoes_by_path(run: Run, stem: str) -> dict[str, Echo]:
+    nets = {f"{stem}.train.prototxt": run.train_net} if run.train_net else {}
+    nets |= {f"{stem}.test{number}.prototxt": net for number, net in sorted(run.test_nets.items())}
+    if not run.solver:
+        return nets
+    text = run.solver.text
+    has_every_net = run.train_net and len(run.test_nets) == len(re.findall("(?m)^test_iter:", text))
+    if has_every_net and "net_param {" not in text:
+        # The files that it names may be lost, so it gets the recovered ones.
+        fields = ["train_net", *["test_net"] * len(run.test_nets)]
+        named = (f"{name}: {_quoted(path)}\n" for name, path in zip(fields, nets, strict=True))
+        text = "".join(named) + _NET_FIELDS.sub("# ", text)
+    return nets | {f"{stem}.solver.prototxt": Echo(text, run.solver.is_whole)}
+
+
+def _quoted(path: str) -> str:
+    return f'"{CEscape(os.fsencode(path), as_utf8=False)}"'

@@ -1,0 +1,160 @@
+"""The checks of two runs' rates and curves. Each finding comes with its likely cause."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffelike.logs import band
+from caffelike.logs.band import Stretch
+from caffelike.logs.curves import Curve, Curves, Floats
+from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.wording import brief
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    iteration: int
+    text: str
+    cause: str
+
+
+def rate_check(a: Curve, b: Curve, tolerance: float) -> tuple[int, Finding | None]:
+    """How many rates were compared, and the first that differs.
+
+    Where only one log gives a rate, it must lie between the other's, if those never turn round.
+    """
+    count, found = 0, []
+    for own, other, label, other_label in (a, b, "A", "B"), (b, a, "B", "A"):
+        if not len(other):
+            continue
+        own = own.where(
+            (own.iteration >= other.iteration[0]) & (own.iteration <= other.iteration[-1])
+        )
+        after = np.searchsorted(other.iteration, own.iteration)
+        exact = other.iteration[after] == own.iteration
+        around = other.value[np.where(exact, after, after - 1)], other.value[after]
+        nearest = np.clip(own.value, np.minimum(*around), np.maximum(*around))
+        steps = np.diff(other.value)
+        known = exact | (steps <= 0).all() | (steps >= 0).all()
+        count = max(count, int(known.sum()))
+        wrong = known & ~np.isclose(own.value, nearest, tolerance, 0, equal_nan=True)
+        for index in np.flatnonzero(wrong)[:1]:
+            low, high = (f"{side[index]:g}" for side in around)
+            theirs = low if low == high else f"between {low} and {high}"
+            text = f"the rate is {own.value[index]:g} in {label}, {theirs} in {other_label}"
+            found.append(Finding("rate", int(own.iteration[index]), text, _rate_cause(a, b)))
+    return count, min(found, key=lambda finding: finding.iteration, default=None)
+
+
+def _rate_cause(a: Curve, b: Curve) -> str:
+    if a.iteration[0] == b.iteration[0] == 0 and a.value[0] != b.value[0]:
+        return f"base_lr is {a.value[0]:g} in A, {b.value[0]:g} in B"
+    return "another schedule: lr_policy, gamma, power, stepsize, stepvalue or max_iter"
+
+
+def _breakdown(curve: Curve) -> int | None:
+    """The iteration from which the curve is never finite again."""
+    finite = np.flatnonzero(np.isfinite(curve.value))
+    after = finite[-1] + 1 if len(finite) else 0
+    return int(curve.iteration[after]) if after < len(curve) else None
+
+
+def divergence(a: Curve, b: Curve) -> Iterator[Finding]:
+    """Two runs that both diverge agree, whenever they do."""
+    for own, other, label in (a, b, "A"), (b, a, "B"):
+        at = _breakdown(own)
+        if at is not None and _breakdown(other) is None and (other.iteration >= at).any():
+            text = f"{own.title} is {own.value[-1]:g} from here on, in {label} alone"
+            yield Finding(own.title, at, text, _diverges(label))
+
+
+def _diverges(label: str) -> str:
+    return f"{label} diverges: check the input scale, the mean, the fillers and the rate"
+
+
+def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
+    for own, other, label in (a, b, "A"), (b, a, "B"):
+        run, other_run = own.log.runs[-1], other.log.runs[-1]
+        at = max((span.stop - 1 for span in own.spans.values()), default=0)
+        goes_on = (other.loss.iteration > at).any() and _breakdown(other.loss) is None
+        if run.failure and not other_run.failure and goes_on:
+            text = f"{label} ends in an error: {brief(run.failure)}"
+            yield Finding("run", at, text, text)
+
+
+def sudden_parting(lockstep: Lockstep | None) -> Iterator[Finding]:
+    if lockstep and lockstep.is_sudden and lockstep.parting:
+        at, a, b = lockstep.parting
+        text = f"train loss leaves lockstep too fast for rounding: {a:g} in A, {b:g} in B"
+        cause = "the start is the same but the updates are not: momentum, solver type or lr_mult"
+        yield Finding("train loss", at, text, cause)
+
+
+def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
+    if ratio is not None:
+        noisier = "B" if ratio > 1 else "A"
+        text = f"{a.title} scatters {max(ratio, 1 / ratio):.1f} times more in {noisier}"
+        cause = f"{noisier} has a smaller batch (batch_size, iter_size, GPUs) or average_loss"
+        yield Finding(a.title, int(max(a.iteration[0], b.iteration[0])), text, cause)
+
+
+def departure(a: Curve, stretches: Sequence[Stretch], cause: str) -> Iterator[Finding]:
+    outside = [stretch for stretch in stretches if stretch.strain > 1]
+    if outside:
+        first = min(outside, key=lambda stretch: stretch.onset)
+        span = f"over iterations {first.first} to {first.last}"
+        text = (
+            f"{a.title} is {first.mean_a:.4g} in A, {first.mean_b:.4g} in B"
+            f"{f' {span}' if first.last > first.first else ''}: "
+            f"{first.strain:.1f} times as far apart as seeds would be"
+        )
+        yield Finding(a.title, first.onset, text, cause)
+
+
+def cause_of_gap(
+    a: Curve, b: Curve, train: Sequence[Stretch], tests: Sequence[Stretch], ratio: float | None
+) -> str:
+    """A guess from the train losses' shapes, and from how the stretches of each phase stand."""
+    worst, worst_test = (max(s, key=lambda s: s.strain, default=None) for s in (train, tests))
+    at, *pair = band.aligned(a, b)
+    if worst is None or len(at) < 2:
+        return "other weights, data or preprocessing"
+    gap = (worst_test if worst.strain <= 1 and worst_test else worst).gap
+    (worse, better), (high, low) = ("BA", pair[::-1]) if gap > 0 else ("AB", pair)
+    start, end = (max(high[0], 1e-30), max(low[0], 1e-30)), (_final(high), _final(low))
+    starts_apart = at[0] == 0 and abs(math.log(start[0]) - math.log(start[1])) > math.log(1.5)
+    if starts_apart and np.allclose(high / start[0], low / start[1], 0.3):
+        return "the losses keep one ratio: loss_weight or the loss's normalization"
+    if starts_apart:
+        return "the very first loss differs: the input scale, the mean, the fillers or the weights"
+    if end[0] > 2 * abs(start[0]):
+        return _diverges(worse)
+    if end[0] > 0.95 * start[0] and end[1] < 0.8 * start[1]:
+        return f"{worse} does not learn: check the fillers, lr_mult, the labels and the input scale"
+    late = [stretch for stretch in tests if stretch.last == max(s.last for s in tests)]
+    if worst.strain > 1 and any(s.strain > 1 and s.gap * gap < 0 for s in late):
+        return f"{better} overfits: it has less data, augmentation, dropout or weight decay"
+    if ratio is not None:
+        return next(scatter(a, b, ratio)).cause
+    if worst.strain <= 1 and np.mean([s.gap for s in train]) * gap < 0.3 * gap * gap:
+        return "the train losses agree, so look at the test data and its preprocessing"
+    halfway = end[0] + (start[0] - end[0]) / 4
+    slow, fast = (_time_to(halfway, at - at[0], values) for values in (high, low))
+    if slow > 1.8 * fast > 0:
+        return (
+            f"{worse} learns about {slow / fast:.0f} times more slowly: less momentum, a lower "
+            "lr_mult, a smaller input scale or another solver type"
+        )
+    return f"{worse} levels off higher: weight decay, dropout, the net's size or the data"
+
+
+def _final(values: Floats) -> float:
+    return float(values[-max(1, len(values) // 4) :].mean())
+
+
+def _time_to(level: float, at: Floats, values: Floats) -> float:
+    """The iterations spent above `level`, which noise upsets less than the first crossing."""
+    return float(np.diff(at)[values[:-1] > level].sum())

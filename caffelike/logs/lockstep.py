@@ -1,0 +1,56 @@
+"""Runs that start from the same weights and data, followed until rounding or a fault parts them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffelike.logs.curves import Curve, Floats
+from caffelike.logs.records import Integers
+
+# Caffe's running mean of the loss is off by this much, which shows when the loss is tiny.
+_DRIFT = 1e-5
+# Rounding needs more than two iterations to grow from the last printed digit to a hundredth.
+_SUDDEN_STEPS, _PRINTED_DIGIT, _SUDDEN_GAP = 2, 2e-5, 0.01
+# Later, an epoch may end and be shuffled in another way.
+_EARLY_ITERATIONS = 10
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    first: int
+    last: int
+    displays: int
+    # The first iteration at which the losses differ, and both; None if they never do.
+    parting: tuple[int, float, float] | None
+    # They part faster than rounding can explain.
+    is_sudden: bool
+
+
+def shared_points(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
+    at, in_a, in_b = np.intersect1d(
+        a.iteration, b.iteration, assume_unique=True, return_indices=True
+    )
+    return at, a.value[in_a], b.value[in_b]
+
+
+def follow(a: Curve, b: Curve, tolerance: float) -> Lockstep | None:
+    """None if the losses differ from the start."""
+    at, x, y = shared_points(a, b)
+    alike = np.isclose(x, y, tolerance, _DRIFT if tolerance else 0, equal_nan=True)
+    count = len(at) if alike.all() else int(np.argmin(alike))
+    if not count:
+        return None
+    first, last = int(at[0]), int(at[count - 1])
+    if count == len(at):
+        return Lockstep(first, last, count, None, is_sudden=False)
+    parting = int(at[count]), float(x[count]), float(y[count])
+    return Lockstep(first, last, count, parting, _is_sudden(at, x, y, count, tolerance))
+
+
+def _is_sudden(at: Integers, x: Floats, y: Floats, parted: int, tolerance: float) -> bool:
+    exact = np.flatnonzero(np.isclose(x[:parted], y[:parted], _PRINTED_DIGIT, 0))
+    # Small weights give every seed the same first loss, so a second value must agree too.
+    if at[parted] > _EARLY_ITERATIONS or np.allclose(x[exact], x[0], 50 * _PRINTED_DIGIT):
+        return False
+    soon = slice(parted, np.searchsorted(at, at[exact[-1]] + _SUDDEN_STEPS, "right"))
+    return not np.allclose(x[soon], y[soon], max(_SUDDEN_GAP, tolerance), _DRIFT)

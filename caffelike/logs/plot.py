@@ -1,0 +1,239 @@
+"""Pictures of training curves."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from caffelike.errors import require, require_choice
+from caffelike.files import write_whole
+from caffelike.logs.curves import Curve, Curves, Floats
+from caffelike.logs.records import Log
+from caffelike.logs.verdict import Comparison
+from caffelike.logs.wording import brief, printable
+
+FORMATS = ("png", "svg", "pdf")
+_KINDS = ("loss", "accuracy", "other", "rate")
+_TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+_MOST_POINTS, _MOST_PANELS = 4000, 9
+# Beyond this, matplotlib's arithmetic on an axis overflows. Float32 ends before it.
+_LARGEST = 1e39
+
+
+@dataclass(frozen=True)
+class _Style:
+    x: Literal["iterations", "time"]
+    smooth: int | None
+    seconds_per_unit: int
+
+
+@contextmanager
+def _plain_text() -> Iterator[None]:
+    """Names from logs are drawn as they are, and a glyph that the font lacks is no fault."""
+    with matplotlib.rc_context({"text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def _literal(text: str, longest: int = 70) -> str:
+    return brief(printable(text), longest).replace("$", r"\$")
+
+
+def plot_logs(
+    logs: Sequence[Log],
+    labels: Sequence[str] | None = None,
+    *,
+    x: Literal["iterations", "time"] = "iterations",
+    smooth: int | None = None,
+    log_scale: bool | None = None,
+    title: str = "",
+) -> Figure:
+    """A panel for each quantity, and a colour for each log.
+
+    `smooth` is the number of displays in the running mean of train curves. By default it, and
+    `log_scale` for the losses, follow from the data.
+    """
+    require_choice("x", x, ("iterations", "time"))
+    labels = labels or _short_names([log.path for log in logs])
+    require(len(labels) == len(logs), f"there are {len(logs)} logs, but {len(labels)} labels")
+    runs = [Curves(log) for log in logs]
+    for curves in runs:
+        require(len(curves.loss) or curves.tests, f"{curves.log.path}: it has no loss or test line")
+    panels = _panels(runs)
+    longest = max(curve.seconds.max() for lines in panels.values() for _, curve in lines)
+    unit, seconds = next(unit for unit in _TIME_UNITS if longest >= 3 * unit[1] or unit[1] == 1)
+    colours = _colours(len(runs))
+    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    rows, legend_columns = -(-len(panels) // columns), min(len(runs), columns)
+    height = 3.6 * rows + 0.25 * -(-len(runs) // legend_columns) + 0.4 * bool(title)
+    with _plain_text():
+        figure = Figure(figsize=(max(5 * columns, 7), height), layout="constrained")
+        first = None
+        for number, (name, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number, sharex=first)
+            first = first or axes
+            for run, curve in lines:
+                _draw(axes, curve, colours[run], _Style(x, smooth, seconds))
+            _set_scale(axes, [curve for _, curve in lines], log_scale)
+            axes.set(title=_literal(name, 50), xlabel=unit if x == "time" else "iteration")
+            axes.grid(alpha=0.3)
+            axes.locator_params("x", nbins=5)
+        keys = [Line2D([], [], color=colour, linewidth=2) for colour in colours]
+        figure.legend(
+            keys,
+            list(map(_literal, labels)),
+            loc="outside lower center",
+            ncols=legend_columns,
+            frameon=False,
+        )
+        if title:
+            figure.suptitle(_literal(title, 55 * columns))
+    return figure
+
+
+def plot_comparison(result: Comparison) -> Figure:
+    """Both runs, with the stretches outside the band shaded and the first difference marked."""
+    logs = [result.a, result.b, *result.references]
+    roles = ["A", "B", *["reference"] * len(result.references)]
+    names = _short_names([log.path for log in logs])
+    title = "Consistent" if result.consistent else f"Different: {result.cause}"
+    figure = plot_logs(logs, [f"{a}: {b}" for a, b in zip(roles, names, strict=True)], title=title)
+    judged = {_literal(curve.a.title, 50): curve.stretches for curve in result.curves}
+    for axes in figure.axes:
+        for stretch in judged.get(axes.get_title(), []):
+            if stretch.strain > 1:
+                axes.axvspan(stretch.first, stretch.last, color="mistyrose", zorder=0)
+        if result.first_iteration is not None:
+            axes.axvline(result.first_iteration, color="firebrick", linestyle="--", linewidth=1)
+    return figure
+
+
+def save_plot(figure: Figure, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """The ending gives the format. A file in the way becomes a numbered backup."""
+    path = os.fspath(path)
+    kind = os.path.splitext(path)[1].removeprefix(".").lower()
+    require(kind in FORMATS, f"{path}: a picture's name must end in .png, .svg or .pdf")
+    picture = io.BytesIO()
+    with _plain_text():
+        figure.savefig(picture, format=kind, dpi=110)
+    write_whole({path: [picture.getvalue()]}, overwrite=overwrite)
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    parts = [path.split(os.sep) for path in paths]
+    for count in range(1, max(map(len, parts), default=0)):
+        names = [os.sep.join(path[-count:]) for path in parts]
+        if len(set(names)) == len(set(paths)):
+            return names
+    return paths
+
+
+def _colours(count: int) -> list[tuple[float, ...]]:
+    if count <= 10:
+        return [matplotlib.colormaps["tab10"](index) for index in range(count)]
+    return [matplotlib.colormaps["turbo"](index / (count - 1)) for index in range(count)]
+
+
+def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
+    """Curves by title, each with the number of its run. Too many lose the least telling."""
+    panels: dict[str, list[tuple[int, Curve]]] = {}
+    for kind in _KINDS:
+        for run, curves in enumerate(runs):
+            # The train net's single loss is the solver's.
+            has_parts = sum(curve.kind == "loss" for curve in curves.train_outputs) > 1
+            outputs = [c for c in curves.train_outputs if c.kind != "loss" or has_parts]
+            for curve in (curves.loss, *curves.tests, *outputs, curves.rate):
+                if curve.kind == kind and len(curve) and not curve.name.endswith("]"):
+                    panels.setdefault(_panel_title(curve, curves), []).append((run, curve))
+    by_worth = sorted(panels, key=lambda title: _worth(title, panels[title][0][1]))
+    return {title: lines for title, lines in panels.items() if title in by_worth[:_MOST_PANELS]}
+
+
+def _panel_title(curve: Curve, curves: Curves) -> str:
+    if curve.kind == "rate":
+        return "learning rate"
+    if curve.title == "train loss" and curve is not curves.loss:
+        return "train loss (the output)"
+    # Runs name their one accuracy in many ways, and should still share a panel.
+    peers = [c for c in (*curves.tests, *curves.train_outputs) if c.phase == curve.phase]
+    is_only = [peer.kind for peer in peers].count(curve.kind) == 1
+    is_plain = re.fullmatch(r"(?i)acc\w*|score_\d|loss", curve.name)
+    return (
+        f"{curve.phase} {curve.kind}"
+        if is_only and is_plain and curve.kind != "other"
+        else curve.title
+    )
+
+
+def _worth(title: str, curve: Curve) -> tuple[bool, ...]:
+    is_basic = title in ("train loss", "learning rate")
+    return not is_basic, curve.kind == "other", curve.phase == "train", curve.kind == "loss"
+
+
+def _draw(axes: Axes, curve: Curve, colour: tuple[float, ...], style: _Style) -> None:
+    x = curve.seconds / style.seconds_per_unit if style.x == "time" else curve.iteration * 1.0
+    finite = np.abs(curve.value) < _LARGEST
+    y = np.where(finite, curve.value, np.nan)
+    window = len(curve) // 50 | 1 if style.smooth is None else style.smooth
+    # The line breaks where part of the log is cut out.
+    steps = np.diff(curve.iteration)
+    holes = np.flatnonzero(steps > 10 * np.median(steps)) + 1 if len(steps) > 2 else []
+    for xs, ys in zip(np.split(x, holes)[:100], np.split(y, holes), strict=False):
+        if curve.phase == "train" and curve.kind != "rate" and window > 1:
+            axes.plot(*_thinned(xs, ys), color=colour, alpha=0.2, linewidth=0.7)
+            ys = running_mean(ys, window)
+        marker = "o" if len(curve) <= 30 or len(xs) == 1 else ""
+        axes.plot(*_thinned(xs, ys), color=colour, linewidth=1.4, marker=marker, markersize=3)
+    if not finite.all():
+        place = axes.get_xaxis_transform()
+        at = x[np.argmin(finite)]
+        axes.plot([at], [0.96], color=colour, marker="x", transform=place)
+        axes.text(
+            at, 0.96, f"  {curve.value[~finite][0]:g}", color=colour, va="center", transform=place
+        )
+
+
+def running_mean(values: Floats, window: int) -> Floats:
+    """Centred, and narrower towards the ends, so that it neither lags nor moves the start."""
+    index = np.arange(len(values))
+    room = np.minimum(index, index[::-1] + window // 4)
+    start = index - np.minimum(window // 2, room)
+    stop = np.minimum(index + np.minimum((window - 1) // 2, room) + 1, len(values))
+    sums, counts = (np.append(0, np.nancumsum(v)) for v in (values, np.isfinite(values)))
+    means = (sums[stop] - sums[start]) / np.maximum(counts[stop] - counts[start], 1)
+    return np.where(np.isnan(values), np.nan, means)
+
+
+def _thinned(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """The lowest and highest point of each few, which draw the same picture."""
+    size = 2 * len(x) // _MOST_POINTS
+    if size < 3:
+        return x, y
+    groups = np.resize(y, (len(y) // size, size))
+    starts = np.arange(len(groups)) * size
+    ends = [0, len(y) - 1]
+    kept = np.unique(np.r_[starts + groups.argmin(axis=1), starts + groups.argmax(axis=1), ends])
+    return x[kept], y[kept]
+
+
+def _set_scale(axes: Axes, curves: list[Curve], log_scale: bool | None) -> None:
+    values = np.concatenate([curve.value for curve in curves])
+    positive = values[(values > 0) & (values < _LARGEST)]
+    if len(positive) < 2 or (values < 0).any():
+        return
+    low, high = np.quantile(positive, 0.1), positive.max()
+    if curves[0].kind == "loss" and (high > 15 * low if log_scale is None else log_scale):
+        axes.set_yscale("log", nonpositive="mask")
+    elif curves[0].kind == "rate" and high > 50 * low and len(np.unique(positive)) < 20:
+        axes.set_yscale("log", nonpositive="mask")  # Or all steps but the first would look alike.

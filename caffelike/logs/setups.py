@@ -1,0 +1,216 @@
+"""Two runs' solvers and nets, compared by meaning."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from caffelike.errors import InputError
+from caffelike.formats.schema import TEST, TRAIN, NetParameter, SolverParameter, copy_of
+from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
+from caffelike.logs import fields, meaning
+from caffelike.logs.echo import Echo
+from caffelike.logs.fields import UNSET, Field
+from caffelike.logs.records import Run
+
+# Settings that leave the updates alone. The patterns also cover forks' fields.
+_HARMLESS_IN_SOLVER = re.compile(
+    r"test|snapshot|display|debug|device|solver_mode|random_seed|average_loss|layer_wise_reduce"
+    r"|engine|^(train_)?net$|^weights$|^train_state|^eval_type|^ap_version|^show_"
+)
+_HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|force_nd_im2col|cudnn|threads|^cache")
+_PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
+# These only report.
+_OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
+_LAYER_WIRING = ("name", "bottom", "top")
+
+
+@dataclass(frozen=True)
+class Change:
+    place: str
+    field: str
+    a: str
+    b: str
+    # Whether it changes what is learnt or measured. If not, it is only noted.
+    matters: bool
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.field} is {self.a} in A, {self.b} in B"
+
+
+class SetUps:
+    """Collects the changes between pairs of runs, and notes on what could not be compared."""
+
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self.notes: list[str] = []
+        self.compared: list[str] = []
+        self._seen: set[tuple[Echo | None, Echo | None]] = set()
+
+    def compare(self, a: Run, b: Run) -> None:
+        self._echoes("solver", a.solver, b.solver)
+        self._echoes("train net", a.train_net, b.train_net)
+        for number in sorted(a.test_nets.keys() & b.test_nets.keys()):
+            place = f"test net #{number}" if number else "test net"
+            self._echoes(place, a.test_nets[number], b.test_nets[number])
+        if not (a.train_net and b.train_net and a.train_net.is_whole and b.train_net.is_whole):
+            self.changes += _shape_changes(a, b)
+        self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
+
+    def _echoes(self, place: str, a: Echo | None, b: Echo | None) -> None:
+        if not (a and b):
+            whose = "neither log echoes" if a is b else f"{'B' if a else 'A'} does not echo"
+            self.notes.append(f"{whose} the {place}, so its settings are not compared")
+        elif (a, b) not in self._seen:
+            self._seen.add((a, b))
+            try:
+                if a != b:
+                    self.changes += _solvers(a, b) if place == "solver" else _nets(place, a, b)
+            except InputError as error:
+                self.notes.append(f"the {place} is not compared: {error}")
+                return
+            self.compared.append(place)
+            if not (a.is_whole and b.is_whole):
+                self.notes.append(f"the echo of the {place} is cut, so only its start is compared")
+
+
+def _start_changes(a: Run, b: Run) -> Iterator[Change]:
+    if a.gpus != b.gpus and max(a.gpus, b.gpus) > 1:
+        field = "number of GPUs (which multiplies the batch, except in NVCaffe)"
+        yield Change("run", field, str(a.gpus), str(b.gpus), matters=False)
+    if a.finetuned_from != b.finetuned_from:
+        # pycaffe loads weights without a word, and a resumed run has no need to.
+        told = all(run.solver and run.from_command_line and not run.resumed_from for run in (a, b))
+        starts = (run.finetuned_from or "the fillers" for run in (a, b))
+        in_both = bool(a.finetuned_from and b.finetuned_from)
+        yield Change("run", "source of the first weights", *starts, matters=told and not in_both)
+
+
+def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
+    """Only the first, since the others follow from it. Old Caffe pads shapes with ones."""
+    for name, shapes in a.shapes.items():
+        pair = shapes, b.shapes.get(name, ())
+        counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
+        if any(x != y for x, y in zip(*counts, strict=False)):
+            texts = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
+            yield Change(f'train net, layer "{name}"', "the output shape", *texts, matters=True)
+            return
+
+
+def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
+    (a, forks_a), (b, forks_b) = (echo.parse(SolverParameter) for echo in (echo_a, echo_b))
+    for solver, echo in (a, echo_a), (b, echo_b):
+        if not echo.is_whole:  # Fields are echoed by number, so the later ones are not known.
+            last = max((field.number for field, _ in solver.ListFields()), default=0)
+            for field in a.DESCRIPTOR.fields:
+                if field.number > last or (field.number == last and field.is_repeated):
+                    a.ClearField(field.name)
+                    b.ClearField(field.name)
+    for solver in a, b:
+        if solver.HasField("solver_type"):
+            solver.type = SOLVER_TYPES[solver.solver_type]
+        solver.clip_gradients = -1 if solver.clip_gradients < 0 else solver.clip_gradients
+        # Nets have echoes of their own, and `caffe train` always sets a state.
+        for name in "solver_type", "net_param", "train_net_param", "test_net_param":
+            solver.ClearField(name)
+        solver.train_state.stage[:] = list(filter(None, solver.train_state.stage))
+    idle = meaning.idle_fields(a) | meaning.idle_fields(b)
+    found = list(fields.differing(a, b))
+    if echo_a.is_whole and echo_b.is_whole:
+        own = ([field for field in forks if not field.blocks] for forks in (forks_a, forks_b))
+        found += fields.differing_settings(*(fields.fork_settings(forks, 0) for forks in own))
+    for field in found:
+        harmless = field.path in idle or _HARMLESS_IN_SOLVER.search(field.path)
+        yield Change("solver", field.path, field.a, field.b, not harmless)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    kind: str
+    settings: Any
+    fork_settings: dict[str, str]
+    # Each bottom as the layer that wrote it and which of its tops, so blobs' names do not count.
+    inputs: list[tuple[str, int]]
+
+
+def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
+    """By a name that no other layer has; and a fork's settings for the whole net."""
+    net, unknown = echo.parse(NetParameter)
+    by_position = defaultdict(list)
+    for field in unknown:
+        by_position[field.blocks[0][1] if field.blocks else None].append(field)
+    echoed = len(net.layer) + len(net.layers)
+    upgrade_net(net)
+    meaning.simplify_net(net, phase)
+    layers: dict[str, _Layer] = {}
+    writers: dict[str, tuple[str, int]] = {}
+    for position, layer in enumerate(net.layer, echoed - len(net.layer)):
+        name = f"{layer.name} ({position})" if layer.name in layers else str(layer.name)
+        settings = copy_of(layer)
+        for wiring in _LAYER_WIRING:
+            settings.ClearField(wiring)
+        inputs = [writers.get(bottom, (bottom, 0)) for bottom in layer.bottom]
+        forks = fields.fork_settings(by_position[position], 1)
+        layers[name] = _Layer(name, layer.type, settings, forks, inputs)
+        writers |= {top: (name, index) for index, top in enumerate(layer.top)}
+    return layers, fields.fork_settings(by_position[None], 0)
+
+
+def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
+    phase = TRAIN if place == "train net" else TEST
+    (a, forks_a), (b, forks_b) = _layers(echo_a, phase), _layers(echo_b, phase)
+    partners = _partners(a, b)
+    paired = set(partners.values())
+    for layer in a.values():
+        if layer.name not in partners and echo_b.is_whole:
+            yield Change(place, f'layer "{layer.name}"', layer.kind, "absent", _acts(layer))
+    for layer in b.values():
+        if layer.name not in paired and echo_a.is_whole:
+            yield Change(place, f'layer "{layer.name}"', "absent", layer.kind, _acts(layer))
+    for name in filter(partners.__contains__, a):
+        here, x, y = f'{place}, layer "{name}"', a[name], b[partners[name]]
+        if x.name != y.name:
+            yield Change(here, "name", f'"{x.name}"', f'"{y.name}"', matters=False)
+        if y.inputs != [(partners.get(writer, writer), top) for writer, top in x.inputs]:
+            yield Change(here, "the input", _from(x), _from(y), _acts(x))
+        found = [*fields.differing(x.settings, y.settings)]
+        for field in (*found, *fields.differing_settings(x.fork_settings, y.fork_settings)):
+            yield Change(here, field.path, field.a, field.b, _matters(field, x, phase))
+    if echo_a.is_whole and echo_b.is_whole:
+        for field in fields.differing_settings(forks_a, forks_b):
+            matters = not _HARMLESS_IN_LAYER.search(field.name)
+            yield Change(place, field.path, field.a, field.b, matters)
+
+
+def _partners(a: dict[str, _Layer], b: dict[str, _Layer]) -> dict[str, str]:
+    """By name; or, for a renamed layer, by its type and where its inputs come from."""
+    partners = {name: name for name in a if name in b}
+    spare = defaultdict(list)
+    for layer in b.values():
+        if layer.name not in a:
+            spare[layer.kind, *layer.inputs].append(layer.name)
+    for layer in a.values():
+        inputs = ((partners.get(writer, writer), top) for writer, top in layer.inputs)
+        if layer.name not in b and (names := spare[layer.kind, *inputs]):
+            partners[layer.name] = names.pop(0)
+    return partners
+
+
+def _acts(layer: _Layer) -> bool:
+    return layer.kind not in _OBSERVERS
+
+
+def _from(layer: _Layer) -> str:
+    names = (f'"{writer}"' + (f" (top {top})" if top else "") for writer, top in layer.inputs)
+    return f"from {' and '.join(names)}" if layer.inputs else UNSET
+
+
+def _matters(field: Field, layer: _Layer, phase: int) -> bool:
+    if _HARMLESS_IN_LAYER.search(field.name) or not _acts(layer):
+        return False
+    if _PATH.search(field.name):
+        return field.name == "mean_file" and not field.is_in_both
+    # A test net takes its weights from the train net, and its batches add up to one mean.
+    return phase == TRAIN or not re.search(r"^param\[|filler|batch_size|dropout", field.path)

@@ -1,0 +1,223 @@
+"""Whether two logs tell of the same training."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from caffelike.errors import InputError, require
+from caffelike.logs import band, findings, lockstep
+from caffelike.logs.band import Stretch
+from caffelike.logs.curves import Curve, Curves, rate_cuts
+from caffelike.logs.findings import Finding
+from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.records import Log
+from caffelike.logs.setups import Change, SetUps
+from caffelike.logs.tolerances import Tolerances
+from caffelike.logs.wording import brief
+
+_FEW_POINTS = 5
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One curve of both runs."""
+
+    a: Curve
+    b: Curve
+    stretches: list[Stretch]
+
+    @property
+    def strain(self) -> float:
+        return max(stretch.strain for stretch in self.stretches)
+
+
+@dataclass
+class Comparison:
+    a: Log
+    b: Log
+    references: Sequence[Log]
+    # The parts of the set-up that both logs echo.
+    compared: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    rates_compared: int = 0
+    lockstep: Lockstep | None = None
+    curves: list[Judged] = field(default_factory=list)
+    # The most telling come first.
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def differences(self) -> list[Change]:
+        return [change for change in self.changes if change.matters]
+
+    @property
+    def consistent(self) -> bool:
+        return not (self.differences or self.findings)
+
+    @property
+    def first_iteration(self) -> int | None:
+        """Where a difference first shows. None if there is none, or only in the set-up."""
+        shown = [finding.iteration for finding in self.findings]
+        # Rounding parts any two runs in time, so a parting marks only a cause that acts at once.
+        acts_at_once = all(finding.subject not in ("rate", "run") for finding in self.findings)
+        if not self.consistent and acts_at_once and self.lockstep and self.lockstep.parting:
+            shown.append(self.lockstep.parting[0])
+        return min(shown, default=None)
+
+    @property
+    def cause(self) -> str | None:
+        if differences := self.differences:
+            more = f" (and {len(differences) - 1} more)" if differences[1:] else ""
+            return f"{brief(str(differences[0]), 400)}{more}"
+        return self.findings[0].cause if self.findings else None
+
+
+def compare(
+    a: Log, b: Log, references: Sequence[Log] = (), tolerances: Tolerances | None = None
+) -> Comparison:
+    """Judge `b` against `a`. `references` are runs like `a` with other seeds."""
+    tolerances = tolerances or Tolerances()
+    result = Comparison(a, b, references)
+    with np.errstate(all="ignore"):  # A log may hold any number.
+        x, y = Curves(_without_doubt(a)), Curves(_without_doubt(b))
+        setups = _compare_setups(x, y)
+        result.changes, result.compared = setups.changes, list(dict.fromkeys(setups.compared))
+        result.notes = [*_remarks(x, "A"), *_remarks(y, "B"), *dict.fromkeys(setups.notes)]
+        others = _usable(x, references, tolerances, result.notes)
+        result.rates_compared, rate = findings.rate_check(x.rate, y.rate, tolerances.rate)
+        result.findings += [rate] if rate else []
+        _compare_curves(result, x, y, others, tolerances)
+        result.findings += findings.crashes(x, y)
+    if result.consistent and not (result.curves or result.lockstep):
+        raise InputError(
+            f"no loss or test result can be compared: {a.path} has {_extent(x)}, "
+            f"and {b.path} has {_extent(y)}"
+        )
+    return result
+
+
+def _without_doubt(log: Log) -> Log:
+    """The log less its last iteration, if a number there may be cut short."""
+    last = log.runs[-1]
+    if not log.ends_mid_line or last.first_iteration == last.last_iteration:
+        return log
+    shortened = replace(last, last_iteration=(last.last_iteration or 0) - 1)
+    return replace(log, runs=[*log.runs[:-1], shortened])
+
+
+def _extent(curves: Curves) -> str:
+    spans = list(curves.spans.values())
+    found = f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
+    failure = curves.log.runs[-1].failure
+    return found + (f" (it ends in an error: {brief(failure)})" if failure else "")
+
+
+def _remarks(curves: Curves, label: str) -> Iterator[str]:
+    log, spans = curves.log, curves.spans
+    yield from (f"{label}: {warning}" for warning in log.warnings)
+    if len(log.runs) > 1:
+        used = brief(", ".join(str(index + 1) for index in spans)) or "none"
+        yield f"{label} holds {len(log.runs)} runs; those that lead to its end are used: {used}"
+    if log.runs[-1].failure:
+        yield f"{label} ends in an error: {brief(log.runs[-1].failure)}"
+
+
+def _compare_setups(a: Curves, b: Curves) -> SetUps:
+    """Each run with those that it overlaps, since a resumed run may have another solver."""
+    setups = SetUps()
+    pairs = []
+    later_a, later_b = list(a.spans.items()), list(b.spans.items())
+    while later_a and later_b:
+        (run_a, span_a), (run_b, span_b) = later_a[-1], later_b[-1]
+        # A run's last iteration is only displayed, and is the first of the one that resumes it.
+        if min(span_a.stop, span_b.stop) - max(span_a.start, span_b.start) > 1:
+            pairs.append((run_a, run_b))
+        (later_a if span_a.start >= span_b.start else later_b).pop()
+    for run_a, run_b in reversed(pairs or [(max(a.spans, default=-1), max(b.spans, default=-1))]):
+        setups.compare(a.log.runs[run_a], b.log.runs[run_b])
+    return setups
+
+
+def _usable(
+    a: Curves, references: Sequence[Log], tolerances: Tolerances, notes: list[str]
+) -> list[Curves]:
+    kept: list[Curves] = []
+    for log in references:
+        curves = Curves(_without_doubt(log))
+        unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
+        _, rate = findings.rate_check(a.rate, curves.rate, tolerances.rate)
+        unlike += [rate.text] if rate else []
+        require(
+            not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
+        )
+        steps = (
+            lockstep.follow(curves.loss, other.loss, tolerances.lockstep) for other in (a, *kept)
+        )
+        # Such a run would pass off the spread of rounding as that of seeds.
+        if any(step and (step.displays > 2 or not step.parting) for step in steps):
+            notes.append(f"{log.path} is not used, since it has the seed of another reference")
+        elif not len(band.aligned(a.loss, curves.loss)[0]):
+            notes.append(f"{log.path} is not used, since it shares no iterations with A")
+        else:
+            kept.append(curves)
+    return kept
+
+
+def _compare_curves(
+    result: Comparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
+) -> None:
+    losses = _comparable_losses([a, b, *others])
+    cuts = rate_cuts(a.rate)
+    result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)
+    pairs = [(losses[0], losses[1], losses[2:])]
+    for curve in a.tests:
+        if curve.kind != "other" and (partner := _partner(curve, a, b)):
+            alike = [found for other in others if (found := _partner(curve, a, other))]
+            pairs.append((curve, partner, alike))
+    judged = [Judged(x, y, band.stretches(x, y, rest, cuts, tolerances)) for x, y, rest in pairs]
+    result.curves = [curve for curve in judged if curve.stretches]
+
+    ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
+    tests = [stretch for curve in judged[1:] for stretch in curve.stretches]
+    cause = findings.cause_of_gap(losses[0], losses[1], judged[0].stretches, tests, ratio)
+    for curve in judged:
+        result.findings += findings.divergence(curve.a, curve.b)
+    for curve in judged:
+        result.findings += findings.departure(curve.a, curve.stretches, cause)
+    result.findings += findings.sudden_parting(result.lockstep)
+    result.findings += findings.scatter(losses[0], losses[1], ratio)
+
+    if len(band.aligned(losses[0], losses[1])[0]) < _FEW_POINTS:
+        result.notes.append("the logs share few losses, so only a gross change would show in them")
+    if (extents := (_extent(a), _extent(b)))[0] != extents[1]:
+        result.notes.append(f"A has {extents[0]}, and B has {extents[1]}")
+    used = {id(curve) for pair in pairs for curve in pair[:2]}
+    unjudged = (c.title.partition("[")[0] for c in (*a.tests, *b.tests) if id(c) not in used)
+    if names := ", ".join(dict.fromkeys(unjudged)):
+        result.notes.append(f"not judged, being in one log or no loss or accuracy: {brief(names)}")
+
+
+def _comparable_losses(runs: list[Curves]) -> list[Curve]:
+    """The solver's losses, unless the runs average them over different windows."""
+    shown = [curves.loss for curves in runs]
+    raw = [curves.unsmoothed_loss() for curves in runs]
+    if not all(map(len, raw)):
+        return shown
+    windows = {curves.average_loss for curves in runs} - {None}
+    smoothed = {
+        not np.allclose(*lockstep.shared_points(x, y)[1:], 1e-3, 1e-4, equal_nan=True)
+        for x, y in zip(shown, raw, strict=True)
+    }
+    return raw if len(windows) > 1 or len(smoothed) > 1 else shown
+
+
+def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
+    """The test curve of that name or else, as names change, the only other one of its kind."""
+    candidates, rivals = (
+        {c.name: c for c in curves.tests if (c.phase, c.kind) == (curve.phase, curve.kind)}
+        for curves in (other, own)
+    )
+    if curve.name in candidates:
+        return candidates[curve.name]
+    return next(iter(candidates.values())) if len(candidates) == len(rivals) == 1 else None
