@@ -11,20 +11,37 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from statistics import mean
 
 import click
 
+from caffelike.logs import Log, compare, read_log
+from caffelike.logs.verdict import Comparison
 from tools import calibration_runs as runs
 
 SEED_PAIRS, KERNEL_PAIRS = 6, 4
-# Each run displays every iteration. Leaving lines out gives the log of any other display.
+
+
+@dataclass(frozen=True)
+class View:
+    """Each run displays every iteration. Leaving lines out gives the log of any other display."""
+
+    displays: tuple[int, int] = (20, 20)
+    end: int | None = None
+    tests: bool = True
+    references: int = 0
+
+
 VIEWS = {
-    "display 20": (20, 20, None),
-    "display 1": (1, 1, None),
-    "display 20 and 50": (20, 50, None),
-    "display 100": (100, 100, None),
-    "first 200 iterations": (10, 10, 200),
+    "display 20": View(),
+    "display 1": View((1, 1)),
+    "display 20 and 50": View((20, 50)),
+    "display 100": View((100, 100)),
+    "display 20, no tests": View(tests=False),
+    "display 10, first 200 iterations": View((10, 10), end=200),
+    "display 20, four more references": View(references=4),
 }
 
 
@@ -35,6 +52,8 @@ class Pair:
     change: str
     first: Path
     second: Path
+    # All the unchanged runs of the net.
+    plain: list[Path]
 
 
 def pairs(folder: Path, first_seed: int) -> Iterator[Pair]:
@@ -44,19 +63,20 @@ def pairs(folder: Path, first_seed: int) -> Iterator[Pair]:
             continue
         plain = [runs.train(folder, net, recipe, seed) for seed in seeds]
         for first, second in zip(plain[::2], plain[1::2], strict=True):
-            yield Pair(net, "alike", "seed", first, second)
+            yield Pair(net, "alike", "seed", first, second, plain)
         for index in range(KERNEL_PAIRS):
             kernel = runs.KERNELS[index % len(runs.KERNELS)]
             other = runs.train(folder, net, recipe, seeds[index], kernel)
-            yield Pair(net, "alike", "BLAS kernel", plain[index], other)
+            yield Pair(net, "alike", "BLAS kernel", plain[index], other, plain)
         for group, changes in ("material", runs.material_changes), ("mild", runs.mild_changes):
             for index, (change, changed) in enumerate(changes(recipe)):
                 log = runs.train(folder, f"{net}-{change}", changed, seeds[index])
-                # Against the same seed and another in turn, so that no log is counted twice.
-                yield Pair(net, group, change, plain[index + (index + len(net)) % 2], log)
+                # Against the same seed and another in turn, as users have both.
+                yield Pair(net, group, change, plain[index + (index + len(net)) % 2], log, plain)
 
 
-def as_displayed(log: Path, display: int, end: int | None) -> str:
+@cache
+def as_displayed(log: Path, display: int, end: int | None, tests: bool) -> Log:
     """The log from its first iteration on, as Caffe writes it with this `display`."""
     kept, iteration = [], -1
     for line in log.read_text().splitlines(keepends=True):
@@ -64,20 +84,21 @@ def as_displayed(log: Path, display: int, end: int | None) -> str:
             iteration = int(found[1])
         if end is not None and iteration > end:
             break
-        if iteration >= 0 and (iteration % display == 0 or " Test" in line):
+        if iteration >= 0 and (tests if " Test" in line else iteration % display == 0):
             kept.append(line)
-    return "".join(kept)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, log.name).write_text("".join(kept))
+        return read_log(Path(scratch, log.name))
 
 
-def differs(pair: Pair, view: str, scratch: Path) -> bool:
-    from caffelike.logs import compare, read_log
-
-    *displays, end = VIEWS[view]
-    logs = []
-    for log, display in zip((pair.first, pair.second), displays, strict=True):
-        scratch.write_text(as_displayed(log, display, end))
-        logs.append(read_log(scratch))
-    return not compare(*logs).consistent
+def judge(pair: Pair, view: View) -> Comparison:
+    spare = [log for log in reversed(pair.plain) if log not in (pair.first, pair.second)]
+    paths = [pair.first, pair.second, *spare[: view.references]]
+    a, b, *references = (
+        as_displayed(path, view.displays[path == pair.second], view.end, view.tests)
+        for path in paths
+    )
+    return compare(a, b, references)
 
 
 @click.command(help=__doc__)
@@ -87,17 +108,15 @@ def differs(pair: Pair, view: str, scratch: Path) -> bool:
 def main(folder: Path, first_seed: int, images: Path) -> None:
     runs.make_data(folder, images)
     every_pair = list(pairs(folder, first_seed))
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, view in enumerate(VIEWS):
-            verdicts = defaultdict(list)
-            for pair in every_pair:
-                verdict = differs(pair, view, Path(scratch, "log"))
-                for row in "", *([pair.change, f"net {pair.net}"] if number == 0 else []):
-                    verdicts[pair.group, row].append(verdict)
-            print(f"{view}: pairs said to differ")
-            for (group, row), found in sorted(verdicts.items()):
-                share = sum(found) / len(found)
-                print(f"  {group:9}{row:28}{sum(found):3} of {len(found):3}  {share:6.1%}")
+    for number, (title, view) in enumerate(VIEWS.items()):
+        verdicts = defaultdict(list)
+        for pair in every_pair:
+            differs = not judge(pair, view).consistent
+            for row in "", *([pair.change, f"net {pair.net}"] if number == 0 else []):
+                verdicts[pair.group, row].append(differs)
+        print(f"{title}: pairs said to differ")
+        for (group, row), found in sorted(verdicts.items()):
+            print(f"  {group:9}{row:28}{sum(found):3} of {len(found):3} {mean(found):7.1%}")
 
 
 if __name__ == "__main__":

@@ -66,9 +66,15 @@ RECIPES = {
         filler='type: "gaussian" std: 0.03',
     ),
     "lenet": Recipe("conv10/1 pool conv20/1 pool dense100 ReLU dense10", 400),
+    "tanh": Recipe(
+        "conv8/2 TanH pool LRN dense64 TanH Dropout dense10",
+        700,
+        rule="Nesterov",
+        schedule='lr_policy: "exp" gamma: 0.999',
+    ),
 }
 # Thresholds are never set on these, so that the count also says how they carry to a new net.
-UNSEEN_NETS = ("lenet",)
+UNSEEN_NETS = ("tanh",)
 KERNELS = ("Sandybridge", "Nehalem")
 
 

@@ -7,19 +7,23 @@ were set with tools/calibrate_diff.py, which must count again on fresh seeds if 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from caffelike.logs.curves import Curve, Floats
+from caffelike.logs.curves import Curve, Curves, Floats, rate_cuts
 from caffelike.logs.records import Integers
 from caffelike.logs.tolerances import Tolerances
 
 # The noise assumed of a point, which counts as one observation among the curve's own.
-_USUAL_TRAIN_NOISE, _USUAL_TEST_NOISE = 0.25, 0.07
+_USUAL_TRAIN_NOISE, _USUAL_TEST_NOISE = 0.12, 0.05
 _POINTS_FOR_NOISE = 8
 # Losses and errors this small, relative to the curve's larger ones, are as good as zero.
 _NEGLIGIBLE = 0.01
 _USUAL_SCATTER_RATIO = 1.4
+# A loss within this of its first value is still on the plateau.
+_FLAT = 0.1
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,15 @@ def aligned(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
     return at, _sample(a, at), _sample(b, at)
 
 
-def _covers(curve: Curve, at: Integers) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+def _covers(curve: Curve, at: Integers) -> NDArray[np.bool_]:
     """Which iterations are on the curve, and not in a hole where part of the log is cut out."""
     if len(curve) < 2:
         return np.isin(at, curve.iteration)
     steps = np.diff(curve.iteration)
     step = steps[np.clip(np.searchsorted(curve.iteration, at) - 1, 0, len(steps) - 1)]
     inside = (at >= curve.iteration[0]) & (at <= curve.iteration[-1])
-    return inside & (step <= 3 * np.sort(steps)[len(steps) // 2]) | np.isin(at, curve.iteration)
+    between = inside & (step <= 3 * np.sort(steps)[len(steps) // 2])
+    return np.asarray(between | np.isin(at, curve.iteration))
 
 
 def _sample(curve: Curve, at: Integers) -> Floats:
@@ -76,13 +81,43 @@ def _logarithms(kind: str, rows: Floats) -> Floats:
         return np.log(errors + _NEGLIGIBLE)
     smaller = np.abs(rows).min(axis=0)
     large = np.sort(smaller)[(len(smaller) - 1) * 9 // 10]
-    return np.arcsinh(rows / (_NEGLIGIBLE * large + 1e-30))
+    return np.arcsinh(rows / (_NEGLIGIBLE * float(large) + 1e-30))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What decides how far a lucky seed may be ahead."""
+
+    # The iterations at which the rate drops. Each starts the race again.
+    cuts: Integers
+    # How long the quicker run stays at its first loss. Seeds leave such a plateau far apart.
+    plateau: int
+    pace: float
+
+    @classmethod
+    def of(cls, a: Curves, b: Curves, pace: float, has_one_seed: bool) -> Self:
+        if has_one_seed:  # Neither has had more luck.
+            return cls(rate_cuts(a.rate), 0, 1)
+        return cls(rate_cuts(a.rate), min(_plateau(a.loss), _plateau(b.loss)), pace)
+
+    def earlier(self, at: Integers) -> Floats:
+        """Where a slow seed may be when a quick one is `at`."""
+        since = np.append(0, self.cuts)[np.searchsorted(self.cuts, at)]
+        return np.asarray(since + np.maximum(at - since - self.plateau, 0) / self.pace)
+
+
+def _plateau(loss: Curve) -> int:
+    """0 unless the loss begins flat, which a noisy one that falls from the start does not."""
+    if not len(loss) or loss.iteration[0] > 1:
+        return 0
+    flat = np.isclose(loss.value, loss.value[0], _FLAT)
+    return int(loss.iteration[max(np.argmin(np.append(flat, False)) - 1, 0)])
 
 
 def stretches(
-    a: Curve, b: Curve, others: Sequence[Curve], cuts: Integers, tolerances: Tolerances
+    a: Curve, b: Curve, others: Sequence[Curve], timing: Timing, tolerances: Tolerances
 ) -> list[Stretch]:
-    """`others` are further runs like `a`, and `cuts` the iterations where the rate drops."""
+    """`others` are further runs like `a`."""
     at, *pair = aligned(a, b)
     if not len(at):
         return []
@@ -93,9 +128,7 @@ def stretches(
         a.kind, np.array([*pair, *(_sample(other, at) for other in others)])
     )
     gaps = log_b - log_a
-    # A lucky start puts a run some time ahead. A cut of the rate starts the clock again.
-    since = np.append(0, cuts)[np.searchsorted(cuts, at)]
-    earlier = since + (at - since) / tolerances.pace
+    earlier = timing.earlier(at)
     progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
     usual = _USUAL_TRAIN_NOISE if a.phase == "train" else _USUAL_TEST_NOISE
     # Untrained BatchNorm statistics make the first test anything at all.
@@ -135,6 +168,7 @@ def _parts(count: int) -> Iterator[slice]:
     edges = {0, count} | {round(count / 2 ** (step / 2)) for step in range(2 * count.bit_length())}
     ends = sorted(edges)
     yield from (slice(end // 2, end) for end in ends[1:])
+    yield slice(count // 8, count)
     length = count // 4
     while length >= 2:
         yield slice(count - length, count)
@@ -144,7 +178,8 @@ def _parts(count: int) -> Iterator[slice]:
 def _noise(gaps: Floats, part: slice, usual: float) -> float:
     """The standard deviation of one gap, from successive ones, so that a trend is not noise."""
     start = max(0, min(part.start, part.stop - _POINTS_FOR_NOISE))
-    steps = np.diff(gaps[start : max(part.stop, start + _POINTS_FOR_NOISE)])
+    near = gaps[start : max(part.stop, start + _POINTS_FOR_NOISE)]
+    steps = np.diff(near, 2) / math.sqrt(3) if len(near) > 3 else np.diff(near)
     return math.sqrt((len(steps) * _deviation(steps) ** 2 + usual**2) / (len(steps) + 1))
 
 
@@ -162,10 +197,12 @@ def scatter_ratio(a: Curve, b: Curve, tolerances: Tolerances) -> float | None:
     at, *pair = aligned(a, b)
     late = np.isin(at, a.iteration) & np.isin(at, b.iteration)  # Interpolation would smooth.
     late[: len(at) // 4] = False
+    late &= at > max(_plateau(a), _plateau(b))
     if late.sum() < _POINTS_FOR_NOISE:
         return None
     logarithms = _logarithms(a.kind, np.array(pair)[:, late])
     # Below a thousandth, the jumps may be the printed digits.
     scatter_a, scatter_b = (_deviation(np.diff(values)) + 1e-3 for values in logarithms)
     allowed = math.log(_USUAL_SCATTER_RATIO) + tolerances.sigmas / math.sqrt(late.sum())
+    allowed += abs(float(np.diff(logarithms, axis=0).mean()))  # Scatter changes with the level.
     return scatter_b / scatter_a if abs(math.log(scatter_b / scatter_a)) > allowed else None

@@ -117,4 +117,4 @@ class Curves:
 def rate_cuts(rate: Curve) -> Integers:
     """The iterations at which the rate falls by a quarter or more from a steady value."""
     before, value, after = rate.value[:-2], rate.value[1:-1], rate.value[2:]
-    return rate.iteration[2:][(before == value) & (after < 0.75 * value)]
+    return np.compress((before == value) & (after < 0.75 * value), rate.iteration[2:])

@@ -66,25 +66,31 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     for part in filter(len, table):
         outputs = {name: part.output(name) for name in table.names}
         if "loss" in outputs and not adds_loss:  # The last display has no outputs.
-            outputs["loss"] = np.ma.where(outputs["loss"].mask, part.loss, outputs["loss"])
-        columns = [part.rate, *outputs.values(), *[part.loss] * adds_loss]
-        cells = [_cells(part.iteration, "%d"), _cells(part.seconds, "%.6f")]
-        cells += [_cells(column, "%.10g") for column in columns]
-        cells += [_cells(part.net, "%d")] if table.has_several_nets else []
-        yield "\r\n".join([*map(delimiter.join, zip(*cells, strict=True)), ""]).encode()
+            gaps = np.ma.getmaskarray(outputs["loss"])
+            outputs["loss"][gaps] = part.loss[gaps]
+        columns = [part.iteration, part.seconds, part.rate, *outputs.values()]
+        columns += [part.loss] * adds_loss + [part.net] * table.has_several_nets
+        yield _csv_rows(columns, delimiter).encode()
+
+
+def _csv_rows(columns: list[Any], delimiter: str) -> str:
+    """By one formatting of all the numbers, which is several times faster than the csv module."""
+    forms, join = ["%d", "%.6f", *["%.10g"] * (len(columns) - 2)], delimiter.replace("%", "%%").join
+    values = np.column_stack([np.ma.getdata(column) for column in columns])
+    absent = np.column_stack([np.ma.getmaskarray(column) for column in columns])
+    rows = [join(forms) + "\r\n"] * len(values)
+    for index in np.flatnonzero(absent.any(axis=1)).tolist():
+        gaps = absent[index].tolist()
+        rows[index] = (
+            join("%.0s" if gap else x for x, gap in zip(forms, gaps, strict=True)) + "\r\n"
+        )
+    return "".join(rows) % tuple(values.ravel().tolist())
 
 
 def _as_heading(name: str, taken: list[str]) -> str:
     """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
     name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
     return name + "_" * (name in taken)
-
-
-def _cells(column: Any, form: str) -> list[str]:
-    cells = ((form + " ") * len(column) % tuple(np.ma.getdata(column).tolist())).split()
-    for index in np.flatnonzero(np.ma.getmaskarray(column)).tolist():
-        cells[index] = ""
-    return cells
 
 
 def json_chunks(reader: Reader, train: Spool, test: Spool) -> Iterator[bytes]:

@@ -80,7 +80,8 @@ def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
         run, other_run = own.log.runs[-1], other.log.runs[-1]
         at = max((span.stop - 1 for span in own.spans.values()), default=0)
         goes_on = (other.loss.iteration > at).any() and _breakdown(other.loss) is None
-        if run.failure and not other_run.failure and goes_on:
+        finished = own.log.runs[max(own.spans, default=-1)].finished
+        if run.failure and not (finished or other_run.failure) and goes_on:
             text = f"{label} ends in an error: {brief(run.failure)}"
             yield Finding("run", at, text, text)
 
@@ -98,7 +99,8 @@ def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
         noisier = "B" if ratio > 1 else "A"
         text = f"{a.title} scatters {max(ratio, 1 / ratio):.1f} times more in {noisier}"
         cause = f"{noisier} has a smaller batch (batch_size, iter_size, GPUs) or average_loss"
-        yield Finding(a.title, int(max(a.iteration[0], b.iteration[0])), text, cause)
+        at = band.aligned(a, b)[0]
+        yield Finding(a.title, int(at[len(at) // 4]), text, cause)
 
 
 def departure(a: Curve, stretches: Sequence[Stretch], cause: str) -> Iterator[Finding]:
@@ -109,7 +111,7 @@ def departure(a: Curve, stretches: Sequence[Stretch], cause: str) -> Iterator[Fi
         text = (
             f"{a.title} is {first.mean_a:.4g} in A, {first.mean_b:.4g} in B"
             f"{f' {span}' if first.last > first.first else ''}: "
-            f"{first.strain:.1f} times as far apart as seeds would be"
+            f"a gap of {first.strain:.0%} of the band"
         )
         yield Finding(a.title, first.onset, text, cause)
 
@@ -135,9 +137,10 @@ def cause_of_gap(
     if end[0] > 0.95 * start[0] and end[1] < 0.8 * start[1]:
         return f"{worse} does not learn: check the fillers, lr_mult, the labels and the input scale"
     late = [stretch for stretch in tests if stretch.last == max(s.last for s in tests)]
-    if worst.strain > 1 and any(s.strain > 1 and s.gap * gap < 0 for s in late):
+    if worst.strain > 1 and any(s.strain > 0.3 and s.gap * gap < 0 for s in late):
         return f"{better} overfits: it has less data, augmentation, dropout or weight decay"
-    if ratio is not None:
+    # A run that learns less also scatters less, so only the reverse points at the batch.
+    if ratio is not None and (worst.strain <= 1 or (ratio > 1) == (gap > 0)):
         return next(scatter(a, b, ratio)).cause
     if worst.strain <= 1 and np.mean([s.gap for s in train]) * gap < 0.3 * gap * gap:
         return "the train losses agree, so look at the test data and its preprocessing"

@@ -22,7 +22,13 @@ LINE = re.compile(
     (?:[\[(][0-9.]++[\])]\ ++|)  # A rank.
     (?: Iteration\ ([0-9]{1,15}+)(?:
             ,\ lr\ =\ ([^\s,]++)
+            # Until 2014 a display was the rate, then the loss.
+            (?:\n(I[0-9]{4}\ ..:..):([0-9][0-9]\.[0-9]{6})\ [^\]]{1,99}+\]\ Iteration\ \3,
+               \ loss\ =\ (\S++)(?!\nI[^\]]{1,99}+\]\ {5}Train)|)
           | (?:\ \([^)]{0,99}+\)|),(?:\ [0-9./]++ep,|)\ loss\ =\ ([^\s,]++)
+            # The rest of a display, if it follows in good order.
+            (?:((?:\nI[^\]]{1,99}+\]\ {5}Train\ net\ .*+)*+)
+               \nI[^\]]{1,99}+\]\ Iteration\ \3,\ lr\ =\ ([0-9]\.?[0-9]*+(?:e-[0-9]++|))(?=[\n,])|)
           | ,\ (Testing\ net.*+)
         )
       | (Train|Test)\ (?:net\ output|score)\ \#([0-9]{1,9}+):\ (?:(.*?)\ =\ |)(\S++)
@@ -60,6 +66,11 @@ def number(text: bytes) -> float | None:
         return math.nan if re.match(rb"-?(nan\(|1\.#)", text) else None
 
 
+def ends_in_number(block: bytes) -> bool:
+    last_line = block[block.rfind(b"\n") + 1 :][-1000:]
+    return bool(re.search(rb"\] .*(?:Iteration|output|score).*(?: =|\d:) [-+.\w]+\Z", last_line))
+
+
 def text_of(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
@@ -69,7 +80,7 @@ class Blocks:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.has_other_ranks = False
+        self.has_other_ranks = self.at_end = False
         self._rank: bytes | None = None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -82,6 +93,7 @@ class Blocks:
             rest = content[end:]
             if end:
                 yield self._clean(content[:end])
+        self.at_end = True
         yield self._clean(rest)
 
     def _read(self) -> Iterator[bytes]:

@@ -24,6 +24,7 @@ class Lockstep:
     parting: tuple[int, float, float] | None
     # They part faster than rounding can explain.
     is_sudden: bool
+    has_one_seed: bool
 
 
 def shared_points(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
@@ -41,10 +42,21 @@ def follow(a: Curve, b: Curve, tolerance: float) -> Lockstep | None:
     if not count:
         return None
     first, last = int(at[0]), int(at[count - 1])
+    has_one_seed = _has_one_seed(x[:count], y[:count])
     if count == len(at):
-        return Lockstep(first, last, count, None, is_sudden=False)
+        return Lockstep(first, last, count, None, False, has_one_seed)
     parting = int(at[count]), float(x[count]), float(y[count])
-    return Lockstep(first, last, count, parting, _is_sudden(at, x, y, count, tolerance))
+    return Lockstep(
+        first, last, count, parting, _is_sudden(at, x, y, count, tolerance), has_one_seed
+    )
+
+
+def _has_one_seed(x: Floats, y: Floats) -> bool:
+    """Small weights give every seed the loss of guessing, and the same slow drift from there."""
+    classes = np.exp(x[0])
+    is_guessing = np.isclose(classes, np.round(classes), 0.01)
+    has_left_start = not np.allclose(x, x[0], 0.1)
+    return bool(has_left_start or (np.isclose(x[0], y[0], _PRINTED_DIGIT, 0) and not is_guessing))
 
 
 def _is_sudden(at: Integers, x: Floats, y: Floats, parted: int, tolerance: float) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import ColorType
 
 from caffelike.errors import require, require_choice
 from caffelike.files import write_whole
@@ -25,7 +26,7 @@ from caffelike.logs.wording import brief, printable
 FORMATS = ("png", "svg", "pdf")
 _KINDS = ("loss", "accuracy", "other", "rate")
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
-_MOST_POINTS, _MOST_PANELS = 4000, 9
+_MOST_POINTS, _MOST_PANELS, _MOST_HOLES = 4000, 9, 20
 # Beyond this, matplotlib's arithmetic on an axis overflows. Float32 ends before it.
 _LARGEST = 1e39
 
@@ -35,6 +36,8 @@ class _Style:
     x: Literal["iterations", "time"]
     smooth: int | None
     seconds_per_unit: int
+    colour: ColorType
+    width: float
 
 
 @contextmanager
@@ -83,7 +86,9 @@ def plot_logs(
             axes = figure.add_subplot(rows, columns, number, sharex=first)
             first = first or axes
             for run, curve in lines:
-                _draw(axes, curve, colours[run], _Style(x, smooth, seconds))
+                # The first run is wider, so that it still shows under an equal one.
+                width = 2.8 if run == 0 and len(runs) > 1 else 1.3
+                _draw(axes, curve, _Style(x, smooth, seconds, colours[run], width))
             _set_scale(axes, [curve for _, curve in lines], log_scale)
             axes.set(title=_literal(name, 50), xlabel=unit if x == "time" else "iteration")
             axes.grid(alpha=0.3)
@@ -139,7 +144,7 @@ def _short_names(paths: list[str]) -> list[str]:
     return paths
 
 
-def _colours(count: int) -> list[tuple[float, ...]]:
+def _colours(count: int) -> list[ColorType]:
     if count <= 10:
         return [matplotlib.colormaps["tab10"](index) for index in range(count)]
     return [matplotlib.colormaps["turbo"](index / (count - 1)) for index in range(count)]
@@ -181,20 +186,24 @@ def _worth(title: str, curve: Curve) -> tuple[bool, ...]:
     return not is_basic, curve.kind == "other", curve.phase == "train", curve.kind == "loss"
 
 
-def _draw(axes: Axes, curve: Curve, colour: tuple[float, ...], style: _Style) -> None:
+def _draw(axes: Axes, curve: Curve, style: _Style) -> None:
+    colour = style.colour
     x = curve.seconds / style.seconds_per_unit if style.x == "time" else curve.iteration * 1.0
     finite = np.abs(curve.value) < _LARGEST
     y = np.where(finite, curve.value, np.nan)
     window = len(curve) // 50 | 1 if style.smooth is None else style.smooth
     # The line breaks where part of the log is cut out.
     steps = np.diff(curve.iteration)
-    holes = np.flatnonzero(steps > 10 * np.median(steps)) + 1 if len(steps) > 2 else []
-    for xs, ys in zip(np.split(x, holes)[:100], np.split(y, holes), strict=False):
+    holes = np.flatnonzero(steps > 10 * np.median(steps if len(steps) else 0)) + 1
+    holes = holes[:_MOST_HOLES]
+    for xs, ys in zip(np.split(x, holes), np.split(y, holes), strict=True):
         if curve.phase == "train" and curve.kind != "rate" and window > 1:
             axes.plot(*_thinned(xs, ys), color=colour, alpha=0.2, linewidth=0.7)
             ys = running_mean(ys, window)
         marker = "o" if len(curve) <= 30 or len(xs) == 1 else ""
-        axes.plot(*_thinned(xs, ys), color=colour, linewidth=1.4, marker=marker, markersize=3)
+        axes.plot(
+            *_thinned(xs, ys), color=colour, linewidth=style.width, marker=marker, markersize=3
+        )
     if not finite.all():
         place = axes.get_xaxis_transform()
         at = x[np.argmin(finite)]
@@ -235,5 +244,5 @@ def _set_scale(axes: Axes, curves: list[Curve], log_scale: bool | None) -> None:
     low, high = np.quantile(positive, 0.1), positive.max()
     if curves[0].kind == "loss" and (high > 15 * low if log_scale is None else log_scale):
         axes.set_yscale("log", nonpositive="mask")
-    elif curves[0].kind == "rate" and high > 50 * low and len(np.unique(positive)) < 20:
-        axes.set_yscale("log", nonpositive="mask")  # Or all steps but the first would look alike.
+    elif curves[0].kind == "rate" and high > 50 * np.quantile(positive, 0.2):
+        axes.set_yscale("log", nonpositive="mask")  # Or the later steps would look alike.

@@ -9,7 +9,6 @@ from caffelike.logs.echo import Echo
 from caffelike.logs.tolerances import Tolerances
 from caffelike.solvers import policies
 
-
 Printed = tuple[int, float]
 
 

@@ -7,16 +7,23 @@ from collections.abc import Iterator
 
 from caffelike.errors import blame, require
 from caffelike.logs import echo, rates
+from caffelike.logs.building import Building, net_number
 from caffelike.logs.clock import Clock
-from caffelike.logs.lines import FROM_CAFFE, LINE, Blocks, number, text_of
-from caffelike.logs.records import Log, Row, Run, Table
+from caffelike.logs.displays import Display, tabulate
+from caffelike.logs.lines import (
+    FROM_CAFFE,
+    LINE,
+    Blocks,
+    ends_in_number,
+    number,
+    text_of,
+)
+from caffelike.logs.records import Log, Row, Run, Table, element_name
 
 _YEAR = re.compile(rb"Log file created at: (\d{4})/|This is NVCaffe .{1,60} (\d{4})\n")
-_NET_NUMBER = re.compile(rb"#(\d{1,4})\)")
 # Outputs follow their loss line at once. After so many seconds, lines are missing between them.
 _LONGEST_DISPLAY = 120
 _MOST_ROWS_WAITING = 1000
-_MOST_LAYERS = 100_000
 
 
 def read_log(path: str | os.PathLike[str]) -> Log:
@@ -24,7 +31,7 @@ def read_log(path: str | os.PathLike[str]) -> Log:
     reader = Reader(path)
     train, test = zip(*reader, strict=True)
     with blame(reader.path):
-        tables = Table.joined(train), Table.joined(test)
+        tables = Table.joined(train).with_full_names(), Table.joined(test).with_full_names()
     return Log(
         reader.path,
         reader.runs,
@@ -41,11 +48,14 @@ class Reader:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.runs = [Run()]
+        self._building = Building(self.runs[0])
         self.ends_mid_line = False
         self._blocks = Blocks(self.path)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
         self._weights: dict[bytes, bytes] = {}
         self._rows: dict[bytes, list[Row]] = {b"Train": [], b"Test": []}
+        self._displays: list[Display] = []
+        self._in_series = False
         self._strays = 0
         self._seconds_so_far = 0.0
         self._reset()
@@ -56,13 +66,11 @@ class Reader:
         self._iteration = -1
         self._printed_rate: list[rates.Printed] = []
         self._without_rate: list[Row] = []
-        # The row that outputs go to, and the last one that went there.
+        # The row that outputs go to, and the number and names of those that went there.
         self._row: Row = {}
         self._phase = b""
-        self._output, self._name, self._element = -1, b"", 0
-        self._next_echo: int | str | None = None
-        self._layer: str | None = None
-        self._in_train_net = False
+        self._output = -1
+        self._names: dict[bytes, int] = {}
 
     @property
     def loss_weights(self) -> dict[str, float]:
@@ -73,7 +81,7 @@ class Reader:
         found = {
             "its last line has no end, so the last number may be cut short": self.ends_mid_line,
             "it mixes several ranks; the first is read": self._blocks.has_other_ranks,
-            f"{self._strays} outputs are left out, since no line gives their iteration": self._strays,
+            f"{self._strays} outputs with no iteration line are left out": self._strays,
         }
         return [text for text, applies in found.items() if applies]
 
@@ -85,6 +93,7 @@ class Reader:
                     self._clock.year = int(year[1] or year[2])
                 from_caffe = from_caffe or bool(FROM_CAFFE.search(block))
                 self._scan(block)
+                self.ends_mid_line = ends_in_number(block)
                 yield self._finished_rows()
             self._end_run()
             require(
@@ -98,12 +107,25 @@ class Reader:
     def _scan(self, block: bytes) -> None:
         lines = LINE.findall(block)
         for line in lines:
-            stamp, second, at, rate, loss, test, phase, index, name, value, weight, event, rest = (
-                line
-            )
+            (
+                stamp, second, at, rate, old_stamp, old_second, old_loss, loss, outputs, its_rate,
+                test, phase, index, name, value, weight, event, other,
+            ) = line  # fmt: skip
+            if old_loss:
+                stamp, second, loss, its_rate = old_stamp, old_second, old_loss, rate
             if stamp != self._stamp:
                 self._stamp, self._minute = stamp, self._clock.advance_to(stamp)
                 self._close_stale_row()
+            if its_rate:
+                # Most of a long log is series of whole displays, so these do the least here.
+                iteration = int(at)
+                if not (self._in_series and iteration > self._iteration):
+                    self._begin_series(iteration, second, its_rate)
+                self._iteration = iteration
+                run, minute = len(self.runs) - 1, self._minute - (self._start or 0)
+                self._displays.append((run, iteration, minute, second, its_rate, loss, outputs))
+                continue
+            self._end_series()
             if phase:
                 self._add_output(phase, int(index), name or b"score_" + index, value, second)
                 if weight:
@@ -113,15 +135,25 @@ class Reader:
             elif rate:
                 self._add_rate(int(at), number(rate), second)
             elif test:
-                self._open_row(b"Test", int(at), second)["net"] = _net_number(test)
+                self._open_row(b"Test", int(at), second)["net"] = net_number(text_of(test))
             elif stamp.startswith(b"F"):
-                self.runs[-1].failure = text_of(event or rest).strip()
+                self.runs[-1].failure = text_of(event or other).strip()
             elif event:
-                self._take_event(event, second, line is lines[-1] and block.endswith(event))
-        last_line = LINE.search(block, block.rfind(b"\n") + 1)
-        self.ends_mid_line = bool(
-            last_line and last_line.end() == len(block) and any(last_line.group(4, 5, 10))
-        )
+                self._take_event(event, second, self._blocks.at_end and line is lines[-1])
+        self._end_series()
+
+    def _begin_series(self, iteration: int, second: bytes, rate: bytes) -> None:
+        self._end_series()
+        self._reach(iteration, second)
+        self._add_rate(iteration, number(rate), second)
+        self._row, self._phase, self._in_series = {}, b"", True
+
+    def _end_series(self) -> None:
+        if self._in_series:
+            _, iteration, minute, second, printed, *_ = self._displays[-1]
+            self.runs[-1].last_iteration, self._in_series = iteration, False
+            self._seconds_so_far = minute + float(second)
+            self._printed_rate = [] if (rate := number(printed)) is None else [(iteration, rate)]
 
     def _open_row(self, phase: bytes, iteration: int, second: bytes) -> Row:
         if iteration != self._iteration or "iteration" not in self._row:
@@ -132,9 +164,9 @@ class Reader:
         self._without_rate.append(row)
         return row
 
-    def _reach(self, iteration: int, second: bytes) -> None:
+    def _reach(self, iteration: int, second: bytes, by_rate: bool = False) -> None:
         if self._row and "iteration" not in self._row:
-            self._adopt_outputs(iteration, second)
+            self._adopt_outputs(iteration, second, by_rate)
         if iteration < self._iteration:
             self._next_run()
         run = self.runs[-1]
@@ -157,12 +189,9 @@ class Reader:
             self._row, self._phase, self._output = {}, phase, -1
         elif self._output < 0 and phase == b"Test":
             self._row["seconds"] = self._now(second)  # When the test ended, as in parse_log.py.
-        if name == self._name and self._output >= 0:
-            self._element += 1
-            self._row[b"%s[%d]" % (name, self._element)] = value
-        else:
-            self._name, self._element = name, 0
-            self._row[name] = value
+        if self._output < 0:
+            self._names = {}
+        self._row[element_name(name, self._names)] = value
         self._output = index
 
     def _close_stale_row(self) -> None:
@@ -170,10 +199,16 @@ class Reader:
         if self._phase == b"Train" and age > _LONGEST_DISPLAY:
             self._row, self._phase = {}, b""
 
-    def _adopt_outputs(self, iteration: int, second: bytes) -> None:
-        """Outputs whose own line was cut away belong to the iteration that is named next."""
+    def _adopt_outputs(self, iteration: int, second: bytes, by_rate: bool) -> None:
+        """Where a log is cut, outputs lose the line above them, but the next may tell as much.
+
+        A display ends in its rate, and a test is followed by the display of its iteration.
+        """
         outputs, self._row = self._row, {}
-        self._open_row(self._phase, iteration, second).update(outputs)
+        if by_rate or self._phase == b"Test":
+            self._open_row(self._phase, iteration, second).update(outputs)
+        else:
+            self._strays += len(outputs)
 
     def _drop_stray_row(self) -> None:
         self._strays += len(self._row) * ("iteration" not in self._row)
@@ -182,7 +217,7 @@ class Reader:
         if rate is None:
             return
         if iteration != self._iteration or "iteration" not in self._row:
-            self._reach(iteration, second)
+            self._reach(iteration, second, by_rate=True)
         printed = [(iteration, rate)]
         for row in self._without_rate:
             if row["iteration"] == iteration:
@@ -203,16 +238,20 @@ class Reader:
     def _finished_rows(self) -> tuple[Table, Table]:
         if len(self._without_rate) > _MOST_ROWS_WAITING:
             self._stop_waiting_for_rate()
-        tables = []
-        for phase, rows in self._rows.items():
-            end = len(rows)
-            while end and (rows[end - 1] is self._row or "rate" not in rows[end - 1]):
-                end -= 1
+        train, test = map(self._take_finished, self._rows.values())
+        displays, self._displays = tabulate(self._displays, self._weights), []
+        return (
+            Table.joined([*displays, Table.from_rows(train)]).in_order(),
             # A test that was announced and never ended has no row.
-            finished = rows[:end] if phase == b"Train" else list(filter(_has_values, rows[:end]))
-            tables.append(Table.from_rows(finished))
-            del rows[:end]
-        return tables[0], tables[1]
+            Table.from_rows(list(filter(_has_values, test))),
+        )
+
+    def _take_finished(self, rows: list[Row]) -> list[Row]:
+        end = len(rows)
+        while end and (rows[end - 1] is self._row or "rate" not in rows[end - 1]):
+            end -= 1
+        finished, rows[:] = rows[:end], rows[end:]
+        return finished
 
     def _end_run(self) -> None:
         self._stop_waiting_for_rate()
@@ -222,32 +261,24 @@ class Reader:
     def _next_run(self) -> Run:
         self._end_run()
         self.runs.append(Run())
+        self._building = Building(self.runs[-1])
         return self.runs[-1]
 
     def _run_being_set_up(self) -> Run:
         run = self.runs[-1]
         return self._next_run() if run.first_iteration is not None or run.failure else run
 
-    def _take_event(self, event: bytes, second: bytes, ends_block: bool) -> None:
+    def _take_event(self, event: bytes, second: bytes, ends_file: bool) -> None:
         run, text = self.runs[-1], text_of(event[:4096]).strip()
         match text.split(None, 3):
-            case ["Creating", "Layer", *_] if self._in_train_net and len(run.shapes) < _MOST_LAYERS:
-                self._layer = text.removeprefix("Creating Layer ")
-                run.shapes[self._layer] = ()
-            case ["Top", "shape:", *_] if self._in_train_net and self._layer in run.shapes:
-                run.shapes[self._layer] += (text.removeprefix("Top shape: "),)
-            case ["Network", *_]:
-                self._in_train_net = False
             case ["Initializing", "solver", *_]:
                 run = self._next_run() if run.solver else self._run_being_set_up()
-                run.solver = echo.recover(event, ends_block)
+                run.solver = echo.recover(event, ends_file)
             case ["Initializing", *_]:
-                self._take_net(echo.recover(event, ends_block))
+                self._building.take_echo(echo.recover(event, ends_file))
             case ["Creating", "training", *_]:
-                self._in_train_net = not self._run_being_set_up().shapes
-                self._next_echo = "train"
-            case ["Creating", "test" | "testing", *_]:
-                self._in_train_net, self._next_echo = False, _net_number(event)
+                self._run_being_set_up()
+                self._building.take_line(text)
             case ["Solving", *_] if self._run_being_set_up() and self._start is None:
                 self._start = self._minute + float(second)
             case ["Resuming" | "Restoring", *_]:
@@ -262,19 +293,8 @@ class Reader:
                 run.finished = True
             case ["Test", "loss:", value] if self._phase == b"Test":
                 self._row["loss"] = value.encode()
-
-    def _take_net(self, net: echo.Echo | None) -> None:
-        """An echo that nothing announced is of a net inside a layer, such as LSTM's."""
-        run, place, self._next_echo = self.runs[-1], self._next_echo, None
-        if net and isinstance(place, int):
-            run.test_nets[place] = net
-        elif net and (place or not (run.solver or run.train_net)):
-            run.train_net = net
-
-
-def _net_number(text: bytes) -> int:
-    found = _NET_NUMBER.search(text)
-    return int(found[1]) if found else 0
+            case _:
+                self._building.take_line(text)
 
 
 def _has_values(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """What a log holds."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -58,11 +58,18 @@ class Table:
             np.concatenate([getattr(part, key) for part in parts]) for key in _INTEGER_FIELDS
         )
         seconds, rate, loss = (_joined(getattr(p, key) for p in parts) for key in _FLOAT_FIELDS)
-        outputs = {
-            full_name: _joined(part.output(name) for part in parts)
-            for name, full_name in zip(names, full_names(names), strict=True)
-        }
+        outputs = {name: _joined(part.output(name) for part in parts) for name in names}
         return cls(run, net, iteration, seconds, rate, loss, outputs)
+
+    def in_order(self) -> Self:
+        """By run and iteration, which is the order of a log."""
+        order = np.lexsort((self.iteration, self.run))
+        columns = {key: getattr(self, key)[order] for key in (*_INTEGER_FIELDS, *_FLOAT_FIELDS)}
+        return replace(self, **columns, outputs={n: c[order] for n, c in self.outputs.items()})
+
+    def with_full_names(self) -> Self:
+        columns = self.outputs.values()
+        return replace(self, outputs=dict(zip(full_names(self.outputs), columns, strict=True)))
 
     def output(self, name: str) -> Column:
         """All masked, if there is no such output."""
@@ -71,15 +78,25 @@ class Table:
         return np.ma.MaskedArray(np.full(len(self), np.nan), True)
 
 
+def element_name(name: bytes, seen: dict[bytes, int]) -> bytes:
+    """Caffe prints each element of a vector under the same name. `seen` counts those of a row."""
+    index = seen[name] = seen.get(name, -1) + 1
+    return b"%s[%d]" % (name, index) if index else name
+
+
 def full_names(names: Collection[str]) -> list[str]:
     """A vector's first element looks like a scalar, until the second is read."""
     return [f"{name}[0]" if f"{name}[1]" in names else name for name in names]
 
 
 def _column(rows: Sequence[Row], key: str | bytes) -> Column:
-    values = [row.get(key) for row in rows]
+    return to_column([row.get(key) for row in rows])
+
+
+def to_column(values: Sequence[Any]) -> Column:
+    """From numbers, their text, and None for those that are missing."""
     try:
-        array = np.array(values, np.float64)
+        array = np.array(values, np.float64)  # None becomes nan.
     except ValueError:
         values = [None if value is None else number(value) for value in values]
         array = np.array(values, np.float64)
@@ -89,7 +106,8 @@ def _column(rows: Sequence[Row], key: str | bytes) -> Column:
 
 
 def _joined(columns: Iterable[Column]) -> Column:
-    return np.ma.MaskedArray(np.ma.concatenate(list(columns)))
+    data, absent = zip(*((part.data, np.ma.getmaskarray(part)) for part in columns), strict=True)
+    return np.ma.MaskedArray(np.concatenate(data), np.concatenate(absent))
 
 
 def _require_dense(empty_cells: int) -> None:

@@ -1,9 +1,11 @@
 """A comparison of two logs, as text and as JSON."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from caffelike.logs.setups import Change
 from caffelike.logs.verdict import Comparison
 from caffelike.logs.wording import brief, json_number, printable
 
@@ -28,7 +30,9 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield from (f"Reference: {log.path}" for log in result.references)
 
     same = f"the same in {', '.join(result.compared)}" if result.compared else "not compared"
-    yield from _section(f"Set-up: {'differs' if result.differences else same}", result.differences)
+    yield from _section(
+        f"Set-up: {'differs' if result.differences else same}", _grouped(result.differences)
+    )
     rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject == "rate"]
     count = result.rates_compared
     same = f"the same at {count} iterations" if count else "not compared"
@@ -45,7 +49,18 @@ def _lines(result: Comparison) -> Iterator[str]:
         )
     noted = [change for change in result.changes if not change.matters]
     if noted or result.notes:
-        yield from _section("Noted, and no part of the verdict:", [*result.notes, *noted])
+        yield from _section("Noted, and no part of the verdict:", [*result.notes, *_grouped(noted)])
+
+
+def _grouped(changes: list[Change]) -> list[str]:
+    """One line for a change that many layers share."""
+    alike = defaultdict(list)
+    for change in changes:
+        alike[change.place.partition(",")[0], change.field, change.a, change.b].append(change)
+    return [
+        f"{first} (and in {len(others)} more layers)" if others else str(first)
+        for first, *others in alike.values()
+    ]
 
 
 def _section(title: str, items: Sequence[object]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from caffelike.errors import InputError
@@ -66,13 +66,27 @@ class SetUps:
             self._seen.add((a, b))
             try:
                 if a != b:
-                    self.changes += _solvers(a, b) if place == "solver" else _nets(place, a, b)
+                    found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
+                    self.changes += _new(found, place, set(self.changes))
             except InputError as error:
                 self.notes.append(f"the {place} is not compared: {error}")
                 return
             self.compared.append(place)
             if not (a.is_whole and b.is_whole):
                 self.notes.append(f"the echo of the {place} is cut, so only its start is compared")
+
+
+def _new(changes: Iterator[Change], place: str, known: set[Change]) -> list[Change]:
+    """A test net mostly repeats the train net, and so its changes."""
+    in_train_net = (
+        (change, replace(change, place=change.place.replace(place, "train net", 1)))
+        for change in changes
+    )
+    return [
+        change
+        for change, repeat in in_train_net
+        if not {repeat, replace(repeat, matters=True)} & known
+    ]
 
 
 def _start_changes(a: Run, b: Run) -> Iterator[Change]:
@@ -82,9 +96,9 @@ def _start_changes(a: Run, b: Run) -> Iterator[Change]:
     if a.finetuned_from != b.finetuned_from:
         # pycaffe loads weights without a word, and a resumed run has no need to.
         told = all(run.solver and run.from_command_line and not run.resumed_from for run in (a, b))
-        starts = (run.finetuned_from or "the fillers" for run in (a, b))
+        x, y = (run.finetuned_from or "the fillers" for run in (a, b))
         in_both = bool(a.finetuned_from and b.finetuned_from)
-        yield Change("run", "source of the first weights", *starts, matters=told and not in_both)
+        yield Change("run", "source of the first weights", x, y, matters=told and not in_both)
 
 
 def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
@@ -93,8 +107,8 @@ def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
         pair = shapes, b.shapes.get(name, ())
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
         if any(x != y for x, y in zip(*counts, strict=False)):
-            texts = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
-            yield Change(f'train net, layer "{name}"', "the output shape", *texts, matters=True)
+            x, y = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
+            yield Change(f'train net, layer "{name}"', "the output shape", x, y, matters=True)
             return
 
 

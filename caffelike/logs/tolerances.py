@@ -10,7 +10,7 @@ class Tolerances:
     # The standard errors of a curve's own noise that are allowed on top.
     sigmas: float = 3.0
     # How many times faster one seed may get on than another.
-    pace: float = 1.8
+    pace: float = 1.5
     # The relative gap up to which two losses are in lockstep.
     lockstep: float = 1e-4
     # Rates are printed to six digits, and two builds may round the last one differently.

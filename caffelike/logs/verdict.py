@@ -8,7 +8,7 @@ import numpy as np
 from caffelike.errors import InputError, require
 from caffelike.logs import band, findings, lockstep
 from caffelike.logs.band import Stretch
-from caffelike.logs.curves import Curve, Curves, rate_cuts
+from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.records import Log
@@ -29,7 +29,7 @@ class Judged:
 
     @property
     def strain(self) -> float:
-        return max(stretch.strain for stretch in self.stretches)
+        return max((stretch.strain for stretch in self.stretches), default=0)
 
 
 @dataclass
@@ -155,7 +155,7 @@ def _usable(
             lockstep.follow(curves.loss, other.loss, tolerances.lockstep) for other in (a, *kept)
         )
         # Such a run would pass off the spread of rounding as that of seeds.
-        if any(step and (step.displays > 2 or not step.parting) for step in steps):
+        if any(step and step.has_one_seed for step in steps):
             notes.append(f"{log.path} is not used, since it has the seed of another reference")
         elif not len(band.aligned(a.loss, curves.loss)[0]):
             notes.append(f"{log.path} is not used, since it shares no iterations with A")
@@ -168,25 +168,30 @@ def _compare_curves(
     result: Comparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
 ) -> None:
     losses = _comparable_losses([a, b, *others])
-    cuts = rate_cuts(a.rate)
     result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)
+    has_one_seed = bool(result.lockstep and result.lockstep.has_one_seed)
+    timing = band.Timing.of(a, b, tolerances.pace, has_one_seed)
     pairs = [(losses[0], losses[1], losses[2:])]
     for curve in a.tests:
         if curve.kind != "other" and (partner := _partner(curve, a, b)):
             alike = [found for other in others if (found := _partner(curve, a, other))]
             pairs.append((curve, partner, alike))
-    judged = [Judged(x, y, band.stretches(x, y, rest, cuts, tolerances)) for x, y, rest in pairs]
+    judged = [Judged(x, y, band.stretches(x, y, rest, timing, tolerances)) for x, y, rest in pairs]
     result.curves = [curve for curve in judged if curve.stretches]
 
     ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
-    tests = [stretch for curve in judged[1:] for stretch in curve.stretches]
+    # A test loss may rise in the better run too, as it grows confident.
+    accuracies = [curve for curve in judged if curve.a.kind == "accuracy"]
+    telling = accuracies if accuracies and judged[0].strain > 1 else judged[1:]
+    tests = [stretch for curve in telling for stretch in curve.stretches]
     cause = findings.cause_of_gap(losses[0], losses[1], judged[0].stretches, tests, ratio)
-    for curve in judged:
-        result.findings += findings.divergence(curve.a, curve.b)
-    for curve in judged:
-        result.findings += findings.departure(curve.a, curve.stretches, cause)
+    for both in judged:
+        result.findings += findings.divergence(both.a, both.b)
+    for both in judged:
+        result.findings += findings.departure(both.a, both.stretches, cause)
     result.findings += findings.sudden_parting(result.lockstep)
-    result.findings += findings.scatter(losses[0], losses[1], ratio)
+    if not result.findings:  # A curve at another level scatters differently anyway.
+        result.findings += findings.scatter(losses[0], losses[1], ratio)
 
     if len(band.aligned(losses[0], losses[1])[0]) < _FEW_POINTS:
         result.notes.append("the logs share few losses, so only a gross change would show in them")

@@ -65,7 +65,7 @@ class WeightComparison:
             equal = not any(blob.distance for blob in self.blobs)
             yield f"CONSISTENT: all {len(self.blobs)} blobs are {'equal' if equal else 'close'}."
         yield from ("", f"A: {self.a}", f"B: {self.b}", "")
-        rows = [("layer", "blob", "shape", "distance", "largest gap", "")]
+        rows: list[tuple[str, ...]] = [("layer", "blob", "shape", "distance", "largest gap", "")]
         for blob in self.blobs:
             figures = ("" if x is None else f"{x:.3g}" for x in (blob.distance, blob.largest_gap))
             remark = blob.problem or ("" if blob.same else "differs")
