@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,8 @@ from caffelike.cli.outputs import overwrite_option, picture_name, spare
 from caffelike.errors import CaffelikeError
 from caffelike.logs.tolerances import Tolerances
 
-_MODEL_ENDINGS = (".caffemodel", ".h5", ".hdf5")
+# Snapshots of 2014 end in their iteration, and our backups in a number.
+_MODEL_NAME = re.compile(r"(\.caffemodel|\.h5|\.hdf5|_iter_\d+)(\.bak\d+)?$", re.IGNORECASE)
 
 
 class _TroubleError(CaffelikeError):
@@ -68,7 +70,7 @@ def diff(
     """
     given = {name: value for name, value in limits.items() if value is not None}
     tolerances = replace(Tolerances(), **given)
-    are_models = {path.lower().endswith(_MODEL_ENDINGS) for path in (a, b)}
+    are_models = {bool(_MODEL_NAME.search(path)) for path in (a, b)}
     if len(are_models) > 1:
         raise click.UsageError("give two logs or two .caffemodel files, not one of each")
     if True in are_models and (references or plot or given.keys() - {"weights"}):

@@ -111,7 +111,7 @@ def _plateau(loss: Curve) -> int:
     if not len(loss) or loss.iteration[0] > 1:
         return 0
     flat = np.isclose(loss.value, loss.value[0], _FLAT)
-    return int(loss.iteration[max(np.argmin(np.append(flat, False)) - 1, 0)])
+    return int(loss.iteration[max(int(np.argmin(np.append(flat, False))) - 1, 0)])
 
 
 def stretches(

@@ -1,12 +1,13 @@
 """The lines that Caffe logs while it builds a run's nets."""
 
 import re
+import sys
 
 from caffelike.logs.echo import Echo
 from caffelike.logs.records import Run
 
 _NET_NUMBER = re.compile(r"#(\d{1,4})\)", re.ASCII)
-_MOST_LAYERS = 100_000
+_MOST_LAYERS, _MOST_TOPS = 100_000, 8
 
 
 def net_number(text: str) -> int:
@@ -32,9 +33,10 @@ class Building:
             case ["Creating", "test" | "testing", *_]:
                 self._announced, self._in_train_net = net_number(text), False
             case ["Creating", "Layer", name] if self._in_train_net and len(shapes) < _MOST_LAYERS:
-                self._layer, shapes[name] = name, ()
+                self._layer = sys.intern(name)  # Appended runs repeat them.
+                shapes[self._layer] = ()
             case ["Top", "shape:", shape] if self._in_train_net and self._layer is not None:
-                shapes[self._layer] += (shape,)
+                shapes[self._layer] = (*shapes[self._layer], sys.intern(shape))[:_MOST_TOPS]
             case ["Network", *_]:
                 self._in_train_net = False
 

@@ -95,7 +95,7 @@ class Curves:
         return list(filter(len, curves))
 
     def _kind(self, name: str, table: Table) -> Kind:
-        if list(table.outputs) == ["score_0", "score_1"]:  # 2014's Accuracy layer gave both.
+        if table.outputs.keys() == {"score_0", "score_1"}:  # 2014's Accuracy layer gave both.
             in_range = np.ma.all(np.ma.masked_invalid(table.outputs["score_0"]) <= 1)
             return "other" if not in_range else "accuracy" if name == "score_0" else "loss"
         if name.endswith("]"):

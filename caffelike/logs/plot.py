@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ def plot_logs(
             frameon=False,
         )
         if title:
-            figure.suptitle(_literal(title, 55 * columns))
+            figure.suptitle(textwrap.fill(_literal(title, 160), max(45 * columns, 65)))
     return figure
 
 

@@ -58,7 +58,11 @@ class Table:
             np.concatenate([getattr(part, key) for part in parts]) for key in _INTEGER_FIELDS
         )
         seconds, rate, loss = (_joined(getattr(p, key) for p in parts) for key in _FLOAT_FIELDS)
-        outputs = {name: _joined(part.output(name) for part in parts) for name in names}
+        outputs, start = {name: _absent(len(run)) for name in names}, 0
+        for part in parts:
+            for name, column in part.outputs.items():
+                outputs[name][start : start + len(part)] = column
+            start += len(part)
         return cls(run, net, iteration, seconds, rate, loss, outputs)
 
     def in_order(self) -> Self:
@@ -73,9 +77,7 @@ class Table:
 
     def output(self, name: str) -> Column:
         """All masked, if there is no such output."""
-        if name in self.outputs:
-            return self.outputs[name]
-        return np.ma.MaskedArray(np.full(len(self), np.nan), True)
+        return self.outputs[name] if name in self.outputs else _absent(len(self))
 
 
 def element_name(name: bytes, seen: dict[bytes, int]) -> bytes:
@@ -103,6 +105,10 @@ def to_column(values: Sequence[Any]) -> Column:
     absent = np.isnan(array)
     absent[absent] = [values[index] is None for index in np.flatnonzero(absent).tolist()]
     return np.ma.MaskedArray(array, absent)
+
+
+def _absent(length: int) -> Column:
+    return np.ma.MaskedArray(np.full(length, np.nan), True)
 
 
 def _joined(columns: Iterable[Column]) -> Column:

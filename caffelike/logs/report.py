@@ -35,7 +35,7 @@ def _lines(result: Comparison) -> Iterator[str]:
     )
     rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject == "rate"]
     count = result.rates_compared
-    same = f"the same at {count} iterations" if count else "not compared"
+    same = f"the same ({count} compared)" if count else "not compared"
     yield from _section(f"Learning rate: {'differs' if rates else same}", rates)
     found = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject != "rate"]
     same = "consistent" if result.curves or result.lockstep else "not compared"

@@ -72,6 +72,9 @@ class WeightComparison:
             rows.append((brief(blob.layer, 60), str(blob.index), blob.shape, *figures, remark))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield from ("  ".join(map(str.ljust, row, widths)) for row in rows)
+        if any(blob.distance for blob in apart):
+            yield ""
+            yield "Unrelated weights are about 1.4 apart. Training makes rounding alone grow too."
 
 
 def compare_weights(
