@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from caffelike.forks import rates
+from caffelike.forks import larc, rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import tensor_of
@@ -62,7 +62,7 @@ def update_group(
             dampening=1 - settings.rate, nesterov=False, maximize=False, is_first_step=False,
         )  # fmt: skip
         return history[0]
-    factors = solver.larc and rates.larc_factors(
+    factors = solver.larc and larc.factors(
         solver, weights, gradients, settings.rate, settings.momentum
     )
     if decay:
