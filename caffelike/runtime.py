@@ -1,9 +1,11 @@
 """The machine that a run happens on: its device, precision, random sources and memory."""
 
 import ctypes
+import math
+import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -50,18 +52,38 @@ def describe_device(device: torch.device) -> str:
     return f"{device} ({torch.get_num_threads()} threads)"
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32() -> AbstractContextManager[None]:
     """Switch TF32 off for a while. torch uses it for CUDA convolutions unless told not to."""
+    return float32_as("ieee")
+
+
+@contextmanager
+def float32_as(precision: str) -> Iterator[None]:
+    """How a GPU multiplies float32: "ieee" or "tf32"."""
     backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     for backend in backends:
-        backend.fp32_precision = "ieee"
+        backend.fp32_precision = precision
     try:
         yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        for backend, earlier in zip(backends, before, strict=True):
+            backend.fp32_precision = earlier
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Make torch use kernels that repeat themselves to the bit. On the CPU, ours always do."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        if "deterministic" not in str(error):
+            raise
+        raise InputError(f"--deterministic: {str(error).partition(', but')[0]}") from None
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @contextmanager
@@ -90,21 +112,28 @@ def is_out_of_memory(error: Exception) -> bool:
 class Randomness:
     """The random sources that all nets of a run share."""
 
-    def __init__(self, seed: int, replay_dropout: bool | None = None) -> None:
-        self.seed = seed
+    def __init__(
+        self, seed: int, replay_dropout: bool | None = None, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.seed, self.rank, self.ranks = seed, rank, ranks
         self.stream = RandomStream(seed)
         self.libc = LibcRandom()
         self._replay_dropout = replay_dropout
         self._generator: torch.Generator | None = None
 
-    def keep_mask(self, like: Tensor, probability: float) -> Tensor:
+    def part_from_other_ranks(self) -> None:
+        """Up to here all ranks have drawn alike: the same weights, and the same orders."""
+        if self.rank:
+            self.stream.reseed(int(self.stream.raw(1)[0]) + self.rank)
+            self._generator = None
+
+    def keep_mask(self, shape: Sequence[int], device: torch.device, probability: float) -> Tensor:
         """Caffe's own Dropout mask on the CPU; elsewhere, by default, one drawn on the device."""
-        replay = like.device.type == "cpu" if self._replay_dropout is None else self._replay_dropout
-        if replay:
-            mask = self.stream.bernoulli(like.numel(), probability)
-            return torch.from_numpy(mask).view(like.shape).to(like.device, non_blocking=True)
-        drawn = torch.empty_like(like, dtype=torch.bool)
-        return drawn.bernoulli_(probability, generator=self._generator_on(like.device))
+        if device.type == "cpu" if self._replay_dropout is None else self._replay_dropout:
+            mask = self.stream.bernoulli(math.prod(shape), probability)
+            return torch.from_numpy(mask).view(shape).to(device, non_blocking=True)
+        drawn = torch.empty(shape, dtype=torch.bool, device=device)
+        return drawn.bernoulli_(probability, generator=self._generator_on(device))
 
     def fill_uniform(self, tensor: Tensor) -> Tensor:
         return tensor.uniform_(generator=self._generator_on(tensor.device))
@@ -114,7 +143,7 @@ class Randomness:
 
     def _generator_on(self, device: torch.device) -> torch.Generator | None:
         if device.type != "meta" and (self._generator is None or self._generator.device != device):
-            self._generator = torch.Generator(device).manual_seed(self.seed)
+            self._generator = torch.Generator(device).manual_seed((self.seed + self.rank) % 2**63)
         return self._generator
 
     def state(self) -> RandomState:

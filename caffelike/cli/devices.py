@@ -18,16 +18,14 @@ if TYPE_CHECKING:
 def device_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --gpu and --device. The command gets `device_name`, or None if neither is given."""
 
-    @click.option("--gpu", metavar="N", help="Use this GPU, or fail.")
+    @click.option("--gpu", metavar="N", help="Use this GPU, or fail. train takes N,M or all.")
     @click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
     @wraps(command)
     def with_device(gpu: str | None, device: str | None, **others: Any) -> None:
         if gpu and device:
             raise click.UsageError("give --gpu or --device, not both")
         if gpu:
-            numbers = gpu_numbers(gpu)
-            require(len(numbers) == 1, f"--gpu {gpu}: several GPUs are not supported yet")
-            device = f"cuda:{numbers[0]}"
+            device = ",".join(f"cuda:{number}" for number in gpu_numbers(gpu))
         command(device_name=device, **others)
 
     return with_device
@@ -48,6 +46,8 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
 
     from caffelike.runtime import describe_device
 
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     require(device.type != "meta", f"--device {device} cannot compute")
     first_line = f"caffelike {__version__} on {describe_device(device)}, torch {torch.__version__}"
     logs.open(first_line, overwrite=overwrite)

@@ -54,7 +54,9 @@ def run(arguments: Sequence[str]) -> int:
     with log_to_stderr():
         try:
             translated = to_click_arguments(caffelike, arguments)
-            return caffelike.main(translated, "caffelike", standalone_mode=False) or 0
+            return (
+                caffelike.main(translated, "caffelike", standalone_mode=False, obj=arguments) or 0
+            )
         except click.ClickException as error:
             error.show()
             return error.exit_code

@@ -1,5 +1,8 @@
 """`caffelike train`."""
 
+import logging
+import os
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import click
@@ -7,12 +10,13 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import computing, device_options, open_log
 from caffelike.cli.gflags import Switch
+from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option, split_pairs, state_options
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import blame
+from caffelike.errors import blame, require
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
@@ -43,6 +47,15 @@ if TYPE_CHECKING:
 @python_path_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
 @click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "tf32", "bf16"]),
+    default="float32",
+    help="Of products. The last two are faster, and leave Caffe's numbers.",
+)
+@click.option("--compile", "compiles", cls=Switch, help="Compile the whole step. Needs a compiler.")
+@click.option("--cuda-graph", cls=Switch, help="Replay the whole step as CUDA graphs.")
+@click.option("--deterministic", cls=Switch, help="On a GPU too, repeat a run to the bit.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
 @click.option("--sigint_effect", type=click.Choice(EFFECTS), default="stop", show_default=True)
 @click.option("--sighup_effect", type=click.Choice(EFFECTS), default="snapshot", show_default=True)
@@ -58,6 +71,10 @@ def train(
     paths: Paths,
     replay_dropout: bool,
     pca_noise: str | None,
+    precision: str,
+    compiles: bool,
+    cuda_graph: bool,
+    deterministic: bool,
     overwrite: bool,
     sigint_effect: str,
     sighup_effect: str,
@@ -67,8 +84,12 @@ def train(
     latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
+    device_name, logs = _take_rank(device_name, logs)
+    from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
+    from caffelike.solvers.learner import Tuning
     from caffelike.solvers.loop import Solver
+    from caffelike.solvers.team import Team
 
     solver_file = paths.mapped(solver_file)
     settings = read_solver(solver_file, overrides)
@@ -83,12 +104,17 @@ def train(
         snapshot = snapshot and paths.find(snapshot)
 
     chosen = _announce_device(settings, device_name, logs, overwrite)
-    with computing():
+    repeatable = runtime.deterministic() if deterministic else nullcontext()
+    with computing(), repeatable, Team.joined(chosen) as team:
+        if team.size > 1:
+            glog.note(f"Training on {team.size} ranks, each with the whole batch size")
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
+            tuning=Tuning(precision, compiles, cuda_graph),
+            team=team,
             pca_noise=pca_noise and paths.mapped(pca_noise),
         )
         solver.load_weights(weight_files)
@@ -103,6 +129,29 @@ def train(
             glog.say("caffe.cpp:259", "Optimization Done.")
 
 
+def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, LogFiles]:
+    """Several devices need a process each. Each of those takes its own, and only the first logs."""
+    names = (device_name or "").split(",")
+    if "WORLD_SIZE" not in os.environ and names[1:]:
+        from caffelike.runtime import demand_device
+
+        gpus = [device for device in map(demand_device, names) if device.type == "cuda"]
+        require(len(set(gpus)) == len(gpus) in (0, len(names)), "give each GPU once, and no CPU")
+        context = click.get_current_context()
+        context.exit(launch(context.obj, len(names)))
+    if int(os.environ.get("RANK", 0)):
+        glog.logger.setLevel(logging.CRITICAL)
+        logs = LogFiles(None, None)
+    if names[1:]:
+        require(_local_rank() < len(names), f"there are more processes here than {device_name}")
+        return names[_local_rank()], logs
+    return (f"cuda:{_local_rank()}" if device_name == "cuda" else device_name), logs
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
 def _announce_device(
     settings: "SolverParameter", name: str | None, logs: LogFiles, overwrite: bool
 ) -> "torch.device":
@@ -110,6 +159,8 @@ def _announce_device(
 
     from caffelike import runtime
 
+    if "LOCAL_RANK" in os.environ:
+        settings.device_id = _local_rank()
     device, notice = (
         (runtime.demand_device(name), "") if name else runtime.preferred_device(settings)
     )
@@ -126,6 +177,9 @@ def _announce_device(
 
 
 def _solve_with_progress(solver: "Solver") -> None:
+    if solver.team.rank:
+        solver.solve()
+        return
     with progress_bar("Training", solver.settings.max_iter, solver.iteration) as show:
         solver.listeners.append(lambda event: show(solver.iteration))
         solver.solve()

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffelike.data import datum
 from caffelike.data.database import Database, Record
@@ -19,6 +20,13 @@ from caffelike.randomness.stream import Order, RandomStream
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class Share(NamedTuple):
+    """A reader takes every `ranks`-th record, from number `rank` on."""
+
+    rank: int = 0
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,19 @@ class Position:
 
 @dataclass(frozen=True)
 class Batch:
-    images: Array
+    images: datum.Image
     labels: Array
     following: Position
     wraps: int = 0
+    # Raw images are whole, and still to be transformed, with their placements if they have any.
+    is_raw: bool = False
+    placements: NDArray[np.int64] | None = None
 
 
 class Reader(Protocol):
+    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+        """With `leaves_raw`, the transform is left to the device wherever that can do it."""
+
     def seek(self, position: Position) -> None: ...
 
     def read(self) -> Batch: ...
@@ -62,7 +76,7 @@ class Collator:
     """Transforms images into a batch, with a random stream of its own."""
 
     def __init__(self, transform: Transform) -> None:
-        self.transform = transform
+        self.transform, self.leaves_raw = transform, False
         self._stream = RandomStream(0)
 
     def state(self) -> RandomState | None:
@@ -87,16 +101,30 @@ class Collator:
             raise InputError(f"{name_of(index)}: {error}") from None
         return shape
 
-    def __call__(self, images: Sequence[datum.Image], name_of: Callable[[int], str]) -> Array:
+    def __call__(
+        self,
+        images: Sequence[datum.Image],
+        labels: Sequence[float] | Array,
+        name_of: Callable[[int], str],
+        position: Position,
+        wraps: int = 0,
+    ) -> Batch:
         self.shape(images, name_of)
-        return self.transform(images, self._stream)
+        transform, placements = self.transform, None
+        is_raw = self.leaves_raw and transform.is_plain and len({i.shape for i in images}) == 1
+        pixels = np.array(images) if is_raw else transform(images, self._stream)
+        if is_raw and (transform.crop or transform.mirror):
+            sizes = np.broadcast_to(pixels.shape[2:], (len(pixels), 2))
+            placements = transform.placements(sizes, self._stream)
+        following = replace(position, transform=self.state())
+        return Batch(pixels, np.array(labels, np.float32), following, wraps, is_raw, placements)
 
 
 class DatabaseReader:
     def __init__(self, database: Database, transform: Transform, size: int) -> None:
         self.database, self.size = database, size
         self._collator = Collator(transform)
-        self._key = b""
+        self._key, self.share = b"", Share()
         [self._first] = database.read(b"", 1)[0]
         self.is_encoded = datum.is_encoded(self._first[1])
 
@@ -104,13 +132,16 @@ class DatabaseReader:
         image, _ = self._decode(self._first)
         return self._collator.shape([image], lambda _: self._name(self._first[0]))
 
+    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+        self.share, self._collator.leaves_raw = share, leaves_raw
+
     def seek(self, position: Position) -> None:
         self._key = position.key
         self._collator.restore(position.transform)
 
     def take(self) -> tuple[list[Record], Position, int]:
         """The next records, the position after them, and how often the end was passed."""
-        records, self._key, wraps = self.database.read(self._key, self.size)
+        records, self._key, wraps = self.database.read(self._key, self.size, *self.share)
         return records, Position(self._key), wraps
 
     def read(self) -> Batch:
@@ -119,9 +150,9 @@ class DatabaseReader:
             in_parallel(self._decode, records) if self.is_encoded else map(self._decode, records)
         )
         images, labels = zip(*decoded, strict=True)
-        pixels = self._collator(images, lambda index: self._name(records[index][0]))
-        following = replace(position, transform=self._collator.state())
-        return Batch(pixels, np.array(labels, np.float32), following, wraps)
+        return self._collator(
+            images, labels, lambda at: self._name(records[at][0]), position, wraps
+        )
 
     def _decode(self, record: Record) -> tuple[datum.Image, int]:
         return datum.decode(record, self.database.path, self._collator.transform.colour)

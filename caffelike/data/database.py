@@ -18,14 +18,18 @@ BACKENDS = tuple(_MARKS)
 
 class Database(Protocol):
     path: str
+    size: int  # On disk.
 
     def __len__(self) -> int: ...
 
     def keys(self) -> list[bytes]: ...
 
-    def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+    def read(
+        self, start: bytes, count: int, rank: int = 0, ranks: int = 1
+    ) -> tuple[list[Record], bytes, int]:
         """Read `count` records from the key `start` on (empty for the first), wrapping round.
 
+        Of each group of `ranks` records, only number `rank` is read.
         Also returns the key that follows them, and how often the end was passed.
         """
 

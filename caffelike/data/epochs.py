@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caffelike.data.batches import Position
+from caffelike.data.batches import Position, Share
 from caffelike.errors import require
 from caffelike.randomness.stream import RandomStream
 
@@ -33,12 +33,12 @@ class Epochs:
         if position.picker is not None:
             self._stream.restore(position.picker)
 
-    def take(self, count: int) -> list[int]:
+    def take(self, count: int, share: Share) -> list[int]:
         chosen = []
-        for _ in range(count):
+        for _ in range(count * share.ranks):
             chosen.append(int(self._order[self._index]))
             self._index = (self._index + 1) % self._count
             if self._shuffles and not self._index:
                 self._order = self._stream.shuffled(self._order)
                 self._picker = self._stream.state()
-        return chosen
+        return chosen[share.rank :: share.ranks]

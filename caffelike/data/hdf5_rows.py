@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caffelike.data.batches import Share
 from caffelike.errors import blame, require
 from caffelike.formats import hdf5
 from caffelike.formats.blobs import Array, Shape, describe
@@ -58,11 +59,12 @@ class Rows:
     def _enter_file(self) -> None:
         self._row_order = self._shuffled(np.arange(self.counts[self._file], dtype=np.uint32))
 
-    def take(self, count: int) -> list[Array]:
-        pieces = []
+    def take(self, size: int, share: Share) -> list[Array]:
+        pieces, count = [], size * share.ranks
         while count:
             rows = self._row_order[self._row_index : self._row_index + count]
-            pieces.append(self._read(rows))
+            if len(own := rows[(share.rank + count) % share.ranks :: share.ranks]):
+                pieces.append(self._read(own))
             count -= len(rows)
             self._row_index = (self._row_index + len(rows)) % len(self._row_order)
             if not self._row_index:

@@ -1,13 +1,12 @@
 """Batches from a list of image files, as the ImageData layer makes them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from caffelike.data import images
-from caffelike.data.batches import Batch, Collator, Position, in_parallel
+from caffelike.data.batches import Batch, Collator, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
 from caffelike.formats.blobs import Shape
@@ -31,13 +30,17 @@ class ListReader:
     def item_shape(self) -> Shape:
         return self._collator.shape([self._load(self.files[0])], self.files.__getitem__)
 
+    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+        self._share, self._collator.leaves_raw = share, leaves_raw
+
     def seek(self, position: Position) -> None:
         self._epochs.seek(position)
         self._collator.restore(position.transform)
 
     def read(self) -> Batch:
-        chosen = self._epochs.take(self._size)
+        chosen = self._epochs.take(self._size, self._share)
         files = [self.files[index] for index in chosen]
-        pixels = self._collator(in_parallel(self._load, files), files.__getitem__)
-        following = replace(self._epochs.position, transform=self._collator.state())
-        return Batch(pixels, self._labels[chosen], following)
+        loaded = in_parallel(self._load, files)
+        return self._collator(
+            loaded, self._labels[chosen], files.__getitem__, self._epochs.position
+        )

@@ -41,7 +41,7 @@ class LMDB:
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
         require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
-        self._size, self._touched, self._lock = size, 0, Lock()
+        self.size, self._touched, self._lock = size, 0, Lock()
         self._count: int = statistics["entries"]
         require(self._count, f"{path} holds no records")
 
@@ -52,24 +52,29 @@ class LMDB:
         with self._lock, _reporting(self.path), self._environment.begin() as transaction:
             return list(map(bytes, transaction.cursor().iternext(keys=True, values=False)))
 
-    def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+    def read(
+        self, start: bytes, count: int, rank: int = 0, ranks: int = 1
+    ) -> tuple[list[Record], bytes, int]:
         with self._lock, _reporting(self.path):
-            if self._size > _MOST_MAPPED < self._touched:
-                self._environment.set_mapsize(self._size)
+            if self.size > _MOST_MAPPED < self._touched:
+                self._environment.set_mapsize(self.size)
                 self._touched = 0
-            records, following, wraps = self._read(start, count)
+            records, following, wraps = self._read(start, count, rank, ranks)
             self._touched += sum(len(value) for _, value in records)
         return records, following, wraps
 
-    def _read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+    def _read(
+        self, start: bytes, count: int, rank: int, ranks: int
+    ) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
         with self._environment.begin() as transaction:
             cursor = transaction.cursor()
             if not (start and cursor.set_range(start)):
                 cursor.first()
-            for _ in range(count):
-                key, value = cursor.item()
-                records.append((bytes(key), bytes(value)))
+            for index in range(count * ranks):
+                if index % ranks == rank:
+                    key, value = cursor.item()
+                    records.append((bytes(key), bytes(value)))
                 if not cursor.next():
                     cursor.first()
                     wraps += 1

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffelike import glog
 from caffelike.data.datum import Image
@@ -17,6 +18,9 @@ Window = tuple[slice, ...]
 
 
 class Transform:
+    # Whether it is no more than crop, mirror, mean and scale, which a device can do as well.
+    is_plain = True
+
     def __init__(self, param: TransformationParameter, training: bool, paths: Paths) -> None:
         self.crop: int = param.crop_size
         self.mirror: bool = param.mirror
@@ -56,10 +60,21 @@ class Transform:
             raise InputError(f"give transform_param.mean_value once, or for {channels} channels")
         return (channels, self.crop, self.crop) if self.crop else shape
 
+    def placements(self, sizes: NDArray[np.int64], stream: RandomStream) -> NDArray[np.int64]:
+        """For each image's height and width: its top row, left column, and whether to mirror.
+
+        An image's draws decide, in this order: mirroring (in TEST too), top row, left column.
+        """
+        draws = stream.raw(len(sizes) * self.draws_per_image).reshape(len(sizes), -1)
+        slack = sizes - (self.crop or sizes)
+        corners = draws[:, -2:] % (slack + 1) if self.random_crop else slack // 2
+        mirrored = draws[:, :1] % 2 if self.mirror else np.zeros_like(corners[:, :1])
+        return np.concatenate([corners, mirrored], 1, dtype=np.int64)
+
     def __call__(self, images: Sequence[Image], stream: RandomStream, /) -> Array:
         if self.crop or self.mirror:
-            draws = stream.raw(len(images) * self.draws_per_image).reshape(len(images), -1)
-            windows = list(map(self._window, images, draws.tolist()))
+            placements = self.placements(np.array([image.shape[1:] for image in images]), stream)
+            windows = list(map(self._window, images, placements.tolist()))
             images = [image[window] for image, window in zip(images, windows, strict=True)]
         else:
             windows = [()] * len(images)
@@ -73,15 +88,10 @@ class Transform:
             batch *= self.scale
         return batch
 
-    def _window(self, image: Image, draws: list[int]) -> Window:
-        """An image's draws decide, in this order: mirroring (in TEST too), top row, left column."""
-        _, height, width = image.shape
-        rows, columns = self.crop or height, self.crop or width
-        if self.random_crop:
-            top, left = draws[-2] % (height - rows + 1), draws[-1] % (width - columns + 1)
-        else:
-            top, left = (height - rows) // 2, (width - columns) // 2
-        if self.mirror and draws[0] % 2:
+    def _window(self, image: Image, placement: list[int]) -> Window:
+        top, left, mirrored = placement
+        rows, columns = self.crop or image.shape[1], self.crop or image.shape[2]
+        if mirrored:
             across = slice(left + columns - 1, left - 1 if left else None, -1)
         else:
             across = slice(left, left + columns)

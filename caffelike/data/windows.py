@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelike.data import images, lists
-from caffelike.data.batches import Batch, Position, in_parallel
+from caffelike.data.batches import Batch, Position, Share, in_parallel
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, describe
@@ -72,6 +72,9 @@ class WindowReader:
         self._windows = windows
         self._mean = _centre_of_mean(transform)
         self._stream = RandomStream(0)
+
+    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+        """Windows are drawn at random, and each rank has its own seed."""
 
     def seek(self, position: Position) -> None:
         require(position.picker is not None, "it has no random state")

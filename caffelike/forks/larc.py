@@ -10,7 +10,7 @@ def factors(
     solver: SolverParameter,
     weights: list[Tensor],
     gradients: list[Tensor],
-    rate: float,
+    rate: float | Tensor,
     momentum: float,
 ) -> list[Tensor]:
     """What each blob's rate is multiplied by. Its gradient does not yet hold the decay."""

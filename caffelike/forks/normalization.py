@@ -100,7 +100,7 @@ class NVBatchNorm(Affine):
 class GroupedBatchNorm(BatchNorm):
     """Intel's: the batch is normalised, and counted, in groups."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         size = self.param.stats_batch_size
         if self.uses_stored or len(x) == size:
             return super().forward(x)

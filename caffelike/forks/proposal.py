@@ -40,6 +40,7 @@ class Proposal(Layer):
 
     blocks = ("python_param",)
     bottom_count, top_count = (3, 3), (1, 2)
+    is_recordable = False
 
     def configure(self) -> None:
         settings = {"feat_stride": 0, "scales": [8, 16, 32], "ratios": [0.5, 1, 2]}

@@ -48,6 +48,7 @@ def _bounds(edges: Tensor, size: int, start: Tensor | int = 0) -> tuple[Tensor, 
 @register
 class ROIPooling(RegionPooling):
     blocks = ("roi_pooling_param",)
+    is_recordable = False
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         self.check_bottoms(*bottoms)

@@ -36,6 +36,10 @@ class ForkData(Resizing, Data):
         kind = _ShuffledReader if self.param.shuffle else DatabaseReader
         return kind(self.database, self.transform, self.param.batch_size)
 
+    @property
+    def may_reside(self) -> bool:
+        return False
+
     def first_position(self) -> Position:
         return shuffled_start(len(self.database), self.stream) if self.param.shuffle else Position()
 
@@ -53,6 +57,6 @@ class _ShuffledReader(DatabaseReader):
         super().seek(position)
 
     def take(self) -> tuple[list[Record], Position, int]:
-        chosen = self._epochs.take(self.size)
+        chosen = self._epochs.take(self.size, self.share)
         records = [self.database.read(self._keys[index], 1)[0][0] for index in chosen]
         return records, self._epochs.position, 0

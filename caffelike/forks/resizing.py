@@ -19,6 +19,8 @@ from caffelike.randomness.stream import RandomStream
 class ResizingTransform(Transform):
     """Sizes differ by then, so the mean image is cropped at its centre and taken off last."""
 
+    is_plain = False
+
     def __init__(self, param: TransformationParameter, training: bool, paths: Paths) -> None:
         super().__init__(param, training, paths)
         self.param, self.is_random = param, True

@@ -68,6 +68,7 @@ class PriorBox(Layer):
 
     blocks = ("prior_box_param",)
     bottom_count = (2, 2)
+    is_recordable = False
 
     def configure(self) -> None:
         param, ratios = self.param, [1.0]
@@ -123,6 +124,7 @@ class DetectionOutput(Layer):
 
     blocks = ("detection_output_param",)
     bottom_count = (3, 3)
+    is_recordable = False
 
     def configure(self) -> None:
         param = self.param

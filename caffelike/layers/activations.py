@@ -161,6 +161,8 @@ class Softmax(Activation):
 @register
 class Dropout(Activation):
     blocks = ("dropout_param",)
+    # A recorded pass draws the mask beforehand.
+    next_mask: Tensor | None = None
 
     def configure(self) -> None:
         self.kept: float = 1 - self.param.dropout_ratio
@@ -177,4 +179,9 @@ class Dropout(Activation):
     def forward(self, x: Tensor) -> Tensor:
         if not self.in_train_phase:
             return x
-        return (x * self.randomness.keep_mask(x, self.kept)).mul_(1 / self.kept)
+        mask = self.next_mask
+        if mask is None:
+            mask = self.randomness.keep_mask(x.shape, x.device, self.kept)
+        else:
+            self.next_mask = None
+        return (x * mask).mul_(1 / self.kept)

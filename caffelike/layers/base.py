@@ -71,6 +71,8 @@ class Layer(nn.Module):
     top_count: ClassVar[tuple[int, float]] = (1, 1)
     is_loss: ClassVar[bool] = False
     runs_in_place = False
+    # Whether passes on equal shapes are the same torch operations, and have no other effect.
+    is_recordable = True
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
     # Whether `forward` can be taken again for the derivative at other bottoms.

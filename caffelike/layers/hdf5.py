@@ -49,7 +49,7 @@ class HDF5Data(Source):
         self.rows.start(randomness.libc if self.param.shuffle else None)
 
     def forward(self) -> list[Tensor]:
-        return [self.place(rows) for rows in self.rows.take(self.param.batch_size)]
+        return [self.place(rows) for rows in self.rows.take(self.param.batch_size, self.share)]
 
     def state(self) -> LayerState:
         state = self.rows.state()
@@ -66,6 +66,7 @@ class HDF5Output(Layer):
 
     blocks = ("hdf5_output_param",)
     bottom_count, top_count = (2, 2), (0, 0)
+    is_recordable = False
 
     def configure(self) -> None:
         require(self.param.file_name, "hdf5_output_param.file_name is missing")
@@ -78,6 +79,11 @@ class HDF5Output(Layer):
             self.shapes[0][0] == self.shapes[1][0], f"the batch sizes differ: {listed(bottoms)}"
         )
         return []
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        require(
+            randomness.ranks == 1 or not self.training, "HDF5Output cannot train on several ranks"
+        )
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
         glog.say("hdf5_output_layer.cpp:32", f"Saving HDF5 file {self.path}")

@@ -1,30 +1,36 @@
 """Checking labels and other indices without waiting for the device."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from caffelike.errors import require
+from caffelike.errors import InputError
 
 
-class IndexGuard:
+class IndexGuard(nn.Module):
     """Keeps indices in range, and remembers on the device any that were not."""
 
+    # The lowest and highest that were out of range. Zero, which never is, stands for none.
+    strays: Tensor
+
     def __init__(self, kind: str, what: str) -> None:
+        super().__init__()
         self._kind, self._what = kind, what
-        self._count = 0
-        # The lowest and highest strays. Zero, which is always in range, stands for none.
-        self._strays: Tensor | None = None
+        self._counts: set[int] = set()
 
     def admit(self, indices: Tensor, count: int) -> Tensor:
+        if not self._counts or self.strays.device != indices.device:
+            with torch.inference_mode(False):  # It outlives this pass.
+                self.strays = indices.new_zeros(2)
+        self._counts.add(count)
         admitted = indices.clamp(0, count - 1)
-        if indices.numel():
-            strays = torch.where(indices == admitted, 0, indices).flatten()
-            if self._strays is not None:
-                strays = torch.cat([strays, self._strays])
-            self._strays, self._count = torch.stack(strays.aminmax()), count
+        seen = torch.cat([(indices * (indices != admitted)).flatten(), self.strays])
+        self.strays.copy_(torch.stack(seen.aminmax()))
         return admitted
 
     def verify(self) -> None:
-        strays, self._strays = self._strays, None
-        for index in [] if strays is None else strays.tolist():
-            require(not index, f"{self._kind} {index} is outside the {self._count} {self._what}")
+        for index in self.strays.tolist() if self._counts else []:
+            if index:
+                self.strays.zero_()
+                raise InputError(
+                    f"{self._kind} {index} is outside the {min(self._counts)} {self._what}"
+                )

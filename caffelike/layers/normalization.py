@@ -1,5 +1,7 @@
 """BatchNorm, MVN and LRN."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -46,28 +48,28 @@ class BatchNorm(Layer):
         pinned = self.param.HasField("use_global_stats")
         return bool(self.param.use_global_stats) if pinned else not self.in_train_phase
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """`weight` and `bias` are those of a Scale layer that is done in the same call."""
         if x.ndim < 2:
             return self.forward(x.reshape(-1, 1)).reshape(x.shape)
-        param = self.param
-        mean_sum, variance_sum, count = self.blobs()
+        eps = self.param.eps
+        mean_sum, variance_sum, count = sums = self.blobs()
         if self.uses_stored:
             share = torch.where(count == 0, 0, 1 / count)
-            return self._normalise(x, mean_sum * share, variance_sum * share, measure=False)
+            mean, variance = mean_sum * share, variance_sum * share
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
         mean, variance = torch.zeros_like(mean_sum), torch.zeros_like(variance_sum)
         if x.numel() > self.channels:
-            y = self._normalise(x, mean, variance, measure=True)
+            # Momentum 1 leaves the batch's mean and unbiased variance behind.
+            y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, True)
         else:  # One value per channel, which torch refuses.
-            y, mean = x - x, x.detach().flatten()
-        sums = [mean_sum, variance_sum, count]
-        torch._foreach_mul_(sums, param.moving_average_fraction)
-        torch._foreach_add_(sums[:2], [mean, variance])
+            y, mean = x - x if bias is None else x - x + bias.view(x.shape), x.detach().flatten()
+        torch._foreach_mul_(sums, self.param.moving_average_fraction)
+        torch._foreach_add_(sums[:2], [mean.to(mean_sum), variance])
         count += 1
         return y
-
-    def _normalise(self, x: Tensor, mean: Tensor, variance: Tensor, *, measure: bool) -> Tensor:
-        """With `measure`, momentum 1 leaves the batch's mean and unbiased variance behind."""
-        return torch.batch_norm(x, None, None, mean, variance, measure, 1.0, self.param.eps, True)
 
 
 def _channels(shape: Shape) -> int:
@@ -159,12 +161,41 @@ class LRN(Layer):
     def _base(self, x: Tensor) -> Tensor:
         return self._nearby(x * x).add_(self.param.k if self.across else 1)
 
+    def _factor(self, base: Tensor) -> Tensor:
+        if self.param.beta != 0.75:
+            return base.pow(-self.param.beta)
+        root = base.rsqrt()  # Several times faster than a power.
+        return root.sqrt().mul_(root)
+
     def forward(self, x: Tensor) -> Tensor:
-        return x * self._base(x).pow(-self.param.beta)
+        y: Tensor = _LocalResponse.apply(self, x)
+        return y
 
     def backward(self, found: Found) -> list[Tensor]:
-        [gradient], [x], beta = found.gradients, found.bottoms, self.param.beta
-        base = self._base(found.original)
-        factor = base.pow(-beta)
+        [gradient], [x], base = found.gradients, found.bottoms, self._base(found.original)
+        factor = self._factor(base)
         y = found.top if self.across else x * factor
-        return [gradient * factor - 2 * beta * x * self._nearby(gradient * y / base)]
+        return [self._gradient(gradient, x, factor, y / base)]
+
+    def _gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
+        pulls = self._nearby(gradient * y_by_base).mul_(x).mul_(-2 * self.param.beta)
+        return pulls.addcmul_(gradient, factor)
+
+
+class _LocalResponse(torch.autograd.Function):
+    """Half the passes over memory, and half the tensors, that autograd would need."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: LRN, x: Tensor) -> Tensor:
+        base = layer._base(x)
+        factor = layer._factor(base)
+        y = x * factor
+        if ctx.needs_input_grad[1]:
+            ctx.layer = layer
+            ctx.save_for_backward(x, factor, torch.div(y, base, out=base))
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.layer._gradient(gradient, *ctx.saved_tensors)

@@ -25,6 +25,7 @@ class Pooled(Layer):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         self.randomness = randomness
+        self.is_recordable = self.param.pool != self.param.STOCHASTIC
 
     def pool(self, x: Tensor, grid: Grid) -> Tensor:
         if self.param.pool == self.param.MAX:

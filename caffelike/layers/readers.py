@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import torch
@@ -12,18 +13,21 @@ from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
 from caffelike.data.epochs import shuffled_start
-from caffelike.data.prefetch import Prefetcher
+from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
 from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import register
+from caffelike.layers.feeds import Feed, ResidentFeed, StreamedFeed
 from caffelike.layers.sources import Source
 from caffelike.randomness.stream import stored_orders
 from caffelike.runtime import Randomness
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
 _MOST_PREFETCHED = 10_000
+_BATCHES_BEFORE_RESIDING = 50
+_MOST_RESIDENT_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
 _FOR_ENCODED = ("force_color", "force_gray")
 
 
@@ -89,18 +93,20 @@ class Prefetching(Source):
         self.stream.raw(1 if self.transform.is_random else 0)
         position = self.first_position()
         if self.transform.is_random:
-            position = replace(position, transform=self.stream.spawn().state())
+            position = replace(position, transform=self.stream.spawn(self.share.rank).state())
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
-        self.batches = Prefetcher(self.reader, self.spec.data_param.prefetch, position)
+        self.reader.prepare(self.share, leaves_raw=device.type != "cpu")
+        depth = self.spec.data_param.prefetch
+        self.batches: Feed = StreamedFeed(self.reader, self.transform, depth, position, device)
 
     def first_position(self) -> Position:
         return Position()
 
     def forward(self) -> list[Tensor]:
-        batch = self.batches.take()
-        for _ in range(batch.wraps):
+        images, labels, wraps = self.batches.take()
+        for _ in range(wraps):
             glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
-        tops = [self.place(top) for top in (batch.images, batch.labels)[: len(self.spec.top)]]
+        tops = [top.to(self.placement) for top in (images, labels)[: len(self.spec.top)]]
         if self.colour_axes is not None:
             draws = self.randomness.fill_normal(tops[0].new_empty(tops[0].shape[:2]))
             tops[0] += (draws @ self.colour_axes)[:, :, None, None]
@@ -161,6 +167,29 @@ class Data(Prefetching):
         if self.transform.colour is not None and not reader.is_encoded:
             glog.warn(f"{self.spec.name}: force_color and force_gray act only on encoded images")
         return reader.item_shape()
+
+    @property
+    def may_reside(self) -> bool:
+        return True
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        self._taken = count(1)
+
+    def forward(self) -> list[Tensor]:
+        if next(self._taken) == _BATCHES_BEFORE_RESIDING and self.may_reside:
+            self._reside()
+        return super().forward()
+
+    def _reside(self) -> None:
+        """Once the run has shown that it is not a short one."""
+        device, position = self.placement.device, self.batches.position
+        self.batches.seek(position)  # The thread comes to rest, and leaves the database to us.
+        most = _MOST_RESIDENT_BYTES.get(device.type, 0)
+        if table := read_table(self.database, self.transform.colour, most):
+            size = self.param.batch_size
+            self.batches = ResidentFeed(table, self.transform, size, self.share, device)
+            self.batches.seek(position)
 
     def make_reader(self) -> DatabaseReader:
         return DatabaseReader(self.database, self.transform, self.param.batch_size)
@@ -252,12 +281,12 @@ class WindowData(Prefetching):
         files = self.find_images(file.names, source)
         glog.say("window_data_layer.cpp:157", f"Number of images: {len(files)}")
         labels = np.concatenate([file.background[:, 1], file.foreground[:, 1]])
-        for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
-            glog.say("window_data_layer.cpp:161", f"class {label} has {count} samples")
+        for label, total in zip(*np.unique(labels, return_counts=True), strict=True):
+            glog.say("window_data_layer.cpp:161", f"class {label} has {total} samples")
         glog.say("window_data_layer.cpp:165", f"Amount of context padding: {param.context_pad}")
         glog.say("window_data_layer.cpp:168", f"Crop mode: {param.crop_mode}")
         self.reader = windows.WindowReader(file, files, param, transform)
         return 3, transform.crop, transform.crop
 
     def first_position(self) -> Position:
-        return Position(picker=self.stream.spawn().state())
+        return Position(picker=self.stream.spawn(self.share.rank).state())

@@ -28,6 +28,7 @@ class Recurrent(Layer):
     blocks = ("recurrent_param",)
     bottom_count, top_count = (2, 5), (1, 3)
     replayable = False
+    is_recordable = False
     state_count: ClassVar[int]
     gate_count: ClassVar[int]
 

@@ -83,6 +83,7 @@ class Filter(Layer):
     """Keeps the items at which the last bottom is not zero. At set-up, that counts as all."""
 
     bottom_count, top_count = (2, MANY), (1, MANY)
+    is_recordable = False
 
     def configure(self) -> None:
         require(

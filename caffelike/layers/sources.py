@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike.data.batches import Share
 from caffelike.errors import InputError, blame, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
@@ -23,6 +24,7 @@ class Source(Layer):
     def start(self, randomness: Randomness, device: torch.device) -> None:
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.stream = randomness.stream
+        self.share = Share(randomness.rank, randomness.ranks) if self.training else Share()
 
     def place(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.placement, non_blocking=True)

@@ -43,4 +43,4 @@ def _by_policy(solver: SolverParameter, iteration: int) -> float:
         for step in solver.stepvalue:  # Caffe makes at most one cut in an iteration.
             earliest = max(step, earliest) + 1
             cuts += earliest <= iteration + 1
-    return float(f"{policies.base_rate(solver) * policies.rate_factor(solver, iteration, cuts):g}")
+    return float(f"{policies.rate_at(solver, iteration, cuts):g}")

@@ -12,6 +12,7 @@ from caffelike.files import write_whole
 from caffelike.graph.in_place import Memory
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.net import weights
+from caffelike.net.shortcuts import Shortcut
 from caffelike.runtime import Randomness, true_float32
 
 
@@ -72,7 +73,20 @@ class Net(nn.Module):
         outputs.update({name: tensor.contiguous() for name, tensor in outputs.items()})
         return outputs
 
-    def run(self, inputs: Mapping[str, Tensor], blobs: Collection[str] = ()) -> Outputs:
+    def learn(self, inputs: Mapping[str, Tensor], shortcuts: Mapping[Step, Shortcut]) -> Outputs:
+        """A forward and a backward pass, which adds to the parameters' `grad`."""
+        outputs = self.run(inputs, shortcuts=shortcuts)
+        if outputs.loss.requires_grad:
+            outputs.loss.backward()
+        return outputs
+
+    def run(
+        self,
+        inputs: Mapping[str, Tensor],
+        blobs: Collection[str] = (),
+        *,
+        shortcuts: Mapping[Step, Shortcut] = {},
+    ) -> Outputs:
         """A forward pass that reads nothing back from the device. `verify` completes it."""
         _require_known(inputs, self._source_names, "an input")
         _require_known(blobs, self._blob_names, "a blob")
@@ -82,7 +96,8 @@ class Net(nn.Module):
         memory = Memory(self.graph.overwrites) if self.graph.overwrites else None
         for step in self.graph.steps:
             # After splitting, a value has one reader at most, so it can be let go here.
-            tops = self.run_step(step, [live.pop(value) for value in step.bottoms], inputs, memory)
+            bottoms = [live.pop(value) for value in step.bottoms]
+            tops = self.run_step(step, bottoms, inputs, memory, shortcuts.get(step))
             for value, tensor in zip(step.tops, tops, strict=True):
                 live[value] = tensor
                 if value.name in blobs:
@@ -99,7 +114,12 @@ class Net(nn.Module):
         return outputs
 
     def run_step(
-        self, step: Step, bottoms: list[Tensor], inputs: Mapping[str, Tensor], memory: Memory | None
+        self,
+        step: Step,
+        bottoms: list[Tensor],
+        inputs: Mapping[str, Tensor],
+        memory: Memory | None,
+        shortcut: Shortcut | None = None,
     ) -> list[Tensor]:
         given = [] if bottoms else [inputs.get(top.name) for top in step.tops]
         if given and all(tensor is not None for tensor in given):
@@ -112,7 +132,10 @@ class Net(nn.Module):
                 self._checked_shapes[step] = []
                 step.layer.top_shapes(*shapes)
                 self._checked_shapes[step] = shapes
-            tops = memory.run(step, bottoms) if memory else step.layer.run(bottoms)
+            if shortcut:
+                tops = shortcut(bottoms)
+            else:
+                tops = memory.run(step, bottoms) if memory else step.layer.run(bottoms)
         except InputError as error:
             raise InputError(f"{step.place}: {error}") from None
         for index, tensor in enumerate(given):

@@ -9,6 +9,7 @@ from caffelike.errors import require
 from caffelike.glog import say
 from caffelike.net import debug
 from caffelike.net.module import Net, Outputs
+from caffelike.net.shortcuts import find_shortcuts
 
 
 class Tally:
@@ -26,7 +27,7 @@ class Tally:
                 name not in sums or sums[name].shape == tensor.shape,
                 f"{self._net.graph.source}: output {name!r} changes its shape between test batches",
             )
-            sums[name] = sums[name] + tensor if name in sums else tensor
+            sums[name] = sums[name] + tensor if name in sums else tensor.float()
 
     def means(self) -> Outputs:
         self._net.verify()
@@ -42,9 +43,9 @@ def with_weight(value: float, weight: float) -> str:
 @torch.no_grad()
 def log_scores(net: Net, iterations: int, progress: Callable[[int], None]) -> None:
     say("caffe.cpp:290", f"Running for {iterations} iterations.")
-    tally = Tally(net)
+    tally, shortcuts = Tally(net), find_shortcuts(net.graph)
     for batch in range(iterations):
-        outputs = debug.run(net, {}) if net.graph.debug_info else net.run({})
+        outputs = debug.run(net, {}) if net.graph.debug_info else net.run({}, shortcuts=shortcuts)
         net.verify()
         tally.add(outputs)
         for name, tensor in outputs.items():

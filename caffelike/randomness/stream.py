@@ -25,8 +25,11 @@ class RandomStream:
     def raw(self, count: int) -> NDArray[np.uint32]:
         return self._generator.randint(0, 2**32, count, np.uint32)
 
-    def spawn(self) -> "RandomStream":
-        return RandomStream(int(self.raw(1)[0]))
+    def spawn(self, rank: int = 0) -> "RandomStream":
+        return RandomStream(int(self.raw(1)[0]) + rank)
+
+    def reseed(self, seed: int) -> None:
+        self._generator.seed(seed % 2**32)
 
     def shuffled(self, order: Order) -> Order:
         items, last = order.tolist(), len(order) - 1

@@ -3,10 +3,10 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +20,14 @@ from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
-from caffelike.runtime import Randomness, true_float32
+from caffelike.runtime import Randomness, float32_as
 from caffelike.solvers import events, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition
+from caffelike.solvers.learner import Learner, Tuning
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
 from caffelike.solvers.rules import RULES
+from caffelike.solvers.team import Reducer, Team
 from caffelike.solvers.update import Updater
 
 
@@ -41,16 +43,21 @@ class Solver:
         overwrite: bool = False,
         pca_noise: str | os.PathLike[str] | None = None,
         randomness: Randomness | None = None,
+        tuning: Tuning = Tuning(),  # noqa: B008
+        team: Team | None = None,
     ) -> None:
         """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
         self.definition, self.device = definition, device
         self.settings = settings = definition.solver
+        self.team = team = team or Team()
         glog.say(
             "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
         )
         if randomness is None or settings.random_seed >= 0:
-            randomness = Randomness(_seed(settings), replay_dropout)
+            randomness = Randomness(
+                team.gather(_seed(settings))[0], replay_dropout, team.rank, team.size
+            )
         self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
@@ -60,9 +67,11 @@ class Solver:
             add_colour_noise(self.net.graph, os.fspath(pca_noise))
         self.test_nets: list[Net] = []
         self._train_only_layers: list[list[str]] = []
-        for index in range(len(settings.test_iter)):
-            self.test_nets.append(self._build(definition.test_net(index)))
-            self._train_only_layers.append(weights.share(self.net.graph, self.test_nets[-1].graph))
+        with self._alone():
+            for index in range(0 if team.rank else len(settings.test_iter)):
+                self.test_nets.append(net := self._build(definition.test_net(index)))
+                self._train_only_layers.append(weights.share(self.net.graph, net.graph))
+        randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
         glog.say("solver.cpp:56", "Solver scaffolding done.")
         self.load_weights(weight_files)
@@ -71,11 +80,15 @@ class Solver:
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
         self.updater = Updater(settings, self.net.graph)
+        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning)
+        self._reducer = Reducer(self.updater.weights, team) if team.size > 1 else None
+        self._float32 = "tf32" if tuning.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
         self._debugging = False
-        self._stop_requested = self._snapshot_requested = False
+        # Asked for at any moment and on any rank; and agreed on by all, between iterations.
+        self._stop_requested = self._snapshot_requested = self._stopping = False
         self._last_display = (self.iteration, time.perf_counter())
 
     def _build(self, definition: NetDefinition) -> Net:
@@ -105,77 +118,95 @@ class Solver:
         """Train up to max_iter, and finish as `caffe train` does."""
         settings = self.settings
         require(settings.HasField("max_iter"), f"{self.definition.source}: max_iter is missing")
-        if settings.snapshot or settings.snapshot_after_train:
+        if (settings.snapshot or settings.snapshot_after_train) and not self.team.rank:
             self._writer.prepare(self.net.graph)
+        self._require_one_start()
         glog.say("solver.cpp:272", f"Solving {self.net.graph.name}")
         glog.say("solver.cpp:273", f"Learning Rate Policy: {settings.lr_policy}")
         self._last_display = (self.iteration, time.perf_counter())
         self._advance_to(settings.max_iter, {})
-        if settings.snapshot_after_train and not self._is_due(settings.snapshot):
-            self._snapshot_requested = True
-        self._snapshot_if_requested()
-        if not self._stop_requested and self._is_due(settings.display):
-            with torch.no_grad(), true_float32():
-                self._monitor.losses.add(self.iteration, self.run_pass(self.net, {}).loss)
+        self._attend(snapshot=settings.snapshot_after_train and not self._is_due(settings.snapshot))
+        if not self._stopping and self._is_due(settings.display):
+            with torch.no_grad(), float32_as(self._float32):
+                loss = self.run_pass(self.net, {}).loss
+            self._monitor.losses.add(self.iteration, self.team.mean(loss))
             self._settle()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
-        if not self._stop_requested and self._is_due(settings.test_interval):
+        if not self._stopping and self._is_due(settings.test_interval):
             self.test()
-        self._emit(events.Finished(self.iteration, early=self._stop_requested))
-        self._stop_requested = False
+            self._attend()
+        self._emit(events.Finished(self.iteration, early=self._stopping))
+        self._stop_requested = self._stopping = False
 
     def step(self, iterations: int = 1, inputs: Mapping[str, Tensor] | None = None) -> float:
         """Run iterations, with the tests and snapshots that fall due. Return the smoothed loss."""
         self._advance_to(self.iteration + iterations, inputs or {})
-        self._stop_requested = False
+        self._stop_requested = self._stopping = False
         return self._monitor.smoothed_loss
 
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
-        while self.iteration < end and not self._stop_requested:
-            wanted = self.iteration > 0 or settings.test_initialization
-            if wanted and self._is_due(settings.test_interval):
-                before = self._run_state()
-                self.test()
-                if self._stop_requested:
-                    self._restore_run(before)  # A resumed run takes this test again.
-                    break
-            self.iterate(inputs)
-            self._snapshot_requested |= self._is_due(settings.snapshot)
-            self._snapshot_if_requested()
+        self._attend()
+        with float32_as(self._float32), torch.enable_grad():
+            while self.iteration < end and not self._stopping:
+                wanted = self.iteration > 0 or settings.test_initialization
+                if wanted and self._is_due(settings.test_interval):
+                    before = self._run_state()
+                    self.test()
+                    [self._stopping] = self.team.any(self._stop_requested)
+                    if self._stopping:
+                        self._restore_run(before)  # A resumed run takes this test again.
+                        break
+                self.iterate(inputs)
+                self._attend(snapshot=self._is_due(settings.snapshot))
         self._settle()
+
+    def _attend(self, *, snapshot: bool = False) -> None:
+        """Take up what was requested, on this rank or another."""
+        self._stopping, snapshot = self.team.any(
+            self._stop_requested, snapshot or self._snapshot_requested
+        )
+        if snapshot:
+            self._snapshot_requested = False
+            self.snapshot()
 
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
         """The passes and update of one iteration. Only a display reads back from the device."""
         settings, iteration = self.settings, self.iteration
-        self.updater.clear_gradients()
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
-        losses = []
-        with torch.enable_grad(), true_float32():
-            for _ in range(settings.iter_size):
-                outputs = self.run_pass(self.net, inputs, backward=True)
-                losses.append(outputs.loss.detach())
-        mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-        self._monitor.losses.add(iteration, mean_loss)
+        outputs, loss = self._gather_gradients(inputs)
+        self._monitor.losses.add(iteration, loss)
         if displays:
             self._display(outputs)
+        del outputs
 
         cuts_before, self._cuts = self._cuts, policies.cuts_at(settings, iteration, self._cuts)
-        if settings.lr_policy == "multistep" and self._cuts != cuts_before:
+        if self._cuts != cuts_before and settings.lr_policy == "multistep":
             self._settle()
             self._emit(events.RateCut(iteration, self._cuts))
-        factor = policies.rate_factor(settings, iteration, self._cuts)
-        with np.errstate(over="ignore"):
-            rate = float(np.float32(policies.base_rate(settings) * factor))
+        rate = policies.rate_at(settings, iteration, self._cuts)
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
-        if (norm := self.updater.update(rate, iteration + 1)) is not None:
+        if (norm := self._learner.update(rate, iteration + 1)) is not None:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
         if self._monitor.is_due or settings.debug_info:
             self._settle()
         self._emit(events.Stepped(self.iteration))
+
+    def _gather_gradients(self, inputs: Mapping[str, Tensor]) -> tuple[Outputs, Tensor]:
+        """The last pass's outputs, and the mean loss of all passes and ranks."""
+        self.updater.clear_gradients()
+        losses = []
+        for remaining in reversed(range(self.settings.iter_size)):
+            if self._reducer and not remaining:
+                self._reducer.expect()
+            outputs = self.run_pass(self.net, inputs, backward=True)
+            losses.append(outputs.loss.detach())
+        if self._reducer:
+            self._reducer.finish()
+        return outputs, self.team.mean(torch.stack(losses).mean() if losses[1:] else losses[0])
 
     def run_pass(
         self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool = False
@@ -183,17 +214,15 @@ class Solver:
         """Every pass of the run, of the train net or a test net. A subclass may look inside."""
         if self._debugging if net is self.net else self.settings.debug_info:
             return debug.run(net, inputs, backward=backward)
-        outputs = net.run(inputs)
-        if backward and outputs.loss.requires_grad:
-            outputs.loss.backward()
-        return outputs
+        return self._learner.run(net, inputs, backward=backward)
 
     def _display(self, outputs: Outputs) -> None:
         self._settle()
         (last, then), now = self._last_display, time.perf_counter()
         self._last_display = (self.iteration, now)
         pace = (self.iteration - last) / (now - then)
-        loss, listed = self._monitor.smoothed_loss, _listed(self.net, outputs)
+        means = {name: t if t.ndim else self.team.mean(t) for name, t in outputs.items()}
+        loss, listed = self._monitor.smoothed_loss, _listed(self.net, means)
         self._emit(events.Displayed(self.iteration, loss, listed, now - then, pace))
 
     def test(self) -> list[dict[str, Tensor]]:
@@ -204,7 +233,7 @@ class Solver:
             self._emit(events.TestStarted(self.iteration, index))
             for name in self._train_only_layers[index]:
                 glog.say("net.cpp:676", f"Ignoring source layer {name}")
-            with torch.no_grad(), true_float32():
+            with torch.no_grad(), float32_as(self._float32), self._alone():
                 means = self._test_one(index)
             if means is None:
                 self._emit(events.TestInterrupted(self.iteration))
@@ -228,14 +257,13 @@ class Solver:
         self._settle()
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))
-        head = StoredState(iter=self.iteration, current_step=self._cuts, run=self._run_state())
-        self._writer.write(head, self.net.graph, self.updater)
+        first, *others = self.team.gather(self._run_state().SerializeToString())
+        if not self.team.rank:
+            head = StoredState(iter=self.iteration, current_step=self._cuts)
+            head.run.MergeFromString(first)
+            head.run.other_ranks.extend(map(RunState.FromString, others))
+            self._writer.write(head, self.net.graph, self.updater)
         return model, state
-
-    def _snapshot_if_requested(self) -> None:
-        if self._snapshot_requested:
-            self._snapshot_requested = False
-            self.snapshot()
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
@@ -248,7 +276,11 @@ class Solver:
         self._monitor = Monitor(self.settings, self.device)
         if state.HasField("run"):
             with blame(path):
-                self._restore_run(state.run)
+                runs = [state.run, *state.run.other_ranks]
+                self._restore_run(runs[self.team.rank] if len(runs) == self.team.size else runs[0])
+            if len(runs) != self.team.size:
+                glog.warn(f"The snapshot is of {len(runs)} ranks, so the batch size changes")
+                self.randomness.part_from_other_ranks()
         else:
             glog.warn("Caffe's snapshots hold no data position, so the data starts again")
 
@@ -277,6 +309,26 @@ class Solver:
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
         resume.restore_layers(self._graphs, run.layers)
+
+    def _require_one_start(self) -> None:
+        """On several machines, the ranks may have found different files."""
+        if self.team.size > 1:
+            sums = [
+                weight.detach().cpu().numpy().sum(dtype=float) for weight in self.updater.weights
+            ]
+            starts = self.team.gather(repr((self.iteration, sums)))
+            require(
+                len(set(starts)) == 1,
+                "the ranks do not all start from the same snapshot or weights",
+            )
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """What only rank 0 does must not put its HDF5 shuffles out of step with the others'."""
+        words = self.randomness.libc.state()
+        yield
+        if self.team.size > 1:
+            self.randomness.libc.restore(words)
 
     def _is_due(self, interval: int) -> bool:
         return interval != 0 and self.iteration % interval == 0

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.solvers import policies
-from caffelike.solvers.rules import RULES, Settings
+from caffelike.solvers.rules import RULES, Settings, correction
 from caffelike.solvers.update import gradient_of, parameter_groups, prepare_gradients, update_group
 
 _GROUP_SETTINGS = ("momentum", "momentum2", "rms_decay", "delta")
@@ -56,8 +57,10 @@ class CaffeOptimizer(Optimizer):
                 [self._history(weight, slot) for weight in weights]
                 for slot in range(RULES[self.solver.type].histories)
             ]
-            shared = {name: group[name] for name in _GROUP_SETTINGS}
-            settings = Settings(rate=group["lr"], number=group["updates"], **shared)
+            number, shared = group["updates"], {name: group[name] for name in _GROUP_SETTINGS}
+            shared["momentum"] = rates.momentum_at(self.solver, number - 1, shared["momentum"])
+            factor = correction(self.solver.type, shared["momentum"], shared["momentum2"], number)
+            settings = Settings(rate=group["lr"] * factor, **shared)
             update_group(
                 self.solver, weights, group_gradients, history, settings, group["weight_decay"]
             )

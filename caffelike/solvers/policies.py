@@ -4,6 +4,7 @@ Intermediate values are float32 where Caffe's are, since that shows in the print
 """
 
 from collections.abc import Callable, Iterator
+from ctypes import c_float
 
 import numpy as np
 
@@ -81,3 +82,8 @@ def rate_factor(solver: SolverParameter, iteration: int, cuts: int) -> float:
     if base and (solver.rampup_interval or solver.warmup_iter or solver.min_lr):
         return rates.adjusted_rate(solver, iteration, base * factor) / base
     return factor
+
+
+def rate_at(solver: SolverParameter, iteration: int, cuts: int) -> float:
+    """As a float32."""
+    return c_float(base_rate(solver) * rate_factor(solver, iteration, cuts)).value

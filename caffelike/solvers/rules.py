@@ -21,24 +21,23 @@ Tensors = list[Tensor]
 class Settings:
     """What a rule needs for one update of one group of parameters."""
 
-    rate: float
+    rate: float | Tensor  # Times the rule's correction. A tensor, if the update is recorded.
     momentum: float
     momentum2: float
     rms_decay: float
     delta: float
-    number: int  # Of this update, counted from 1.
 
 
 def sgd(s: Settings, gradients: Tensors, velocity: Tensors) -> Sequence[Tensor]:
     # The rate goes into the history, so unlike in torch a cut takes hold only gradually.
     torch._foreach_mul_(velocity, s.momentum)
-    torch._foreach_add_(velocity, gradients, alpha=s.rate)
+    torch._foreach_mul_(gradients, s.rate)
+    torch._foreach_add_(velocity, gradients)
     return velocity
 
 
 def nesterov(s: Settings, gradients: Tensors, velocity: Tensors) -> Sequence[Tensor]:
     sgd(s, gradients, velocity)
-    torch._foreach_mul_(gradients, s.rate)
     torch._foreach_add_(gradients, velocity, alpha=s.momentum)
     return gradients
 
@@ -67,10 +66,13 @@ def adadelta(s: Settings, gradients: Tensors, squares: Tensors, moves: Tensors) 
 def adam(s: Settings, gradients: Tensors, means: Tensors, squares: Tensors) -> Sequence[Tensor]:
     torch._foreach_lerp_(means, gradients, 1 - s.momentum)
     _average_squares(squares, gradients, s.momentum2)
-    # Unlike in torch, delta joins the root before that is corrected.
-    correction = math.sqrt(1 - s.momentum2**s.number) / (1 - s.momentum**s.number)
     torch._foreach_copy_(gradients, means)
-    return _over_root(gradients, squares, s.delta, s.rate * correction)
+    return _over_root(gradients, squares, s.delta, s.rate)
+
+
+def correction(kind: str, momentum: float, momentum2: float, number: int) -> float:
+    """What Adam multiplies the rate of update `number` by. Unlike in torch, delta is left out."""
+    return math.sqrt(1 - momentum2**number) / (1 - momentum**number) if kind == "Adam" else 1
 
 
 def _average_squares(average: Tensors, values: Tensors, decay: float) -> None:
@@ -78,7 +80,7 @@ def _average_squares(average: Tensors, values: Tensors, decay: float) -> None:
     torch._foreach_addcmul_(average, values, values, value=1 - decay)
 
 
-def _over_root(values: Tensors, squares: Tensors, delta: float, rate: float) -> Tensors:
+def _over_root(values: Tensors, squares: Tensors, delta: float, rate: float | Tensor) -> Tensors:
     roots = torch._foreach_sqrt(squares)
     torch._foreach_add_(roots, delta)
     torch._foreach_div_(values, roots)

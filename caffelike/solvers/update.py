@@ -1,8 +1,7 @@
 """One update, in Caffe's order: clip, divide by iter_size, decay, apply the rule."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from caffelike.forks import larc, rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import tensor_of
-from caffelike.solvers.rules import RULES, Settings, Tensors
+from caffelike.solvers.rules import RULES, Settings, Tensors, correction
 
 
 def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float, float], Tensors]:
@@ -52,14 +51,11 @@ def update_group(
     decay: float,
 ) -> Sequence[Tensor]:
     """Update weights that train alike, spending the gradients. Return what was subtracted."""
-    if solver.momentum_policy != "fixed":
-        momentum = rates.momentum_at(solver, settings.number - 1, settings.momentum)
-        settings = replace(settings, momentum=momentum)
     if _suits_fused_sgd(solver, weights, settings):
         # One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's.
         torch._fused_sgd_(
             weights, gradients, history[0], weight_decay=decay, momentum=settings.momentum, lr=1.0,
-            dampening=1 - settings.rate, nesterov=False, maximize=False, is_first_step=False,
+            dampening=1 - float(settings.rate), nesterov=False, maximize=False, is_first_step=False,
         )  # fmt: skip
         return history[0]
     factors = solver.larc and larc.factors(
@@ -81,6 +77,7 @@ def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settin
         (solver.type, solver.regularization_type) == ("SGD", "L2")
         and not solver.larc
         and settings.momentum > 0
+        and isinstance(settings.rate, float)
         and settings.rate > 1e-8
         and weights[0].is_cpu
     )
@@ -114,18 +111,30 @@ class Updater:
         for weight in self.weights:
             weight.grad = None
 
-    @torch.no_grad()
-    def update(self, rate: float, number: int) -> Tensor | None:
-        """Return the gradients' norm, if they are clipped by it."""
-        solver = self.solver
-        gradients = {weight: gradient_of(weight) for weight in self.weights}
+    def take_gradients(self, weights: Tensors) -> dict[Tensor, Tensor]:
+        gradients = {weight: gradient_of(weight) for weight in weights}
         self.clear_gradients()
+        return gradients
+
+    def corrected(self, rate: float, number: int) -> float:
+        solver = self.solver
+        return rate * correction(solver.type, solver.momentum, solver.momentum2, number)
+
+    def update(self, rate: float, number: int) -> Tensor | None:
+        """Make update `number`, counted from 1. Return the gradients' norm, if it clips by that."""
+        return self.apply(self.take_gradients(self.weights), self.corrected(rate, number), number)
+
+    @torch.no_grad()
+    def apply(
+        self, gradients: Mapping[Tensor, Tensor], rate: float | Tensor, number: int
+    ) -> Tensor | None:
+        solver = self.solver
         norm = prepare_gradients(solver, list(gradients.values()))
+        momentum = rates.momentum_at(solver, number - 1, solver.momentum)
         for (lr_mult, decay_mult), weights in self._groups.items():
             settings = Settings(
-                rate * lr_mult, solver.momentum, solver.momentum2, solver.rms_decay, solver.delta,
-                number,
-            )  # fmt: skip
+                rate * lr_mult, momentum, solver.momentum2, solver.rms_decay, solver.delta
+            )
             amounts = update_group(
                 solver,
                 weights,

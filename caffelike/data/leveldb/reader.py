@@ -33,6 +33,7 @@ class LevelDB:
                 if int(log.stem) >= numbers[coding.LOG_NUMBER]
                 or int(log.stem) == numbers.get(coding.PREVIOUS_LOG)
             ]
+            self.size = sum(file.stat().st_size for file in Path(path).iterdir())
             self._logged = sorted(chain.from_iterable(log.entries() for log in logs), key=_ORDER)
             self._seek(b"")
 
@@ -95,14 +96,17 @@ class LevelDB:
         with self._reporting():
             return [entry.key for entry in self._entries(b"")]
 
-    def read(self, start: bytes, count: int) -> tuple[list[Record], bytes, int]:
+    def read(
+        self, start: bytes, count: int, rank: int = 0, ranks: int = 1
+    ) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
         with self._reporting():
             if start != self._next.key:
                 self._seek(start)
-            for _ in range(count):
+            for index in range(count * ranks):
                 key, _, load = self._next
-                records.append((key, load() if load else b""))
+                if load and index % ranks == rank:
+                    records.append((key, load()))
                 if (following := next(self._cursor, None)) is not None:
                     self._next = following
                 else:

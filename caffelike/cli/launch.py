@@ -1,0 +1,57 @@
+"""Starting one process for each of several devices."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+# After one rank has failed, the others have this long to report it and end.
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.1
+
+
+def launch(arguments: Sequence[str], count: int) -> int:
+    """Run our own command line again for each rank, as torchrun would. Return the exit code."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {"WORLD_SIZE": str(count), "CAFFELIKE_RENDEZVOUS": Path(folder, "team").as_uri()}
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "caffelike", *arguments],
+                env=threads
+                | os.environ
+                | shared
+                | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            )
+            for rank in range(count)
+        ]
+        passed_on = [
+            number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
+        ]
+        before = [
+            signal.signal(n, lambda number, _: ranks[0].send_signal(number)) for n in passed_on
+        ]
+        try:
+            return _await(ranks)
+        finally:
+            for number, handler in zip(passed_on, before, strict=True):
+                signal.signal(number, handler)
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+
+
+def _await(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The first failure is the cause of the others."""
+    failure, deadline = 0, float("inf")
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        if not failure and any(codes):
+            failure, deadline = min(filter(None, codes)), time.monotonic() + _GRACE_SECONDS
+        if None not in codes or time.monotonic() > deadline:
+            return failure if failure >= 0 else 128 - failure
+        time.sleep(_POLL_SECONDS)

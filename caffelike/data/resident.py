@@ -1,0 +1,40 @@
+"""A small database, decoded once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffelike.data import datum
+from caffelike.data.database import Database
+from caffelike.errors import InputError
+from caffelike.formats.blobs import Array
+
+_RECORDS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Table:
+    keys: list[bytes]
+    images: datum.Image
+    labels: Array
+
+
+def read_table(database: Database, colour: bool | None, most_bytes: int) -> Table | None:
+    """None unless it is small and all its images are alike. Faults are left to the reader."""
+    try:
+        first, _ = datum.decode(database.read(b"", 1)[0][0], database.path, colour)
+        if database.size > most_bytes or (count := len(database)) * first.nbytes > most_bytes:
+            return None
+        table = Table([], np.empty((count, *first.shape), first.dtype), np.empty(count, np.float32))
+        key = b""
+        while (done := len(table.keys)) < count:
+            records, key, _ = database.read(key, min(_RECORDS_AT_ONCE, count - done))
+            for index, record in enumerate(records, done):
+                image, table.labels[index] = datum.decode(record, database.path, colour)
+                if (image.shape, image.dtype) != (first.shape, first.dtype):
+                    return None
+                table.images[index] = image
+                table.keys.append(record[0])
+    except InputError:
+        return None
+    return table

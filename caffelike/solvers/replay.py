@@ -1,0 +1,102 @@
+"""Recording a function of tensors once, so that later calls skip Python and autograd."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import MachineError
+
+Function = Callable[..., Sequence[Tensor]]
+# Takes a function, arguments like those to come, and all other tensors that it reads or changes.
+Recorder = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Function]
+
+_WARM_UP_RUNS = 3
+
+
+@contextmanager
+def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Recording runs the function, which must leave no trace."""
+    copies = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.detach().copy_(copy)
+
+
+def _trace(
+    function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
+) -> torch.fx.GraphModule:
+    """The operations that it comes to, its backward pass included, as one flat graph."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def with_state(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return function(*tensors[: len(arguments)])
+
+    with preserved([*arguments, *state]):
+        graph = make_fx(lambda *tensors: tuple(with_state(tensors)))(*arguments, *state)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def traced(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
+    """The very same operations, and so the same bits."""
+    return _calling(_trace(function, arguments, state).forward, state)
+
+
+def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
+    from torch import _inductor
+
+    graph = _trace(function, arguments, state)
+    try:
+        with torch.no_grad():
+            result = _inductor.compile(graph, [tensor.detach() for tensor in (*arguments, *state)])
+    except Exception as error:  # Inductor has many kinds, and no common base.
+        raise MachineError(
+            f"--compile failed, perhaps for lack of a C++ compiler: {error}"
+        ) from None
+    return _calling(result, state)
+
+
+def _calling(graph: Function, state: Sequence[Tensor]) -> Function:
+    detached = [tensor.detach() for tensor in state]
+    return lambda *arguments: graph(*arguments, *detached)
+
+
+def cuda_graph(
+    function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
+) -> Function:
+    """The arguments become the graph's own, and each call writes over the last one's results."""
+    device = arguments[0].device
+    main, side, graph = (
+        torch.cuda.current_stream(device),
+        torch.cuda.Stream(device),
+        torch.cuda.CUDAGraph(),
+    )
+    for _ in range(_WARM_UP_RUNS):
+        with preserved([*arguments, *state]):
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                function(*arguments)
+            main.wait_stream(side)
+    # The prefetch thread goes on copying meanwhile.
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+        results = function(*arguments)
+
+    def replay(*new: Tensor) -> Sequence[Tensor]:
+        for own, given in zip(arguments, new, strict=True):
+            if own is not given:
+                own.copy_(given)
+        graph.replay()
+        return results
+
+    return replay
+
+
+def compiled_cuda_graph(
+    function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
+) -> Function:
+    return cuda_graph(compiled(function, arguments, state), arguments, state)
