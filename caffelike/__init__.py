@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 from caffelike.errors import CaffelikeError, DivergenceError, InputError
 
 if TYPE_CHECKING:
-    from caffelike.api import Net, Solver, load_net, load_optimizer, load_solver, true_float32
+    from caffelike.api import (
+        Net,
+        Solver,
+        load_net,
+        load_optimizer,
+        load_solver,
+        register_layer,
+        true_float32,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +26,7 @@ __all__ = [
     "load_net",
     "load_optimizer",
     "load_solver",
+    "register_layer",
     "true_float32",
 ]
 

@@ -12,6 +12,8 @@ from caffelike.formats.schema import PHASES, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.model import Graph
+from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness, demand_device, preferred_device, true_float32
@@ -19,7 +21,15 @@ from caffelike.solvers.definition import SolverDefinition, prepare_update_settin
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler
 
-__all__ = ["Net", "Solver", "load_net", "load_optimizer", "load_solver", "true_float32"]
+__all__ = [
+    "Net",
+    "Solver",
+    "load_net",
+    "load_optimizer",
+    "load_solver",
+    "register_layer",
+    "true_float32",
+]
 
 FilePath = str | os.PathLike[str]
 
@@ -36,6 +46,23 @@ def load_net(
     path_map: Mapping[str, str] | None = None,
 ) -> Net:
     """Build a net file as a module. With a solver's `seed`, the fillers give its first weights."""
+    graph = load_graph(path, phase, level, stages, path_map)
+    if graph.is_train:
+        require_trainable(graph)
+    randomness = Randomness(secrets.randbits(31) if seed is None else seed)
+    net = Net(graph, randomness, demand_device(device))
+    if weights is not None:
+        net.load_weights(weights)
+    return net
+
+
+def load_graph(
+    path: FilePath,
+    phase: str,
+    level: int | None = None,
+    stages: Iterable[str] = (),
+    path_map: Mapping[str, str] | None = None,
+) -> Graph:
     require_choice("phase", phase, PHASES)
     source = os.fspath(path)
     definition = prototxt.read(source, NetParameter)
@@ -44,14 +71,7 @@ def load_net(
     state = NetState()
     state.MergeFrom(definition.state)
     state.MergeFrom(NetState(phase=PHASES[phase], level=level, stage=stages))
-    graph = build_graph(definition, state, source, Paths(path_map or {}).named_by(source))
-    if graph.is_train:
-        require_trainable(graph)
-    randomness = Randomness(secrets.randbits(31) if seed is None else seed)
-    net = Net(graph, randomness, demand_device(device))
-    if weights is not None:
-        net.load_weights(weights)
-    return net
+    return build_graph(definition, state, source, Paths(path_map or {}).named_by(source))
 
 
 def load_solver(

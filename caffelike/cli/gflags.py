@@ -36,13 +36,15 @@ def to_click_arguments(group: click.Group, arguments: Sequence[str]) -> list[str
         return flags
     name = words[0].replace("_", "-")
     name = _COMMAND_ALIASES.get(name, name)
-    if name in group.commands:
-        flags, words = _sort_out(arguments, [group.commands[name]])
+    if command := group.commands.get(name):
+        # What follows the first argument of such a command is for another program.
+        passes_on = command.context_settings.get("allow_interspersed_args") is False
+        flags, words = _sort_out(arguments, [command], last_word=2 if passes_on else None)
     return [name, *flags, *(["--", *words[1:]] if words[1:] else [])]
 
 
 def _sort_out(
-    arguments: Sequence[str], commands: Iterable[click.Command]
+    arguments: Sequence[str], commands: Iterable[click.Command], last_word: int | None = None
 ) -> tuple[list[str], list[str]]:
     options = {
         _key(spelling): option
@@ -61,6 +63,8 @@ def _sort_out(
             flags.extend(_translate(argument, remaining, options))
         else:
             words.append(argument)
+        if len(words) == last_word:
+            words.extend(remaining)
     return flags, words
 
 

@@ -1,16 +1,149 @@
 """Flags and commands that bring in the user's own Python."""
 
-from collections.abc import Callable
+import logging
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from importlib import import_module
+from typing import Any
 
 import click
 
+from caffelike import glog
+from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.gflags import Switch
+from caffelike.cli.logs import LogFiles, log_options
+from caffelike.cli.options import path_map_option
+from caffelike.errors import CaffelikeError, require
+from caffelike.paths import Paths
+
 
 def plugin_option(command: Callable[..., None]) -> Callable[..., None]:
-    return command
+    """Add --plugin. An error in any code of the user's ends the command with its traceback."""
+
+    @click.option(
+        "--plugin",
+        "plugins",
+        metavar="FILE|MODULE",
+        multiple=True,
+        help="Load layer types made with caffelike.register_layer. Repeatable.",
+    )
+    @wraps(command)
+    def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
+        with _showing_tracebacks():
+            for plugin in plugins:
+                _load_plugin(plugin)
+            command(**others)
+
+    return with_plugins
 
 
 def python_path_option(command: Callable[..., None]) -> Callable[..., None]:
-    return command
+    def extend(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+        folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
+        for folder in folders:
+            require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
+        context.with_resource(_importing_from(folders))
+
+    return click.option(
+        "--python-path",
+        metavar="DIR",
+        multiple=True,
+        expose_value=False,
+        callback=extend,
+        help="Look here first for the modules of Python layers. Repeatable.",
+    )(command)
 
 
-COMMANDS: list[click.Command] = []
+@contextmanager
+def _importing_from(folders: Sequence[str]) -> Iterator[None]:
+    before = list(sys.path)
+    sys.path[:0] = map(os.path.abspath, folders)
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _load_plugin(name: str) -> None:
+    from caffelike.layers.user_code import user_code
+
+    is_file = name.endswith(".py") or os.sep in name or os.path.isfile(name)
+    require(not is_file or os.path.isfile(name), f"--plugin {name}: there is no such file")
+    with user_code(f"--plugin {name}"):
+        if is_file:
+            sys.path.append(os.path.dirname(os.path.abspath(name)))  # For the modules beside it.
+            runpy.run_path(name, run_name="caffelike_plugin")
+        else:
+            import_module(name)
+
+
+@contextmanager
+def _showing_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except CaffelikeError as error:
+        from caffelike.layers.user_code import UserCodeError
+
+        if isinstance(error, UserCodeError):
+            glog.say("user_code.py:0", f"In {error.place}:", error.traceback(), level=logging.ERROR)
+        raise
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("arguments", nargs=-1, metavar="[ARGS]...")
+@device_options
+@path_map_option
+@plugin_option
+@python_path_option
+@click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
+@click.option("--overwrite", cls=Switch, help="Replace models and logs without a backup.")
+@log_options
+def run(
+    script: str,
+    arguments: tuple[str, ...],
+    device_name: str | None,
+    paths: Paths,
+    replay_dropout: bool,
+    overwrite: bool,
+    logs: LogFiles,
+) -> None:
+    """Run a pycaffe script, in which `import caffe` gives caffelike.pycaffe.
+
+    Flags before SCRIPT are ours, and all that follows it is the script's. --gpu and --device
+    overrule the script's own choice.
+    """
+    require(os.path.exists(script), f"{script}: there is no such file")
+    from caffelike import pycaffe
+    from caffelike.layers.user_code import user_code
+    from caffelike.pycaffe import process
+    from caffelike.runtime import demand_device
+
+    device = demand_device(device_name) if device_name else None
+    if logs.file or logs.folder:
+        open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
+    process.state = process.State(
+        paths, overwrite, forced_device=device, replay_dropout=replay_dropout
+    )
+    pycaffe.install(replace=True)
+    with _as_script(script, arguments), computing(), user_code(script):
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
+@contextmanager
+def _as_script(script: str, arguments: Sequence[str]) -> Iterator[None]:
+    before, sys.argv = sys.argv, [script, *arguments]
+    # Or a script that sets up logging of its own would show each of our lines twice.
+    glog.logger.propagate = False
+    try:
+        with _importing_from([os.path.dirname(os.path.realpath(script))]):
+            yield
+    finally:
+        sys.argv, glog.logger.propagate = before, True
+
+
+COMMANDS = [run]

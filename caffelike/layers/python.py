@@ -1,1 +1,194 @@
-"""The Python layer."""
+"""The Python layer: a class of the user's, written against pycaffe, that works on NumPy arrays."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import InputError, did_you_mean, require
+from caffelike.formats import blobs
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import TEST, TRAIN
+from caffelike.layers.arrays import ArrayBlob, BlobVec
+from caffelike.layers.base import Blob, Found, Trait, register
+from caffelike.layers.foreign import Foreign
+from caffelike.layers.user_code import find_source, user_code
+from caffelike.runtime import Randomness
+
+
+class UserLayer:
+    """`caffe.Layer`. A subclass adds `forward` and, if gradients pass through it, `backward`."""
+
+    type = "Python"
+    param_str: str
+    phase: int
+
+    def __init__(self, param: object = None) -> None:
+        pass
+
+    @property
+    def blobs(self) -> BlobVec:
+        own: BlobVec = vars(self).setdefault("_caffe_blobs", BlobVec())
+        return own
+
+    def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        """Called once, when the net is made."""
+
+    def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        """Called after `setup`, and before every `forward`."""
+
+
+@register
+class Python(Foreign):
+    """The user's object keeps its own bottoms and tops, since it may count on what they held."""
+
+    needs_user_code = True
+
+    def configure(self) -> None:
+        for field in ("module", "layer"):
+            require(getattr(self.param, field), f"python_param.{field} is missing")
+        require(
+            all(part and "/" not in part for part in self.param.module.split(".")),
+            f"python_param.module {self.param.module!r} is not the name of a module",
+        )
+        self.user: Any = None
+        self.passes = 0
+
+    def connect(self) -> None:
+        param, module = self.param, self._import()
+        found = getattr(module, param.layer, None)
+        require(
+            found is not None,
+            f"module {param.module!r} has no {param.layer!r}"
+            + did_you_mean(param.layer, vars(module)),
+        )
+        require(
+            isinstance(found, type) and issubclass(found, UserLayer),
+            f"{param.module}.{param.layer} is not a subclass of caffelike's caffe.Layer",
+        )
+        with user_code(self.title):
+            self.user = found(self.spec)  # type: ignore[misc]
+
+    def _import(self) -> object:
+        name = self.param.module
+        # The module's own `import caffe` needs it. Only a net with such a layer gets here.
+        import_module("caffelike.pycaffe").install()
+        with user_code(self.title):
+            try:
+                return import_module(name)
+            except ModuleNotFoundError as error:
+                if not f"{name}.".startswith(f"{error.name}."):
+                    raise
+        folder = find_source(name, [self.paths.folder or os.curdir, os.curdir])
+        known = folder is None or os.path.abspath(folder) in map(os.path.abspath, sys.path)
+        advice = "its folder to --python-path" if known else f"--python-path {folder}"
+        raise InputError(f"python_param.module {name!r} is not found; add {advice}")
+
+    def declare(self, *bottoms: Shape) -> list[Blob]:
+        spec, user = self.spec, self.user
+        self.bottoms = [ArrayBlob(*shape) for shape in bottoms]
+        self.tops = [
+            self.bottoms[index] if spec.bottom[index : index + 1] == [name] else ArrayBlob()
+            for index, name in enumerate(spec.top)
+        ]
+        for stored in spec.blobs:
+            user.blobs.add_blob()
+            user.blobs[-1].write_data(torch.tensor(blobs.to_array(stored)))
+        with user_code(self.title):
+            # The second is the name in Fast R-CNN's Caffe.
+            user.param_str = user.param_str_ = self.param.param_str
+            user.phase = TRAIN if self.in_train_phase else TEST
+            user.setup(list(self.bottoms), list(self.tops))
+            user.reshape(list(self.bottoms), list(self.tops))
+        return [self.unfilled(index, own.read_data()) for index, own in enumerate(user.blobs)]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        """As the last `reshape` left them. One more call could cost the user's layer a batch."""
+        least = 0 if bottoms else 1  # The graph takes no empty source, though a pass does.
+        return [tuple(max(dim, least) for dim in top.dims) for top in self.tops]
+
+    def reads_top(self) -> Trait | None:
+        return None if self.user is None else Trait.VALUES
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        self.fill(own.read_data() for own in self.user.blobs)
+        self._lend_blobs()
+
+    def _lend_blobs(self) -> None:
+        """Each time, since a test net is given the train net's tensors after its start."""
+        for own, tensor in zip(self.user.blobs, self.blobs(), strict=True):
+            own.data_store.adopt(tensor)
+
+    def _call(self, method: str, *arguments: Sequence[object]) -> None:
+        self._lend_blobs()
+        with user_code(self.title):
+            getattr(self.user, method)(*map(list, arguments))
+        for own in self.user.blobs:
+            own.data_store.push()
+
+    def forward(self, *bottoms: Tensor) -> list[Tensor]:
+        return list(_ThroughNumPy.apply(self, *bottoms, *self._learners()))  # type: ignore[no-untyped-call]
+
+    def _learners(self) -> list[torch.nn.Parameter]:
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def take_forward(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self.passes += 1
+        self._wanted = [bottom.requires_grad for bottom in bottoms]
+        self._shapes = [bottom.shape for bottom in bottoms]
+        for blob, tensor in zip(self.bottoms, bottoms, strict=True):
+            blob.write_data(tensor)
+        self.user.phase = TRAIN if self.in_train_phase else TEST
+        self._call("reshape", self.bottoms, self.tops)
+        self._call("forward", self.bottoms, self.tops)
+        return tuple(self._placed(top.read_data()) for top in self.tops)
+
+    def take_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradients of the bottoms, and then of the parameters that learn."""
+        for top, gradient in zip(self.tops, gradients, strict=True):
+            top.write_diff(gradient)
+        # The user's code finds the sum over iter_size so far, and may add to it or replace it.
+        weights = [self.get_parameter(blob.name) for blob in self.declared]
+        for own, weight in zip(self.user.blobs, weights, strict=True):
+            own.write_diff(0 if weight.grad is None else weight.grad.view(own.dims))
+        self._call("backward", self.tops, self._wanted, self.bottoms)
+        added = {weight: torch.zeros_like(weight) for weight in self._learners()}
+        for own, blob, weight in zip(self.user.blobs, self.declared, weights, strict=True):
+            if weight in added and not blob.detached:
+                total = self._placed(own.read_diff()).view(weight.shape)
+                added[weight] += total if weight.grad is None else total - weight.grad
+        of_bottoms = [
+            self._placed(blob.read_diff()).view(shape) if wanted else None
+            for blob, shape, wanted in zip(self.bottoms, self._shapes, self._wanted, strict=True)
+        ]
+        return [*of_bottoms, *added.values()]
+
+    def backward(self, found: Found) -> Sequence[Tensor | None]:
+        self.tops[0].write_data(found.top)
+        return self.take_backward(found.gradients)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.placement, copy=True)
+
+
+class _ThroughNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Python, *inputs: Tensor) -> tuple[Tensor, ...]:
+        tops = layer.take_forward(inputs[: len(layer.bottoms)])
+        ctx.layer, ctx.number = layer, layer.passes
+        return tops
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        require(
+            ctx.number == ctx.layer.passes,
+            f"{ctx.layer.title}: a Python layer remembers only its last forward pass, "
+            "so take each backward pass before the next forward pass",
+        )
+        return None, *ctx.layer.take_backward(gradients)

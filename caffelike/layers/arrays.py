@@ -1,0 +1,160 @@
+"""Blobs as the user's Python sees them: NumPy arrays over memory that lasts from pass to pass."""
+
+import math
+import operator
+import weakref
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Array, Shape
+from caffelike.layers.base import four_axes
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor itself on the CPU, and a copy of any other."""
+    return tensor.cpu()
+
+
+class Store:
+    """Flat memory, allocated on first use, which several blobs may share.
+
+    On the CPU an array is the tensor's own memory. Elsewhere it is a copy, which is kept level for
+    as long as the user holds a view of it: by a `push` before the tensor is used, and a `pull`
+    after it is changed.
+    """
+
+    def __init__(self) -> None:
+        self._device, self._capacity = torch.device("cpu"), 0
+        self._tensor: Tensor | None = None
+        self._host: Tensor | None = None
+        self._lent: weakref.ref[Array] | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            with torch.inference_mode(False):  # It outlives this pass.
+                self._tensor = torch.zeros(self._capacity, dtype=torch.float32, device=self._device)
+        return self._tensor
+
+    def reserve(self, count: int) -> None:
+        """As in Caffe, memory never shrinks, and is zeros again once it has grown."""
+        if count > self._capacity:
+            self._capacity, self._tensor, self._host, self._lent = count, None, None, None
+
+    def array(self) -> Array:
+        if self._host is None:
+            self._host = on_host(self.tensor)
+        array = self._held()
+        if array is None:
+            array = self._host.numpy()
+            self._lent = weakref.ref(array)
+        return array
+
+    def _held(self) -> Array | None:
+        """Every view keeps alive the array that it stems from."""
+        return None if self._lent is None else self._lent()
+
+    def push(self) -> None:
+        if self._host is not None:
+            if self._host is not self._tensor:
+                self.tensor.copy_(self._host)
+            if self._held() is None:
+                self._host = None
+
+    def pull(self) -> None:
+        if self._host is not None and self._host is not self._tensor:
+            self._host.copy_(self.tensor)
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Be the memory of `tensor` from now on, also for the views that are held."""
+        if self._capacity != tensor.numel():
+            self._host = self._lent = None
+        self._tensor, self._device = tensor.data.view(-1), tensor.device
+        self._capacity = tensor.numel()
+        self.pull()
+
+    def move(self, device: torch.device) -> None:
+        self.push()
+        self._device = device
+        if self._tensor is not None:
+            self._tensor = self._tensor.to(device)
+
+
+class ArrayBlob:
+    """pycaffe's Blob."""
+
+    def __init__(self, *dims: int, data_store: Store | None = None) -> None:
+        self.data_store, self.diff_store = data_store or Store(), Store()
+        self.reshape(*dims)
+
+    def reshape(self, *dims: int) -> None:
+        # Sizes worked out with Python 2's division come as whole floats.
+        shape = tuple(int(dim) if dim % 1 == 0 else operator.index(dim) for dim in dims)
+        require(min(shape, default=0) >= 0, f"a blob cannot be reshaped to {shape}")
+        self.dims: Shape = shape
+        self.data_store.reserve(self.count)
+        self.diff_store.reserve(self.count)
+
+    @property
+    def data(self) -> Array:
+        return self.data_store.array()[: self.count].reshape(self.dims)
+
+    @property
+    def diff(self) -> Array:
+        return self.diff_store.array()[: self.count].reshape(self.dims)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.dims)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def num(self) -> int:
+        return four_axes(self.dims)[0]
+
+    @property
+    def channels(self) -> int:
+        return four_axes(self.dims)[1]
+
+    @property
+    def height(self) -> int:
+        return four_axes(self.dims)[2]
+
+    @property
+    def width(self) -> int:
+        return four_axes(self.dims)[3]
+
+    def read_data(self) -> Tensor:
+        """The memory itself, not a copy."""
+        return self._read(self.data_store)
+
+    def read_diff(self) -> Tensor:
+        return self._read(self.diff_store)
+
+    def write_data(self, values: Tensor) -> None:
+        """The blob takes the shape of the values."""
+        if values.shape != self.dims:
+            self.reshape(*values.shape)
+        self.read_data().copy_(values.detach())
+        self.data_store.pull()
+
+    def write_diff(self, values: Tensor | float) -> None:
+        self.read_diff()[...] = values
+        self.diff_store.pull()
+
+    def _read(self, store: Store) -> Tensor:
+        store.push()
+        return store.tensor[: self.count].view(self.dims)
+
+    def __repr__(self) -> str:
+        return f"<Blob of shape {self.dims}>"
+
+
+class BlobVec(list[ArrayBlob]):
+    def add_blob(self, *dims: int) -> None:
+        self.append(ArrayBlob(*dims))

@@ -1,0 +1,165 @@
+"""A torch.nn.Module of the user's as a layer type."""
+
+import ast
+import inspect
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from caffelike.errors import InputError, require
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import LayerState
+from caffelike.layers.base import LAYER_TYPES, Blob
+from caffelike.layers.foreign import Foreign
+from caffelike.layers.user_code import user_code
+from caffelike.runtime import Randomness
+
+ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
+
+
+@overload
+def register_layer(name: ModuleType, /) -> ModuleType: ...
+@overload
+def register_layer(
+    name: str | None = None, *, loss: bool = False
+) -> Callable[[ModuleType], ModuleType]: ...
+def register_layer(name: Any = None, *, loss: bool = False) -> Any:
+    """Let nets use a torch.nn.Module as the layer type `name`, by default that of its class.
+
+    With `loss`, its first top counts towards the loss unless the net gives another loss_weight.
+    """
+    if not isinstance(name, str | None):
+        return register_layer()(name)
+
+    def add(module_type: ModuleType) -> ModuleType:
+        require(
+            isinstance(module_type, type) and issubclass(module_type, nn.Module),
+            f"register_layer takes a subclass of torch.nn.Module, not {module_type!r}",
+        )
+        kind = name or module_type.__name__
+        require(
+            issubclass(LAYER_TYPES.get(kind, Plugin), Plugin),
+            f"the layer type {kind!r} is built in; register yours under another name",
+        )
+        LAYER_TYPES[kind] = type(kind, (Plugin,), {"module_type": module_type, "is_loss": loss})
+        return module_type
+
+    return add
+
+
+class Plugin(Foreign):
+    """The net owns the weights, so that they are shared and stored as any layer's are."""
+
+    module_type: ClassVar[type[nn.Module]]
+    # It may draw random numbers or keep statistics. Its gradient is always the true one.
+    replayable = False
+    module: nn.Module
+
+    def configure(self) -> None:
+        self._settings = _read_settings(self.param.param_str)
+        self._takes = inspect.signature(self.module_type).parameters
+        self._seed = self._passes = 0
+
+    def ignored_fields(self) -> list[str]:
+        return [] if "spec" in self._takes else super().ignored_fields()
+
+    def declare(self, *bottoms: Shape) -> list[Blob]:
+        self._first_shapes = bottoms
+        return [
+            self.unfilled(index, tensor, statistic=not tensor.requires_grad)
+            for index, tensor in enumerate(self._create().values())
+        ]
+
+    def _create(self) -> dict[str, Tensor]:
+        """Make the module, and return the first values of its blobs."""
+        offered = {"bottom_shapes": list(self._first_shapes), "spec": self.spec}
+        extras = {name: value for name, value in offered.items() if name in self._takes}
+        with user_code(self.title), self._own_random_numbers(torch.device("cpu")):
+            module = self.module_type(**self._settings, **extras)
+            with torch.no_grad():  # Lazy modules get their weights on the first call.
+                result = module.eval()(*map(torch.zeros, self._first_shapes))
+        self._known_shapes = {self._first_shapes: [tuple(top.shape) for top in self._tops(result)]}
+        # Not as a submodule, whose parameters would count as the net's.
+        vars(self)["module"], self._device = module, torch.device("cpu")
+        statistics = {
+            name: tensor
+            for name, tensor in module.named_buffers()
+            if tensor.is_floating_point() and name in module.state_dict()
+        }
+        tensors = {**dict(module.named_parameters()), **statistics}
+        self._names = list(tensors)
+        return tensors
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        self._seed = zlib.crc32(f"{randomness.seed} {self.spec.name} {self.training}".encode())
+        self.fill(self._create().values())
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        if bottoms not in self._known_shapes:
+            weights = [blob.detach().clone() for blob in self.blobs()]
+            with torch.no_grad():
+                tops = self._run(list(map(self.placement.new_zeros, bottoms)), weights, False)
+            self._known_shapes[bottoms] = [tuple(top.shape) for top in tops]
+        return self._known_shapes[bottoms]
+
+    def forward(self, *bottoms: Tensor) -> list[Tensor]:
+        self._passes += 1
+        # Copies, since the module may work in place on what other layers read too.
+        return self._run([bottom.clone() for bottom in bottoms], self.blobs(), self.in_train_phase)
+
+    def _run(self, bottoms: list[Tensor], weights: list[Tensor], training: bool) -> list[Tensor]:
+        if self._device != self.placement.device:
+            self._device = self.placement.device
+            self.module.to(self._device)
+        tensors = dict(zip(self._names, weights, strict=True))
+        with user_code(self.title), self._own_random_numbers(self._device):
+            module = self.module.train(training)
+            result = torch.func.functional_call(module, tensors, tuple(bottoms))
+        for weight, left in zip(weights, tensors.values(), strict=True):
+            if left is not weight:  # A buffer that the module has replaced by another.
+                weight.data.copy_(left.detach())
+        return [top.to(self.placement) for top in self._tops(result)]
+
+    def _tops(self, result: object) -> list[Tensor]:
+        several = isinstance(result, list | tuple)
+        tops: list[Any] = list(result) if several else [] if result is None else [result]  # type: ignore[call-overload]
+        count = len(self.spec.top) or int(self.is_loss)
+        require(
+            len(tops) == count and all(isinstance(top, Tensor) for top in tops),
+            f"it has {count} tops, so {self.module_type.__name__} must return as many tensors, "
+            f"not ({', '.join(type(top).__name__ for top in tops)})",
+        )
+        return tops
+
+    @contextmanager
+    def _own_random_numbers(self, device: torch.device) -> Iterator[None]:
+        """They follow from the run's seed, and leave Caffe's stream and the caller's alone."""
+        seed = zlib.crc32(b"%d" % self._passes, self._seed)
+        gpus = [device.index] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+            yield
+
+    def state(self) -> LayerState:
+        return LayerState(indices=[self._passes])
+
+    def restore(self, state: LayerState) -> None:
+        require(len(state.indices) == 1, "it was of another type")
+        [self._passes] = state.indices
+
+
+def _read_settings(text: str) -> dict[str, Any]:
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            settings = parse(text.strip() or "{}")
+            if isinstance(settings, dict):
+                return settings
+    raise InputError("python_param.param_str must be a dict of the module's arguments, as in JSON")

@@ -1,0 +1,93 @@
+"""Running the user's own code, and telling them where it went wrong."""
+
+import contextlib
+import os
+import re
+import traceback
+from collections.abc import Iterator
+from importlib.machinery import SOURCE_SUFFIXES
+
+import torch
+
+from caffelike.errors import CaffelikeError
+
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    "<frozen ",
+)
+_PYTHON_2_SYNTAX = re.compile(
+    r"""(^|[:;])\s*(print|exec)\s+[^\s(=]    # Statements that are now functions.
+    | (^|[:;])\s*print["']
+    | ^\s*except\b.*,\s*\w+\s*:
+    | \braise\s+[\w.]+\s*,
+    | \blambda\s*\( | \bdef\s+\w+\s*\(([^()=]*,)?\s*\(    # Tuples as parameters.
+    | <> | `.+` | \b\d+L\b | (?<![\w.])0\d+\b | \bur["']""",
+    re.VERBOSE,
+)
+_PYTHON_2_NAMES = re.compile(
+    r"name '(xrange|unicode|basestring|long|raw_input|reduce|execfile|unichr|cmp)' is not defined"
+    r"|No module named '(cPickle|cStringIO|StringIO|Queue|ConfigParser|urllib2|Tkinter)'"
+    r"|has no attribute '(iteritems|itervalues|iterkeys|has_key|maxint)'"
+)
+
+
+class UserCodeError(CaffelikeError):
+    """The user's code raised `original`."""
+
+    def __init__(self, place: str, original: Exception) -> None:
+        self.place, self.original = place, original
+        self.exit_code = getattr(original, "exit_code", 1) if _is_ours(original) else 1
+        kind = "" if _is_ours(original) else f"{type(original).__name__}: "
+        super().__init__(f"{place}: {kind}{original}{_last_line(original)}{_advice(original)}")
+
+    def traceback(self) -> str:
+        """From the first of the user's frames on."""
+        report = traceback.TracebackException.from_exception(self.original)
+        while report.stack and report.stack[0].filename.startswith(_NOT_THE_USERS):
+            del report.stack[0]
+        if _is_ours(self.original):
+            report.stack[:] = _users_frames(self.original)
+        return "".join(report.format())
+
+
+@contextlib.contextmanager
+def user_code(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserCodeError:
+        raise
+    except Exception as error:
+        raise UserCodeError(place, error) from error
+
+
+def find_source(module: str, folders: list[str]) -> str | None:
+    """The first of the folders that holds the module's source. Nothing is imported."""
+    for folder in folders:
+        stem = os.path.join(folder, module.partition(".")[0])
+        if os.path.isdir(stem) or any(os.path.isfile(stem + end) for end in SOURCE_SUFFIXES):
+            return folder
+    return None
+
+
+def _is_ours(error: Exception) -> bool:
+    return isinstance(error, CaffelikeError)
+
+
+def _users_frames(error: Exception) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+
+
+def _last_line(error: Exception) -> str:
+    frames = [] if isinstance(error, SyntaxError) else _users_frames(error)
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        is_old = isinstance(error, TabError) or _PYTHON_2_SYNTAX.search(error.text or "")
+        return "; this is Python 2 syntax, and the code must be ported to Python 3" * bool(is_old)
+    is_old = _PYTHON_2_NAMES.search(str(error))
+    return "; this is a Python 2 name, and the code must be ported to Python 3" * bool(is_old)

@@ -1,0 +1,8 @@
+"""The names of pycaffe's compiled module, which some scripts reach into."""
+
+from caffelike.layers.arrays import ArrayBlob as Blob  # noqa: F401
+from caffelike.layers.arrays import BlobVec  # noqa: F401
+from caffelike.layers.python import UserLayer as Layer  # noqa: F401
+from caffelike.pycaffe.net import Net  # noqa: F401
+from caffelike.pycaffe.process import *  # noqa: F403
+from caffelike.pycaffe.solver import *  # noqa: F403

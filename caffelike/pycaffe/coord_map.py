@@ -1,0 +1,95 @@
+"""`caffe.coord_map`: how positions in two tops of a NetSpec correspond, and a Crop to match."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caffelike.errors import InputError, require
+from caffelike.pycaffe.net_spec import Function, Top, layers
+
+# Scripts add their own types to it.
+PASS_THROUGH_LAYERS = [
+    "AbsVal", "BNLL", "BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Eltwise", "Exp", "LRN", "Log",
+    "MVN", "PReLU", "Power", "ReLU", "Scale", "Sigmoid", "Split", "Swish", "TanH", "Threshold",
+]  # fmt: skip
+
+
+class Map(NamedTuple):
+    """Position x becomes scale * x + shift, on the axes after `axis`, or on any if it is None."""
+
+    axis: int | None
+    scale: Any
+    shift: Any
+
+
+_SAME = Map(None, 1, 0)
+
+
+def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
+    into_first, into_second = _maps_into(top_from), _maps_into(top_to)
+    common = next((top for top in into_second if top in into_first), None)
+    if common is None:
+        raise InputError("the two tops do not stem from one blob through layers that keep places")
+    return _then(_inverse(into_first[common]), into_second[common])
+
+
+def crop(top_from: Top, top_to: Top) -> Top:
+    """A Crop layer that cuts from the first top the part that lies over the second."""
+    axis, scale, shift = coord_map_from_to(top_from, top_to)
+    offsets = -np.atleast_1d(shift)
+    require(np.allclose(scale, 1), f"the two tops differ in scale, by {scale}")
+    require(
+        np.allclose(offsets, offsets.round().clip(0)),
+        f"a crop cannot begin at {offsets}; change the padding",
+    )
+    settings = {"axis": 2 if axis is None else axis + 1, "offset": offsets.round()}
+    cropped: Top = layers.Crop(top_from, top_to, crop_param=settings)
+    return cropped
+
+
+def _maps_into(end: Top) -> dict[Top, Map]:
+    """From each top before it, the nearest first."""
+    maps, waiting = {end: _SAME}, deque([end])
+    while waiting:
+        top = waiting.popleft()
+        if (step := _map_of(top.fn)) is not None:
+            # A Crop's second bottom gives only a shape.
+            for bottom in top.fn.inputs[: 1 if top.fn.type_name == "Crop" else None]:
+                if bottom not in maps:
+                    maps[bottom] = _then(step, maps[top])
+                    waiting.append(bottom)
+    return maps
+
+
+def _map_of(layer: Function) -> Map | None:
+    """From its bottom to its top."""
+    kind, settings = layer.type_name, dict(layer.params)
+    for block in ("convolution_param", "pooling_param", "crop_param"):
+        settings |= settings.get(block, {})
+    if kind == "Crop":
+        return Map(settings.get("axis", 2) - 1, 1, -np.atleast_1d(settings.get("offset", 0)))
+    if kind not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
+        return _SAME if kind in PASS_THROUGH_LAYERS else None
+
+    def lengths(field: str, stem: str, default: int) -> Any:
+        pair: Any = [settings.get(f"{stem}_{side}") for side in "hw"]
+        return np.atleast_1d(settings.get(field, default) if None in pair else pair)
+
+    reach = (lengths("kernel_size", "kernel", 1) - 1) * lengths("dilation", "dilation", 1) / 2
+    # From the number of a window to the position of its middle.
+    middle = Map(
+        settings.get("axis", 1), lengths("stride", "stride", 1), reach - lengths("pad", "pad", 0)
+    )
+    return middle if kind == "Deconvolution" else _inverse(middle)
+
+
+def _then(first: Map, second: Map) -> Map:
+    axes = {first.axis, second.axis} - {None}
+    require(len(axes) < 2, f"the layers between the two tops work on different axes: {axes}")
+    scale, shift = second.scale * first.scale, second.scale * first.shift + second.shift
+    return Map(next(iter(axes), None), scale, shift)
+
+
+def _inverse(forward: Map) -> Map:
+    return Map(forward.axis, 1 / forward.scale, -forward.shift / forward.scale)

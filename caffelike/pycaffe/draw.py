@@ -1,0 +1,31 @@
+"""`caffe.draw`, with the pictures of `caffelike draw`."""
+
+import os
+from typing import Any
+
+from caffelike import glog
+from caffelike.check.draw import Drawing
+from caffelike.check.survey import Findings, survey_net
+from caffelike.files import write_whole
+from caffelike.formats.schema import TRAIN, NetParameter, NetState
+from caffelike.formats.upgrade import upgrade_net
+from caffelike.pycaffe import process
+
+
+def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None = None) -> bytes:
+    """A NetParameter as an image, or for "raw" and "dot" as DOT. By default, the TRAIN net."""
+    net = NetParameter.FromString(caffe_net.SerializeToString())
+    state = NetState(phase=TRAIN if phase is None else phase)
+    with glog.collected_warnings():
+        upgrade_net(net)
+        survey = survey_net(net, state, "the net", process.state.paths, {}, Findings())
+    drawing = Drawing.of(survey, rankdir)
+    return drawing.dot().encode() if ext in ("raw", "dot") else drawing.image(ext)
+
+
+def draw_net_to_file(
+    caffe_net: Any, filename: process.FileName, rankdir: str = "LR", phase: int | None = None
+) -> None:
+    path = os.fsdecode(filename)
+    picture = draw_net(caffe_net, rankdir, path.rpartition(".")[2], phase)
+    write_whole({path: [picture]}, overwrite=process.state.overwrite)

@@ -1,0 +1,41 @@
+"""Making this process look like the one that a pycaffe script was written for."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+_PACKAGE = "caffelike.pycaffe"
+# Modules of pycaffe's that lie elsewhere here.
+_MOVED = {"caffe.pycaffe": "_caffe", "caffe.detector": "unsupported"}
+# What NumPy has dropped since 1.20.
+_FORMER_NUMPY: dict[str, Any] = {
+    "float": float, "int": int, "complex": complex, "object": object, "str": str,
+    "float_": np.float64, "string_": np.bytes_, "unicode_": np.str_, "bool8": np.bool_,
+    "int0": np.intp, "NaN": np.nan, "NAN": np.nan, "Inf": np.inf, "Infinity": np.inf,
+    "infty": np.inf, "PINF": np.inf, "NINF": -np.inf, "product": np.prod, "round_": np.round,
+    "cumproduct": np.cumprod, "alltrue": np.all, "sometrue": np.any, "row_stack": np.vstack,
+    "mat": np.asmatrix, "asscalar": lambda array: array.item(),
+}  # fmt: skip
+_parse_text = np.fromstring
+
+
+def install(*, replace: bool = False) -> None:
+    """Let `import caffe` give this package, unless a `caffe` is imported already."""
+    if "caffe" in sys.modules and not replace:
+        return
+    ours = {
+        "caffe" + name.removeprefix(_PACKAGE): module
+        for name, module in sys.modules.items()
+        if f"{name}.".startswith(f"{_PACKAGE}.")
+    }
+    sys.modules.update(ours | {old: ours[f"caffe.{new}"] for old, new in _MOVED.items()})
+    vars(np).update(_FORMER_NUMPY | vars(np) | {"fromstring": _fromstring})
+    np.set_printoptions(legacy="1.21")  # 0.5, and not np.float32(0.5), in a list or a param_str.
+
+
+def _fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
+    """With the binary mode, by which scripts read a Datum's pixels."""
+    if sep:
+        return _parse_text(string, dtype, count, sep=sep)
+    return np.frombuffer(string, dtype, count).copy()

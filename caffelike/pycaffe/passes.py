@@ -1,0 +1,246 @@
+"""Passes over blobs that last, as Caffe takes them.
+
+A script may read or write any blob between any two layers. So each layer reads its bottoms from
+the blobs and writes its tops into them, and autograd spans one layer at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import blame, require
+from caffelike.formats.blobs import Shape
+from caffelike.graph.model import Step, Value
+from caffelike.layers.arrays import ArrayBlob, Store
+from caffelike.layers.base import Found
+from caffelike.layers.python import Python
+from caffelike.layers.sources import DummyData, Input
+from caffelike.net.module import Net, weighted_loss
+from caffelike.pycaffe.weights import Weights
+from caffelike.runtime import true_float32
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A layer's forward pass, with autograd's graph of it."""
+
+    bottoms: list[Tensor]
+    tops: list[Tensor]
+
+
+class Passes:
+    def __init__(self, net: Net) -> None:
+        self.net, self.graph = net, net.graph
+        self.weights = Weights(net.graph)
+        self.blobs: dict[Value, ArrayBlob] = {}
+        # By moment, such as "before_forward". Each is called with the layer's number.
+        self.callbacks: dict[str, list[Callable[[int], object]]] = defaultdict(list)
+        self._records: dict[Step, _Record] = {}
+        self._shapes = {step: [value.shape for value in step.bottoms] for step in net.graph.steps}
+        self._read = {value for step in net.graph.steps for value in step.bottoms}
+        stores: dict[object, Store] = defaultdict(Store)
+        for step in net.graph.steps:
+            self._add_tops(step, stores)
+        self.move(net.placement.device)
+
+    def _add_tops(self, step: Step, stores: dict[object, Store]) -> None:
+        layer = step.layer
+        for index, top in enumerate(step.tops):
+            if step.is_in_place(index):
+                blob = self.blobs[step.bottoms[index]]
+                blob.reshape(*top.shape)
+            elif isinstance(layer, Python):
+                blob = layer.tops[index]
+                stores[top.buffer] = blob.data_store
+            else:
+                blob = ArrayBlob(*top.shape, data_store=stores[top.buffer])
+            self.blobs[top] = blob
+            if top.loss_weight:
+                blob.write_diff(top.loss_weight)
+            if isinstance(layer, DummyData) and layer.fillers[index].type == "constant":
+                blob.write_data(torch.full(top.shape, layer.fillers[index].value))
+
+    def move(self, device: torch.device) -> None:
+        self._records.clear()
+        self.weights.move(device)
+        self.net.to(device)
+        for blob in self.blobs.values():
+            blob.data_store.move(device)
+            blob.diff_store.move(device)
+
+    def reshape(self) -> None:
+        with self.weights.in_use():
+            for step in self.graph.steps:
+                self._reshape(step)
+
+    def forward(self, first: int, last: int) -> Tensor:
+        """Run these layers and those between. Return their part of the loss."""
+        loss = self.net.placement.new_zeros(())
+        with self.weights.in_use(), true_float32():
+            for number in range(first, last + 1):
+                step = self.graph.steps[number]
+                self._call_back("before_forward", number)
+                self._reshape(step)
+                self._forward(step)
+                loss = sum((self._loss(top) for top in step.tops if top.loss_weight), loss)
+                self._call_back("after_forward", number)
+        return loss
+
+    def backward(self, last: int, first: int) -> None:
+        """Replace the diffs of the bottoms, and add to those of the parameters."""
+        with self.weights.in_use(), true_float32():
+            for number in range(last, first - 1, -1):
+                step = self.graph.steps[number]
+                self._call_back("before_backward", number)
+                if step.runs_backward:
+                    self._backward(step)
+                self._call_back("after_backward", number)
+
+    def _call_back(self, moment: str, number: int) -> None:
+        for callback in self.callbacks[moment]:
+            with self.weights.lent():
+                callback(number)
+
+    def _of(self, values: Sequence[Value]) -> list[ArrayBlob]:
+        return [self.blobs[value] for value in values]
+
+    def _reshape(self, step: Step) -> None:
+        layer, bottoms, tops = step.layer, self._of(step.bottoms), self._of(step.tops)
+        if isinstance(layer, Python):
+            with self._users_turn(step):
+                layer.user.reshape(bottoms, tops)
+        elif (shapes := [blob.dims for blob in bottoms]) != self._shapes[step]:
+            self._shapes[step] = []
+            with blame(step.place):
+                self._reshape_tops(step, layer.top_shapes(*shapes))
+            self._shapes[step] = shapes
+
+    def _reshape_tops(self, step: Step, shapes: list[Shape]) -> None:
+        for value, shape in zip(step.tops, shapes, strict=True):
+            self.blobs[value].reshape(*shape)
+            if value.loss_weight and shape:
+                self.blobs[value].write_diff(value.loss_weight)
+
+    def _forward(self, step: Step) -> None:
+        layer, tops = step.layer, self._of(step.tops)
+        if isinstance(layer, Python):
+            with self._users_turn(step):
+                layer.user.forward(self._of(step.bottoms), tops)
+        elif isinstance(layer, DummyData):
+            # Constant tops are filled only once, so scripts use them as inputs.
+            layer.shapes = [blob.dims for blob in tops]
+            for blob, filler, tensor in zip(tops, layer.fillers, layer.run([]), strict=True):
+                if filler.type != "constant":
+                    blob.write_data(tensor)
+        elif not isinstance(layer, Input):
+            self._records.pop(step, None)
+            record = self._record(step)
+            for blob, tensor in zip(tops, record.tops, strict=True):
+                blob.write_data(tensor)
+            if step.runs_backward:
+                self._records[step] = record
+
+    @contextmanager
+    def _users_turn(self, step: Step) -> Iterator[None]:
+        """The user's exceptions reach their script as they are."""
+        try:
+            with self.weights.lent():
+                yield
+        except Exception as error:
+            error.add_note(f"(in {step.place})")
+            raise
+
+    def _record(self, step: Step) -> _Record:
+        bottoms = []
+        for index, value in enumerate(step.bottoms):
+            tensor = self.blobs[value].read_data()
+            overwritten = step.is_in_place(index) or value.buffer in self.graph.overwrites.buffers
+            tensor = tensor.clone() if overwritten and step.runs_backward else tensor.data
+            bottoms.append(tensor.requires_grad_(step.runs_backward and step.propagates[index]))
+        # Saved through hooks, a tensor may change before the backward pass, as it may in Caffe.
+        as_they_are = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with blame(step.place), torch.set_grad_enabled(step.runs_backward), as_they_are:
+            self.weights.require_sizes(step)
+            return _Record(bottoms, step.layer.run(bottoms))
+
+    def _loss(self, value: Value) -> Tensor:
+        """A loss's weight is kept in its diff, where a script may change it."""
+        blob = self.blobs[value]
+        if value in self._read:
+            return weighted_loss(value, blob.read_data())
+        return (blob.read_data() * blob.read_diff()).sum()
+
+    def _backward(self, step: Step) -> None:
+        layer, bottoms = step.layer, self._of(step.bottoms)
+        if isinstance(layer, Python):
+            with self._users_turn(step):
+                layer.user.backward(self._of(step.tops), list(step.propagates), bottoms)
+            return
+        learners = [weight for weight in layer.parameters() if weight.requires_grad]
+        if not (learners or any(step.propagates)):
+            return
+        gradients = self._gradients(step, learners)
+        for weight, gradient in zip(learners, gradients[len(bottoms) :], strict=True):
+            if gradient is not None:
+                self.weights.add_to_diff(weight, gradient)
+        for value, wanted, gradient in zip(step.bottoms, step.propagates, gradients, strict=False):
+            if wanted:
+                total = 0 if gradient is None else gradient.reshape(self.blobs[value].dims)
+                self.blobs[value].write_diff(
+                    total + value.loss_weight if value.loss_weight else total
+                )
+
+    def _gradients(self, step: Step, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """Of the bottoms, and then of the `learners`."""
+        record = self._records.get(step) or self._record(step)
+        arriving = [blob.read_diff() for blob in self._of(step.tops)]
+        self._require_differentiable(step, record)
+        stale = self.graph.overwrites.gradients.get(step)
+        if stale and stale.lost:
+            return [None] * (len(step.bottoms) + len(learners))
+        if stale and step.layer.replayable:
+            bottoms = [
+                self.blobs[value].read_data() if index in stale.bottoms else tensor.detach()
+                for index, (value, tensor) in enumerate(
+                    zip(step.bottoms, record.bottoms, strict=True)
+                )
+            ]
+            top = self.blobs[step.tops[0]].read_data() if stale.top else record.tops[0].detach()
+            with torch.no_grad():
+                found = Found(bottoms, top, arriving, original=record.bottoms[0].detach())
+                if by_formula := step.layer.backward(found):
+                    return by_formula
+            record = self._record(step)
+        return _differentiate(record, arriving, learners)
+
+    def _require_differentiable(self, step: Step, record: _Record) -> None:
+        then = [tensor.shape for tensor in (*record.bottoms, *record.tops)]
+        with blame(step.place):
+            require(
+                then == [blob.dims for blob in self._of([*step.bottoms, *step.tops])],
+                "its blobs were reshaped after its forward pass; run forward again",
+            )
+            for index, value in enumerate(step.bottoms):
+                require(
+                    not step.propagates[index] or step.layer.has_gradient(index),
+                    f"{step.spec.type} has no gradient for bottom {value.name!r}",
+                )
+
+
+def _differentiate(
+    record: _Record, arriving: Sequence[Tensor], learners: Sequence[Tensor]
+) -> list[Tensor | None]:
+    inputs = [*record.bottoms, *learners]
+    pairs = [pair for pair in zip(record.tops, arriving, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    tops, gradients = zip(*pairs, strict=True)
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    # Kept, since scripts take many backward passes after one forward pass.
+    found = torch.autograd.grad(tops, wanted, gradients, retain_graph=True, allow_unused=True)
+    by_input = dict(zip(wanted, found, strict=True))
+    return [by_input.get(tensor) for tensor in inputs]

@@ -1,0 +1,167 @@
+"""What pycaffe sets for the whole process: the device, the random stream and the log."""
+
+import logging
+import os
+import secrets
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from caffelike import glog
+from caffelike.errors import MissingInputError, require
+from caffelike.formats.schema import SolverParameter
+from caffelike.layers.base import LAYER_TYPES
+from caffelike.paths import Paths
+from caffelike.randomness.stream import RandomStream
+from caffelike.runtime import Randomness, preferred_device
+
+_CPU = torch.device("cpu")
+_LOG_LEVEL = "GLOG_minloglevel"
+FileName = str | bytes | os.PathLike[str]
+
+
+class MissingFileError(MissingInputError, RuntimeError):
+    """Scripts catch pycaffe's as a RuntimeError."""
+
+
+@dataclass
+class State:
+    paths: Paths = field(default_factory=Paths)
+    overwrite: bool = False
+    # Overrules the script.
+    forced_device: torch.device | None = None
+    chosen_device: torch.device = _CPU
+    gpu_mode: bool = False
+    gpu: int = 0
+    replay_dropout: bool = False
+    # Models that this process wrote, and so may write again without a backup.
+    saved: set[str] = field(default_factory=set)
+    notices: set[str] = field(default_factory=set)
+    heeded_log_level: str | None = field(default_factory=lambda: os.getenv(_LOG_LEVEL))
+
+    def __post_init__(self) -> None:
+        self.randomness = Randomness(secrets.randbits(31), self.replay_dropout or None)
+
+    @property
+    def device(self) -> torch.device:
+        return self.forced_device or self.chosen_device
+
+    def choose_device(self) -> None:
+        wish = SolverParameter(solver_mode="GPU" if self.gpu_mode else "CPU", device_id=self.gpu)
+        self.chosen_device, notice = preferred_device(wish)
+        if notice and not self.forced_device:
+            self.warn_once(notice.replace("training", "the net").replace(" (device_id)", ""))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.add(text)
+            self.heed_log_level()
+            glog.warn(text)
+
+    def heed_log_level(self) -> None:
+        """Scripts set the variable ahead of their `import caffe`, which is after our start."""
+        level = os.getenv(_LOG_LEVEL)
+        if level != self.heeded_log_level and level and level.isdecimal():
+            self.heeded_log_level = level
+            _log_from(int(level))
+
+    def find(self, name: FileName) -> str:
+        self.heed_log_level()
+        path = self.paths.mapped(os.fsdecode(name))
+        if not os.path.exists(path):
+            raise MissingFileError(f"Could not open file {path}")
+        return path
+
+
+state = State()
+
+
+def set_mode_cpu() -> None:
+    state.gpu_mode = False
+    state.choose_device()
+
+
+def set_mode_gpu() -> None:
+    state.gpu_mode = True
+    state.choose_device()
+
+
+def set_device(device_id: int) -> None:
+    state.gpu = int(device_id)
+    state.choose_device()
+
+
+def set_random_seed(seed: int) -> None:
+    """In place, since it also reaches the nets that there are."""
+    randomness, fresh = state.randomness, RandomStream(int(seed)).state()
+    fresh.libc_words.extend(randomness.libc.state())
+    randomness.seed = int(seed)
+    randomness.restore(fresh, _CPU)
+
+
+def init_log(level: int = 0, stderr: bool = False) -> None:
+    """Without `stderr` Caffe moves its log to files, and the terminal gets only errors."""
+    _log_from(level if stderr else max(level, glog.SEVERITIES.index(logging.ERROR)))
+
+
+def _log_from(level: int) -> None:
+    glog.logger.setLevel(glog.SEVERITIES[min(max(level, 0), len(glog.SEVERITIES) - 1)])
+
+
+def log(text: str) -> None:
+    state.heed_log_level()
+    glog.say("_caffe.cpp:67", text)
+
+
+def layer_type_list() -> list[str]:
+    return sorted(LAYER_TYPES)
+
+
+def has_nccl() -> bool:
+    return False
+
+
+def solver_count() -> int:
+    return 1
+
+
+def solver_rank() -> int:
+    return 0
+
+
+def set_solver_count(count: int) -> None:
+    require(count == 1, f"set_solver_count({count}) is not supported: a script runs one solver")
+
+
+def set_solver_rank(rank: int) -> None:
+    require(rank == 0, f"set_solver_rank({rank}) is not supported: a script runs one solver")
+
+
+def set_multiprocess(several: bool) -> None:
+    """It means nothing for one solver."""
+
+
+class Timer:
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._taken = 0.0
+
+    def start(self) -> None:
+        if self._started is None:
+            self._started = _milliseconds()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self._taken, self._started = _milliseconds() - self._started, None
+
+    @property
+    def ms(self) -> float:
+        self.stop()
+        return self._taken
+
+
+def _milliseconds() -> float:
+    if state.device.type == "cuda":
+        torch.cuda.synchronize(state.device)
+    return 1000 * time.perf_counter()

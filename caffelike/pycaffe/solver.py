@@ -1,0 +1,227 @@
+"""pycaffe's solvers: our own loop, with its passes taken over blobs that the script can see."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.errors import DivergenceError, blame, require_choice
+from caffelike.formats.schema import RunState, SolverParameter
+from caffelike.formats.upgrade import upgrade_solver
+from caffelike.net import module
+from caffelike.pycaffe import process
+from caffelike.pycaffe.net import Net, users_own_errors
+from caffelike.pycaffe.process import FileName
+from caffelike.solvers import events, loop, policies
+from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
+
+
+class _Loop(loop.Solver):
+    def __init__(self, definition: SolverDefinition) -> None:
+        state, settings = process.state, definition.solver
+        self.views: dict[module.Net, Net] = {}
+        self.on_start: list[Callable[[], object]] = []
+        self.on_gradients_ready: list[Callable[[], object]] = []
+        if settings.random_seed >= 0:
+            process.set_random_seed(settings.random_seed)
+        super().__init__(
+            definition, state.device, overwrite=state.overwrite, randomness=state.randomness
+        )
+        self.weights = self.views[self.net].passes.weights
+        # As in Caffe, a test net keeps its own first weights until its first test.
+        for index, net in enumerate(self.test_nets):
+            self.views[net].passes.weights.reclaim()
+            if settings.weights:
+                self._share(index)
+        self.weights.pull()
+        self.updater.keep_amounts()
+        self.listeners.append(self._hear)
+        if settings.debug_info:
+            glog.warn(f"{definition.source}: debug_info is not supported in a script")
+
+    def _build(self, definition: NetDefinition) -> module.Net:
+        self.randomness = process.state.randomness  # All of a script's nets draw from one stream.
+        net = super()._build(definition)
+        self.views[net] = Net.around(net)
+        return net
+
+    def _share(self, test_net: int) -> None:
+        self.views[self.test_nets[test_net]].passes.weights.share_with(self.weights)
+
+    def _hear(self, event: events.Event) -> None:
+        if isinstance(event, events.TestStarted):
+            self._share(event.net)
+
+    def prepare(self) -> None:
+        """Take up what the script has done since the last call."""
+        for view in self.views.values():
+            view.follow_mode()
+        self.device = self.net.placement.device
+        for tensor in self.updater.history:
+            tensor.data = tensor.data.to(self.device)
+        self.weights.push()
+
+    def begin(self) -> None:
+        self.prepare()
+        self._monitor.recent_losses.clear()  # Caffe averages within one call.
+
+    def iterate(self, inputs: Mapping[str, Tensor]) -> None:
+        self.weights.clear_diffs()
+        for callback in self.on_start:
+            callback()
+        self._passes_left = self.settings.iter_size
+        super().iterate(inputs)
+        self._show_update()
+
+    def run_pass(
+        self, net: module.Net, inputs: Mapping[str, Tensor], *, backward: bool = False
+    ) -> module.Outputs:
+        passes, last = self.views[net].passes, len(net.graph.steps) - 1
+        loss = passes.forward(0, last)
+        outputs = module.Outputs(
+            (value.name, passes.blobs[value].read_data().clone()) for value in net.graph.outputs
+        )
+        outputs.loss = loss
+        if backward:
+            passes.backward(last, 0)
+            self._passes_left -= 1
+            if not self._passes_left:
+                for callback in self.on_gradients_ready:
+                    callback()
+                self._hand_over_diffs()
+        return outputs
+
+    def _hand_over_diffs(self) -> None:
+        self.weights.push()
+        for weight in self.updater.weights:
+            weight.grad = self.weights.diff_of(weight)
+
+    def _show_update(self) -> None:
+        """In Caffe the update takes the gradient's place."""
+        self.weights.pull()
+        for weight, amount in (self.updater.last_amounts or {}).items():
+            self.weights.set_diff(weight, amount)
+
+    @property
+    def rate(self) -> float:
+        cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
+        factor = policies.rate_factor(self.settings, self.iteration, cuts)
+        return float(np.float32(self.settings.base_lr * factor))
+
+    def apply_update(self) -> None:
+        self._hand_over_diffs()
+        self.updater.update(self.rate, self.iteration + 1)
+        self._cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
+        self.iteration += 1
+        self._show_update()
+
+    def _settle(self) -> None:
+        """A script sees the loss, and may be searching for a rate, so a divergence goes on."""
+        try:
+            super()._settle()
+        except DivergenceError:
+            process.state.warn_once("The loss is no longer finite")
+            self._monitor.recent_losses.append(math.nan)
+            super()._settle()
+
+    def _restore_run(self, run: RunState) -> None:
+        """As in Caffe, the data and the random stream stay where the script has brought them."""
+
+
+class Solver:
+    # The class decides the rule, whatever the file says.
+    _type: ClassVar[str]
+
+    def __init__(self, filename: FileName) -> None:
+        source, settings = _read(filename)
+        settings.type = self._type
+        with users_own_errors():
+            self._loop = run = _Loop(SolverDefinition(settings, source, process.state.paths))
+        self.param = settings
+        self.net, self.test_nets = run.views[run.net], [run.views[net] for net in run.test_nets]
+
+    @property
+    def iter(self) -> int:
+        return self._loop.iteration
+
+    @property
+    def lr(self) -> float:
+        return self._loop.rate
+
+    def step(self, iters: int) -> None:
+        self._loop.begin()
+        self._loop.step(iters)
+
+    def solve(self, resume_file: FileName | None = None) -> None:
+        if resume_file is not None:
+            self.restore(resume_file)
+        self._loop.begin()
+        self._loop.solve()
+
+    def apply_update(self) -> None:
+        """Finish an iteration with the diffs that the script's own passes have left."""
+        self._loop.prepare()
+        self._loop.apply_update()
+
+    def snapshot(self) -> None:
+        self._loop.prepare()
+        self._loop.snapshot()
+
+    def restore(self, filename: FileName) -> None:
+        with self._loop.weights.in_use():
+            self._loop.restore(process.state.find(filename))
+
+    def share_weights(self, net: Net) -> None:
+        net.share_with(self.net)
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        self._loop.on_start.append(on_start)
+        self._loop.on_gradients_ready.append(on_gradients_ready)
+
+
+class SGDSolver(Solver):
+    _type = "SGD"
+
+
+class NesterovSolver(SGDSolver):
+    _type = "Nesterov"
+
+
+class AdaGradSolver(SGDSolver):
+    _type = "AdaGrad"
+
+
+class RMSPropSolver(SGDSolver):
+    _type = "RMSProp"
+
+
+class AdaDeltaSolver(SGDSolver):
+    _type = "AdaDelta"
+
+
+class AdamSolver(SGDSolver):
+    _type = "Adam"
+
+
+_CLASSES = {kind._type: kind for kind in [SGDSolver, *SGDSolver.__subclasses__()]}
+
+
+def get_solver(filename: FileName) -> SGDSolver:
+    """A solver of the type that the file names."""
+    source, settings = _read(filename)
+    with blame(source):
+        require_choice("type", settings.type, _CLASSES)
+    return _CLASSES[settings.type](filename)
+
+
+def _read(filename: FileName) -> tuple[str, SolverParameter]:
+    source = process.state.find(filename)
+    settings = read_solver(source)
+    with blame(source):
+        upgrade_solver(settings)
+    return source, settings
