@@ -15,12 +15,15 @@ def record(scratch: Path, names: list[str]) -> None:
     make_data(scratch / "data")
     for name in names:
         print(name, flush=True)
-        reference.prepare(scratch / name, scratch / "data")
-        reference.save(name, reference.real_output(scratch / name, name))
+        reference.prepare(folder := scratch / name, scratch / "data")
+        if name == reference.TRAINING:
+            reference.save(name, reference.real_training(folder))
+        else:
+            reference.save(name, reference.real_output(folder, name))
 
 
 if __name__ == "__main__":
     if not CAFFE_PREFIX:
         sys.exit("Set CAFFE_PREFIX to the folder that holds real Caffe's bin/python.")
     with tempfile.TemporaryDirectory() as folder:
-        record(Path(folder), sys.argv[1:] or reference.SCRIPTS)
+        record(Path(folder), sys.argv[1:] or [*reference.SCRIPTS, reference.TRAINING])

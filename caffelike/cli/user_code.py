@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -46,7 +48,7 @@ def python_path_option(command: Callable[..., None]) -> Callable[..., None]:
         folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
         for folder in folders:
             require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
-        context.with_resource(_importing_from(folders))
+        sys.path[:0] = map(os.path.abspath, folders)
 
     return click.option(
         "--python-path",
@@ -56,16 +58,6 @@ def python_path_option(command: Callable[..., None]) -> Callable[..., None]:
         callback=extend,
         help="Look here first for the modules of Python layers. Repeatable.",
     )(command)
-
-
-@contextmanager
-def _importing_from(folders: Sequence[str]) -> Iterator[None]:
-    before = list(sys.path)
-    sys.path[:0] = map(os.path.abspath, folders)
-    try:
-        yield
-    finally:
-        sys.path[:] = before
 
 
 def _load_plugin(name: str) -> None:
@@ -117,7 +109,7 @@ def run(
     Flags before SCRIPT are ours, and all that follows it is the script's. --gpu and --device
     overrule the script's own choice.
     """
-    require(os.path.exists(script), f"{script}: there is no such file")
+    require(os.path.isfile(script), f"{script}: there is no such file")
     from caffelike import pycaffe
     from caffelike.layers.user_code import user_code
     from caffelike.pycaffe import process
@@ -130,20 +122,19 @@ def run(
         paths, overwrite, forced_device=device, replay_dropout=replay_dropout
     )
     pycaffe.install(replace=True)
-    with _as_script(script, arguments), computing(), user_code(script):
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
-
-
-@contextmanager
-def _as_script(script: str, arguments: Sequence[str]) -> Iterator[None]:
-    before, sys.argv = sys.argv, [script, *arguments]
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
-    try:
-        with _importing_from([os.path.dirname(os.path.realpath(script))]):
-            yield
-    finally:
-        sys.argv, glog.logger.propagate = before, True
+    with computing(), user_code(script):
+        _become(script, arguments)
+
+
+def _become(script: str, arguments: Sequence[str]) -> None:
+    """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    main.__file__ = os.path.abspath(script)
+    exec(compile(Path(script).read_bytes(), main.__file__, "exec"), vars(main))
 
 
 COMMANDS = [run]

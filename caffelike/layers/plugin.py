@@ -70,10 +70,23 @@ class Plugin(Foreign):
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         self._first_shapes = bottoms
-        return [
-            self.unfilled(index, tensor, statistic=not tensor.requires_grad)
-            for index, tensor in enumerate(self._create().values())
-        ]
+        declared = []
+        for index, (name, tensor) in enumerate(self._create().items()):
+            declared.append(self.unfilled(index, tensor, statistic=not tensor.requires_grad))
+            if not tensor.requires_grad:
+                self._freeze(index, name)
+        return declared
+
+    def _freeze(self, index: int, name: str) -> None:
+        """Or the solver would decay it."""
+        params = self.spec.param
+        for _ in range(len(params), index + 1):
+            params.add()
+        require(
+            not (params[index].HasField("lr_mult") and params[index].lr_mult),
+            f"its {name} cannot be learned: param {index} needs lr_mult: 0",
+        )
+        params[index].lr_mult = 0
 
     def _create(self) -> dict[str, Tensor]:
         """Make the module, and return the first values of its blobs."""

@@ -57,6 +57,7 @@ class Python(Foreign):
         )
         self.user: Any = None
         self.passes = 0
+        self._phase: int | None = None
 
     def connect(self) -> None:
         param, module = self.param, self._import()
@@ -101,10 +102,18 @@ class Python(Foreign):
         with user_code(self.title):
             # The second is the name in Fast R-CNN's Caffe.
             user.param_str = user.param_str_ = self.param.param_str
-            user.phase = TRAIN if self.in_train_phase else TEST
+            self._tell_phase()
             user.setup(list(self.bottoms), list(self.tops))
             user.reshape(list(self.bottoms), list(self.tops))
+        for top, weight in zip(self.tops, spec.loss_weight, strict=False):
+            top.write_diff(weight)
         return [self.unfilled(index, own.read_data()) for index, own in enumerate(user.blobs)]
+
+    def _tell_phase(self) -> None:
+        """Only when it changes, since some layers keep a value of their own under that name."""
+        phase = TRAIN if self.in_train_phase else TEST
+        if phase != self._phase:
+            self.user.phase = self._phase = phase
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""
@@ -143,7 +152,7 @@ class Python(Foreign):
         self._shapes = [bottom.shape for bottom in bottoms]
         for blob, tensor in zip(self.bottoms, bottoms, strict=True):
             blob.write_data(tensor)
-        self.user.phase = TRAIN if self.in_train_phase else TEST
+        self._tell_phase()
         self._call("reshape", self.bottoms, self.tops)
         self._call("forward", self.bottoms, self.tops)
         return tuple(self._placed(top.read_data()) for top in self.tops)

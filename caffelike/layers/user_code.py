@@ -1,6 +1,7 @@
 """Running the user's own code, and telling them where it went wrong."""
 
 import contextlib
+import importlib
 import os
 import re
 import traceback
@@ -15,6 +16,7 @@ _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
+    importlib.__file__,
     "<frozen ",
 )
 _PYTHON_2_SYNTAX = re.compile(

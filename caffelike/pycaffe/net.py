@@ -87,9 +87,9 @@ class Net:
     def _wrap(self, net: module.Net) -> None:
         self.passes = passes = Passes(net)
         graph, steps = net.graph, net.graph.steps
-        named = [top for step in steps if step.spec.top for top in step.tops]
-        self.blobs = OrderedDict((top.name, passes.blobs[top]) for top in named)
-        self.blob_loss_weights = OrderedDict((top.name, float(top.loss_weight)) for top in named)
+        tops = [top for step in steps for top in step.tops]
+        self.blobs = OrderedDict((top.name, passes.blobs[top]) for top in tops)
+        self.blob_loss_weights = OrderedDict((top.name, float(top.loss_weight)) for top in tops)
         self.inputs, self.outputs = net.input_names, net.output_names
         self.layers = [self._layer(step) for step in steps]
         self._layer_names = [step.name for step in steps]
@@ -97,7 +97,7 @@ class Net:
         self.params = OrderedDict(
             (step.name, blobs) for step in steps if (blobs := passes.weights.of_step[step])
         )
-        self.top_names = OrderedDict((step.name, list(step.spec.top)) for step in steps)
+        self.top_names = OrderedDict((step.name, [top.name for top in step.tops]) for step in steps)
         self.bottom_names = OrderedDict((step.name, list(step.spec.bottom)) for step in steps)
         # Not public in pycaffe, but much used.
         self._blobs, self._blob_names = list(self.blobs.values()), list(self.blobs)
@@ -114,7 +114,7 @@ class Net:
         return [self._blob_names.index(name) for name in names]
 
     def _top_ids(self, layer: int) -> list[int]:
-        return self._ids(self._steps[layer].spec.top)
+        return self._ids(top.name for top in self._steps[layer].tops)
 
     def _bottom_ids(self, layer: int) -> list[int]:
         return self._ids(self._steps[layer].spec.bottom)
@@ -131,6 +131,7 @@ class Net:
             self.passes.move(process.state.device)
 
     def reshape(self) -> None:
+        self.follow_mode()
         self.passes.reshape()
 
     def _forward(self, start: int, end: int) -> float:

@@ -42,8 +42,9 @@ def resample(
     """Along the first two axes."""
     result = image.astype(np.float64)
     for axis, new in enumerate(size):
-        weights = way(image.shape[axis], new, order)
-        result = np.moveaxis(np.tensordot(weights, result, (1, axis)), 0, axis)
+        if new != image.shape[axis]:
+            weights = way(image.shape[axis], new, order)
+            result = np.moveaxis(np.tensordot(weights, result, (1, axis)), 0, axis)
     return result
 
 

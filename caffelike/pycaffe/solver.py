@@ -109,7 +109,7 @@ class _Loop(loop.Solver):
     def rate(self) -> float:
         cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
         factor = policies.rate_factor(self.settings, self.iteration, cuts)
-        return float(np.float32(self.settings.base_lr * factor))
+        return float(np.float32(policies.base_rate(self.settings) * factor))
 
     def apply_update(self) -> None:
         self._hand_over_diffs()

@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 
+from caffelike import glog
 from caffelike.layers import arrays, base
 from caffelike.pycaffe import process
 from tests.pycaffe import reference
@@ -14,6 +15,9 @@ def untouched_process(monkeypatch, tmp_path):
     modules, numpy_names, types = set(sys.modules), dict(vars(np)), dict(base.LAYER_TYPES)
     monkeypatch.setattr(process, "state", process.State())
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(glog.logger, "propagate", True)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     with np.printoptions():
         yield

@@ -2,23 +2,26 @@
 
 import gzip
 import hashlib
+import io
 import json
 import os
 import re
 import subprocess
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from tests.parity.outcome import LOG_TOLERANCE
+from tests.parity.outcome import LOG_TOLERANCE, Outcome
+from tests.pycaffe.scripts.common import show
 from tests.workspace import CAFFE_PREFIX
 
 FOLDER = Path(__file__).parent / "scripts"
 RECORDED = Path(__file__).parent / "recorded"
 SCRIPTS = "classify gradients images pyramid python_layers solve specify surgery".split()  # noqa: SIM905
-# `caffe train` on the files that python_net.py writes.
-TRAINING = "training"
+# Stands for `caffe train` on the files that this script writes.
+TRAINING = "python_net"
 
 # Caffe 1.0's load_image passes a keyword that scikit-image has since respelled.
 _LAUNCHER = """
@@ -44,7 +47,9 @@ def prepare(folder, data_folder):
 
 def run_real(folder, program, *arguments):
     environment = {**os.environ, "PYTHONPATH": str(FOLDER), "PYTHONHOME": CAFFE_PREFIX}
+    environment["PATH"] = f"{CAFFE_PREFIX}/bin"  # Where the caffe program looks for its Python.
     environment |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment["PYTHONUNBUFFERED"] = "1"  # The caffe program never flushes Python's output.
     command = [Path(CAFFE_PREFIX, "bin", program), *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -53,6 +58,25 @@ def run_real(folder, program, *arguments):
 
 def real_output(folder, name, *arguments):
     return run_real(folder, "python", "-c", _LAUNCHER, FOLDER / f"{name}.py", *arguments).stdout
+
+
+def real_training(folder):
+    real_output(folder, TRAINING)
+    done = run_real(folder, "caffe", "train", "-solver", "solver.prototxt")
+    return training_report(folder, done.stdout, done.stderr)
+
+
+def training_report(folder, printed, log):
+    """What the layers printed, the log's results, and the snapshots, in the scripts' format."""
+    outcome = Outcome.collect(folder, log)
+    results = re.findall(r"(Iteration \d+|net output #\d+).*? (\w+) = (\S+)", log)
+    with redirect_stdout(io.StringIO()) as report:
+        print(printed, *(line for line in outcome.log if "net.cpp" in line), sep="\n")
+        for where, name, value in results:
+            show(f"{where} {name}", float(value))
+        for name, values in outcome.values.items():
+            show(name, values.reshape(outcome.shapes[name]))
+    return report.getvalue()
 
 
 def fingerprint(name):

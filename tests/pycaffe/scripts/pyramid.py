@@ -32,9 +32,8 @@ crops = []
 for scale in (0.8, 1.3, 0.57, 0.4):
     height, width = (int(np.ceil(length * scale)) for length in image.shape[:2])
     proposing.blobs["data"].reshape(1, 3, width, height)
-    proposing.blobs["data"].data[...] = np.swapaxes(
-        caffe.io.resize_image(image, (height, width)), 0, 2
-    )
+    scaled = caffe.io.resize_image(image, (height, width))
+    proposing.blobs["data"].data[...] = np.swapaxes(scaled, 0, 2)
     outputs = proposing.forward()
     for name in sorted(outputs):
         show(f"{scale} {name}", outputs[name])
