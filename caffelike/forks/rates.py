@@ -1,10 +1,7 @@
-"""NVCaffe's and Intel's additions to the rate policies and the update."""
+"""NVCaffe's and Intel's additions to the rate policies and to momentum."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
-
-import torch
-from torch import Tensor
 
 from caffelike.errors import choice_faults
 from caffelike.formats.schema import SolverParameter
@@ -48,18 +45,3 @@ def momentum_at(solver: SolverParameter, iteration: int, momentum: float) -> flo
         return momentum
     share = min(1, iteration / solver.max_iter) ** solver.momentum_power
     return float(momentum + share * (solver.max_momentum - momentum))
-
-
-def larc_factors(
-    solver: SolverParameter,
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    rate: float,
-    momentum: float,
-) -> list[Tensor]:
-    """What each blob's rate is multiplied by. Its gradient does not yet hold the decay."""
-    sizes, pulls = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
-    local = torch.where(sizes * pulls > 0, (1 - momentum) * solver.larc_eta * sizes / pulls, 1)
-    return list(
-        local if solver.larc_policy == "scale" else (local / rate).clamp(max=1).nan_to_num()
-    )

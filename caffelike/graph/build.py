@@ -4,6 +4,7 @@ import math
 
 from caffelike import glog
 from caffelike.errors import blame, require
+from caffelike.forks import layers as _fork_layers  # noqa: F401
 from caffelike.forks.dialect import adapt_net
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
