@@ -208,7 +208,8 @@ class AdamSolver(SGDSolver):
     _type = "Adam"
 
 
-_CLASSES = {kind._type: kind for kind in [SGDSolver, *SGDSolver.__subclasses__()]}
+_CLASSES: dict[str, type[SGDSolver]] = {"SGD": SGDSolver}
+_CLASSES |= {kind._type: kind for kind in SGDSolver.__subclasses__()}
 
 
 def get_solver(filename: FileName) -> SGDSolver:

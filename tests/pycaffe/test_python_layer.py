@@ -82,6 +82,14 @@ def test_commands_that_only_read_a_net_import_nothing(project, command):
     assert Path("imported").exists()
 
 
+def test_diff_imports_nothing(project):
+    write(project)
+    project.train("--python-path", "code")
+    del sys.modules["mine"]
+    assert project.command("diff", "run_iter_4.caffemodel", "run_iter_4.caffemodel").code == 0
+    assert "mine" not in sys.modules
+
+
 @pytest.mark.parametrize(
     "definition",
     [
