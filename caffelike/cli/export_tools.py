@@ -1,5 +1,152 @@
-"""Commands that take a net out of Caffe."""
+"""Commands that take a net out of Caffe: export and port."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-COMMANDS: list[click.Command] = []
+from caffelike import glog
+from caffelike.cli.devices import computing
+from caffelike.cli.gflags import Switch
+from caffelike.cli.options import parse_dims, path_map_option, state_options
+from caffelike.cli.run_net import _read_mean
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.export.project import Request
+
+
+def _requesting(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets the `request`, and the `files` of weights."""
+
+    @click.option("--model", metavar="FILE", help="A deploy or train/val net.")
+    @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
+    @click.option("--weights", metavar="FILES", help="A .caffemodel or a port's .pt, or a,b.")
+    @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
+    @click.option("--outputs", metavar="BLOBS", help="Output these blobs (a,b), and no others.")
+    @click.option(
+        "--shape",
+        "shapes",
+        metavar="[BLOB=]N,C,H,W",
+        multiple=True,
+        help="An input's shape, as for absent data. C,H,W alone is one record. Repeatable.",
+    )
+    @click.option(
+        "--tolerance",
+        type=click.FloatRange(min=0),
+        default=1e-4,
+        show_default=True,
+        help="The largest error that the check accepts.",
+    )
+    @state_options
+    @path_map_option
+    @wraps(command)
+    def with_request(
+        model: str | None,
+        solver: str | None,
+        weights: str | None,
+        snapshot: str | None,
+        outputs: str | None,
+        shapes: tuple[str, ...],
+        stage: str,
+        level: int | None,
+        paths: Paths,
+        **others: Any,
+    ) -> None:
+        if (model is None) == (solver is None):
+            raise click.UsageError("give either --model or --solver")
+        if weights and snapshot:
+            raise click.UsageError("give --weights or --snapshot, not both")
+        parts = [shape.rpartition("=") for shape in shapes]
+        given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
+        from caffelike.export.project import Request, model_of_snapshot
+
+        request = Request(model, solver, paths, _split(stage), level, given, _split(outputs))
+        files = [model_of_snapshot(snapshot, paths)] if snapshot else _split(weights)
+        with computing():
+            command(request=request, files=files, **others)
+
+    return with_request
+
+
+def _split(names: str | None) -> list[str]:
+    return names.split(",") if names else []
+
+
+def _refuse(names: list[str], reason: str) -> None:
+    context = click.get_current_context()
+    for name in names:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--{name.replace('_', '-')} {reason}")
+
+
+@click.command()
+@click.option(
+    "--output", "-o", metavar="FILE", required=True, help="A .onnx, .prototxt or .caffemodel."
+)
+@_requesting
+@click.option("--bake-transform", cls=Switch, help="Put in the data layer's mean and scale.")
+@click.option("--mean", metavar="FILE|B,G,R", help="Put in this mean: a file, or channel means.")
+@click.option("--scale", type=float, help="Put in this factor, which follows the mean.")
+@click.option("--opset", type=int, default=13, show_default=True, help="ONNX's version, from 13.")
+@click.option("--free-size", cls=Switch, help="Leave the height and width free, as the batch is.")
+@click.option("--fold-batch-norm", cls=Switch, help="Fold BatchNorm and Scale into the weights.")
+@click.option("--whole-sequences", cls=Switch, help="One LSTM node; `cont` acts at the start only.")
+@click.option("--external-data", cls=Switch, help="Put the weights in FILE.data, as past 2 GB.")
+@click.option("--random-weights", cls=Switch, help="Export the architecture, without a model.")
+@click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
+def export(
+    request: "Request",
+    files: list[str],
+    output: str,
+    bake_transform: bool,
+    mean: str | None,
+    scale: float | None,
+    overwrite: bool,
+    **settings: Any,
+) -> None:
+    """Write a net as checked ONNX, as a deploy prototxt, or as a .caffemodel."""
+    from caffelike.export import commands
+    from caffelike.export.baking import Baking
+    from caffelike.export.to_onnx.checked import Settings
+
+    baking = Baking(bake_transform, _read_mean(mean, request.paths) if mean else None, scale)
+    request, name = replace(request, baking=baking), output.lower()
+    if name.endswith(".onnx"):
+        if settings["random_weights"]:
+            _refuse(["weights", "snapshot"], "cannot go with --random-weights")
+        agreement = commands.export_onnx(request, files, output, Settings(**settings), overwrite)
+        _report(f"Wrote {output}. Under onnxruntime, {agreement}")
+        return
+    _refuse(list(settings), "is only for a .onnx")
+    if name.endswith((".prototxt", ".pbtxt")):
+        if files:
+            glog.warn("A prototxt holds no weights, so they are not read")
+        commands.export_prototxt(request, output, overwrite)
+    elif name.endswith((".caffemodel", ".h5")):
+        _refuse(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
+        commands.export_caffemodel(request, files, output, overwrite)
+    else:
+        raise click.UsageError(f"{output} must end in .onnx, .prototxt or .caffemodel")
+    _report(f"Wrote {output}")
+
+
+@click.command()
+@click.option("--output", "-o", metavar="DIR", required=True, help="The folder to write into.")
+@_requesting
+def port(request: "Request", files: list[str], output: str, tolerance: float) -> None:
+    """Write a net, and with a solver its training, as checked PyTorch source."""
+    from caffelike.export import commands
+
+    agreement = commands.port(request, files, output, tolerance)
+    _report(f"Wrote the port to {output}. When its code is run, {agreement}")
+
+
+def _report(text: str) -> None:
+    click.echo(glog.one_line(text))
+
+
+COMMANDS = [export, port]

@@ -1,1 +1,1 @@
-"""Ways out of Caffe: deploy nets, ONNX, and PyTorch source."""
+"""Ways out of Caffe: a deploy net, ONNX, and plain PyTorch source."""

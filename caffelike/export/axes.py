@@ -1,0 +1,158 @@
+"""Which axes of a net are free, found by trying other input shapes on the layers' shape rules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice, product
+
+from caffelike.errors import InputError, blame, require
+from caffelike.export.plan import Plan
+from caffelike.formats.blobs import Shape
+from caffelike.graph.model import Value
+from caffelike.layers.recurrent import LSTMUnit, Recurrent
+
+# Layer types whose tops' length along an axis depends on the values that come in, and that axis.
+VARYING_AXES = {"Filter": 0}
+
+Shapes = dict[Value, Shape]
+# A length; or for a free axis, the name of the inputs' axis that it equals, or else UNNAMED.
+Dims = tuple[int | str, ...]
+UNNAMED = "?"
+# For each input that has a certain free axis, its position.
+Places = Mapping[Value, int]
+
+_MOST_GUESSES = 200
+# Nets that join up- and downsampled branches take only some sizes.
+_GROWTHS = (5, 8, 16, 32, 64, 96, 128, 1024)
+
+
+class Axes:
+    """The batch axis is free if the net allows. Otherwise `obstacle` says why it is not."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.obstacle = plan, ""
+        self.free: dict[str, Places] = {}
+        self.declared = self.shapes({})
+        self._trials: list[Shapes] = []
+        self._growths: dict[str, int] = {}
+        self._free_batch()
+        if any(step.spec.type in VARYING_AXES for step in plan.steps):
+            with suppress(InputError):
+                self._trials.append(self.shapes({}, vary=True))
+
+    def shapes(self, growths: Mapping[str, int], *, vary: bool = False) -> Shapes:
+        """Those of all values when free axes grow. The layers are left set for their own."""
+        inputs = {value: list(value.shape) for value in self.plan.inputs}
+        for name, growth in growths.items():
+            for value, axis in self.free[name].items():
+                inputs[value][axis] += growth
+        try:
+            shapes = self._propagate({value: tuple(dims) for value, dims in inputs.items()}, vary)
+        finally:
+            self.reset_layers()
+        for step in [] if "time" in growths else self.plan.steps:
+            if isinstance(step.layer, Recurrent):
+                is_same = shapes[step.bottoms[0]][0] == step.layer.steps
+                require(is_same, f"{step.place}: its number of timesteps is fixed, as in Caffe")
+        return shapes
+
+    def reset_layers(self) -> None:
+        for step in self.plan.graph.steps:
+            if step.bottoms:
+                step.layer.top_shapes(*(value.shape for value in step.bottoms))
+
+    def _propagate(self, shapes: Shapes, vary: bool) -> Shapes:
+        for step in self.plan.graph.steps:
+            tops = [shapes.get(top, top.shape) for top in step.tops]
+            if step.bottoms:
+                with blame(step.place):
+                    tops = step.layer.top_shapes(*(shapes[value] for value in step.bottoms))
+            if vary and (axis := VARYING_AXES.get(step.spec.type)) is not None:
+                tops = [(*top[:axis], top[axis] + 1, *top[axis + 1 :]) for top in tops]
+            shapes.update(zip(step.tops, tops, strict=True))
+        for operation in self.plan.operations:
+            if operation.rereads:
+                shapes[operation.tops[0]] = shapes[operation.bottoms[1]]
+        return shapes
+
+    def _free(self, name: str, places: Places, growths: Sequence[int]) -> str:
+        """Free an axis if some growth of it fits. Return what stands in the way otherwise."""
+        self.free[name], faults = places, []
+        for growth in growths:
+            try:
+                self._trials.append(self.shapes({name: growth}))
+                self._growths.setdefault(name, growth)
+            except InputError as error:
+                faults.append(str(error))
+        if name in self._growths:
+            return ""
+        del self.free[name]
+        return faults[0]
+
+    def length(self, name: str) -> int:
+        value, axis = next(iter(self.free[name].items()))
+        return value.shape[axis]
+
+    def _free_batch(self) -> None:
+        for length, places in islice(self._batch_guesses(), _MOST_GUESSES):
+            fault = self._free("batch", places, [1, length, 64 * length])
+            self.obstacle = fault and (self.obstacle or fault)
+            if not fault:
+                return
+
+    def _batch_guesses(self) -> Iterator[tuple[int, Places]]:
+        """A recurrent net's batch is its streams, on the second axis of most of its inputs."""
+        inputs = [value for value in self.plan.inputs if value.shape]
+        streams = [
+            (step.bottoms[0].shape[1], (1, 0))
+            for step in self.plan.steps
+            if isinstance(step.layer, Recurrent | LSTMUnit)
+        ]
+        for length, order in dict.fromkeys([*streams, *((v.shape[0], (0,)) for v in inputs)]):
+            choices = [
+                [axis for axis in order if value.shape[axis : axis + 1] == (length,)] + [None]
+                for value in inputs
+            ]
+            for axes in islice(product(*choices), _MOST_GUESSES // 4):
+                places = {v: axis for v, axis in zip(inputs, axes, strict=True) if axis is not None}
+                if places:
+                    yield length, places
+
+    def free_image_size(self) -> None:
+        """Of the first input that holds images, and of those of the same size."""
+        images = [value for value in self.plan.inputs if len(value.shape) == 4]
+        require(images, f"{self.plan.graph.source}: --free-size: no input has four axes")
+        alike = [value for value in images if value.shape[2:] == images[0].shape[2:]]
+        for axis, name in ((2, "height"), (3, "width")):
+            length = images[0].shape[axis]
+            growths = [*_GROWTHS, length, max(1, length - 1)]
+            if fault := self._free(name, dict.fromkeys(alike, axis), growths):
+                raise InputError(f"{fault}; so --free-size cannot free the {name}")
+
+    def free_time(self) -> None:
+        timed = [value for value, axis in self.free.get("batch", {}).items() if axis == 1]
+        if timed:
+            self._free("time", dict.fromkeys(timed, 0), [2])
+
+    def dims(self, value: Value) -> Dims:
+        def lengths(of: Value, axis: int) -> tuple[int, ...]:
+            return tuple(shapes[of][axis] for shapes in (self.declared, *self._trials))
+
+        names = {lengths(*next(iter(places.items()))): name for name, places in self.free.items()}
+        found = [lengths(value, axis) for axis in range(len(value.shape))]
+        return tuple(seen[0] if len(set(seen)) == 1 else names.get(seen, UNNAMED) for seen in found)
+
+    def examples(self, least_batch: int = 1) -> list[Shapes]:
+        """Two small batches if they fit and fill every blob, the second with the other free axes grown."""
+        grown = {name: growth for name, growth in self._growths.items() if name != "batch"}
+        if "batch" not in self.free:
+            return [self.declared, self.shapes(grown)] if grown else [self.declared]
+        length = self.length("batch")
+        examples: list[Shapes] = []
+        sizes = [*range(least_batch, least_batch + 4), length, length + self._growths["batch"]]
+        for size in dict.fromkeys(sizes):
+            with suppress(InputError):
+                shapes = self.shapes({"batch": size - length} | (grown if examples else {}))
+                examples += [shapes] if size >= length or all(map(all, shapes.values())) else []
+            if len(examples) == 2:
+                break
+        return examples

@@ -1,0 +1,79 @@
+"""Putting the subtraction of the mean, and the scaling, into a deploy net as layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffelike.data.transform import Transform
+from caffelike.errors import blame, require
+from caffelike.export.deploy import Deploy
+from caffelike.export.names import Names
+from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.schema import LayerParameter, copy_of
+from caffelike.paths import Paths
+
+
+@dataclass(frozen=True)
+class Baking:
+    """The data layers' transforms, and a mean or scale that replaces the first input's."""
+
+    transforms: bool = False
+    mean: Array | None = None
+    scale: float | None = None
+
+
+def bake(deploy: Deploy, baking: Baking, paths: Paths) -> list[str]:
+    """Add the layers to `deploy`, and return the inputs that now take raw pixels."""
+    inputs = [layer for layer in deploy.net.layer if layer.type == "Input"]
+    shapes = {
+        name: tuple(shape.dim)
+        for layer in inputs
+        for name, shape in zip(layer.top, layer.input_param.shape, strict=True)
+    }
+    require(
+        deploy.data_layers or not baking.transforms,
+        "--bake-transform: the net has no data layer; give --mean or --scale",
+    )
+    names, added = Names(layer.name for layer in deploy.net.layer), []
+    for position, (name, shape) in enumerate(shapes.items()):
+        mean, scale = None, 1.0
+        if baking.transforms and name in deploy.data_layers:
+            mean, scale = _transform_of(deploy.data_layers[name], paths)
+        if position == 0:
+            mean = mean if baking.mean is None else baking.mean
+            scale = scale if baking.scale is None else baking.scale
+        place = {"bottom": [name], "top": [name]}
+        if mean is not None and mean.any():
+            values = -_fitted(mean, shape, name)
+            layer = LayerParameter(name=names.claim(f"{name}_mean"), type="Bias", **place)
+            layer.bias_param.num_axes = values.ndim
+            layer.param.add(lr_mult=0)
+            layer.blobs.add(shape={"dim": values.shape}, data=values.ravel().tolist())
+            added.append(layer)
+        if scale != 1:
+            added.append(LayerParameter(name=names.claim(f"{name}_scale"), type="Power", **place))
+            added[-1].power_param.scale = scale
+    layers = list(map(copy_of, deploy.net.layer))
+    del deploy.net.layer[:]
+    deploy.net.layer.extend(layers[: len(inputs)] + added + layers[len(inputs) :])
+    return [layer.top[0] for layer in added]
+
+
+def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:
+    with blame(f"layer {data.name!r}"):
+        transform = Transform(data.transform_param, False, paths)
+    mean = transform.channel_means if transform.mean_image is None else transform.mean_image
+    scale = data.window_data_param.scale if data.type == "WindowData" else transform.scale
+    return mean, float(scale)
+
+
+def _fitted(mean: Array, shape: Shape, name: str) -> Array:
+    """A value for each channel, or the centre of a mean image, as a data layer crops in TEST."""
+    misfit = f"the mean is {describe(mean.shape)}, but input {name!r} is {describe(shape)}"
+    require(len(shape) > 1 and len(mean) in (1, shape[1]), misfit)
+    mean = np.broadcast_to(mean, (shape[1], *mean.shape[1:]))
+    if mean[0].size == 1:
+        return mean.ravel()
+    require(len(shape) == 4 and mean.shape[1] >= shape[2] and mean.shape[2] >= shape[3], misfit)
+    top, left = (mean.shape[1] - shape[2]) // 2, (mean.shape[2] - shape[3]) // 2
+    return mean[:, top : top + shape[2], left : left + shape[3]]

@@ -1,0 +1,137 @@
+"""A graph as plain data flow, without the Splits and shared memory that only Caffe has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from caffelike.graph.model import Graph, Step, Value
+from caffelike.layers.base import Layer, Trait
+from caffelike.layers.dense import Scale
+from caffelike.layers.normalization import BatchNorm
+
+
+@dataclass(eq=False)
+class Operation:
+    step: Step
+    bottoms: list[Value]
+    tops: list[Value]
+    # The steps after it that it does as well. The tops are then the last one's.
+    absorbed: list[Step] = field(default_factory=list)
+    # Not the step itself, but what it left in shared memory: bottom 0 in the shape of bottom 1.
+    rereads: bool = False
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    inputs: list[Value]
+    operations: list[Operation]
+    outputs: dict[str, Value]
+    # What counts towards the loss, by the name under which it is an output, if it is one.
+    losses: list[tuple[str | None, Value, float]]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [operation.step for operation in self.operations if not operation.rereads]
+
+
+Absorbs = Callable[[Operation, Layer], bool]
+
+
+def make_plan(
+    graph: Graph, feeds: Sequence[Step], outputs: Sequence[str], absorbs: Absorbs
+) -> Plan:
+    """The tops of `feeds` are the inputs. `absorbs` says which neighbours make one operation."""
+    flow = _Flow()
+    for step in graph.steps:
+        if step not in feeds:
+            flow.add(step, absorbs, outputs)
+        flow.note_writes(step)
+    last = {top.name: top for step in graph.steps for top in step.tops}
+    results = {name: flow.read(last[name]) for name in outputs}
+    losses = [
+        (top.name if top in graph.outputs else None, flow.aliases.get(top, top), top.loss_weight)
+        for step in graph.steps
+        for top in step.tops
+        if top.loss_weight
+    ]
+    return Plan(graph, [top for step in feeds for top in step.tops], flow.done, results, losses)
+
+
+class _Flow:
+    def __init__(self) -> None:
+        self.done: list[Operation] = []
+        self.aliases: dict[Value, Value] = {}
+        self._sharing: dict[object, list[Value]] = {}
+        # Values whose memory a later layer has run in place on, with that layer and its top.
+        self._overwritten: dict[Value, tuple[Step, Value]] = {}
+
+    def read(self, value: Value) -> Value:
+        source = self.aliases.get(value, value)
+        if value not in self._overwritten:
+            return source
+        writer, content = self._overwritten[value]
+        reread = replace(value)
+        self.done.append(Operation(writer, [content, source], [reread], rereads=True))
+        return reread
+
+    def add(self, step: Step, absorbs: Absorbs, outputs: Sequence[str]) -> None:
+        bottoms = [self.read(value) for value in step.bottoms]
+        if step.spec.type == "Split":
+            self.aliases |= dict.fromkeys(step.tops, bottoms[0])
+        elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step.layer):
+            self.done[-1].absorbed.append(step)
+            self.done[-1].tops = step.tops
+        elif step.spec.type != "Silence":
+            self.done.append(Operation(step, bottoms, step.tops))
+
+    def _follows_alone(self, step: Step, outputs: Sequence[str]) -> bool:
+        """Whether its one bottom is the last operation's one top, which nothing else needs."""
+        return (
+            len(step.bottoms) == 1
+            and [operation.tops for operation in self.done[-1:]] == [step.bottoms]
+            and (step.is_in_place(0) or step.bottoms[0].name not in outputs)
+            and all(step.spec.propagate_down)
+        )
+
+    def note_writes(self, step: Step) -> None:
+        for index, top in enumerate(step.tops):
+            sharing = self._sharing.setdefault(top.buffer, [])
+            if step.is_in_place(index) and Trait.EVERY_VALUE not in step.layer.in_place_keeps():
+                self._overwritten |= dict.fromkeys(sharing, (step, top))
+            sharing.append(top)
+
+
+def scales_channels(layer: Layer, shape: tuple[int, ...]) -> bool:
+    """Whether it is a Scale with a learned factor for each channel of such a bottom."""
+    return (
+        isinstance(layer, Scale)
+        and len(shape) > 1
+        and len(layer.operand_shape) == 1
+        and layer.param.axis % len(shape) == 1
+    )
+
+
+def is_affine_part(operation: Operation, layer: Layer) -> bool:
+    """Outside Caffe, a BatchNorm and the Scale after it are one layer."""
+    return (
+        isinstance(operation.step.layer, BatchNorm)
+        and not operation.absorbed
+        and scales_channels(layer, operation.tops[0].shape)
+    )
+
+
+def measures_batches(layer: Layer) -> bool:
+    """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
+    if not isinstance(layer, BatchNorm):
+        return False
+    pinned = layer.param.HasField("use_global_stats")
+    return not layer.param.use_global_stats if pinned else layer.in_train_phase
+
+
+def statistics_of(layer: Layer) -> list[Tensor]:
+    """A BatchNorm's mean and variance. Caffe stores them times a count."""
+    *sums, count = layer.blobs()
+    return [total * torch.where(count == 0, 0, 1 / count) for total in sums]

@@ -1,0 +1,14 @@
+"""A net as plain PyTorch source. `SOURCE_FORMS` holds what each layer type becomes."""
+
+from caffelike.export.port.code import SOURCE_FORMS, Code, Var
+from caffelike.export.port.forms import (  # noqa: F401
+    elementwise,
+    losses,
+    shaping,
+    spatial,
+    weighted,
+)
+from caffelike.export.port.library import LIBRARY
+from caffelike.export.port.loaders import LOADERS
+
+__all__ = ["LIBRARY", "LOADERS", "SOURCE_FORMS", "Code", "Var"]

@@ -1,0 +1,163 @@
+"""Writing a port, which appears only once its code has been run against our forward pass."""
+
+import ast
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caffelike.errors import CaffelikeError, blame, require
+from caffelike.export.agreement import TOLERANCE, Agreement, check
+from caffelike.export.axes import Axes
+from caffelike.export.plan import Plan
+from caffelike.export.port.code import Code, Routine
+from caffelike.export.port.functions import leading_to, spelled
+from caffelike.export.port.model import Model
+from caffelike.export.port.readme import readme
+from caffelike.export.port.state import state_of
+from caffelike.export.port.training import function_names, require_portable, train_source
+from caffelike.export.project import Project
+from caffelike.export.samples import Sample, randomise_weights, samples
+from caffelike.files import write_whole
+from caffelike.formats.schema import TEST
+from caffelike.graph.model import Value
+from caffelike.layers.activations import Dropout
+from caffelike.layers.pooling import Pooled
+
+
+def require_room(folder: str, *, trains: bool) -> None:
+    for name in ["model.py", "weights.pt", "README.md", *["train.py"] * trains]:
+        path = os.path.join(folder, name)
+        require(not os.path.lexists(path), f"{path} already exists; choose another folder")
+
+
+def translate(project: Project) -> Code:
+    return Code([*(phase.plan() for phase in project.phases), project.plan()])
+
+
+@torch.no_grad()
+def write_port(
+    project: Project, folder: str, *, is_trained: bool, tolerance: float = TOLERANCE
+) -> Agreement:
+    """Unless `is_trained`, the check runs on random weights, and these stay in `project`."""
+    require_room(folder, trains=bool(project.phases))
+    if project.solver and project.phases:
+        require_portable(project.solver, project.phases)
+    model = Model(translate(project))
+    sources = {"model.py": model.source()}
+    if project.solver and project.phases:
+        model.require_tied()
+        sources["train.py"] = train_source(
+            project.solver, project.phases, model, sources["model.py"], folder
+        )
+    files = {name: text.encode() for name, text in sources.items()}
+    files["README.md"] = readme(project, model, sources.values(), is_trained).encode()
+    torch.save(state_of(model.code), weights := io.BytesIO())
+    files["weights.pt"] = weights.getvalue()
+
+    agreement = _check(project, model.code, sources, is_trained, tolerance)
+    with blame(folder):
+        os.makedirs(folder, exist_ok=True)
+    require_room(folder, trains=bool(project.phases))
+    write_whole({os.path.join(folder, name): [content] for name, content in files.items()})
+    return agreement
+
+
+def _check(
+    project: Project, code: Code, sources: Mapping[str, str], is_trained: bool, tolerance: float
+) -> Agreement:
+    """The deploy net at two batch sizes, and then the solver's nets, with their losses."""
+    nets = [*(phase.net for phase in project.phases), project.net]
+    axes = [Axes(routine.plan) for routine in code.routines]
+    inputs = [samples(each) for each in axes]
+    if not is_trained:
+        for each, drawn in zip(axes[::-1], inputs[::-1], strict=True):
+            randomise_weights(each, drawn[0])
+    scope = _load(sources)
+    port = scope["Net"]()
+    port.load_state_dict(state_of(code))
+
+    def run(index: int, function: Callable[..., Any], drawn: Sequence[Sample]) -> Agreement:
+        routine = code.routines[index]
+        _stop_draws(routine.plan, port.train(routine.plan.graph.is_train), code)
+        runner = _Runner(code, routine, port, function, scope)
+        return check(nets[index], routine.plan, runner, drawn, tolerance)
+
+    agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1])
+    # The train net comes last, since it moves BatchNorm's statistics.
+    names = list(enumerate(function_names(project.phases)))[::-1] if project.phases else []
+    errors = [
+        run(index, scope[f"{name}_outputs"], inputs[index][-1:]).error for index, name in names
+    ]
+    return Agreement(max([agreement.error, *errors]), agreement.shapes)
+
+
+def _load(sources: Mapping[str, str]) -> dict[str, Any]:
+    """Run the files in one scope, so that they need not be on disk to import one another."""
+    scope: dict[str, Any] = {"__name__": "port", "__file__": "train.py"}
+    for name, text in sources.items():
+        tree = ast.parse(text)
+        tree.body = [node for node in tree.body if getattr(node, "module", "") != "model"]
+        exec(compile(tree, name, "exec"), scope)
+    return scope
+
+
+def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
+    """Random layers cannot agree, so on both sides they act as in testing."""
+    for step in plan.steps:
+        if isinstance(step.layer, Dropout | Pooled):
+            step.spec.phase = TEST
+    for module in code.modules.values():
+        if isinstance(module.step.layer, Dropout | Pooled):
+            port.get_submodule(module.name).eval()
+
+
+class _Runner:
+    def __init__(
+        self,
+        code: Code,
+        routine: Routine,
+        port: nn.Module,
+        function: Callable[..., Any],
+        scope: Mapping[str, Any],
+    ) -> None:
+        self._code, self._routine, self._port = code, routine, port
+        self._function, self._scope = function, scope
+
+    def _forget_state(self) -> None:
+        for module in self._port.modules():
+            if isinstance(carried := getattr(module, "carried", None), dict):
+                carried.clear()
+
+    def outputs(self, sample: Sample) -> Sequence[Tensor]:
+        self._forget_state()
+        try:
+            result = self._function(self._port, *sample.values())
+        except (RuntimeError, ValueError, IndexError):
+            self.values(sample)  # To name the layer.
+            raise
+        if isinstance(result, list):
+            return [output.value for output in result if output.name is not None]
+        return [result] if isinstance(result, Tensor) else list(result)
+
+    def values(self, sample: Sample) -> Mapping[Value, Tensor]:
+        """From the statements, run one by one."""
+        self._forget_state()
+        tokens, plan = self._routine.tokens, self._routine.plan
+        steps = {
+            tokens[top]: operation.step for operation in plan.operations for top in operation.tops
+        }
+        scope = {**self._scope, "net": self._port} | {tokens[v]: t for v, t in sample.items()}
+        for statement in leading_to(self._routine.statements, self._routine.results):
+            expression = spelled(self._code, statement.expression, "net", {})
+            try:
+                exec(f"{', '.join(statement.targets)} = {expression}", scope)
+            except (RuntimeError, ValueError, IndexError) as error:
+                place = steps.get(statement.targets[0], plan.steps[0]).place
+                raise CaffelikeError(
+                    f"{place}: its port fails, so nothing is written: {error}"
+                ) from None
+        return {value: scope[token] for value, token in tokens.items() if token in scope}

@@ -1,0 +1,1 @@
+"""The PyTorch source of each layer type, by family."""

@@ -1,0 +1,138 @@
+"""The port's README: how to use it, and where it differs from Caffe."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from caffelike.export.port.library import packages_for
+from caffelike.export.port.model import Model
+from caffelike.export.project import Phase, Project
+from caffelike.formats.blobs import describe
+from caffelike.formats.schema import SolverParameter
+from caffelike.layers.sources import Source
+
+_MOST_NAMES = 6
+_USE = """\
+```python
+import torch
+from model import Net
+
+net = Net().eval()
+net.load_state_dict(torch.load("weights.pt", weights_only=True))
+```"""
+_TRAINING = """\
+```sh
+python train.py                          # from weights.pt
+python train.py --fill                   # from new draws of the fillers
+python train.py --snapshot FILE.state    # go on from a snapshot
+```"""
+
+
+def readme(project: Project, model: Model, sources: Iterable[str], is_trained: bool) -> str:
+    plan = model.deploy.plan
+    origin = "the Caffe model's weights" if is_trained else "first weights to train from"
+    blobs = [("Input", value.name, value) for value in plan.inputs]
+    blobs += [("Output", name, value) for name, value in plan.outputs.items()]
+    parts = [
+        f"# {model.title}",
+        _wrapped(
+            f"A port from Caffe. It needs `pip install {' '.join(packages_for(*sources))}`. "
+            f"`model.py` has the deploy net, and `weights.pt` {origin}."
+        ),
+        _USE,
+        "| In order | Blob | Shape in the prototxt |\n|---|---|---|\n"
+        + "\n".join(f"| {role} | {_quoted(n)} | {describe(v.shape)} |" for role, n, v in blobs),
+        _wrapped(
+            "Caffe reads images from 0 to 255, and colours as BGR. "
+            + " ".join(_transforms(project))
+        ),
+    ]
+    if project.phases:
+        advice = "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`."
+        parts += ["## Training", _TRAINING, advice]
+    differences = [_wrapped(f"- {text}", "  ") for text in _differences(project, model)]
+    parts += ["## Where it differs from Caffe", "\n".join(differences) or "Only in rounding."]
+    return "\n\n".join(parts) + "\n"
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False)
+
+
+def _quoted(name: str) -> str:
+    escaped = re.sub(r"[`|<> ]", lambda match: f"\\x{ord(match[0]):02x}", ascii(name)[1:-1])
+    return f"`{escaped or ' '}`"
+
+
+def _listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _MOST_NAMES} more" if distinct[_MOST_NAMES:] else ""
+    return ", ".join(map(_quoted, distinct[:_MOST_NAMES])) + more
+
+
+def _transforms(project: Project) -> Iterator[str]:
+    for name, layer in project.deploy.data_layers.items():
+        param = layer.transform_param
+        steps = [f"subtracts the mean image {_quoted(param.mean_file)}"] * bool(param.mean_file)
+        steps += [f"subtracts {', '.join(f'{v:g}' for v in param.mean_value)}"] * bool(
+            param.mean_value
+        )
+        steps += [f"multiplies by {param.scale:g}"] * (param.scale != 1)
+        steps += [f"crops to {param.crop_size} x {param.crop_size}"] * bool(param.crop_size)
+        if steps:
+            yield f"The data layer of {_quoted(name)} {' and '.join(steps)}; `Net` does not."
+
+
+def _differences(project: Project, model: Model) -> Iterator[str]:
+    for text, layers in model.code.notes.items():
+        yield f"{text} ({_listed(layers)})"
+    graph = project.graphs[0]
+    stale = [
+        step for step in graph.overwrites.gradients if step.runs_backward or not project.phases
+    ]
+    stale += [step for step in graph.steps if graph.overwrites.inputs.keys() & set(step.bottoms)]
+    if stale:
+        yield (
+            "In Caffe, an in-place layer writes over values that these layers read for their "
+            f"gradients. The port has the true gradients. ({_listed(step.name for step in stale)})"
+        )
+    if model.untied:
+        names = _listed(module.step.name for module in model.untied)
+        yield f"These layers have copies of weights that they share in Caffe. ({names})"
+    if project.solver and project.phases:
+        yield from _training_differences(project.solver.solver, project.phases)
+    elif any(module.has_statistics for module in model.code.modules.values()):
+        yield (
+            "In training, Caffe's BatchNorm keeps a weighted mean of the batches so far, while "
+            "torch's moves from the stored statistics by a fixed share."
+        )
+
+
+def _training_differences(solver: SolverParameter, phases: list[Phase]) -> Iterator[str]:
+    layers = [layer for phase in phases for layer in phase.feeds.values()]
+    yield "`--fill` draws from the fillers' distributions, but not Caffe's very numbers."
+    if names := _listed(layer.spec.name for layer in layers if _draws(layer)):
+        yield f"Random crops, mirrors, orders and dummy values are not Caffe's draws. ({names})"
+    if names := _listed(layer.spec.name for layer in layers if layer.spec.type == "Input"):
+        yield f"Input layers give zeros until you feed them in `train_batches`. ({names})"
+    uses = [
+        use for entry in phases[0].net.graph.parameters if not entry.lr_mult for use in entry.uses
+    ]
+    if solver.clip_gradients >= 0 and (names := _listed(u.step.name for u in uses if u.learns)):
+        yield f"Caffe counts these frozen layers' gradients towards the clipped norm. ({names})"
+    yield "Snapshots are torch files. `caffelike export` makes a `.caffemodel` of one."
+    for field in ("debug_info", "snapshot_diff"):
+        if getattr(solver, field):
+            yield f"The solver's `{field}` is not carried over."
+
+
+def _draws(layer: Source) -> bool:
+    spec, transform = layer.spec, layer.spec.transform_param
+    return bool(
+        transform.mirror
+        or (transform.crop_size and layer.in_train_phase)
+        or spec.image_data_param.shuffle
+        or spec.image_data_param.rand_skip
+        or spec.hdf5_data_param.shuffle
+        or any(filler.type != "constant" for filler in spec.dummy_data_param.data_filler)
+    )

@@ -1,0 +1,172 @@
+"""What an export or a port starts from: a net or solver file, made into nets that run."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from caffelike import glog
+from caffelike.check.survey import Findings, GivenShapes, survey_net
+from caffelike.errors import InputError, blame, require, require_none
+from caffelike.export.baking import Baking, bake
+from caffelike.export.deploy import derive_deploy
+from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
+from caffelike.formats import binary, prototxt
+from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState
+from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.build import build_graph
+from caffelike.graph.model import Graph, Step
+from caffelike.layers.sources import Input, Source
+from caffelike.net import weights
+from caffelike.net.module import Net
+from caffelike.paths import Paths
+from caffelike.runtime import Randomness
+from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
+from caffelike.solvers.snapshots import _find_model
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Either `model` or `solver` names the file."""
+
+    model: str | None = None
+    solver: str | None = None
+    paths: Paths = field(default_factory=Paths)
+    stages: Sequence[str] = ()
+    level: int | None = None
+    shapes: GivenShapes = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    baking: Baking = field(default_factory=Baking)
+
+
+@dataclass
+class Phase:
+    """A train or test net. Its data layers need not have found their data."""
+
+    net: Net
+    # The steps that supply its inputs, each with the data layer as it is written.
+    feeds: dict[Step, Source]
+
+    def plan(self) -> Plan:
+        outputs = [value.name for value in self.net.graph.outputs]
+        return make_plan(self.net.graph, list(self.feeds), outputs, is_affine_part)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Building nets logs Caffe's set-up lines. Keep only the warnings, once each."""
+    with glog.collected_warnings() as warnings:
+        yield
+    for warning in dict.fromkeys(warnings):
+        glog.warn(warning)
+
+
+class Project:
+    """Has the deploy net's graph. `build` gives it weights, and adds the solver's nets."""
+
+    net: Net
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.solver: SolverDefinition | None = None
+        self.phases: list[Phase] = []
+        definition = self._read()
+        self.deploy = derive_deploy(definition, request.shapes, request.outputs)
+        with blame(definition.source):
+            self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
+        self.graph = build_graph(self.deploy.net, NetState(phase=TEST), *definition[2:])
+        if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
+            glog.warn(
+                f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
+                "TEST, as in Caffe; for the stored ones, remove use_global_stats: false"
+            )
+
+    def _read(self) -> NetDefinition:
+        request = self.request
+        state = NetState(level=request.level, stage=request.stages)
+        if request.solver is None:
+            source = request.paths.mapped(request.model or "")
+            text = prototxt.read_text(source)
+            require(not prototxt.is_solver(text), f"{source} is a solver; give it as --solver")
+            net = prototxt.parse(text, NetParameter, source)
+            with blame(source):
+                upgrade_net(net)
+            definition = NetDefinition(net, net.state, source, request.paths.named_by(source))
+        else:
+            source = request.paths.mapped(request.solver)
+            self.solver = solver = SolverDefinition(read_solver(source), source, request.paths)
+            solver.check()
+            solver.solver.train_state.MergeFrom(state)
+            definition = solver.test_net(0) if solver.solver.test_iter else solver.train_net()
+        definition.state.MergeFrom(state)
+        definition.state.phase = TEST
+        return definition
+
+    def plan(self, absorbs: Absorbs = is_affine_part) -> Plan:
+        feeds = [step for step in self.graph.steps if isinstance(step.layer, Input)]
+        return make_plan(self.graph, feeds, self.deploy.outputs, absorbs)
+
+    def build(self, *, with_phases: bool = False) -> None:
+        """With a solver's seed, and its data at hand, the first weights are Caffe's."""
+        seed = self.solver.solver.random_seed if self.solver else 0
+        randomness = Randomness(seed if seed >= 0 else secrets.randbits(31))
+        if self.solver and with_phases:
+            tests = map(self.solver.test_net, range(len(self.solver.solver.test_iter)))
+            self.phases = [
+                self._phase(net, randomness) for net in (self.solver.train_net(), *tests)
+            ]
+        self.net = Net(self.graph, randomness, _CPU)
+        graphs = self.graphs
+        for graph in graphs[1:-1]:
+            weights.share(graphs[0], graph)
+        if self.phases:
+            weights.share(graphs[1 if graphs[2:] else 0], self.graph)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """The train net's first, and the deploy net's last."""
+        return [*(phase.net.graph for phase in self.phases), self.graph]
+
+    def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
+        findings = Findings()
+        survey = survey_net(*definition, self.request.shapes, findings)
+        require_none(findings.problems)
+        constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
+        feeds = {}
+        for step in survey.graph.steps:
+            if step in survey.unknown:
+                raise InputError(next(note for note in findings.notes if step.place in note))
+            if isinstance(step.layer, Source) and step.name not in constants:
+                feeds[step] = step.layer
+                if step.layer not in survey.opened:
+                    stand_in = LayerParameter(name=step.name, type="Input", top=step.spec.top)
+                    step.layer = Input(stand_in, definition.state.phase, definition.paths)
+        return Phase(Net(survey.graph, randomness, _CPU), feeds)
+
+    def load_model(self, path: str) -> set[Step]:
+        """Return the steps that got weights."""
+        model = binary.read_model(path)
+        with blame(path):
+            copied = {step for graph in self.graphs for step in weights.copy_model(model, graph)}
+            require(
+                copied or not self.lacking(set()),
+                "none of its layers with weights has the name of one in the net",
+            )
+        return copied
+
+    def lacking(self, loaded: set[Step]) -> str:
+        """The names of the layers that have only their fillers' values."""
+        graph = self.graphs[0]
+        return weights.unloaded(graph, loaded.union(s for s in graph.steps if s.spec.blobs))
+
+
+def model_of_snapshot(written: str, paths: Paths) -> str:
+    with blame("snapshot"):
+        path = paths.find(written)
+    state = binary.read_state(path)
+    with blame(f"{path}: learned_net"):
+        return _find_model(path, state.learned_net, paths)

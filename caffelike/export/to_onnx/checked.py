@@ -1,0 +1,140 @@
+"""Writing an ONNX model that appears only once it has passed its checks."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.errors import CaffelikeError, require
+from caffelike.export.agreement import TOLERANCE, Agreement, check
+from caffelike.export.axes import Axes
+from caffelike.export.plan import Operation, Plan, is_affine_part
+from caffelike.export.project import Project
+from caffelike.export.samples import Sample, randomise_weights, samples
+from caffelike.export.to_onnx.forms.weighted import folds_into
+from caffelike.export.to_onnx.model import Model
+from caffelike.export.to_onnx.writer import ONNX_FORMS
+from caffelike.files import set_aside
+from caffelike.graph.model import Value
+from caffelike.layers.base import Layer
+from caffelike.layers.recurrent import Recurrent
+
+
+@dataclass(frozen=True)
+class Settings:
+    opset: int = 13
+    free_size: bool = False
+    fold_batch_norm: bool = False
+    whole_sequences: bool = False
+    external_data: bool = False
+    random_weights: bool = False
+    tolerance: float = TOLERANCE
+
+
+def plan_for(project: Project, settings: Settings) -> Plan:
+    """Refuses what cannot be exported, before any weights are read."""
+
+    def absorbs(operation: Operation, layer: Layer) -> bool:
+        folds = settings.fold_batch_norm and folds_into(operation, layer)
+        return folds or is_affine_part(operation, layer)
+
+    newest = onnx.defs.onnx_opset_version()
+    require(13 <= settings.opset <= newest, f"--opset must be from 13 to {newest}")
+    plan = project.plan(absorbs)
+    ONNX_FORMS.require(plan.steps)
+    return plan
+
+
+@torch.no_grad()
+def write_onnx(
+    project: Project, plan: Plan, path: str, settings: Settings, *, overwrite: bool = False
+) -> Agreement:
+    axes = _free_axes(plan, settings)
+    inputs = samples(axes, project.pixel_inputs, unbroken=settings.whole_sequences)
+    if settings.random_weights:
+        randomise_weights(axes, inputs[0])
+    model = Model(axes, settings.opset, whole_sequences=settings.whole_sequences)
+    external = settings.external_data or model.is_too_large
+    folder, name = os.path.split(path)
+    try:
+        with TemporaryDirectory(prefix=".caffelike-", dir=folder or ".") as drafts:
+            draft = os.path.join(drafts, name)
+            model.save(draft, external=external)
+            with _refusals("onnx.checker"):
+                onnx.checker.check_model(draft, full_check=True)
+            agreement = check(project.net, plan, _Runner(model, draft), inputs, settings.tolerance)
+            suffixes = [".data", ""] if external else [""]
+            for notice in [] if overwrite else set_aside([path + end for end in suffixes[::-1]]):
+                glog.warn(notice)
+            for suffix in suffixes:
+                os.replace(draft + suffix, path + suffix)
+    except OSError as error:
+        raise CaffelikeError(f"cannot write {path}: {error.strerror}") from None
+    if external:
+        glog.note(f"The weights are in {path}.data, which must stay beside the model")
+    return agreement
+
+
+def _free_axes(plan: Plan, settings: Settings) -> Axes:
+    axes = Axes(plan)
+    if axes.obstacle:
+        glog.warn(f"The batch size stays fixed, since no other fits: {axes.obstacle}")
+    if settings.free_size:
+        axes.free_image_size()
+    if settings.whole_sequences:
+        axes.free_time()
+    for step in plan.steps:
+        if isinstance(step.layer, Recurrent) and not step.layer.exposed:
+            glog.warn(
+                f"{step.place}: in ONNX the state starts at zero on every call; "
+                "with expose_hidden it is an input and an output"
+            )
+    return axes
+
+
+@contextmanager
+def _refusals(judge: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Their errors have no base class but this.
+        raise CaffelikeError(f"{judge} refuses the model, so nothing is written: {error}") from None
+
+
+class _Runner:
+    def __init__(self, model: Model, path: str) -> None:
+        self._model, self._path = model, path
+        self._session = self._open(path)
+
+    def _open(self, path: str) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = torch.get_num_threads()
+        with _refusals("onnxruntime"):
+            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def _run(
+        self, session: onnxruntime.InferenceSession, names: list[str], sample: Sample
+    ) -> list[Tensor]:
+        feed = {self._model.tensors[value]: tensor.numpy() for value, tensor in sample.items()}
+        with _refusals("onnxruntime"):
+            return list(map(torch.from_numpy, session.run(names, feed)))
+
+    def outputs(self, sample: Sample) -> Sequence[Tensor]:
+        return self._run(self._session, list(self._model.outputs), sample)
+
+    def values(self, sample: Sample) -> Mapping[Value, Tensor]:
+        """From a copy of the model in which every blob is an output."""
+        names = list(dict.fromkeys(self._model.inner.values()))
+        opened = onnx.load(self._path, "protobuf", load_external_data=False)
+        del opened.graph.output[:]
+        opened.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+        onnx.save(opened, path := self._path + ".opened", "protobuf")
+        found = dict(zip(names, self._run(self._open(path), names, sample), strict=True))
+        return {value: found[name] for value, name in self._model.inner.items()}

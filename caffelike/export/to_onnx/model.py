@@ -1,0 +1,132 @@
+"""A plan as an ONNX graph under Caffe's blob names, and that graph as files."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from caffelike import __version__
+from caffelike.errors import blame
+from caffelike.export.axes import UNNAMED, Axes, Dims
+from caffelike.export.names import Names
+from caffelike.export.to_onnx.writer import FLOAT, ONNX_FORMS, Wire, Writer
+from caffelike.graph.model import Value
+
+# Protobuf's limit is 2 GiB, less room for the nodes.
+MOST_INLINE_BYTES = 2**31 - 2**26
+_LEAST_EXTERNAL_BYTES = 1024
+# So that a runtime can map the weights into memory on any system.
+_ALIGNMENT = 2**16
+
+
+class Model:
+    def __init__(self, axes: Axes, opset: int, *, whole_sequences: bool = False) -> None:
+        self.axes, self.plan = axes, axes.plan
+        blobs = {top.name for step in self.plan.graph.steps for top in step.tops}
+        self._names = Names({"", *blobs})
+        self._writer = Writer(opset, self._names, whole_sequences=whole_sequences)
+        self.tensors = {v: v.name or self._names.claim("blob") for v in self.plan.inputs}
+        self._translate()
+        self.outputs = self._name_tensors()
+        self._nodes = _leading_to(self._writer.nodes, self.outputs)
+        read = {name for node in self._nodes for name in node.input}
+        self._constants = {n: array for n, array in self._writer.constants.items() if n in read}
+        written = {name for node in self._nodes for name in node.output}
+        self.inner = {value: name for value, name in self.tensors.items() if name in written}
+
+    @property
+    def is_too_large(self) -> bool:
+        return sum(array.nbytes for array in self._constants.values()) > MOST_INLINE_BYTES
+
+    def _translate(self) -> None:
+        g = self._writer
+        for operation in self.plan.operations:
+            step = operation.step
+            g.begin(step.name, operation.absorbed)
+            bottoms = [Wire(self.tensors[v], self.axes.dims(v)) for v in operation.bottoms]
+            with blame(step.place):
+                if operation.rereads:
+                    tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
+                else:
+                    tops = ONNX_FORMS[step.spec.type](g, step.layer, *bottoms)
+            names = [tops] if isinstance(tops, str) else tops
+            self.tensors.update(zip(operation.tops, names, strict=True))
+
+    def _name_tensors(self) -> dict[str, Value]:
+        """A blob's name goes to its last value, unless it is an input. Return the outputs."""
+        g, outputs = self._writer, {}
+        renamed = {self.tensors[value]: self.tensors[value] for value in self.plan.inputs}
+        for name, value in self.plan.outputs.items():
+            g.begin(name, [])
+            tensor = self.tensors[value]
+            if not name or name in renamed.values():
+                name = self._names.claim(f"{name}_out")
+            renamed[g.op("Identity", tensor) if tensor in renamed else tensor] = name
+            outputs[name] = value
+        taken = {"", *renamed.values()}
+        for value, tensor in reversed(self.tensors.items()):
+            if tensor not in renamed and value.name not in taken:
+                renamed[tensor] = value.name
+                taken.add(value.name)
+        for node in g.nodes:
+            for names in (node.input, node.output):
+                names[:] = [renamed.get(name, name) for name in names]
+        self.tensors = {value: renamed.get(name, name) for value, name in self.tensors.items()}
+        return outputs
+
+    def save(self, path: str, *, external: bool) -> None:
+        """With `external`, the weights go to `path` + ".data"."""
+        graph = helper.make_graph(
+            self._nodes,
+            self.plan.graph.name or "net",
+            [_declared(self.tensors[v], self.axes.dims(v)) for v in self.plan.inputs],
+            [_declared(name, self.axes.dims(value)) for name, value in self.outputs.items()],
+        )
+        opsets = [helper.make_opsetid("", self._writer.opset)]
+        model = helper.make_model(
+            graph,
+            opset_imports=opsets,
+            ir_version=helper.find_min_ir_version_for(opsets),
+            producer_name="caffelike",
+            producer_version=__version__,
+        )
+        self._add_constants(model.graph, path + ".data" if external else None)
+        with open(path, "wb") as file:
+            file.write(model.SerializeToString())
+
+    def _add_constants(self, graph: onnx.GraphProto, data_path: str | None) -> None:
+        with ExitStack() as stack:
+            data = stack.enter_context(open(data_path, "wb")) if data_path else None
+            for name, array in self._constants.items():
+                if data is None or array.nbytes < _LEAST_EXTERNAL_BYTES:
+                    graph.initializer.append(numpy_helper.from_array(array, name))
+                    continue
+                kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+                tensor = graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+                tensor.data_location = tensor.EXTERNAL
+                offset = data.seek(data.tell() + -data.tell() % _ALIGNMENT)
+                length = data.write(np.ascontiguousarray(array).data)
+                place = {
+                    "location": os.path.basename(data.name),
+                    "offset": offset,
+                    "length": length,
+                }
+                for key, entry in place.items():
+                    tensor.external_data.add(key=key, value=str(entry))
+
+
+def _declared(name: str, dims: Dims) -> onnx.ValueInfoProto:
+    named = [f"{name}_axis_{axis}" if dim == UNNAMED else dim for axis, dim in enumerate(dims)]
+    return helper.make_tensor_value_info(name, FLOAT, named)
+
+
+def _leading_to(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    return kept[::-1]

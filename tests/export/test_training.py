@@ -1,0 +1,200 @@
+"""A port's train.py follows Caffe's log and weights, in a process that has no caffelike."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import caffelike
+from caffelike.data import datum
+from tests.export.running import assert_tidy, succeed
+from tests.nets import classify, data, dense, layer
+from tests.parity.case import Case
+from tests.parity.cases import CASES
+from tests.parity.model_cases import MODELS, WRN_SOLVERS, alexnet, wide_resnet
+from tests.parity.outcome import Outcome, comparable_lines, sketch
+from tests.workspace import run_caffe
+
+TOLERANCE = 1e-3
+PORT = ("port", "--solver", "solver.prototxt", "-o", "port")
+_PROGRESS = re.compile(r".*(Iteration \d|net output|Test loss|clipping|Solving|Policy)")
+_NUMBER = re.compile(r"(?<=[ (])(-?\d+\.?\d*(?:e[-+]\d+)?)(?=[ ,)]|$)")
+
+
+def log_error(ours, caffes):
+    """The lines must be the same but for their numbers. Return those numbers' largest error."""
+    errors = []
+    ours, caffes = ([line for line in log if _PROGRESS.match(line)] for log in (ours, caffes))
+    for our_line, caffe_line in zip(ours, caffes, strict=True):
+        found, expected = _NUMBER.split(our_line), _NUMBER.split(caffe_line)
+        assert found[::2] == expected[::2]
+        for a, b in zip(map(float, found[1::2]), map(float, expected[1::2]), strict=True):
+            errors.append(abs(a - b) / max(abs(b), 1e-12))
+            assert errors[-1] <= TOLERANCE, f"\n port: {our_line}\nCaffe: {caffe_line}"
+    return max(errors)
+
+
+def weight_error(project, caffes, reduce=np.asarray):
+    """Of each blob of the last snapshot in the L2 norm, after its way back to a .caffemodel."""
+    last = max(Path("port/snapshots").glob("*.pt"), key=lambda p: int(p.stem.split("_")[-1]))
+    Path("back").mkdir()
+    arguments = ("--solver", "solver.prototxt", "--weights", last)
+    succeed(project, "export", *arguments, "-o", f"back/{last.stem}.caffemodel")
+    errors = [
+        np.linalg.norm(reduce(values) - caffes.values[name])
+        / max(np.linalg.norm(caffes.values[name]), 1e-6)
+        for name, values in Outcome.collect(Path("back"), "").values.items()
+    ]
+    assert max(errors) <= TOLERANCE
+    return max(errors)
+
+
+def without_draws(net):
+    net = re.sub(r'layer \{[^\n]*"Dropout"[^\n]*\n', "", net)
+    return re.sub(r"crop_size: \d+ mirror: true", "", net)
+
+
+NETS = {
+    "lenet": MODELS["lenet"].net.replace("size: 64", "size: 8").replace("size: 100", "size: 8"),
+    "alexnet": without_draws(alexnet()),
+    "wrn": without_draws(wide_resnet("msra")).replace("data/large", "data/colour"),
+}
+
+
+@pytest.mark.caffe
+@pytest.mark.parametrize("solver", WRN_SOLVERS)
+@pytest.mark.parametrize("net", NETS)
+def test_from_caffes_weights_under_each_solver(
+    project, data_folder, run_training, record_property, net, solver
+):
+    case = Case(NETS[net], f'type: "{solver}" {WRN_SOLVERS[solver]}', "momentum weight_decay")
+    case.write(project.folder, data_folder)
+    caffelike.load_net("net.prototxt", "TRAIN", seed=3).save_weights("start.weights")
+    log = run_caffe(project.folder, [*case.arguments, "-weights", "start.weights"])
+    caffes = Outcome.collect(project.folder, log)
+    succeed(project, *PORT, "--weights", "start.weights")
+    record_property("log", log_error(comparable_lines(run_training()), caffes.log))
+    record_property("weights", weight_error(project, caffes))
+
+
+def _can_follow(name, case):
+    """Whether it draws nothing, and has none of the differences that a port's README lists."""
+    text = "".join(case.contents.values())
+    draws = re.search(r"Dropout|mirror|crop_size|shuffle|DummyData|WindowData|DROPOUT", text)
+    return not (draws or case.flags or name.startswith(_OTHERWISE))
+
+
+_OTHERWISE = ("in-place", "filler", "format", "net-shared-permissive", "layer-batchnorm-one-value")
+QUICK = (
+    *("solver-sgd", "solver-adam", "policy-multistep-crowded", "policy-poly", "policy-sigmoid"),
+    *("field-clip-iter-size-adam", "field-l1", "field-average-loss", "field-test-states"),
+    *("net-loss-weights", "net-shared", "net-propagate-down", "net-layers-of-one-phase"),
+    *("source-leveldb", "source-images", "source-hdf5-files", "source-encoded-colour"),
+    *("data-floats", "layer-accuracy-per-class", "loss-hinge-l2", "loss-infogain-file"),
+)
+RECORDED = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+    for name, case in CASES.items()
+    if _can_follow(name, case)
+]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_from_a_seed_against_recorded_caffe(project, data_folder, run_training, name):
+    """The port's first weights are those that Caffe draws from the solver's seed."""
+    case = CASES[name]
+    case.write(project.folder, data_folder)
+    succeed(project, *PORT)
+    caffes = Outcome.load(name, case.fingerprint)
+    log_error(comparable_lines(run_training()), caffes.log)
+    weight_error(project, caffes, sketch)
+    assert_tidy("port")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n, case in CASES.items() if not _can_follow(n, case)])
+def test_the_other_cases_port_and_train(project, data_folder, run_training, name):
+    case = replace(CASES[name], flags="")
+    case.write(project.folder, data_folder)
+    result = project.command(*PORT)
+    if result.code:
+        assert "--model ports the net without training" in result.last_line or (
+            "no weights to train" in result.last_line
+        )
+    else:
+        run_training()
+        assert_tidy("port")
+
+
+def losses(log):
+    return re.findall(r"Iteration (\d+) \(.*loss = (\S+)", log)
+
+
+def test_a_run_goes_on_from_a_snapshot_and_keeps_older_ones(project, run_training):
+    """Each batch is the whole database, so that starting the data again changes nothing."""
+    solver = ' momentum: 0.9 type: "Adam" snapshot: 2'
+    project.write(
+        data(batch=11) + classify("data"),
+        project.SOLVER.replace('"fixed"', '"exp" gamma: 0.7') + solver,
+    )
+    succeed(project, *PORT)
+    whole = losses(run_training())
+    state = project.folder / "port/snapshots/run_iter_2.state"
+    assert losses(run_training("--snapshot", state)) == whole[2:] != []
+    first, second = (torch.load(f"port/snapshots/run_iter_4.pt{end}") for end in (".bak1", ""))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["sparse", "positive-unitball", "xavier-average", "msra-fan_out", "bilinear"]
+)
+def test_fill_draws_from_the_fillers_distributions(project, run_training, name):
+    project.write(CASES[f"filler-{name}"].net.replace("num_output: 6", "num_output: 60"))
+    succeed(project, *PORT)
+    run_training("--fill", "--max-iter", 0)
+    caffes, drawn = map(torch.load, ("port/weights.pt", "port/snapshots/run_iter_0.pt"))
+    large = [key for key in caffes if caffes[key].numel() > 150]
+    for key in large:
+        for measure in (lambda t: t.square().mean().sqrt(), lambda t: t.ne(0).float().mean()):
+            assert measure(drawn[key]) == pytest.approx(measure(caffes[key]), rel=0.25), key
+    assert torch.equal(drawn[large[0]], caffes[large[0]]) or name != "bilinear"
+
+
+def test_random_crops_and_mirrors_are_windows_of_the_image(project):
+    project.write(
+        data(batch=11, transform="crop_size: 9 mirror: true mean_value: 1") + classify("data")
+    )
+    succeed(project, *PORT)
+    source = Path("port/train.py").read_text().replace("from model import Net", "Net = None")
+    scope = {"__name__": "train", "__file__": "port/train.py"}
+    exec(source, scope)
+    scope["random"].seed(0)
+    image = np.arange(3 * 12 * 10).reshape(3, 12, 10)
+    transform = scope["Transform"](mean_values=[1], crop=9, random_crop=True, mirror=True)
+    windows = [image[:, top : top + 9, left : left + 9] - 1 for top in range(4) for left in (0, 1)]
+    expected = {tuple(w[..., ::way].ravel()) for w in windows for way in (1, -1)}
+    assert {tuple(transform(image).ravel()) for _ in range(200)} == expected
+    assert "Transform(mean_values=[1], crop=9, random_crop=True, mirror=True)" in source
+
+
+def test_a_leveldb_of_tables_and_a_log_is_read_in_order(project, run_training):
+    """LevelDB's own library writes it, with records replaced and deleted on the way."""
+    plyvel = pytest.importorskip("plyvel")
+    with plyvel.DB("level", create_if_missing=True, write_buffer_size=1 << 16) as database:
+        for index in [*range(60), *range(0, 60, 7)]:
+            label = index + 100 * (database.get(b"%03d" % index) is not None)
+            image = np.full((1, 100, 100), index, np.uint8)
+            database.put(b"%03d" % index, datum.encode(image, label))
+        database.delete(b"003")
+    assert list(Path("level").glob("*.ldb"))
+    source = layer(
+        "Data", "data", "", "data label", 'data_param { source: "level" batch_size: 61 }'
+    )
+    project.write(source + dense("y", "data") + layer("Silence", "hush", "y", ""))
+    succeed(project, *PORT)
+    labels = re.findall(r"label = (\d+)", run_training("--max-iter", 1))
+    expected = [index + 100 * (index % 7 == 0) for index in range(60) if index != 3]
+    assert list(map(int, labels)) == expected + expected[:2]
