@@ -142,7 +142,7 @@ class Axes:
         return tuple(seen[0] if len(set(seen)) == 1 else names.get(seen, UNNAMED) for seen in found)
 
     def examples(self, least_batch: int = 1) -> list[Shapes]:
-        """Two small batches if they fit and fill every blob, the second with the other free axes grown."""
+        """Two small batches that leave no blob empty, the second with the other free axes grown."""
         grown = {name: growth for name, growth in self._growths.items() if name != "batch"}
         if "batch" not in self.free:
             return [self.declared, self.shapes(grown)] if grown else [self.declared]

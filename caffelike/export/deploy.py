@@ -38,8 +38,8 @@ def derive_deploy(
         feeds = _feeds(layers)
         is_deploy = not (outputs or any(map(_judges, layers)))
         if is_deploy:
-            kept = [layer for layer in layers if layer not in feeds]
-            outputs = sorted(_unread(layers) & _tops(kept))
+            kept = [layer for layer in layers if layer not in feeds and layer.type != "Silence"]
+            outputs = sorted(_unread(layers) & _tops(kept) or _unread(kept))
         else:
             kept, outputs = _predicting(net, layers, feeds, outputs)
         require(outputs, "it computes nothing from its inputs, so there is nothing to deploy")
@@ -47,7 +47,7 @@ def derive_deploy(
     needed |= _tops([feed for feed in feeds if is_deploy and feed.type == "Input"])
     inputs = _inputs(definition, feeds, needed, given or {})
     deploy = NetParameter(name=net.name or None, layer=inputs + kept)
-    if strays := sorted(_unread(kept).difference(outputs)):
+    if strays := sorted(_unread(inputs + kept).difference(outputs)):
         name = Names(layer.name for layer in deploy.layer).claim("silence")
         deploy.layer.add(name=name, type="Silence", bottom=strays)
     for layer in deploy.layer:

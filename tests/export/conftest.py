@@ -45,7 +45,7 @@ def run_training(tmp_path_factory):
             print(json.dumps(arguments), file=server.stdin, flush=True)
             assert server.stdout.readline() == "done\n"
             log = Path("port/log").read_text()
-            assert log.endswith("Optimization Done.\n"), log[-2000:]
+            assert log.endswith("Optimization Done.\n"), log[-300:]
             return log
 
         yield run

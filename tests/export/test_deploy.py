@@ -87,7 +87,7 @@ DERIVATIONS = {
     ),
     "deploy net": (
         given(data=(1, 3), unused=(1,)) + dense("scores", "data"),
-        ["Input > data unused", DENSE],
+        ["Input > data unused", DENSE, "Silence unused >"],
     ),
 }
 

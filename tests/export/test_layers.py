@@ -21,7 +21,7 @@ from tests.export.running import (
 from tests.workspace import CAFFE_PREFIX
 
 NETS = IN_CAFFE | BEYOND_CAFFE
-# With real Caffe at hand it is the judge. Otherwise our pass is, which the parity suite holds to it.
+# With real Caffe at hand it is the judge. Otherwise it is our pass, which is held to Caffe.
 JUDGED = [
     pytest.param(name, True, marks=pytest.mark.caffe, id=f"{name}-caffe")
     if CAFFE_PREFIX and name in IN_CAFFE

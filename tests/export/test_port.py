@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +100,7 @@ def test_names_become_distinct_identifiers_and_never_code(project, tmp_path_fact
     net = NetParameter(name=names[0])
     source = net.layer.add(name=names[1], type="DummyData", top=names[:1])
     source.dummy_data_param.shape.add(dim=[2, 3])
-    for bottom, top in zip(names, names[1:4], strict=False):
+    for bottom, top in pairwise(names[:4]):
         spec = net.layer.add(name=top, type="InnerProduct", bottom=[bottom], top=[top])
         spec.inner_product_param.num_output = 3
     net.layer.add(name=names[4], type="EuclideanLoss", bottom=names[:4:3], top=names[4:])
@@ -175,7 +176,7 @@ def test_layers_of_one_phase_do_not_part_the_nets(project):
     ]
     assert port.c_batchnorm.momentum == 0.05
     assert (port.c_batchnorm.training, port.train().c_batchnorm.training) == (False, True)
-    assert re.findall(r"= net\.(\w+)", Path("port/train.py").read_text()) == ["logits"] * 2
+    assert re.findall(r"scores = net\.(\w+)", Path("port/train.py").read_text()) == ["logits"] * 2
 
 
 def test_the_readme_lists_the_differences(project):
@@ -205,10 +206,10 @@ VARIED = (
 def test_weights_tuned_in_torch_go_back_to_caffe(project, request, judge):
     inputs = ported(project, VARIED)
     net = load_port().train()
-    optimizer = torch.optim.SGD(net.parameters(), 0.05)
     for _ in range(3):
         net(torch.from_numpy(inputs[1]["x"])).square().mean().backward()
-        optimizer.step()
+        for weight in net.parameters():
+            weight.data -= 0.05 * weight.grad
     before = run_port(inputs)
     torch.save(net.state_dict(), "port/weights.pt")
     assert np.abs(run_port(inputs)[0][0] - before[0][0]).max() > 0.01

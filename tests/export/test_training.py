@@ -11,7 +11,7 @@ import torch
 import caffelike
 from caffelike.data import datum
 from tests.export.running import assert_tidy, succeed
-from tests.nets import classify, data, dense, layer
+from tests.nets import classify, conv, data, dense, given, layer
 from tests.parity.case import Case
 from tests.parity.cases import CASES
 from tests.parity.model_cases import MODELS, WRN_SOLVERS, alexnet, wide_resnet
@@ -65,8 +65,14 @@ NETS = {
 
 
 @pytest.mark.caffe
-@pytest.mark.parametrize("solver", WRN_SOLVERS)
-@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize(
+    ("net", "solver"),
+    [  # The quick run has each solver once, and each net twice.
+        pytest.param(net, solver, marks=() if row == column % 3 else pytest.mark.slow)
+        for row, net in enumerate(NETS)
+        for column, solver in enumerate(WRN_SOLVERS)
+    ],
+)
 def test_from_caffes_weights_under_each_solver(
     project, data_folder, run_training, record_property, net, solver
 ):
@@ -148,19 +154,31 @@ def test_a_run_goes_on_from_a_snapshot_and_keeps_older_ones(project, run_trainin
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "name", ["sparse", "positive-unitball", "xavier-average", "msra-fan_out", "bilinear"]
-)
-def test_fill_draws_from_the_fillers_distributions(project, run_training, name):
-    project.write(CASES[f"filler-{name}"].net.replace("num_output: 6", "num_output: 60"))
+FILLERS = {
+    "sparse": 'type: "gaussian" mean: 1 std: 0.5 sparse: 20',
+    "uniform": 'type: "uniform" min: -1 max: 3',
+    "unitball": 'type: "positive_unitball"',
+    "xavier": 'type: "xavier" variance_norm: AVERAGE',
+    "msra": 'type: "msra" variance_norm: FAN_OUT',
+    "bilinear": 'type: "bilinear"',
+}
+
+
+def test_fill_draws_from_the_fillers_distributions(project, run_training):
+    """The port's weights.pt has Caffe's own draws."""
+    net = given(x=(1, 20, 5, 5))
+    net += dense("turned", "x", 60, "transpose: true", fillers='weight_filler { type: "msra" }')
+    for name, filler in FILLERS.items():
+        net += conv(name, "x", 60, "kernel_size: 5", fillers=f"weight_filler {{ {filler} }}")
+    project.write(net)
     succeed(project, *PORT)
     run_training("--fill", "--max-iter", 0)
     caffes, drawn = map(torch.load, ("port/weights.pt", "port/snapshots/run_iter_0.pt"))
-    large = [key for key in caffes if caffes[key].numel() > 150]
-    for key in large:
-        for measure in (lambda t: t.square().mean().sqrt(), lambda t: t.ne(0).float().mean()):
-            assert measure(drawn[key]) == pytest.approx(measure(caffes[key]), rel=0.25), key
-    assert torch.equal(drawn[large[0]], caffes[large[0]]) or name != "bilinear"
+    for name in [*FILLERS, "turned"]:
+        found, expected = drawn[f"{name}.weight"], caffes[f"{name}.weight"]
+        assert torch.allclose(found, expected) == (name == "bilinear")
+        for measure in (torch.std, lambda t: t.abs().mean(), lambda t: t.gt(0).float().mean()):
+            assert float(measure(found)) == pytest.approx(float(measure(expected)), rel=0.05), name
 
 
 def test_random_crops_and_mirrors_are_windows_of_the_image(project):

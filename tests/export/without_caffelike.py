@@ -1,21 +1,26 @@
 """Runs ports' train.py where caffelike cannot be imported. Each line of stdin is a command."""
 
-import contextlib
 import json
+import multiprocessing
 import os
 import runpy
 import sys
-import traceback
 
 sys.modules["caffelike"] = sys.modules["google.protobuf"] = None
 
+# Imported once, before the forks, since it takes seconds. Optimizers need it.
+import torch._dynamo  # noqa: E402, F401
+
+
+def train(arguments):
+    sys.argv, sys.path[0] = arguments, os.path.dirname(arguments[0])
+    with open(f"{sys.path[0]}/log", "w") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
 for line in sys.stdin:
-    sys.argv = json.loads(line)
-    sys.path[0] = os.path.dirname(sys.argv[0])
-    sys.modules.pop("model", None)
-    with open(f"{sys.path[0]}/log", "w") as log, contextlib.redirect_stderr(log):
-        try:
-            runpy.run_path(sys.argv[0], run_name="__main__")
-        except Exception:
-            traceback.print_exc()
+    process = multiprocessing.get_context("fork").Process(target=train, args=[json.loads(line)])
+    process.start()
+    process.join()
     print("done", flush=True)

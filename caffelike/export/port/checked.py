@@ -58,7 +58,7 @@ def write_port(
     torch.save(state_of(model.code), weights := io.BytesIO())
     files["weights.pt"] = weights.getvalue()
 
-    agreement = _check(project, model.code, sources, is_trained, tolerance)
+    agreement = _check(project, model.code, _load(sources, folder), is_trained, tolerance)
     with blame(folder):
         os.makedirs(folder, exist_ok=True)
     require_room(folder, trains=bool(project.phases))
@@ -67,7 +67,7 @@ def write_port(
 
 
 def _check(
-    project: Project, code: Code, sources: Mapping[str, str], is_trained: bool, tolerance: float
+    project: Project, code: Code, scope: Mapping[str, Any], is_trained: bool, tolerance: float
 ) -> Agreement:
     """The deploy net at two batch sizes, and then the solver's nets, with their losses."""
     nets = [*(phase.net for phase in project.phases), project.net]
@@ -76,7 +76,6 @@ def _check(
     if not is_trained:
         for each, drawn in zip(axes[::-1], inputs[::-1], strict=True):
             randomise_weights(each, drawn[0])
-    scope = _load(sources)
     port = scope["Net"]()
     port.load_state_dict(state_of(code))
 
@@ -95,9 +94,9 @@ def _check(
     return Agreement(max([agreement.error, *errors]), agreement.shapes)
 
 
-def _load(sources: Mapping[str, str]) -> dict[str, Any]:
+def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
     """Run the files in one scope, so that they need not be on disk to import one another."""
-    scope: dict[str, Any] = {"__name__": "port", "__file__": "train.py"}
+    scope: dict[str, Any] = {"__name__": "port", "__file__": os.path.join(folder, "train.py")}
     for name, text in sources.items():
         tree = ast.parse(text)
         tree.body = [node for node in tree.body if getattr(node, "module", "") != "model"]
