@@ -67,7 +67,7 @@ class Builder:
     def create(self, spec: LayerParameter) -> Layer:
         """Check all that needs neither shapes nor data."""
         report.creating(spec)
-        layer = layer_class(spec.type)(spec, self.net.state.phase, self.paths)
+        layer = layer_class(spec)(spec, self.net.state.phase, self.paths)
         _check_counts(layer)
         layer.configure()
         for field in layer.ignored_fields():
@@ -126,6 +126,12 @@ class Builder:
         )
         graph.overwrites = find_overwrites(graph)
         mark_backward(graph)
+        for step, stale in graph.overwrites.gradients.items():
+            if stale.lost and step.runs_backward:
+                glog.warn(
+                    f"{stale.writer.place}: as in Caffe, a Flatten after a {step.spec.type} lets "
+                    f"no gradient reach layer {step.name!r}; a Reshape in its place would"
+                )
         report.summary(graph)
         if graph.force_backward:
             force_backward(graph)
