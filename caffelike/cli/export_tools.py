@@ -97,6 +97,7 @@ def _refuse(names: list[str], reason: str) -> None:
 @click.option("--whole-sequences", cls=Switch, help="One LSTM node; `cont` acts at the start only.")
 @click.option("--external-data", cls=Switch, help="Put the weights in FILE.data, as past 2 GB.")
 @click.option("--random-weights", cls=Switch, help="Export the architecture, without a model.")
+@click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
 @click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
 def export(
     request: "Request",
@@ -105,6 +106,7 @@ def export(
     bake_transform: bool,
     mean: str | None,
     scale: float | None,
+    keep_fillers: bool,
     overwrite: bool,
     **settings: Any,
 ) -> None:
@@ -115,10 +117,11 @@ def export(
 
     baking = Baking(bake_transform, _read_mean(mean, request.paths) if mean else None, scale)
     request, name = replace(request, baking=baking), output.lower()
+    model = commands.Weights(files, keep_fillers)
     if name.endswith(".onnx"):
         if settings["random_weights"]:
             _refuse(["weights", "snapshot"], "cannot go with --random-weights")
-        agreement = commands.export_onnx(request, files, output, Settings(**settings), overwrite)
+        agreement = commands.export_onnx(request, model, output, Settings(**settings), overwrite)
         _report(f"Wrote {output}. Under onnxruntime, {agreement}")
         return
     _refuse(list(settings), "is only for a .onnx")
@@ -128,7 +131,7 @@ def export(
         commands.export_prototxt(request, output, overwrite)
     elif name.endswith((".caffemodel", ".h5")):
         _refuse(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
-        commands.export_caffemodel(request, files, output, overwrite)
+        commands.export_caffemodel(request, model, output, overwrite)
     else:
         raise click.UsageError(f"{output} must end in .onnx, .prototxt or .caffemodel")
     _report(f"Wrote {output}")

@@ -1,9 +1,10 @@
 """Export and port, from the files that a user names to the files that they get."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import InputError, blame, require
 from caffelike.export.agreement import TOLERANCE, Agreement
 from caffelike.export.port.checked import require_room, translate, write_port
 from caffelike.export.port.state import load_state
@@ -17,15 +18,23 @@ from caffelike.net import weights
 _STATE_DICTS = (".pt", ".pth")
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Later files go over earlier ones. Only with `keep_fillers` may they leave layers out."""
+
+    files: Sequence[str] = ()
+    keep_fillers: bool = False
+
+
 def export_onnx(
-    request: Request, files: Sequence[str], path: str, settings: Settings, overwrite: bool = False
+    request: Request, model: Weights, path: str, settings: Settings, overwrite: bool = False
 ) -> Agreement:
     with quietly():
         project = Project(request)
         plan = plan_for(project, settings)
         project.build()
         if not settings.random_weights:
-            _require_weights(project, files, "; --random-weights exports the architecture alone")
+            _require_weights(project, model, "; --random-weights exports the architecture alone")
     return write_onnx(project, plan, path, settings, overwrite=overwrite)
 
 
@@ -35,14 +44,12 @@ def export_prototxt(request: Request, path: str, overwrite: bool = False) -> Non
     write_whole({path: [text.encode()]}, overwrite=overwrite)
 
 
-def export_caffemodel(
-    request: Request, files: Sequence[str], path: str, overwrite: bool = False
-) -> None:
+def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
     """From a solver, it has the train net's layers, as a snapshot does."""
     with quietly():
         project = Project(request)
         project.build(with_phases=True)
-        _require_weights(project, files)
+        _require_weights(project, model)
     chunks = weights.model_chunks(project.graphs[0], as_hdf5=path.endswith(".h5"))
     write_whole({path: chunks}, overwrite=overwrite)
 
@@ -56,17 +63,23 @@ def port(
         project = Project(request)
         project.build(with_phases=True)
         files = files or (project.solver.weight_files() if project.solver else [])
-        lacking = _load(project, files)
+        if (lacking := _load(project, files)) and files:
+            glog.warn(f"No weights were loaded for these layers: {lacking}")
         return write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
 
 
-def _require_weights(project: Project, files: Sequence[str], remedy: str = "") -> None:
-    lacking = _load(project, files)
-    require(files or not lacking, f"{project.graph.source}: give --weights or --snapshot{remedy}")
+def _require_weights(project: Project, model: Weights, remedy: str = "") -> None:
+    lacking = _load(project, model.files)
+    if lacking and not model.keep_fillers:
+        require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
+        raise InputError(
+            f"{model.files[-1]} has no weights for these layers: {lacking}; "
+            "with --keep-fillers they keep their fillers' values, as in Caffe"
+        )
 
 
 def _load(project: Project, files: Sequence[str]) -> str:
-    """Later files go over earlier ones. Return the names of the layers that got no weights."""
+    """Return the names of the layers that got no weights."""
     loaded: set[Step] = set()
     for file in files:
         with blame("weights"):
@@ -75,7 +88,4 @@ def _load(project: Project, files: Sequence[str]) -> str:
             loaded |= load_state(translate(project), path)
         else:
             loaded |= project.load_model(path)
-    lacking = project.lacking(loaded)
-    if files and lacking:
-        glog.warn(f"No weights were loaded for these layers, so they are untrained: {lacking}")
-    return lacking
+    return project.lacking(loaded)

@@ -15,7 +15,7 @@ from caffelike.export.deploy import derive_deploy
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState
-from caffelike.formats.upgrade import upgrade_net
+from caffelike.formats.upgrade import upgrade_net, upgrade_solver
 from caffelike.graph.build import build_graph
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.sources import Input, Source
@@ -23,8 +23,8 @@ from caffelike.net import weights
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness
-from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
-from caffelike.solvers.snapshots import _find_model
+from caffelike.solvers.definition import NetDefinition, SolverDefinition, net_faults, read_solver
+from caffelike.solvers.resume import _find_model
 
 _CPU = torch.device("cpu")
 
@@ -99,7 +99,9 @@ class Project:
         else:
             source = request.paths.mapped(request.solver)
             self.solver = solver = SolverDefinition(read_solver(source), source, request.paths)
-            solver.check()
+            with blame(source):
+                upgrade_solver(solver.solver)
+                require_none(net_faults(solver.solver))
             solver.solver.train_state.MergeFrom(state)
             definition = solver.test_net(0) if solver.solver.test_iter else solver.train_net()
         definition.state.MergeFrom(state)
@@ -151,11 +153,14 @@ class Project:
         """Return the steps that got weights."""
         model = binary.read_model(path)
         with blame(path):
-            copied = {step for graph in self.graphs for step in weights.copy_model(model, graph)}
+            transfers = [weights.Transfer(model, graph) for graph in self.graphs]
+            copied = {step for transfer in transfers for step in transfer.steps}
             require(
                 copied or not self.lacking(set()),
                 "none of its layers with weights has the name of one in the net",
             )
+        for transfer in transfers:
+            transfer.apply()
         return copied
 
     def lacking(self, loaded: set[Step]) -> str:
@@ -167,6 +172,6 @@ class Project:
 def model_of_snapshot(written: str, paths: Paths) -> str:
     with blame("snapshot"):
         path = paths.find(written)
-    state = binary.read_state(path)
+    state, _ = binary.read_state(path)
     with blame(f"{path}: learned_net"):
         return _find_model(path, state.learned_net, paths)

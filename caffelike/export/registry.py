@@ -5,13 +5,17 @@ from typing import Any, TypeVar
 
 from caffelike.errors import InputError
 from caffelike.graph.model import Step
+from caffelike.layers.base import Layer
 
 Form = Callable[..., Any]
 SomeForm = TypeVar("SomeForm", bound=Form)
 
 
 class Forms(dict[str, Form]):
-    """Functions by layer type. Calling the table with types gives a decorator that adds one."""
+    """Functions by layer type. Calling the table with types gives a decorator that adds one.
+
+    A type goes by its class's name, so that a fork's variant never gets the form of Caffe's own.
+    """
 
     def __init__(self, noun: str) -> None:
         super().__init__()
@@ -24,9 +28,15 @@ class Forms(dict[str, Form]):
 
         return add
 
+    def has(self, layer: Layer) -> bool:
+        return type(layer).__name__ in self
+
+    def of(self, layer: Layer) -> Form:
+        return self[type(layer).__name__]
+
     def require(self, steps: Iterable[Step]) -> None:
         """Refuse the first layer that has no form, and name the other such types."""
-        if lacking := [step for step in steps if step.spec.type not in self]:
-            first, *others = dict.fromkeys(repr(step.spec.type) for step in lacking)
+        if lacking := [step for step in steps if not self.has(step.layer)]:
+            first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
             also = f"; nor has {', '.join(others)}" if others else ""
             raise InputError(f"{lacking[0].place}: type {first} has no {self.noun}{also}")

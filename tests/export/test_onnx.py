@@ -269,7 +269,7 @@ def test_awkward_names_stay_distinct(project):
             1,
             "--opset must be from 13",
         ),
-        ("--model net.prototxt --random-weights -o no/x.onnx", 1, "cannot write no/x.onnx"),
+        ("--model net.prototxt --random-weights -o no/x.onnx", 4, "cannot write no/x.onnx"),
         ("--model net.prototxt --shape lable=4 -o x.prototxt", 1, "did you mean 'label'"),
         ("--model net.prototxt --weights net.prototxt -o x.onnx", 1, "not a caffemodel"),
         ("--model net.prototxt -o x.prototxt --fold-batch-norm", 2, "only for a .onnx"),
@@ -280,6 +280,14 @@ def test_awkward_names_stay_distinct(project):
 def test_refusals(project, arguments, code, words):
     assert words in refusal(project, "export", *arguments.split(), code=code)
     assert not list(project.folder.glob("x.*"))
+
+
+def test_a_model_that_lacks_a_layer_is_refused_unless_fillers_will_do(project):
+    inputs = exported(project, X + dense("a", "x"))
+    project.write(X + dense("a", "x") + dense("b", "a", fillers="weight_filler { value: 2 }"))
+    assert "net.caffemodel has no weights for these layers: b" in refusal(project, *EXPORT)
+    succeed(project, *EXPORT, "--keep-fillers")
+    assert_same_as_ours(inputs)
 
 
 def test_a_layer_that_stays_random_is_refused(project):

@@ -34,7 +34,7 @@ def log_error(ours, caffes):
         for a, b in zip(map(float, found[1::2]), map(float, expected[1::2]), strict=True):
             errors.append(abs(a - b) / max(abs(b), 1e-12))
             assert errors[-1] <= TOLERANCE, f"\n port: {our_line}\nCaffe: {caffe_line}"
-    return max(errors)
+    return max(errors, default=0)
 
 
 def weight_error(project, caffes, reduce=np.asarray):
@@ -93,7 +93,10 @@ def _can_follow(name, case):
     return not (draws or case.flags or name.startswith(_OTHERWISE))
 
 
-_OTHERWISE = ("in-place", "filler", "format", "net-shared-permissive", "layer-batchnorm-one-value")
+_OTHERWISE = (
+    *("in-place", "filler", "format", "net-shared-permissive", "layer-batchnorm-one-value"),
+    *("net-shared-half-frozen", "net-force-backward", "layer-eltwise-max-ties"),
+)
 QUICK = (
     *("solver-sgd", "solver-adam", "policy-multistep-crowded", "policy-poly", "policy-sigmoid"),
     *("field-clip-iter-size-adam", "field-l1", "field-average-loss", "field-test-states"),
@@ -127,9 +130,7 @@ def test_the_other_cases_port_and_train(project, data_folder, run_training, name
     case.write(project.folder, data_folder)
     result = project.command(*PORT)
     if result.code:
-        assert "--model ports the net without training" in result.last_line or (
-            "no weights to train" in result.last_line
-        )
+        assert re.search("without training|no weights to train|computes nothing", result.last_line)
     else:
         run_training()
         assert_tidy("port")

@@ -190,9 +190,12 @@ class Code:
         else:
             for index in self._cut_off(step):
                 bottoms[index] = Var(f"{bottoms[index]}.detach()", bottoms[index].shape)
-            result = SOURCE_FORMS[step.spec.type](self, step.layer, *bottoms)
+            result = SOURCE_FORMS.of(step.layer)(self, step.layer, *bottoms)
         groups = [operation.tops] if isinstance(result, str) else [[top] for top in operation.tops]
         for tops, text in zip(groups, [result] if isinstance(result, str) else result, strict=True):
+            if text in self.blob_names:  # The layer changes nothing.
+                tokens[tops[0]] = str(text)
+                continue
             targets = [self._token((top.name, text, at), top) for at, top in enumerate(tops)]
             tokens.update(zip(tops, targets, strict=True))
             routine.statements.append(Statement(tuple(targets), str(text)))

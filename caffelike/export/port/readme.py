@@ -87,15 +87,18 @@ def _differences(project: Project, model: Model) -> Iterator[str]:
     for text, layers in model.code.notes.items():
         yield f"{text} ({_listed(layers)})"
     graph = project.graphs[0]
-    stale = [
-        step for step in graph.overwrites.gradients if step.runs_backward or not project.phases
-    ]
-    stale += [step for step in graph.steps if graph.overwrites.inputs.keys() & set(step.bottoms)]
-    if stale:
-        yield (
-            "In Caffe, an in-place layer writes over values that these layers read for their "
-            f"gradients. The port has the true gradients. ({_listed(step.name for step in stale)})"
-        )
+    altered = {
+        step: stale.lost
+        for step, stale in reversed(graph.overwrites.gradients.items())
+        if step.runs_backward or not project.phases
+    }
+    altered |= {s: False for s in graph.steps if graph.overwrites.inputs.keys() & set(s.bottoms)}
+    for lost, cause in [
+        (False, "an in-place layer writes over values that these layers read for their gradients"),
+        (True, "a Flatten lets no gradient reach these layers"),
+    ]:
+        if names := _listed(step.name for step in altered if altered[step] == lost):
+            yield f"In Caffe, {cause}. The port has the true gradients. ({names})"
     if model.untied:
         names = _listed(module.step.name for module in model.untied)
         yield f"These layers have copies of weights that they share in Caffe. ({names})"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from caffelike import glog
-from caffelike.errors import require, require_none
+from caffelike.errors import blame, require, require_none
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine
 from caffelike.export.port.fillers import filler_call
@@ -19,7 +19,7 @@ from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import Phase
 from caffelike.formats.schema import SolverParameter
 from caffelike.net.weights import tensor_of
-from caffelike.solvers.definition import SolverDefinition
+from caffelike.solvers.definition import SolverDefinition, setting_faults
 
 _RATE_FACTORS = {
     "fixed": "1",
@@ -63,7 +63,9 @@ def function_names(phases: Sequence[Phase]) -> list[str]:
 
 
 def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> None:
-    require(definition.solver.HasField("max_iter"), f"{definition.source}: max_iter is missing")
+    with blame(definition.source):
+        require_none(setting_faults(definition.solver))
+        require(definition.solver.HasField("max_iter"), "max_iter is missing")
     graph = phases[0].net.graph
     require(
         any(entry.lr_mult for entry in graph.parameters),
@@ -75,7 +77,7 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
 def _faults(phase: Phase) -> Iterator[str]:
     remedy = "--model ports the net without training"
     for step, layer in phase.feeds.items():
-        if layer.spec.type not in LOADERS:
+        if not LOADERS.has(layer):
             yield f"{step.place}: type {layer.spec.type!r} has no {LOADERS.noun}; {remedy}"
     for step in phase.net.graph.steps:
         if measures_batches(step.layer) and _values_per_channel(step.tops[0].shape) == 1:
@@ -193,7 +195,7 @@ def _nets(solver: SolverParameter, phases: Sequence[Phase], model: Model) -> dic
     parts, tests = {}, []
     names = function_names(phases)
     for name, phase, routine in zip(names, phases, model.code.routines, strict=False):
-        sources = [Source(LOADERS[layer.spec.type](layer)) for layer in phase.feeds.values()]
+        sources = [Source(LOADERS.of(layer)(layer)) for layer in phase.feeds.values()]
         batches = sources[0] if len(sources) == 1 else call("joined_batches", *sources)
         parts[f"{name}_batches"] = _function(f"{name}_batches() -> Batches", f"return {batches}")
         parts[f"{name}_outputs"] = _outputs(f"{name}_outputs", routine, model)

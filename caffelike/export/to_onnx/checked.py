@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import CaffelikeError, require
+from caffelike.errors import CaffelikeError, MachineError, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Operation, Plan, is_affine_part
@@ -76,7 +76,7 @@ def write_onnx(
             for suffix in suffixes:
                 os.replace(draft + suffix, path + suffix)
     except OSError as error:
-        raise CaffelikeError(f"cannot write {path}: {error.strerror}") from None
+        raise MachineError(f"cannot write {path}: {error.strerror}") from None
     if external:
         glog.note(f"The weights are in {path}.data, which must stay beside the model")
     return agreement

@@ -51,7 +51,7 @@ class Model:
                 if operation.rereads:
                     tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
                 else:
-                    tops = ONNX_FORMS[step.spec.type](g, step.layer, *bottoms)
+                    tops = ONNX_FORMS.of(step.layer)(g, step.layer, *bottoms)
             names = [tops] if isinstance(tops, str) else tops
             self.tensors.update(zip(operation.tops, names, strict=True))
 

@@ -104,7 +104,7 @@ class Transform:
             image = image[:, top : top + self.crop, left : left + self.crop]
         if self.mirror and self.draws.random() < 0.5:
             image = image[:, :, ::-1]
-        return np.multiply(image, self.scale, dtype=np.float32)
+        return np.asarray(image * self.scale, np.float32)
 
 
 def image_batches(
