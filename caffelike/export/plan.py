@@ -125,10 +125,7 @@ def is_affine_part(operation: Operation, layer: Layer) -> bool:
 
 def measures_batches(layer: Layer) -> bool:
     """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
-    if not isinstance(layer, BatchNorm):
-        return False
-    pinned = layer.param.HasField("use_global_stats")
-    return not layer.param.use_global_stats if pinned else layer.in_train_phase
+    return isinstance(layer, BatchNorm) and not layer.uses_stored
 
 
 def statistics_of(layer: Layer) -> list[Tensor]:

@@ -26,6 +26,7 @@ from caffelike.runtime import Randomness
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, net_faults, read_solver
 from caffelike.solvers.resume import _find_model
 
+MODEL_ALONE = "--model ports the net without training"
 _CPU = torch.device("cpu")
 
 
@@ -102,7 +103,10 @@ class Project:
             with blame(source):
                 upgrade_solver(solver.solver)
                 require_none(net_faults(solver.solver))
-            solver.solver.train_state.MergeFrom(state)
+            # As `caffe train` does, whatever level the net file states.
+            train_state = solver.solver.train_state
+            train_state.MergeFrom(NetState(level=train_state.level))
+            train_state.MergeFrom(state)
             definition = solver.test_net(0) if solver.solver.test_iter else solver.train_net()
         definition.state.MergeFrom(state)
         definition.state.phase = TEST
@@ -140,6 +144,10 @@ class Project:
         constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
         feeds = {}
         for step in survey.graph.steps:
+            require(
+                not step.layer.needs_user_code,
+                f"{step.place}: train.py cannot run a Python layer; {MODEL_ALONE}",
+            )
             if step in survey.unknown:
                 raise InputError(next(note for note in findings.notes if step.place in note))
             if isinstance(step.layer, Source) and step.name not in constants:

@@ -2,6 +2,7 @@
 
 import runpy
 import subprocess
+from itertools import product
 
 import numpy as np
 import onnx
@@ -98,9 +99,9 @@ def assert_close(found, expected):
 
 
 def assert_tidy(folder):
-    """Under ruff's default rules and layout, and under this project's rules."""
-    ours = ["check", "--config", ROOT / "pyproject.toml"]
-    for command in (["check", "--isolated"], ["format", "--isolated", "--diff"], ours):
-        arguments = [find_ruff_bin(), *command, "--no-cache", folder]
+    """Under ruff's default settings, and under this project's."""
+    settings = (["--isolated"], ["--config", ROOT / "pyproject.toml"])
+    for command, setting in product((["check"], ["format", "--diff"]), settings):
+        arguments = [find_ruff_bin(), *command, *setting, "--no-cache", folder]
         done = subprocess.run(arguments, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -49,12 +49,12 @@ def test_export_and_port_give_caffes_outputs(project, request, name, by_caffe):
 
 
 def test_every_type_of_caffes_own_has_its_forms_and_a_case():
-    own = {n: t for n, t in LAYER_TYPES.items() if t.__module__.count(".") == 2 and n != "Python"}
+    own = {n: t for n, t in LAYER_TYPES.items() if t.__module__.startswith("caffelike.layers")}
     data = {name for name, kind in own.items() if issubclass(kind, Source)}
     judges = {name for name, kind in own.items() if kind.is_loss} | {"Accuracy"}
-    at_inference = own.keys() - data - judges - {"Split", "Silence", "HDF5Output"}
+    at_inference = own.keys() - data - judges - {"Split", "Silence", "HDF5Output", "Python"}
     assert at_inference <= ONNX_FORMS.keys()
     assert at_inference | judges <= SOURCE_FORMS.keys()
-    assert data - LOADERS.keys() == {"MemoryData", "WindowData"}
+    assert data - LOADERS.keys() - {"Python"} == {"MemoryData", "WindowData"}
     nets = [prototxt.parse(text, NetParameter, name) for name, text in NETS.items()]
     assert at_inference <= {layer.type for net in nets for layer in net.layer}

@@ -151,6 +151,13 @@ def test_what_cannot_be_trained_is_refused_by_name(project, case, words):
     succeed(project, "port", "--model", "net.prototxt", "-o", "port")
 
 
+def test_a_forks_training_settings_are_refused_by_name(project):
+    project.write(solver=project.SOLVER + " larc: true")
+    assert "solver.prototxt: train.py has no larc" in refusal(project, *WITH_SOLVER)
+    project.write(data().replace("backend", "shuffle: true backend") + classify("data"))
+    assert "type 'Data' with shuffle has no data loader" in refusal(project, *WITH_SOLVER)
+
+
 def test_a_solver_is_ported_without_its_data(project):
     project.write(data("absent", transform='mean_file: "nowhere"') + classify("data"))
     assert "--shape" in refusal(project, *WITH_SOLVER)

@@ -1,6 +1,7 @@
 """A port's train.py follows Caffe's log and weights, in a process that has no caffelike."""
 
 import re
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 import caffelike
 from caffelike.data import datum
-from tests.export.running import assert_tidy, succeed
+from tests.export.running import assert_tidy, load_port, succeed
 from tests.nets import classify, conv, data, dense, given, layer
 from tests.parity.case import Case
 from tests.parity.cases import CASES
@@ -130,10 +131,52 @@ def test_the_other_cases_port_and_train(project, data_folder, run_training, name
     case.write(project.folder, data_folder)
     result = project.command(*PORT)
     if result.code:
-        assert re.search("without training|no weights to train|computes nothing", result.last_line)
+        assert re.search("without training|computes nothing", result.last_line)
     else:
         run_training()
         assert_tidy("port")
+
+
+def test_diff_takes_a_ports_log(project, run_training):
+    longer = project.SOLVER.replace("max_iter: 4", "max_iter: 40")
+    project.write(solver=longer + " test_iter: 2 test_interval: 10")
+    Path("ours.log").write_text(project.train())
+    succeed(project, *PORT)
+    run_training()
+    assert "lockstep" in succeed(project, "diff", "ours.log", "port/log").printed
+    source = Path("port/train.py")
+    source.write_text(source.read_text().replace("BASE_LR = 0.01", "BASE_LR = 0.001"))
+    run_training()
+    assert project.command("diff", "ours.log", "port/log").code == 1
+
+
+FED_AT_RANDOM = (
+    *("recurrent-lstm-static", "recurrent-lstm-exposed", "recurrent-rnn-static"),
+    *("loss-contrastive", "loss-sigmoid-ignore", "loss-infogain-bottom", "activation-embed"),
+)
+
+
+@pytest.mark.parametrize("name", FED_AT_RANDOM)
+def test_gradients_where_the_data_is_drawn(project, name):
+    """On the same two batches they are ours, which the parity suite holds to Caffe's."""
+    project.write(CASES[name].net)
+    succeed(project, *PORT)
+    script, port = load_script(), load_port().train()
+    net = caffelike.load_net("net.prototxt", "TRAIN", seed=5)
+    tops = [top.name for step in net.graph.steps if not step.bottoms for top in step.tops]
+    for _ in range(2):
+        ours = net.inspect({}, tops)
+        loss = script["total_loss"](script["train_outputs"](port, *map(ours.get, tops)))
+        torch.testing.assert_close(loss, ours.loss)
+        (loss + ours.loss).backward()
+    found = {key: weight.grad for key, weight in port.named_parameters()}
+    torch.testing.assert_close(found, {key: net.layers.get_parameter(key).grad for key in found})
+
+
+def load_script():
+    scope = runpy.run_path("port/model.py") | {"__file__": "port/train.py"}
+    exec(re.sub("from model import .*", "", Path("port/train.py").read_text()), scope)
+    return scope
 
 
 def losses(log):
@@ -187,9 +230,7 @@ def test_random_crops_and_mirrors_are_windows_of_the_image(project):
         data(batch=11, transform="crop_size: 9 mirror: true mean_value: 1") + classify("data")
     )
     succeed(project, *PORT)
-    source = Path("port/train.py").read_text().replace("from model import Net", "Net = None")
-    scope = {"__name__": "train", "__file__": "port/train.py"}
-    exec(source, scope)
+    source, scope = Path("port/train.py").read_text(), load_script()
     scope["random"].seed(0)
     image = np.arange(3 * 12 * 10).reshape(3, 12, 10)
     transform = scope["Transform"](mean_values=[1], crop=9, random_crop=True, mirror=True)

@@ -236,5 +236,5 @@ class Code:
 
 def _pinned_mode(layer: Layer) -> bool | None:
     if isinstance(layer, BatchNorm) and layer.param.HasField("use_global_stats"):
-        return not layer.param.use_global_stats
+        return not layer.uses_stored
     return layer.spec.phase == TRAIN if layer.spec.HasField("phase") else None

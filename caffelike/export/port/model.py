@@ -7,6 +7,7 @@ from caffelike.export.port.code import Code, Module, Routine, Slot, Statement
 from caffelike.export.port.functions import OWNER, Body, leading_to, reads
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.syntax import identifier, indented
+from caffelike.export.project import MODEL_ALONE
 
 
 class Model:
@@ -105,7 +106,7 @@ class Model:
         for module in self.untied:
             raise InputError(
                 f"{module.step.place}: torch cannot share these weights as Caffe does (in another "
-                "shape, or BatchNorm's statistics alone); --model ports the net without training"
+                f"shape, or BatchNorm's statistics alone); {MODEL_ALONE}"
             )
 
     def _pinning(self) -> Iterator[str]:

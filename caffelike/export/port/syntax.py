@@ -59,8 +59,11 @@ def indented(lines: Sequence[str]) -> list[str]:
 
 
 def formatted(text: str) -> str:
-    """With its imports sorted, and laid out as ruff does by default."""
-    for command in (["check", "--select", "I", "--fix-only"], ["format"]):
+    """With its imports sorted, and laid out as ruff does by default.
+
+    Trailing commas keep that layout in a project that allows longer lines.
+    """
+    for command in (["format"], ["check", "--select", "I,COM812", "--fix-only"], ["format"]):
         arguments = [find_ruff_bin(), *command, "--isolated", "--no-cache", "--quiet", "-"]
         done = subprocess.run(arguments, input=text.encode(), capture_output=True, check=True)
         text = done.stdout.decode()

@@ -16,7 +16,8 @@ from caffelike.export.port.library import LIBRARY, defined_in
 from caffelike.export.port.loaders import LOADERS
 from caffelike.export.port.model import Model
 from caffelike.export.port.syntax import Source, call, indented, literal
-from caffelike.export.project import Phase
+from caffelike.export.project import MODEL_ALONE, Phase
+from caffelike.forks.dialect import added_fields
 from caffelike.formats.schema import SolverParameter
 from caffelike.net.weights import tensor_of
 from caffelike.solvers.definition import SolverDefinition, setting_faults
@@ -66,22 +67,26 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
     with blame(definition.source):
         require_none(setting_faults(definition.solver))
         require(definition.solver.HasField("max_iter"), "max_iter is missing")
+        foreign = added_fields(definition.solver)
+        require(not foreign, f"train.py has no {', '.join(foreign)}; {MODEL_ALONE}")
     graph = phases[0].net.graph
     require(
         any(entry.lr_mult for entry in graph.parameters),
-        f"{graph.source}: the net has no weights to train; port it with --model",
+        f"{graph.source}: the net has no weights to train; {MODEL_ALONE}",
     )
     require_none(fault for phase in phases for fault in _faults(phase))
 
 
 def _faults(phase: Phase) -> Iterator[str]:
-    remedy = "--model ports the net without training"
     for step, layer in phase.feeds.items():
         if not LOADERS.has(layer):
-            yield f"{step.place}: type {layer.spec.type!r} has no {LOADERS.noun}; {remedy}"
+            spec = layer.spec
+            fields = ", ".join(added_fields(spec.data_param) + added_fields(spec.transform_param))
+            what = f"type {spec.type!r}" + f" with {fields}" * bool(fields)
+            yield f"{step.place}: {what} has no {LOADERS.noun}; {MODEL_ALONE}"
     for step in phase.net.graph.steps:
         if measures_batches(step.layer) and _values_per_channel(step.tops[0].shape) == 1:
-            yield f"{step.place}: torch cannot normalise one value per channel; {remedy}"
+            yield f"{step.place}: torch cannot normalise one value per channel; {MODEL_ALONE}"
 
 
 def _values_per_channel(shape: tuple[int, ...]) -> int:
