@@ -1,0 +1,91 @@
+"""Export and port, from the files that a user names to the files that they get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from caffelike import glog
+from caffelike.errors import InputError, blame, require
+from caffelike.export.agreement import TOLERANCE, Agreement
+from caffelike.export.port.checked import require_room, translate, write_port
+from caffelike.export.port.state import load_state
+from caffelike.export.project import Project, Request, quietly
+from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
+from caffelike.files import write_whole
+from caffelike.formats import prototxt
+from caffelike.graph.model import Step
+from caffelike.net import weights
+
+_STATE_DICTS = (".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Later files go over earlier ones. Only with `keep_fillers` may they leave layers out."""
+
+    files: Sequence[str] = ()
+    keep_fillers: bool = False
+
+
+def export_onnx(
+    request: Request, model: Weights, path: str, settings: Settings, overwrite: bool = False
+) -> Agreement:
+    with quietly():
+        project = Project(request)
+        plan = plan_for(project, settings)
+        project.build()
+        if not settings.random_weights:
+            _require_weights(project, model, "; --random-weights exports the architecture alone")
+    return write_onnx(project, plan, path, settings, overwrite=overwrite)
+
+
+def export_prototxt(request: Request, path: str, overwrite: bool = False) -> None:
+    with quietly():
+        text = prototxt.render(Project(request).deploy.net)
+    write_whole({path: [text.encode()]}, overwrite=overwrite)
+
+
+def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
+    """From a solver, it has the train net's layers, as a snapshot does."""
+    with quietly():
+        project = Project(request)
+        project.build(with_phases=True)
+        _require_weights(project, model)
+    chunks = weights.model_chunks(project.graphs[0], as_hdf5=path.endswith(".h5"))
+    write_whole({path: chunks}, overwrite=overwrite)
+
+
+def port(
+    request: Request, files: Sequence[str], folder: str, tolerance: float = TOLERANCE
+) -> Agreement:
+    """Without `files`, it takes the weights that the solver names, or else the fillers'."""
+    require_room(folder, trains=request.solver is not None)
+    with quietly():
+        project = Project(request)
+        project.build(with_phases=True)
+        files = files or (project.solver.weight_files() if project.solver else [])
+        if (lacking := _load(project, files)) and files:
+            glog.warn(f"No weights were loaded for these layers: {lacking}")
+        return write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
+
+
+def _require_weights(project: Project, model: Weights, remedy: str = "") -> None:
+    lacking = _load(project, model.files)
+    if lacking and not model.keep_fillers:
+        require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
+        raise InputError(
+            f"{model.files[-1]} has no weights for these layers: {lacking}; "
+            "with --keep-fillers they keep their fillers' values, as in Caffe"
+        )
+
+
+def _load(project: Project, files: Sequence[str]) -> str:
+    """Return the names of the layers that got no weights."""
+    loaded: set[Step] = set()
+    for file in files:
+        with blame("weights"):
+            path = project.request.paths.find(file)
+        if path.endswith(_STATE_DICTS):
+            loaded |= load_state(translate(project), path)
+        else:
+            loaded |= project.load_model(path)
+    return project.lacking(loaded)
