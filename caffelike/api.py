@@ -18,6 +18,7 @@ from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness, demand_device, preferred_device, true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
+from caffelike.solvers.learner import Tuning
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler
 
@@ -83,6 +84,9 @@ def load_solver(
     replay_dropout: bool | None = None,
     overwrite: bool = False,
     pca_noise: FilePath | None = None,
+    precision: str = "float32",
+    compile: bool = False,
+    cuda_graph: bool = False,
 ) -> Solver:
     """Set up the run that a solver file describes, with `overrides` for some of its fields."""
     source = os.fspath(path)
@@ -90,7 +94,12 @@ def load_solver(
     chosen = preferred_device(settings)[0] if device is None else demand_device(device)
     definition = SolverDefinition(settings, source, Paths(path_map or {}))
     return Solver(
-        definition, chosen, replay_dropout=replay_dropout, overwrite=overwrite, pca_noise=pca_noise
+        definition,
+        chosen,
+        replay_dropout=replay_dropout,
+        overwrite=overwrite,
+        pca_noise=pca_noise,
+        tuning=Tuning(precision, compile, cuda_graph),
     )
 
 

@@ -12,7 +12,7 @@ from caffelike import glog
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import parse_dims, path_map_option, state_options
-from caffelike.cli.run_net import _read_mean
+from caffelike.cli.run_net import read_mean
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def export(
     from caffelike.export.baking import Baking
     from caffelike.export.to_onnx.checked import Settings
 
-    baking = Baking(bake_transform, _read_mean(mean, request.paths) if mean else None, scale)
+    baking = Baking(bake_transform, read_mean(mean, request.paths) if mean else None, scale)
     request, name = replace(request, baking=baking), output.lower()
     model = commands.Weights(files, keep_fillers)
     if name.endswith(".onnx"):

@@ -216,7 +216,7 @@ def predict(
         no_files = LogFiles(None, None)
         net = _load(model, "TEST", weights, paths=paths, device_name=device_name, logs=no_files)
         size = size and (size * 2)[:2]
-        classifier = Classifier(net, _read_mean(mean, paths), scale, size, oversample, blob)
+        classifier = Classifier(net, read_mean(mean, paths), scale, size, oversample, blob)
         if oversample and not any(classifier.slack):
             glog.warn(
                 "The images have the input's size, so the crops coincide; --resize parts them"
@@ -240,7 +240,7 @@ def predict(
                 show(done)
 
 
-def _read_mean(flag: str | None, paths: Paths) -> "Array":
+def read_mean(flag: str | None, paths: Paths) -> "Array":
     import numpy as np
 
     from caffelike.net.classifier import read_mean

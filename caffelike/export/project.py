@@ -24,7 +24,7 @@ from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, net_faults, read_solver
-from caffelike.solvers.resume import _find_model
+from caffelike.solvers.resume import find_model
 
 MODEL_ALONE = "--model ports the net without training"
 _CPU = torch.device("cpu")
@@ -182,4 +182,4 @@ def model_of_snapshot(written: str, paths: Paths) -> str:
         path = paths.find(written)
     state, _ = binary.read_state(path)
     with blame(f"{path}: learned_net"):
-        return _find_model(path, state.learned_net, paths)
+        return find_model(path, state.learned_net, paths)

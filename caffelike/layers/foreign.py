@@ -15,6 +15,7 @@ class Foreign(Layer):
     blocks = ("python_param",)
     bottom_count = top_count = (0, MANY)
     runs_in_place = True
+    is_recordable = False
     # An empty tensor that moves with the module.
     placement: Tensor
 

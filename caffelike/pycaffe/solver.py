@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-import numpy as np
 from torch import Tensor
 
 from caffelike import glog
@@ -108,8 +107,7 @@ class _Loop(loop.Solver):
     @property
     def rate(self) -> float:
         cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
-        factor = policies.rate_factor(self.settings, self.iteration, cuts)
-        return float(np.float32(policies.base_rate(self.settings) * factor))
+        return policies.rate_at(self.settings, self.iteration, cuts)
 
     def apply_update(self) -> None:
         self._hand_over_diffs()

@@ -29,7 +29,7 @@ class Snapshot:
             self.state, stored = binary.read_state(path)
             with blame(f"{path}: learned_net"):
                 named = self.state.HasField("learned_net")
-                model_path = _find_model(path, self.state.learned_net, paths) if named else ""
+                model_path = find_model(path, self.state.learned_net, paths) if named else ""
             model = binary.read_model(model_path) if model_path else []
         except InputError as error:
             raise DamagedSnapshotError(str(error)) from None
@@ -76,7 +76,7 @@ def states_under(prefix: str) -> list[str]:
     return [m.string for m in sorted(filter(None, matches), key=lambda m: int(m[1]), reverse=True)]
 
 
-def _find_model(state_path: str, recorded: str, paths: Paths) -> str:
+def find_model(state_path: str, recorded: str, paths: Paths) -> str:
     """The state's twin comes first: after a move, the recorded path may be another run's model."""
     folder, name = os.path.split(state_path)
     twin = os.path.join(folder, ".caffemodel".join(name.rsplit(".solverstate", 1)))

@@ -29,9 +29,7 @@ def unpack_datum(record: bytes) -> Example:
     return (image if any(fields[7]) else image.reshape(shape)), label
 
 
-def decode_datums(
-    records: Iterator[bytes], flags: int = cv2.IMREAD_UNCHANGED
-) -> Iterator[Example]:
+def decode_datums(records: Iterator[bytes], flags: int = cv2.IMREAD_UNCHANGED) -> Iterator[Example]:
     """For records that may hold image files."""
     for image, label in map(unpack_datum, records):
         yield (decode_image(image, flags) if image.ndim == 1 else image), label

@@ -111,6 +111,4 @@ def per_class_accuracy(
         torch.where(labels.long() == label, labels, ignore_label)
         for label in range(scores.shape[axis])
     )
-    return torch.stack(
-        [top_k_accuracy(scores, a, k, axis, ignore_label) for a in alone]
-    )
+    return torch.stack([top_k_accuracy(scores, a, k, axis, ignore_label) for a in alone])
