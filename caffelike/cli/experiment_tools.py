@@ -2,4 +2,6 @@
 
 import click
 
-COMMANDS: list[click.Command] = []
+from caffelike.cli.zoo import zoo
+
+COMMANDS: list[click.Command] = [zoo]

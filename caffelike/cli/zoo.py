@@ -1,0 +1,100 @@
+"""`caffelike zoo`."""
+
+import math
+import os
+from typing import Any
+
+import click
+
+from caffelike.cli.gflags import Switch
+from caffelike.cli.options import parse_dims, split_pairs
+from caffelike.errors import blame
+from caffelike.files import write_whole
+
+_COUNT = click.IntRange(1, 2**31 - 1)
+
+
+def _one_of(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    dims, is_input = parse_dims(text, option.opts[0]), option.name == "input_size"
+    if len(dims) > 2 + is_input or math.prod(dims) >= 2**31:
+        raise click.BadParameter(f"give {option.metavar}, of fewer than 2^31 values")
+    return dims if is_input else (dims * 2)[:2]
+
+
+def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter("give a finite number")
+    return value
+
+
+@click.command()
+@click.argument("name")
+@click.option("--output", "-o", "folder", metavar="DIR", help="By default, NAME.")
+@click.option("--classes", type=_COUNT, metavar="N")
+@click.option("--input-size", metavar="[C,]H,W", callback=_size, help="One number for a square.")
+@click.option("--filler", metavar="TYPE[:FIELD=VALUE,...]", help="Of the weights.")
+@click.option("--train", metavar="PATH", help="The source of the training data.")
+@click.option("--test", metavar="PATH", help="The source of the test data.")
+@click.option("--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="Of both.")
+@click.option("--batch-size", type=_COUNT, metavar="N")
+@click.option("--test-batch-size", type=_COUNT, metavar="N")
+@click.option("--mean", metavar="FILE|B,G,R", help="A .binaryproto, or channel means; 0 for none.")
+@click.option("--scale", type=float, callback=_finite, help="Multiplies pixels, after the mean.")
+@click.option("--mirror", cls=Switch, default=None, help="Mirror training images, or --nomirror.")
+@click.option("--crop", cls=Switch, default=None, help="Crop to the input size, or --nocrop.")
+@click.option("--resize", metavar="H,W", callback=_size, help="Of listed images, before the crop.")
+@click.option("--activation", type=_one_of("relu", "tanh", "sigmoid"), help="Not of ResNets.")
+@click.option(
+    "--cost",
+    type=_one_of("quadratic", "cross-entropy", "softmax", "hinge"),
+    help="Of the perceptron.",
+)
+@click.option("--shortcut", type=_one_of("A", "B", "C"), help="Of ResNets.")
+@click.option("--stem", type=_one_of("cifar", "imagenet"), help="imagenet quarters the size.")
+@click.option(
+    "--dropout",
+    type=click.FloatRange(0, 1, max_open=True),
+    callback=_finite,
+    help="Of AlexNet and WRNs.",
+)
+@click.option(
+    "--width-scale",
+    type=click.FloatRange(0, 100, min_open=True),
+    callback=_finite,
+    help="Multiplies every layer's width.",
+)
+@click.option("--rules", cls=Switch, help="Add a solver for each update rule of a published study.")
+@click.option(
+    "--set",
+    "overrides",
+    metavar="FIELD=VALUE",
+    multiple=True,
+    callback=split_pairs,
+    help="Set a field of the solvers. Repeatable.",
+)
+@click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
+def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
+    """Write a well-known model's train_val, deploy and solver files.
+
+    \b
+    NAME is one of:
+      lenet, perceptron, alexnet
+      resnet-N, plain-N              ImageNet's, for N of 18, 34, 50, 101 or 152
+      cifar-resnet-N, cifar-plain-N  for N = 6n + 2; cifar- may go if N is not above
+      wrn-N-K                        depth N = 6n + 4 and width K, such as wrn-28-10
+    """
+    from caffelike.experiments.zoo.catalogue import generate
+
+    folder = folder or name
+    files = generate(name, folder, **choices)
+    with blame(folder):
+        os.makedirs(folder, exist_ok=True)
+    write_whole({path: [text.encode()] for path, text in files.items()}, overwrite=overwrite)
+    for path in files:
+        click.echo(f"Wrote {click.format_filename(path)}")

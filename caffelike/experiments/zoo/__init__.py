@@ -1,0 +1,1 @@
+"""Generators of well-known models, as files that real Caffe runs too."""
