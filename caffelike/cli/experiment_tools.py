@@ -2,6 +2,8 @@
 
 import click
 
+from caffelike.cli.sweep import sweep
+from caffelike.cli.sweep_workers import sweep_cell
 from caffelike.cli.zoo import zoo
 
-COMMANDS: list[click.Command] = [zoo]
+COMMANDS: list[click.Command] = [zoo, sweep, sweep_cell]

@@ -1,0 +1,179 @@
+"""`caffelike sweep`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import gpu_numbers
+from caffelike.cli.gflags import Switch
+from caffelike.cli.options import path_map_option, split_pairs
+from caffelike.cli.progress import progress_bar
+from caffelike.cli.sweep_workers import run_apart, run_here, stop_requests
+from caffelike.errors import require
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.experiments.sweep.store import Job, Store
+
+_FAILED, _INTERRUPTED = 1, 130
+# Not inside brackets, which hold one value of a repeated field.
+_BETWEEN_VALUES = re.compile(r",(?![^\[]*\])")
+
+
+def _varied(
+    context: click.Context, option: click.Parameter, flags: tuple[str, ...]
+) -> list[tuple[str, list[str]]]:
+    return [
+        (name, [value.strip() for value in _BETWEEN_VALUES.split(values)])
+        for name, values in split_pairs(context, option, flags)
+    ]
+
+
+def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ...]) -> list[int]:
+    seed = click.IntRange(0, 2**63 - 1)
+    return [seed(text, option, context) for flag in flags for text in flag.split(",")]
+
+
+@click.command()
+@click.option("--solver", "solvers", metavar="FILE", multiple=True, required=True, help="An axis.")
+@click.option(
+    "--filler",
+    "fillers",
+    metavar="TYPE[:FIELD=VALUE,...]",
+    multiple=True,
+    help="An axis: the weight filler of convolution and dense layers.",
+)
+@click.option(
+    "--net", "nets", metavar="FILE", multiple=True, help="An axis: replaces the solver's nets."
+)
+@click.option(
+    "--vary",
+    "varied",
+    metavar="FIELD=A,B",
+    multiple=True,
+    callback=_varied,
+    help="An axis: a solver field.",
+)
+@click.option(
+    "--seed",
+    "--seeds",
+    "seeds",
+    metavar="A,B",
+    multiple=True,
+    callback=_seeds,
+    help="An axis: random_seed, over which the report averages.",
+)
+@click.option(
+    "--set",
+    "overrides",
+    metavar="FIELD=VALUE",
+    multiple=True,
+    callback=split_pairs,
+    help="Override a solver field in every cell.",
+)
+@click.option("--output", "-o", "folder", metavar="DIR", required=True, help="The sweep's folder.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Cells at a time. By default one, or one for each of --gpu.",
+)
+@click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
+@click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
+@click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
+@path_map_option
+def sweep(
+    solvers: tuple[str, ...],
+    fillers: tuple[str, ...],
+    nets: tuple[str, ...],
+    varied: list[tuple[str, list[str]]],
+    seeds: list[int],
+    overrides: list[tuple[str, str]],
+    folder: str,
+    jobs: int | None,
+    gpu: str | None,
+    device: str | None,
+    dry_run: bool,
+    paths: Paths,
+) -> int:
+    """Train every combination of the axes' values, and compare them.
+
+    Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
+    """
+    if gpu and device:
+        raise click.UsageError("give --gpu or --device, not both")
+    from caffelike.experiments.sweep.grid import Planner, points_of
+    from caffelike.experiments.sweep.outcome import Outcome
+    from caffelike.experiments.sweep.store import Store, locked
+
+    points = points_of(solvers, fillers, nets, varied, seeds)
+    devices = _devices(gpu, device, jobs)
+    with glog.collected_warnings() as warnings:
+        setups = list(map(Planner(overrides, paths).set_up, points))
+    for warning in dict.fromkeys(warnings):
+        glog.warn(warning)
+    with locked(folder) as lock, stop_requests() as should_stop:
+        store = Store(folder)
+        with glog.collected_warnings():  # The same again.
+            cells = store.lay_out(setups)
+        due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
+        glog.note(f"Cells to train: {len(due)} of {len(cells)}")
+        if due and not dry_run:
+            several = len(devices) > 1
+            with closing(
+                run_apart(due, devices, should_stop, lock)
+                if several
+                else run_here(due, devices[0], should_stop)
+            ) as ended:
+                _follow(ended, cells, len(cells) - len(due), store)
+        statuses = _conclude(cells, store)
+    if "pending" in statuses and not dry_run:
+        glog.warn("Stopped. The same command goes on from here")
+        return _INTERRUPTED
+    return _FAILED if "failed" in statuses and not dry_run else 0
+
+
+def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str | None]:
+    """One for each cell that runs at a time. None leaves the choice to the solver."""
+    from caffelike.runtime import demand_device
+
+    names = [f"cuda:{number}" for number in gpu_numbers(gpu)] if gpu else [device] if device else []
+    for name in names:
+        require(demand_device(name).type != "meta", f"--device {name} cannot compute")
+    require(
+        (jobs or len(names)) >= len(names), f"--jobs {jobs} would leave some of --gpu {gpu} idle"
+    )
+    return [names[slot % len(names)] if names else None for slot in range(jobs or len(names) or 1)]
+
+
+def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "Store") -> None:
+    from caffelike.experiments.sweep.outcome import Outcome
+    from caffelike.experiments.sweep.results import Results
+
+    with progress_bar("Cells", len(cells), done) as show:
+        for count, job in enumerate(ended, done + 1):
+            outcome = Outcome.read(job.folder)
+            if outcome.message:
+                glog.warn(f"{job.folder} {outcome.status}: {outcome.message}")
+            elif outcome.status == "finished":
+                glog.note(f"Finished {job.folder} ({count} of {len(cells)})")
+            store.write_summaries({"results.csv": Results(cells).as_csv()})
+            show(count)
+
+
+def _conclude(cells: Sequence["Job"], store: "Store") -> set[str]:
+    """Write and print the results, and return the cells' statuses."""
+    from caffelike.experiments.sweep import report
+    from caffelike.experiments.sweep.results import Results
+
+    results = Results(cells)
+    store.write_summaries({"results.csv": results.as_csv(), **report.report_files(results)})
+    click.echo(report.as_text(results))
+    for name in "results.csv", "report.md":
+        click.echo(f"Wrote {click.format_filename(os.path.join(store.folder, name))}")
+    return {outcome.status for outcome in results.outcomes}

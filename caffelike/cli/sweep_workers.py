@@ -1,0 +1,107 @@
+"""Running a sweep's cells: one by one in this process, or side by side in others."""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import computing
+
+if TYPE_CHECKING:
+    from caffelike.experiments.sweep.store import Job
+
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Gives a function that says whether a signal has asked for an end."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    # Under nohup, a closed terminal is no reason to stop.
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = [signal.signal(number, lambda n, _: received.append(n)) for number in numbers]
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+
+
+def run_here(
+    jobs: Sequence["Job"], device: str | None, should_stop: Callable[[], bool]
+) -> Generator["Job", None, None]:
+    """Yields each job as it ends."""
+    from caffelike.experiments.sweep.training import Trainer
+
+    for job in jobs:
+        if should_stop():
+            return
+        glog.note(f"Training {job.folder}")
+        Trainer(computing, should_stop, device).train(job.folder, job.moves)
+        gc.collect()  # A solver's memory, on a GPU too, is held by cycles.
+        yield job
+
+
+def run_apart(
+    jobs: Sequence["Job"], devices: Sequence[str | None], should_stop: Callable[[], bool], lock: int
+) -> Generator["Job", None, None]:
+    """A process for each cell, and a slot for each of `devices`. Yields each job as it ends."""
+    import torch
+
+    from caffelike.experiments.sweep.outcome import Outcome
+
+    threads = max(1, torch.get_num_threads() // min(len(devices), len(jobs)))
+    environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
+    waiting = list(jobs)
+    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+    try:
+        while running or (waiting and not should_stop()):
+            for slot, device in enumerate(devices):
+                if slot not in running and waiting and not should_stop():
+                    job = waiting.pop(0)
+                    glog.note(f"Training {job.folder}")
+                    task = json.dumps([job.folder, job.moves, device, slot, os.getpid()])
+                    command = [sys.executable, "-m", "caffelike", "sweep-cell", task]
+                    # In a session of its own, so that Ctrl-C reaches it only through us.
+                    running[slot] = (
+                        job,
+                        subprocess.Popen(
+                            command, env=environment, pass_fds=[lock], start_new_session=True
+                        ),
+                    )
+            time.sleep(_POLL_SECONDS)
+            for slot, (job, process) in list(running.items()):
+                if should_stop():
+                    process.terminate()
+                if (code := process.poll()) is not None:
+                    del running[slot]
+                    if code and not should_stop():
+                        how = f"signal {-code}" if code < 0 else f"exit code {code}"
+                        Outcome("failed", f"its process ended with {how}").write(job.folder)
+                    yield job
+    finally:
+        for _, process in running.values():
+            process.terminate()
+            process.wait()
+
+
+@click.command("sweep-cell", hidden=True)
+@click.argument("task")
+def sweep_cell(task: str) -> None:
+    """Train one cell for `sweep --jobs`."""
+    from caffelike.experiments.sweep.training import Trainer
+
+    folder, moves, device, slot, parent = json.loads(task)
+    with stop_requests() as signalled:
+        trainer = Trainer(computing, lambda: signalled() or os.getppid() != parent, device, slot)
+        trainer.train(folder, moves)

@@ -1,0 +1,1 @@
+"""Training every combination of some solvers, fillers, nets, fields and seeds."""

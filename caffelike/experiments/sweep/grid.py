@@ -1,0 +1,144 @@
+"""A sweep's axes, and the solver and nets at each of its points."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any
+
+from caffelike.errors import blame, require
+from caffelike.experiments.notation import parse_filler
+from caffelike.formats import prototxt
+from caffelike.formats.schema import FillerParameter, NetParameter, SolverParameter, copy_of
+from caffelike.graph.backward import require_trainable
+from caffelike.graph.build import build_graph
+from caffelike.net.weights import pair_layers
+from caffelike.paths import Paths
+from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
+
+# A value for each axis.
+Point = dict[str, str]
+Pairs = Sequence[tuple[str, str]]
+
+SEED_AXES = ("seed", "random_seed")
+NET_FIELDS = ("net", "net_param", "train_net", "train_net_param", "test_net", "test_net_param")
+MOST_CELLS = 10_000
+_FILLED = {
+    "Convolution": "convolution_param",
+    "Deconvolution": "convolution_param",
+    "InnerProduct": "inner_product_param",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What one cell trains. The nets are upgraded, and the train net comes first."""
+
+    point: Point
+    solver: SolverParameter
+    nets: list[NetDefinition]
+    weight_files: list[str]
+
+
+def points_of(
+    solvers: Sequence[str],
+    fillers: Sequence[str] = (),
+    nets: Sequence[str] = (),
+    varied: Sequence[tuple[str, Sequence[str]]] = (),
+    seeds: Sequence[int] = (),
+) -> list[Point]:
+    """Without `fillers`, that axis has one empty value, which leaves the nets' own."""
+    axes = [
+        ("solver", [os.path.normpath(path) for path in solvers]),
+        ("filler", fillers or [""]),
+        ("net", [os.path.normpath(path) for path in nets]),
+        *varied,
+        ("seed", list(map(str, seeds))),
+    ]
+    axes = [(name, values) for name, values in axes if values]
+    for name, values in axes:
+        require(len(set(values)) == len(values), f"a value of {name} is given twice")
+    count = math.prod(len(values) for _, values in axes)
+    require(count <= MOST_CELLS, f"the grid has {count} cells, past the limit of {MOST_CELLS}")
+    names = [name for name, _ in axes]
+    fields = [_field(name) for name in names]
+    for field in fields:
+        require(fields.count(field) == 1, f"{field} is varied twice")
+    return [dict(zip(names, row, strict=True)) for row in product(*(row for _, row in axes))]
+
+
+def _field(axis: str) -> str:
+    return "random_seed" if axis == "seed" else axis
+
+
+class Planner:
+    """Finds the faults of every cell before the first one trains."""
+
+    def __init__(self, overrides: Pairs, paths: Paths) -> None:
+        self._overrides, self._paths = overrides, paths
+        self._parsed = cache(prototxt.read)
+        self._checked: set[bytes] = set()
+
+    def set_up(self, point: Point) -> Setup:
+        source = self._paths.mapped(point["solver"])
+        solver = read_solver(source, self._fields(point))
+        definition = SolverDefinition(
+            solver, source, self._paths, lambda *key: copy_of(self._parsed(*key))
+        )
+        definition.check()
+        require(solver.HasField("max_iter"), f"{source}: max_iter is missing")
+        nets = [definition.train_net(), *map(definition.test_net, range(len(solver.test_iter)))]
+        if point["filler"]:
+            filler = parse_filler(point["filler"])
+            replaced = [replace_fillers(entry.net, filler) for entry in nets]
+            require(replaced[0], f"{nets[0].source}: --filler finds no weights to fill in it")
+        self._check(nets)
+        return Setup(point, solver, nets, definition.weight_files())
+
+    def _fields(self, point: Point) -> Pairs:
+        varied = {_field(k): value for k, value in point.items() if k not in ("solver", "filler")}
+        for name, _ in self._overrides:
+            require(name not in varied, f"{name} is both set and varied")
+        fields = [*self._overrides, *varied.items()]
+        require(
+            "snapshot_prefix" not in dict(fields),
+            "a sweep takes no snapshot_prefix: snapshots go into each cell's folder",
+        )
+        if "net" not in dict(fields):
+            return fields
+        with blame("--net"):
+            # Not from beside the solver, where a namesake of a mistyped path may lie.
+            self._paths.find(dict(fields)["net"])
+        return [*((name, "") for name in NET_FIELDS), *fields]
+
+    def _check(self, nets: list[NetDefinition]) -> None:
+        key = b"\0".join(
+            os.fsencode(source) + net.SerializePartialToString() + state.SerializeToString()
+            for net, state, source, _ in nets
+        )
+        if key not in self._checked:
+            train, *tests = (build_graph(*entry) for entry in nets)
+            require_trainable(train)
+            for test in tests:
+                pair_layers(train, test)
+            self._checked.add(key)
+
+
+def replace_fillers(net: NetParameter, filler: FillerParameter) -> int:
+    """Return how many were replaced."""
+    blocks = [getattr(layer, _FILLED[layer.type]) for layer in net.layer if _starts_afresh(layer)]
+    for block in blocks:
+        block.weight_filler.CopyFrom(filler)
+    return len(blocks)
+
+
+def _starts_afresh(layer: Any) -> bool:
+    """Frozen and bilinear weights are part of a net's design, as in ResNet's shortcut A."""
+    return (
+        layer.type in _FILLED
+        and not layer.blobs
+        and all(weights.lr_mult for weights in layer.param[:1])
+        and layer.convolution_param.weight_filler.type != "bilinear"
+    )

@@ -1,0 +1,174 @@
+"""A sweep's folder, and the record in it that keeps other settings' results out."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+
+from caffelike.errors import CaffelikeError, InputError, blame, require
+from caffelike.experiments.sweep.cell import Cell
+from caffelike.experiments.sweep.grid import Point, Setup
+from caffelike.experiments.sweep.labels import Labels
+from caffelike.experiments.sweep.outcome import Outcome
+from caffelike.files import write_whole
+
+FORMAT = 1
+_RECORD = "sweep.json"
+_ELSEWHERE = "give -o a new folder"
+
+
+@dataclass
+class Entry:
+    """A cell as it was when its files were written."""
+
+    point: Point
+    folder: str
+    fingerprint: str
+    places: list[str]
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    point: Point
+    folder: str
+    # From the paths in the cell's files to today's, if the sweep or its data has moved.
+    moves: dict[str, str]
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.folder)
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[int]:
+    """Gives a descriptor. The lock lasts as long as any process has it open."""
+    with blame(folder):
+        os.makedirs(folder, exist_ok=True)
+        descriptor = os.open(os.path.join(folder, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CaffelikeError(f"another sweep is running in {folder}") from None
+        except OSError as error:
+            raise CaffelikeError(f"cannot lock {folder}: {error.strerror}") from None
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        self.folder, self._path = folder, Path(folder, _RECORD)
+        self._entries: list[Entry] = []
+        # The digests of the summaries as the sweep wrote them.
+        self._summaries: dict[str, str] = {}
+        if self._path.exists():
+            with blame(str(self._path)):
+                self._read()
+
+    def _read(self) -> None:
+        try:
+            record = json.loads(self._path.read_bytes())
+            require(
+                record["format"] <= FORMAT,
+                f"it has format {record['format']}, which needs a later caffelike",
+            )
+            self._entries = [Entry(**entry) for entry in record["cells"]]
+            self._summaries = dict(record["summaries"])
+            if any(os.path.basename(entry.folder) != entry.folder for entry in self._entries):
+                raise ValueError
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"it is damaged, or not the record of a sweep; {_ELSEWHERE}") from None
+
+    def _save(self) -> None:
+        cells = list(map(asdict, self._entries))
+        text = json.dumps(
+            {"format": FORMAT, "cells": cells, "summaries": self._summaries}, indent=1
+        )
+        write_whole({str(self._path): [text.encode(), b"\n"]}, overwrite=True)
+
+    def lay_out(self, setups: Sequence[Setup]) -> list[Job]:
+        """Give each cell its folder and files. Nothing is written unless all old cells fit in."""
+        begun = {_key(entry.point): entry for entry in self._entries if self._has_files(entry)}
+        wanted = {_key(setup.point) for setup in setups}
+        for key, entry in begun.items():
+            require(
+                key in wanted,
+                f"{self.folder} has a cell that this grid lacks "
+                f"({', '.join(f'{axis} {value}' for axis, value in entry.point.items() if value)})"
+                f"; a sweep can only gain values on its axes, so {_ELSEWHERE}",
+            )
+        labels = Labels([setup.point for setup in setups])
+        emptied = {_key(entry.point): entry.folder for entry in self._entries}
+        taken = {*os.listdir(self.folder), *emptied.values(), "results.csv", "report.md"}
+        jobs, entries, fresh = [], [], []
+        for setup in setups:
+            key = _key(setup.point)
+            name = emptied.get(key) or _unused(labels.folder(setup.point), taken)
+            cell = Cell(setup, folder := os.path.join(self.folder, name))
+            if key in begun:
+                _require_unchanged(entry := begun[key], cell, folder)
+            else:
+                digests = {file: _digest(content) for file, content in cell.files.items()}
+                entry = Entry(setup.point, name, cell.fingerprint, cell.places, digests)
+                fresh.append(cell)
+            moves = dict(zip(entry.places, cell.places, strict=False))
+            jobs.append(Job(setup.point, folder, moves if entry.places != cell.places else {}))
+            entries.append(entry)
+        self._entries = entries
+        self._save()
+        for cell in fresh:
+            with blame(cell.folder):
+                os.makedirs(cell.folder, exist_ok=True)
+        for cell in fresh:
+            write_whole({os.path.join(cell.folder, k): [text] for k, text in cell.files.items()})
+        return jobs
+
+    def _has_files(self, entry: Entry) -> bool:
+        """A cell whose folder was removed starts again."""
+        return any(Path(self.folder, entry.folder).glob("[!.]*"))
+
+    def write_summaries(self, contents: Mapping[str, bytes]) -> None:
+        """A file that is not as the sweep left it is the user's, and becomes a backup."""
+        for name, content in contents.items():
+            path = Path(self.folder, name)
+            with blame(str(path)):
+                present = _digest(path.read_bytes()) if path.exists() else None
+            if present != _digest(content):
+                write_whole({str(path): [content]}, overwrite=present == self._summaries.get(name))
+            self._summaries[name] = _digest(content)
+        self._save()
+
+
+def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
+    remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
+    require(
+        entry.fingerprint == cell.fingerprint,
+        f"{folder} was set up with another solver, net or data than it would get now; {remedy}",
+    )
+    for name, digest in {} if Outcome.read(folder).is_final else entry.files.items():
+        path = Path(folder, name)
+        with blame(str(path)):
+            is_intact = path.exists() and _digest(path.read_bytes()) == digest
+        require(is_intact, f"{path} has changed, and its cell is not done; {remedy}")
+
+
+def _key(point: Point) -> frozenset[tuple[str, str]]:
+    return frozenset(point.items())
+
+
+def _unused(stem: str, taken: set[str]) -> str:
+    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    taken.add(name := next(name for name in names if name not in taken))
+    return name
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,125 @@
+"""Training one cell from its own files."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from caffelike import __version__, glog, runtime
+from caffelike.errors import CaffelikeError, DivergenceError, blame
+from caffelike.experiments.sweep.cell import SOLVER_FILE
+from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
+from caffelike.formats.schema import SolverParameter
+from caffelike.paths import Paths
+from caffelike.solvers import events
+from caffelike.solvers.definition import SolverDefinition, read_solver
+from caffelike.solvers.loop import Solver
+
+
+@dataclass(frozen=True)
+class Trainer:
+    # Surrounds the work, and turns the machine's faults into our errors.
+    computing: Callable[[], AbstractContextManager[None]]
+    # Asked at every event. To stop is to snapshot and leave the cell pending.
+    should_stop: Callable[[], bool]
+    # Without a device, the solver's choice holds. Then several `slot`s take turns at the GPUs.
+    device: str | None = None
+    slot: int | None = None
+
+    def train(self, folder: str, moves: Mapping[str, str]) -> None:
+        """Go on from the cell's last snapshot, and record how it ends."""
+        with _logging_to(os.path.join(folder, LOG_FILE)):
+            try:
+                with self.computing():
+                    outcome = self._solve(folder, Paths(moves))
+            except CaffelikeError as error:
+                glog.note(str(error), logging.CRITICAL)
+                status = "diverged" if isinstance(error, DivergenceError) else "failed"
+                outcome = Outcome(status, str(error))
+        outcome.write(folder)
+
+    def _solve(self, folder: str, paths: Paths) -> Outcome:
+        source = os.path.abspath(os.path.join(folder, SOLVER_FILE))
+        settings = read_solver(source)
+        settings.snapshot_prefix = os.path.join(os.path.dirname(source), "snapshot")
+        settings.snapshot_after_train = True
+        # As `caffe train` has them.
+        settings.train_state.level = settings.train_state.level
+        settings.train_state.stage.append("")
+        definition = SolverDefinition(settings, source, paths)
+        definition.snapshot_prefix = settings.snapshot_prefix  # Not subject to the moves.
+        solver = Solver(definition, self._choose_device(settings))
+        solver.restore_latest()
+        tests: dict[int, events.Tested] = {}
+        stopped = False
+
+        def listen(event: events.Event) -> None:
+            nonlocal stopped
+            if isinstance(event, events.Tested) and event.iteration >= settings.max_iter:
+                tests[event.net] = event
+            if not stopped and self.should_stop():
+                stopped = True
+                solver.request_stop()
+
+        solver.listeners.append(listen)
+        solver.solve()
+        if not (stopped or tests):
+            solver.test()  # Caffe has no last test unless test_interval divides max_iter.
+        if solver.iteration < settings.max_iter or len(tests) < len(solver.test_nets):
+            return Outcome()
+        return _finished(solver, tests)
+
+    def _choose_device(self, settings: SolverParameter) -> torch.device:
+        device, notice = runtime.preferred_device(settings)
+        if self.device:
+            device, notice = runtime.demand_device(self.device), ""
+        elif device.type == "cuda" and self.slot is not None:
+            device = torch.device("cuda", (device.index + self.slot) % torch.cuda.device_count())
+        described = runtime.describe_device(device)
+        glog.note(f"caffelike {__version__} on {described}, torch {torch.__version__}")
+        if notice:
+            glog.warn(notice)
+        return device
+
+
+def _finished(solver: Solver, tests: Mapping[int, events.Tested]) -> Outcome:
+    outcome = Outcome("finished")
+    for index, test in tests.items():
+        makers = {top.name: s for s in solver.test_nets[index].graph.steps for top in s.tops}
+        for output in test.outputs:
+            name, step = output.name + (f" #{index}" if index else ""), makers[output.name]
+            values = [value if math.isfinite(value) else None for value in output.values]
+            if len(values) != 1:
+                outcome.outputs |= {f"{name}[{at}]": value for at, value in enumerate(values)}
+                continue
+            outcome.outputs[name] = values[0]
+            if step.spec.type == "Accuracy":
+                outcome.signs[name] = 1
+            elif output.loss_weight or step.layer.is_loss:
+                outcome.signs[name] = 1 if output.loss_weight < 0 else -1
+    return outcome
+
+
+@contextmanager
+def _logging_to(path: str) -> Iterator[None]:
+    """And nowhere else. A resumed cell adds to its log, after any line that was cut short."""
+    with blame(path):
+        handler = logging.FileHandler(path, "a", encoding="utf-8")
+    if os.path.getsize(path):
+        handler.setFormatter(logging.Formatter(""))
+        handler.emit(logging.makeLogRecord({}))
+    handler.setFormatter(glog.Formatter())
+    logger = glog.logger
+    handlers, level = logger.handlers, logger.level
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+        handler.close()
