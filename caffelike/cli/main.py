@@ -1,6 +1,7 @@
 """The `caffelike` command."""
 
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,15 +9,22 @@ from typing import NoReturn
 import click
 
 from caffelike import __version__, glog
-from caffelike.cli import convert, definitions, experiment_tools, export_tools, log_tools, run_net
+from caffelike.cli import (
+    convert,
+    definitions,
+    experiment_tools,
+    export_tools,
+    log_tools,
+    run_net,
+    user_code,
+)
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
 from caffelike.cli.shim import shim
+from caffelike.cli.signals import exit_code
 from caffelike.cli.train import train
 from caffelike.errors import CaffelikeError
-
-_INTERRUPTED = 130
 
 
 @click.group(
@@ -30,6 +38,7 @@ _INTERRUPTED = 130
         *export_tools.COMMANDS,
         *log_tools.COMMANDS,
         *run_net.COMMANDS,
+        *user_code.COMMANDS,
     ]
 )
 @click.version_option(__version__, message="caffelike %(version)s")
@@ -50,11 +59,13 @@ def run(arguments: Sequence[str]) -> int:
             error.show()
             return error.exit_code
         except click.Abort:
-            return _INTERRUPTED
+            return exit_code(signal.SIGINT)
         except CaffelikeError as error:
             glog.note(str(error), logging.CRITICAL)
             return error.exit_code
 
 
 def main() -> NoReturn:
+    # As an exception, so that half-written files are cleared away.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(exit_code(number)))
     sys.exit(run(sys.argv[1:]))

@@ -12,18 +12,20 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import blame, require
-from caffelike.formats import binary, prototxt
-from caffelike.formats.schema import RunState, StoredState
+from caffelike.formats import prototxt
+from caffelike.formats.schema import RunState, SolverParameter, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.net import debug, weights
+from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, true_float32
-from caffelike.solvers import events, policies, snapshots
+from caffelike.solvers import events, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
+from caffelike.solvers.rules import RULES
 from caffelike.solvers.update import Updater
 
 
@@ -37,22 +39,25 @@ class Solver:
         *,
         replay_dropout: bool | None = None,
         overwrite: bool = False,
+        pca_noise: str | os.PathLike[str] | None = None,
+        randomness: Randomness | None = None,
     ) -> None:
+        """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
         self.definition, self.device = definition, device
         self.settings = settings = definition.solver
         glog.say(
             "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
         )
-        self.seed: int = settings.random_seed
-        if self.seed < 0:
-            self.seed = secrets.randbits(31)
-            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
-        self._randomness = Randomness(self.seed, replay_dropout)
+        if randomness is None or settings.random_seed >= 0:
+            randomness = Randomness(_seed(settings), replay_dropout)
+        self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
         self.net = self._build(definition.train_net())
         require_trainable(self.net.graph)
+        if pca_noise is not None:
+            add_colour_noise(self.net.graph, os.fspath(pca_noise))
         self.test_nets: list[Net] = []
         self._train_only_layers: list[list[str]] = []
         for index in range(len(settings.test_iter)):
@@ -65,7 +70,7 @@ class Solver:
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
-        self._updater = Updater(settings, self.net.graph)
+        self.updater = Updater(settings, self.net.graph)
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
@@ -77,7 +82,9 @@ class Solver:
         graph = build_graph(*definition)
         if graph.debug_info and not self.settings.debug_info:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
-        return Net(graph, self._randomness, self.device)
+        copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1
+        memory.require_room(graph, copies, self.device)
+        return Net(graph, self.randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Copy models into the train and test nets by layer name, later files over earlier."""
@@ -109,8 +116,7 @@ class Solver:
         self._snapshot_if_requested()
         if not self._stop_requested and self._is_due(settings.display):
             with torch.no_grad(), true_float32():
-                outputs = debug.run(self.net, {}) if self._debugging else self.net.run({})
-                self._monitor.losses.add(self.iteration, outputs.loss)
+                self._monitor.losses.add(self.iteration, self.run_pass(self.net, {}).loss)
             self._settle()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
         if not self._stop_requested and self._is_due(settings.test_interval):
@@ -142,13 +148,13 @@ class Solver:
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
         """The passes and update of one iteration. Only a display reads back from the device."""
         settings, iteration = self.settings, self.iteration
-        self._updater.clear_gradients()
+        self.updater.clear_gradients()
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
         losses = []
         with torch.enable_grad(), true_float32():
             for _ in range(settings.iter_size):
-                outputs = self._forward_and_backward(inputs)
+                outputs = self.run_pass(self.net, inputs, backward=True)
                 losses.append(outputs.loss.detach())
         mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         self._monitor.losses.add(iteration, mean_loss)
@@ -164,18 +170,21 @@ class Solver:
             rate = float(np.float32(settings.base_lr * factor))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
-        if (norm := self._updater.update(rate, iteration + 1)) is not None:
+        if (norm := self.updater.update(rate, iteration + 1)) is not None:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
         if self._monitor.is_due or settings.debug_info:
             self._settle()
         self._emit(events.Stepped(self.iteration))
 
-    def _forward_and_backward(self, inputs: Mapping[str, Tensor]) -> Outputs:
-        if self._debugging:
-            return debug.run(self.net, inputs, backward=True)
-        outputs = self.net.run(inputs)
-        if outputs.loss.requires_grad:
+    def run_pass(
+        self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool = False
+    ) -> Outputs:
+        """Every pass of the run, of the train net or a test net. A subclass may look inside."""
+        if self._debugging if net is self.net else self.settings.debug_info:
+            return debug.run(net, inputs, backward=backward)
+        outputs = net.run(inputs)
+        if backward and outputs.loss.requires_grad:
             outputs.loss.backward()
         return outputs
 
@@ -209,7 +218,7 @@ class Solver:
         for _ in range(batches):
             if self._stop_requested:
                 return None
-            tally.add(debug.run(net, {}) if self.settings.debug_info else net.run({}))
+            tally.add(self.run_pass(net, {}))
         means = tally.means()
         self._emit(events.Tested(self.iteration, index, means.loss.item(), _listed(net, means)))
         return means
@@ -220,7 +229,7 @@ class Solver:
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))
         head = StoredState(iter=self.iteration, current_step=self._cuts, run=self._run_state())
-        self._writer.write(head, self.net.graph, self._updater)
+        self._writer.write(head, self.net.graph, self.updater)
         return model, state
 
     def _snapshot_if_requested(self) -> None:
@@ -231,8 +240,9 @@ class Solver:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
         path = os.fspath(path)
-        state = binary.read_state(path)
-        snapshots.restore_tensors(path, state, self.net.graph, self._updater, self.definition.paths)
+        snapshot = resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
+        snapshot.restore_tensors()
+        state = snapshot.state
         self.iteration, self._cuts = state.iter, max(0, state.current_step)
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
@@ -242,19 +252,31 @@ class Solver:
         else:
             glog.warn("Caffe's snapshots hold no data position, so the data starts again")
 
+    def restore_latest(self) -> str | None:
+        """Go on from the newest whole snapshot under snapshot_prefix, if any. Return its path."""
+        for path in resume.states_under(self.definition.snapshot_prefix):
+            try:
+                glog.say("caffe.cpp:242", f"Resuming from {path}")
+                self.restore(path)
+                return path
+            except resume.DamagedSnapshotError as error:
+                glog.warn(f"Passing over a snapshot that is not whole: {error}")
+        glog.note(f"There is no snapshot {self.definition.snapshot_prefix}_iter_*; starting afresh")
+        return None
+
     def _run_state(self) -> RunState:
         self._settle()
         return RunState(
-            random=self._randomness.state(),
+            random=self.randomness.state(),
             recent_losses=self._monitor.recent_losses,
-            layers=snapshots.layer_states(self._graphs),
+            layers=resume.layer_states(self._graphs),
         )
 
     def _restore_run(self, run: RunState) -> None:
-        self._randomness.restore(run.random, self.device)
+        self.randomness.restore(run.random, self.device)
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
-        snapshots.restore_layers(self._graphs, run.layers)
+        resume.restore_layers(self._graphs, run.layers)
 
     def _is_due(self, interval: int) -> bool:
         return interval != 0 and self.iteration % interval == 0
@@ -268,6 +290,14 @@ class Solver:
     def _emit(self, event: events.Event) -> None:
         for listener in self.listeners:
             listener(event)
+
+
+def _seed(settings: SolverParameter) -> int:
+    if settings.random_seed >= 0:
+        return int(settings.random_seed)
+    seed = secrets.randbits(31)
+    glog.note(f"No random_seed is set; --set random_seed={seed} repeats this run")
+    return seed
 
 
 def _listed(net: Net, tensors: Mapping[str, Tensor]) -> list[events.Output]:
