@@ -69,7 +69,7 @@ class Studies:
 
     def caffe(self) -> None:
         program = Path(os.environ["CAFFE_PREFIX"], "bin", "caffe")
-        for cell in "wrn/sgd_xavier", "wrn/adam_msra":
+        for cell in "wrn/sgd_xavier", "wrn/adagrad_msra":
             print(f"$ caffe train -solver {cell}/solver.prototxt 2> {cell}/caffe.log", flush=True)
             with open(f"{cell}/caffe.log", "w") as log:
                 command = [program, "train", "-solver", f"{cell}/solver.prototxt"]
@@ -81,13 +81,10 @@ class Studies:
             caffelike(
                 f"zoo perceptron --cost {cost} --rules {FASHION} -o models/{cost} --overwrite"
             )
-        axes = each("--solver models/softmax/{}.prototxt", PERCEPTRON_RULES)
-        axes += " " + each("--net models/{}/train_val.prototxt", COSTS)
-        self.sweep(f"{axes} --set random_seed=1", "perceptron", 6, interval=3000, display=500)
-        rules = each("perceptron/{}_quadratic/train.log --label {}", PERCEPTRON_RULES)
-        caffelike(f"plot {rules} -o perceptron-rules.png --overwrite")
-        costs = each("perceptron/sgd_{}/train.log --label {}", COSTS)
-        caffelike(f"plot {costs} -o perceptron-costs.png --overwrite")
+        rules = each("--solver models/softmax/{}.prototxt", PERCEPTRON_RULES)
+        costs = each("--solver models/{}/sgd.prototxt", COSTS)
+        for axes, folder in (rules, "rules"), (costs, "costs"):
+            self.sweep(f"{axes} --set random_seed=1", folder, tests=6, interval=3000, display=500)
 
     def depth(self) -> None:
         options = f"--width-scale 0.5 --input-size 1,28,28 --batch-size 32 {FASHION} --overwrite"
@@ -110,13 +107,14 @@ class Studies:
     def activation(self) -> None:
         self.enlarge("data/train64", 64)
         options = "--width-scale 0.25 --input-size 1,64,64 --classes 10 --filler xavier --dropout 0"
-        options += " --scale 0.015625 --batch-size 32 --train data/train64 --test data/train64"
+        options += " --bias 0 --scale 0.015625 --batch-size 32"
+        options += " --train data/train64 --test data/train64"
         for name in "relu", "tanh":
             caffelike(f"zoo alexnet --activation {name} {options} -o models/{name} --overwrite")
         axes = "--solver models/relu/solver.prototxt "
         axes += each("--net models/{}/train_val.prototxt", ["relu", "tanh"])
-        axes += " --vary base_lr=0.003,0.01,0.03 --seed 1,2 --set weight_decay=0 --set test_iter=20"
-        self.sweep(axes, "activation", tests=20, interval=50, display=25)
+        axes += " --vary base_lr=0.003,0.01,0.03 --set random_seed=1 --set weight_decay=0"
+        self.sweep(f"{axes} --set test_iter=20", "activation", tests=20, interval=25, display=25)
         print("The first test with a training error of 25% or less")
         for path in sorted(Path("activation").glob("*/train.log")):
             curves = [curve for curve in Curves(read_log(path)).tests if curve.name == "accuracy"]

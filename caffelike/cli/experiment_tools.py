@@ -2,8 +2,8 @@
 
 import click
 
+from caffelike.cli.probes import gradcheck, inspect
 from caffelike.cli.sweep import sweep
-from caffelike.cli.sweep_workers import sweep_cell
 from caffelike.cli.zoo import zoo
 
-COMMANDS: list[click.Command] = [zoo, sweep, sweep_cell]
+COMMANDS: list[click.Command] = [zoo, sweep, gradcheck, inspect]

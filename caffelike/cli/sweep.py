@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -13,14 +14,21 @@ from caffelike.cli.devices import gpu_numbers
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.sweep_workers import run_apart, run_here, stop_requests
+from caffelike.cli.signals import exit_code
+from caffelike.cli.sweep_workers import (
+    RepeatableCommand,
+    run_apart,
+    run_here,
+    run_task,
+    stop_requests,
+)
+from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import require
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job, Store
 
-_FAILED, _INTERRUPTED = 1, 130
 # Not inside brackets, which hold one value of a repeated field.
 _BETWEEN_VALUES = re.compile(r",(?![^\[]*\])")
 
@@ -39,7 +47,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     return [seed(text, option, context) for flag in flags for text in flag.split(",")]
 
 
-@click.command()
+@click.command(cls=RepeatableCommand)
 @click.option("--solver", "solvers", metavar="FILE", multiple=True, required=True, help="An axis.")
 @click.option(
     "--filler",
@@ -86,7 +94,10 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 @click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
 @click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
 @click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
+@click.option("--task", hidden=True)
 @path_map_option
+@plugin_option
+@python_path_option
 def sweep(
     solvers: tuple[str, ...],
     fillers: tuple[str, ...],
@@ -99,12 +110,16 @@ def sweep(
     gpu: str | None,
     device: str | None,
     dry_run: bool,
+    task: str | None,
     paths: Paths,
 ) -> int:
     """Train every combination of the axes' values, and compare them.
 
     Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
     """
+    if task:
+        run_task(task)
+        return 0
     if gpu and device:
         raise click.UsageError("give --gpu or --device, not both")
     from caffelike.experiments.sweep.grid import Planner, points_of
@@ -117,25 +132,25 @@ def sweep(
         setups = list(map(Planner(overrides, paths).set_up, points))
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
-    with locked(folder) as lock, stop_requests() as should_stop:
+    with locked(folder) as lock, stop_requests() as received:
         store = Store(folder)
         with glog.collected_warnings():  # The same again.
             cells = store.lay_out(setups)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
         glog.note(f"Cells to train: {len(due)} of {len(cells)}")
         if due and not dry_run:
-            several = len(devices) > 1
+            should_stop = partial(bool, received)
             with closing(
                 run_apart(due, devices, should_stop, lock)
-                if several
+                if len(devices) > 1
                 else run_here(due, devices[0], should_stop)
             ) as ended:
                 _follow(ended, cells, len(cells) - len(due), store)
         statuses = _conclude(cells, store)
-    if "pending" in statuses and not dry_run:
-        glog.warn("Stopped. The same command goes on from here")
-        return _INTERRUPTED
-    return _FAILED if "failed" in statuses and not dry_run else 0
+    if dry_run or statuses <= {"finished", "diverged"}:
+        return 0
+    glog.warn("The sweep is not done; the same command goes on with it")
+    return exit_code(received[0]) if received else 1
 
 
 def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str | None]:

@@ -20,18 +20,27 @@ if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job
 
 _POLL_SECONDS = 0.1
+_FLAGS = "caffelike.flags"
+
+
+class RepeatableCommand(click.Command):
+    """Remembers its flags, since those that bring in the user's layers must reach each process."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_FLAGS] = list(args)
+        return super().parse_args(ctx, args)
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether a signal has asked for an end."""
+def stop_requests() -> Iterator[list[int]]:
+    """Gives a list, which gains the numbers of the signals that ask for an end."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
     # Under nohup, a closed terminal is no reason to stop.
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     before = [signal.signal(number, lambda n, _: received.append(n)) for number in numbers]
     try:
-        yield lambda: bool(received)
+        yield received
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
@@ -62,7 +71,7 @@ def run_apart(
 
     threads = max(1, torch.get_num_threads() // min(len(devices), len(jobs)))
     environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
-    waiting = list(jobs)
+    waiting, flags = list(jobs), click.get_current_context().meta[_FLAGS]
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
         while running or (waiting and not should_stop()):
@@ -71,7 +80,7 @@ def run_apart(
                     job = waiting.pop(0)
                     glog.note(f"Training {job.folder}")
                     task = json.dumps([job.folder, job.moves, device, slot, os.getpid()])
-                    command = [sys.executable, "-m", "caffelike", "sweep-cell", task]
+                    command = [sys.executable, "-m", "caffelike", "sweep", *flags, "--task", task]
                     # In a session of its own, so that Ctrl-C reaches it only through us.
                     running[slot] = (
                         job,
@@ -95,13 +104,11 @@ def run_apart(
             process.wait()
 
 
-@click.command("sweep-cell", hidden=True)
-@click.argument("task")
-def sweep_cell(task: str) -> None:
-    """Train one cell for `sweep --jobs`."""
+def run_task(task: str) -> None:
+    """The other end of `run_apart`. It also stops if the sweep itself is killed."""
     from caffelike.experiments.sweep.training import Trainer
 
     folder, moves, device, slot, parent = json.loads(task)
-    with stop_requests() as signalled:
-        trainer = Trainer(computing, lambda: signalled() or os.getppid() != parent, device, slot)
+    with stop_requests() as received:
+        trainer = Trainer(computing, lambda: bool(received) or os.getppid() != parent, device, slot)
         trainer.train(folder, moves)

@@ -55,6 +55,7 @@ def _finite(context: click.Context, option: click.Parameter, value: float | None
     type=_one_of("quadratic", "cross-entropy", "softmax", "hinge"),
     help="Of the perceptron.",
 )
+@click.option("--bias", type=float, callback=_finite, help="In place of AlexNet's biases of 1.")
 @click.option("--shortcut", type=_one_of("A", "B", "C"), help="Of ResNets.")
 @click.option("--stem", type=_one_of("cifar", "imagenet"), help="imagenet quarters the size.")
 @click.option(

@@ -15,7 +15,7 @@ class Labels:
     def __init__(self, points: Sequence[Point]) -> None:
         values = {axis: list(dict.fromkeys(point[axis] for point in points)) for axis in points[0]}
         self.varying = [axis for axis in values if len(values[axis]) > 1]
-        self._short = {axis: _shortened(values[axis]) for axis in _PATH_AXES if axis in values}
+        self._short = {axis: short_paths(values[axis]) for axis in _PATH_AXES if axis in values}
 
     def value(self, point: Point, axis: str) -> str:
         return self._short[axis][point[axis]] if axis in self._short else point[axis]
@@ -36,7 +36,7 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-.") or "cell"
 
 
-def _shortened(paths: list[str]) -> dict[str, str]:
+def short_paths(paths: list[str]) -> dict[str, str]:
     """Without the folders that all share at the start, and the parts that all share at the end."""
     parts = [os.path.splitext(path)[0].split(os.sep) for path in paths]
     for end in 0, -1:

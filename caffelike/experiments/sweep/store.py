@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 
-from caffelike.errors import CaffelikeError, InputError, blame, require
+from caffelike.errors import InputError, MachineError, blame, require
 from caffelike.experiments.sweep.cell import Cell
 from caffelike.experiments.sweep.grid import Point, Setup
 from caffelike.experiments.sweep.labels import Labels
@@ -55,9 +55,9 @@ def locked(folder: str) -> Iterator[int]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CaffelikeError(f"another sweep is running in {folder}") from None
+            raise InputError(f"another sweep is running in {folder}") from None
         except OSError as error:
-            raise CaffelikeError(f"cannot lock {folder}: {error.strerror}") from None
+            raise MachineError(f"cannot lock {folder}: {error.strerror}") from None
         yield descriptor
     finally:
         os.close(descriptor)
@@ -127,7 +127,6 @@ class Store:
         for cell in fresh:
             with blame(cell.folder):
                 os.makedirs(cell.folder, exist_ok=True)
-        for cell in fresh:
             write_whole({os.path.join(cell.folder, k): [text] for k, text in cell.files.items()})
         return jobs
 

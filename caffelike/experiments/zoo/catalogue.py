@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, blame, did_you_mean, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
 from caffelike.experiments.zoo.design import Design, Fields, Model
@@ -49,6 +49,7 @@ def generate(
     folder: str,
     *,
     rules: bool = False,
+    snapshots: str | None = None,
     overrides: Iterable[tuple[str, str]] = (),
     **choices: Any,
 ) -> dict[str, str]:
@@ -69,9 +70,16 @@ def generate(
     shared = {"test_iter": [_test_iter(design, "test_iter" in dict(overrides))]}
     solvers: dict[str, Fields] = {"solver": model.solver, **(model.rules if rules else {})}
     for stem, fields in solvers.items():
-        prefix = os.path.join(folder, title.lower() if stem == "solver" else stem)
+        prefix = os.path.join(
+            snapshots or folder, title.lower() + ("" if stem == "solver" else f"_{stem}")
+        )
         solver = SolverParameter(**shared, **fields)
         override(solver, [("net", net_file), ("snapshot_prefix", prefix), *overrides])
+        if overrides:
+            from caffelike.solvers.definition import setting_faults  # It brings torch.
+
+            with blame("--set"):
+                require_none(setting_faults(solver))
         comment = f"Trains {title}. Paths start from the folder where caffelike zoo was run."
         files[os.path.join(folder, f"{stem}.prototxt")] = readable(solver, comment)
     return files
@@ -88,6 +96,8 @@ def _choose(published: Design, choices: dict[str, Any]) -> Design:
         implied |= {"resize": (), "crop": published.crop and size[1] == size[2]}
     if size[0] != published.input_size[0] and "," in published.mean:
         implied["mean"] = "128"
+    if published.bias and choices.get("activation", "relu") != "relu":
+        implied["bias"] = 0  # It is there to give ReLUs positive inputs, and would saturate others.
     design = replace(published, **implied | choices | {"input_size": size})
     for name in ("mean", "scale", "mirror", "crop") if design.backend == "hdf5" else ():
         require(name not in choices, f"HDF5Data transforms nothing, so it takes no --{name}")

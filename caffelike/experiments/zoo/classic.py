@@ -64,8 +64,7 @@ PERCEPTRON = Model(
 
 
 def _alexnet(net: Stack, design: Design) -> str:
-    # The bias of 1 is there to give ReLUs positive inputs. It would saturate the others.
-    lifted: dict[str, Any] = {"bias_filler": {"value": 1}} if design.activation == "relu" else {}
+    lifted: dict[str, Any] = {"bias_filler": {"value": design.bias}} if design.bias else {}
     halved = {"group": 2, **lifted}
     # The paper's alpha of 0.0001 multiplies the sum of five squares, and Caffe's their mean.
     lrn = {"local_size": 5, "alpha": 0.0005, "beta": 0.75, "k": 2}
@@ -91,6 +90,7 @@ ALEXNET = Model(
         filler="gaussian:std=0.01",
         batch_size=128,
         activation="relu",
+        bias=1,
         dropout=0.5,
     ),
     _alexnet,

@@ -32,6 +32,7 @@ class Design:
     resize: Shape = ()
     width_scale: float = 1
     activation: str | None = None
+    bias: float | None = None
     cost: str | None = None
     dropout: float | None = None
     shortcut: str | None = None

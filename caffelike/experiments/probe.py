@@ -1,0 +1,109 @@
+"""A net made ready to be looked into on one batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.errors import blame, require
+from caffelike.formats import prototxt
+from caffelike.formats.schema import PHASES, LayerParameter, NetParameter, NetState
+from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.backward import require_trainable
+from caffelike.graph.build import build_graph
+from caffelike.graph.model import Graph, Step
+from caffelike.net.module import Net
+from caffelike.paths import Paths
+from caffelike.runtime import Randomness
+from caffelike.solvers.memory import require_room
+
+_BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
+# Bottoms that hold whole numbers, though Caffe lets a gradient be asked for them.
+_FLAGS = {("ContrastiveLoss", 2)}
+
+
+@dataclass(frozen=True)
+class Probe:
+    net: Net
+    randomness: Randomness
+    # Random values for the blobs that a caller would have to give.
+    inputs: dict[str, Tensor]
+
+    @property
+    def steps(self) -> list[Step]:
+        """Without those that have no top: HDF5Output would write its file."""
+        return [step for step in self.net.graph.steps if step.tops]
+
+
+def load_probe(
+    model: str,
+    weights: str | None,
+    *,
+    phase: str,
+    stages: Sequence[str],
+    level: int | None,
+    batch_size: int | None,
+    seed: int,
+    paths: Paths,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Probe:
+    source = paths.mapped(model)
+    text = prototxt.read_text(source)
+    require(not prototxt.is_solver(text), f"{source} is a solver; give --model its net")
+    definition = prototxt.parse(text, NetParameter, source)
+    with blame(source):
+        upgrade_net(definition)
+        if batch_size:
+            resized = [_set_batch_size(layer, batch_size) for layer in definition.layer]
+            require(any(resized), "--batch-size finds no data or Input layer in it")
+    definition.state.MergeFrom(NetState(phase=PHASES[phase], level=level, stage=stages))
+    graph = build_graph(definition, definition.state, source, paths.named_by(source))
+    require_trainable(graph)
+    require_room(graph, 2, device)
+    randomness = Randomness(seed)
+    net = Net(graph, randomness, device)
+    if weights:
+        with blame("--weights"):
+            found = paths.find(weights)
+        net.load_weights(found)
+    inputs = {k: v.to(device, dtype) for k, v in _random_inputs(graph, seed).items()}
+    if inputs:
+        glog.warn(f"{source} has no data for {', '.join(inputs)}, so random values stand in")
+    return Probe(net.to(dtype), randomness, inputs)
+
+
+def _set_batch_size(layer: LayerParameter, size: int) -> bool:
+    blocks = [name for name in (*_BATCHED_BLOCKS, "memory_data_param") if layer.HasField(name)]
+    for name in blocks:
+        getattr(layer, name).batch_size = size
+    shapes = [shape for shape in layer.input_param.shape if shape.dim]
+    for shape in shapes:
+        shape.dim[0] = size
+    return bool(blocks or shapes)
+
+
+def is_index(step: Step, bottom: int) -> bool:
+    """Whether a bottom holds labels, indices or flags."""
+    kind = step.spec.type
+    lacks_gradient = not step.layer.has_gradient(bottom)
+    return (kind, bottom) in _FLAGS or (lacks_gradient and (bottom > 0 or kind == "Embed"))
+
+
+def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
+    """Standard normal, but 0 or 1 where whole numbers are read, directly or further on."""
+    whole: set[object] = set()
+    for step in reversed(graph.steps):
+        passes_on = not step.layer.declared and any(top.buffer in whole for top in step.tops)
+        whole |= {v.buffer for at, v in enumerate(step.bottoms) if passes_on or is_index(step, at)}
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    return {
+        top.name: torch.randint(2, top.shape, generator=generator)
+        if top.buffer in whole
+        else torch.randn(top.shape, generator=generator)
+        for step in graph.steps
+        if step.spec.type in ("Input", "MemoryData")
+        for top in step.tops
+    }
