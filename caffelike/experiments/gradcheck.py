@@ -27,16 +27,21 @@ _ROUNDING = 16 * torch.finfo(torch.float64).eps
 _GATE = "Caffe differentiates the forget gate as though cont were 0 or 1"
 _STATE = "in Caffe no gradient crosses the exposed state"
 _CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
+_NONE = "it passes no gradient back"
 _SECOND_TOP = ", and passes no gradient from a second top"
-# The types whose formula in Caffe is not everywhere the derivative.
+# The layer classes whose formula in Caffe is not everywhere the derivative.
 _FORMULAS = {
+    "CenterLoss": "the centres follow a rule of their own",
     "ContrastiveLoss": "Caffe divides by the distance plus 0.0001",
+    "DetectionOutput": _NONE,
     "InfogainLoss": _CAPPED + _SECOND_TOP,
     "LSTM": f"{_GATE}, and {_STATE}",
     "LSTMUnit": _GATE,
     "MVN": "Caffe differentiates the deviation as though eps were part of it",
     "MultinomialLogisticLoss": _CAPPED,
+    "Proposal": _NONE,
     "RNN": _STATE,
+    "SmoothL1Loss": "its weights get no gradient",
     "SoftmaxWithLoss": _CAPPED + _SECOND_TOP,
 }
 
@@ -196,8 +201,8 @@ class GradientCheck:
             return ("caffe", cause) if differs else ("ok", f"other values may differ: {cause}")
         if not differs:
             return "ok", ""
-        formula = _FORMULAS.get(step.spec.type)
-        return ("caffe", formula) if formula else ("wrong", "")
+        known = [kind.__name__ for kind in type(step.layer).mro() if kind.__name__ in _FORMULAS]
+        return ("caffe", _FORMULAS[known[0]]) if known else ("wrong", "")
 
 
 def _slopes(

@@ -4,6 +4,7 @@ import pytest
 
 from caffelike.layers.activations import TanH
 from tests import nets
+from tests.forks.cases import FORK_CASES
 from tests.nets import classify, conv, data, dense, given, in_place, layer, pool, softmax_loss
 from tests.parity.cases import CASES
 
@@ -140,3 +141,9 @@ def test_no_net_of_the_parity_table_has_an_unexplained_gradient(project, data_fo
         assert not {findings[key]["type"] for key in findings if key[0] in marked(findings)} - {
             "MVN"
         }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORK_CASES)
+def test_no_layer_of_a_fork_has_an_unexplained_gradient(project, name):
+    assert not marked(check(project, FORK_CASES[name].net), "wrong")

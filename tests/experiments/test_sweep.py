@@ -118,7 +118,7 @@ def test_fields_and_nets_are_axes_too(project):
     assert "num_output: 9" in Path(solver.net).read_text()
 
 
-def test_seeds_are_averaged_in_the_table_and_the_curves(project):
+def test_seeds_are_averaged_in_the_table_and_the_logs(project):
     sweep(project, "--vary base_lr=0,0.05 --seed 1,2,3")
     losses = [[float(row["loss"]) for row in rows()[at : at + 3]] for at in (0, 3)]
     lines = [line for line in Path("out/report.md").read_text().splitlines() if "± 0" in line]
@@ -133,7 +133,7 @@ def test_seeds_are_averaged_in_the_table_and_the_curves(project):
     assert mean.outputs["loss"][-1] == pytest.approx(statistics.mean(losses[0]))
 
 
-def test_a_cell_that_diverges_is_recorded_and_the_curves_show_the_rest(project):
+def test_a_cell_that_diverges_is_recorded_and_the_rest_go_on(project):
     project.write(nets.data() + nets.dense("x", "data") + nets.classify("x"), SOLVER)
     printed = sweep(project, "--vary base_lr=1e30,0.01").printed
     assert [(row["status"], bool(row["loss"])) for row in rows()] == [
@@ -267,8 +267,8 @@ def test_names_stay_text_in_the_table_the_report_and_the_curves(project):
     name = "=a|<b>*$x$"
     project.write(nets.PERCEPTRON.replace('top: "accuracy"', f'top: "{name}"'), SOLVER)
     shutil.copy("solver.prototxt", "@[a](b).prototxt")
-    sweep(project, "--solver @[a](b).prototxt --vary clip_gradients=-1")
-    second = rows()[1]
+    sweep(project, "--solver @[a](b).prototxt --vary clip_gradients=-1 --seed 1,2")
+    second = rows()[2]
     assert (second["solver"], second["clip_gradients"]) == ("'@[a](b).prototxt", "-1")
     assert f"'{name}" in second
     text = Path("out/report.md").read_text()
@@ -276,7 +276,10 @@ def test_names_stay_text_in_the_table_the_report_and_the_curves(project):
     assert r"\@\[a\](b)" in text
 
 
-@given(st.lists(st.text(min_size=1), min_size=1, max_size=4, unique=True), st.text())
+AWKWARD = st.text("aZ/., -_=\né\0", min_size=1)
+
+
+@given(st.lists(AWKWARD, min_size=1, max_size=4, unique=True), AWKWARD)
 def test_a_cells_folder_has_a_plain_name(solvers, value):
     points = [{"solver": solver, "filler": "", "type": value} for solver in solvers]
     for point in points:

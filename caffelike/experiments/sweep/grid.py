@@ -27,7 +27,9 @@ NET_FIELDS = ("net", "net_param", "train_net", "train_net_param", "test_net", "t
 MOST_CELLS = 10_000
 _FILLED = {
     "Convolution": "convolution_param",
+    "ConvolutionDepthwise": "convolution_param",
     "Deconvolution": "convolution_param",
+    "DepthwiseConvolution": "convolution_param",
     "InnerProduct": "inner_product_param",
 }
 

@@ -46,14 +46,14 @@ class Trainer:
         source = os.path.abspath(os.path.join(folder, SOLVER_FILE))
         settings = read_solver(source)
         settings.snapshot_prefix = os.path.join(os.path.dirname(source), "snapshot")
-        settings.snapshot_after_train = True
         # As `caffe train` has them.
         settings.train_state.level = settings.train_state.level
         settings.train_state.stage.append("")
         definition = SolverDefinition(settings, source, paths)
         definition.snapshot_prefix = settings.snapshot_prefix  # Not subject to the moves.
         solver = Solver(definition, self._choose_device(settings))
-        solver.restore_latest()
+        has_last_snapshot = solver.restore_latest() and solver.iteration >= settings.max_iter
+        settings.snapshot_after_train = not has_last_snapshot
         tests: dict[int, events.Tested] = {}
         stopped = False
 
