@@ -20,8 +20,9 @@ from caffelike.runtime import Randomness
 from caffelike.solvers.memory import require_room
 
 _BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
-# Bottoms that hold whole numbers, though Caffe lets a gradient be asked for them.
-_FLAGS = {("ContrastiveLoss", 2)}
+# Bottoms that hold whole numbers, though Caffe lets a gradient be asked for them, and a number
+# below which all are valid.
+_INDEX_BOUNDS = {("ContrastiveLoss", 2): 2, ("ROIPooling", 1): 1, ("PSROIPooling", 1): 1}
 
 
 @dataclass(frozen=True)
@@ -89,19 +90,23 @@ def is_index(step: Step, bottom: int) -> bool:
     """Whether a bottom holds labels, indices or flags."""
     kind = step.spec.type
     lacks_gradient = not step.layer.has_gradient(bottom)
-    return (kind, bottom) in _FLAGS or (lacks_gradient and (bottom > 0 or kind == "Embed"))
+    return (kind, bottom) in _INDEX_BOUNDS or (lacks_gradient and (bottom > 0 or kind == "Embed"))
 
 
 def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
-    """Standard normal, but 0 or 1 where whole numbers are read, directly or further on."""
-    whole: set[object] = set()
+    """Standard normal, but whole numbers where those are read, directly or further on."""
+    bounds: dict[object, int] = {}
     for step in reversed(graph.steps):
-        passes_on = not step.layer.declared and any(top.buffer in whole for top in step.tops)
-        whole |= {v.buffer for at, v in enumerate(step.bottoms) if passes_on or is_index(step, at)}
+        later = [bounds[top.buffer] for top in step.tops if top.buffer in bounds]
+        for index, bottom in enumerate(step.bottoms):
+            if is_index(step, index):
+                bounds[bottom.buffer] = _INDEX_BOUNDS.get((step.spec.type, index), 2)
+            elif later and not step.layer.declared:
+                bounds[bottom.buffer] = min(later)
     generator = torch.Generator().manual_seed(seed % 2**63)
     return {
-        top.name: torch.randint(2, top.shape, generator=generator)
-        if top.buffer in whole
+        top.name: torch.randint(bounds[top.buffer], top.shape, generator=generator)
+        if top.buffer in bounds
         else torch.randn(top.shape, generator=generator)
         for step in graph.steps
         if step.spec.type in ("Input", "MemoryData")

@@ -318,8 +318,14 @@ def test_the_cells_processes_snapshot_and_end_with_the_sweep(project, number):
     assert len(list(Path("out").glob("*/snapshot_iter_*.solverstate"))) == 2
 
 
-SPELLINGS = [name for name in CASES if name.startswith(("field", "source", "format", "data"))]
-SPELLINGS = [name for name in [*SPELLINGS, "loss-infogain-file"] if not CASES[name].flags]
+SPELLINGS = [
+    name
+    for name, case in CASES.items()
+    if name.startswith(("field", "source", "format", "data", "loss-infogain"))
+    and "weight_filler" in case.net
+    and not case.flags
+    and name != "field-no-display-or-test"  # Its log has nothing to compare.
+]
 QUICK = ["source-hdf5-files", "source-images", "source-windows", "loss-infogain-file"]
 
 
