@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _VERDICTS = {"ok": "ok", "caffe": "CAFFE", "wrong": "WRONG", "unchecked": "unchecked"}
 
 
-def _probe_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the table."),
         python_path_option,
@@ -82,7 +82,7 @@ def _load(
 @_probe_options
 def gradcheck(
     model: str, weights: str | None, samples: int, tolerance: float, as_json: bool, **settings: Any
-) -> int:
+) -> None:
     """Hold each layer's gradients against finite differences, in float64.
 
     CAFFE marks where Caffe's own gradient, which training follows, is not the true one. The exit
@@ -112,7 +112,8 @@ def gradcheck(
             f"own and not the true ones, {counts['wrong']} are wrong"
             + (f", {counts['unchecked']} are unchecked." if counts["unchecked"] else ".")
         )
-    return 0 if passed else 1
+    if not passed:
+        raise click.exceptions.Exit(1)
 
 
 def _print_findings(findings: list["Finding"]) -> None:

@@ -112,14 +112,14 @@ def sweep(
     dry_run: bool,
     task: str | None,
     paths: Paths,
-) -> int:
+) -> None:
     """Train every combination of the axes' values, and compare them.
 
     Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
     """
     if task:
         run_task(task)
-        return 0
+        return
     if gpu and device:
         raise click.UsageError("give --gpu or --device, not both")
     from caffelike.experiments.sweep.grid import Planner, points_of
@@ -147,10 +147,9 @@ def sweep(
             ) as ended:
                 _follow(ended, cells, len(cells) - len(due), store)
         statuses = _conclude(cells, store)
-    if dry_run or statuses <= {"finished", "diverged"}:
-        return 0
-    glog.warn("The sweep is not done; the same command goes on with it")
-    return exit_code(received[0]) if received else 1
+    if statuses - {"finished", "diverged"} and not dry_run:
+        glog.warn("The sweep is not done; the same command goes on with it")
+        raise click.exceptions.Exit(exit_code(received[0]) if received else 1)
 
 
 def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str | None]:

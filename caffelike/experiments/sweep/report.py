@@ -104,6 +104,6 @@ def _mean(tables: Sequence[Table]) -> Table:
         return np.ma.MaskedArray(sum(picked[1:], picked[0]) / len(picked))
 
     iteration, net = np.array(keys, np.int64).reshape(-1, 2).T
-    own = (mean([getattr(table, name) for table in tables]) for name in ("seconds", "rate", "loss"))
+    own = {name: mean([getattr(t, name) for t in tables]) for name in ("seconds", "rate", "loss")}
     outputs = {name: mean([table.output(name) for table in tables]) for name in tables[0].outputs}
-    return Table(np.zeros_like(net), net, iteration, *own, outputs=outputs)
+    return Table(np.zeros_like(net), net, iteration, outputs=outputs, **own)
