@@ -2,4 +2,8 @@
 
 import click
 
-COMMANDS: list[click.Command] = []
+from caffelike.cli.probes import gradcheck, inspect
+from caffelike.cli.sweep import sweep
+from caffelike.cli.zoo import zoo
+
+COMMANDS: list[click.Command] = [zoo, sweep, gradcheck, inspect]
