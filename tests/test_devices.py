@@ -63,7 +63,7 @@ def test_a_gpu_that_is_demanded_must_be_there(project, flags):
 
 
 def test_other_devices_are_refused_by_name(project):
-    assert "--gpu 0,1" in project.refusal("-gpu", "0,1")
+    assert "--gpu first: give GPUs' numbers" in project.refusal("-gpu", "first")
     assert "'tpu' is not a device" in project.refusal("--device", "tpu")
 
 

@@ -1,0 +1,155 @@
+"""The faster ways give the numbers of the plain one, and so Caffe's."""
+
+import shutil
+
+import pytest
+import torch
+
+import caffelike
+from caffelike.layers import readers
+from caffelike.layers.feeds import ResidentFeed
+from caffelike.net.shortcuts import find_shortcuts
+from caffelike.solvers import replay
+from tests.nets import classify, conv, data, in_place, layer, pool
+from tests.parity.cases import CASES
+from tests.parity.outcome import Outcome, assert_same
+from tests.test_resume import assert_resumes_exactly, weights_in
+from tests.test_snapshots import LONG_RUN, results_from
+
+RESIDUAL = (
+    data(transform="crop_size: 8 mirror: true scale: 0.01 mean_value: 120")
+    + conv("a", "data", options="kernel_size: 3 pad: 1")
+    + in_place("ReLU", "a")
+    + conv("b", "a", options="kernel_size: 3 pad: 1 bias_term: false")
+    + in_place("BatchNorm", "b")
+    + in_place("Scale", "b", "scale_param { bias_term: true }")
+    + layer("Eltwise", "sum", "a b")
+    + in_place("ReLU", "sum")
+    + pool("pooled", "sum", "pool: MAX kernel_size: 3 stride: 2")
+    + in_place("Dropout", "pooled")
+    + classify("pooled")
+)
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def losses(log):
+    return [float(result.split()[-1]) for result in results_from(log, 0) if "loss" in result]
+
+
+def test_shortcuts_change_no_gradient(project):
+    project.write(RESIDUAL)
+    plain, short = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
+    shortcuts = find_shortcuts(short.graph)
+    assert {step.name for step in shortcuts} == {
+        "a_relu", "b_batchnorm", "b_scale", "sum_relu", "pooled"
+    }  # fmt: skip
+    torch.testing.assert_close(short.learn({}, shortcuts).loss, plain.learn({}, {}).loss)
+    for found, expected in zip(short.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close((found, found.grad), (expected, expected.grad))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "net",
+    [
+        data(transform=""),
+        data(transform="crop_size: 7 mirror: true scale: 0.3 mean_value: [1.5, 2.25, 100.1]"),
+        data(transform='mirror: true mean_file: "data/colour.binaryproto"'),
+        data(batch=25, transform='crop_size: 9 mean_file: "data/colour.binaryproto" scale: 0.1'),
+        data("floats", transform="crop_size: 3 mean_value: 0.3"),
+        data("encoded_grey", transform="mirror: true force_color: true"),
+    ],
+    ids=range(6),
+)
+def test_a_resident_database_gives_the_same_batches(project, monkeypatch, net, device):
+    project.write(net)
+
+    def batches(place):
+        module = caffelike.load_net("net.prototxt", "TRAIN", seed=3, device=place)
+        return [{name: top.cpu() for name, top in module().items()} for _ in range(8)], module
+
+    (expected, _), (streamed, _) = batches("cpu"), batches(device)
+    monkeypatch.setattr(readers, "_BATCHES_BEFORE_RESIDING", 2)
+    resident, module = batches(device)
+    assert isinstance(module.layers.data.batches, ResidentFeed)
+    torch.testing.assert_close([streamed, resident], [expected, expected], rtol=0, atol=0)
+
+
+def test_a_run_resumes_from_a_resident_database(project, monkeypatch):
+    monkeypatch.setattr(readers, "_BATCHES_BEFORE_RESIDING", 2)
+    project.write(RESIDUAL)
+    assert_resumes_exactly(project)
+
+
+def assert_parity_when_recorded(project, data_folder, name, flags):
+    case = CASES[name]
+    case.write(project.folder, data_folder)
+    result = project.command(*case.arguments, *flags.split())
+    if "cannot be used" in result.last_line:
+        pytest.skip(result.last_line.partition("] ")[2])
+    assert result.code == 0, result.last_line
+    ours = Outcome.collect(project.folder, result.log)
+    assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
+        for name in CASES
+    ],
+)
+def test_a_recorded_step_gives_caffes_numbers(project, data_folder, monkeypatch, name):
+    """Tracing, like a CUDA graph, freezes all that is not a tensor."""
+    monkeypatch.setattr(replay, "compiled", replay.traced)
+    assert_parity_when_recorded(project, data_folder, name, "--device cpu --compile")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", CASES)
+def test_a_cuda_graph_gives_caffes_numbers(project, data_folder, name):
+    flags = "--device cuda --replay-dropout --cuda-graph"
+    assert_parity_when_recorded(project, data_folder, name, flags)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--device cpu",
+        pytest.param("--device cuda", marks=pytest.mark.cuda),
+        pytest.param("--device cuda --cuda-graph", marks=pytest.mark.cuda),
+    ],
+)
+def test_compiling_changes_no_number(project, flags):
+    project.write(RESIDUAL)
+    fields = LONG_RUN | {"iter_size": 2, "clip_gradients": 1}
+    compiled = project.train(*flags.split(), "--compile", "--replay-dropout", **fields)
+    assert losses(compiled) == pytest.approx(losses(project.train(**fields)), rel=2e-4)
+
+
+def test_what_cannot_be_recorded_is_refused_by_name(project):
+    stochastic = pool("p", "data", "pool: STOCHASTIC kernel_size: 2")
+    project.write(data() + stochastic + classify("p"))
+    assert "layer 'p' (Pooling) needs Python on every pass" in project.refusal("--compile")
+    assert "--cuda-graph needs a GPU" in project.refusal("--cuda-graph")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_stays_near_float32(project, device):
+    project.write(RESIDUAL)
+    flags = "--device", device, "--replay-dropout"
+    rough, exact = (losses(project.train(*flags, "--precision", p)) for p in ("bf16", "float32"))
+    assert rough != exact
+    assert rough == pytest.approx(exact, rel=8 * 2**-8)  # Eight roundings to eight bits.
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_deterministic_run_repeats_itself(project, device):
+    project.write(RESIDUAL)
+    for _ in range(2):
+        project.train("--device", device, "--deterministic")
+    assert weights_in("run_iter_4.caffemodel") == weights_in("run_iter_4.caffemodel.bak1")
+    assert not torch.are_deterministic_algorithms_enabled()
