@@ -1,114 +1,186 @@
-"""Train LeNet on full Fashion-MNIST in real Caffe and in caffelike, and compare.
+"""Time training in caffelike, in a plain PyTorch loop and, given CAFFE_PREFIX, in real Caffe.
 
-    CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark [--accuracy]
+    CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark [WORKLOAD...]
 
-The two take turns, so that a busy machine slows both. Speeds are read from their logs.
+The programs take turns, so that a busy machine slows all. Times are read from their logs: a run
+has one interval to warm up, one that counts, and a test pass of as many batches.
 """
 
 import os
 import re
-import statistics
-import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from statistics import median
 
 import click
+import numpy as np
+import torch
 
-from caffelike.formats import prototxt
-from caffelike.formats.overrides import override
-from caffelike.formats.schema import SolverParameter
-
-LENET = Path(__file__).resolve().parent.parent / "prototxt" / "lenet"
-CAFFELIKE = [sys.executable, "-m", "caffelike"]
-DISPLAY = 50
+from caffelike.api import load_graph
+from caffelike.data import datum
+from caffelike.data.database import write_database
+from caffelike.runtime import describe_device, true_float32
+from tools.measuring import CAFFELIKE, Run, run
 
 
-class Bench:
-    def __init__(self, folder: Path, images: Path, caffe: Path, device: str) -> None:
-        self.folder, self.caffe, self.device = folder, caffe, device
-        for part, name in (("train", "train"), ("t10k", "test")):
-            files = [images / f"{part}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
-            self._run([*CAFFELIKE, "convert-mnist", *map(str, files), f"data/sample/{name}_lmdb"])
+@dataclass(frozen=True)
+class Workload:
+    stored: tuple[int, int, int]  # The shape of the database's images.
+    # The batch size, and the iterations in an interval.
+    on_cpu: tuple[int, int]
+    on_gpu: tuple[int, int]
+    zoo_flags: str = ""
 
-    def set_solver(self, **fields: object) -> None:
-        solver = prototxt.read(str(LENET / "solver.prototxt"), SolverParameter)
-        fields |= {"net": LENET / "train_val.prototxt", "snapshot_after_train": False}
-        override(solver, [(name, str(value)) for name, value in fields.items()])
-        (self.folder / "solver.prototxt").write_text(prototxt.render(solver))
 
-    def train_caffe(self, threads: int) -> str:
-        command = [str(self.caffe), "train", "-solver", "solver.prototxt"]
-        return self._run(command, OPENBLAS_NUM_THREADS=str(threads))
+WORKLOADS = {
+    "lenet": Workload((1, 28, 28), (64, 80), (64, 1000)),
+    "perceptron": Workload((1, 28, 28), (10, 4000), (10, 2000), "--cost softmax"),
+    "alexnet": Workload((3, 256, 256), (32, 2), (128, 30)),
+    "wrn-16-4": Workload((3, 32, 32), (32, 2), (128, 100)),
+    "resnet-50": Workload((3, 256, 256), (8, 2), (32, 20)),
+}
+SOLVER = {
+    "type": "SGD", "base_lr": 1e-4, "lr_policy": "fixed", "momentum": 0.9, "weight_decay": 5e-4,
+    "iter_size": 1, "test_initialization": False, "snapshot": 0, "snapshot_after_train": False,
+    "random_seed": 1, "solver_mode": "CPU",
+}  # fmt: skip
 
-    def train_ours(self) -> str:
-        return self._run([*CAFFELIKE, "train", "-solver=solver.prototxt", "--device", self.device])
 
-    def _run(self, command: list[str], **environment: str) -> str:
-        done = subprocess.run(
-            command, cwd=self.folder, env=os.environ | environment, capture_output=True, text=True
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for a training iteration, for a test batch, and up to the first loss line."""
+
+    iteration: float
+    test: float
+    start: float
+    megabytes: float
+
+    @classmethod
+    def of(cls, done: Run, iterations: int) -> "Timing":
+        def moment(text: str) -> float:
+            stamp = re.findall(rf"^I(\d+ \S+) .*{text}", done.log, re.MULTILINE)[0]
+            return datetime.strptime(
+                f"{datetime.now():%Y}{stamp}", "%Y%m%d %H:%M:%S.%f"
+            ).timestamp()
+
+        first, warm, last = (moment(rf"Iteration {n * iterations} \(") for n in range(3))
+        test = moment("Test net output") - moment("Testing net")
+        return cls(
+            (last - warm) / iterations, test / iterations, first - done.started, done.megabytes
         )
-        if done.returncode:
-            raise click.ClickException(done.stderr[-2000:])
-        return done.stderr
 
 
-def speed(log: str) -> float:
-    """Iterations per second, data included, after the first interval has warmed up."""
-    return statistics.harmonic_mean(map(float, re.findall(r"\((\S+) iter/s", log)[2:]))
-
-
-def accuracy(log: str) -> float:
-    return 100 * float(re.findall(r"Test net output #\d+: accuracy = (\S+)", log)[-1])
-
-
-def compare_speed(bench: Bench, rounds: int) -> int:
-    """Return the thread count at which Caffe is fastest."""
-    bench.set_solver(max_iter=5 * DISPLAY + 1, display=DISPLAY, test_iter="", test_interval="")
-    cores = os.cpu_count() or 1
-    counts = sorted({1, cores} | {2**power for power in range(cores.bit_length())})
-    caffes: dict[int, list[float]] = {threads: [] for threads in counts}
-    ours = []
-    for number in range(1, rounds + 1):
-        for threads in counts:
-            caffes[threads].append(speed(bench.train_caffe(threads)))
-        ours.append(speed(bench.train_ours()))
-        listed = ", ".join(f"{caffes[threads][-1]:.1f} on {threads}" for threads in counts)
-        print(
-            f"Round {number}, iter/s: caffelike {ours[-1]:.1f}; Caffe {listed} threads", flush=True
-        )
-    best = max(counts, key=lambda threads: statistics.median(caffes[threads]))
-    ratios = [our / caffe for our, caffe in zip(ours, caffes[best], strict=True)]
-    print(
-        f"caffelike is {statistics.median(ratios):.2f} times as fast as Caffe on {best} threads "
-        f"(median; rounds from {min(ratios):.2f} to {max(ratios):.2f})"
+def prepare(name: str, folder: Path, batch: int, iterations: int) -> float:
+    """Write random images, the net and its solver. Return an iteration's multiplies and adds."""
+    workload, random = WORKLOADS[name], np.random.default_rng(0)
+    records = (
+        (b"%08d" % index, datum.encode(random.integers(256, size=workload.stored, dtype="u1"), 3))
+        for index in range(2**26 // np.prod(workload.stored))
     )
-    return best
+    write_database(str(folder / "images"), records, "lmdb")
+    end = 2 * iterations + 1
+    fields = {"display": iterations, "test_iter": iterations, "max_iter": end, "test_interval": end}
+    flags = f"--train images --test images --backend lmdb --mean 128 {workload.zoo_flags}"
+    flags += f" --batch-size {batch} --test-batch-size {batch}"
+    settings = [f"--set={field}={value}" for field, value in (SOLVER | fields).items()]
+    run([*CAFFELIKE, "zoo", name, "-o", ".", *flags.split(), *settings], folder)
+    forward = [
+        step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
+        for step in load_graph(folder / "deploy.prototxt", "TEST").steps
+        if step.spec.type in ("Convolution", "InnerProduct")
+    ]
+    return batch * (3 * sum(forward) - forward[0])  # The first layer passes no gradient down.
 
 
-def compare_accuracy(bench: Bench, threads: int) -> None:
-    bench.set_solver(max_iter=10000, test_interval=10000, test_iter=100)
-    for name, log in (("Caffe", bench.train_caffe(threads)), ("caffelike", bench.train_ours())):
-        print(f"{name}: {accuracy(log):.2f}% after 10,000 iterations, at {speed(log):.1f} iter/s")
+def multiply_rate(device: torch.device) -> float:
+    """Float32 operations per second, in the best of some large matrix products."""
+    size = 8192 if device.type == "cuda" else 2048
+    matrix, seconds = torch.randn(size, size, device=device), []
+    with true_float32():
+        for _ in range(6):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def measure(
+    programs: dict[str, list[object]], folder: Path, iterations: int, rounds: int
+) -> dict[str, list[Timing]]:
+    """Caffe tries each thread count in the first round, and keeps its best."""
+    cores = os.cpu_count() or 1
+    counts = sorted({cores} | {2**power for power in range(cores.bit_length())})
+    timings: dict[str, list[Timing]] = defaultdict(list)
+    for _ in range(rounds):
+        for title, command in programs.items():
+            tried = {
+                threads: Timing.of(run(command, folder, OPENBLAS_NUM_THREADS=threads), iterations)
+                for threads in (counts if title == "Caffe" else [1])
+            }
+            best = min(tried, key=lambda threads: tried[threads].iteration)
+            counts = [best] if title == "Caffe" else counts
+            timings[title].append(tried[best])
+    return timings
+
+
+def report(name: str, timings: dict[str, list[Timing]], least_seconds: float) -> None:
+    peer = next(iter(timings.values()))
+    for title, rounds in timings.items():
+        pairs = list(zip(peer, rounds, strict=True))
+        train = [theirs.iteration / ours.iteration for theirs, ours in pairs]
+        seconds = median(timing.iteration for timing in rounds)
+        cells = [
+            name,
+            title,
+            f"{1000 * seconds:.4g}",
+            f"{median(train):.2f} ({min(train):.2f} to {max(train):.2f})",
+            f"{median(theirs.test / ours.test for theirs, ours in pairs):.2f}",
+            f"{median(timing.megabytes for timing in rounds):.0f}",
+            f"{median(timing.start for timing in rounds):.1f}",
+            f"{least_seconds / seconds:.0%}",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 @click.command(help=__doc__)
-@click.option("--caffe-prefix", envvar="CAFFE_PREFIX", type=Path, required=True)
-@click.option(
-    "--images",
-    type=click.Path(exists=True, resolve_path=True, path_type=Path),
-    default="/usr/share/datasets/fashion-mnist",
-    help="The folder of the four .gz files; by default, that of Debian's dataset-fashion-mnist.",
-)
-@click.option("--rounds", default=5)
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--caffe-prefix", envvar="CAFFE_PREFIX", type=Path)
+@click.option("--rounds", default=3)
 @click.option("--device", default="cpu")
-@click.option("--accuracy", "to_the_end", is_flag=True, help="Also train for 10,000 iterations.")
-def main(caffe_prefix: Path, images: Path, rounds: int, device: str, to_the_end: bool) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), images, caffe_prefix.resolve() / "bin" / "caffe", device)
-        threads = compare_speed(bench, rounds)
-        if to_the_end:
-            compare_accuracy(bench, threads)
+@click.option("--precision", default="float32")
+@click.option("--also", multiple=True, metavar="FLAGS", help="Time caffelike with these flags too.")
+def main(
+    names: tuple[str, ...],
+    caffe_prefix: Path | None,
+    rounds: int,
+    device: str,
+    precision: str,
+    also: tuple[str, ...],
+) -> None:
+    place, train = torch.device(device), ["train", "-solver", "solver.prototxt"]
+    rate = multiply_rate(place)
+    print(f"torch {torch.__version__} on {describe_device(place)}: {rate / 1e9:.0f} GFLOPS\n")
+    print("| Net | Program | ms | Training | Test pass | Peak MB | Start, s | Of GFLOPS |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for name in names or WORKLOADS:
+        workload = WORKLOADS[name]
+        batch, iterations = workload.on_cpu if place.type == "cpu" else workload.on_gpu
+        programs: dict[str, list[object]] = {}
+        if caffe_prefix and place.type == "cpu":
+            programs["Caffe"] = [caffe_prefix.resolve() / "bin" / "caffe", *train]
+        plain = [sys.executable, "-m", "tools.plain_loops"]
+        programs["plain PyTorch"] = [*plain, name, batch, iterations, device, precision]
+        for flags in ("", *also):
+            command = [*CAFFELIKE, *train, "--device", device, "--precision", precision]
+            programs[f"caffelike {flags}".strip()] = [*command, *flags.split()]
+        with tempfile.TemporaryDirectory() as folder:
+            operations = prepare(name, Path(folder), batch, iterations)
+            report(name, measure(programs, Path(folder), iterations, rounds), operations / rate)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,41 @@
+"""Running a program for a benchmark, with its log, time and peak memory."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+ROOT = Path(__file__).resolve().parent.parent
+CAFFELIKE = [sys.executable, "-m", "caffelike"]
+# A child inherits its parent's peak, so a small process stands between.
+_PEAK = """import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(code)"""
+
+
+@dataclass(frozen=True)
+class Run:
+    log: str
+    started: float
+    seconds: float
+    megabytes: float
+
+
+def run(command: list[object], folder: Path, **environment: object) -> Run:
+    variables = {name: str(value) for name, value in {"PYTHONPATH": ROOT, **environment}.items()}
+    started = time.time()
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _PEAK, *map(str, command)],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise click.ClickException(done.stderr[-2000:])
+    return Run(done.stderr, started, time.time() - started, int(done.stdout) * 1024 / 1e6)
