@@ -91,10 +91,10 @@ def tuned_process() -> Iterator[None]:
     """Settings that reach the whole process, and so are for commands, not for the library."""
     if platform.libc_ver()[0] == "glibc":
         # Keep freed buffers in the heap: getting them back costs a page fault per 4 kB.
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, most_mappings = -1, -4
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, -1)
+        mallopt(most_mappings, 0)
     # Fading momentum ends up in denormals, which are many times slower.
     torch.set_flush_denormal(True)
     try:

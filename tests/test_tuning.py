@@ -9,7 +9,6 @@ import caffelike
 from caffelike.layers import readers
 from caffelike.layers.feeds import ResidentFeed
 from caffelike.net.shortcuts import find_shortcuts
-from caffelike.solvers import replay
 from tests.nets import classify, conv, data, in_place, layer, pool
 from tests.parity.cases import CASES
 from tests.parity.outcome import Outcome, assert_same
@@ -102,7 +101,7 @@ def assert_parity_when_recorded(project, data_folder, name, flags):
 )
 def test_a_recorded_step_gives_caffes_numbers(project, data_folder, monkeypatch, name):
     """Tracing, like a CUDA graph, freezes all that is not a tensor."""
-    monkeypatch.setattr(replay, "compiled", replay.traced)
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph.forward)
     assert_parity_when_recorded(project, data_folder, name, "--device cpu --compile")
 
 

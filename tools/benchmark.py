@@ -7,13 +7,11 @@ has one interval to warm up, one that counts, and a test pass of as many batches
 """
 
 import os
-import re
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from statistics import median
 
@@ -25,7 +23,7 @@ from caffelike.api import load_graph
 from caffelike.data import datum
 from caffelike.data.database import write_database
 from caffelike.runtime import describe_device, true_float32
-from tools.measuring import CAFFELIKE, Run, run
+from tools.measuring import CAFFELIKE, Run, moment, run
 
 
 @dataclass(frozen=True)
@@ -62,14 +60,8 @@ class Timing:
 
     @classmethod
     def of(cls, done: Run, iterations: int) -> "Timing":
-        def moment(text: str) -> float:
-            stamp = re.findall(rf"^I(\d+ \S+) .*{text}", done.log, re.MULTILINE)[0]
-            return datetime.strptime(
-                f"{datetime.now():%Y}{stamp}", "%Y%m%d %H:%M:%S.%f"
-            ).timestamp()
-
-        first, warm, last = (moment(rf"Iteration {n * iterations} \(") for n in range(3))
-        test = moment("Test net output") - moment("Testing net")
+        first, warm, last = (moment(done.log, rf"Iteration {n * iterations} \(") for n in range(3))
+        test = moment(done.log, "Test net output") - moment(done.log, "Testing net")
         return cls(
             (last - warm) / iterations, test / iterations, first - done.started, done.megabytes
         )
@@ -80,7 +72,7 @@ def prepare(name: str, folder: Path, batch: int, iterations: int) -> float:
     workload, random = WORKLOADS[name], np.random.default_rng(0)
     records = (
         (b"%08d" % index, datum.encode(random.integers(256, size=workload.stored, dtype="u1"), 3))
-        for index in range(2**26 // np.prod(workload.stored))
+        for index in range(47_040_000 // np.prod(workload.stored))  # As many pixels as MNIST.
     )
     write_database(str(folder / "images"), records, "lmdb")
     end = 2 * iterations + 1

@@ -1,10 +1,12 @@
 """Running a program for a benchmark, with its log, time and peak memory."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import click
@@ -39,3 +41,9 @@ def run(command: list[object], folder: Path, **environment: object) -> Run:
     if done.returncode:
         raise click.ClickException(done.stderr[-2000:])
     return Run(done.stderr, started, time.time() - started, int(done.stdout) * 1024 / 1e6)
+
+
+def moment(log: str, pattern: str) -> float:
+    """When the first line with `pattern` was written."""
+    stamp = re.findall(rf"^I(\d+ \S+) .*{pattern}", log, re.MULTILINE)[0]
+    return datetime.strptime(f"{datetime.now():%Y}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()

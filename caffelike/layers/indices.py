@@ -16,12 +16,18 @@ class IndexGuard(nn.Module):
         super().__init__()
         self._kind, self._what = kind, what
         self._counts: set[int] = set()
+        self.is_recorded = False
 
     def admit(self, indices: Tensor, count: int) -> Tensor:
         if not self._counts or self.strays.device != indices.device:
             with torch.inference_mode(False):  # It outlives this pass.
                 self.strays = indices.new_zeros(2)
         self._counts.add(count)
+        # On the CPU, looking costs less than remembering.
+        if indices.is_cpu and not self.is_recorded:
+            values = indices.numpy()
+            if values.min(initial=0) == 0 and values.max(initial=0) < count:
+                return indices
         admitted = indices.clamp(0, count - 1)
         seen = torch.cat([(indices * (indices != admitted)).flatten(), self.strays])
         self.strays.copy_(torch.stack(seen.aminmax()))

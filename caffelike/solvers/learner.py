@@ -47,9 +47,6 @@ class Learner:
         if tuning.compile and tuning.cuda_graph:
             recorder = replay.compiled_cuda_graph
         glog.note(f"With {name}, the first iteration takes longer")
-        self.use(recorder)
-
-    def use(self, recorder: replay.Recorder) -> None:
         self._pass = RecordedPass(self._net, self._shortcuts[self._net], recorder)
         if self._updater.weights:
             self.update = RecordedUpdate(self._updater, recorder)

@@ -101,6 +101,8 @@ class RecordedPass:
         with preserved(weights):
             self._pass(*feeds)  # Layers make some of their tensors on first use.
         guards = [module for module in self._net.modules() if isinstance(module, IndexGuard)]
+        for guard in guards:
+            guard.is_recorded = True
         return self._recorder(self._pass, feeds, [*weights, *(guard.strays for guard in guards)])
 
 

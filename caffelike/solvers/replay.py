@@ -42,28 +42,20 @@ def _trace(
     return graph
 
 
-def traced(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
-    """The very same operations, and so the same bits."""
-    return _calling(_trace(function, arguments, state).forward, state)
-
-
 def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
     from torch import _inductor
 
     graph = _trace(function, arguments, state)
+    given, held = ([tensor.detach() for tensor in group] for group in (arguments, state))
     try:
         with torch.no_grad():
-            result = _inductor.compile(graph, [tensor.detach() for tensor in (*arguments, *state)])
+            # Shapes are fixed, and checking them again takes a small net a tenth of its time.
+            result = _inductor.compile(graph, [*given, *held], {"size_asserts": False})
     except Exception as error:  # Inductor has many kinds, and no common base.
         raise MachineError(
             f"--compile failed, perhaps for lack of a C++ compiler: {error}"
         ) from None
-    return _calling(result, state)
-
-
-def _calling(graph: Function, state: Sequence[Tensor]) -> Function:
-    detached = [tensor.detach() for tensor in state]
-    return lambda *arguments: graph(*arguments, *detached)
+    return lambda *new: result(*new, *held)
 
 
 def cuda_graph(

@@ -1,0 +1,77 @@
+"""Write docs/layers.md from the registries and the tests' cases: python -m tools.write_layer_table"""
+
+import re
+from pathlib import Path
+
+from caffelike.export.port import LOADERS, SOURCE_FORMS
+from caffelike.export.to_onnx import ONNX_FORMS
+from caffelike.forks import layers as _forks  # noqa: F401
+from caffelike.formats import prototxt
+from caffelike.formats.schema import NetParameter
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class
+from caffelike.layers.sources import Source
+from tests.forks.cases import FORK_CASES
+from tests.forks.test_layers import BY_FORMULA
+from tests.parity.cases import CASES
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"
+INTRODUCTION = """# Layers
+
+Every type below runs forward and, where it has a gradient, backward. `python -m
+tools.write_layer_table` writes this page.
+
+- **Held against**: *Caffe* means that nets with the layer are [trained in both](testing.md);
+  *OpenCV* that its forward pass equals that of OpenCV 4's `cv2.dnn`; *formula* that the tests work
+  the result out. The gradients of the forks' layers are also held against finite differences.
+- **ONNX** and **Port**: whether [`export`](export.md) and [`port`](port.md) can write it. A dash
+  marks what a deploy net leaves out or takes as an input.
+"""
+# When a fork's class takes the place of another.
+VARIANT_NAMES = {
+    "NVBatchNorm": "BatchNorm with scale and bias",
+    "GroupedBatchNorm": "BatchNorm with `stats_batch_size`",
+    "RunningBN": "BN, as in PSPNet",
+    "Proposal": "Python, for `rpn.proposal_layer`",
+    "ForkDropout": "Dropout with `scale_train` or `sample_weights_test`",
+    "ForkData": "Data with shuffling or resizing",
+    "ForkImageData": "ImageData with resizing",
+    "WeightedSoftmaxWithLoss": "SoftmaxWithLoss with `class_weighting`",
+}
+# Compared with real Caffe outside the parity table: in scripts, or as what Caffe inserts.
+ALSO_IN_CAFFE = {"Python", "MemoryData", "Split"}
+LEFT_OUT = {"Accuracy", "HDF5Output", "Silence", "Split"}
+
+
+def classes_in(text: str) -> set[type]:
+    return {layer_class(spec) for spec in prototxt.parse(text, NetParameter, "case").layer}
+
+
+def row(kind: type, in_caffe: set[str], in_opencv: set[type]) -> str:
+    name = kind.__name__
+    reference = "Caffe" if name in in_caffe else "OpenCV" if kind in in_opencv else "formula"
+    is_absent = issubclass(kind, Source) or name in LEFT_OUT
+    onnx = "yes" if name in ONNX_FORMS else "-" if is_absent or kind.is_loss else "no"
+    ported = name in SOURCE_FORMS or name in LOADERS
+    port = "yes" if ported else "-" if name in {*LEFT_OUT, "Input"} else "no"
+    return f"| {VARIANT_NAMES.get(name, name)} | {reference} | {onnx} | {port} |"
+
+
+def page() -> str:
+    in_caffe = {name for case in CASES.values() for name in re.findall(r'type: "(\w+)"', case.net)}
+    by_opencv = [case.net for name, case in FORK_CASES.items() if name not in BY_FORMULA]
+    in_opencv = set().union(*map(classes_in, by_opencv))
+    kinds = [*LAYER_TYPES.values(), *(kind for listed in VARIANTS.values() for _, kind in listed)]
+    lines = [INTRODUCTION]
+    for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.forks")):
+        own = [
+            kind
+            for kind in kinds
+            if kind.__module__.startswith(package) and not kind.__module__.endswith("plugin")
+        ]
+        lines += [f"## {title}\n", "| Type | Held against | ONNX | Port |", "|---|---|---|---|"]
+        lines += [*sorted(row(kind, in_caffe | ALSO_IN_CAFFE, in_opencv) for kind in own), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
