@@ -13,6 +13,7 @@ from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import parse_dims, path_map_option, state_options
 from caffelike.cli.run_net import read_mean
+from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
     )
     @state_options
     @path_map_option
+    @plugin_option
+    @python_path_option
     @wraps(command)
     def with_request(
         model: str | None,
