@@ -11,6 +11,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import CaffelikeError
 from caffelike.export.plan import Plan
+from caffelike.export.registry import kind_of
 from caffelike.export.samples import Sample
 from caffelike.formats.blobs import describe
 from caffelike.graph.in_place import Memory
@@ -23,6 +24,7 @@ TOLERANCE = 1e-4
 _LEAST_MAGNITUDE = 0.01
 # Types whose result jumps when rounding turns a near tie round.
 CHOOSING_TYPES = {"ArgMax", "Threshold", "Accuracy"}
+CHOOSING_TYPES |= {"DetectionOutput", "Proposal", "ROIPooling", "PSROIPooling"}
 
 
 class Translation(Protocol):
@@ -62,6 +64,8 @@ def check(
 ) -> Agreement:
     """Past the tolerance, raise an error that names the first layer that differs."""
     errors = [0.0]
+    # A trained detector finds nothing in noise, and its output would then agree with any other's.
+    is_detector = any(kind_of(step.layer) == "DetectionOutput" for step in plan.steps)
     for sample in samples:
         _forget_state(net)
         expected = net.run({v.name: tensor for v, tensor in sample.items()}, plan.outputs)
@@ -69,7 +73,7 @@ def check(
             glog.warn("Some outputs are not finite on random inputs, so the check says little")
         found = zip(plan.outputs, translation.outputs(sample), strict=True)
         error = max((error_of(tensor, expected[name]) for name, tensor in found), default=0)
-        if error > tolerance:
+        if error > tolerance or is_detector:
             error = _explain(net, plan, translation, sample, tolerance, error)
         errors.append(error)
     shapes = [describe(sample[value].shape) for sample in samples for value in plan.inputs[:1]]
@@ -79,7 +83,7 @@ def check(
 def _explain(
     net: Net, plan: Plan, translation: Translation, sample: Sample, tolerance: float, error: float
 ) -> float:
-    """Only near ties excuse an error. Then return the one that is left without them."""
+    """Compare layer by layer. Only near ties excuse an error; return that without them."""
     choosing = [operation for operation in plan.operations if _chooses(operation.step)]
     borrowed = {value for operation in choosing for value in operation.bottoms}
     errors = []
@@ -88,20 +92,22 @@ def _explain(
         if own > tolerance:
             raise CaffelikeError(
                 f"{step.place}: this {step.spec.type} is the first layer that differs, by "
-                f"{own:.2g} in {value.name!r}. The outputs' error is {error:.2g}, which is past "
-                f"{tolerance:g}, so nothing is written"
+                f"{own:.2g} in {value.name!r}, which is past {tolerance:g}. The outputs' error is "
+                f"{error:.2g}; nothing is written"
             )
     if not choosing:
         raise CaffelikeError(
             f"{plan.operations[-1].step.place}: the outputs' error is {error:.2g}, which is past "
             f"{tolerance:g}, though the layers agree when run apart; nothing is written"
         )
-    glog.warn(f"{choosing[0].step.place}: rounding decides some near ties here differently")
+    if error > tolerance:
+        glog.warn(f"{choosing[0].step.place}: rounding decides some near ties here differently")
     return max(errors)
 
 
 def _chooses(step: Step) -> bool:
-    return step.spec.type in CHOOSING_TYPES or (step.spec.type == "Pooling" and len(step.tops) > 1)
+    kind = kind_of(step.layer)
+    return kind in CHOOSING_TYPES or (kind == "Pooling" and len(step.tops) > 1)
 
 
 def _errors(

@@ -6,12 +6,14 @@ from itertools import islice, product
 
 from caffelike.errors import InputError, blame, require
 from caffelike.export.plan import Plan
+from caffelike.export.registry import kind_of
+from caffelike.forks.proposal import Proposal
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
 from caffelike.layers.recurrent import LSTMUnit, Recurrent
 
 # Layer types whose tops' length along an axis depends on the values that come in, and that axis.
-VARYING_AXES = {"Filter": 0}
+VARYING_AXES = {"Filter": 0, "DetectionOutput": 2, "Proposal": 0}
 
 Shapes = dict[Value, Shape]
 # A length; or for a free axis, the name of the inputs' axis that it equals, or else UNNAMED.
@@ -35,7 +37,7 @@ class Axes:
         self._trials: list[Shapes] = []
         self._growths: dict[str, int] = {}
         self._free_batch()
-        if any(step.spec.type in VARYING_AXES for step in plan.steps):
+        if any(kind_of(step.layer) in VARYING_AXES for step in plan.steps):
             with suppress(InputError):
                 self._trials.append(self.shapes({}, vary=True))
 
@@ -66,7 +68,7 @@ class Axes:
             if step.bottoms:
                 with blame(step.place):
                     tops = step.layer.top_shapes(*(shapes[value] for value in step.bottoms))
-            if vary and (axis := VARYING_AXES.get(step.spec.type)) is not None:
+            if vary and (axis := VARYING_AXES.get(kind_of(step.layer))) is not None:
                 tops = [(*top[:axis], top[axis] + 1, *top[axis + 1 :]) for top in tops]
             shapes.update(zip(step.tops, tops, strict=True))
         for operation in self.plan.operations:
@@ -93,6 +95,10 @@ class Axes:
         return value.shape[axis]
 
     def _free_batch(self) -> None:
+        for step in self.plan.steps:
+            if isinstance(step.layer, Proposal):  # Or its `im_info` alone would pass for a batch.
+                self.obstacle = f"{step.place}: it takes one image"
+                return
         for length, places in islice(self._batch_guesses(), _MOST_GUESSES):
             fault = self._free("batch", places, [1, length, 64 * length])
             self.obstacle = fault and (self.obstacle or fault)

@@ -11,11 +11,13 @@ Form = Callable[..., Any]
 SomeForm = TypeVar("SomeForm", bound=Form)
 
 
-class Forms(dict[str, Form]):
-    """Functions by layer type. Calling the table with types gives a decorator that adds one.
+def kind_of(layer: Layer) -> str:
+    """A type goes by its class's name, so that a fork's variant is never taken for Caffe's own."""
+    return type(layer).__name__
 
-    A type goes by its class's name, so that a fork's variant never gets the form of Caffe's own.
-    """
+
+class Forms(dict[str, Form]):
+    """Functions by layer type. Calling the table with types gives a decorator that adds one."""
 
     def __init__(self, noun: str) -> None:
         super().__init__()
@@ -29,14 +31,14 @@ class Forms(dict[str, Form]):
         return add
 
     def has(self, layer: Layer) -> bool:
-        return type(layer).__name__ in self
+        return kind_of(layer) in self
 
     def of(self, layer: Layer) -> Form:
-        return self[type(layer).__name__]
+        return self[kind_of(layer)]
 
     def require(self, steps: Iterable[Step]) -> None:
         """Refuse the first layer that has no form, and name the other such types."""
         if lacking := [step for step in steps if not self.has(step.layer)]:
-            first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
+            first, *others = dict.fromkeys(repr(kind_of(step.layer)) for step in lacking)
             also = f"; nor has {', '.join(others)}" if others else ""
             raise InputError(f"{lacking[0].place}: type {first} has no {self.noun}{also}")

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from caffelike.export.axes import Axes, Shapes
+from caffelike.export.fork_samples import placed_inputs
 from caffelike.export.plan import Plan, measures_batches
+from caffelike.export.registry import kind_of
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.classifying import Classifying
@@ -24,6 +26,7 @@ WHOLE_NUMBERS: dict[str, Callable[[Step, list[Shape]], dict[int, int]]] = {
     "RNN": lambda step, shapes: {1: 2},
     "LSTMUnit": lambda step, shapes: {2: 2},
     "ContrastiveLoss": lambda step, shapes: {2: 2},
+    "CenterLoss": lambda step, shapes: {1: step.layer.param.num_output},
 }
 
 
@@ -51,6 +54,7 @@ def samples(axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False)
     for shapes in axes.examples(least_batch):
         limits = _limits(plan, shapes)
         drawn.append({v: draw(v, shapes[v], limits.get(v)) for v in plan.inputs})
+        drawn[-1] |= placed_inputs(plan, shapes, generator)
     return drawn
 
 
@@ -71,8 +75,8 @@ def _demands(step: Step, shapes: Shapes, limits: dict[Value, int]) -> Iterator[t
     given = [shapes[value] for value in step.bottoms]
     if isinstance(step.layer, Classifying):
         yield step.bottoms[1], step.layer.class_axis(given[0])[1]
-    elif step.spec.type in WHOLE_NUMBERS:
-        for index, limit in WHOLE_NUMBERS[step.spec.type](step, given).items():
+    elif (kind := kind_of(step.layer)) in WHOLE_NUMBERS:
+        for index, limit in WHOLE_NUMBERS[kind](step, given).items():
             yield step.bottoms[index], limit
     if not step.layer.declared and step.spec.type != "ArgMax":
         for index, top in enumerate(step.tops):

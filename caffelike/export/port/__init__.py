@@ -2,7 +2,9 @@
 
 from caffelike.export.port.code import SOURCE_FORMS, Code, Var
 from caffelike.export.port.forms import (  # noqa: F401
+    detection,
     elementwise,
+    forks,
     losses,
     shaping,
     spatial,

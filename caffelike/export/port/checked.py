@@ -109,6 +109,8 @@ def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
     for step in plan.steps:
         if isinstance(step.layer, Dropout | Pooled):
             step.spec.phase = TEST
+        if isinstance(step.layer, Dropout):
+            step.layer.param.ClearField("sample_weights_test")
     for module in code.modules.values():
         if isinstance(module.step.layer, Dropout | Pooled):
             port.get_submodule(module.name).eval()

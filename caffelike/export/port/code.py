@@ -15,13 +15,16 @@ from typing import Self
 from torch import Tensor, nn
 
 from caffelike.errors import blame
+from caffelike.export.fork_settings import is_frozen
 from caffelike.export.names import Names
 from caffelike.export.plan import Operation, Plan
 from caffelike.export.port.syntax import Source, identifier
 from caffelike.export.registry import Forms
+from caffelike.forks.normalization import NVBatchNorm, RunningBN
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TRAIN
 from caffelike.graph.model import Step, Value
+from caffelike.layers.activations import Dropout
 from caffelike.layers.base import Blob, Layer
 from caffelike.layers.normalization import BatchNorm
 
@@ -150,7 +153,7 @@ class Code:
             Slot("" if is_bare else blob.name, owner, blob, layout * (blob.name == "weight"))
             for owner in (step, *self.absorbed)
             for blob in owner.layer.declared
-            if not blob.statistic
+            if not isinstance(owner.layer, BatchNorm)
         ]
         new = Module(step, constructor, slots, afterwards)
         key = (step.name, identity or constructor, *map(id, new.parameters))
@@ -213,7 +216,7 @@ class Code:
     def _is_training_dropout(self, operation: Operation) -> bool:
         step = operation.step
         return (
-            step.spec.type == "Dropout"
+            type(step.layer) is Dropout
             and step.is_in_place(0)
             and not (operation.rereads or step.spec.HasField("phase"))
             and all(other.name != step.name for plan in self._plans[1:] for other in plan.steps)
@@ -237,4 +240,8 @@ class Code:
 def _pinned_mode(layer: Layer) -> bool | None:
     if isinstance(layer, BatchNorm) and layer.param.HasField("use_global_stats"):
         return not layer.uses_stored
+    if isinstance(layer, NVBatchNorm | RunningBN) and is_frozen(layer):
+        return False
+    if isinstance(layer, Dropout) and layer.param.sample_weights_test:
+        return True
     return layer.spec.phase == TRAIN if layer.spec.HasField("phase") else None

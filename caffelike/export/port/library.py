@@ -94,5 +94,6 @@ def packages_for(*texts: str) -> list[str]:
     return sorted(_PACKAGES.get(name, name) for name in outside)
 
 
-_FILES = ("settings", "layers", "fillers", "databases", "batches", "losses", "optimizers", "loop")
+_LAYERS = ("layers", "forks", "detection")
+_FILES = ("settings", *_LAYERS, "fillers", "databases", "batches", "losses", "optimizers", "loop")
 LIBRARY = Library(*(Path(__file__).with_name("templates") / f"{name}.py" for name in _FILES))

@@ -162,7 +162,8 @@ def _multipliers(train: Phase, model: Model) -> Source:
         f"{literal(key)}: {literal(multipliers)}"
         for module in model.code.modules.values()
         for slot in module.slots
-        if (multipliers := table.get(slot.parameter, (0, 0))) != (1, 1)
+        if not slot.blob.statistic
+        and (multipliers := table.get(slot.parameter, (0, 0))) != (1, 1)
         and (key := module.key(slot)) not in model.owners
     ]
     return Source(f"{{{', '.join(entries)}}}")

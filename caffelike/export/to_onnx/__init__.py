@@ -1,7 +1,9 @@
 """A deploy net as an ONNX model. `ONNX_FORMS` holds what each layer type becomes."""
 
 from caffelike.export.to_onnx.forms import (  # noqa: F401
+    detection,
     elementwise,
+    forks,
     normalization,
     pooling,
     recurrent,

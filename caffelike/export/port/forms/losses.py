@@ -17,7 +17,7 @@ def _normalizing(layer: Any, default: str) -> Options:
     return _ignoring(layer.spec.loss_param) | {"normalization": (layer.normalizer.mode, default)}
 
 
-@SOURCE_FORMS("SoftmaxWithLoss", "InfogainLoss")
+@SOURCE_FORMS("SoftmaxWithLoss", "WeightedSoftmaxWithLoss", "InfogainLoss")
 def cross_entropy(code: Code, layer: Any, scores: Var, *others: Var) -> list[str]:
     function, axis = "softmax_loss", layer.param.axis % len(scores.shape)
     arguments: list[str] = [scores, *others]
@@ -26,7 +26,10 @@ def cross_entropy(code: Code, layer: Any, scores: Var, *others: Var) -> list[str
         if len(others) < 2:
             gains = call("read_blob", located(layer.paths, layer.param.source))
             arguments.append(call("torch.from_numpy", gains))
-    loss = call(function, *arguments, axis=(axis, 1), **_normalizing(layer, "VALID"))
+    options, block = _normalizing(layer, "VALID"), layer.spec.loss_param
+    if block.weight_by_label_freqs:
+        options["class_weights"] = (list(block.class_weighting), None)
+    loss = call(function, *arguments, axis=(axis, 1), **options)
     return [loss, f"F.softmax({scores}.detach(), dim={axis})"][: max(1, len(layer.spec.top))]
 
 

@@ -27,12 +27,16 @@ def softmax_loss(
     axis: int = 1,
     ignore_label: int = -100,
     normalization: str = "VALID",
+    class_weights: list[float] | None = None,
 ) -> Tensor:
     scores, labels = by_class(scores, labels, axis)
     terms = F.cross_entropy(scores, labels, ignore_index=ignore_label, reduction="none")
     # Caffe caps the value of each term, but not its gradient.
     capped = terms.detach().clamp(max=-math.log(torch.finfo(torch.float32).tiny))
     terms = capped + (terms - terms.detach())
+    if class_weights:
+        classes = labels.masked_fill(labels == ignore_label, 0)
+        terms = terms * scores.new_tensor(class_weights)[classes]
     return normalized_sum(terms, labels != ignore_label, normalization)
 
 

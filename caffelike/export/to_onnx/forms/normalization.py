@@ -22,7 +22,7 @@ def batch_norm(g: Writer, layer: Any, x: Wire) -> str:
         mean, variance = statistics_of(layer)
         weights = g.weights(scale=scale, bias=bias, mean=mean, variance=variance)
         return g.op("BatchNormalization", x, *weights, epsilon=layer.param.eps)
-    centred, spread = _moments(g, x.name, [0, *range(2, x.rank)])
+    centred, spread = moments(g, x.name, [0, *range(2, x.rank)])
     y = g.op("Div", centred, g.op("Sqrt", g.op("Add", spread, layer.param.eps)))
     for kind, blob in zip(("Mul", "Add"), learned, strict=False):
         y = g.op(kind, y, blob.reshape(-1, *[1] * (x.rank - 2)))
@@ -32,13 +32,13 @@ def batch_norm(g: Writer, layer: Any, x: Wire) -> str:
 @ONNX_FORMS("MVN")
 def mvn(g: Writer, layer: Any, x: Wire) -> str:
     y = g.op("Unsqueeze", x, list(range(x.rank, 4))) if x.rank < 4 else x.name
-    centred, variance = _moments(g, y, (1, 2, 3) if layer.param.across_channels else (2, 3))
+    centred, variance = moments(g, y, (1, 2, 3) if layer.param.across_channels else (2, 3))
     if not layer.param.normalize_variance:
         return centred
     return g.op("Div", centred, g.op("Add", g.op("Sqrt", variance), layer.param.eps))
 
 
-def _moments(g: Writer, x: str, axes: Sequence[int]) -> tuple[str, str]:
+def moments(g: Writer, x: str, axes: Sequence[int]) -> tuple[str, str]:
     """The centred values, and their variance."""
     centred = g.op("Sub", x, g.reduce("ReduceMean", x, axes))
     return centred, g.reduce("ReduceMean", g.op("Mul", centred, centred), axes)
