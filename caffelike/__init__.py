@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from caffelike.errors import CaffelikeError, DivergenceError, InputError
+from caffelike.errors import CaffelikeError, DivergenceError, InputError, MachineError
 
 if TYPE_CHECKING:
     from caffelike.api import (
@@ -21,6 +21,7 @@ __all__ = [
     "CaffelikeError",
     "DivergenceError",
     "InputError",
+    "MachineError",
     "Net",
     "Solver",
     "load_net",
