@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -278,3 +279,19 @@ def test_device_query(project):
     log = succeed(project, "device_query").log
     assert ("Total global memory" if torch.cuda.is_available() else "no CUDA GPU") in log
     assert "GPU 99 was asked for" in project.command("device_query", "-gpu", "99").last_line
+
+
+def test_an_empty_file_is_not_upgraded(project):
+    project.write("# Nothing.")
+    result = project.command("upgrade", "net.prototxt")
+    assert (result.code, result.printed) == (1, "")
+    assert "net.prototxt: the file is empty" in result.last_line
+
+
+def test_a_list_with_accents_needs_no_utf8_locale(project):
+    Path("café.png").write_bytes(project.bytes_of("data/images/even0.png"))
+    Path("list.txt").write_bytes("café.png 3".encode())
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "caffelike", "convert-imageset", "./", "list.txt", "db"]
+    subprocess.run(command, env=plain, check=True, capture_output=True)
+    assert open_database("db", "lmdb").read(b"", 1)[0][0][0] == "00000000_café.png".encode()

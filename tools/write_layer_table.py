@@ -1,4 +1,4 @@
-"""Write docs/layers.md from the registries and the tests' cases: python -m tools.write_layer_table"""
+"""Write docs/layers.md from the registries and the tests: python -m tools.write_layer_table"""
 
 import re
 from pathlib import Path

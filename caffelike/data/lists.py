@@ -1,6 +1,8 @@
 """Text files that list images with their labels."""
 
+import codecs
 import re
+import sys
 from pathlib import Path
 
 from caffelike import glog
@@ -11,8 +13,9 @@ _LABEL = re.compile(r"([-+]?\d{1,10})(\.0*)?", re.ASCII)
 
 def read_text(path: str) -> str:
     with blame(path):
-        # Bytes that are not UTF-8 come back as they were when a name is opened.
-        text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
+        # Decoded as the system does its own, a name comes back to the same bytes when opened.
+        lines = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        text = b"\n".join(lines).decode(sys.getfilesystemencoding(), "surrogateescape")
         require("\0" not in text, "this is UTF-16 or a binary file; save it as UTF-8 text")
         require(text.strip(), "the file is empty")
     return text

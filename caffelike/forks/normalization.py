@@ -63,6 +63,7 @@ class NVBatchNorm(Affine):
     blocks = ("batch_norm_param",)
 
     def configure(self) -> None:
+        self.is_frozen = self.param.use_global_stats
         require(not self.param.stats_batch_size, "scale_bias cannot go with stats_batch_size")
         self.eps = max(self.param.eps, 1e-5)
         self.set_multipliers({0: 0, 1: 0, 2: 0, 3: 1, 4: 1})
@@ -86,7 +87,7 @@ class NVBatchNorm(Affine):
 
     def forward(self, x: Tensor) -> Tensor:
         mean, variance, _, weight, bias = self.blobs()
-        if self.param.use_global_stats or not self.in_train_phase:
+        if self.is_frozen or not self.in_train_phase:
             return self.by_stored(x, weight, bias, mean, variance)
         y, batch_mean, batch_variance = self.by_batch(x, weight, bias)
         # The first batch sets the means outright.
@@ -153,7 +154,7 @@ class RunningBN(Affine):
             not any(map(self.param.HasField, _SEGNET_FIELDS)),
             "bn_param mixes the fields of SegNet's BN and PSPNet's",
         )
-        self.eps = self.param.eps
+        self.eps, self.is_frozen = self.param.eps, self.param.frozen
         self.set_multipliers(dict.fromkeys(range(0 if self.param.frozen else 2, 4), 0))
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
@@ -167,7 +168,7 @@ class RunningBN(Affine):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias, mean, variance = (blob.view(-1) for blob in self.blobs())
-        if self.param.frozen or not self.in_train_phase:
+        if self.is_frozen or not self.in_train_phase:
             return self.by_stored(x, weight, bias, mean, variance)
         y, batch_mean, unbiased = self.by_batch(x, weight, bias)
         mean.lerp_(batch_mean, 1 - self.param.momentum)

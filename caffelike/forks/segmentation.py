@@ -68,9 +68,10 @@ class Interp(Layer):
         lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
         self.window = [slice(-param.pad_beg, length - param.pad_beg) for length in lengths]
         factors = param.HasField("zoom_factor") + param.HasField("shrink_factor")
+        self.goes_by_factor = factors == 1 or (factors and not param.HasField("height"))
         if bottoms[1:]:
             self.sizes = bottoms[1][2:]
-        elif factors == 1 or (factors and not param.HasField("height")):
+        elif self.goes_by_factor:
             self.sizes = tuple(
                 (n - 1) // param.shrink_factor * param.zoom_factor + 1 for n in lengths
             )

@@ -98,15 +98,15 @@ class PriorBox(Layer):
         self.cells, self.image = bottoms[0][2:], bottoms[1][2:]
         return [(1, 2, 4 * math.prod(self.cells) * len(self.sizes))]
 
-    def _stated(self, both: str, stem: str) -> list[float] | None:
+    def stated(self, both: str, stem: str) -> tuple[float, ...] | None:
         """A width and a height, given as one number or as two."""
         param = self.param
-        pair = [getattr(param, f"{stem}_{side}") or getattr(param, both) for side in "wh"]
+        pair = tuple(getattr(param, f"{stem}_{side}") or getattr(param, both) for side in "wh")
         return pair if all(pair) else None
 
     def priors(self) -> Array:
-        image = np.array(self._stated("img_size", "img") or self.image[::-1])
-        step = np.array(self._stated("step", "step") or image / self.cells[::-1])
+        image = np.array(self.stated("img_size", "img") or self.image[::-1])
+        step = np.array(self.stated("step", "step") or image / self.cells[::-1])
         rows, columns = np.indices(self.cells).reshape(2, -1, 1)
         centres = (np.stack([columns, rows], -1) + self.param.offset) * step
         halves = np.array(self.sizes) / 2

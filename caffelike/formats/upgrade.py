@@ -42,15 +42,15 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
         kind = SolverParameter if prototxt.is_solver(text) else NetParameter
         message = prototxt.parse(text, kind, path)
     with blame(path):
+        require(message.ListFields(), "the file is empty")
         nets = [message]
         if isinstance(message, SolverParameter):
             upgrade_solver(message)
             nets = [message.net_param, message.train_net_param, *message.test_net_param]
         for net in nets:
             upgrade_net(net)
-    return prototxt.render(
-        message
-    ).encode() if is_text else message.SerializePartialToString(), is_text
+    content = prototxt.render(message).encode() if is_text else message.SerializePartialToString()
+    return content, is_text
 
 
 def _inputs_to_layer(net: NetParameter) -> None:

@@ -15,7 +15,6 @@ from typing import Self
 from torch import Tensor, nn
 
 from caffelike.errors import blame
-from caffelike.export.fork_settings import is_frozen
 from caffelike.export.names import Names
 from caffelike.export.plan import Operation, Plan
 from caffelike.export.port.syntax import Source, identifier
@@ -240,7 +239,7 @@ class Code:
 def _pinned_mode(layer: Layer) -> bool | None:
     if isinstance(layer, BatchNorm) and layer.param.HasField("use_global_stats"):
         return not layer.uses_stored
-    if isinstance(layer, NVBatchNorm | RunningBN) and is_frozen(layer):
+    if isinstance(layer, NVBatchNorm | RunningBN) and layer.is_frozen:
         return False
     if isinstance(layer, Dropout) and layer.param.sample_weights_test:
         return True

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from caffelike.export.fork_settings import stated_pair
 from caffelike.export.port.code import SOURCE_FORMS, Code, Var
 from caffelike.export.port.syntax import call
 from caffelike.forks.proposal import OVERLAP, SMALLEST_SIDE
@@ -18,8 +17,8 @@ def prior_box(code: Code, layer: Any, cells: Var, image: Var) -> str:
         variances=(list(param.variance) or [0.1], None),
         offset=(param.offset, 0.5),
         clip=(param.clip, False),
-        image_size=(stated_pair(param, "img_size", "img"), None),
-        step=(stated_pair(param, "step", "step"), None),
+        image_size=(layer.stated("img_size", "img"), None),
+        step=(layer.stated("step", "step"), None),
     )
     return call(code.module(constructor), cells, image)
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from caffelike.errors import require
-from caffelike.export.fork_settings import resizes_by_factor
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import SOURCE_FORMS, Code, Var
 from caffelike.export.port.forms.elementwise import dropout
@@ -70,7 +69,7 @@ def interp(code: Code, layer: Any, x: Var, pattern: Var | None = None) -> str:
     param = layer.param
     window = f"{-param.pad_beg or ''}:{param.pad_end or ''}"
     y = x if window == ":" else Source(f"{x}[..., {window}, {window}]")
-    if pattern is None and resizes_by_factor(param):
+    if pattern is None and layer.goes_by_factor:
         return call("zoomed", y, zoom=(param.zoom_factor, 1), shrink=(param.shrink_factor, 1))
     size = Source(f"{pattern}.shape[2:]") if pattern else layer.sizes
     return call("F.interpolate", y, size, mode=("bilinear", None), align_corners=(True, None))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from caffelike.errors import require
-from caffelike.export.fork_settings import stated_pair
 from caffelike.export.to_onnx.writer import BOOL, INT64, ONNX_FORMS, Length, Measured, Wire, Writer
 from caffelike.forks.proposal import OVERLAP, SMALLEST_SIDE
 
@@ -61,7 +60,7 @@ def prior_box(g: Writer, layer: Any, cells: Wire, image: Wire) -> str:
     if all(isinstance(dim, int) for dim in (*cells.dims[2:], *image.dims[2:])):
         return g.op("Identity", layer.priors())
     param = layer.param
-    size, step = stated_pair(param, "img_size", "img"), stated_pair(param, "step", "step")
+    size, step = layer.stated("img_size", "img"), layer.stated("step", "step")
     extent = _floats(g, size) if size else g.cast(g.tensor(g.lengths(image, 2)[::-1]))
     counts = g.cast(g.tensor(g.lengths(cells, 2)[::-1]))
     steps = _floats(g, step) if step else g.op("Div", extent, counts)

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from caffelike.errors import require
-from caffelike.export.fork_settings import is_frozen, resizes_by_factor
 from caffelike.export.plan import measures_batches
 from caffelike.export.to_onnx.forms.elementwise import dropout
 from caffelike.export.to_onnx.forms.normalization import batch_norm, moments
@@ -88,7 +87,7 @@ def interp(g: Writer, layer: Any, x: Wire, pattern: Wire | None = None) -> str:
     param, cut = layer.param, layer.param.pad_beg + layer.param.pad_end
     if pattern:
         sizes = g.lengths(pattern, 2)
-    elif resizes_by_factor(param):
+    elif layer.goes_by_factor:
         sizes = [
             (n + (cut - 1)) // param.shrink_factor * param.zoom_factor + 1 for n in g.lengths(x, 2)
         ]
@@ -115,7 +114,7 @@ def grouped_batch_norm(g: Writer, layer: Any, x: Wire) -> str:
 @ONNX_FORMS("NVBatchNorm", "RunningBN")
 def running_norm(g: Writer, layer: Any, x: Wire) -> str:
     blobs = {blob.name: t.flatten() for blob, t in zip(layer.declared, layer.blobs(), strict=True)}
-    if layer.in_train_phase and not is_frozen(layer):
+    if layer.in_train_phase and not layer.is_frozen:
         return _by_batch(g, x.name, x.rank, blobs["weight"], blobs["bias"], layer.eps)
     weights = g.weights(**{name: blobs[name] for name in ("weight", "bias", "mean", "variance")})
     return g.op("BatchNormalization", x, *weights, epsilon=layer.eps)
