@@ -81,9 +81,11 @@ class Studies:
             caffelike(
                 f"zoo perceptron --cost {cost} --rules {FASHION} -o models/{cost} --overwrite"
             )
-        rules = each("--solver models/softmax/{}.prototxt", PERCEPTRON_RULES)
-        costs = each("--solver models/{}/sgd.prototxt", COSTS)
-        for axes, folder in (rules, "rules"), (costs, "costs"):
+        sweeps = {"costs": each("--solver models/{}/sgd.prototxt", COSTS)} | {
+            f"rules-{cost}": each(f"--solver models/{cost}/{{}}.prototxt", PERCEPTRON_RULES)
+            for cost in ("quadratic", "softmax")
+        }
+        for folder, axes in sweeps.items():
             self.sweep(f"{axes} --set random_seed=1", folder, tests=6, interval=3000, display=500)
 
     def depth(self) -> None:

@@ -19,10 +19,19 @@ from caffelike.net.stepwise import Stepwise
 
 Verdict = Literal["ok", "caffe", "wrong", "unchecked"]
 
-# Relative to the value that is moved.
-_STEP = 1e-5
-# How far rounding can move a top, relative to the blob's largest value.
-_ROUNDING = 16 * torch.finfo(torch.float64).eps
+
+@dataclass(frozen=True)
+class _Precision:
+    # Relative to the value that is moved.
+    step: float
+    # How far rounding can move a top, relative to the blob's largest value.
+    rounding: float
+    least_tolerance: float
+
+
+_DOUBLE = _Precision(1e-5, 16 * torch.finfo(torch.float64).eps, 0)
+# A Python layer's blobs are float32, as in pycaffe.
+_SINGLE = _Precision(3e-3, 4 * torch.finfo(torch.float32).eps, 1e-3)
 
 _GATE = "Caffe differentiates the forget gate as though cont were 0 or 1"
 _STATE = "in Caffe no gradient crosses the exposed state"
@@ -171,15 +180,16 @@ class GradientCheck:
         bottom: Value | None,
     ) -> Finding:
         values, analytic, replay = tensor.view(-1), gradient.reshape(-1), self._replays[step]
-        unmoved = replay()
+        unmoved, precision = replay(), _SINGLE if step.spec.type == "Python" else _DOUBLE
+        tolerance = max(self._tolerance, precision.least_tolerance)
         errors = [
-            slopes.error(analytic[at].item(), self._tolerance)
+            slopes.error(analytic[at].item(), tolerance)
             for at in self._positions(analytic)
-            for slopes in [_slopes(replay, unmoved, weights, values, at)]
+            for slopes in [_slopes(replay, unmoved, weights, values, at, precision)]
             if math.isfinite(slopes.left + slopes.right + slopes.rounding)
         ]
         error = max((error for error in errors if error is not None), default=None)
-        verdict, note = self._explain(step, bottom, (error or 0) > self._tolerance)
+        verdict, note = self._explain(step, bottom, (error or 0) > tolerance)
         if len(values) and not errors:
             verdict, note = "unchecked", "the layer's results are not finite"
         counts = len(errors), errors.count(None)
@@ -211,9 +221,10 @@ def _slopes(
     weights: Sequence[Tensor],
     values: Tensor,
     at: int,
+    precision: _Precision,
 ) -> _Slopes:
     value = values[at].item()
-    step = _STEP * (abs(value) or values.abs().mean().item() or 1)
+    step = precision.step * (abs(value) or values.abs().mean().item() or 1)
     slopes, rounding = [], 0.0
     for moved in value - step, value + step:
         values[at] = moved
@@ -226,7 +237,9 @@ def _slopes(
             change += ((top - before) * weight)[touched].sum().item()
             if top.numel():
                 largest = before.nan_to_num(0, 0, 0).abs().max().item()
-                rounding += _ROUNDING * largest * math.sqrt(1 + touched.sum().item()) / step
+                rounding += (
+                    precision.rounding * largest * math.sqrt(1 + touched.sum().item()) / step
+                )
         slopes.append(change / (moved - value) if moved != value else math.nan)
     return _Slopes(slopes[0], slopes[1], rounding)
 

@@ -100,6 +100,30 @@ def test_formulas_of_caffe_that_are_not_the_derivative_are_marked(project, net, 
     assert all(reason in row["note"] for row in findings.values() if row["verdict"] == "caffe")
 
 
+SQUARE = """
+import caffe
+
+class Square(caffe.Layer):
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].data.shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data ** 2
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = float(self.param_str) * bottom[0].data * top[0].diff
+"""
+
+
+@pytest.mark.parametrize(("factor", "wrong"), [(2, set()), (2.05, {"y"})])
+def test_a_python_layer_is_judged_in_its_own_precision(project, monkeypatch, factor, wrong):
+    (project.folder / "square_layer.py").write_text(SQUARE)
+    monkeypatch.syspath_prepend(project.folder)
+    block = f'python_param {{ module: "square_layer" layer: "Square" param_str: "{factor}" }}'
+    net = STEM + layer("Python", "y", "x", rest=block) + classify("y")
+    assert marked(check(project, net, code=len(wrong)), "wrong") == wrong
+
+
 def test_a_deploy_net_is_checked_on_random_input(project):
     net = given(data=(2, 3, 6, 6)) + conv("x", "data") + layer("Softmax", "prob", "x")
     findings = check(project, net)

@@ -79,6 +79,8 @@ class Trainer:
             device, notice = runtime.demand_device(self.device), ""
         elif device.type == "cuda" and self.slot is not None:
             device = torch.device("cuda", (device.index + self.slot) % torch.cuda.device_count())
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         described = runtime.describe_device(device)
         glog.note(f"caffelike {__version__} on {described}, torch {torch.__version__}")
         if notice:
