@@ -7,6 +7,7 @@ from tests import nets
 from tests.forks.cases import FORK_CASES
 from tests.nets import classify, conv, data, dense, given, in_place, layer, pool, softmax_loss
 from tests.parity.cases import CASES
+from tests.pycaffe.conftest import untouched_process  # noqa: F401
 
 STEM = data() + conv("x", "data")
 
