@@ -293,6 +293,7 @@ def test_jobs_take_turns_at_the_gpus(monkeypatch):
     assert _devices(None, None, 2) == [None, None]
 
 
+@pytest.mark.slow
 def test_jobs_in_other_processes_give_the_same_results(project):
     sweep(project, "--seed 1,2", folder="alone")
     sweep(project, "--seed 1,2 --jobs 2")
