@@ -7,6 +7,7 @@ from tests import nets
 from tests.forks.cases import FORK_CASES
 from tests.nets import classify, conv, data, dense, given, in_place, layer, pool, softmax_loss
 from tests.parity.cases import CASES
+from tests.pycaffe.conftest import untouched_process  # noqa: F401
 
 STEM = data() + conv("x", "data")
 
@@ -98,6 +99,30 @@ def test_formulas_of_caffe_that_are_not_the_derivative_are_marked(project, net, 
     findings = check(project, net)
     assert marked(findings) == {"it"}
     assert all(reason in row["note"] for row in findings.values() if row["verdict"] == "caffe")
+
+
+SQUARE = """
+import caffe
+
+class Square(caffe.Layer):
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].data.shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data ** 2
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = float(self.param_str) * bottom[0].data * top[0].diff
+"""
+
+
+@pytest.mark.parametrize(("factor", "wrong"), [(2, set()), (2.05, {"y"})])
+def test_a_python_layer_is_judged_in_its_own_precision(project, monkeypatch, factor, wrong):
+    (project.folder / "square_layer.py").write_text(SQUARE)
+    monkeypatch.syspath_prepend(project.folder)
+    block = f'python_param {{ module: "square_layer" layer: "Square" param_str: "{factor}" }}'
+    net = STEM + layer("Python", "y", "x", rest=block) + classify("y")
+    assert marked(check(project, net, code=len(wrong)), "wrong") == wrong
 
 
 def test_a_deploy_net_is_checked_on_random_input(project):
