@@ -3,7 +3,7 @@
     CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark [WORKLOAD...]
 
 The programs take turns, so that a busy machine slows all. Times are read from their logs: a run
-has one interval to warm up, one that counts, and a test pass of as many batches.
+has a test pass and an interval of training to warm up, and then one of each that counts.
 """
 
 import os
@@ -44,14 +44,14 @@ WORKLOADS = {
 }
 SOLVER = {
     "type": "SGD", "base_lr": 1e-4, "lr_policy": "fixed", "momentum": 0.9, "weight_decay": 5e-4,
-    "iter_size": 1, "test_initialization": False, "snapshot": 0, "snapshot_after_train": False,
+    "iter_size": 1, "test_initialization": True, "snapshot": 0, "snapshot_after_train": False,
     "random_seed": 1, "solver_mode": "CPU",
 }  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for a training iteration, for a test batch, and up to the first loss line."""
+    """Seconds for a training iteration, for a test batch, and up to the first test."""
 
     iteration: float
     test: float
@@ -60,11 +60,10 @@ class Timing:
 
     @classmethod
     def of(cls, done: Run, iterations: int) -> "Timing":
-        first, warm, last = (moment(done.log, rf"Iteration {n * iterations} \(") for n in range(3))
-        test = moment(done.log, "Test net output") - moment(done.log, "Testing net")
-        return cls(
-            (last - warm) / iterations, test / iterations, first - done.started, done.megabytes
-        )
+        warm, last = (moment(done.log, rf"Iteration {n * iterations} \(") for n in (1, 2))
+        test = moment(done.log, "Test net output", -1) - moment(done.log, "Testing net", -1)
+        start = moment(done.log, "Testing net") - done.started
+        return cls((last - warm) / iterations, test / iterations, start, done.megabytes)
 
 
 def prepare(name: str, folder: Path, batch: int, iterations: int) -> float:

@@ -43,7 +43,7 @@ def run(command: list[object], folder: Path, **environment: object) -> Run:
     return Run(done.stderr, started, time.time() - started, int(done.stdout) * 1024 / 1e6)
 
 
-def moment(log: str, pattern: str) -> float:
-    """When the first line with `pattern` was written."""
-    stamp = re.findall(rf"^I(\d+ \S+) .*{pattern}", log, re.MULTILINE)[0]
+def moment(log: str, pattern: str, index: int = 0) -> float:
+    """When a line with `pattern` was written."""
+    stamp = re.findall(rf"^I(\d+ \S+) .*{pattern}", log, re.MULTILINE)[index]
     return datetime.strptime(f"{datetime.now():%Y}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()

@@ -128,6 +128,15 @@ def main(name, batch, iterations, device, precision):
         with torch.autocast(images.device.type, torch.bfloat16, enabled=precision == "bf16"):
             return F.cross_entropy(model(images), labels)
 
+    @torch.no_grad()
+    def test():
+        model.eval()
+        next(model.parameters()).sum().item()  # Waits for the last update.
+        say("Testing net (#0)")
+        say(f"Test net output #0: loss = {sum(loss_of_batch() for _ in range(iterations)).item()}")
+        model.train()
+
+    test()
     for iteration in range(2 * iterations + 1):
         optimizer.zero_grad()
         loss = loss_of_batch()
@@ -135,11 +144,7 @@ def main(name, batch, iterations, device, precision):
         if iteration % iterations == 0:
             say(f"Iteration {iteration} (plain), loss = {loss.item()}")
         optimizer.step()
-    model.eval()
-    next(model.parameters()).sum().item()  # Waits for the last update.
-    say("Testing net (#0)")
-    with torch.no_grad():
-        say(f"Test net output #0: loss = {sum(loss_of_batch() for _ in range(iterations)).item()}")
+    test()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from torch import Tensor
 from caffelike.errors import did_you_mean, require
 from caffelike.experiments.probe import Probe
 from caffelike.formats.blobs import Shape
-from caffelike.logs.wording import brief, printable
 from caffelike.net.stepwise import Stepwise
 
 if TYPE_CHECKING:
@@ -70,6 +69,8 @@ def plot_responses(nets: Mapping[str, Sequence[Response]]) -> "Figure":
     """A line for each net, over those of its tops that have more than one value for an item."""
     from matplotlib.figure import Figure
 
+    from caffelike.logs.plot import plot_text
+
     shown = {
         label: [row for row in rows if len(row.shape) > 1] or rows for label, rows in nets.items()
     }
@@ -94,16 +95,12 @@ def plot_responses(nets: Mapping[str, Sequence[Response]]) -> "Figure":
             axes.set_yscale("log", nonpositive="mask")
         axes.set_title(title)
         axes.grid(alpha=0.3)
-    first, *others = ([_literal(row.layer, 24) for row in rows] for rows in shown.values())
+    first, *others = ([plot_text(row.layer, 24) for row in rows] for rows in shown.values())
     for axes in panels[1]:
         if len(first) <= _MOST_NAMED_TICKS and all(names == first for names in others):
             axes.set_xticks(range(1, len(first) + 1), first, rotation=90, fontsize=8)
         else:
             axes.set_xlabel("layer")
-    labels = [_literal(label, 60) for label in shown]
+    labels = [plot_text(label, 60) for label in shown]
     figure.legend(panels[0, 0].lines, labels, loc="outside lower center", ncols=4, frameon=False)
     return figure
-
-
-def _literal(text: str, longest: int) -> str:
-    return brief(printable(text), longest).replace("$", r"\$")

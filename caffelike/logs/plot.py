@@ -49,7 +49,8 @@ def _plain_text() -> Iterator[None]:
         yield
 
 
-def _literal(text: str, longest: int = 70) -> str:
+def plot_text(text: str, longest: int = 70) -> str:
+    """Matplotlib would read what stands between dollars as a formula."""
     return brief(printable(text), longest).replace("$", r"\$")
 
 
@@ -91,19 +92,19 @@ def plot_logs(
                 width = 2.8 if run == 0 and len(runs) > 1 else 1.3
                 _draw(axes, curve, _Style(x, smooth, seconds, colours[run], width))
             _set_scale(axes, [curve for _, curve in lines], log_scale)
-            axes.set(title=_literal(name, 50), xlabel=unit if x == "time" else "iteration")
+            axes.set(title=plot_text(name, 50), xlabel=unit if x == "time" else "iteration")
             axes.grid(alpha=0.3)
             axes.locator_params("x", nbins=5)
         keys = [Line2D([], [], color=colour, linewidth=2) for colour in colours]
         figure.legend(
             keys,
-            list(map(_literal, labels)),
+            list(map(plot_text, labels)),
             loc="outside lower center",
             ncols=legend_columns,
             frameon=False,
         )
         if title:
-            figure.suptitle(textwrap.fill(_literal(title, 160), max(45 * columns, 65)))
+            figure.suptitle(textwrap.fill(plot_text(title, 160), max(45 * columns, 65)))
     return figure
 
 
@@ -114,7 +115,7 @@ def plot_comparison(result: Comparison) -> Figure:
     names = _short_names([log.path for log in logs])
     title = "Consistent" if result.consistent else f"Different: {result.cause}"
     figure = plot_logs(logs, [f"{a}: {b}" for a, b in zip(roles, names, strict=True)], title=title)
-    judged = {_literal(curve.a.title, 50): curve.stretches for curve in result.curves}
+    judged = {plot_text(curve.a.title, 50): curve.stretches for curve in result.curves}
     for axes in figure.axes:
         for stretch in judged.get(axes.get_title(), []):
             if stretch.strain > 1:

@@ -95,7 +95,7 @@ def assert_close(found, expected):
             size = max(np.abs(theirs).max(initial=0), 1e-30)
             errors.append(np.abs(ours - theirs).max(initial=0) / size)
     assert max(errors) <= TOLERANCE
-    return max(errors)
+    return float(max(errors))
 
 
 def assert_tidy(folder):

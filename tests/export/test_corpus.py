@@ -42,8 +42,8 @@ def assert_as_caffe(project, real_forward, record_property, net, weights=None, s
     if weights:
         shutil.copy(weights, "net.caffemodel")
     expected = real_forward(inputs)
-    record_property("onnx", float(assert_close(run_onnx(inputs), expected)))
-    record_property("port", float(assert_close(run_port(inputs), expected)))
+    record_property("onnx", assert_close(run_onnx(inputs), expected))
+    record_property("port", assert_close(run_port(inputs), expected))
     record_property("batches", [len(next(iter(each.values()))) for each in inputs])
     for large in ("net.caffemodel", "net.onnx", "port/weights.pt"):
         os.remove(large)

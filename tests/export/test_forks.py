@@ -82,8 +82,8 @@ def test_export_and_port_give_our_outputs(project, record_property, name):
     succeed(project, "export", *TRAINED, "-o", "net.onnx")
     succeed(project, "port", *TRAINED, "-o", "port")
     expected = our_forward(inputs, "net.prototxt")
-    record_property("onnx", float(assert_close(run_onnx(inputs), expected)))
-    record_property("port", float(assert_close(run_port(inputs), expected)))
+    record_property("onnx", assert_close(run_onnx(inputs), expected))
+    record_property("port", assert_close(run_port(inputs), expected))
 
 
 def test_every_type_of_the_forks_has_its_forms():
@@ -269,8 +269,8 @@ def test_the_corpus_with_seeded_weights(project, record_property, name):
     succeed(project, "port", *model, "-o", "port")
     inputs, blobs = [arrays(tensors)], arrays(net.inspect(tensors, outputs))
     expected = [[blobs[output] for output in outputs]]
-    record_property("onnx", float(assert_close(run_onnx(inputs), expected)))
-    record_property("port", float(assert_close(run_port(inputs), expected)))
+    record_property("onnx", assert_close(run_onnx(inputs), expected))
+    record_property("port", assert_close(run_port(inputs), expected))
     assert ("NonMaxSuppression" in operators()) != is_classifier
     assert expected[0][0].size > 70
     for large in ("net.caffemodel", "net.onnx", "port/weights.pt"):

@@ -50,7 +50,7 @@ def weight_error(project, caffes, reduce=np.asarray):
         for name, values in Outcome.collect(Path("back"), "").values.items()
     ]
     assert max(errors) <= TOLERANCE
-    return max(errors)
+    return float(max(errors))
 
 
 def without_draws(net):
@@ -83,8 +83,8 @@ def test_from_caffes_weights_under_each_solver(
     log = run_caffe(project.folder, [*case.arguments, "-weights", "start.weights"])
     caffes = Outcome.collect(project.folder, log)
     succeed(project, *PORT, "--weights", "start.weights")
-    record_property("log", float(log_error(comparable_lines(run_training()), caffes.log)))
-    record_property("weights", float(weight_error(project, caffes)))
+    record_property("log", log_error(comparable_lines(run_training()), caffes.log))
+    record_property("weights", weight_error(project, caffes))
 
 
 def _can_follow(name, case):
