@@ -178,7 +178,8 @@ class LRN(Layer):
         return [self._gradient(gradient, x, factor, y / base)]
 
     def _gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
-        pulls = self._nearby(gradient * y_by_base).mul_(x).mul_(-2 * self.param.beta)
+        """Spends `y_by_base`."""
+        pulls = self._nearby(y_by_base.mul_(gradient)).mul_(x).mul_(-2 * self.param.beta)
         return pulls.addcmul_(gradient, factor)
 
 
@@ -188,14 +189,13 @@ class _LocalResponse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: LRN, x: Tensor) -> Tensor:
         base = layer._base(x)
-        factor = layer._factor(base)
-        y = x * factor
-        if ctx.needs_input_grad[1]:
-            ctx.layer = layer
-            ctx.save_for_backward(x, factor, torch.div(y, base, out=base))
-        return y
+        ctx.layer = layer
+        ctx.save_for_backward(x, base)
+        return layer._factor(base).mul_(x)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.layer._gradient(gradient, *ctx.saved_tensors)
+        x, base = ctx.saved_tensors
+        factor = ctx.layer._factor(base)
+        return None, ctx.layer._gradient(gradient, x, factor, (x * factor).div_(base))

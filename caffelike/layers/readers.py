@@ -25,6 +25,7 @@ from caffelike.randomness.stream import stored_orders
 from caffelike.runtime import Randomness
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
+_PREFETCHED = 2  # Batches. Caffe's 4 take more memory, and gain nothing.
 _MOST_PREFETCHED = 10_000
 _BATCHES_BEFORE_RESIDING = 50
 _MOST_RESIDENT_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
@@ -96,7 +97,8 @@ class Prefetching(Source):
             position = replace(position, transform=self.stream.spawn(self.share.rank).state())
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
         self.reader.prepare(self.share, leaves_raw=device.type != "cpu")
-        depth = self.spec.data_param.prefetch
+        block = self.spec.data_param
+        depth = block.prefetch if block.HasField("prefetch") else _PREFETCHED
         self.batches: Feed = StreamedFeed(self.reader, self.transform, depth, position, device)
 
     def first_position(self) -> Position:
