@@ -49,7 +49,7 @@ def _load(
     from caffelike.api import load_net
     from caffelike.runtime import demand_device
 
-    device = demand_device(device_name or "cpu")
+    device = demand_device((device_name or "cpu").partition(",")[0])  # The first, as in Caffe.
     open_log(logs, device)
     if lines and device.type == "cuda":
         glog.say(f"caffe.cpp:{lines[0]}", f"Use GPU with device ID {device.index}")

@@ -25,7 +25,7 @@ from caffelike.randomness.stream import stored_orders
 from caffelike.runtime import Randomness
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
-_PREFETCHED = 2  # Batches. Caffe's 4 take more memory, and gain nothing.
+_PREFETCHED_ON_CPU = 2  # Batches. Caffe's 4 take more memory, and gain nothing.
 _MOST_PREFETCHED = 10_000
 _BATCHES_BEFORE_RESIDING = 50
 _MOST_RESIDENT_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
@@ -98,7 +98,8 @@ class Prefetching(Source):
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
         self.reader.prepare(self.share, leaves_raw=device.type != "cpu")
         block = self.spec.data_param
-        depth = block.prefetch if block.HasField("prefetch") else _PREFETCHED
+        is_free = device.type == "cpu" and not block.HasField("prefetch")
+        depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
         self.batches: Feed = StreamedFeed(self.reader, self.transform, depth, position, device)
 
     def first_position(self) -> Position:
