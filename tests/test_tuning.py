@@ -129,11 +129,12 @@ def test_compiling_changes_no_number(project, flags):
     assert losses(compiled) == pytest.approx(losses(project.train(**fields)), rel=2e-4)
 
 
-def test_what_cannot_be_recorded_is_refused_by_name(project):
+def test_what_cannot_be_done_is_refused_by_name(project):
     stochastic = pool("p", "data", "pool: STOCHASTIC kernel_size: 2")
     project.write(data() + stochastic + classify("p"))
     assert "layer 'p' (Pooling) needs Python on every pass" in project.refusal("--compile")
     assert "--cuda-graph needs a GPU" in project.refusal("--cuda-graph")
+    assert "tf32 needs a GPU" in project.refusal("--precision", "tf32")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -27,6 +27,7 @@ class Learner:
     def __init__(self, nets: list[Net], updater: Updater, tuning: Tuning) -> None:
         require_choice("precision", tuning.precision, PRECISIONS)
         self._net, self._updater = nets[0], updater
+        require(tuning.precision != "tf32" or not self._net.placement.is_cpu, "tf32 needs a GPU")
         bfloat16 = tuning.precision == "bf16"
         require(
             not (bfloat16 and any(net.graph.overwrites for net in nets)),
