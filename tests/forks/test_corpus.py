@@ -45,12 +45,14 @@ def seeded(name):
 
 
 @pytest.mark.opencv
-@pytest.mark.parametrize("name", ["mobilenet-ssd", "vgg-ssd"])
-def test_ssd_gives_opencvs_detections(project, name):
+@pytest.mark.parametrize(("name", "contrast"), [("mobilenet-ssd", 50), ("vgg-ssd", 1)])
+def test_ssd_gives_opencvs_detections(project, name, contrast):
     net, inputs = seeded(name)
-    inputs["data"] *= 50
+    inputs["data"] *= contrast
     expected = detections(run_opencv(NETS[name].read_text(), net, inputs, "detection_out"))
-    assert len(expected) > 9
+    assert (
+        len(set(expected[:, 2])) == len(expected) > 9
+    )  # Among tied scores, rounding would choose.
     assert_close(detections(net(**inputs)["detection_out"].numpy()), expected)
 
 
