@@ -27,6 +27,15 @@ path_map_option = click.option(
     help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
 )
 
+overrides_option = click.option(
+    "--set",
+    "overrides",
+    metavar="FIELD=VALUE",
+    multiple=True,
+    callback=split_pairs,
+    help="Override a solver field. Repeatable.",
+)
+
 PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
 
 model_option = click.option("--model", metavar="FILE", required=True, help="The net's prototxt.")

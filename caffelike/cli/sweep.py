@@ -12,7 +12,7 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import gpu_numbers
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import path_map_option, split_pairs
+from caffelike.cli.options import overrides_option, path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import exit_code
 from caffelike.cli.sweep_workers import (
@@ -76,14 +76,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     callback=_seeds,
     help="An axis: random_seed, over which the report averages.",
 )
-@click.option(
-    "--set",
-    "overrides",
-    metavar="FIELD=VALUE",
-    multiple=True,
-    callback=split_pairs,
-    help="Override a solver field in every cell.",
-)
+@overrides_option
 @click.option("--output", "-o", "folder", metavar="DIR", required=True, help="The sweep's folder.")
 @click.option(
     "--jobs",

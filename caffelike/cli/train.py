@@ -12,7 +12,7 @@ from caffelike.cli.devices import computing, device_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option, split_pairs, state_options
+from caffelike.cli.options import overrides_option, path_map_option, state_options
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
 from caffelike.cli.user_code import plugin_option, python_path_option
@@ -34,14 +34,7 @@ if TYPE_CHECKING:
 @click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
 @device_options
 @state_options
-@click.option(
-    "--set",
-    "overrides",
-    metavar="FIELD=VALUE",
-    multiple=True,
-    callback=split_pairs,
-    help="Override a solver field. Repeatable.",
-)
+@overrides_option
 @path_map_option
 @plugin_option
 @python_path_option

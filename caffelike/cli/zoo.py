@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import parse_dims, split_pairs
+from caffelike.cli.options import overrides_option, parse_dims
 from caffelike.errors import blame
 from caffelike.files import write_whole
 
@@ -71,14 +71,7 @@ def _finite(context: click.Context, option: click.Parameter, value: float | None
     help="Multiplies every layer's width.",
 )
 @click.option("--rules", cls=Switch, help="Add a solver for each update rule of a published study.")
-@click.option(
-    "--set",
-    "overrides",
-    metavar="FIELD=VALUE",
-    multiple=True,
-    callback=split_pairs,
-    help="Set a field of the solvers. Repeatable.",
-)
+@overrides_option
 @click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
 def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
     """Write a well-known model's train_val, deploy and solver files.

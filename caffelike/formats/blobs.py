@@ -69,10 +69,6 @@ def _stored(blob: Stored | BlobProto) -> Stored:
     return blob if isinstance(blob, Stored) else parse(memoryview(blob.SerializeToString()))
 
 
-def shape_of(blob: Stored | BlobProto) -> Shape:
-    return _stored(blob).shape
-
-
 def fits(blob: Stored, shape: Shape) -> bool:
     """A legacy blob always has four axes, and may begin with more ones than `shape`."""
     return blob.shape == ((1,) * (4 - len(shape)) if blob.is_legacy else ()) + shape

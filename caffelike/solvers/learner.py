@@ -1,4 +1,4 @@
-"""How an iteration's passes and update are carried out: plainly, recorded, or in a team."""
+"""How an iteration's passes and update are carried out: plainly, or as recordings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

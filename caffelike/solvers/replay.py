@@ -32,11 +32,12 @@ def _trace(
     """The operations that it comes to, its backward pass included, as one flat graph."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def with_state(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return function(*tensors[: len(arguments)])
+    # The function reaches its state by itself. As inputs, those tensors are not taken as constants.
+    def with_state(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(function(*tensors[: len(arguments)]))
 
     with preserved([*arguments, *state]):
-        graph = make_fx(lambda *tensors: tuple(with_state(tensors)))(*arguments, *state)
+        graph = make_fx(with_state)(*arguments, *state)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
