@@ -91,16 +91,20 @@ def tuned_process() -> Iterator[None]:
     """Settings that reach the whole process, and so are for commands, not for the library."""
     if platform.libc_ver()[0] == "glibc":
         # Keep freed buffers in the heap: getting them back costs a page fault per 4 kB.
-        trim_threshold, most_mappings = -1, -4
+        trim_threshold, most_mappings, largest_unmerged = -1, -4, 1
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, -1)
         mallopt(most_mappings, 0)
+        # Aligning leaves crumbs beside each buffer. Unmerged, they keep free buffers apart.
+        mallopt(largest_unmerged, 0)
     # Fading momentum ends up in denormals, which are many times slower.
     torch.set_flush_denormal(True)
+    threads = torch.get_num_threads()  # A tiny net gives up all but one.
     try:
         yield
     finally:
         torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
 
 
 def is_out_of_memory(error: Exception) -> bool:

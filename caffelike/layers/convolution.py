@@ -172,7 +172,7 @@ class Convolution(Filtering):
         if self.skips_pixels:
             x, stride = x[:, :, *_every(stride)], (1,) * len(stride)
         if x.ndim == 4:
-            x = x.to(memory_format=torch.channels_last)
+            x = _channels_last(x)
         convolve = _CONVOLUTIONS[len(self.kernel)]
         return convolve(x, *self.weights(), stride, self.pad, self.dilation, groups)
 
@@ -210,6 +210,12 @@ class Deconvolution(Filtering):
         return _by_columns(
             _padded(spread, margins), mirrored, bias, (1,) * axes, self.dilation, groups
         )
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    if x.shape[1] == 1 and x.is_contiguous():  # Only the strides change; torch would copy, slowly.
+        return x.view(len(x), *x.shape[2:], 1).permute(0, 3, 1, 2)
+    return x.to(memory_format=torch.channels_last)
 
 
 def _every(stride: Shape) -> list[slice]:

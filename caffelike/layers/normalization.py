@@ -1,5 +1,6 @@
 """BatchNorm, MVN and LRN."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
 from caffelike.runtime import Randomness
+
+_VALUES_IN_CACHE = 600_000
 
 
 @register
@@ -151,7 +154,14 @@ class LRN(Layer):
         size, alpha = self.param.local_size, self.param.alpha
         if not self.across:
             return F.avg_pool2d(F.pad(x, [size // 2] * 4), size, 1) * float(alpha)
-        # A banded matrix sums neighbouring channels far faster than torch's own LRN does.
+        # Both ways sum neighbouring channels far faster than torch's own LRN does.
+        if x.is_cpu:
+            share: float = alpha / size
+            sums = x * share
+            for gap in range(1, min(size // 2 + 1, x.shape[1])):
+                sums[:, gap:].add_(x[:, :-gap], alpha=share)
+                sums[:, :-gap].add_(x[:, gap:], alpha=share)
+            return sums
         if len(self.band) != x.shape[1]:
             with torch.inference_mode(False):  # It outlives this pass.
                 full = self.band.new_full((x.shape[1], x.shape[1]), alpha / size)
@@ -184,18 +194,33 @@ class LRN(Layer):
 
 
 class _LocalResponse(torch.autograd.Function):
-    """Half the passes over memory, and half the tensors, that autograd would need."""
+    """Half the passes over memory that autograd would need, and only the bottom is kept."""
 
     @staticmethod
-    def forward(ctx: Any, layer: LRN, x: Tensor) -> Tensor:
-        base = layer._base(x)
+    def forward(ctx: Any, layer: LRN, bottom: Tensor) -> Tensor:
         ctx.layer = layer
-        ctx.save_for_backward(x, base)
-        return layer._factor(base).mul_(x)
+        ctx.save_for_backward(bottom)
+        return _in_portions(lambda x: layer._factor(layer._base(x)).mul_(x), bottom)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        x, base = ctx.saved_tensors
-        factor = ctx.layer._factor(base)
-        return None, ctx.layer._gradient(gradient, x, factor, (x * factor).div_(base))
+    def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
+        layer: LRN = ctx.layer
+
+        def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
+            base = layer._base(x)
+            factor = layer._factor(base)
+            return layer._gradient(gradient, x, factor, (x * factor).div_(base))
+
+        return None, _in_portions(pass_down, *ctx.saved_tensors, top_gradient)
+
+
+def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
+    """On the CPU, a few items at a time, so that what lies between stays in the cache."""
+    first = batches[0]
+    if not first.is_cpu or first.numel() <= _VALUES_IN_CACHE:
+        return function(*batches)
+    result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
+    for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):
+        place.copy_(function(*portions))
+    return result
