@@ -9,6 +9,7 @@ import caffelike
 from caffelike.layers import readers
 from caffelike.layers.feeds import ResidentFeed
 from caffelike.net.shortcuts import find_shortcuts
+from caffelike.solvers import learner
 from tests.nets import classify, conv, data, in_place, layer, pool
 from tests.parity.cases import CASES
 from tests.parity.outcome import Outcome, assert_same
@@ -30,6 +31,10 @@ RESIDUAL = (
 )
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+SOLVER_CASES_AND_SLOWLY_THE_REST = [
+    pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
+    for name in CASES
+]
 
 
 def losses(log):
@@ -75,9 +80,19 @@ def test_a_resident_database_gives_the_same_batches(project, monkeypatch, net, d
     torch.testing.assert_close([streamed, resident], [expected, expected], rtol=0, atol=0)
 
 
-def test_a_run_resumes_from_a_resident_database(project, monkeypatch):
-    monkeypatch.setattr(readers, "_BATCHES_BEFORE_RESIDING", 2)
-    project.write(RESIDUAL)
+@pytest.mark.parametrize(
+    "net",
+    [
+        RESIDUAL,
+        data(transform="crop_size: 7") + layer("BatchNorm", "normal", "data") + classify("normal"),
+        data(batch=3, transform="scale: 0.01") + classify("data"),
+    ],
+    ids=["residual", "sums over the batch", "several batches at once"],
+)
+def test_a_run_resumes_from_a_resident_database_and_a_tape(project, monkeypatch, net):
+    monkeypatch.setattr(readers, "_BATCHES_BEFORE_RESIDING", 3)
+    monkeypatch.setattr(learner, "_PASSES_BEFORE_TAPING", 3)
+    project.write(net)
     assert_resumes_exactly(project)
 
 
@@ -92,13 +107,7 @@ def assert_parity_when_recorded(project, data_folder, name, flags):
     assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
-        for name in CASES
-    ],
-)
+@pytest.mark.parametrize("name", SOLVER_CASES_AND_SLOWLY_THE_REST)
 def test_a_recorded_step_gives_caffes_numbers(project, data_folder, monkeypatch, name):
     """Tracing, like a CUDA graph, freezes all that is not a tensor."""
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph.forward)
@@ -122,9 +131,12 @@ def test_a_cuda_graph_gives_caffes_numbers(project, data_folder, name):
         pytest.param("--device cuda --cuda-graph", marks=pytest.mark.cuda),
     ],
 )
-def test_compiling_changes_no_number(project, flags):
-    project.write(RESIDUAL)
-    fields = LONG_RUN | {"iter_size": 2, "clip_gradients": 1}
+@pytest.mark.parametrize("iter_size", [1, 2], ids=["whole step", "pass alone"])
+def test_compiling_changes_no_number(project, flags, iter_size):
+    project.write(
+        RESIDUAL.replace(classify("pooled"), layer("LRN", "lrn", "pooled") + classify("lrn"))
+    )
+    fields = LONG_RUN | {"iter_size": iter_size, "clip_gradients": 1}
     compiled = project.train(*flags.split(), "--compile", "--replay-dropout", **fields)
     assert losses(compiled) == pytest.approx(losses(project.train(**fields)), rel=2e-4)
 

@@ -106,7 +106,7 @@ def train(
             chosen,
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
-            tuning=Tuning(precision, compiles, cuda_graph),
+            tuning=Tuning(precision, compiles, cuda_graph, owns_process=True),
             team=team,
             pca_noise=pca_noise and paths.mapped(pca_noise),
         )

@@ -1,6 +1,8 @@
 """How batches of images reach the device, and what is left to do to them there."""
 
 from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +14,8 @@ from caffelike.data.prefetch import Prefetcher
 from caffelike.data.resident import Table
 from caffelike.data.transform import Transform
 from caffelike.randomness.stream import RandomStream
+
+_VALUES_AT_ONCE = 1 << 18
 
 
 class Feed(Protocol):
@@ -45,6 +49,8 @@ class DeviceTransform:
             rows, columns = top + down, left + torch.where(mirrored > 0, across.flip(0), across)
             items = torch.arange(len(batch), device=batch.device)[:, None, None]
             batch = batch[items, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+            if batch.is_cpu:  # Laid out as `Transform` leaves it, so that sums run in its order.
+                batch = batch.contiguous()
         return batch if self._scale == 1 else batch.mul_(self._scale)
 
 
@@ -108,6 +114,7 @@ class ResidentFeed:
         self._labels = torch.from_numpy(table.labels).to(device)
         self._finish = DeviceTransform(transform, device)
         self._index, self._stream = 0, RandomStream(0)
+        self._ready: deque[tuple[Tensor, Tensor]] = deque()
 
     @property
     def position(self) -> Position:
@@ -116,21 +123,35 @@ class ResidentFeed:
 
     def seek(self, position: Position) -> None:
         self._index = bisect_left(self._keys, position.key) % len(self._keys)
+        self._ready.clear()
         if position.transform is not None:
             self._stream.restore(position.transform)
 
     def take(self) -> tuple[Tensor, Tensor, int]:
-        (rank, ranks), device = self._share, self._images.device
-        first, end = self._index + rank, self._index + self._size * ranks
+        if not self._ready:
+            self._ready.extend(self._next_batches())
+        wraps, self._index = divmod(self._index + self._size * self._share.ranks, len(self._keys))
+        return *self._ready.popleft(), wraps
+
+    def _next_batches(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Small batches are made several at a time, unless `position` must follow their draws."""
+        (rank, ranks), device, size = self._share, self._images.device, self._size
+        is_placed = self._transform.crop or self._transform.mirror
+        batches = 1 if is_placed else max(1, _VALUES_AT_ONCE // (size * self._images[0].numel()))
+        first, end = self._index + rank, self._index + batches * size * ranks
         chosen: slice | Tensor = slice(first, end, ranks)
         if end > len(self._keys):
             chosen = torch.arange(first, end, ranks, device=device) % len(self._keys)
-        wraps, self._index = divmod(end, len(self._keys))
         placements = None
-        if self._transform.crop or self._transform.mirror:
-            sizes = np.broadcast_to(self._images.shape[2:], (self._size, 2))
+        if is_placed:
+            sizes = np.broadcast_to(self._images.shape[2:], (size, 2))
             drawn = torch.from_numpy(self._transform.placements(sizes, self._stream))
             placements = (drawn.pin_memory() if device.type == "cuda" else drawn).to(
                 device, non_blocking=True
             )
-        return self._finish(self._images[chosen], placements), self._labels[chosen].clone(), wraps
+        images, labels = self._finish(self._images[chosen], placements), self._labels[chosen]
+        if batches == 1:
+            return [(images, labels.clone())]
+        # Not views: a product's last bit depends on its operands' alignment.
+        split = torch.ops.aten.split_copy.Tensor
+        return zip(split(images, size), split(labels, size), strict=True)

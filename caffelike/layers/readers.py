@@ -109,10 +109,12 @@ class Prefetching(Source):
         images, labels, wraps = self.batches.take()
         for _ in range(wraps):
             glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
-        tops = [top.to(self.placement) for top in (images, labels)[: len(self.spec.top)]]
-        if self.colour_axes is not None:
+        tops, like = [images, labels][: len(self.spec.top)], self.placement
+        if images.dtype != like.dtype or images.device != like.device:  # The net has been moved.
+            tops = [top.to(like) for top in tops]
+        if (axes := self.colour_axes) is not None:
             draws = self.randomness.fill_normal(tops[0].new_empty(tops[0].shape[:2]))
-            tops[0] += (draws @ self.colour_axes)[:, :, None, None]
+            tops[0] += (draws @ axes)[:, :, None, None]
         return tops
 
     def shift_colours(self, axes: Array) -> None:

@@ -143,6 +143,13 @@ class Net(nn.Module):
                 tops[index] = tensor
         return tops
 
+    def run_source(self, step: Step) -> list[Tensor]:
+        """`run_step` for a data layer, without hooks and the checks that only bottoms need."""
+        try:
+            return list(step.layer.forward())
+        except InputError as error:
+            raise InputError(f"{step.place}: {error}") from None
+
     def verify(self) -> None:
         """Raise for faults, such as labels out of range, that passes have met since last time."""
         for step in self.graph.steps:

@@ -27,7 +27,9 @@ class Tally:
                 name not in sums or sums[name].shape == tensor.shape,
                 f"{self._net.graph.source}: output {name!r} changes its shape between test batches",
             )
-            sums[name] = sums[name] + tensor if name in sums else tensor.float()
+            sums[name] = (
+                sums[name] + tensor if name in sums else tensor.to(torch.float32, copy=True)
+            )
 
     def means(self) -> Outputs:
         self._net.verify()

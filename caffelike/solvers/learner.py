@@ -1,19 +1,29 @@
 """How an iteration's passes and update are carried out: plainly, or as recordings."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import blame, require, require_choice, require_none
+from caffelike.graph.model import Graph
 from caffelike.net.module import Net, Outputs
 from caffelike.net.shortcuts import find_shortcuts
 from caffelike.solvers import replay
-from caffelike.solvers.recorded import RecordedPass, RecordedUpdate, obstacles
+from caffelike.solvers.recorded import RecordedPass, RecordedStep, obstacles
+from caffelike.solvers.tape import taped
 from caffelike.solvers.update import Updater
 
 PRECISIONS = ("float32", "tf32", "bf16")
+# A short run would not earn back the recording.
+_PASSES_BEFORE_TAPING = 60
+# A tape frees nothing, so a larger net would lose the cache, and it has little overhead to save.
+_MOST_TAPED_VALUES = 1 << 22
+# With less to do in a pass, moving the weights between cores costs more than a second core saves.
+_MOST_FLOPS_ON_ONE_THREAD = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -21,40 +31,74 @@ class Tuning:
     precision: str = "float32"
     compile: bool = False
     cuda_graph: bool = False
+    # No caller hooks into the nets or changes them, which a tape would miss, or needs the threads.
+    owns_process: bool = False
 
 
 class Learner:
-    def __init__(self, nets: list[Net], updater: Updater, tuning: Tuning) -> None:
+    def __init__(self, nets: list[Net], updater: Updater, tuning: Tuning, ranks: int) -> None:
         require_choice("precision", tuning.precision, PRECISIONS)
         self._net, self._updater = nets[0], updater
-        require(tuning.precision != "tf32" or not self._net.placement.is_cpu, "tf32 needs a GPU")
-        bfloat16 = tuning.precision == "bf16"
+        is_on_cpu, bfloat16 = self._net.placement.is_cpu, tuning.precision == "bf16"
+        require(tuning.precision != "tf32" or not is_on_cpu, "tf32 needs a GPU")
         require(
             not (bfloat16 and any(net.graph.overwrites for net in nets)),
             "bf16 is not supported in a net whose in-place layers change other layers' results",
         )
         self._shortcuts = {net: find_shortcuts(net.graph, bfloat16=bfloat16) for net in nets}
-        self._pass: RecordedPass | None = None
-        self.update: Callable[[float, int], Tensor | None] = updater.update
+        self._accumulates = updater.solver.iter_size > 1
+        # By net, and by whether the pass goes backward too.
+        self._recorded: dict[tuple[Net, bool], RecordedPass] = {}
+        self._passes_to_go: dict[tuple[Net, bool], int] = {}
+        # If there is one, it takes the place of the train net's pass and of the update.
+        self.whole_step: RecordedStep | None = None
         if tuning.compile or tuning.cuda_graph:
-            self._record(tuning)
+            self._record(tuning, ranks)
+        if tuning.owns_process and is_on_cpu:
+            kinds = {(net, net is self._net) for net in nets if _suits_tape(net.graph)}
+            self._passes_to_go = dict.fromkeys(kinds - set(self._recorded), _PASSES_BEFORE_TAPING)
+            most = max(_flops(net.graph) * (3 if net is self._net else 1) for net in nets)
+            if most <= _MOST_FLOPS_ON_ONE_THREAD:
+                torch.set_num_threads(1)
 
-    def _record(self, tuning: Tuning) -> None:
-        name = "--cuda-graph" if tuning.cuda_graph else "--compile"
-        require(self._net.placement.is_cuda or not tuning.cuda_graph, f"{name} needs a GPU")
+    def _record(self, tuning: Tuning, ranks: int) -> None:
+        name, net = "--cuda-graph" if tuning.cuda_graph else "--compile", self._net
+        require(net.placement.is_cuda or not tuning.cuda_graph, f"{name} needs a GPU")
         with blame(f"{name} cannot be used"):
-            require_none(obstacles(self._net.graph, self._updater.solver))
+            require_none(obstacles(net.graph))
         recorder: replay.Recorder = replay.compiled if tuning.compile else replay.cuda_graph
         if tuning.compile and tuning.cuda_graph:
             recorder = replay.compiled_cuda_graph
         glog.note(f"With {name}, the first iteration takes longer")
-        self._pass = RecordedPass(self._net, self._shortcuts[self._net], recorder)
-        if self._updater.weights:
-            self.update = RecordedUpdate(self._updater, recorder)
+        shortcuts = self._shortcuts[net]
+        if ranks == 1 and RecordedStep.suits(self._updater.solver):
+            self.whole_step = RecordedStep(net, shortcuts, recorder, self._updater)
+        else:
+            self._recorded[net, True] = RecordedPass(net, shortcuts, recorder, learns=True)
 
     def run(self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool) -> Outputs:
-        if not backward:
-            return net.run(inputs, shortcuts=self._shortcuts[net])
-        if self._pass is None or inputs:
-            return net.learn(inputs, self._shortcuts[net])
-        return self._pass(accumulates=self._updater.solver.iter_size > 1)
+        kind = net, backward
+        if self._passes_to_go.get(kind) == 0:
+            del self._passes_to_go[kind]
+            self._recorded[kind] = RecordedPass(net, self._shortcuts[net], taped, learns=backward)
+        if kind in self._recorded and not inputs:
+            return self._recorded[kind](accumulates=self._accumulates)
+        if kind in self._passes_to_go:
+            self._passes_to_go[kind] -= 1
+        return (net.learn if backward else net.run)(inputs, shortcuts=self._shortcuts[net])
+
+
+def _suits_tape(graph: Graph) -> bool:
+    shapes = [top.shape for step in graph.steps for top in step.tops]
+    shapes += [parameter.uses[0].blob.shape for parameter in graph.parameters]
+    return sum(map(math.prod, shapes)) <= _MOST_TAPED_VALUES and not any(obstacles(graph))
+
+
+def _flops(graph: Graph) -> float:
+    """Of a forward pass. There is no telling what a layer that needs Python does."""
+    return sum(
+        step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
+        if step.layer.is_recordable
+        else math.inf
+        for step in graph.steps
+    )

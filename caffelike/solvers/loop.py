@@ -80,7 +80,7 @@ class Solver:
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
         self.updater = Updater(settings, self.net.graph)
-        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning)
+        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning, team.size)
         self._reducer = Reducer(self.updater.weights, team) if team.size > 1 else None
         self._float32 = "tf32" if tuning.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
@@ -175,20 +175,27 @@ class Solver:
         settings, iteration = self.settings, self.iteration
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
-        outputs, loss = self._gather_gradients(inputs)
+        cuts = policies.cuts_at(settings, iteration, self._cuts)
+        rate = policies.rate_at(settings, iteration, cuts)
+        if whole_step := None if inputs or self._debugging else self._learner.whole_step:
+            outputs, norm = whole_step(rate, iteration + 1)
+            loss = outputs.loss
+        else:
+            outputs, loss = self._gather_gradients(inputs)
         self._monitor.losses.add(iteration, loss)
         if displays:
             self._display(outputs)
         del outputs
 
-        cuts_before, self._cuts = self._cuts, policies.cuts_at(settings, iteration, self._cuts)
-        if self._cuts != cuts_before and settings.lr_policy == "multistep":
+        cuts_before, self._cuts = self._cuts, cuts
+        if cuts != cuts_before and settings.lr_policy == "multistep":
             self._settle()
-            self._emit(events.RateCut(iteration, self._cuts))
-        rate = policies.rate_at(settings, iteration, self._cuts)
+            self._emit(events.RateCut(iteration, cuts))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
-        if (norm := self._learner.update(rate, iteration + 1)) is not None:
+        if not whole_step:
+            norm = self.updater.update(rate, iteration + 1)
+        if norm is not None:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
         if self._monitor.is_due or settings.debug_info:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,11 @@ class _Unread:
 
     def __init__(self, device: torch.device) -> None:
         self.iterations: list[int] = []
-        self._values = torch.empty(_MOST_UNREAD, device=device)
+        values = torch.empty(_MOST_UNREAD, device=device)
+        self._values: Any = values.numpy() if values.is_cpu else values  # NumPy's is quicker.
 
     def add(self, iteration: int, value: Tensor) -> None:
-        self._values[len(self.iterations)] = value
+        self._values[len(self.iterations)] = value.item() if value.is_cpu else value
         self.iterations.append(iteration)
 
     def drain(self) -> list[tuple[int, float]]:

@@ -76,10 +76,12 @@ def base_rate(solver: SolverParameter) -> float:
 
 
 def rate_factor(solver: SolverParameter, iteration: int, cuts: int) -> float:
-    with np.errstate(all="ignore"):
-        factor = float(_POLICIES[solver.lr_policy](solver, iteration, cuts))
-    base = base_rate(solver)
-    if base and (solver.rampup_interval or solver.warmup_iter or solver.min_lr):
+    factor = 1.0
+    if (policy := solver.lr_policy) != "fixed":
+        with np.errstate(all="ignore"):
+            factor = float(_POLICIES[policy](solver, iteration, cuts))
+    is_adjusted = solver.rampup_interval or solver.warmup_iter or solver.min_lr
+    if is_adjusted and (base := base_rate(solver)):
         return rates.adjusted_rate(solver, iteration, base * factor) / base
     return factor
 

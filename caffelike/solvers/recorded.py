@@ -1,4 +1,4 @@
-"""The train net's pass and the update as recordings.
+"""A net's pass, or a whole iteration, as a recording.
 
 All that changes from one iteration to the next enters them as a tensor: the batch, Dropout's
 masks and the rate.
@@ -20,8 +20,8 @@ from caffelike.solvers.replay import Function, Recorder, preserved
 from caffelike.solvers.update import Updater
 
 
-def obstacles(graph: Graph, solver: SolverParameter) -> Iterator[str]:
-    """What keeps a run from being recorded."""
+def obstacles(graph: Graph) -> Iterator[str]:
+    """What keeps a net's pass from being recorded."""
     drops = False
     for step in graph.steps:
         drops |= _drops(step)
@@ -31,101 +31,140 @@ def obstacles(graph: Graph, solver: SolverParameter) -> Iterator[str]:
             yield f"layer {step.name!r} draws its data after a Dropout has drawn"
     if not any(isinstance(step.layer, Source) for step in graph.steps):
         yield "the net has no data layer"
-    if solver.momentum_policy != "fixed" or solver.snapshot_diff:
-        yield "the solver has a momentum_policy or snapshot_diff"
 
 
 def _drops(step: Step) -> bool:
     return isinstance(step.layer, Dropout) and step.layer.in_train_phase
 
 
-class RecordedPass:
-    """Forward and backward. A batch of another shape takes the ordinary way."""
+class _Recording:
+    """Its outputs last until the next call. A batch of another shape takes the ordinary way."""
 
-    def __init__(self, net: Net, shortcuts: Mapping[Step, Shortcut], recorder: Recorder) -> None:
+    def __init__(
+        self, net: Net, shortcuts: Mapping[Step, Shortcut], recorder: Recorder, *, learns: bool
+    ) -> None:
         self._net, self._shortcuts, self._recorder = net, shortcuts, recorder
+        self._learns, self._names = learns, net.output_names
         steps = net.graph.steps
         self._sources = [step for step in steps if isinstance(step.layer, Source)]
         self._tops = [top for step in self._sources for top in step.tops]
+        self._shapes = [top.shape for top in self._tops]
         self._dropouts = [
             (step.layer, step.tops[0].shape)
             for step in filter(_drops, steps)
             if isinstance(step.layer, Dropout)
         ]
-        self._learners = [weight for weight in net.parameters() if weight.requires_grad]
+        self._learners = [weight for weight in net.parameters() if learns and weight.requires_grad]
         self._function: Function | None = None
 
-    def __call__(self, *, accumulates: bool) -> Outputs:
-        feeds = [top for step in self._sources for top in self._net.run_step(step, [], {}, None)]
-        if any(feed.shape != top.shape for feed, top in zip(feeds, self._tops, strict=True)):
-            return self._net.learn(self._named(feeds), self._shortcuts)
-        place = self._net.placement.device
-        feeds += [
-            layer.randomness.keep_mask(shape, place, layer.kept) for layer, shape in self._dropouts
-        ]
+    def _run(self) -> tuple[Outputs, list[Tensor] | None]:
+        """The outputs, and the rest of the recording's results. None after an ordinary pass."""
+        feeds = [top for step in self._sources for top in self._net.run_source(step)]
+        if [feed.shape for feed in feeds] != self._shapes:
+            ordinary = self._net.learn if self._learns else self._net.run
+            return ordinary(self._named(feeds), shortcuts=self._shortcuts), None
+        for layer, shape in self._dropouts:
+            feeds.append(layer.randomness.keep_mask(shape, feeds[0].device, layer.kept))
         if self._function is None:
             self._function = self._record([feed.clone() for feed in feeds])
         loss, *results = self._function(*feeds)
-        outputs = Outputs(zip(self._net.output_names, results, strict=False))
-        outputs.loss = loss.clone() if accumulates else loss
-        for weight, gradient in zip(self._learners, results[len(outputs) :], strict=True):
-            if weight.grad is None:
-                weight.grad = gradient.clone() if accumulates else gradient
-            else:
-                weight.grad += gradient
-        return outputs
+        outputs = Outputs(zip(self._names, results, strict=False))
+        outputs.loss = loss
+        return outputs, results[len(outputs) :]
 
     def _named(self, feeds: Sequence[Tensor]) -> dict[str, Tensor]:
         return {top.name: feed for top, feed in zip(self._tops, feeds, strict=False)}
 
-    def _pass(self, *feeds: Tensor) -> list[Tensor]:
-        """The loss, the outputs and the gradients."""
+    def _compute(self, *feeds: Tensor) -> list[Tensor]:
+        """The loss, the outputs, and what `_finish` makes of the gradients."""
         for (layer, _), mask in zip(self._dropouts, feeds[len(self._tops) :], strict=True):
             layer.next_mask = mask
-        with torch.enable_grad():
+        with torch.set_grad_enabled(self._learns):
             outputs = self._net.run(self._named(feeds), shortcuts=self._shortcuts)
         found: Sequence[Tensor | None] = [None] * len(self._learners)
         if outputs.loss.requires_grad:
             found = torch.autograd.grad(outputs.loss, self._learners, allow_unused=True)
-        # The update needs each gradient laid out as its weight is, and for itself alone.
-        gradients = [
-            torch.zeros_like(weight)
-            if gradient is None
-            else torch.empty_like(weight).copy_(gradient)
-            for weight, gradient in zip(self._learners, found, strict=True)
-        ]
-        return [tensor.detach() for tensor in (outputs.loss, *outputs.values(), *gradients)]
+        rest = self._finish(list(_fit_for_update(self._learners, found)))
+        return [tensor.detach() for tensor in (outputs.loss, *outputs.values(), *rest)]
+
+    def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
+        return gradients
+
+    def _state(self) -> list[Tensor]:
+        return list(self._net.parameters())
 
     def _record(self, feeds: list[Tensor]) -> Function:
-        weights = list(self._net.parameters())
-        with preserved(weights):
-            self._pass(*feeds)  # Layers make some of their tensors on first use.
         guards = [module for module in self._net.modules() if isinstance(module, IndexGuard)]
         for guard in guards:
             guard.is_recorded = True
-        return self._recorder(self._pass, feeds, [*weights, *(guard.strays for guard in guards)])
+        with preserved(state := self._state()):
+            self._compute(*feeds)  # Layers make some of their tensors on first use.
+        extremes = [tensor for guard in guards for tensor in guard.extremes]
+        return self._recorder(self._compute, feeds, state + extremes)
 
 
-class RecordedUpdate:
-    def __init__(self, updater: Updater, recorder: Recorder) -> None:
-        self._updater, self._recorder = updater, recorder
-        self._rate = updater.weights[0].new_zeros(())
-        self._learners = [weight for weight in updater.weights if weight.requires_grad]
-        self._function: Function | None = None
+class RecordedPass(_Recording):
+    """Forward, and if it `learns`, backward into the parameters' `grad`."""
 
-    def __call__(self, rate: float, number: int) -> Tensor | None:
-        updater = self._updater
-        self._rate.fill_(updater.corrected(rate, number))
-        arguments = [self._rate, *updater.take_gradients(self._learners).values()]
-        if self._function is None:
-            self._function = self._recorder(
-                self._update, arguments, updater.weights + updater.history
-            )
-        [norm] = self._function(*arguments)
-        return norm if updater.solver.clip_gradients >= 0 else None
+    def __call__(self, *, accumulates: bool) -> Outputs:
+        outputs, gradients = self._run()
+        if accumulates:
+            outputs.loss = outputs.loss.clone()
+        for weight, gradient in zip(self._learners, gradients or (), strict=False):
+            if not accumulates:
+                weight.grad = gradient
+            elif weight.grad is None:
+                weight.grad = gradient.clone()
+            else:
+                weight.grad += gradient
+        return outputs
 
-    def _update(self, rate: Tensor, *gradients: Tensor) -> list[Tensor]:
-        given = dict(zip(self._learners, gradients, strict=True))
-        every = {w: given[w] if w in given else torch.zeros_like(w) for w in self._updater.weights}
-        norm = self._updater.apply(every, rate, 0)
-        return [rate.clone() if norm is None else norm]
+
+class RecordedStep(_Recording):
+    """Forward, backward and the update, as one."""
+
+    def __init__(
+        self, net: Net, shortcuts: Mapping[Step, Shortcut], recorder: Recorder, updater: Updater
+    ) -> None:
+        super().__init__(net, shortcuts, recorder, learns=True)
+        self._updater = updater
+        self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
+
+    @staticmethod
+    def suits(solver: SolverParameter) -> bool:
+        fixed_momentum = solver.momentum_policy == "fixed"
+        return solver.iter_size == 1 and fixed_momentum and not solver.snapshot_diff
+
+    def __call__(self, rate: float, number: int) -> tuple[Outputs, Tensor | None]:
+        """The outputs, and what `Updater.update` returns."""
+        if (value := self._updater.corrected(rate, number)) != self._rate_value:
+            self._rate.fill_(value)
+            self._rate_value = value
+        outputs, norms = self._run()
+        if norms is None:
+            return outputs, self._updater.update(rate, number)
+        return outputs, norms[0] if norms else None
+
+    def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
+        given: dict[Tensor, Tensor] = dict(zip(self._learners, gradients, strict=True))
+        every = [given[w] if w in given else torch.zeros_like(w) for w in self._updater.weights]
+        norm = self._updater.apply(every, self._rate, 0)
+        return [] if norm is None else [norm]
+
+    def _state(self) -> list[Tensor]:
+        return [*super()._state(), *self._updater.history, self._rate]
+
+
+def _fit_for_update(
+    weights: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> Iterator[Tensor]:
+    """Each laid out as its weight is, and in memory of its own."""
+    taken = set()
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient is None:
+            yield torch.zeros_like(weight)
+        elif gradient.stride() != weight.stride() or gradient.untyped_storage().data_ptr() in taken:
+            yield torch.empty_like(weight).copy_(gradient)
+        else:
+            taken.add(gradient.untyped_storage().data_ptr())
+            yield gradient

@@ -39,6 +39,8 @@ def _trace(
     with preserved([*arguments, *state]):
         graph = make_fx(with_state)(*arguments, *state)
     graph.graph.eliminate_dead_code()
+    for node in graph.graph.nodes:
+        node.meta.clear()  # Each has a fake tensor of another mode, which Inductor refuses.
     graph.recompile()
     return graph
 
@@ -48,10 +50,11 @@ def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Te
 
     graph = _trace(function, arguments, state)
     given, held = ([tensor.detach() for tensor in group] for group in (arguments, state))
+    # Checking fixed shapes again, and calling kernels from Python, each cost a tiny net a tenth.
+    options = {"size_asserts": False, "cpp_wrapper": given[0].is_cpu}
     try:
         with torch.no_grad():
-            # Shapes are fixed, and checking them again takes a small net a tenth of its time.
-            result = _inductor.compile(graph, [*given, *held], {"size_asserts": False})
+            result = _inductor.compile(graph, [*given, *held], options)
     except Exception as error:  # Inductor has many kinds, and no common base.
         raise MachineError(
             f"--compile failed, perhaps for lack of a C++ compiler: {error}"

@@ -7,6 +7,8 @@ from caffelike.solvers import events
 
 
 def log_event(solver: SolverParameter, event: events.Event) -> None:
+    if isinstance(event, events.Stepped):
+        return
     at = f"Iteration {event.iteration}"
     match event:
         case events.TestStarted(net=net):

@@ -7,6 +7,7 @@ place, and may use the gradients as scratch space.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,7 @@ from caffelike.formats.schema import SolverParameter
 Tensors = list[Tensor]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """What a rule needs for one update of one group of parameters."""
 
     rate: float | Tensor  # Times the rule's correction. A tensor, if the update is recorded.

@@ -1,7 +1,8 @@
 """One update, in Caffe's order: clip, divide by iter_size, decay, apply the rule."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,8 @@ def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float,
 
 def gradient_of(weight: Tensor) -> Tensor:
     """A parameter that got no gradient still decays, and follows its momentum."""
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad
+    gradient = weight.grad
+    return torch.zeros_like(weight) if gradient is None else gradient
 
 
 def prepare_gradients(solver: SolverParameter, gradients: Tensors) -> Tensor | None:
@@ -83,17 +85,29 @@ def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settin
     )
 
 
+class _Group(NamedTuple):
+    lr_mult: float
+    decay_mult: float
+    places: list[int]  # Of its weights among all.
+    weights: Tensors
+    history: list[Tensors]
+
+
 class Updater:
     """The loop's optimizer. Not a torch.optim.Optimizer, whose first use costs 1.5 s of imports."""
 
     def __init__(self, solver: SolverParameter, graph: Graph) -> None:
         self.solver = solver
         self.weights: Tensors = [tensor_of(parameter) for parameter in graph.parameters]
-        self._groups = parameter_groups(graph, solver)
         self._history = [
-            {weight: torch.zeros_like(weight) for weight in self.weights}
-            for _ in range(RULES[solver.type].histories)
+            list(map(torch.zeros_like, self.weights)) for _ in range(RULES[solver.type].histories)
         ]
+        place_of = {weight: place for place, weight in enumerate(self.weights)}
+        self._groups = []
+        for (lr_mult, decay_mult), weights in parameter_groups(graph, solver).items():
+            places = [place_of[weight] for weight in weights]
+            history = [[slot[place] for place in places] for slot in self._history]
+            self._groups.append(_Group(lr_mult, decay_mult, places, weights, history))
         # What snapshot_diff stores: in Caffe, the update takes the gradient's place.
         self.last_amounts: dict[Tensor, Tensor] | None = None
         if solver.snapshot_diff:
@@ -105,16 +119,11 @@ class Updater:
     @property
     def history(self) -> Tensors:
         """In the order of a .solverstate."""
-        return [tensor for slot in self._history for tensor in slot.values()]
+        return [tensor for slot in self._history for tensor in slot]
 
     def clear_gradients(self) -> None:
         for weight in self.weights:
             weight.grad = None
-
-    def take_gradients(self, weights: Tensors) -> dict[Tensor, Tensor]:
-        gradients = {weight: gradient_of(weight) for weight in weights}
-        self.clear_gradients()
-        return gradients
 
     def corrected(self, rate: float, number: int) -> float:
         solver = self.solver
@@ -122,27 +131,22 @@ class Updater:
 
     def update(self, rate: float, number: int) -> Tensor | None:
         """Make update `number`, counted from 1. Return the gradients' norm, if it clips by that."""
-        return self.apply(self.take_gradients(self.weights), self.corrected(rate, number), number)
+        gradients = list(map(gradient_of, self.weights))
+        self.clear_gradients()
+        return self.apply(gradients, self.corrected(rate, number), number)
 
-    @torch.no_grad()
-    def apply(
-        self, gradients: Mapping[Tensor, Tensor], rate: float | Tensor, number: int
-    ) -> Tensor | None:
+    def apply(self, gradients: Tensors, rate: float | Tensor, number: int) -> Tensor | None:
+        """Takes a gradient for each of `weights`."""
         solver = self.solver
-        norm = prepare_gradients(solver, list(gradients.values()))
         momentum = rates.momentum_at(solver, number - 1, solver.momentum)
-        for (lr_mult, decay_mult), weights in self._groups.items():
-            settings = Settings(
-                rate * lr_mult, momentum, solver.momentum2, solver.rms_decay, solver.delta
-            )
-            amounts = update_group(
-                solver,
-                weights,
-                [gradients[weight] for weight in weights],
-                [[slot[weight] for weight in weights] for slot in self._history],
-                settings,
-                solver.weight_decay * decay_mult,
-            )
-            if self.last_amounts is not None:
-                self.last_amounts.update(zip(weights, amounts, strict=True))
+        with torch.set_grad_enabled(False):
+            norm = prepare_gradients(solver, gradients)
+            for lr_mult, decay_mult, places, weights, history in self._groups:
+                settings = Settings(
+                    rate * lr_mult, momentum, solver.momentum2, solver.rms_decay, solver.delta
+                )
+                own, decay = [gradients[at] for at in places], solver.weight_decay * decay_mult
+                amounts = update_group(solver, weights, own, history, settings, decay)
+                if self.last_amounts is not None:
+                    self.last_amounts.update(zip(weights, amounts, strict=True))
         return norm

@@ -17,6 +17,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.paths import Paths
 from caffelike.solvers import events
 from caffelike.solvers.definition import SolverDefinition, read_solver
+from caffelike.solvers.learner import Tuning
 from caffelike.solvers.loop import Solver
 
 
@@ -51,7 +52,7 @@ class Trainer:
         settings.train_state.stage.append("")
         definition = SolverDefinition(settings, source, paths)
         definition.snapshot_prefix = settings.snapshot_prefix  # Not subject to the moves.
-        solver = Solver(definition, self._choose_device(settings))
+        solver = Solver(definition, self._choose_device(settings), tuning=Tuning(owns_process=True))
         has_last_snapshot = solver.restore_latest() and solver.iteration >= settings.max_iter
         settings.snapshot_after_train = not has_last_snapshot
         tests: dict[int, events.Tested] = {}
