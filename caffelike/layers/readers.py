@@ -88,7 +88,7 @@ class Prefetching(Source):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
-        self.randomness = randomness
+        self.randomness, self._tops = randomness, len(self.spec.top)
         self.register_buffer("colour_axes", None, persistent=False)
         # Caffe seeds the transform twice, and the second seed stays.
         self.stream.raw(1 if self.transform.is_random else 0)
@@ -109,8 +109,8 @@ class Prefetching(Source):
         images, labels, wraps = self.batches.take()
         for _ in range(wraps):
             glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
-        tops, like = [images, labels][: len(self.spec.top)], self.placement
-        if images.dtype != like.dtype or images.device != like.device:  # The net has been moved.
+        tops, like = [images, labels][: self._tops], self.placement
+        if images.dtype != like.dtype or not (images.is_cpu and like.is_cpu):
             tops = [top.to(like) for top in tops]
         if (axes := self.colour_axes) is not None:
             draws = self.randomness.fill_normal(tops[0].new_empty(tops[0].shape[:2]))

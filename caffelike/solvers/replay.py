@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,7 @@ Function = Callable[..., Sequence[Tensor]]
 Recorder = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Function]
 
 _WARM_UP_RUNS = 3
+_MOST_TERMS, _MOST_SPELLED_OUT = 16, 1 << 17
 
 
 @contextmanager
@@ -26,6 +30,15 @@ def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
             tensor.detach().copy_(copy)
 
 
+def _short_product(left: Tensor, right: Tensor) -> Any:
+    """Spelled out, the weight gradient of a small batch fuses with the update."""
+    (rows, terms), columns = left.shape, right.shape[1]
+    is_short = 0 < terms <= _MOST_TERMS and rows * columns <= _MOST_SPELLED_OUT
+    if not (is_short and left.is_cpu and left.dtype == torch.float32):
+        return NotImplemented
+    return reduce(add, (left[:, term, None] * right[term] for term in range(terms)))
+
+
 def _trace(
     function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
 ) -> torch.fx.GraphModule:
@@ -37,7 +50,7 @@ def _trace(
         return tuple(function(*tensors[: len(arguments)]))
 
     with preserved([*arguments, *state]):
-        graph = make_fx(with_state)(*arguments, *state)
+        graph = make_fx(with_state, {torch.ops.aten.mm.default: _short_product})(*arguments, *state)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.nodes:
         node.meta.clear()  # Each has a fake tensor of another mode, which Inductor refuses.
