@@ -18,9 +18,9 @@ from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness, demand_device, preferred_device, true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
-from caffelike.solvers.learner import Tuning
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler
+from caffelike.solvers.tuning import Tuning
 
 __all__ = [
     "Net",

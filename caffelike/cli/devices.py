@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from caffelike import __version__, glog
+from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.errors import MachineError, require
+from caffelike.solvers.tuning import PRECISIONS, Tuning
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +31,24 @@ def device_options(command: Callable[..., None]) -> Callable[..., None]:
         command(device_name=device, **others)
 
     return with_device
+
+
+def tuning_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that choose how a step is carried out. The command gets `tuning`."""
+
+    @click.option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        default="float32",
+        help="Of products. The last two are faster, and leave Caffe's numbers.",
+    )
+    @click.option("--compile", cls=Switch, help="Compile the whole step. Needs a compiler.")
+    @click.option("--cuda-graph", cls=Switch, help="Replay the whole step as a CUDA graph.")
+    @wraps(command)
+    def with_tuning(precision: str, compile: bool, cuda_graph: bool, **others: Any) -> None:
+        command(tuning=Tuning(precision, compile, cuda_graph, owns_process=True), **others)
+
+    return with_tuning
 
 
 def gpu_numbers(flag: str) -> list[int]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import gpu_numbers
+from caffelike.cli.devices import gpu_numbers, tuning_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import overrides_option, path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
@@ -25,6 +25,7 @@ from caffelike.cli.sweep_workers import (
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import require
 from caffelike.paths import Paths
+from caffelike.solvers.tuning import Tuning
 
 if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job, Store
@@ -86,6 +87,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 )
 @click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
 @click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
+@tuning_options
 @click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
 @click.option("--task", hidden=True)
 @path_map_option
@@ -102,6 +104,7 @@ def sweep(
     jobs: int | None,
     gpu: str | None,
     device: str | None,
+    tuning: Tuning,
     dry_run: bool,
     task: str | None,
     paths: Paths,
@@ -111,7 +114,7 @@ def sweep(
     Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
     """
     if task:
-        run_task(task)
+        run_task(task, tuning)
         return
     if gpu and device:
         raise click.UsageError("give --gpu or --device, not both")
@@ -128,7 +131,7 @@ def sweep(
     with locked(folder) as lock, stop_requests() as received:
         store = Store(folder)
         with glog.collected_warnings():  # The same again.
-            cells = store.lay_out(setups)
+            cells = store.lay_out(setups, tuning.precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
         glog.note(f"Cells to train: {len(due)} of {len(cells)}")
         if due and not dry_run:
@@ -136,7 +139,7 @@ def sweep(
             with closing(
                 run_apart(due, devices, should_stop, lock)
                 if len(devices) > 1
-                else run_here(due, devices[0], should_stop)
+                else run_here(due, devices[0], tuning, should_stop)
             ) as ended:
                 _follow(ended, cells, len(cells) - len(due), store)
         statuses = _conclude(cells, store)

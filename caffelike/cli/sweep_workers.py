@@ -15,6 +15,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.devices import computing
+from caffelike.solvers.tuning import Tuning
 
 if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job
@@ -47,7 +48,7 @@ def stop_requests() -> Iterator[list[int]]:
 
 
 def run_here(
-    jobs: Sequence["Job"], device: str | None, should_stop: Callable[[], bool]
+    jobs: Sequence["Job"], device: str | None, tuning: Tuning, should_stop: Callable[[], bool]
 ) -> Generator["Job", None, None]:
     """Yields each job as it ends."""
     from caffelike.experiments.sweep.training import Trainer
@@ -56,7 +57,7 @@ def run_here(
         if should_stop():
             return
         glog.note(f"Training {job.folder}")
-        Trainer(computing, should_stop, device).train(job.folder, job.moves)
+        Trainer(computing, tuning, should_stop, device).train(job.folder, job.moves)
         gc.collect()  # A solver's memory, on a GPU too, is held by cycles.
         yield job
 
@@ -104,11 +105,13 @@ def run_apart(
             process.wait()
 
 
-def run_task(task: str) -> None:
+def run_task(task: str, tuning: Tuning) -> None:
     """The other end of `run_apart`. It also stops if the sweep itself is killed."""
     from caffelike.experiments.sweep.training import Trainer
 
     folder, moves, device, slot, parent = json.loads(task)
     with stop_requests() as received:
-        trainer = Trainer(computing, lambda: bool(received) or os.getppid() != parent, device, slot)
+        trainer = Trainer(
+            computing, tuning, lambda: bool(received) or os.getppid() != parent, device, slot
+        )
         trainer.train(folder, moves)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.devices import computing, device_options, open_log, tuning_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
@@ -18,6 +18,7 @@ from caffelike.cli.signals import EFFECTS, steered_by_signals
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame, require
 from caffelike.paths import Paths
+from caffelike.solvers.tuning import Tuning
 
 if TYPE_CHECKING:
     import torch
@@ -40,14 +41,7 @@ if TYPE_CHECKING:
 @python_path_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
 @click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
-@click.option(
-    "--precision",
-    type=click.Choice(["float32", "tf32", "bf16"]),
-    default="float32",
-    help="Of products. The last two are faster, and leave Caffe's numbers.",
-)
-@click.option("--compile", "compiles", cls=Switch, help="Compile the whole step. Needs a compiler.")
-@click.option("--cuda-graph", cls=Switch, help="Replay the whole step as CUDA graphs.")
+@tuning_options
 @click.option("--deterministic", cls=Switch, help="On a GPU too, repeat a run to the bit.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
 @click.option("--sigint_effect", type=click.Choice(EFFECTS), default="stop", show_default=True)
@@ -64,9 +58,7 @@ def train(
     paths: Paths,
     replay_dropout: bool,
     pca_noise: str | None,
-    precision: str,
-    compiles: bool,
-    cuda_graph: bool,
+    tuning: Tuning,
     deterministic: bool,
     overwrite: bool,
     sigint_effect: str,
@@ -80,7 +72,6 @@ def train(
     device_name, logs = _take_rank(device_name, logs)
     from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
-    from caffelike.solvers.learner import Tuning
     from caffelike.solvers.loop import Solver
     from caffelike.solvers.team import Team
 
@@ -106,7 +97,7 @@ def train(
             chosen,
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
-            tuning=Tuning(precision, compiles, cuda_graph, owns_process=True),
+            tuning=tuning,
             team=team,
             pca_noise=pca_noise and paths.mapped(pca_noise),
         )

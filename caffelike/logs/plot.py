@@ -62,11 +62,13 @@ def plot_logs(
     smooth: int | None = None,
     log_scale: bool | None = None,
     title: str = "",
+    underlay: bool | None = None,
 ) -> Figure:
     """A panel for each quantity, and a colour for each log.
 
     `smooth` is the number of displays in the running mean of train curves. By default it, and
-    `log_scale` for the losses, follow from the data.
+    `log_scale` for the losses, follow from the data. With `underlay`, by default for two logs, the
+    first is drawn wider, so that it still shows under an equal one.
     """
     require_choice("x", x, ("iterations", "time"))
     labels = labels or _short_names([log.path for log in logs])
@@ -77,7 +79,7 @@ def plot_logs(
     panels = _panels(runs)
     longest = max(curve.seconds.max() for lines in panels.values() for _, curve in lines)
     unit, seconds = next(unit for unit in _TIME_UNITS if longest >= 3 * unit[1] or unit[1] == 1)
-    colours = _colours(len(runs))
+    colours, underlay = _colours(len(runs)), len(runs) == 2 if underlay is None else underlay
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows, legend_columns = -(-len(panels) // columns), min(len(runs), columns)
     height = 3.6 * rows + 0.25 * -(-len(runs) // legend_columns) + 0.4 * bool(title)
@@ -88,8 +90,7 @@ def plot_logs(
             axes = figure.add_subplot(rows, columns, number, sharex=first)
             first = first or axes
             for run, curve in lines:
-                # The first run is wider, so that it still shows under an equal one.
-                width = 2.8 if run == 0 and len(runs) > 1 else 1.3
+                width = 2.8 if run == 0 and underlay else 1.3
                 _draw(axes, curve, _Style(x, smooth, seconds, colours[run], width))
             _set_scale(axes, [curve for _, curve in lines], log_scale)
             axes.set(title=plot_text(name, 50), xlabel=unit if x == "time" else "iteration")
@@ -114,7 +115,8 @@ def plot_comparison(result: Comparison) -> Figure:
     roles = ["A", "B", *["reference"] * len(result.references)]
     names = _short_names([log.path for log in logs])
     title = "Consistent" if result.consistent else f"Different: {result.cause}"
-    figure = plot_logs(logs, [f"{a}: {b}" for a, b in zip(roles, names, strict=True)], title=title)
+    labels = [f"{role}: {name}" for role, name in zip(roles, names, strict=True)]
+    figure = plot_logs(logs, labels, title=title, underlay=True)
     judged = {plot_text(curve.a.title, 50): curve.stretches for curve in result.curves}
     for axes in figure.axes:
         for stretch in judged.get(axes.get_title(), []):

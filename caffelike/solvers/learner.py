@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,24 +14,15 @@ from caffelike.net.shortcuts import find_shortcuts
 from caffelike.solvers import replay
 from caffelike.solvers.recorded import RecordedPass, RecordedStep, obstacles
 from caffelike.solvers.tape import taped
+from caffelike.solvers.tuning import PRECISIONS, Tuning
 from caffelike.solvers.update import Updater
 
-PRECISIONS = ("float32", "tf32", "bf16")
 # A short run would not earn back the recording.
 _PASSES_BEFORE_TAPING = 60
 # A tape frees nothing, so a larger net would lose the cache, and it has little overhead to save.
 _MOST_TAPED_VALUES = 1 << 22
 # With less to do in a pass, moving the weights between cores costs more than a second core saves.
 _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
-
-
-@dataclass(frozen=True)
-class Tuning:
-    precision: str = "float32"
-    compile: bool = False
-    cuda_graph: bool = False
-    # No caller hooks into the nets or changes them, which a tape would miss, or needs the threads.
-    owns_process: bool = False
 
 
 class Learner:

@@ -23,11 +23,12 @@ from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, float32_as
 from caffelike.solvers import events, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition
-from caffelike.solvers.learner import Learner, Tuning
+from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
 from caffelike.solvers.rules import RULES
 from caffelike.solvers.team import Reducer, Team
+from caffelike.solvers.tuning import Tuning
 from caffelike.solvers.update import Updater
 
 

@@ -133,6 +133,17 @@ def test_seeds_are_averaged_in_the_table_and_the_logs(project):
     assert mean.outputs["loss"][-1] == pytest.approx(statistics.mean(losses[0]))
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_the_precision_reaches_each_cell_and_cannot_change_later(project, jobs):
+    sweep(project, f"--seed 1,2 --precision bf16 --jobs {jobs}")
+    for row in rows():
+        alone = project.train("--precision", "bf16", random_seed=row["seed"])
+        assert (
+            re.findall(r"Test net output #1: loss = (\S+)", alone)[-1] == f"{float(row['loss']):g}"
+        )
+    assert "another solver, net, data or precision" in sweep(project, "--seed 1,2", code=1).log
+
+
 def test_a_cell_that_diverges_is_recorded_and_the_rest_go_on(project):
     project.write(nets.data() + nets.dense("x", "data") + nets.classify("x"), SOLVER)
     printed = sweep(project, "--vary base_lr=1e30,0.01").printed
@@ -207,11 +218,11 @@ def other_data(project):
 @pytest.mark.parametrize(
     ("change", "line", "message"),
     [
-        (None, "--seed 1 --set max_iter=6", "another solver, net or data"),
+        (None, "--seed 1 --set max_iter=6", "another solver, net, data or precision"),
         (None, "--seed 2", "has a cell that this grid lacks"),
         (None, "--seed 1 --filler msra", "has a cell that this grid lacks"),
         (lambda p: p.write(nets.PERCEPTRON.replace("TanH", "ReLU"), SOLVER), "--seed 1", "another"),
-        (other_data, "--seed 1", "another solver, net or data"),
+        (other_data, "--seed 1", "another solver, net, data or precision"),
         (lambda p: Path("out/solver_seed-1/net.prototxt").write_text(""), "--seed 1", "changed"),
         (lambda p: Path("out/sweep.json").write_text('{"format": 2}'), "--seed 1", "a later"),
         (lambda p: Path("out/sweep.json").write_text("[1]"), "--seed 1", "damaged"),

@@ -51,6 +51,7 @@ def test_against_opencv(project, name):
         text = text.replace(ours, theirs)
     expected = run_opencv(text, net, inputs, "y")
     if name.startswith("detection"):
+        found = found.numpy()
         assert np.array_equal(found[0, 0], detections(found))
         found, expected = found[0, 0], detections(expected)
     if name == "proposal":

@@ -27,11 +27,11 @@ _SAMPLED_BYTES = 1 << 20
 class Cell:
     """`fingerprint` covers the settings and the data, but not the `places` where they lie."""
 
-    def __init__(self, setup: Setup, folder: str) -> None:
+    def __init__(self, setup: Setup, folder: str, precision: str) -> None:
         self.point, self.folder = setup.point, os.path.abspath(folder)
         self.files: dict[str, bytes] = {}
         self.places = [self.folder]
-        self._digest = hashlib.sha256()
+        self._digest = hashlib.sha256(b"" if precision == "float32" else precision.encode())
         solver = copy_of(setup.solver)
         for field in (*NET_FIELDS, "weights", "snapshot_prefix"):
             solver.ClearField(field)

@@ -68,7 +68,9 @@ def _pictures(results: Results) -> Iterator[tuple[str, bytes]]:
                 labels.append(results.labels.describe(group.point, axes) + remark)
         if logs:
             picture = io.BytesIO()
-            plot_logs(logs, labels, title=filler).savefig(picture, format="png", dpi=90)
+            plot_logs(logs, labels, title=filler, underlay=False).savefig(
+                picture, format="png", dpi=90
+            )
             yield filler, picture.getvalue()
 
 

@@ -94,7 +94,7 @@ class Store:
         )
         write_whole({str(self._path): [text.encode(), b"\n"]}, overwrite=True)
 
-    def lay_out(self, setups: Sequence[Setup]) -> list[Job]:
+    def lay_out(self, setups: Sequence[Setup], precision: str) -> list[Job]:
         """Give each cell its folder and files. Nothing is written unless all old cells fit in."""
         begun = {_key(entry.point): entry for entry in self._entries if self._has_files(entry)}
         wanted = {_key(setup.point) for setup in setups}
@@ -112,7 +112,7 @@ class Store:
         for setup in setups:
             key = _key(setup.point)
             name = emptied.get(key) or _unused(labels.folder(setup.point), taken)
-            cell = Cell(setup, folder := os.path.join(self.folder, name))
+            cell = Cell(setup, folder := os.path.join(self.folder, name), precision)
             if key in begun:
                 _require_unchanged(entry := begun[key], cell, folder)
             else:
@@ -150,7 +150,7 @@ def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
     remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
     require(
         entry.fingerprint == cell.fingerprint,
-        f"{folder} was set up with another solver, net or data than it would get now; {remedy}",
+        f"{folder} was set up with another solver, net, data or precision than now; {remedy}",
     )
     for name, digest in {} if Outcome.read(folder).is_final else entry.files.items():
         path = Path(folder, name)

@@ -17,14 +17,15 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.paths import Paths
 from caffelike.solvers import events
 from caffelike.solvers.definition import SolverDefinition, read_solver
-from caffelike.solvers.learner import Tuning
 from caffelike.solvers.loop import Solver
+from caffelike.solvers.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class Trainer:
     # Surrounds the work, and turns the machine's faults into our errors.
     computing: Callable[[], AbstractContextManager[None]]
+    tuning: Tuning
     # Asked at every event. To stop is to snapshot and leave the cell pending.
     should_stop: Callable[[], bool]
     # Without a device, the solver's choice holds. Then several `slot`s take turns at the GPUs.
@@ -52,7 +53,7 @@ class Trainer:
         settings.train_state.stage.append("")
         definition = SolverDefinition(settings, source, paths)
         definition.snapshot_prefix = settings.snapshot_prefix  # Not subject to the moves.
-        solver = Solver(definition, self._choose_device(settings), tuning=Tuning(owns_process=True))
+        solver = Solver(definition, self._choose_device(settings), tuning=self.tuning)
         has_last_snapshot = solver.restore_latest() and solver.iteration >= settings.max_iter
         settings.snapshot_after_train = not has_last_snapshot
         tests: dict[int, events.Tested] = {}

@@ -1,0 +1,14 @@
+"""The choices of how a step is carried out."""
+
+from dataclasses import dataclass
+
+PRECISIONS = ("float32", "tf32", "bf16")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    precision: str = "float32"
+    compile: bool = False
+    cuda_graph: bool = False
+    # No caller hooks into the nets or changes them, which a tape would miss, or needs the threads.
+    owns_process: bool = False
