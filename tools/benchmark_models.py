@@ -35,16 +35,17 @@ def compare_models(folder: Path, programs: dict[str, list[object]], rounds: int)
     figures: dict[str, list[tuple[float, ...]]] = {title: [] for title in programs}
     for _ in range(rounds):
         for title, program in programs.items():
-            log = run([*program, *train, *weights], folder).log
+            saved = run([*program, *train, *weights], folder)
             marks = "Finetuning", "Starting Optim", "Snapshotting to", "Optimization Done"
-            times = [moment(log, mark) for mark in marks]
+            times = [moment(saved.log, mark) for mark in marks]
             scored = run([*program, "test", "-model=net.prototxt", *weights], folder)
-            figures[title].append((times[1] - times[0], times[3] - times[2], scored.megabytes))
+            load, save = times[1] - times[0], times[3] - times[2]
+            figures[title].append((load, scored.megabytes, save, saved.megabytes))
             for path in folder.glob("second_*"):
                 path.unlink()
     for title, rows in figures.items():
-        load, save, peak = map(median, zip(*rows, strict=True))
-        print(f"{title}: loads in {load:.2f} s, in {peak:.0f} MB; snapshots in {save:.2f} s")
+        form = "{}: loads in {:.2f} s, in {:.0f} MB; snapshots in {:.2f} s, in {:.0f} MB"
+        print(form.format(title, *map(median, zip(*rows, strict=True))))
 
 
 def compare_depths(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -99,19 +100,26 @@ class Updater:
     def __init__(self, solver: SolverParameter, graph: Graph) -> None:
         self.solver = solver
         self.weights: Tensors = [tensor_of(parameter) for parameter in graph.parameters]
-        self._history = [
-            list(map(torch.zeros_like, self.weights)) for _ in range(RULES[solver.type].histories)
-        ]
-        place_of = {weight: place for place, weight in enumerate(self.weights)}
-        self._groups = []
-        for (lr_mult, decay_mult), weights in parameter_groups(graph, solver).items():
-            places = [place_of[weight] for weight in weights]
-            history = [[slot[place] for place in places] for slot in self._history]
-            self._groups.append(_Group(lr_mult, decay_mult, places, weights, history))
+        self._alike = parameter_groups(graph, solver)
         # What snapshot_diff stores: in Caffe, the update takes the gradient's place.
         self.last_amounts: dict[Tensor, Tensor] | None = None
         if solver.snapshot_diff:
             self.keep_amounts()
+
+    @cached_property
+    def _history(self) -> list[Tensors]:
+        """Made on first use, so that it takes the room of a caffemodel that has been read."""
+        slots = range(RULES[self.solver.type].histories)
+        return [list(map(torch.zeros_like, self.weights)) for _ in slots]
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        place_of, groups = {weight: place for place, weight in enumerate(self.weights)}, []
+        for (lr_mult, decay_mult), weights in self._alike.items():
+            places = [place_of[weight] for weight in weights]
+            history = [[slot[place] for place in places] for slot in self._history]
+            groups.append(_Group(lr_mult, decay_mult, places, weights, history))
+        return groups
 
     def keep_amounts(self) -> None:
         self.last_amounts = {weight: torch.zeros_like(weight) for weight in self.weights}
