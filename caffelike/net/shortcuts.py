@@ -17,6 +17,7 @@ from caffelike.layers.convolution import Convolution, Deconvolution
 from caffelike.layers.dense import InnerProduct, Scale
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.pooling import Pooling
+from caffelike.net import winograd
 
 Shortcut = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -35,25 +36,30 @@ def find_shortcuts(graph: Graph, *, bfloat16: bool = False) -> dict[Step, Shortc
             shortcuts |= {writer: list, reader: partial(_pool_then_rectify, reader)}
         elif _is_plain_relu(reader) and (isinstance(first, _FRESH) or _is_sum(writer)):
             shortcuts[reader] = _rectify_in_place
+    for step in filter(lambda step: step.runs_backward and graph.is_train, graph.steps):
+        layer = step.layer
+        is_plain = not bfloat16 and _is_ordinary(step, graph)
+        if is_plain and type(layer) is Convolution and winograd.suits(layer, step):
+            shortcuts[step] = partial(winograd.convolve, layer)
     if bfloat16:
         for step in filter(lambda step: step.bottoms, graph.steps):
             shortcuts[step] = partial(_in_precision, step, shortcuts.get(step, step.layer.run))
     return shortcuts
 
 
+def _is_ordinary(step: Step, graph: Graph) -> bool:
+    """No in-place layer changes what it reads."""
+    buffers = (value.buffer for value in (*step.bottoms, *step.tops))
+    return step not in graph.overwrites.gradients and graph.overwrites.buffers.isdisjoint(buffers)
+
+
 def _neighbours(graph: Graph) -> Iterator[tuple[Step, Step]]:
     """Steps whose one top goes to nothing but the other's one bottom."""
     writers: dict[Value, Step] = {step.tops[0]: step for step in graph.steps if len(step.tops) == 1}
-    overwrites = graph.overwrites
-
-    def is_ordinary(step: Step) -> bool:
-        buffers = (value.buffer for value in (*step.bottoms, *step.tops))
-        return step not in overwrites.gradients and overwrites.buffers.isdisjoint(buffers)
-
     for step in graph.steps:
         if len(step.bottoms) == 1 and not (step.spec.propagate_down or step.bottoms[0].loss_weight):
             writer = writers.get(step.bottoms[0])
-            if writer and is_ordinary(writer) and is_ordinary(step):
+            if writer and _is_ordinary(writer, graph) and _is_ordinary(step, graph):
                 yield writer, step
 
 

@@ -22,14 +22,15 @@ aten = torch.ops.aten
 
 # Common operations that torch.NAME(..., out=) or Tensor.NAME does alike, in half the time.
 _BY_FUNCTION = {
-    aten.mm.default, aten.addmm.default, aten.sum.dim_IntList, aten.gather.default,
-    aten.scatter_add.default, aten._log_softmax.default, aten._log_softmax_backward_data.default,
+    aten.mm.default, aten.addmm.default, aten.bmm.default, aten.sum.dim_IntList,
+    aten._log_softmax.default, aten._log_softmax_backward_data.default,
+    aten.gather.default, aten.scatter_add.default,
     aten.sigmoid.default, aten.tanh.default, aten.neg.default, aten.clamp.default,
     aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor,
 }  # fmt: skip
 _BY_METHOD = {
-    aten.copy_.default, aten.relu_.default, aten.clamp_.default,
-    aten.clamp_min_.Tensor, aten.clamp_max_.Tensor,
+    aten.copy_.default, aten.add_.Tensor, aten.relu_.default,
+    aten.clamp_.default, aten.clamp_min_.Tensor, aten.clamp_max_.Tensor,
 }  # fmt: skip
 _WITH_GRAD_INPUT = {
     aten.sigmoid_backward, aten.tanh_backward, aten.threshold_backward,

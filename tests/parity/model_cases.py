@@ -90,6 +90,16 @@ MODELS = {
         f'base_lr: 0.01 {DECAY} lr_policy: "inv" gamma: 0.0001 power: 0.75',
     ),
     "alexnet": Case(alexnet(), f'base_lr: 0.002 {DECAY} lr_policy: "step" gamma: 0.1 stepsize: 4'),
+    # Wide enough for Winograd's backward pass.
+    "wide-convolutions": Case(
+        data(batch=16)
+        + conv("first", "data", 96, "kernel_size: 1")
+        + conv("five", "first", 96, "kernel_size: 5 pad: 2 group: 2")
+        + in_place("ReLU", "five")
+        + conv("three", "five", 64, "kernel_size: 3 pad: 1")
+        + pool("pooled", "three", "pool: AVE kernel_size: 4 stride: 4")
+        + classify("pooled")
+    ),
     **{
         f"wrn-{kind.lower()}-{filler}": Case(
             wide_resnet(filler), f'type: "{kind}" {settings}', "momentum weight_decay"

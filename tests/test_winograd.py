@@ -1,0 +1,57 @@
+"""Winograd's backward pass gives the gradients of the direct one."""
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import caffelike
+from caffelike.net import winograd
+from caffelike.net.shortcuts import find_shortcuts
+from tests.nets import conv, dummy, layer
+from tests.parity.cases import CASES
+
+SQUARES = layer(
+    "Reduction", "loss", "wide", rest="loss_weight: 1 reduction_param { operation: SUMSQ }"
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    kernel=st.sampled_from([3, 5]),
+    sizes=st.tuples(st.integers(1, 5), st.just(6), st.integers(5, 14), st.integers(5, 14)),
+    pads=st.tuples(st.integers(0, 5), st.integers(0, 5)),
+    groups=st.integers(1, 3),
+    has_bias=st.booleans(),
+    is_frozen=st.booleans(),
+    is_first=st.booleans(),
+)
+def test_any_geometry(
+    project, monkeypatch, kernel, sizes, pads, groups, has_bias, is_frozen, is_first
+):
+    monkeypatch.setattr(winograd, "_FEWEST_CHANNELS", {(3, 3): 1, (5, 5): 1})
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
+    monkeypatch.setattr(winograd, "_MOST_PADDING", 16)
+    monkeypatch.setattr(winograd, "_VALUES_IN_CACHE", 10_000)
+    options = f"kernel_size: {kernel} pad_h: {pads[0]} pad_w: {pads[1]} group: {groups}"
+    frozen = "param { lr_mult: 0 }" if is_frozen and not is_first else ""
+    project.write(
+        dummy("drawn", sizes)
+        + layer("AbsVal" if is_first else "Scale", "x", "drawn")
+        + conv("wide", "x", 4 * groups, f"{options} bias_term: {has_bias}", frozen)
+        + SQUARES
+    )
+    direct, fast = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
+    shortcuts = find_shortcuts(fast.graph)
+    assert [step.name for step in shortcuts] == ["wide"]
+    assert fast.learn({}, shortcuts).loss == direct.learn({}, {}).loss
+    for found, expected in zip(fast.parameters(), direct.parameters(), strict=True):
+        assert (found.grad is None) == (expected.grad is None)
+        if found.grad is not None:
+            assert torch.dist(found.grad, expected.grad) <= 2e-5 * expected.grad.norm()
+
+
+def test_the_parity_case_takes_this_way(project):
+    project.write(CASES["model-wide-convolutions"].net)
+    shortcuts = find_shortcuts(caffelike.load_net("net.prototxt", "TRAIN").graph)
+    ways = {step.name: getattr(way, "func", way) for step, way in shortcuts.items()}
+    assert ways["three"] is ways["five"] is winograd.convolve
