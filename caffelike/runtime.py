@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from caffelike.errors import InputError, require
 from caffelike.formats.schema import RandomState, SolverParameter
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
+
+# While a pass is traced for the compiler, which would take minutes over loops on parts of a batch.
+is_traced = ContextVar("is_traced", default=False)
 
 
 def demand_device(name: str | torch.device) -> torch.device:

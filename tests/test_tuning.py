@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import caffelike
-from caffelike.layers import readers
+from caffelike.layers import normalization, readers
 from caffelike.layers.feeds import ResidentFeed
 from caffelike.net.shortcuts import find_shortcuts
 from caffelike.solvers import learner
@@ -51,6 +51,17 @@ def test_shortcuts_change_no_gradient(project):
     torch.testing.assert_close(short.learn({}, shortcuts).loss, plain.learn({}, {}).loss)
     for found, expected in zip(short.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close((found, found.grad), (expected, expected.grad))
+
+
+@pytest.mark.parametrize("region", ["ACROSS_CHANNELS", "WITHIN_CHANNEL"])
+def test_lrn_in_portions_changes_no_gradient(project, monkeypatch, region):
+    lrn = layer("LRN", "lrn", "a", rest=f"lrn_param {{ alpha: 0.5 norm_region: {region} }}")
+    project.write(data(batch=5) + conv("a", "data") + lrn + classify("lrn"))
+    whole, parted = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
+    whole.learn({}, {})
+    monkeypatch.setattr(normalization, "_VALUES_IN_CACHE", 700)  # Two items.
+    parted.learn({}, {})
+    torch.testing.assert_close(*([w.grad for w in net.parameters()] for net in (parted, whole)))
 
 
 @pytest.mark.parametrize("device", DEVICES)

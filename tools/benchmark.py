@@ -39,7 +39,7 @@ WORKLOADS = {
     "lenet": Workload((1, 28, 28), (64, 80), (64, 1000)),
     "perceptron": Workload((1, 28, 28), (10, 4000), (10, 2000), "--cost softmax"),
     "alexnet": Workload((3, 256, 256), (32, 2), (128, 30)),
-    "wrn-16-4": Workload((3, 32, 32), (32, 2), (128, 100)),
+    "wrn-16-4": Workload((3, 32, 32), (32, 3), (128, 100)),
     "resnet-50": Workload((3, 256, 256), (8, 2), (32, 20)),
 }
 SOLVER = {

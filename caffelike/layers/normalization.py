@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
-from caffelike.runtime import Randomness
+from caffelike.runtime import Randomness, is_traced
 
 _VALUES_IN_CACHE = 600_000
 
@@ -218,7 +218,7 @@ class _LocalResponse(torch.autograd.Function):
 def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
     """On the CPU, a few items at a time, so that what lies between stays in the cache."""
     first = batches[0]
-    if not first.is_cpu or first.numel() <= _VALUES_IN_CACHE:
+    if not first.is_cpu or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
         return function(*batches)
     result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
     for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):

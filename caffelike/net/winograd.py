@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from caffelike.graph.model import Step
 from caffelike.layers.convolution import Convolution
+from caffelike.runtime import is_traced
 
 _TILE = 4
 # By the kernel's side. Numbers that go with the negatives of their inverses round least.
@@ -42,7 +43,7 @@ def suits(layer: Convolution, step: Step) -> bool:
 
 def convolve(layer: Convolution, bottoms: Sequence[Tensor]) -> list[Tensor]:
     [x] = bottoms
-    if not (x.is_cpu and x.dtype == torch.float32 and len(x)):
+    if not (x.is_cpu and x.dtype == torch.float32 and len(x)) or is_traced.get():
         return layer.run(bottoms)
     return [_Winograd.apply(x, *layer.weights(), layer)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import reduce
 from operator import add
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import MachineError
+from caffelike.runtime import is_traced
 
 Function = Callable[..., Sequence[Tensor]]
 # Takes a function, arguments like those to come, and all other tensors that it reads or changes.
@@ -47,10 +49,12 @@ def _trace(
 
     # The function reaches its state by itself. As inputs, those tensors are not taken as constants.
     def with_state(*tensors: Tensor) -> tuple[Tensor, ...]:
+        is_traced.set(True)
         return tuple(function(*tensors[: len(arguments)]))
 
+    trace = make_fx(with_state, {torch.ops.aten.mm.default: _short_product})
     with preserved([*arguments, *state]):
-        graph = make_fx(with_state, {torch.ops.aten.mm.default: _short_product})(*arguments, *state)
+        graph = copy_context().run(trace, *arguments, *state)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.nodes:
         node.meta.clear()  # Each has a fake tensor of another mode, which Inductor refuses.
