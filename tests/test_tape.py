@@ -13,7 +13,7 @@ from tests.nets import classify, data, dense, dummy, layer
 from tests.parity.cases import CASES
 from tests.parity.outcome import Outcome, assert_same
 from tests.test_resume import weights_in
-from tests.test_snapshots import LONG_RUN
+from tests.test_snapshots import LONG_RUN, results_from
 from tests.test_tuning import RESIDUAL, SOLVER_CASES_AND_SLOWLY_THE_REST
 
 
@@ -64,10 +64,15 @@ def test_a_tape_changes_no_bit(project, data_folder, monkeypatch, tapes, name):
     assert_same(taped.sketched(), Outcome.load(name, case.fingerprint))
 
 
-def test_the_train_and_test_nets_get_tapes(project, tapes):
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_the_train_and_test_nets_get_tapes(project, monkeypatch, tapes, precision):
     project.write(RESIDUAL)
-    project.train(**LONG_RUN)
+    taped = project.train("--precision", precision, **LONG_RUN)
+    monkeypatch.setattr(learner, "_MOST_TAPED_VALUES", 0)
+    plain = project.train("--precision", precision, **LONG_RUN)
     assert len(tapes) == 2
+    assert results_from(taped, 0) == results_from(plain, 0)
+    assert weights_in("run_iter_9.caffemodel") == weights_in("run_iter_9.caffemodel.bak1")
 
 
 def test_a_tape_finds_a_label_out_of_range(project, tapes):

@@ -18,6 +18,7 @@ Function = Callable[..., Sequence[Tensor]]
 Recorder = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Function]
 
 _WARM_UP_RUNS = 3
+# Beyond this many terms in a sum, or sums, a matrix product is quicker as a call of its own.
 _MOST_TERMS, _MOST_SPELLED_OUT = 16, 1 << 17
 
 
