@@ -45,7 +45,7 @@ class ReLU6(Activation):
 
     def forward(self, x: Tensor) -> Tensor:
         slope = self.param.negative_slope
-        return F.relu6(x) + slope * x.clamp(max=0) if slope else F.relu6(x)
+        return torch.where(x > 0, F.relu6(x), slope * x) if slope else F.relu6(x)
 
 
 @register

@@ -123,7 +123,9 @@ class Clip(Activation):
         return Trait.VALUES
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.clamp(self.param.min, self.param.max)
+        # Caffe passes gradients on the bounds. Whether clamp does depends on torch's version.
+        clipped = x.detach().clamp(self.param.min, self.param.max)
+        return torch.where(clipped == x, x, clipped)
 
 
 @register

@@ -29,7 +29,7 @@ from tests.export.running import (
     run_port,
     succeed,
 )
-from tests.nets import TEST_ONLY, TRAIN_ONLY, classify, conv, data, dense, in_place, layer
+from tests.nets import TEST_ONLY, TRAIN_ONLY, classify, conv, data, dense, given, in_place, layer
 from tests.parity.cases import CASES
 from tests.parity.model_cases import wide_resnet
 from tests.parity.more_layer_cases import of
@@ -67,6 +67,20 @@ def test_every_helper_is_tidy(tmp_path):
     everything = f"USED = [{', '.join(sorted(LIBRARY.names))}]"
     (tmp_path / "helpers.py").write_text(LIBRARY.write("All of them.", everything))
     assert_tidy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "block", "slopes"),
+    [
+        ("Clip", "clip_param { min: 0 max: 2 }", [0, 1, 1, 1, 0]),
+        ("ReLU6", "relu6_param { negative_slope: 0.25 }", [0.25, 0.25, 1, 1, 0]),
+    ],
+)
+def test_gradients_on_the_bounds_are_caffes(project, kind, block, slopes):
+    ported(project, given(x=(1, 5)) + layer(kind, "y", "x", rest=block))
+    x = torch.tensor([[-1.0, 0, 1, 2, 7]], requires_grad=True)
+    load_port()(x).sum().backward()
+    assert x.grad.tolist() == [slopes]
 
 
 def test_stored_statistics_are_divided_by_their_count(project):

@@ -161,6 +161,13 @@ def test_leaky_relu6(project):
     torch.testing.assert_close(found, F.leaky_relu(inputs["x"], 0.1).clamp(max=6))
 
 
+def test_leaky_relu6_has_its_slope_at_zero(project):
+    leaky = layer("ReLU6", "y", "x", rest="relu6_param { negative_slope: 0.25 }")
+    x = torch.tensor([-1.0, 0, 3, 7], requires_grad=True)
+    build(project, given(x=(4,)) + leaky)(x)["y"].sum().backward()
+    assert x.grad.tolist() == [0.25, 0.25, 1, 0]
+
+
 def test_reversed_reorg_spreads_channels_over_space(project):
     _, inputs, found = run(project, "reorg-reverse")
     for channel in range(8):

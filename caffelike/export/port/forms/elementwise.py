@@ -92,7 +92,7 @@ def threshold(code: Code, layer: Any, x: Var) -> str:
 
 @SOURCE_FORMS("Clip")
 def clip(code: Code, layer: Any, x: Var) -> str:
-    return call("torch.clamp", x, layer.param.min, layer.param.max)
+    return call("clip_between", x, layer.param.min, layer.param.max)
 
 
 @SOURCE_FORMS("Eltwise")

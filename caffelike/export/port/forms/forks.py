@@ -27,8 +27,8 @@ def normalize(code: Code, layer: Any, x: Var) -> str:
 
 @SOURCE_FORMS("ReLU6")
 def relu6(code: Code, layer: Any, x: Var) -> str:
-    slope = layer.param.negative_slope
-    return f"F.relu6({x})" + f" + {literal(slope)} * {x}.clamp(max=0)" * bool(slope)
+    slope, positive = layer.param.negative_slope, call("F.relu6", x)
+    return f"torch.where({x} > 0, {positive}, {literal(slope)} * {x})" if slope else positive
 
 
 @SOURCE_FORMS("ShuffleChannel")

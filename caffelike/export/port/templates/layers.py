@@ -81,6 +81,12 @@ class WithinChannelNorm(nn.Module):
         return x * (1 + self.alpha * means).pow(-self.beta)
 
 
+def clip_between(x: Tensor, low: float, high: float) -> Tensor:
+    """Passes gradients on the bounds too, which clamp does only in some versions of torch."""
+    clipped = x.detach().clamp(low, high)
+    return torch.where(clipped == x, x, clipped)
+
+
 def standardize(x: Tensor, dim: tuple[int, ...], eps: float) -> Tensor:
     """Unlike torch's norms, Caffe's MVN adds eps outside the root."""
     centred = x - x.mean(dim, keepdim=True)
