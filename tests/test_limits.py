@@ -6,6 +6,7 @@ import pstats
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,17 +20,17 @@ from tests.test_snapshots import TRAIN
 from tests.workspace import write_records
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and rlimits")
-CAP = 700 << 20  # Of private memory. Importing torch takes about a third.
-
-
-def capped():
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+ROOM = 500 << 20  # Of private memory, beyond what importing this build of torch takes.
 
 
 def start_capped(*flags):
+    import resource
+
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    probe = [sys.executable, "-c", "import torch; print(open('/proc/self/status').read())"]
+    status = subprocess.check_output(probe, text=True, env=environment)
+    cap = int(re.search(r"VmData:\s+(\d+)", status)[1]) * 1024 + ROOM
+    capped = partial(resource.setrlimit, resource.RLIMIT_DATA, (cap, cap))
     return subprocess.Popen(
         [*TRAIN, *flags], stderr=subprocess.PIPE, text=True, preexec_fn=capped, env=environment
     )
