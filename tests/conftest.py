@@ -1,4 +1,5 @@
 import shutil
+import signal
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from tests import nets, workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# A shell starts a background job with SIGINT ignored, and the tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 NEEDS = {
     "caffe": (workspace.CAFFE_PREFIX, "CAFFE_PREFIX does not name an installation of real Caffe"),
