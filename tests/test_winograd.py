@@ -1,5 +1,6 @@
 """Winograd's backward pass gives the gradients of the direct one."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -9,10 +10,17 @@ from caffelike.net import winograd
 from caffelike.net.shortcuts import find_shortcuts
 from tests.nets import conv, dummy, layer
 from tests.parity.cases import CASES
+from tests.parity.outcome import Outcome, assert_same
+from tests.parity.test_parity import run_ours
 
 SQUARES = layer(
     "Reduction", "loss", "wide", rest="loss_weight: 1 reduction_param { operation: SUMSQ }"
 )
+
+
+@pytest.fixture(autouse=True)
+def on_avx2(monkeypatch):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -50,8 +58,16 @@ def test_any_geometry(
             assert torch.dist(found.grad, expected.grad) <= 2e-5 * expected.grad.norm()
 
 
-def test_the_parity_case_takes_this_way(project):
-    project.write(CASES["model-wide-convolutions"].net)
-    shortcuts = find_shortcuts(caffelike.load_net("net.prototxt", "TRAIN").graph)
-    ways = {step.name: getattr(way, "func", way) for step, way in shortcuts.items()}
-    assert ways["three"] is ways["five"] is winograd.convolve
+@pytest.mark.parametrize(("cpu", "expected"), [("AVX2", {"three", "five"}), ("AVX512", set())])
+def test_either_way_gives_caffes_numbers(project, data_folder, monkeypatch, cpu, expected):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: cpu)
+    name, taken, convolve = "model-wide-convolutions", set(), winograd.convolve
+
+    def noted(layer, bottoms):
+        taken.add(layer.spec.name)
+        return convolve(layer, bottoms)
+
+    monkeypatch.setattr(winograd, "convolve", noted)
+    ours = run_ours(project, CASES[name], data_folder, "--device cpu")
+    assert taken == expected
+    assert_same(ours.sketched(), Outcome.load(name, CASES[name].fingerprint))

@@ -29,6 +29,8 @@ _VALUES_IN_CACHE = 1 << 20
 
 
 def suits(layer: Convolution, step: Step) -> bool:
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return False  # Direct products are then twice as fast, and the transforms no faster.
     is_dense = layer.stride == layer.dilation == (1, 1) and layer.axis == len(step.bottoms) == 1
     if not (is_dense and layer.kernel in _FEWEST_CHANNELS):
         return False
