@@ -92,10 +92,13 @@ def multiply_rate(device: torch.device) -> float:
     """Float32 operations per second, in the best of some large matrix products."""
     size = 8192 if device.type == "cuda" else 2048
     matrix, seconds = torch.randn(size, size, device=device), []
+    # Also as a 1 x 1 convolution: on AMD's processors, torch's BLAS leaves AVX-512 unused.
+    pixels, filters = matrix.view(1, -1, 32, size).permute(0, 3, 1, 2), matrix[:, :, None, None]
+    products = [lambda: matrix @ matrix, lambda: torch.conv2d(pixels, filters)]
     with true_float32():
-        for _ in range(6):
+        for product in products * 6:
             start = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
+            product()[0, 0].sum().item()
             seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
