@@ -44,7 +44,7 @@ def _lines(result: Comparison) -> Iterator[str]:
     for curve in result.curves[:_MOST_LISTED]:
         last = max(curve.stretches, key=lambda stretch: (stretch.last, stretch.first))
         yield (
-            f"  {brief(curve.a.title, 40):{width}}  ends at {last.mean_a:.4g} in A, "
+            f"  {brief(curve.a.title, 40):{width}}  ends near {last.mean_a:.4g} in A, "
             f"{last.mean_b:.4g} in B; its widest gap is {curve.strain:.0%} of the band"
         )
     noted = [change for change in result.changes if not change.matters]
