@@ -41,6 +41,15 @@ def each(form: str, names: list[str]) -> str:
     return " ".join(form.replace("{}", name) for name in names)
 
 
+def first_below(log: Path, error: float) -> int | None:
+    """The first iteration at which three tests in a row have at most this mean error."""
+    for curve in Curves(read_log(log)).tests:
+        if curve.name == "accuracy" and len(curve.value) >= 3:
+            means = np.convolve(curve.value, np.ones(3) / 3, "valid")
+            return next(map(int, curve.iteration[1:-1][1 - means <= error + 1e-9]), None)
+    return None
+
+
 class Studies:
     def __init__(self, images: Path, scale: float, jobs: int) -> None:
         self.images, self.scale, self.jobs = images, scale, jobs
@@ -65,11 +74,11 @@ class Studies:
         options = "--stem imagenet --input-size 1,28,28 --batch-size 32 --rules"
         caffelike(f"zoo wrn-16-2 {options} {FASHION} -o models/wrn --overwrite")
         axes = each("--solver models/wrn/{}.prototxt", WRN_RULES) + " --filler xavier --filler msra"
-        self.sweep(f"{axes} --set random_seed=1", "wrn", tests=8, interval=250, display=25)
+        self.sweep(f"{axes} --seed 1,2", "wrn", tests=10, interval=750, display=75)
 
     def caffe(self) -> None:
         program = Path(os.environ["CAFFE_PREFIX"], "bin", "caffe")
-        for cell in "wrn/sgd_xavier", "wrn/adagrad_msra":
+        for cell in "wrn/sgd_xavier_seed-1", "wrn/adagrad_msra_seed-1":
             print(f"$ caffe train -solver {cell}/solver.prototxt 2> {cell}/caffe.log", flush=True)
             with open(f"{cell}/caffe.log", "w") as log:
                 command = [program, "train", "-solver", f"{cell}/solver.prototxt"]
@@ -77,28 +86,31 @@ class Studies:
             caffelike(f"diff {cell}/caffe.log {cell}/train.log", check=False)
 
     def perceptron(self) -> None:
+        epochs = {"tests": 50, "interval": 6000, "display": 6000}
         for cost in COSTS:
             caffelike(
                 f"zoo perceptron --cost {cost} --rules {FASHION} -o models/{cost} --overwrite"
             )
-        sweeps = {"costs": each("--solver models/{}/sgd.prototxt", COSTS)} | {
-            f"rules-{cost}": each(f"--solver models/{cost}/{{}}.prototxt", PERCEPTRON_RULES)
-            for cost in ("quadratic", "softmax")
-        }
-        for folder, axes in sweeps.items():
-            self.sweep(f"{axes} --set random_seed=1", folder, tests=6, interval=3000, display=500)
+            rules = each(f"--solver models/{cost}/{{}}.prototxt", PERCEPTRON_RULES)
+            self.sweep(f"{rules} --set random_seed=1", cost, **epochs)
+        logs = each("{}/sgd/train.log", COSTS)
+        caffelike(f"plot {logs} -o costs.png --overwrite")
+        rules = each("--solver models/softmax/{}.prototxt", ["adagrad", "rmsprop", "adam"])
+        self.sweep(
+            f"{rules} --vary base_lr=0.01,0.001 --set random_seed=1", "rates", 10, 6000, 6000
+        )
 
     def depth(self) -> None:
         options = f"--width-scale 0.5 --input-size 1,28,28 --batch-size 32 {FASHION} --overwrite"
         for name in DEPTHS:
             caffelike(f"zoo {name} {options} -o models/{name}")
             caffelike(f"zoo {name} {options} --test data/train -o models/{name}/on-train")
-        quarter = self.scaled(500)
+        quarter = 2 * self.scaled(1200)
         # A quarter of the paper's batch, so a quarter of its rate.
         rate = f"--set base_lr=0.025 --set stepvalue={2 * quarter},{3 * quarter}"
         axes = "--solver models/resnet-20/solver.prototxt "
         axes += each("--net models/{}/train_val.prototxt", DEPTHS)
-        self.sweep(f"{axes} {rate} --set random_seed=1", "depth", 4, interval=500, display=25)
+        self.sweep(f"{axes} {rate} --set random_seed=1", "depth", 8, interval=1200, display=100)
         weights = f"--weights depth/solver_{{}}/snapshot_iter_{4 * quarter}.caffemodel"
         for name in DEPTHS:
             model = each(f"--model models/{{}}/on-train/train_val.prototxt {weights}", [name])
@@ -115,13 +127,11 @@ class Studies:
             caffelike(f"zoo alexnet --activation {name} {options} -o models/{name} --overwrite")
         axes = "--solver models/relu/solver.prototxt "
         axes += each("--net models/{}/train_val.prototxt", ["relu", "tanh"])
-        axes += " --vary base_lr=0.003,0.01,0.03 --set random_seed=1 --set weight_decay=0"
-        self.sweep(f"{axes} --set test_iter=20", "activation", tests=20, interval=25, display=25)
-        print("The first test with a training error of 25% or less")
+        axes += " --vary base_lr=0.003,0.01,0.03 --seed 1,2,3 --set weight_decay=0"
+        self.sweep(f"{axes} --set test_iter=20", "activation", tests=150, interval=50, display=50)
+        print("Iterations to a training error of 25%, 15% and 10%, in the mean of three tests")
         for path in sorted(Path("activation").glob("*/train.log")):
-            curves = [curve for curve in Curves(read_log(path)).tests if curve.name == "accuracy"]
-            reached = [at for curve in curves for at in curve.iteration[curve.value >= 0.75]]
-            print(f"{path.parent.name}: {reached[0] if reached else 'none'}")
+            print(path.parent.name, *(first_below(path, error) for error in (0.25, 0.15, 0.1)))
 
     def enlarge(self, path: str, side: int) -> None:
         """AlexNet's strides leave nothing of 28 x 28."""
