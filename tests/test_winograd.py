@@ -18,11 +18,6 @@ SQUARES = layer(
 )
 
 
-@pytest.fixture(autouse=True)
-def on_avx2(monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
-
-
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     kernel=st.sampled_from([3, 5]),
@@ -36,6 +31,7 @@ def on_avx2(monkeypatch):
 def test_any_geometry(
     project, monkeypatch, kernel, sizes, pads, groups, has_bias, is_frozen, is_first
 ):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
     monkeypatch.setattr(winograd, "_FEWEST_CHANNELS", {(3, 3): 1, (5, 5): 1})
     monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
     monkeypatch.setattr(winograd, "_MOST_PADDING", 16)

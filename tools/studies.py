@@ -86,18 +86,18 @@ class Studies:
             caffelike(f"diff {cell}/caffe.log {cell}/train.log", check=False)
 
     def perceptron(self) -> None:
-        epochs = {"tests": 50, "interval": 6000, "display": 6000}
+        by_epoch = {"interval": 6000, "display": 6000}
         for cost in COSTS:
             caffelike(
                 f"zoo perceptron --cost {cost} --rules {FASHION} -o models/{cost} --overwrite"
             )
             rules = each(f"--solver models/{cost}/{{}}.prototxt", PERCEPTRON_RULES)
-            self.sweep(f"{rules} --set random_seed=1", cost, **epochs)
+            self.sweep(f"{rules} --set random_seed=1", cost, tests=50, **by_epoch)
         logs = each("{}/sgd/train.log", COSTS)
         caffelike(f"plot {logs} -o costs.png --overwrite")
         rules = each("--solver models/softmax/{}.prototxt", ["adagrad", "rmsprop", "adam"])
         self.sweep(
-            f"{rules} --vary base_lr=0.01,0.001 --set random_seed=1", "rates", 10, 6000, 6000
+            f"{rules} --vary base_lr=0.01,0.001 --set random_seed=1", "rates", tests=10, **by_epoch
         )
 
     def depth(self) -> None:
