@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -101,14 +102,25 @@ def tuned_process() -> Iterator[None]:
         mallopt(most_mappings, 0)
         # Aligning leaves crumbs beside each buffer. Unmerged, they keep free buffers apart.
         mallopt(largest_unmerged, 0)
-    # Fading momentum ends up in denormals, which are many times slower.
-    torch.set_flush_denormal(True)
     threads = torch.get_num_threads()  # A tiny net gives up all but one.
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def flushing_denormals(on: bool = True) -> Iterator[None]:
+    """Fading momentum ends up in denormals, which are many times slower.
+
+    The setting is the calling thread's, and threads that start meanwhile inherit it.
+    """
+    before = sys.float_info.min / 2 == 0  # torch has no getter.
+    torch.set_flush_denormal(on)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,7 +1,7 @@
 """Choosing the device of a command, and what surrounds its work there."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -74,12 +74,16 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
 
 
 @contextmanager
-def computing() -> Iterator[None]:
+def computing(*, for_script: bool = False) -> Iterator[None]:
+    """A script's own arithmetic stays as it would be under plain Python."""
     from caffelike import runtime
     from caffelike.solvers.memory import ADVICE
 
     try:
-        with runtime.tuned_process(), runtime.true_float32():
+        with runtime.tuned_process(), ExitStack() as arithmetic:
+            if not for_script:
+                arithmetic.enter_context(runtime.flushing_denormals())
+                arithmetic.enter_context(runtime.true_float32())
             yield
     except (MemoryError, RuntimeError) as error:
         if not runtime.is_out_of_memory(error):
