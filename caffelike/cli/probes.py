@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,14 +50,21 @@ def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _load(
-    model: str, weights: str | None, device: str, double: bool, stage: str, **settings: Any
+    model: str,
+    weights: str | None,
+    device: str,
+    *,
+    double: bool = False,
+    is_copy: bool = False,
+    stage: str,
+    **settings: Any,
 ) -> "Probe":
     import torch
 
     from caffelike.experiments.probe import load_probe
     from caffelike.runtime import demand_device
 
-    glog.logger.setLevel("WARNING")
+    glog.logger.setLevel("ERROR" if is_copy else "WARNING")
     require(demand_device(device).type != "meta", f"--device {device} cannot compute")
     return load_probe(
         model,
@@ -78,24 +86,43 @@ def _load(
     show_default=True,
     help="Values moved in each blob.",
 )
-@click.option("--tolerance", default=1e-6, show_default=True, help="Of the relative error.")
+@click.option("--tolerance", type=float, help="Of the relative error: 1e-6, or 1e-3 on a GPU.")
 @_probe_options
+@device_options
 def gradcheck(
-    model: str, weights: str | None, samples: int, tolerance: float, as_json: bool, **settings: Any
+    model: str,
+    weights: str | None,
+    samples: int,
+    tolerance: float | None,
+    as_json: bool,
+    device_name: str | None,
+    **settings: Any,
 ) -> None:
     """Hold each layer's gradients against finite differences, in float64.
 
     CAFFE marks where Caffe's own gradient, which training follows, is not the true one. The exit
     code is 1 if any other gradient is wrong or cannot be checked.
+
+    With --gpu, give each layer the same inputs on that GPU and on the CPU instead, and name those
+    whose outputs or gradients differ.
     """
+    gpu = None if device_name == "cpu" else device_name
+    if tolerance is None:
+        tolerance = 1e-3 if gpu else 1e-6
     if not 0 <= tolerance < math.inf:
         raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
+    from caffelike.experiments.device_check import DeviceCheck
     from caffelike.experiments.gradcheck import GradientCheck
 
     findings: list[Finding] = []
+    load = partial(_load, model, weights, **settings)
+    check: DeviceCheck | GradientCheck
     with computing():
-        probe = _load(model, weights, "cpu", True, **settings)
-        check = GradientCheck(probe, samples, tolerance, settings["seed"])
+        if gpu:
+            copy = partial(load, "cpu", is_copy=True)
+            check = DeviceCheck(load(gpu), copy(), copy(double=True), tolerance)
+        else:
+            check = GradientCheck(load("cpu", double=True), samples, tolerance, settings["seed"])
         with progress_bar("Layers", len(check.steps)) as show:
             for done, step in enumerate(check.steps, start=1):
                 findings += check.check(step)
@@ -105,8 +132,16 @@ def gradcheck(
     passed = not (counts["wrong"] or counts["unchecked"])
     if as_json:
         click.echo(json.dumps({"ok": passed, "gradients": list(map(asdict, findings))}, indent=2))
+    elif gpu:
+        _print_findings(findings, "Compared")
+        click.echo(
+            f"\nOf {len(findings)} outputs and gradients, {counts['ok']} agree with the CPU's."
+        )
+        for verdict, title in ("wrong", f"Different on {gpu}"), ("unchecked", "Unchecked"):
+            if layers := dict.fromkeys(f.layer for f in findings if f.verdict == verdict):
+                click.echo(glog.one_line(f"{title}: {', '.join(layers)}"))
     else:
-        _print_findings(findings)
+        _print_findings(findings, "Gradient for")
         click.echo(
             f"\nOf {len(findings)} gradients, {counts['ok']} agree, {counts['caffe']} are Caffe's "
             f"own and not the true ones, {counts['wrong']} are wrong"
@@ -116,8 +151,8 @@ def gradcheck(
         raise click.exceptions.Exit(1)
 
 
-def _print_findings(findings: list["Finding"]) -> None:
-    rows = [["Layer", "Type", "Gradient for", "Error", "Values", "Vague", "Verdict"]]
+def _print_findings(findings: list["Finding"], heading: str) -> None:
+    rows = [["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]]
     for found in findings:
         error = "" if found.error is None else f"{found.error:.1e}"
         verdict = _VERDICTS[found.verdict] + (f": {found.note}" if found.note else "")
@@ -171,7 +206,7 @@ def inspect(
     nets = {}
     with computing():
         for name, model, file in zip(names, models, weights or [None] * len(names), strict=True):
-            probe = _load(model, file, device_name or "cpu", False, **settings)
+            probe = _load(model, file, device_name or "cpu", **settings)
             nets[name] = measure(probe, types)
     labels = short_paths(names)
     figure = plot_responses({labels[name]: rows for name, rows in nets.items()})

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from caffelike.experiments.probe import Probe, is_index
-from caffelike.graph.backward import force_backward
 from caffelike.graph.model import Step, Value
 from caffelike.net.stepwise import Stepwise
 
@@ -94,8 +93,7 @@ class GradientCheck:
         self._probe, self._samples, self._tolerance = probe, samples, tolerance
         self._generator = torch.Generator().manual_seed(seed % 2**63)
         self._graph = graph = probe.net.graph
-        if not any(step.runs_backward for step in graph.steps):
-            force_backward(graph)  # A deploy net, which has no loss.
+        probe.ensure_backward()
         self._walk = Stepwise(probe.net, probe.inputs)
         self._replays: dict[Step, Callable[[], list[Tensor]]] = {}
         self._bottoms: dict[Step, list[Tensor]] = {}
@@ -162,7 +160,7 @@ class GradientCheck:
         """The name, values and analytic gradient of each thing that Caffe differentiates for."""
         for index, value in enumerate(step.bottoms):
             if step.propagates[index] and not is_index(step, index):
-                name = _unsplit_name(value, self._graph.steps)
+                name = unsplit_name(value, self._graph.steps)
                 yield name, self._bottoms[step][index], self._walk.gradients[value], value
         for blob in step.layer.declared:
             weight = step.layer.get_parameter(blob.name)
@@ -248,7 +246,7 @@ def _in_place(writer: Step) -> str:
     return f"{writer.name} ({writer.spec.type}) writes in place"
 
 
-def _unsplit_name(value: Value, steps: Sequence[Step]) -> str:
+def unsplit_name(value: Value, steps: Sequence[Step]) -> str:
     """The name that the prototxt has, where Caffe put a Split between."""
     for step in steps if "_split_" in value.name else []:
         if step.spec.type == "Split" and value in step.tops:

@@ -11,7 +11,7 @@ from caffelike.errors import blame, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import PHASES, LayerParameter, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net
-from caffelike.graph.backward import require_trainable
+from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.model import Graph, Step
 from caffelike.net.module import Net
@@ -36,6 +36,18 @@ class Probe:
     def steps(self) -> list[Step]:
         """Without those that have no top: HDF5Output would write its file."""
         return [step for step in self.net.graph.steps if step.tops]
+
+    def ensure_backward(self) -> None:
+        """A deploy net has no loss, so Caffe would run none of it backward."""
+        if not any(step.runs_backward for step in self.net.graph.steps):
+            force_backward(self.net.graph)
+
+
+class _HostRandomness(Randomness):
+    """Draws on the CPU, so that a seed gives the same masks on every device."""
+
+    def fill_uniform(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(super().fill_uniform(torch.empty(tensor.shape)))
 
 
 def load_probe(
@@ -64,7 +76,7 @@ def load_probe(
     graph = build_graph(definition, definition.state, source, paths.named_by(source))
     require_trainable(graph)
     require_room(graph, 2, device)
-    randomness = Randomness(seed)
+    randomness = _HostRandomness(seed, replay_dropout=True)
     net = Net(graph, randomness, device)
     if weights:
         with blame("--weights"):

@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
 LINE_LENGTH = 88
 _LONGEST_NAME = 48
@@ -63,6 +62,8 @@ def formatted(text: str) -> str:
 
     Trailing commas keep that layout in a project that allows longer lines.
     """
+    from ruff import find_ruff_bin  # type: ignore[import-untyped]
+
     for command in (["format"], ["check", "--select", "I,COM812", "--fix-only"], ["format"]):
         arguments = [find_ruff_bin(), *command, "--isolated", "--no-cache", "--quiet", "-"]
         done = subprocess.run(arguments, input=text.encode(), capture_output=True, check=True)

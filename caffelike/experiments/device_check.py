@@ -1,0 +1,114 @@
+"""Each layer's outputs and gradients on a GPU, held against the CPU's for the same inputs.
+
+The GPU's net leads, so that its kernels meet the memory layouts that they meet in training. The
+reference is the CPU in float64. The CPU in float32 shows how much of a gap rounding explains.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from caffelike.experiments.gradcheck import Finding, unsplit_name
+from caffelike.experiments.probe import Probe
+from caffelike.graph.model import Step, Value
+from caffelike.layers.foreign import Foreign
+
+# A GPU sums in another order, so its rounding may be this many times the CPU's.
+_ROUNDING_RATIO = 10
+
+
+class DeviceCheck:
+    """Takes three copies of one net, made with one seed. Check the `steps` in their order."""
+
+    def __init__(self, gpu: Probe, single: Probe, double: Probe, tolerance: float) -> None:
+        self._gpu, self._single, self._double = gpu, single, double
+        self._tolerance, self.steps = tolerance, gpu.steps
+        self._twins = dict(
+            zip(gpu.steps, zip(single.steps, double.steps, strict=True), strict=True)
+        )
+        self._live: dict[Value, Tensor] = {}
+        for probe in gpu, single, double:
+            probe.ensure_backward()
+
+    def check(self, step: Step) -> list[Finding]:
+        in_single, in_double = self._twins[step]
+        bottoms = [self._live.pop(value) for value in step.bottoms]
+        weights = [blob.detach().clone() for blob in step.layer.blobs()]
+        tops, results = _run(self._gpu, step, bottoms, weights)
+        self._live.update(zip(step.tops, tops, strict=True))
+        _, reference = _run(self._double, in_double, bottoms, weights)
+        if bottoms and isinstance(step.layer, Foreign):
+            # The user's code may draw random numbers of its own. A second pass shows that.
+            _run(self._single, in_single, bottoms, weights)
+        _, rounded = _run(self._single, in_single, bottoms, weights)
+        findings = [
+            self._judge(step, name, found, reference[index][1], rounded[index][1])
+            for index, (name, found) in enumerate(results)
+        ]
+        is_plumbing = step.spec.type in ("Split", "Input")
+        return [finding for finding in findings if finding.verdict != "ok" or not is_plumbing]
+
+    def _judge(
+        self, step: Step, name: str, found: Tensor, reference: Tensor, rounded: Tensor
+    ) -> Finding:
+        about, count = (step.name, step.spec.type, name), reference.numel()
+        error, noise = _error(found, reference), _error(rounded, reference)
+        if error <= self._tolerance:
+            if count and not reference.isfinite().any():
+                return Finding(*about, "unchecked", None, count, 0, "no value is finite")
+            return Finding(*about, "ok", error, count, 0, "")
+        if error <= _ROUNDING_RATIO * noise:
+            note = f"rounding or random draws move the CPU's own result by {noise:.1e}"
+            return Finding(*about, "ok", None, count, count, note)
+        return Finding(*about, "wrong", error, count, 0, "")
+
+
+def _run(
+    probe: Probe, step: Step, bottoms: Sequence[Tensor], weights: Sequence[Tensor]
+) -> tuple[list[Tensor], list[tuple[str, Tensor]]]:
+    """The tops, and by name all that a forward and a backward pass of one layer give."""
+    net, layer = probe.net, step.layer
+    net.zero_grad()
+    for blob, values in zip(layer.blobs(), weights, strict=True):
+        blob.detach().copy_(values)
+    leaves = [
+        bottom.to(net.placement).detach().requires_grad_(wanted)
+        for bottom, wanted in zip(bottoms, step.propagates, strict=True)
+    ]
+    tops = net.run_step(step, list(leaves), probe.inputs, memory=None)
+    results = [(f"top {value.name}", top) for value, top in zip(step.tops, tops, strict=True)]
+    if step.runs_backward and (moving := [top for top in tops if top.requires_grad]):
+        generator = torch.Generator().manual_seed(probe.randomness.seed % 2**63)
+        arriving = [
+            torch.empty_like(top).copy_(0.5 + torch.rand(top.shape, generator=generator))
+            for top in moving
+        ]
+        torch.autograd.backward(moving, arriving)
+    for value, leaf in zip(step.bottoms, leaves, strict=True):
+        if leaf.requires_grad:
+            results.append((f"gradient {unsplit_name(value, net.graph.steps)}", _gradient(leaf)))
+    for declared in layer.declared:
+        weight = layer.get_parameter(declared.name)
+        if declared.statistic:
+            results.append((f"statistic ({declared.name})", weight))
+        elif step.runs_backward and weight.requires_grad and not declared.detached:
+            results.append((f"gradient ({declared.name})", _gradient(weight)))
+    net.verify()
+    copies = [(name, tensor.detach().to("cpu", torch.float32)) for name, tensor in results]
+    return [top.detach() for top in tops], copies
+
+
+def _gradient(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+
+
+def _error(found: Tensor, reference: Tensor) -> float:
+    """The largest gap over the largest value. It is 1 if shapes, infinities or NaNs differ."""
+    if found.shape != reference.shape:
+        return 1
+    differs = (found != reference) & ~(found.isnan() & reference.isnan())
+    if not differs.any():
+        return 0
+    largest = max(tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (found, reference))
+    return float(((found - reference)[differs].abs().max() / largest).nan_to_num(1, 1))
