@@ -13,6 +13,7 @@ from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_net, upgrade_solver
 from caffelike.layers.base import LAYER_TYPES
+from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import SolverDefinition, net_faults, setting_faults
@@ -34,6 +35,7 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
         else:
             checker.net(path, state, paths)
         report.problems += unused_shapes(given, report.nets)
+        require_one_label_map(layer for survey in report.nets for layer in survey.opened)
     for survey in report.nets:
         report.traps += traps.in_place(survey.graph)
     report.traps += warnings

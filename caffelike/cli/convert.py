@@ -100,6 +100,7 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
 @click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
 @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
 @click.option("--encode_type", default="", metavar="png|jpg", help="Encode the images so.")
+@click.option("--labels", metavar="FILE", help="Number the folders as this label map does.")
 @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
 @_backend_option
 @seed_option
@@ -115,6 +116,7 @@ def convert_imageset(
     check_size: bool,
     encoded: bool,
     encode_type: str,
+    labels: str | None,
     skip_unreadable: bool,
     backend: str,
     seed: int | None,
@@ -124,15 +126,19 @@ def convert_imageset(
     """Turn the images that LIST names under ROOT into a database.
 
     Without LIST, each folder of ROOT is a class, and their names go to DATABASE.labels.txt.
+    Give the training set's to --labels when you convert a validation set.
     """
     if len(rest) not in (1, 2):
         raise click.UsageError("give ROOT LIST DATABASE, or ROOT DATABASE")
+    if labels is not None and len(rest) == 2:
+        raise click.UsageError("--labels numbers folders; a LIST has labels of its own")
     size = max(0, resize_height), max(0, resize_width)
     if any(size) != all(size):
         raise click.UsageError("give both --resize_height and --resize_width, or neither")
     import numpy as np
 
-    from caffelike.data import conversion
+    from caffelike.data import conversion, folders
+    from caffelike.data.labels import map_path
     from caffelike.randomness.stream import RandomStream
 
     logs.open(f"caffelike {__version__}")
@@ -142,7 +148,8 @@ def convert_imageset(
     if listing:
         entries = conversion.read_list(listing[0], root, paths)
     else:
-        entries, classes = conversion.list_classes(paths.mapped(root))
+        label_map = None if labels is None else paths.mapped(labels)
+        entries, classes = folders.list_classes(paths.mapped(root), label_map)
     if shuffle or (shuffle is None and classes):
         glog.say("convert_imageset.cpp:86", "Shuffling data")
         seed = secrets.randbits(31) if seed is None else seed
@@ -162,9 +169,8 @@ def convert_imageset(
             put(*record)
             stored += 1
         require(stored, f"none of the {len(entries)} images can be read")
-    if classes:
-        text = "".join(f"{glog.one_line(name)}\n" for name in classes)
-        write_whole({f"{os.path.normpath(database)}.labels.txt": [text.encode()]})
+        if classes:  # Before the database appears, so that it is never there without its map.
+            write_whole({map_path(database): ["".join(f"{name}\n" for name in classes).encode()]})
     glog.say("convert_imageset.cpp:153", f"Processed {stored} files.")
     if stored < len(entries):
         loss = f"{database} lacks {len(entries) - stored} of the {len(entries)} images, named above"

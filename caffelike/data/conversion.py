@@ -18,18 +18,6 @@ from caffelike.formats.schema import Datum
 from caffelike.paths import Paths
 from caffelike.randomness.colour import ColourStatistics
 
-_IMAGE_SUFFIXES = (
-    ".bmp",
-    ".jpeg",
-    ".jpg",
-    ".pbm",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
 _IMAGES_AT_ONCE = 64
 _CIFAR_SHAPE = (3, 32, 32)
 
@@ -51,21 +39,6 @@ def read_list(path: str, root: str, paths: Paths) -> list[Listed]:
         Listed(name, file if os.path.exists(file) else file.replace("\\", "/"), label)
         for name, file, label in zip(names, files, labels, strict=True)
     ]
-
-
-def list_classes(root: str) -> tuple[list[Listed], list[str]]:
-    """The images under each folder of `root`, and the folders, whose order gives the labels."""
-    with blame(root):
-        classes = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
-    entries = []
-    for label, folder in enumerate(classes):
-        for path in sorted(Path(root, folder).rglob("*")):
-            name = path.relative_to(root)
-            hidden = any(part.startswith(".") for part in name.parts)
-            if path.suffix.lower() in _IMAGE_SUFFIXES and not hidden and not path.is_dir():
-                entries.append(Listed(name.as_posix(), str(path), label))
-    require(entries, f"{root} has no folders with images in them")
-    return entries, classes
 
 
 @dataclass(frozen=True)
@@ -102,13 +75,15 @@ class ImageSettings:
         except InputError as error:
             return error
         suffix = entry.name.rpartition(".")[2].lower()
-        kind = self.encode_type.lower() or (suffix if self.encoded else "")
-        if not kind:
+        suffix = suffix if images.can_encode(suffix) else ""
+        kind = self.encode_type.lower() or suffix
+        if not (self.encoded or self.encode_type):
             return image.shape, datum.encode(image, entry.label, encoded=False)
         # Caffe keeps the file even under --gray, and so stores colour.
         keeps = (
             self.colour and not any(self.size) and kind in (suffix, suffix.replace("jpeg", "jpg"))
         )
+        kind = kind or "png"  # For a name that does not tell, such as 1.jfif.
         content = Path(entry.path).read_bytes() if keeps else images.encode(image, kind)
         return image.shape, Datum(data=content, label=entry.label, encoded=True).SerializeToString()
 

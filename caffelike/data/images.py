@@ -1,5 +1,6 @@
 """Image files as arrays of (channels, height, width), in BGR, decoded as Caffe does it."""
 
+import os
 from pathlib import Path
 
 import cv2
@@ -47,8 +48,17 @@ def resize(image: Image, height: int, width: int, method: int = cv2.INTER_LINEAR
     return _planes(cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method))
 
 
+def has_signature(path: str) -> bool:
+    """Whether the file begins as an image does, whatever its name."""
+    return os.path.isfile(path) and cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]
+
+
+def can_encode(kind: str) -> bool:
+    return kind.isascii() and kind.isalnum() and cv2.haveImageWriter(f".{kind}")
+
+
 def encode(image: Image, kind: str) -> bytes:
-    require(cv2.haveImageWriter(f".{kind}"), f"images cannot be encoded as {kind!r}")
+    require(can_encode(kind), f"images cannot be encoded as {kind!r}")
     return cv2.imencode(f".{kind}", image.transpose(1, 2, 0))[1].tobytes()
 
 

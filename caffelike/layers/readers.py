@@ -1,6 +1,7 @@
 """Layers that read labelled images ahead of the net: Data, ImageData and WindowData."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 
@@ -13,12 +14,13 @@ from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
 from caffelike.data.epochs import shuffled_start
+from caffelike.data.labels import require_agreement
 from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
 from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import register
+from caffelike.layers.base import Layer, register
 from caffelike.layers.feeds import Feed, ResidentFeed, StreamedFeed
 from caffelike.layers.sources import Source
 from caffelike.randomness.stream import stored_orders
@@ -201,6 +203,12 @@ class Data(Prefetching):
 
     def record_count(self) -> int:
         return len(self.database)
+
+
+def require_one_label_map(layers: Iterable[Layer]) -> None:
+    """The databases of a run must number their classes alike."""
+    labelled = [layer for layer in layers if isinstance(layer, Data) and len(layer.spec.top) > 1]
+    require_agreement((layer.database.path, layer.spec.top[1]) for layer in labelled)
 
 
 @register

@@ -16,6 +16,7 @@ from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, SolverParameter, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.layers.readers import require_one_label_map
 from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
@@ -74,6 +75,7 @@ class Solver:
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
         randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
+        require_one_label_map(step.layer for graph in self._graphs for step in graph.steps)
         glog.say("solver.cpp:56", "Solver scaffolding done.")
         self.load_weights(weight_files)
 

@@ -14,6 +14,7 @@ from caffelike.formats import prototxt
 from caffelike.formats.schema import FillerParameter, NetParameter, SolverParameter, copy_of
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
@@ -125,6 +126,7 @@ class Planner:
             require_trainable(train)
             for test in tests:
                 pair_layers(train, test)
+            require_one_label_map(step.layer for graph in (train, *tests) for step in graph.steps)
             self._checked.add(key)
 
 

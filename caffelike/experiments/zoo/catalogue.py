@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from caffelike import glog
+from caffelike.data import labels
 from caffelike.errors import InputError, blame, did_you_mean, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
@@ -59,6 +60,7 @@ def generate(
         require(model.rules or not rules, "--rules is for the perceptron and WRNs")
         design = _choose(model.design, {k: v for k, v in choices.items() if v is not None})
         train_val, deploy = _nets(model, design)
+    labels.require_agreement([(design.train, "label"), (design.test, "label")])
     title, net_file = model.title, os.path.join(folder, "train_val.prototxt")
     size = " x ".join(map(str, design.input_size))
     about = f"{title} for inputs of {size} in {design.classes} classes, written by caffelike zoo."

@@ -1,0 +1,81 @@
+"""A data set that has a folder of images for each class."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from caffelike import glog
+from caffelike.data import images, labels
+from caffelike.data.conversion import Listed
+from caffelike.errors import InputError, blame, did_you_mean, require
+
+# A file with one of these is meant as an image, so it is a fault if it cannot be read.
+_IMAGE_SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".jxl",
+    ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
+}  # fmt: skip
+_MOST_NAMED = 10
+
+
+def list_classes(root: str, label_map: str | None = None) -> tuple[list[Listed], list[str]]:
+    """The images under each folder of `root`, and the classes in the order of their labels."""
+    found = _Survey(Path(root)).classes()
+    require(found, f"{root} has no folders with images in them")
+    names = [labels.class_name(folder) for folder in found]
+    classes = names if label_map is None else labels.read_map(label_map)
+    counts, numbers = Counter(classes), {name: label for label, name in enumerate(classes)}
+    entries = []
+    with blame(label_map or root):
+        for name, files in zip(names, found.values(), strict=True):
+            if name not in numbers:
+                hint = did_you_mean(name, classes)
+                raise InputError(f"it has no class {name!r}, which is a folder of {root}{hint}")
+            require(counts[name] == 1, f"{counts[name]} classes have the name {name!r}")
+            entries += [
+                Listed(file.relative_to(root).as_posix(), str(file), numbers[name])
+                for file in files
+            ]
+    return entries, classes
+
+
+class _Survey:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._left_out: dict[str, list[Path]] = defaultdict(list)
+
+    def classes(self) -> dict[str, list[Path]]:
+        """The images by folder. All that is left out is reported."""
+        found = {}
+        for path in self._visible(self._root):
+            if not path.is_dir():
+                self._left_out["files outside the classes' folders"].append(path)
+            elif files := list(self._images(path, {self._root.resolve()})):
+                found[path.name] = files
+            else:
+                self._left_out["folders without images, which are no classes"].append(path)
+        for reason, paths in self._left_out.items():
+            more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+            glog.warn(f"Left out {reason}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}")
+        return found
+
+    def _images(self, path: Path, above: set[Path]) -> Iterator[Path]:
+        if not path.is_dir():
+            if path.suffix.lower() in _IMAGE_SUFFIXES or images.has_signature(str(path)):
+                yield path
+            else:
+                self._left_out["files that are not images"].append(path)
+        elif any(folder.is_relative_to(path.resolve()) for folder in above):
+            self._left_out["links to folders that hold them"].append(path)
+        else:
+            above = above | {path.resolve()}
+            for inner in self._visible(path):
+                yield from self._images(inner, above)
+
+    def _visible(self, folder: Path) -> Iterator[Path]:
+        with blame(str(folder)):
+            paths = sorted(folder.iterdir())
+        for path in paths:
+            if path.name.startswith("."):
+                self._left_out["hidden files and folders"].append(path)
+            else:
+                yield path

@@ -1,0 +1,59 @@
+"""Label maps: the names of a database's classes, a line each, in a file beside it."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+from caffelike import glog
+from caffelike.data import lists
+from caffelike.errors import require
+
+
+def map_path(database: str) -> str:
+    return f"{os.path.normpath(database)}.labels.txt"
+
+
+def class_name(text: str) -> str:
+    """One spelling for a folder's name and its line in a map. macOS stores accents apart."""
+    return glog.one_line(unicodedata.normalize("NFC", text).strip())
+
+
+def read_map(path: str) -> list[str]:
+    names = list(map(class_name, lists.read_text(path).strip().split("\n")))
+    require(all(names), f"{path}: a blank line between two classes leaves their labels unclear")
+    return names
+
+
+def require_agreement(databases: Iterable[tuple[str, str]]) -> None:
+    """Takes each database with the name of the blob that gets its labels.
+
+    Other classes in another blob belong to another task, and are not compared.
+    """
+    maps = [
+        (blob, file, read_map(file))
+        for database, blob in dict.fromkeys(databases)
+        if (file := _find_map(database))
+    ]
+    for (blob, file, names), (other_blob, other_file, others) in combinations(maps, 2):
+        fewer, more = sorted((set(names), set(others)), key=len)
+        if blob == other_blob or fewer <= more:
+            _require_same_numbers(file, names, other_file, others)
+
+
+def _find_map(database: str) -> str | None:
+    places = (database, os.path.realpath(database))
+    return next(filter(os.path.isfile, map(map_path, places)), None)
+
+
+def _require_same_numbers(
+    file: str, names: Sequence[str], other_file: str, others: Sequence[str]
+) -> None:
+    """Either map may end early, which moves no label."""
+    for label, (name, other) in enumerate(zip(names, others, strict=False)):
+        require(
+            name == other,
+            f"the label maps disagree: {label} is {name!r} in {file}, but {other!r} in "
+            f"{other_file}; make the second database again, with convert-imageset --labels {file}, "
+            "or remove a map that does not apply",
+        )
