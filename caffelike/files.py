@@ -1,39 +1,60 @@
 """Writing files so that none is ever half there, and none of the user's is lost."""
 
 import os
+import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from glob import glob
 from itertools import count
+from typing import BinaryIO
 
 from caffelike import glog
-from caffelike.errors import MachineError
+from caffelike.errors import MachineError, require
+
+# The lock is held for a few renames. One that lasts this long was left by a kill.
+_LOCK_SECONDS = 20
+
+# The files that this process wrote, as it left them. It replaces them without a backup.
+own_files: dict[str, tuple[object, ...]] = {}
 
 
 def write_whole(
-    contents: Mapping[str, Iterable[bytes | memoryview]], *, overwrite: bool = False
+    contents: Mapping[str, Iterable[bytes | memoryview]], *, overwrite: bool = False, run: str = ""
 ) -> None:
     """Write a set of files, each under its final name only when all of them are on disk.
 
     They appear in the order given and old ones leave in reverse, so a later file, which may
-    refer to an earlier one, is never seen without it.
+    refer to an earlier one, is never seen without it. What is not a plain file is written through.
+    A process's own files are backed up only if it wrote them for another `run`.
     """
-    drafts = {path: draft_name(path) for path in contents}
+    drafts = {}
     try:
         for path, chunks in contents.items():
+            if not is_plain(path):
+                with open_output(path, overwrite=overwrite) as file:
+                    file.writelines(chunks)
+                note_own(path)
+                continue
+            drafts[path] = draft_name(link_target(path))
             with open(drafts[path], "xb") as draft:
+                with suppress(OSError):
+                    shutil.copymode(path, draft.name)
                 draft.writelines(chunks)
                 draft.flush()
                 os.fsync(draft.fileno())
-        if overwrite:
-            for path in list(contents)[1:]:
-                with suppress(FileNotFoundError):
-                    os.remove(path)
-        else:
-            for notice in set_aside(list(reversed(drafts))):
-                glog.warn(notice)
-        for path in contents:
-            os.replace(drafts[path], path)
+        if drafts:
+            with _renaming(list(drafts.values())[-1]):
+                old = [link_target(path) for path in reversed(drafts)]
+                if not overwrite:
+                    _back_up([name for name in old if not is_own(name, run)])
+                for name in filter(os.path.exists, old[:-1]):
+                    os.remove(name)
+                for path in drafts:
+                    os.replace(drafts[path], link_target(path))
+                    note_own(path, run)
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror}") from None
     finally:
@@ -42,19 +63,118 @@ def write_whole(
                 os.remove(leftover)
 
 
+def open_output(path: str, *, overwrite: bool = False, append: bool = False) -> BinaryIO:
+    """Open a file that is written bit by bit, such as a log."""
+    for descriptor in (1, 2):
+        if _is_same(path, descriptor):  # Opened anew, it would lose what `>>` has kept.
+            return open(os.dup(descriptor), "wb")
+    if _has_content(path) and not append:
+        if overwrite or is_own(path):
+            return open(path, "wb")
+        if not is_plain(path):
+            with _renaming(target := link_target(path)):
+                _back_up([target], copy=True)
+            return open(path, "wb")
+        set_aside(path)
+    return open(path, "ab")  # Another run may have created it just now.
+
+
+def set_aside(path: str) -> None:
+    """Move what a regular file holds to a numbered backup."""
+    if _has_content(path):
+        with _renaming(target := link_target(path)):
+            _back_up([target])
+
+
+def is_plain(path: str) -> bool:
+    """Whether a new file can take this one's place, with nobody left holding the old one.
+
+    An empty file is taken for a temporary one, which any process may hold.
+    """
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return True
+    if not (stat.S_ISREG(status.st_mode) and status.st_size):
+        return False
+    # What this process and its caller have open.
+    held = [*glob("/dev/fd/*"), *glob(f"/proc/{os.getppid()}/fd/*")]
+    return not any(_is_same(path, other) for other in held)
+
+
+def link_target(path: str) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
 def draft_name(path: str) -> str:
     """A hidden name in the folder of `path`, from which a rename is atomic."""
     return os.path.join(os.path.dirname(path), f".caffelike-{secrets.token_hex(6)}.part")
 
 
-def set_aside(paths: Sequence[str]) -> list[str]:
-    """Move those of `paths` that exist to backups of one number. Return a notice for each."""
+def expand_home(path: str) -> str:
+    """No shell expands the ~ of a prototxt or of --flag=~/x. As in Caffe, a folder named ~ wins."""
+    home = re.match("~[^/]*(?=/)|~$", path)
+    if not home or os.path.isdir(home[0]):
+        return path
+    expanded = os.path.expanduser(path)
+    require(expanded != path, f"{path}: there is no home folder {home[0]}")
+    return expanded
+
+
+def note_own(path: str, run: str = "") -> None:
+    own_files[os.path.realpath(path)] = _signature(path, run)
+
+
+def is_own(path: str, run: str = "") -> bool:
+    noted = own_files.get(os.path.realpath(path))
+    return noted is not None and os.path.exists(path) and noted == _signature(path, run)
+
+
+def _signature(path: str, run: str) -> tuple[object, ...]:
+    status = os.stat(path)
+    return os.getpid(), run, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _has_content(path: str) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_size > 0
+
+
+def _is_same(path: str, other: str | int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.stat(other))
+    except OSError:
+        return False
+
+
+@contextmanager
+def _renaming(path: str) -> Iterator[None]:
+    """One process at a time in the folder of `path`, or two would take one backup's name."""
+    from filelock import SoftFileLock, Timeout
+
+    lock = SoftFileLock(os.path.join(os.path.dirname(path), ".caffelike.lock"))
+    while not lock.is_locked:
+        try:
+            lock.acquire(_LOCK_SECONDS, poll_interval=0.002)
+        except Timeout:
+            with suppress(FileNotFoundError):
+                os.remove(lock.lock_file)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _back_up(paths: Sequence[str], *, copy: bool = False) -> None:
+    """Those of `paths` that exist get backups of one number."""
     suffix = next(
         suffix
         for suffix in (f".bak{number}" for number in count(1))
         if not any(os.path.lexists(path + suffix) for path in paths)
     )
-    present = [path for path in paths if os.path.isfile(path)]
-    for path in present:
-        os.rename(path, path + suffix)
-    return [f"Moved the existing {path} to {path}{suffix}" for path in present]
+    for path in filter(os.path.isfile, paths):
+        (shutil.copy2 if copy else os.rename)(path, path + suffix)
+        glog.warn(f"{'Copied' if copy else 'Moved'} the existing {path} to {path}{suffix}")

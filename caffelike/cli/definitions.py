@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from caffelike.check.project import Report
 
 _TEXT_FORMATS = {"dot": "dot", "gv": "dot", "mermaid": "mermaid", "mmd": "mermaid"}
+_TEXT_ENDINGS = (".prototxt", ".pbtxt", ".txt", ".pt", ".proto", ".prototext", ".textproto")
 
 
 def _surveying(command: Callable[..., None]) -> Callable[..., None]:
@@ -103,6 +104,8 @@ def upgrade(file: str, output: str | None) -> None:
     content, is_text = upgraded_file(file)
     if not (output or is_text):
         raise click.UsageError("a binary file needs an OUTPUT")
+    if output and not is_text and output.lower().endswith(_TEXT_ENDINGS):
+        raise click.UsageError(f"{file} is binary, so name its OUTPUT .caffemodel, not {output}")
     _deliver(content, output)
 
 

@@ -17,7 +17,7 @@ import click
 from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.errors import blame
-from caffelike.files import set_aside
+from caffelike.files import open_output, set_aside
 
 
 class _StderrHandler(logging.Handler):
@@ -59,36 +59,46 @@ def _attach(handler: logging.Handler) -> None:
 class LogFiles:
     file: str | None
     folder: str | None
+    # A restarted run adds to its log.
+    append: bool = False
 
     def open(self, first_line: str, *, overwrite: bool = False) -> None:
-        notices = []
-        if self.file:
-            with blame(f"--log {self.file}"):
-                notices += [] if overwrite else set_aside([self.file])
-                _attach(_file_handler(self.file))
-        if self.folder:
-            with blame(f"-log_dir {self.folder}"):
-                notices += _open_glog_file(self.folder)
+        with glog.collected_warnings() as notices:
+            if self.file:
+                with blame(f"--log {self.file}"):
+                    _attach(_FileHandler(self.file, overwrite, self.append and not overwrite))
+            if self.folder:
+                with blame(f"-log_dir {self.folder}"):
+                    _open_glog_file(self.folder)
         glog.note(first_line)
         for notice in notices:
             glog.warn(notice)
 
 
-class _FileHandler(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-        """A full disk must not end the training, nor fill the terminal with tracebacks."""
-        glog.logger.removeHandler(self)
-        glog.warn(f"cannot write {self.baseFilename}, which ends here: {sys.exception()}")
-        with suppress(OSError):
+class _FileHandler(logging.Handler):
+    def __init__(self, path: str, overwrite: bool = False, append: bool = False) -> None:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        self._path, self._file = path, open_output(path, overwrite=overwrite, append=append)
+        super().__init__()
+        if append and self._file.seekable() and self._file.tell():
+            self._file.write(b"\n")  # A kill may have cut the last line short.
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            self._file.flush()
+        except OSError as error:  # A full disk must not end the training.
             self.close()
+            glog.logger.removeHandler(self)
+            glog.warn(f"cannot write {self._path}, which ends here: {error.strerror}")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        super().close()
 
 
-def _file_handler(path: str) -> logging.Handler:
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    return _FileHandler(path, "w", encoding="utf-8")
-
-
-def _open_glog_file(folder: str) -> list[str]:
+def _open_glog_file(folder: str) -> None:
     """Under the names that Caffe's log has, which is where users' scripts look."""
     try:
         user = getpass.getuser()
@@ -96,14 +106,13 @@ def _open_glog_file(folder: str) -> list[str]:
         user = "invalid-user"
     stamp = time.strftime("%Y%m%d-%H%M%S")
     name = f"caffe.{socket.gethostname()}.{user}.log.INFO.{stamp}.{os.getpid()}"
-    _attach(_file_handler(os.path.join(folder, name)))
+    _attach(_FileHandler(os.path.join(folder, name)))
     link = os.path.join(folder, "caffe.INFO")
-    if os.path.islink(link):
-        os.remove(link)
-    notices = set_aside([link])
-    with suppress(OSError):  # Not every file system has links.
+    with suppress(OSError):  # Not every file system has links, and another run may be quicker.
+        if os.path.islink(link):
+            os.remove(link)
+        set_aside(link)
         os.symlink(name, link)
-    return notices
 
 
 def log_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -25,6 +25,7 @@ from caffelike.cli.shim import shim
 from caffelike.cli.signals import exit_code
 from caffelike.cli.train import train
 from caffelike.errors import CaffelikeError
+from caffelike.files import own_files
 
 
 @click.group(
@@ -51,6 +52,7 @@ def caffelike() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit code."""
+    own_files.clear()
     with log_to_stderr():
         try:
             translated = to_click_arguments(caffelike, arguments)

@@ -41,5 +41,6 @@ def shim(folder: Path) -> None:
             for path in (folder / program, folder / f"{program}.bin"):
                 if not (path.is_file() and path.read_bytes() == script):
                     write_whole({str(path): [script]})
-                path.chmod(0o755)
+                if path.is_file():
+                    path.chmod(0o755)
     glog.note(f"Wrote {', '.join(_PROGRAMS)} into {folder}, each also with .bin")

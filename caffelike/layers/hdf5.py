@@ -1,6 +1,8 @@
 """HDF5Data and HDF5Output."""
 
 import os
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.data import lists
 from caffelike.errors import MachineError, blame, require
-from caffelike.files import set_aside
+from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, four_axes, listed, register
@@ -92,6 +94,7 @@ class HDF5Output(Layer):
             for name, shape, tensor in zip(("data", "label"), self.shapes, bottoms, strict=True):
                 self._append(name, tensor.detach().reshape(shape))
             self._file.flush()
+            note_own(self.path)
         except (OSError, RuntimeError) as error:
             raise MachineError(f"cannot write {self.path}: {error}") from None
         glog.say("hdf5_output_layer.cpp:37", f"Successfully saved {self.shapes[0][0]} rows")
@@ -100,9 +103,20 @@ class HDF5Output(Layer):
     def _create(self) -> Any:
         import h5py
 
-        for notice in set_aside([self.path]):
-            glog.warn(notice)
-        return h5py.File(self.path, "x", locking=False)
+        if not (is_own(self.path) and is_plain(self.path)):  # Another net may still have it open.
+            set_aside(self.path)
+        file = h5py.File(self.path, "w", locking=False)
+        weakref.finalize(self, self._close, file, self.path)
+        return file
+
+    @staticmethod
+    def _close(file: Any, path: str) -> None:
+        """Closing changes the file, which is still this process's own."""
+        with suppress(OSError, RuntimeError):
+            was_own = is_own(path)
+            file.close()
+            if was_own:
+                note_own(path)
 
     def _append(self, name: str, batch: Tensor) -> None:
         item = tuple(batch.shape[1:])

@@ -309,5 +309,4 @@ def _item_count(arrays: Mapping[str, Array]) -> int:
 def _write(filename: FileName, chunks: Iterable[Chunk]) -> None:
     state = process.state
     path = state.paths.output(os.fsdecode(filename))
-    write_whole({path: chunks}, overwrite=state.overwrite or os.path.abspath(path) in state.saved)
-    state.saved.add(os.path.abspath(path))
+    write_whole({path: chunks}, overwrite=state.overwrite)

@@ -35,8 +35,6 @@ class State:
     gpu_mode: bool = False
     gpu: int = 0
     replay_dropout: bool = False
-    # Models that this process wrote, and so may write again without a backup.
-    saved: set[str] = field(default_factory=set)
     notices: set[str] = field(default_factory=set)
     heeded_log_level: str | None = field(default_factory=lambda: os.getenv(_LOG_LEVEL))
 

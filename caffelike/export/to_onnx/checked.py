@@ -21,7 +21,7 @@ from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.forms.weighted import folds_into
 from caffelike.export.to_onnx.model import Model
 from caffelike.export.to_onnx.writer import ONNX_FORMS
-from caffelike.files import set_aside
+from caffelike.files import is_plain, link_target, write_whole
 from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
 from caffelike.layers.recurrent import Recurrent
@@ -62,24 +62,27 @@ def write_onnx(
         randomise_weights(axes, inputs[0])
     model = Model(axes, settings.opset, whole_sequences=settings.whole_sequences)
     external = settings.external_data or model.is_too_large
-    folder, name = os.path.split(path)
     try:
-        with TemporaryDirectory(prefix=".caffelike-", dir=folder or ".") as drafts:
-            draft = os.path.join(drafts, name)
+        folder = (os.path.dirname(link_target(path)) or ".") if is_plain(path) else None
+        with TemporaryDirectory(prefix=".caffelike-", dir=folder) as drafts:
+            draft = os.path.join(drafts, os.path.basename(path))
             model.save(draft, external=external)
             with _refusals("onnx.checker"):
                 onnx.checker.check_model(draft, full_check=True)
             agreement = check(project.net, plan, _Runner(model, draft), inputs, settings.tolerance)
             suffixes = [".data", ""] if external else [""]
-            for notice in [] if overwrite else set_aside([path + end for end in suffixes[::-1]]):
-                glog.warn(notice)
-            for suffix in suffixes:
-                os.replace(draft + suffix, path + suffix)
+            write_whole({path + end: _chunks(draft + end) for end in suffixes}, overwrite=overwrite)
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror}") from None
     if external:
         glog.note(f"The weights are in {path}.data, which must stay beside the model")
     return agreement
+
+
+def _chunks(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 24):
+            yield chunk
 
 
 def _free_axes(plan: Plan, settings: Settings) -> Axes:

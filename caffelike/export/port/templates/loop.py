@@ -96,9 +96,14 @@ def is_due(iteration: int, interval: int) -> bool:
 
 
 def save_new(content: Any, path: Path) -> None:
-    """A file that is in the way becomes a numbered backup."""
+    """A file that is in the way becomes a numbered backup. Links and devices are kept."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as file:
+            torch.save(content, file)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(f"{path}.part")
+    draft = Path(f"{path}.{os.getpid()}.part")
     torch.save(content, draft)
     if path.exists():
         backups = (Path(f"{path}.bak{number}") for number in count(1))
