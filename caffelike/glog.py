@@ -11,7 +11,9 @@ logger = logging.getLogger("caffelike")
 # By glog's numbering, as in GLOG_minloglevel.
 SEVERITIES = [logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL]
 _LETTERS = dict(zip(SEVERITIES, "IWEF", strict=True))
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\U0010ff80-\U0010ffff]")
+# How Python shows a byte that is not UTF-8; see strings.py.
+_STRAY_BYTE = re.compile(r"\\(?:udc|U0010ff)(?=[89a-f][0-9a-f])")
 
 
 def say(
@@ -58,7 +60,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
 def one_line(text: str) -> str:
     """Escape control characters, so that a name from a file cannot forge a line."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _STRAY_BYTE.sub(r"\\x", _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text))
 
 
 class Formatter(logging.Formatter):

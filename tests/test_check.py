@@ -88,7 +88,7 @@ def test_all_problems_at_once(project):
     expected += ["'b': convolution_param.kernel_size", ":5: pool has no value MEDIAN", "too large"]
     expected += ["bottom 'dta'", "include or exclude", "shapes differ"]
     assert_each_once(check(project)["problems"], expected)
-    expected += ["no field 'typ'", "positive stepsize", "needs gamma", "iter_size", "max_iter"]
+    expected += ["no field 'typ'", "positive stepsize", "needs gamma", "iter_size"]
     assert_each_once(check(project, file="solver.prototxt")["problems"], expected)
 
 

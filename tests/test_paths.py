@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from caffelike.errors import InputError
 from caffelike.paths import Paths
 from tests import nets
 
@@ -64,3 +65,68 @@ def test_snapshot_prefix(project, prefix, expected):
     os.mkdir("models")
     project.train(snapshot_prefix=prefix)
     assert os.path.exists(f"{expected}_iter_4.solverstate")
+
+
+def touch(*names):
+    for name in names:
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+        open(name, "w").close()
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("/gone/train/list.txt", "/gone/val/list.txt"),
+        ("D:\\train\\list.txt", "D:\\val\\list.txt"),
+        ("list.txt", "val/list.txt"),
+        ("val/list.txt", "./list.txt"),
+        ("/list.txt", "list.txt"),
+    ],
+)
+def test_two_paths_never_lead_to_one_file(project, first, second):
+    touch("list.txt")
+    paths = Paths().named_by("solver.prototxt")
+    paths.find(first)
+    with pytest.raises(InputError, match=r"would both be .*list.txt; .*--path-map"):
+        paths.named_by("net.prototxt").find(second)
+
+
+def test_one_old_root_must_explain_all_that_is_dropped(project):
+    touch("new/nets/a", "new/nets/b", "new/nets/db/b", "new/nets/c")
+    paths = Paths().named_by("new/nets/solver.prototxt")
+    assert paths.find("/old/nets/a") == paths.find("/old//nets/./a") == "new/nets/a"
+    assert paths.named_by("new/nets/db/net").find("/old/nets/db/b") == "new/nets/db/b"
+    assert paths.find("b") == "new/nets/b"
+    with pytest.raises(InputError, match=r"no one old root .*--path-map"):
+        paths.find("/elsewhere/c")
+
+
+def test_each_project_has_an_old_root_of_its_own(project):
+    touch("list.txt")
+    paths = Paths()
+    for written in ("/one/list.txt", "/two/list.txt"):
+        assert paths.named_by("net.prototxt").find(written) == "list.txt"
+
+
+def test_the_entries_of_lists_stay_apart(project):
+    touch("0.png", "1.png")
+    paths = Paths().named_by("net.prototxt")
+    with pytest.raises(InputError, match=r"'/gone/dog/0.png' is not found.*--path-map"):
+        paths.find_all(["/gone/cat/0.png", "/gone/dog/0.png"])
+    assert paths.find_all(["0.png", "1.png"]) == ["0.png", "1.png"]
+    with pytest.raises(InputError, match="would both be"):
+        paths.find_all(["/gone/val/1.png"])
+
+
+def test_no_phase_takes_the_data_of_another(project):
+    project.train()
+    os.symlink("data/colour", "db")
+    net = nets.data("train/db", rest=nets.TRAIN_ONLY) + nets.PERCEPTRON.replace(
+        nets.data(), nets.data("val/db", rest=nets.TEST_ONLY)
+    )
+    project.write(net)
+    assert "would both be db" in project.refusal()
+    test = ["test", "-model", "net.prototxt", "-weights", "run_iter_4.caffemodel"]
+    assert "would both be db" in project.command(*test).last_line
+    assert "would both be db" in project.command("check", "net.prototxt").printed
+    project.train("--path-map=data/train=.", "--path-map=data/val=.", test_iter=1, test_interval=2)

@@ -208,7 +208,8 @@ class TestWeights:
         model = NetParameter.FromString(project.bytes_of("old_iter_4.caffemodel"))
         del model.layer[layers:]
         os.truncate("old_iter_4.caffemodel", model.ByteSize())
-        assert re.search("cut short.*scores", project.refusal("-weights", "old_iter_4.caffemodel"))
+        log = project.attempt("-weights", "old_iter_4.caffemodel", snapshot_prefix="new").log
+        assert ("these layers: scores\n" if layers > 1 else "none of its layers") in log
         assert "scores" in project.refusal("-snapshot", "old_iter_4.solverstate")
 
     def test_a_good_state_with_an_empty_model(self, project):

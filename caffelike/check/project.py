@@ -1,5 +1,6 @@
 """Checking a net or solver file, with all that it names."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,12 @@ from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
-from caffelike.solvers.definition import SolverDefinition, net_faults, setting_faults
+from caffelike.solvers.definition import (
+    SolverDefinition,
+    lacks_max_iter,
+    net_faults,
+    setting_faults,
+)
 
 
 @dataclass
@@ -82,8 +88,11 @@ class _Checker:
         solver.train_state.MergeFrom(state)
         with report.noting(), blame(path):
             upgrade_solver(solver)
-        faults = [*setting_faults(solver), *(unclear := list(net_faults(solver)))]
-        faults += [] if solver.HasField("max_iter") else ["max_iter is missing"]
+        end = solver.max_iter
+        if lacks_max_iter(solver):
+            end = math.inf
+            report.notes.append(f"{path}: without max_iter, only a script can step this solver")
+        faults = [*setting_faults(solver, end), *(unclear := list(net_faults(solver)))]
         report.problems += [f"{path}: {fault}" for fault in faults]
         report.traps += [f"{path}: {trap}" for trap in traps.solver_settings(solver)]
         if not unclear:

@@ -9,7 +9,7 @@ from caffelike.forks.origins import ORIGINS
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, NetParameter, NetState
 from caffelike.graph.backward import training_faults
-from caffelike.graph.build import Builder, prepare_layers
+from caffelike.graph.build import Builder, named_inputs, prepare_layers
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
@@ -72,6 +72,7 @@ def survey_net(
     stages = {stage for layer in net.layer for rule in layer.include for stage in rule.stage}
     if others := sorted(stages.difference(state.stage)):
         findings.notes.append(f"{source}: layers of the stages {', '.join(others)}; see --stage")
+    paths.mention(named_inputs(net))
     with blame(source):
         net = prepare_layers(net, state)
     lacking = dict(unknown_bottoms(net.layer))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import click
 
 from caffelike.paths import Paths
+from caffelike.strings import for_message
 
 
 def split_pairs(
@@ -45,7 +46,9 @@ seed_option = click.option("--seed", type=int, metavar="N", help="Makes random d
 def state_options(command: Callable[..., None]) -> Callable[..., None]:
     level = click.IntRange(-(2**31), 2**31 - 1)
     command = click.option("--level", type=level, metavar="N", help="The net's level.")(command)
-    return click.option("--stage", metavar="NAMES", default="", help="Its stages (a,b).")(command)
+    return click.option(
+        "--stage", metavar="NAMES", type=for_message, default="", help="Its stages (a,b)."
+    )(command)
 
 
 def parse_dims(text: str, flag: str) -> tuple[int, ...]:

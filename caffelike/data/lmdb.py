@@ -36,7 +36,7 @@ class LMDB:
         size = os.path.getsize(_data_file(path))
         with _reporting(path):
             # Without the lock file, reading changes nothing and needs no write permission.
-            self._environment = lmdb.open(path, readonly=True, lock=False)
+            self._environment = lmdb.open(os.fsencode(path), readonly=True, lock=False)
             pages = self._environment.info()["last_pgno"] + 1
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
@@ -100,7 +100,7 @@ def writing(folder: str) -> Iterator[Callable[[bytes, bytes], None]]:
 
     try:
         # Caffe cannot read the newer on-disk format.
-        with lmdb.open(folder, lib_version=0, sync=False) as environment:
+        with lmdb.open(os.fsencode(folder), lib_version=0, sync=False) as environment:
             yield put
             _commit(environment, waiting)
             environment.sync(True)

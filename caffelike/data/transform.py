@@ -24,10 +24,6 @@ class Transform:
     def __init__(self, param: TransformationParameter, training: bool, paths: Paths) -> None:
         self.crop: int = param.crop_size
         self.mirror: bool = param.mirror
-        require(
-            not (param.force_color and param.force_gray),
-            "transform_param takes force_color or force_gray, not both",
-        )
         # How encoded images are decoded. None leaves them the channels that they have.
         self.colour: bool | None = param.force_color or (False if param.force_gray else None)
         self.scale = np.float32(param.scale)

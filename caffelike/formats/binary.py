@@ -7,11 +7,12 @@ times, and cannot pass 2 GB.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from caffelike import strings
 from caffelike.errors import InputError, blame, require
 from caffelike.formats import blobs, wire
 from caffelike.formats.blobs import Array, Stored, StoredLayer
@@ -51,7 +52,7 @@ def read_model(path: str) -> list[StoredLayer]:
 
 
 def _layer(content: memoryview, message: Any) -> StoredLayer:
-    name = b"".join(_parts(content, message, "name")[-1:]).decode(errors="backslashreplace")
+    name = strings.for_message(b"".join(_parts(content, message, "name")[-1:]))
     return StoredLayer(name, list(map(blobs.parse, _parts(content, message, "blobs"))))
 
 
@@ -71,7 +72,7 @@ def read_state(path: str) -> tuple[StoredState, list[Stored]]:
         else:
             content, number = _content(path), wire.number_of(SolverState, "history")
             others = (field.whole for field in wire.fields(content) if field.number != number)
-            state = StoredState.FromString(b"".join(others))
+            state = wire.parse(StoredState, b"".join(others))
             history = list(map(blobs.parse, _parts(content, SolverState, "history")))
         require(state.HasField("iter") and state.iter >= 0, "this is not a solverstate")
         return state, history
@@ -85,7 +86,7 @@ def read_array(path: str) -> Array:
 def read_net(path: str) -> NetParameter:
     """A whole model, settings and all."""
     with _reading(path, "caffemodel"):
-        return NetParameter.FromString(_content(path).obj)
+        return wire.parse(NetParameter, cast(bytes, _content(path).obj))
 
 
 @contextmanager
@@ -111,9 +112,9 @@ def _is_hdf5(path: str) -> bool:
 def model_chunks(
     name: str, layers: Iterable[tuple[LayerParameter, list[BlobArrays]]]
 ) -> Iterator[Chunk]:
-    yield NetParameter(name=name).SerializeToString()
+    yield wire.serialize(NetParameter(name=name))
     for layer, arrays in layers:
-        content = [layer.SerializeToString()]
+        content: list[Chunk] = [wire.serialize(layer)]
         for data, diff in arrays:
             content += wire.delimited(LayerParameter, "blobs", blob_chunks(data, diff))
         yield from wire.delimited(NetParameter, "layer", content)
@@ -121,7 +122,7 @@ def model_chunks(
 
 def state_chunks(head: StoredState, history: Iterable[Array]) -> Iterator[Chunk]:
     # Our addition goes ahead of the history, so that a file cut short cannot pass for Caffe's.
-    yield head.SerializeToString()
+    yield wire.serialize(head)
     for values in history:
         yield from wire.delimited(SolverState, "history", blob_chunks(values))
 

@@ -8,9 +8,11 @@ import h5py
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from caffelike import strings
 from caffelike.errors import InputError, require
+from caffelike.formats import wire
 from caffelike.formats.blobs import Array, Stored, StoredLayer
-from caffelike.formats.schema import StoredState
+from caffelike.formats.schema import RunState, StoredState
 
 _RUN_STATE = "caffelike_run"
 
@@ -42,14 +44,13 @@ def _blob(group: h5py.Group, index: int) -> Stored:
 def read_model(path: str) -> list[StoredLayer]:
     layers = []
 
-    def take(name: str, item: h5py.Group | h5py.Dataset) -> None:
+    def take(name: str | bytes, item: h5py.Group | h5py.Dataset) -> None:
         if isinstance(item, h5py.Group):  # A slash in a layer's name makes groups within groups.
             stored = {int(key) for key in item if isinstance(item[key], h5py.Dataset)}
             require(max(stored, default=0) < 1000, f"group {name!r} is not a layer")
             indices = range(max(stored, default=-1) + 1)
-            layers.append(
-                StoredLayer(name, [_blob(item, i) if i in stored else None for i in indices])
-            )
+            blobs = [_blob(item, i) if i in stored else None for i in indices]
+            layers.append(StoredLayer(strings.for_message(name), blobs))
 
     with opened(path) as file:
         require(isinstance(file.get("data"), h5py.Group), "it is no model: it has no group 'data'")
@@ -64,10 +65,10 @@ def read_state(path: str) -> tuple[StoredState, list[Stored]]:
             iter=int(np.ravel(file["iter"])[0]), current_step=int(np.ravel(file["current_step"])[0])
         )
         if "learned_net" in file:
-            state.learned_net = bytes(file["learned_net"][()]).decode()
+            state.learned_net = strings.for_message(bytes(file["learned_net"][()]))
         history = [_blob(file["history"], i) for i in range(len(file["history"]))]
         if _RUN_STATE in file:
-            state.run.MergeFromString(file[_RUN_STATE][()].tobytes())
+            state.run.CopyFrom(wire.parse(RunState, file[_RUN_STATE][()].tobytes()))
     return state, history
 
 
@@ -87,13 +88,13 @@ def model_bytes(layers: Mapping[str, list[tuple[Array | None, Array | None]]]) -
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
         has_diffs = any(diff is not None for blobs in layers.values() for _, diff in blobs)
-        for name, blobs in layers.items():
+        for name, blobs in sorted(layers.items()):  # So that a is made before a/b.
             for part in ("data", "diff")[: 1 + has_diffs]:
-                file.require_group(f"{part}/{name}")
+                file.create_group(strings.to_bytes(f"{part}/{name}"))
             for index, arrays in enumerate(blobs):
                 for part, values in zip(("data", "diff"), arrays, strict=True):
                     if values is not None:
-                        file[f"{part}/{name}/{index}"] = values
+                        file[strings.to_bytes(f"{part}/{name}/{index}")] = values
     return image.getbuffer()
 
 
@@ -102,9 +103,9 @@ def state_bytes(head: StoredState, history: Iterable[Array]) -> memoryview:
     with h5py.File(image, "w") as file:
         file["iter"] = np.array([head.iter], np.int32)
         file["current_step"] = np.array([head.current_step], np.int32)
-        name = head.learned_net.encode()
+        name = strings.to_bytes(head.learned_net)
         file["learned_net"] = np.array(name, f"S{len(name) + 1}")  # Caffe needs the closing NUL.
-        file[_RUN_STATE] = np.frombuffer(head.run.SerializeToString(), np.uint8)
+        file[_RUN_STATE] = np.frombuffer(wire.serialize(head.run), np.uint8)
         group = file.create_group("history")
         for index, values in enumerate(history):
             group[str(index)] = values

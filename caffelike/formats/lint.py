@@ -17,7 +17,11 @@ _PATH_FIELDS = {
 }
 # The escapes that a string may hold, and those of them that can be meant in a path.
 _ESCAPE = re.compile(r"""\\([abfnrtv0-7\\'"]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
-_PATH_ESCAPE = re.compile(r"""\\([\\'"]|[23][0-7][0-7]|x[89a-fA-F][0-9a-fA-F]|u[0-9a-fA-F]{4})""")
+# A lone high byte before a digit is rather a folder named after a year.
+_PATH_ESCAPE = re.compile(
+    r"""(\\[23][0-7][0-7]){2,}|"""
+    r"""\\([\\'"]|[23][0-7][0-7](?!\d)|x[89a-fA-F][0-9a-fA-F]|u[0-9a-fA-F]{4})"""
+)
 
 
 def tokens(text: str) -> Iterator[re.Match[str]]:

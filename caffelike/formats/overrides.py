@@ -6,8 +6,9 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
+from caffelike import strings
 from caffelike.errors import InputError, blame, require
-from caffelike.formats.prototxt import describe_unknown_field
+from caffelike.formats.prototxt import describe_unknown_field, normalized
 
 
 def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
@@ -23,7 +24,7 @@ def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
                 owner.ClearField(field.name)
                 cleared.add(name)
             if value:
-                _assign(owner, field, value)
+                _assign(owner, field, strings.for_message(value))
 
 
 def _locate(message: Any, dotted: str) -> tuple[Any, Any]:
@@ -45,6 +46,7 @@ def _assign(owner: Any, field: Any, value: str) -> None:
             if field.type == FieldDescriptor.TYPE_STRING and not item.startswith(("'", '"')):
                 owner.MergeFrom(type(owner)(**{field.name: [item] if is_list else item}))
             else:
-                owner.MergeFrom(text_format.Parse(f"{field.name}: {item}", type(owner)()))
+                text = normalized(f"{field.name}: {item}")
+                owner.MergeFrom(text_format.Parse(text, type(owner)()))
         except (text_format.ParseError, UnicodeError) as error:
             raise InputError(str(error).rpartition("': ")[2]) from None

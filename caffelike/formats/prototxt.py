@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
+from caffelike import strings
 from caffelike.errors import InputError, blame, did_you_mean
 from caffelike.formats import lint, schema
 
 _UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
-_LOOSE_MINUS = re.compile(rf"({lint.COMMENT_OR_STRING})|(?<=-)[ \t]+")
+_STRING_OR_LOOSE_MINUS = re.compile(rf"({lint.COMMENT_OR_STRING})|(?<=-)[ \t]+")
 _LONGEST_QUOTE = 200
 
 
@@ -41,11 +43,24 @@ def is_solver(text: str) -> bool:
 
 def parse(text: str, message_class: Any, source: str) -> Any:
     try:
-        # Unlike Python's parser, Caffe's lets a space follow a minus sign.
-        return text_format.Parse(_LOOSE_MINUS.sub(r"\1", text), message_class())
+        return text_format.Parse(normalized(text), message_class())
     except text_format.ParseError as error:
         place = f"{source}:{error.GetLine()}" if error.GetLine() else source
         raise InputError(f"{place}: {_explain(error, text)}") from None
+
+
+def normalized(text: str) -> str:
+    """Unlike Python's parser, Caffe's takes any bytes in a string, and a space after a minus."""
+    return _STRING_OR_LOOSE_MINUS.sub(_normalized_token, strings.for_message(text))
+
+
+def _normalized_token(match: re.Match[str]) -> str:
+    token = match[1] or ""
+    if "\\" in token and not token.startswith("#"):
+        with suppress(ValueError):  # A wrong escape, which the parser reports.
+            value = strings.for_message(text_encoding.CUnescape(token[1:-1]))
+            return f'"{text_encoding.CEscape(value, as_utf8=True)}"'
+    return token
 
 
 def describe_unknown_field(descriptor: Any, name: str) -> str:
@@ -62,8 +77,6 @@ def _explain(error: text_format.ParseError, text: str) -> str:
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
-    if re.search("[\udc80-\udcff]", line):
-        return f"{line.strip()[:_LONGEST_QUOTE]} is not UTF-8; save the file as UTF-8"
     if "\\" in line:
         return lint.describe_backslashes(line.strip())
     detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
@@ -94,7 +107,8 @@ def _scalar(field: Any, value: Any) -> str:
             short = f"{value:.6g}"
             return short if float(np.float32(short)) == value else f"{value:.9g}"
         case FieldDescriptor.TYPE_STRING | FieldDescriptor.TYPE_BYTES:
-            return f'"{text_encoding.CEscape(value, as_utf8=False)}"'
+            content = strings.to_bytes(value) if isinstance(value, str) else value
+            return f'"{text_encoding.CEscape(content, as_utf8=False)}"'
         case FieldDescriptor.TYPE_ENUM:
             return str(field.enum_type.values_by_number[value].name)
     return str(value).lower()

@@ -2,7 +2,7 @@
 
 from caffelike import glog
 from caffelike.errors import InputError, blame, require
-from caffelike.formats import binary, prototxt
+from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
 
@@ -49,7 +49,7 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
             nets = [message.net_param, message.train_net_param, *message.test_net_param]
         for net in nets:
             upgrade_net(net)
-    content = prototxt.render(message).encode() if is_text else message.SerializePartialToString()
+    content = prototxt.render(message).encode() if is_text else wire.serialize(message)
     return content, is_text
 
 

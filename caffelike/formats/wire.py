@@ -1,9 +1,11 @@
 """The little of protobuf's wire format that lets large arrays stay where they are in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
+
+from caffelike import strings
 
 Chunk = bytes | memoryview
 
@@ -52,6 +54,34 @@ def _read_varint(content: memoryview, start: int) -> tuple[int, int]:
 def delimited(message: Any, name: str, content: list[Chunk]) -> list[Chunk]:
     tag = number_of(message, name) << 3 | _DELIMITED
     return [varint(tag) + varint(sum(map(len, content))), *content]
+
+
+def parse(message_class: Any, content: bytes) -> Any:
+    """A message whose strings are all `str`: protobuf gives those that are not UTF-8 as bytes."""
+    message = message_class.FromString(content)
+    _recode(message, lambda value: strings.for_message(value).encode())
+    return message
+
+
+def serialize(message: Any) -> bytes:
+    """The reverse of `parse`."""
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
+    _recode(duplicate, strings.to_bytes)
+    return bytes(duplicate.SerializePartialToString())
+
+
+def _recode(message: Any, encode: Callable[[Any], bytes]) -> None:
+    for field, content in message.ListFields():
+        values = content if field.is_repeated else [content]
+        if field.message_type:
+            for value in values:
+                _recode(value, encode)
+        elif field.type == field.TYPE_STRING:
+            # Only the wire format lets such bytes into a field.
+            framed = [b"".join(delimited(message, field.name, [encode(text)])) for text in values]
+            message.ClearField(field.name)
+            message.MergeFromString(b"".join(framed))
 
 
 def varint(number: int) -> bytes:

@@ -1,6 +1,8 @@
 """Building the graph, a layer at a time."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 
 from caffelike import glog
 from caffelike.errors import blame, require
@@ -27,6 +29,7 @@ MOST_AXES = 32
 
 def build_graph(net: NetParameter, state: NetState, source: str, paths: Paths) -> Graph:
     """Check an upgraded net, read from `source`, and lay it out. No weights are allocated."""
+    paths.mention(named_inputs(net))
     with blame(source):
         net = prepare_layers(net, state)
         specs = insert_splits(net.layer)
@@ -34,6 +37,13 @@ def build_graph(net: NetParameter, state: NetState, source: str, paths: Paths) -
     for spec in specs:
         builder.add(spec)
     return builder.finish()
+
+
+def named_inputs(net: NetParameter) -> Iterator[str]:
+    """The files that its layers name, in any phase."""
+    for layer in net.layer:
+        for _, block in layer.ListFields():
+            yield from (getattr(block, field, "") for field in ("source", "mean_file"))
 
 
 def prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
@@ -82,7 +92,9 @@ class Builder:
         _declare_blobs(layer, given)
         shapes = layer.top_shapes(*given)
         for index, (name, shape) in enumerate(zip(spec.top, shapes, strict=False)):
-            _check_size(f"top {name!r}", shape, least=0 if bottoms else 1)
+            _check_size(
+                f"top {name!r}", shape, least=0 if bottoms or isinstance(layer, Input) else 1
+            )
             require(
                 spec.bottom[index : index + 1] != [name] or layer.runs_in_place,
                 f"this {spec.type} cannot run in place; give top {name!r} a name of its own",
@@ -134,6 +146,12 @@ class Builder:
                 glog.warn(
                     f"{stale.writer.place}: as in Caffe, a Flatten after a {step.spec.type} lets "
                     f"no gradient reach layer {step.name!r}; a Reshape in its place would"
+                )
+        for name, count in Counter(step.name for step in self.steps if step.layer.declared).items():
+            if count > 1:
+                glog.warn(
+                    f"{self.source}: {count} layers with weights are named {name!r}; they take a "
+                    "model's weights in order, where Caffe loads all into the first"
                 )
         report.summary(graph)
         if graph.force_backward:

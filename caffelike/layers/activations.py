@@ -166,6 +166,10 @@ class Dropout(Activation):
 
     def configure(self) -> None:
         self.kept: float = 1 - self.param.dropout_ratio
+        if self.in_train_phase:
+            self._check_ratio()
+
+    def _check_ratio(self) -> None:
         require(0 < self.kept <= 1, "dropout_param.dropout_ratio must be at least 0 and below 1")
 
     def in_place_keeps(self) -> set[Trait]:
@@ -179,6 +183,7 @@ class Dropout(Activation):
     def forward(self, x: Tensor) -> Tensor:
         if not self.in_train_phase:
             return x
+        self._check_ratio()  # train() may have changed the phase.
         mask = self.next_mask
         if mask is None:
             mask = self.randomness.keep_mask(x.shape, x.device, self.kept)

@@ -66,7 +66,8 @@ class Pooling(Pooled):
     def _pair(self, field: str, stem: str) -> Shape:
         names = (f"{stem}_h", f"{stem}_w")
         given = [self.param.HasField(name) for name in names]
-        if not any(given):
+        # Caffe never reads a lone kernel_h or kernel_w beside kernel_size.
+        if not any(given) or (stem == "kernel" and not all(given) and self.param.HasField(field)):
             return (getattr(self.param, field),) * 2
         require(
             all(given) and not self.param.HasField(field),

@@ -173,6 +173,11 @@ class Data(Prefetching):
         self.reader = reader = self.make_reader()
         if self.transform.colour is not None and not reader.is_encoded:
             glog.warn(f"{self.spec.name}: force_color and force_gray act only on encoded images")
+        both = self.spec.transform_param.force_color and self.spec.transform_param.force_gray
+        require(
+            not (both and reader.is_encoded),
+            "transform_param takes force_color or force_gray, not both",
+        )
         return reader.item_shape()
 
     @property

@@ -92,23 +92,17 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
     for path in paths:
         model = binary.read_model(path)
         with blame(path):
-            _require_whole(model, graphs[0])
             transfers = [Transfer(model, graph) for graph in graphs]
             copied = [step for transfer in transfers for step in transfer.steps]
-            require(copied, "none of its layers with weights has the name of one in the net")
+            require(
+                copied or not any(graph.parameters for graph in graphs),
+                "none of its layers with weights has the name of one in the net",
+            )
         for transfer in transfers:
             transfer.apply()
         loaded.update(copied)
     if missing := unloaded(graphs[0], loaded):
         glog.warn(f"No weights were loaded for these layers: {missing}")
-
-
-def _require_whole(model: Sequence[StoredLayer], graph: Graph) -> None:
-    """Cut between two layers, a model still parses. It is then the start of its training net."""
-    start = graph.steps[: len(model)]
-    if [step.name for step in start] == [layer.name for layer in model] and not graph.inputs:
-        missing = unloaded(graph, start)
-        require(not missing, f"it is cut short, and ends before these layers: {missing}")
 
 
 class Transfer:

@@ -31,8 +31,6 @@ def check(filler: FillerParameter, shape: Shape) -> None:
     if filler.sparse != -1:
         outputs = shape[0] if shape else 0
         require(0 <= filler.sparse <= outputs > 0, f"sparse must be from 0 to {outputs}")
-    if filler.type in ("xavier", "msra", "positive_unitball"):
-        require(shape, f"{filler.type} cannot fill a scalar")
     if filler.type == "bilinear":
         require(
             len(shape) == 4 and shape[2] == shape[3],
@@ -41,7 +39,7 @@ def check(filler: FillerParameter, shape: Shape) -> None:
 
 
 def fill(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Array:
-    return _FILLERS[filler.type](filler, shape, stream).reshape(shape)
+    return _FILLERS[filler.type](filler, shape or (1,), stream).reshape(shape)
 
 
 def _constant(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Array:

@@ -1,5 +1,6 @@
 """A solver file: read, checked, and resolved into the nets and paths that it names."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -60,9 +61,11 @@ class SolverDefinition:
         with blame(self.source):
             upgrade_solver(self.solver)
             note_tuning(self.solver)
-            require_none([*setting_faults(self.solver), *net_faults(self.solver)])
+            solver = self.solver
+            require_none([*setting_faults(solver, solver.max_iter), *net_faults(solver)])
+            is_unread = not (solver.snapshot or solver.snapshot_after_train)
             require(
-                os.name == "nt" or not re.match("[A-Za-z]:/", self.snapshot_prefix),
+                is_unread or os.name == "nt" or not re.match("[A-Za-z]:/", self.snapshot_prefix),
                 f"snapshot_prefix {self.snapshot_prefix} is on a Windows drive; see --path-map",
             )
 
@@ -122,9 +125,15 @@ class SolverDefinition:
         return NetDefinition(net, state, source, paths)
 
 
-def setting_faults(solver: SolverParameter) -> Iterator[str]:
+def lacks_max_iter(solver: SolverParameter) -> bool:
+    """A solver without a policy cannot be meant to train: it tests, or saves its first weights."""
+    return bool(solver.lr_policy) and not solver.HasField("max_iter")
+
+
+def setting_faults(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
+    """What is wrong for a run that stops at iteration `end`."""
     yield from rules.faults(solver)
-    yield from policies.faults(solver)
+    yield from policies.faults(solver, end)
     if solver.average_loss <= 0:
         yield "average_loss must be positive"
     if "\0" in solver.snapshot_prefix:

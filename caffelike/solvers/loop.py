@@ -23,7 +23,7 @@ from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, float32_as
 from caffelike.solvers import events, memory, policies, resume, snapshots
-from caffelike.solvers.definition import NetDefinition, SolverDefinition
+from caffelike.solvers.definition import NetDefinition, SolverDefinition, lacks_max_iter
 from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
@@ -120,7 +120,7 @@ class Solver:
     def solve(self) -> None:
         """Train up to max_iter, and finish as `caffe train` does."""
         settings = self.settings
-        require(settings.HasField("max_iter"), f"{self.definition.source}: max_iter is missing")
+        require(not lacks_max_iter(settings), f"{self.definition.source}: max_iter is missing")
         if (settings.snapshot or settings.snapshot_after_train) and not self.team.rank:
             self._writer.prepare(self.net.graph)
         self._require_one_start()

@@ -3,12 +3,13 @@
 Intermediate values are float32 where Caffe's are, since that shows in the printed rate.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from ctypes import c_float
 
 import numpy as np
 
-from caffelike.errors import choice_faults
+from caffelike.errors import choice_faults, require_none
 from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 
@@ -39,17 +40,23 @@ _FIELDS = {
 }
 
 
-def faults(solver: SolverParameter) -> Iterator[str]:
-    policy = solver.lr_policy
+def faults(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
+    """What is wrong for the iterations before `end`. A run that makes no update needs no policy."""
     yield from rates.faults(solver)
+    if end > 0:
+        yield from _policy_faults(solver, end)
+
+
+def _policy_faults(solver: SolverParameter, end: float) -> Iterator[str]:
+    policy = solver.lr_policy
     if policy:
         yield from choice_faults("lr_policy", policy, _POLICIES)
     else:
         yield f"lr_policy is missing; it is one of {', '.join(_POLICIES)}"
     if policy == "step" and solver.stepsize <= 0:
         yield 'lr_policy "step" needs a positive stepsize'
-    cuts = policy in ("step", "exp") or (policy == "multistep" and solver.stepvalue)
-    if cuts and not solver.HasField("gamma"):
+    cuts = {"step": [solver.stepsize], "exp": [1], "multistep": solver.stepvalue}.get(policy)
+    if cuts and cuts[0] < end and not solver.HasField("gamma"):
         yield f'lr_policy "{policy}" needs gamma, or the rate falls to 0'
     if policy == "poly" and not solver.HasField("max_iter"):
         yield 'lr_policy "poly" needs max_iter'
@@ -63,6 +70,8 @@ def unread_fields(solver: SolverParameter) -> set[str]:
 
 def cuts_at(solver: SolverParameter, iteration: int, cuts_before: int) -> int:
     """Caffe's `current_step`. Under multistep it rises by at most one per iteration."""
+    if iteration >= solver.max_iter:  # A script steps past what was checked beforehand.
+        require_none(_policy_faults(solver, iteration + 1))
     if solver.lr_policy == "step":
         return int(iteration // solver.stepsize)
     if solver.lr_policy == "multistep" and cuts_before < len(solver.stepvalue):

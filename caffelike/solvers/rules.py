@@ -106,7 +106,8 @@ RULES = {
 
 def faults(solver: SolverParameter) -> Iterator[str]:
     yield from choice_faults("type", solver.type, RULES)
-    yield from choice_faults("regularization_type", solver.regularization_type, ("L1", "L2"))
+    if solver.weight_decay:
+        yield from choice_faults("regularization_type", solver.regularization_type, ("L1", "L2"))
     if solver.iter_size <= 0:
         yield "iter_size must be positive"
     if solver.type in ("AdaGrad", "RMSProp") and solver.momentum:

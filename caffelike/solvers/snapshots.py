@@ -11,6 +11,7 @@ from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph
 from caffelike.net import weights
 from caffelike.solvers.update import Updater
+from caffelike.strings import for_message
 
 
 class SnapshotWriter:
@@ -47,7 +48,7 @@ class SnapshotWriter:
             )
         self.prepare(graph)
         model, state = self.names(head.iter)
-        head.learned_net, head.run.version = model, binary.RUN_STATE_VERSION
+        head.learned_net, head.run.version = for_message(model), binary.RUN_STATE_VERSION
         diffs = updater.last_amounts if updater.solver.snapshot_diff else None
         contents = {
             model: weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5),

@@ -12,6 +12,7 @@ from caffelike.experiments.sweep.grid import NET_FIELDS, Setup
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, SolverParameter, copy_of
 from caffelike.paths import Paths
+from caffelike.strings import for_message, native
 
 SOLVER_FILE = "solver.prototxt"
 _SOURCES = {
@@ -73,7 +74,7 @@ class Cell:
             block.source = self._pinned(source)
             if layer.type == "HDF5Data":
                 files = paths.find_all(lists.read_text(source).split(), os.path.dirname(source))
-                files = list(map(self._pinned, files))
+                files = [native(self._pinned(file)) for file in files]
                 if not any(character.isspace() for character in "".join(files)):
                     block.source = self._add_list(files)
             elif layer.type in ("ImageData", "WindowData"):
@@ -85,13 +86,13 @@ class Cell:
             names, labels = _image_list(source, _stamp(source))
         else:
             names, labels = lists.read_text(source).split()[2:3], []
-        written = [block.root_folder + name for name in names]
+        written = [native(block.root_folder) + name for name in names]
         [first] = paths.find_all(written[:1], os.path.dirname(source))
         if first.endswith(names[0]):
             root = first.removesuffix(names[0])
             if not os.path.isabs(first):
                 root = os.path.join(os.getcwd(), root)
-            block.root_folder = _utf8(root)
+            block.root_folder = for_message(root)
             self.places.append(os.path.dirname(root or first))
             return
         require(kind == "ImageData", f"{source}: no root_folder leads to its images; rewrite it")
@@ -106,17 +107,12 @@ class Cell:
         return self._inside(name)
 
     def _pinned(self, path: str) -> str:
-        self.places.append(place := _utf8(os.path.abspath(path)))
+        self.places.append(place := os.path.abspath(path))
         self._digest.update(_sample(place))
-        return place
+        return for_message(place)
 
     def _inside(self, name: str) -> str:
-        return _utf8(os.path.join(self.folder, name))
-
-
-def _utf8(path: str) -> str:
-    require(path.encode(errors="replace").decode() == path, f"the path {path} is not UTF-8")
-    return path
+        return for_message(os.path.join(self.folder, name))
 
 
 def _stamp(path: str) -> int:

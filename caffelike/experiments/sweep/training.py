@@ -19,6 +19,7 @@ from caffelike.solvers import events
 from caffelike.solvers.definition import SolverDefinition, read_solver
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.tuning import Tuning
+from caffelike.strings import for_message
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,13 @@ class Trainer:
     def _solve(self, folder: str, paths: Paths) -> Outcome:
         source = os.path.abspath(os.path.join(folder, SOLVER_FILE))
         settings = read_solver(source)
-        settings.snapshot_prefix = os.path.join(os.path.dirname(source), "snapshot")
+        prefix = os.path.join(os.path.dirname(source), "snapshot")
+        settings.snapshot_prefix = for_message(prefix)
         # As `caffe train` has them.
         settings.train_state.level = settings.train_state.level
         settings.train_state.stage.append("")
         definition = SolverDefinition(settings, source, paths)
-        definition.snapshot_prefix = settings.snapshot_prefix  # Not subject to the moves.
+        definition.snapshot_prefix = prefix  # Not subject to the moves.
         solver = Solver(definition, self._choose_device(settings), tuning=self.tuning)
         has_last_snapshot = solver.restore_latest() and solver.iteration >= settings.max_iter
         settings.snapshot_after_train = not has_last_snapshot
