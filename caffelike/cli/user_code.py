@@ -3,6 +3,7 @@
 import logging
 import os
 import runpy
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -124,12 +125,14 @@ def run(
     pycaffe.install(replace=True)
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
-    with computing(), user_code(script):
+    with computing(for_script=True), user_code(script):
         _become(script, arguments)
 
 
 def _become(script: str, arguments: Sequence[str]) -> None:
     """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
+    # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.modules["__main__"] = main = ModuleType("__main__")

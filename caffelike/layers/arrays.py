@@ -3,6 +3,8 @@
 import math
 import operator
 import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ class Store:
     """
 
     def __init__(self) -> None:
-        self._device, self._capacity = torch.device("cpu"), 0
+        self.device, self.capacity = torch.device("cpu"), 0
         self._tensor: Tensor | None = None
         self._host: Tensor | None = None
         self._lent: weakref.ref[Array] | None = None
@@ -35,13 +37,13 @@ class Store:
     def tensor(self) -> Tensor:
         if self._tensor is None:
             with torch.inference_mode(False):  # It outlives this pass.
-                self._tensor = torch.zeros(self._capacity, dtype=torch.float32, device=self._device)
+                self._tensor = torch.zeros(self.capacity, dtype=torch.float32, device=self.device)
         return self._tensor
 
     def reserve(self, count: int) -> None:
         """As in Caffe, memory never shrinks, and is zeros again once it has grown."""
-        if count > self._capacity:
-            self._capacity, self._tensor, self._host, self._lent = count, None, None, None
+        if count > self.capacity:
+            self.capacity, self._tensor, self._host, self._lent = count, None, None, None
 
     def array(self) -> Array:
         if self._host is None:
@@ -69,15 +71,15 @@ class Store:
 
     def adopt(self, tensor: Tensor) -> None:
         """Be the memory of `tensor` from now on, also for the views that are held."""
-        if self._capacity != tensor.numel():
+        if self.capacity != tensor.numel():
             self._host = self._lent = None
-        self._tensor, self._device = tensor.data.view(-1), tensor.device
-        self._capacity = tensor.numel()
+        self._tensor, self.device = tensor.data.view(-1), tensor.device
+        self.capacity = tensor.numel()
         self.pull()
 
     def move(self, device: torch.device) -> None:
         self.push()
-        self._device = device
+        self.device = device
         if self._tensor is not None:
             self._tensor = self._tensor.to(device)
 
@@ -158,3 +160,23 @@ class ArrayBlob:
 class BlobVec(list[ArrayBlob]):
     def add_blob(self, *dims: int) -> None:
         self.append(ArrayBlob(*dims))
+
+    def append(self, blob: ArrayBlob) -> None:
+        self.extend([blob])
+
+    def extend(self, blobs: Iterable[ArrayBlob]) -> None:
+        super().extend(list(map(_require_blob, blobs)))
+
+    def __setitem__(self, place: Any, given: Any) -> None:
+        is_slice = isinstance(place, slice)
+        super().__setitem__(
+            place, list(map(_require_blob, given)) if is_slice else _require_blob(given)
+        )
+
+
+def _require_blob(given: object) -> Any:
+    if not isinstance(given, ArrayBlob):
+        raise TypeError(
+            f"a layer holds blobs, not {type(given).__name__}; write into blob.data[...]"
+        )
+    return given

@@ -11,6 +11,7 @@ from importlib.machinery import SOURCE_SUFFIXES
 import torch
 
 from caffelike.errors import CaffelikeError
+from caffelike.runtime import flushing_denormals
 
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -56,8 +57,10 @@ class UserCodeError(CaffelikeError):
 
 @contextlib.contextmanager
 def user_code(place: str) -> Iterator[None]:
+    """Their arithmetic keeps its denormals, which a command flushes in its own."""
     try:
-        yield
+        with flushing_denormals(False):
+            yield
     except UserCodeError:
         raise
     except Exception as error:

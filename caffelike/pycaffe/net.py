@@ -2,10 +2,10 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -34,7 +34,18 @@ class UnknownLayerError(InputError, ValueError):
     """Scripts catch pycaffe's as a ValueError."""
 
 
-@dataclass(eq=False)
+class SetOnce:
+    """Some attributes are properties without a setter in pycaffe. A script may add others."""
+
+    _read_only: ClassVar[Collection[str]]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._read_only and name in vars(self):
+            raise AttributeError(f"{type(self).__name__}.{name} cannot be replaced")
+        super().__setattr__(name, value)
+
+
+@dataclass(eq=False, frozen=True)
 class BuiltInLayer:
     type: str
     blobs: BlobVec
@@ -50,8 +61,13 @@ def users_own_errors() -> Iterator[None]:
         raise error.original from error.original.__cause__
 
 
-class Net:
+class Net(SetOnce):
     """Net(file, phase, level=0, stages=None, weights=None), or Net(file, weights, phase)."""
+
+    _read_only = (
+        "blobs", "blob_loss_weights", "inputs", "outputs", "layers", "layer_dict", "params",
+        "top_names", "bottom_names", "_blobs", "_blob_loss_weights", "_inputs", "_outputs",
+    )  # fmt: skip
 
     def __init__(self, network_file: FileName, *arguments: Any, **named: Any) -> None:
         if arguments and isinstance(arguments[0], str | bytes | os.PathLike):
@@ -86,13 +102,13 @@ class Net:
 
     def _wrap(self, net: module.Net) -> None:
         self.passes = passes = Passes(net)
-        graph, steps = net.graph, net.graph.steps
+        self._steps = steps = net.graph.steps
         tops = [top for step in steps for top in step.tops]
         self.blobs = OrderedDict((top.name, passes.blobs[top]) for top in tops)
         self.blob_loss_weights = OrderedDict((top.name, float(top.loss_weight)) for top in tops)
-        self.inputs, self.outputs = net.input_names, net.output_names
-        self.layers = [self._layer(step) for step in steps]
-        self._layer_names = [step.name for step in steps]
+        self.inputs, self.outputs = list(net.input_names), list(net.output_names)
+        # Tuples, where pycaffe's net would take up an assignment and ours cannot.
+        self.layers = tuple(map(self._layer, steps))
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
         self.params = OrderedDict(
             (step.name, blobs) for step in steps if (blobs := passes.weights.of_step[step])
@@ -100,10 +116,17 @@ class Net:
         self.top_names = OrderedDict((step.name, [top.name for top in step.tops]) for step in steps)
         self.bottom_names = OrderedDict((step.name, list(step.spec.bottom)) for step in steps)
         # Not public in pycaffe, but much used.
-        self._blobs, self._blob_names = list(self.blobs.values()), list(self.blobs)
-        self._blob_loss_weights = list(self.blob_loss_weights.values())
+        self._blobs = tuple(self.blobs.values())
+        self._blob_loss_weights = tuple(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._ids(self.inputs), self._ids(self.outputs)
-        self._steps = graph.steps
+
+    @property
+    def _layer_names(self) -> list[str]:
+        return [step.name for step in self._steps]
+
+    @property
+    def _blob_names(self) -> list[str]:
+        return list(dict.fromkeys(top.name for step in self._steps for top in step.tops))
 
     def _layer(self, step: Step) -> Any:
         if isinstance(step.layer, Python):
@@ -253,6 +276,9 @@ class Net:
         model = binary.read_model(path)
         with blame(path), self.passes.weights.in_use():
             transfer = weights.Transfer(model, graph)
+            for step in transfer.steps:
+                with blame(step.place):
+                    self.passes.weights.require_sizes(step)
             transfer.apply()
         if missing := weights.unloaded(graph, transfer.steps):
             glog.warn(f"{path} has no weights for these layers: {missing}")
@@ -262,14 +288,14 @@ class Net:
     def save(self, filename: FileName) -> None:
         self.passes.weights.push()
         chunks = weights.model_chunks(self.passes.graph)
-        _write(filename, self._with_new_shapes(chunks) if self._has_new_shapes() else chunks)
+        _write(filename, self._with_new_shapes(chunks) if self.has_new_shapes() else chunks)
 
     def save_hdf5(self, filename: FileName) -> None:
-        require(not self._has_new_shapes(), "save_hdf5 cannot store reshaped params; use save")
+        require(not self.has_new_shapes(), "save_hdf5 cannot store reshaped params; use save")
         self.passes.weights.push()
         _write(filename, weights.model_chunks(self.passes.graph, as_hdf5=True))
 
-    def _has_new_shapes(self) -> bool:
+    def has_new_shapes(self) -> bool:
         """Pruning scripts reshape params, to save them for a net with other sizes."""
         return any(
             [blob.dims for blob in layer.blobs] != [blob.shape for blob in step.layer.declared]

@@ -17,6 +17,7 @@ from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.arrays import ArrayBlob, Store
 from caffelike.layers.base import Found
+from caffelike.layers.dense import Parameter
 from caffelike.layers.python import Python
 from caffelike.layers.sources import DummyData, Input
 from caffelike.net.module import Net, weighted_loss
@@ -35,7 +36,7 @@ class _Record:
 class Passes:
     def __init__(self, net: Net) -> None:
         self.net, self.graph = net, net.graph
-        self.weights = Weights(net.graph)
+        self.weights = Weights(net.graph, net.placement.device)
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
         self.callbacks: dict[str, list[Callable[[int], object]]] = defaultdict(list)
@@ -58,11 +59,20 @@ class Passes:
                 stores[top.buffer] = blob.data_store
             else:
                 blob = ArrayBlob(*top.shape, data_store=stores[top.buffer])
+                if self._shares_diff(step):
+                    blob.diff_store = self.blobs[step.bottoms[0]].diff_store
             self.blobs[top] = blob
             if top.loss_weight:
                 blob.write_diff(top.loss_weight)
             if isinstance(layer, DummyData) and layer.fillers[index].type == "constant":
                 blob.write_data(torch.full(top.shape, layer.fillers[index].value))
+
+    def _shares_diff(self, step: Step) -> bool:
+        """Reshape, Flatten and their like give another name to their bottom's diff too."""
+        layer, stale = step.layer, self.graph.overwrites.gradients.get(step)
+        if not layer.shares_memory() or len(step.tops) != 1 or (stale and stale.lost):
+            return False
+        return layer.lends_gradient() or step.propagates[0]
 
     def move(self, device: torch.device) -> None:
         self._records.clear()
@@ -139,10 +149,19 @@ class Passes:
         elif not isinstance(layer, Input):
             self._records.pop(step, None)
             record = self._record(step)
+            if isinstance(layer, Parameter):
+                self._show_weights(step)
             for blob, tensor in zip(tops, record.tops, strict=True):
                 blob.write_data(tensor)
             if step.runs_backward:
                 self._records[step] = record
+
+    def _show_weights(self, step: Step) -> None:
+        """A Parameter's top is its weights, unless an in-place layer would spoil them."""
+        values = [value for value in self.blobs if value.buffer == step.tops[0].buffer]
+        if len({value.name for value in values}) == len(values):
+            for value in values:
+                self.blobs[value].data_store = self.weights.of_step[step][0].data_store
 
     @contextmanager
     def _users_turn(self, step: Step) -> Iterator[None]:

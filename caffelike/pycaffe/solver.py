@@ -7,12 +7,12 @@ from typing import ClassVar
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import DivergenceError, blame, require_choice
+from caffelike.errors import DivergenceError, blame, require, require_choice
 from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.net import module
 from caffelike.pycaffe import process
-from caffelike.pycaffe.net import Net, users_own_errors
+from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
@@ -62,6 +62,11 @@ class _Loop(loop.Solver):
         for tensor in self.updater.history:
             tensor.data = tensor.data.to(self.device)
         self.weights.push()
+        for name in self.weights.untrained_layers():
+            process.state.warn_once(
+                f"As in Caffe, the solver does not train a blob that was assigned to layer {name}; "
+                "to copy values, write blob.data[...] = other.data"
+            )
 
     def begin(self) -> None:
         self.prepare()
@@ -101,8 +106,19 @@ class _Loop(loop.Solver):
     def _show_update(self) -> None:
         """In Caffe the update takes the gradient's place."""
         self.weights.pull()
-        for weight, amount in (self.updater.last_amounts or {}).items():
-            self.weights.set_diff(weight, amount)
+        if amounts := self.updater.last_amounts:
+            for weight in self.updater.weights:
+                self.weights.set_diff(weight, amounts[weight])
+
+    def snapshot(self) -> tuple[str, str]:
+        require(
+            not self.views[self.net].has_new_shapes(),
+            "a snapshot cannot store params that were reshaped, added or removed; use net.save",
+        )
+        self.weights.push()
+        if self.settings.snapshot_diff:
+            self.updater.last_amounts = self.weights.diffs()
+        return super().snapshot()
 
     @property
     def rate(self) -> float:
@@ -129,7 +145,8 @@ class _Loop(loop.Solver):
         """As in Caffe, the data and the random stream stay where the script has brought them."""
 
 
-class Solver:
+class Solver(SetOnce):
+    _read_only = ("net", "test_nets", "param")
     # The class decides the rule, whatever the file says.
     _type: ClassVar[str]
 
@@ -139,7 +156,8 @@ class Solver:
         with users_own_errors():
             self._loop = run = _Loop(SolverDefinition(settings, source, process.state.paths))
         self.param = settings
-        self.net, self.test_nets = run.views[run.net], [run.views[net] for net in run.test_nets]
+        self.net = run.views[run.net]
+        self.test_nets = tuple(run.views[net] for net in run.test_nets)
 
     @property
     def iter(self) -> int:

@@ -4,62 +4,106 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Graph, Step, Use
 from caffelike.layers.arrays import ArrayBlob, BlobVec, Store
 from caffelike.layers.python import Python
 from caffelike.net.weights import pair_layers, tensor_of
 
+_ADVICE = "save the net, and load that into one that fits"
+
+
+class _WeightBlob(ArrayBlob):
+    def reshape(self, *dims: int) -> None:
+        """As in Caffe, a blob that outgrows shared memory leaves it to the others."""
+        if math.prod(dims) > self.data_store.capacity:
+            self.data_store, self.diff_store = Store(), Store()
+        super().reshape(*dims)
+
 
 @dataclass(eq=False)
 class _Entry:
-    """A parameter, and a blob for each layer that uses it. The blobs are one memory."""
+    """A parameter, and the blob whose memory it uses."""
 
     tensor: nn.Parameter
-    uses: list[Use]
-    blobs: list[ArrayBlob]
+    blob: ArrayBlob
     # The memory that `tensor` was last pointed at.
     attached: Tensor | None = None
 
-    @property
-    def store(self) -> Store:
-        return self.blobs[0].data_store
+    def attach(self, device: torch.device) -> None:
+        for store in (self.blob.data_store, self.blob.diff_store):
+            if store.device != device:
+                store.move(device)
+        store, count = self.blob.data_store, self.tensor.numel()
+        store.push()
+        # Memory that is too small can still be saved, and a pass refuses it.
+        if self.attached is not store.tensor and store.capacity >= count:
+            self.attached = store.tensor
+            self.tensor.data = self.attached[:count].view(self.tensor.shape)
 
-    def attach(self) -> None:
-        self.store.push()
-        if self.attached is not self.store.tensor:
-            self.attached = self.store.tensor
-            self.tensor.data = self.attached[: self.tensor.numel()].view(self.tensor.shape)
+    def is_in(self, blob: ArrayBlob) -> bool:
+        return blob.data_store is self.blob.data_store and blob.diff_store is self.blob.diff_store
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A place in a layer's `blobs`. A script may put another blob there.
+
+    As in Caffe, the layer then uses that blob, but a solver goes on training the `first`.
+    """
+
+    use: Use
+    index: int
+    first: _Entry
+    current: _Entry
+
+    def follow(self, blobs: BlobVec) -> None:
+        if self.index < len(blobs) and not self.current.is_in(blob := blobs[self.index]):
+            if self.first.is_in(blob):
+                self.current = self.first
+            else:
+                like = self.first.tensor
+                self.current = _Entry(nn.Parameter(like.detach().clone(), like.requires_grad), blob)
+            self.register()
+
+    def register(self) -> None:
+        self.use.step.layer.register_parameter(self.use.blob.name, self.current.tensor)
 
 
 class Weights:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph, self._device = graph, device
         self.of_step = {step: _blobs_of(step) for step in graph.steps}
-        self._entries: dict[Tensor, _Entry] = {}
+        self._slots: list[_Slot] = []
         for parameter in graph.parameters:
             tensor, uses = tensor_of(parameter), parameter.uses
             blobs = [self.of_step[use.step][_index(use)] for use in uses]
             blobs[0].data_store.adopt(tensor)
             for blob in blobs:
                 blob.data_store, blob.diff_store = blobs[0].data_store, blobs[0].diff_store
-            self._entries[tensor] = _Entry(tensor, uses, blobs)
-        self._entry_of = {blob: entry for entry in self._entries.values() for blob in entry.blobs}
+            entry = _Entry(tensor, blobs[0])
+            self._slots += [_Slot(use, _index(use), entry, entry) for use in uses]
+        self.push()
 
     def push(self) -> None:
-        """Let the layers have what the script has written."""
+        """Let the layers have what the script has written or assigned."""
+        self._entries: dict[Tensor, _Entry] = {}
+        for slot in self._slots:
+            slot.follow(self.of_step[slot.use.step])
+            self._entries |= {entry.tensor: entry for entry in (slot.first, slot.current)}
         for entry in self._entries.values():
-            entry.attach()
+            entry.attach(self._device)
 
     def pull(self) -> None:
         """Let the script's views have what the layers or the solver have written."""
         for entry in self._entries.values():
-            entry.store.pull()
+            entry.blob.data_store.pull()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -79,47 +123,67 @@ class Weights:
             self.push()
 
     def require_sizes(self, step: Step) -> None:
-        for blob, declared in zip(self.of_step[step], step.layer.declared, strict=False):
+        """Blobs that a script has added do not matter to the layer."""
+        blobs, needed = self.of_step[step], step.layer.declared
+        if len(blobs) < len(needed):
+            raise InputError(f"its {needed[len(blobs)].name} was removed; {_ADVICE}")
+        for blob, declared in zip(blobs, needed, strict=False):
             if blob.dims != declared.shape and blob.count != math.prod(declared.shape):
                 raise InputError(
                     f"its {declared.name} was reshaped to {describe(blob.dims)}, but the layer "
-                    f"needs {describe(declared.shape)}; save it, and load that into a net that fits"
+                    f"needs {describe(declared.shape)}; {_ADVICE}"
                 )
 
+    def untrained_layers(self) -> list[str]:
+        """Those whose gradient no longer reaches a blob that a solver trains."""
+        return [
+            slot.use.step.name
+            for slot in self._slots
+            if slot.use.learns and slot.current.blob.diff_store is not slot.first.blob.diff_store
+        ]
+
+    def diffs(self) -> dict[Tensor, Tensor]:
+        return {tensor: self.diff_of(tensor) for tensor in self._entries}
+
     def diff_of(self, tensor: Tensor) -> Tensor:
-        return self._entries[tensor].blobs[0].read_diff().view(tensor.shape)
+        return self._entries[tensor].blob.read_diff().view(tensor.shape)
 
     def set_diff(self, tensor: Tensor, values: Tensor) -> None:
-        blob = self._entries[tensor].blobs[0]
+        blob = self._entries[tensor].blob
         blob.write_diff(values.reshape(blob.dims))
 
     def add_to_diff(self, tensor: Tensor, gradient: Tensor) -> None:
         self.diff_of(tensor).add_(gradient)
-        self._entries[tensor].blobs[0].diff_store.pull()
+        self._entries[tensor].blob.diff_store.pull()
 
     def clear_diffs(self) -> None:
-        for entry in self._entries.values():
-            entry.blobs[0].write_diff(0)
+        for blob in {slot.first.blob for slot in self._slots}:
+            blob.write_diff(0)
 
     def share_with(self, other: "Weights") -> list[str]:
         """Use the memory of the other's layers. Return the names of those that this net lacks."""
         pairs, unmatched = pair_layers(other._graph, self._graph)
+        lent: dict[ArrayBlob, Store] = {}
         for source, target in pairs:
-            for theirs, ours in zip(other.of_step[source], self.of_step[target], strict=True):
-                for blob in self._entry_of[ours].blobs:
-                    blob.data_store = theirs.data_store
+            theirs, ours = other.of_step[source], self.of_step[target]
+            require(
+                [blob.count for blob in theirs] == [blob.count for blob in ours],
+                f"{target.place}: its blobs now differ in size from those of the other net",
+            )
+            lent |= {own: blob.data_store for own, blob in zip(ours, theirs, strict=True)}
+        # Layers found only in this net follow those with which they share a param name.
+        by_name = {blob.diff_store: store for blob, store in lent.items()}
+        for blob in chain.from_iterable(self.of_step.values()):
+            blob.data_store = lent.get(blob) or by_name.get(blob.diff_store, blob.data_store)
         return unmatched
 
     def reclaim(self) -> None:
         """Give the layers back their own parameters, which a solver swaps for its train net's."""
-        for entry in self._entries.values():
-            for use in entry.uses:
-                use.step.layer.register_parameter(use.blob.name, entry.tensor)
+        for slot in self._slots:
+            slot.register()
 
     def move(self, device: torch.device) -> None:
-        for entry in self._entries.values():
-            entry.store.move(device)
-            entry.blobs[0].diff_store.move(device)
+        self._device = device
         self.push()
 
 
@@ -127,7 +191,7 @@ def _blobs_of(step: Step) -> BlobVec:
     if isinstance(step.layer, Python):
         own: BlobVec = step.layer.user.blobs
         return own
-    return BlobVec(ArrayBlob(*blob.shape) for blob in step.layer.declared)
+    return BlobVec(_WeightBlob(*blob.shape) for blob in step.layer.declared)
 
 
 def _index(use: Use) -> int:

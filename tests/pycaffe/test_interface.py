@@ -228,3 +228,67 @@ print(*(name for name in names if name[0] != "_"))"""
     names = set(reference.run_real(project.folder, "python", "-c", code).stdout.split())
     assert len(names) > 100
     assert names - documented() == set()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "net.layers[1] = net.layers[1]",
+        "del net.layers[1]",
+        "net._blobs[0] = net._blobs[1]",
+        "net._blob_loss_weights[0] = 2",
+        "solver.test_nets[0] = net",
+    ],
+)
+def test_what_is_live_only_in_pycaffe_raises(project, statement):
+    project.write(solver=project.SOLVER + " test_iter: 1 test_interval: 1")
+    solver = caffe.get_solver("solver.prototxt")
+    with pytest.raises(TypeError, match="support item"):
+        exec(statement, {"solver": solver, "net": solver.net})
+
+
+def test_params_that_no_longer_fit_their_layer_are_refused(net):
+    net.save("whole.caffemodel")
+    blobs, whole = net.params["y"], caffe.Net("net.prototxt", caffe.TEST)
+    blobs[0] = blobs[1]
+    for action in (net.forward, lambda: net.copy_from("whole.caffemodel")):
+        with pytest.raises(InputError, match="its weight was reshaped to 5, but the layer needs"):
+            action()
+    with pytest.raises(InputError, match="differ in size"):
+        whole.share_with(net)
+    blobs[:] = whole.params["y"][:1]
+    with pytest.raises(InputError, match="its bias was removed"):
+        net.forward()
+
+
+def test_a_solver_says_what_it_cannot_train_or_store(project):
+    Path("script.py").write_text("""import caffe
+solver, donor = caffe.get_solver("solver.prototxt"), caffe.Net("net.prototxt", caffe.TEST)
+solver.net.params["hidden"][0] = donor.params["hidden"][0]
+solver.step(1)
+solver.net.params["scores"].add_blob(2)
+solver.snapshot()""")
+    result = project.command("run", "script.py")
+    assert "does not train a blob that was assigned to layer hidden" in result.log
+    assert "a snapshot cannot store params that were reshaped, added or removed" in result.last_line
+
+
+def test_run_leaves_the_scripts_arithmetic_and_settings_alone(project):
+    project.write(nets.given(x=[1, 3]) + nets.layer("Softmax", "p", "x"))
+    Path("script.py").write_text("""import signal, caffe, numpy as np, torch
+found = caffe.Net("net.prototxt", caffe.TEST).forward(x=np.array([[0, -90, -95]]))["p"]
+print(np.log(found).round(2).tolist(), f"{np.exp(-720.0):.3}")
+print(torch.backends.cudnn.conv.fp32_precision, signal.getsignal(signal.SIGTERM))""")
+    command = [sys.executable, "-m", "caffelike", "run", "script.py"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed == "[[0.0, -90.0, -95.0]] 2.03e-313\ntf32 0\n"  # Real pycaffe's first line.
+
+
+def test_train_leaves_a_python_layers_arithmetic_alone(project):
+    Path("tiny.py").write_text("""import caffe, numpy as np
+class Tiny(caffe.Layer):
+    def forward(self, bottom, top):
+        print(f"{np.exp(-720.0):.3}")""")
+    block = 'python_param { module: "tiny" layer: "Tiny" }'
+    project.write(nets.PERCEPTRON + nets.layer("Python", "tiny", "label", "", block))
+    assert set(project.attempt("--python-path", ".").printed.split()) == {"2.03e-313"}
