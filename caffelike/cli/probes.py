@@ -115,7 +115,7 @@ def gradcheck(
     from caffelike.experiments.gradcheck import GradientCheck
 
     findings: list[Finding] = []
-    load = partial(_load, model, weights, **settings)
+    load: Callable[..., Probe] = partial(_load, model, weights, **settings)
     check: DeviceCheck | GradientCheck
     with computing():
         if gpu:

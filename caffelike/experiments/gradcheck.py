@@ -7,13 +7,16 @@ made and not in all the layers below. Its tops are summed with random weights to
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from caffelike.experiments.probe import Probe, is_index
-from caffelike.graph.model import Step, Value
+from caffelike.graph.in_place import Memory
+from caffelike.graph.model import Overwrites, StaleReads, Step, Value
+from caffelike.layers.point import Point
 from caffelike.net.stepwise import Stepwise
 
 Verdict = Literal["ok", "caffe", "wrong", "unchecked"]
@@ -31,27 +34,6 @@ class _Precision:
 _DOUBLE = _Precision(1e-5, 16 * torch.finfo(torch.float64).eps, 0)
 # A Python layer's blobs are float32, as in pycaffe.
 _SINGLE = _Precision(3e-3, 4 * torch.finfo(torch.float32).eps, 1e-3)
-
-_GATE = "Caffe differentiates the forget gate as though cont were 0 or 1"
-_STATE = "in Caffe no gradient crosses the exposed state"
-_CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
-_NONE = "it passes no gradient back"
-_SECOND_TOP = ", and passes no gradient from a second top"
-# The layer classes whose formula in Caffe is not everywhere the derivative.
-_FORMULAS = {
-    "CenterLoss": "the centres follow a rule of their own",
-    "ContrastiveLoss": "Caffe divides by the distance plus 0.0001",
-    "DetectionOutput": _NONE,
-    "InfogainLoss": _CAPPED + _SECOND_TOP,
-    "LSTM": f"{_GATE}, and {_STATE}",
-    "LSTMUnit": _GATE,
-    "MVN": "Caffe differentiates the deviation as though eps were part of it",
-    "MultinomialLogisticLoss": _CAPPED,
-    "Proposal": _NONE,
-    "RNN": _STATE,
-    "SmoothL1Loss": "its weights get no gradient",
-    "SoftmaxWithLoss": _CAPPED + _SECOND_TOP,
-}
 
 
 @dataclass(frozen=True)
@@ -71,10 +53,25 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class _Target:
+    """A bottom or blob that Caffe differentiates for, flattened."""
+
+    name: str
+    values: Tensor
+    gradient: Tensor
+    # An in-place layer that changes it before the layer reads it.
+    writer: Step | None
+
+
+@dataclass(frozen=True)
 class _Slopes:
     left: float
     right: float
     rounding: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.left + self.right + self.rounding)
 
     def error(self, analytic: float, tolerance: float) -> float | None:
         """None if a kink, as ReLU has at 0, or rounding accounts for a gap above the tolerance."""
@@ -95,7 +92,7 @@ class GradientCheck:
         self._graph = graph = probe.net.graph
         probe.ensure_backward()
         self._walk = Stepwise(probe.net, probe.inputs)
-        self._replays: dict[Step, Callable[[], list[Tensor]]] = {}
+        self._rewinds: dict[Step, Callable[[], None]] = {}
         self._bottoms: dict[Step, list[Tensor]] = {}
         # What each buffer holds, since an in-place layer may write under another's bottom.
         contents: dict[object, Tensor] = {}
@@ -107,11 +104,11 @@ class GradientCheck:
                 for value in step.bottoms
             ]
             if step.runs_backward:
-                self._replays[step] = self._replay_of(step)
+                self._rewinds[step] = self._rewind_of(step)
             self._walk.forward(step)
             contents |= {top.buffer: self._walk.tensors[top] for top in step.tops}
         probe.net.verify()
-        self.steps = list(self._replays)
+        self.steps = list(self._rewinds)
         self._wanted = {
             value
             for step in graph.steps
@@ -119,24 +116,32 @@ class GradientCheck:
             if flag
         }
 
-    def _replay_of(self, step: Step) -> Callable[[], list[Tensor]]:
-        """The forward pass that comes next, with the same Dropout mask and recurrent state."""
+    def _rewind_of(self, step: Step) -> Callable[[], None]:
+        """What gives a later pass the Dropout mask and recurrent state of the next one."""
         randomness, device = self._probe.randomness, self._probe.net.placement.device
         draws = randomness.state() if hasattr(step.layer, "randomness") else None
         carried = step.layer.state() if step.bottoms else None
 
-        def replay() -> list[Tensor]:
+        def rewind() -> None:
             if draws is not None:
                 randomness.restore(draws, device)
             if carried is not None:
                 step.layer.restore(carried)
-            # Copies, because a top may be a view of a bottom that is about to move.
-            return [top.clone() for top in step.layer.run(self._bottoms[step])]
 
-        return replay
+        return rewind
+
+    def _replay(self, step: Step, point: Point | None = None) -> list[Tensor]:
+        """The layer's forward pass, or its surrogate around `point`."""
+        self._rewinds[step]()
+        bottoms = self._bottoms[step]
+        if point:
+            point.start_pass()
+        tops = step.layer.surrogate(point, bottoms) if point else step.layer.run(bottoms)
+        # Copies, because a top may be a view of a bottom that is about to move.
+        return [top.clone() for top in tops]
 
     def check(self, step: Step) -> list[Finding]:
-        weights = [self._weights_for(top) for top in step.tops]
+        weights = [self._weights_for(step, top) for top in step.tops]
         self._walk.gradients.clear()
         for top, weight in zip(step.tops, weights, strict=True):
             self._walk.gradients[top] = weight - top.loss_weight  # The walk adds that again.
@@ -144,54 +149,101 @@ class GradientCheck:
         self._walk.backward(step)
         bottoms = self._bottoms[step]
         bottoms[:] = [x.detach().clone(memory_format=torch.contiguous_format) for x in bottoms]
+        targets = list(self._targets(step, list(map(self._walk.gradients.get, step.bottoms))))
+        intact = targets
+        if stale := self._graph.overwrites.gradients.get(step):
+            intact = list(self._targets(step, self._backward_intact(step, stale, weights)))
         with torch.no_grad():
-            findings = [self._judge(step, weights, *target) for target in self._targets(step)]
+            findings = [
+                self._judge(step, weights, target, other.gradient)
+                for target, other in zip(targets, intact, strict=True)
+            ]
         is_plumbing = step.spec.type == "Split"
         return [finding for finding in findings if finding.verdict != "ok" or not is_plumbing]
 
-    def _weights_for(self, top: Value) -> Tensor:
+    def _backward_intact(
+        self, step: Step, stale: StaleReads, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """The same backward pass, on blobs that no layer has written over."""
+        self._probe.net.zero_grad()
+        self._rewinds[step]()
+        flags = zip(self._bottoms[step], step.propagates, strict=True)
+        leaves = [bottom.detach().requires_grad_(flag) for bottom, flag in flags]
+        # A layer's own formula for overwritten blobs is checked too, unless it is the writer.
+        is_own_doing = stale.lost or any(map(step.is_in_place, stale.bottoms))
+        memory = None if is_own_doing else Memory(Overwrites(gradients={step: stale}))
+        tops = self._probe.net.run_step(step, list(leaves), {}, memory)
+        total = sum((top * weight).sum() for top, weight in zip(tops, weights, strict=True))
+        if isinstance(total, Tensor) and total.requires_grad:
+            total.backward()
+        return [leaf.grad for leaf in leaves]
+
+    def _weights_for(self, step: Step, top: Value) -> Tensor:
         """Positive, so that a maximum stays convex and any choice among ties is a subgradient."""
         tensor = self._walk.tensors[top]
-        if not (tensor.requires_grad or top.loss_weight or top in self._wanted):
+        if not (
+            top is step.tops[0] or tensor.requires_grad or top.loss_weight or top in self._wanted
+        ):
             return torch.zeros_like(tensor)
         return (0.5 + torch.rand(tensor.shape, generator=self._generator)).to(tensor)
 
-    def _targets(self, step: Step) -> Iterator[tuple[str, Tensor, Tensor, Value | None]]:
-        """The name, values and analytic gradient of each thing that Caffe differentiates for."""
+    def _targets(self, step: Step, of_bottoms: Sequence[Tensor | None]) -> Iterator[_Target]:
+        def target(name: str, x: Tensor, gradient: Tensor | None, writer: Step | None) -> _Target:
+            gradient = torch.zeros_like(x) if gradient is None else gradient
+            return _Target(name, x.view(-1), gradient.reshape(-1), writer)
+
         for index, value in enumerate(step.bottoms):
             if step.propagates[index] and not is_index(step, index):
-                name = unsplit_name(value, self._graph.steps)
-                yield name, self._bottoms[step][index], self._walk.gradients[value], value
+                name, writer = (
+                    unsplit_name(value, self._graph.steps),
+                    self._graph.overwrites.inputs.get(value),
+                )
+                yield target(name, self._bottoms[step][index], of_bottoms[index], writer)
         for blob in step.layer.declared:
             weight = step.layer.get_parameter(blob.name)
             if weight.requires_grad and not (blob.detached or blob.statistic):
-                gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                yield f"({blob.name})", weight.data, gradient, None
+                yield target(f"({blob.name})", weight.data, weight.grad, None)
 
     def _judge(
-        self,
-        step: Step,
-        weights: Sequence[Tensor],
-        name: str,
-        tensor: Tensor,
-        gradient: Tensor,
-        bottom: Value | None,
+        self, step: Step, weights: Sequence[Tensor], target: _Target, intact: Tensor
     ) -> Finding:
-        values, analytic, replay = tensor.view(-1), gradient.reshape(-1), self._replays[step]
-        unmoved, precision = replay(), _SINGLE if step.spec.type == "Python" else _DOUBLE
+        """A gap is Caffe's only if it closes once the known causes are taken into account."""
+        precision = _SINGLE if step.spec.type == "Python" else _DOUBLE
         tolerance = max(self._tolerance, precision.least_tolerance)
-        errors = [
-            slopes.error(analytic[at].item(), tolerance)
-            for at in self._positions(analytic)
-            for slopes in [_slopes(replay, unmoved, weights, values, at, precision)]
-            if math.isfinite(slopes.left + slopes.right + slopes.rounding)
-        ]
+        positions = self._positions(target.gradient)
+
+        def measure(point: Point | None) -> dict[int, _Slopes]:
+            replay = partial(self._replay, step, point)
+            slopes_at = partial(_slopes, replay, replay(), weights, target.values, precision)
+            return {at: slopes for at in positions if (slopes := slopes_at(at)).is_finite}
+
+        def errors_of(gradient: Tensor, slopes: dict[int, _Slopes]) -> list[float | None]:
+            return [slopes[at].error(gradient[at].item(), tolerance) for at in slopes]
+
+        def agrees(gradient: Tensor, slopes: dict[int, _Slopes]) -> bool:
+            return bool(slopes) and all((e or 0) <= tolerance for e in errors_of(gradient, slopes))
+
+        true, stale = measure(None), self._graph.overwrites.gradients.get(step)
+        cause = f"{_in_place(stale.writer)}, over what the backward pass reads" if stale else ""
+        verdict: Verdict = "caffe"
+        if not true:
+            verdict, note = (
+                ("unchecked", "the layer's results are not finite") if positions else ("ok", "")
+            )
+        elif not agrees(intact, true):
+            note = "; ".join(filter(None, [step.layer.gradient_note, cause]))
+            if not (step.layer.gradient_note and agrees(intact, measure(Point(weights)))):
+                verdict, note = "wrong", ""
+        elif target.writer:
+            note = f"{_in_place(target.writer)} before this reads it, and the gradient skips that"
+        elif not agrees(target.gradient, true):
+            note = cause
+        else:
+            verdict, note = "ok", cause and f"other values may differ: {cause}"
+        errors = errors_of(intact if verdict == "wrong" else target.gradient, true)
         error = max((error for error in errors if error is not None), default=None)
-        verdict, note = self._explain(step, bottom, (error or 0) > tolerance)
-        if len(values) and not errors:
-            verdict, note = "unchecked", "the layer's results are not finite"
         counts = len(errors), errors.count(None)
-        return Finding(step.name, step.spec.type, name, verdict, error, *counts, note)
+        return Finding(step.name, step.spec.type, target.name, verdict, error, *counts, note)
 
     def _positions(self, analytic: Tensor) -> list[int]:
         """Half where there is a gradient, which may be in few places, and half anywhere."""
@@ -200,26 +252,14 @@ class GradientCheck:
         chosen = dict.fromkeys([*active.tolist(), *order[: self._samples].tolist()])
         return list(chosen)[: self._samples]
 
-    def _explain(self, step: Step, bottom: Value | None, differs: bool) -> tuple[Verdict, str]:
-        overwrites = self._graph.overwrites
-        if bottom is not None and (writer := overwrites.inputs.get(bottom)):
-            return "caffe", f"{_in_place(writer)} before this reads it, and the gradient skips that"
-        if stale := overwrites.gradients.get(step):
-            cause = f"{_in_place(stale.writer)}, over what the backward pass reads"
-            return ("caffe", cause) if differs else ("ok", f"other values may differ: {cause}")
-        if not differs:
-            return "ok", ""
-        known = [kind.__name__ for kind in type(step.layer).mro() if kind.__name__ in _FORMULAS]
-        return ("caffe", _FORMULAS[known[0]]) if known else ("wrong", "")
-
 
 def _slopes(
     replay: Callable[[], list[Tensor]],
     unmoved: Sequence[Tensor],
     weights: Sequence[Tensor],
     values: Tensor,
-    at: int,
     precision: _Precision,
+    at: int,
 ) -> _Slopes:
     value = values[at].item()
     step = precision.step * (abs(value) or values.abs().mean().item() or 1)
@@ -229,7 +269,7 @@ def _slopes(
         tops = replay()
         values[at] = value
         change = 0.0
-        for top, before, weight in zip(tops, unmoved, weights, strict=True):
+        for top, before, weight in zip(tops, unmoved, weights, strict=False):
             # Subtracting before the sum keeps the rounding of untouched values out of it.
             touched = top != before
             change += ((top - before) * weight)[touched].sum().item()

@@ -1,6 +1,7 @@
 """Layers of the mobile nets, SENet, YOLO and face recognition."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from caffelike.layers.activations import Activation
 from caffelike.layers.base import Blob, Layer, Trait, canonical_axis, listed, register
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import IndexGuard
+from caffelike.layers.point import Point
 
 
 @register
@@ -118,6 +120,7 @@ class CenterLoss(Layer):
     """Half the mean squared distance of each item from a learned centre of its class."""
 
     blocks = ("center_loss_param",)
+    gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
     is_loss = True
 
@@ -146,6 +149,13 @@ class CenterLoss(Layer):
         indices = self.guard.admit(labels.flatten().long(), len(centres))
         loss: Tensor = _Centred.apply(x.reshape(len(indices), -1), centres, indices)
         return loss
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        [centres], labels = self.blobs(), bottoms[1].flatten().long()
+        x = bottoms[0].reshape(len(labels), -1)
+        loss = (x - point.hold(centres)[labels]).square().sum() / (2 * len(x))
+        pull = (point.hold(x) - centres[labels]).square().sum(1) / (1 + labels.bincount()[labels])
+        return [loss + pull.sum() / (2 * point.gradients[0])]
 
     def verify(self) -> None:
         self.guard.verify()

@@ -39,6 +39,7 @@ class Proposal(Layer):
     """From scores, box deltas and (height, width, scale) of one image to its best regions."""
 
     blocks = ("python_param",)
+    gradient_note = "it passes no gradient back"
     bottom_count, top_count = (3, 3), (1, 2)
     is_recordable = False
 

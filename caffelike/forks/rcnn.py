@@ -1,6 +1,7 @@
 """The layers of Fast R-CNN and R-FCN. A region is a row of (image, left, top, right, bottom)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Dropout
 from caffelike.layers.base import Layer, Trait, listed, register, register_variant
 from caffelike.layers.indices import IndexGuard
+from caffelike.layers.point import Point
 
 
 class RegionPooling(Layer):
@@ -129,6 +131,7 @@ class SmoothL1Loss(Layer):
     """A third bottom weighs the differences, and a fourth the terms."""
 
     blocks = ("smooth_l1_loss_param",)
+    gradient_note = "its weights get no gradient"
     bottom_count = (2, 4)
     is_loss = True
 
@@ -146,6 +149,9 @@ class SmoothL1Loss(Layer):
         knee = self.param.sigma**-2
         terms = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=knee)
         return (terms * outside).sum() / len(found)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        return self.run([*bottoms[:2], *map(point.hold, bottoms[2:])])
 
 
 @register_variant(

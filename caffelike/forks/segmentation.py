@@ -110,3 +110,6 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
 
     def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
         return super().terms(log_probabilities, indices) * self.weights[indices]
+
+    def targets(self, indices: Tensor, *others: Tensor) -> Tensor:
+        return super().targets(indices) * self.weights[indices]

@@ -123,6 +123,7 @@ class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
 
     blocks = ("detection_output_param",)
+    gradient_note = "it passes no gradient back"
     bottom_count = (3, 3)
     is_recordable = False
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
+from caffelike.layers.point import Point
 from caffelike.paths import Paths
 from caffelike.runtime import Randomness
 
@@ -77,6 +78,8 @@ class Layer(nn.Module):
     needs_user_code: ClassVar[bool] = False
     # Whether `forward` can be taken again for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
+    # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
+    gradient_note: ClassVar[str] = ""
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
@@ -138,6 +141,10 @@ class Layer(nn.Module):
         None means the derivative of `forward`, taken at the bottoms that are found.
         """
         return None
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
+        return []
 
     def in_place_keeps(self) -> set[Trait]:
         return set()

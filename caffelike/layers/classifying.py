@@ -1,6 +1,7 @@
 """Losses over class labels, and Accuracy."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, Trait, canonical_axis, register, with_gradient_of
 from caffelike.layers.indices import IndexGuard
 from caffelike.layers.losses import Normalizer
+from caffelike.layers.point import Point
 from caffelike.runtime import Randomness
 
 # Caffe takes the logarithm of no less than these.
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _SMALLEST_PROBABILITY = 1e-20
+_CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
 
 
 class Classifying(Layer):
@@ -70,6 +73,7 @@ class CrossEntropy(Classifying):
 
     top_count = (1, 2)
     is_loss = True
+    gradient_note = f"{_CAPPED}, and passes no gradient from a second top"
 
     def configure(self) -> None:
         super().configure()
@@ -88,6 +92,15 @@ class CrossEntropy(Classifying):
     def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
         """The loss at each label. Its value is capped, but its gradient is not."""
         raise NotImplementedError
+
+    def targets(self, indices: Tensor, *others: Tensor) -> Tensor:
+        """How much each class counts, as (outer, classes, inner)."""
+        return F.one_hot(indices[:, 0], self.classes).transpose(1, 2)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        arranged, indices, counted = self.arrange(*bottoms[:2])
+        terms = -(self.targets(indices, *bottoms[2:]) * arranged.log_softmax(1)).sum(1, True)
+        return [self.normalizer.total(terms, counted, self.outer)]
 
 
 @register
@@ -134,11 +147,14 @@ class InfogainLoss(CrossEntropy):
                 self._check_matrix(values.shape)
             self.register_buffer("matrix", torch.tensor(values, device=device), persistent=False)
 
-    def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
+    def targets(self, indices: Tensor, *others: Tensor) -> Tensor:
         matrix = (others[0].detach() if others else self.matrix).reshape(self.classes, self.classes)
+        return matrix[indices[:, 0]].transpose(1, 2)
+
+    def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
         capped = log_probabilities.clone()
         capped.detach().clamp_(min=math.log(_SMALLEST_PROBABILITY))
-        return -(matrix[indices[:, 0]].transpose(1, 2) * capped).sum(1, keepdim=True)
+        return -(self.targets(indices, *others) * capped).sum(1, keepdim=True)
 
 
 class PerItem(Classifying):
@@ -153,6 +169,8 @@ class PerItem(Classifying):
 
 @register
 class MultinomialLogisticLoss(PerItem):
+    gradient_note = _CAPPED
+
     def reads_bottom(self, index: int) -> Trait | None:
         return Trait.VALUES
 
@@ -161,6 +179,11 @@ class MultinomialLogisticLoss(PerItem):
         chosen = arranged.gather(1, indices)
         floored = with_gradient_of(chosen.clamp(min=_SMALLEST_PROBABILITY), chosen)
         return -floored.log().sum() / self.outer
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        arranged, indices, _ = self.arrange(*bottoms)
+        chosen = arranged.gather(1, indices)
+        return [-(chosen / point.hold(chosen).clamp(min=_SMALLEST_PROBABILITY)).mean()]
 
 
 @register

@@ -1,6 +1,7 @@
 """Losses between two blobs of values, and how a loss is normalised."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, Trait, listed, register, with_gradient_of
+from caffelike.layers.point import Point
 
 
 class Normalizer:
@@ -78,6 +80,7 @@ class ContrastiveLoss(Comparing):
 
     blocks = ("contrastive_loss_param",)
     bottom_count = (3, 3)
+    gradient_note = "Caffe divides by the distance plus 0.0001"
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         first, _, alike = bottoms
@@ -96,3 +99,10 @@ class ContrastiveLoss(Comparing):
             gaps = F.relu(self.param.margin - distances)
             apart = with_gradient_of(gaps.square(), -gaps / (distances + 1e-4) * squares)
         return torch.where(alike.flatten().long() != 0, squares, apart).sum() / (2 * len(first))
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        first, second, alike = (bottom.reshape(len(bottoms[0]), -1) for bottom in bottoms)
+        distances = (first - second).norm(dim=1, keepdim=True)
+        is_exact = (alike.long() != 0) | self.param.legacy_version
+        factor = torch.where(is_exact, 1, distances / (distances + 1e-4))
+        return self.run([*(point.scale_gradient(x, factor) for x in (first, second)), alike])

@@ -1,6 +1,6 @@
 """BatchNorm, MVN and LRN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
+from caffelike.layers.point import Point
 from caffelike.runtime import Randomness, is_traced
 
 _VALUES_IN_CACHE = 600_000
@@ -82,6 +83,7 @@ def _channels(shape: Shape) -> int:
 @register
 class MVN(Layer):
     blocks = ("mvn_param",)
+    gradient_note = "Caffe differentiates the deviation as though eps were part of it"
     runs_in_place = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -107,8 +109,13 @@ class MVN(Layer):
         centred, divisor = self._centre(x)
         if not self.param.normalize_variance:
             return centred
-        # Caffe differentiates the deviation as though eps were part of it.
         return centred / with_gradient_of(divisor, self._mean(centred * centred.detach() / divisor))
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        centred, divisor = self._centre(bottoms[0])
+        if not self.param.normalize_variance:
+            return [centred]
+        return [centred / point.scale_gradient(divisor, 1 - self.param.eps / divisor)]
 
     def backward(self, found: Found) -> list[Tensor]:
         [gradient], y = found.gradients, found.top

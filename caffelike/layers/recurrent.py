@@ -14,8 +14,12 @@ from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Blob, Found, Layer, Trait, listed, register
+from caffelike.layers.point import Point
 from caffelike.randomness import fillers
 from caffelike.runtime import Randomness
+
+_STATE = "in Caffe no gradient crosses the exposed state"
+_GATE = "Caffe differentiates the forget gate as though cont were 0 or 1"
 
 
 class Recurrent(Layer):
@@ -31,6 +35,7 @@ class Recurrent(Layer):
     is_recordable = False
     state_count: ClassVar[int]
     gate_count: ClassVar[int]
+    gradient_note = _STATE
 
     def configure(self) -> None:
         self.width: int = self.param.num_output
@@ -106,7 +111,9 @@ class Recurrent(Layer):
         for blob in self.blobs_of_a_step() * (self.steps - 1):
             fillers.fill(blob.filler, blob.shape, randomness.stream)
 
-    def forward(self, x: Tensor, cont: Tensor, *others: Tensor) -> list[Tensor]:
+    def forward(
+        self, x: Tensor, cont: Tensor, *others: Tensor, point: Point | None = None
+    ) -> list[Tensor]:
         weight, bias, *weights = self.blobs()
         inputs = F.linear(x.flatten(2), weight, bias)
         if self.has_static:
@@ -119,13 +126,21 @@ class Recurrent(Layer):
             state = [x.new_zeros(x.shape[1], self.width)] * self.state_count
         hidden = []
         for gates, continues in zip(inputs, cont.detach()[..., None], strict=True):
-            state = self.advance(gates.addmm(state[0] * continues, weights[0].T), continues, state)
+            state = self.advance(
+                gates.addmm(state[0] * continues, weights[0].T), continues, state, point
+            )
             hidden.append(state[0])
         self.carried = [tensor.detach() for tensor in state]
         result = self.output(torch.stack(hidden), *weights[1:])
         return [result, *(tensor[None] for tensor in self.carried[: self.exposed])]
 
-    def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        inputs = 2 + self.has_static
+        return self.forward(*bottoms[:inputs], *map(point.hold, bottoms[inputs:]), point=point)[:1]
+
+    def advance(
+        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
+    ) -> list[Tensor]:
         raise NotImplementedError
 
     def output(self, hidden: Tensor, *weights: Tensor) -> Tensor:
@@ -149,7 +164,9 @@ class RNN(Recurrent):
         weight = self.blob("output_weight", self.width, self.width)
         return [*super().blobs_of_a_step(), weight, self.blob("output_bias", self.width)]
 
-    def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def advance(
+        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
+    ) -> list[Tensor]:
         return [torch.tanh(gates)]
 
     def output(self, hidden: Tensor, *weights: Tensor) -> Tensor:
@@ -161,8 +178,13 @@ class LSTM(Recurrent):
     """Its gates come in the order i, f, o, g, where torch has i, f, g, o."""
 
     state_count, gate_count = 2, 4
+    gradient_note = f"{_GATE}, and {_STATE}"
 
-    def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def advance(
+        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
+    ) -> list[Tensor]:
+        if point:
+            gates = _surrogate_gates(point, gates, cont)
         cell, hidden = _Unit.apply(state[1], gates, cont)
         return [hidden, cell]
 
@@ -172,6 +194,7 @@ class LSTMUnit(Layer):
     """One step: (cell, gates, cont) to (cell, hidden)."""
 
     bottom_count, top_count = (3, 3), (2, 2)
+    gradient_note = _GATE
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         cell, gates, cont = bottoms
@@ -192,6 +215,10 @@ class LSTMUnit(Layer):
 
     def forward(self, cell: Tensor, gates: Tensor, cont: Tensor) -> list[Tensor]:
         return list(_Unit.apply(cell, gates, cont[..., None]))
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        cell, gates, cont = bottoms
+        return self.forward(cell, _surrogate_gates(point, gates, cont[..., None]), cont)
 
     def backward(self, found: Found) -> Sequence[Tensor | None]:
         before, gates, cont = found.bottoms
@@ -215,6 +242,13 @@ class _Unit(torch.autograd.Function):
 def _open(gates: Tensor, cont: Tensor) -> list[Tensor]:
     i, f, o, g = gates.chunk(4, -1)
     return [torch.sigmoid(i), torch.sigmoid(f) * cont, torch.sigmoid(o), torch.tanh(g)]
+
+
+def _surrogate_gates(point: Point, gates: Tensor, cont: Tensor) -> Tensor:
+    """With s the forget gate's sigmoid, Caffe has 1 - cont * s where the derivative has 1 - s."""
+    i, f, o, g = gates.chunk(4, -1)
+    factor = torch.where(cont * (1 - cont) == 0, 1, 1 + (1 - cont) * f.exp())
+    return torch.cat([i, point.scale_gradient(f, factor), o, g], -1)
 
 
 def _unit_gradients(

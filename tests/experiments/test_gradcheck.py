@@ -1,11 +1,30 @@
 import json
+from functools import cache
 
 import pytest
+import torch
 
-from caffelike.layers.activations import TanH
+from caffelike.forks.dialect import adapt_net
+from caffelike.formats import prototxt
+from caffelike.formats.schema import NetParameter
+from caffelike.layers.activations import Sigmoid, TanH
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class, with_gradient_of
+from caffelike.layers.sources import Source
 from tests import nets
-from tests.forks.cases import FORK_CASES
-from tests.nets import classify, conv, data, dense, given, in_place, layer, pool, softmax_loss
+from tests.forks.cases import FORK_CASES, one
+from tests.nets import (
+    XAVIER,
+    classify,
+    conv,
+    data,
+    dense,
+    dummy,
+    given,
+    in_place,
+    layer,
+    pool,
+    softmax_loss,
+)
 from tests.parity.cases import CASES
 from tests.pycaffe.conftest import untouched_process  # noqa: F401
 
@@ -78,27 +97,136 @@ def test_a_sibling_that_reads_overwritten_memory_is_marked(project):
     assert findings["main", "(weight)"]["verdict"] == "ok"
 
 
+def spoil(monkeypatch, kind, factor=1.01, leak=0.0):
+    """Scale the gradients that layers of this class pass back, and add `leak` to them."""
+    run = kind.run
+
+    def spoiled(self, bottoms):
+        tops = run(self, bottoms)
+        if type(self) is kind and torch.is_grad_enabled():
+            total = leak * sum(x.sum() for x in (*bottoms, *self.blobs()))
+            tops = [with_gradient_of(top, top * factor + total) for top in tops]
+        return tops
+
+    monkeypatch.setattr(kind, "run", spoiled)
+
+
+def soft(shape):
+    return dummy("cont", shape, 'type: "uniform" min: 0.2 max: 0.8')
+
+
 PAIRS = given(a=(8, 3), b=(8, 3), alike=(8,)) + dense("p", "a") + dense("q", "b")
-SURE = 'weight_filler { type: "gaussian" std: 100 }'
+SURE = STEM + dense("scores", "x", fillers='weight_filler { type: "gaussian" std: 100 }')
+STATE = f"recurrent_param {{ num_output: 3 expose_hidden: true {XAVIER} }}"
+SEQUENCE = given(x=(3, 2, 4), h=(1, 2, 3), c=(1, 2, 3)) + soft((3, 2))
+WEIGHTED = "loss_param { weight_by_label_freqs: true class_weighting: [1, 2, 3, 1, 0.5] }"
+FOUR = given(a=(4, 3), b=(4, 3), c=(4, 3), d=(4, 3)) + "force_backward: true "
+# By class, a net in which Caffe's gradient is not the true one.
+FORMULAS = {
+    "MVN": STEM + layer("MVN", "it", "x", rest="mvn_param { eps: 0.1 }") + classify("it"),
+    "ContrastiveLoss": PAIRS
+    + layer("ContrastiveLoss", "it", "p q alike", rest="contrastive_loss_param { margin: 9 }"),
+    "SoftmaxWithLoss": SURE + softmax_loss(name="it"),
+    "InfogainLoss": SURE
+    + dummy("gains", (5, 5), 'type: "uniform"')
+    + layer("InfogainLoss", "it", "scores label gains"),
+    "MultinomialLogisticLoss": data()
+    + layer("Parameter", "p", rest="parameter_param { shape { dim: [4, 5] } }")
+    + layer("Power", "tiny", "p", rest="power_param { shift: 5e-21 }")
+    + layer("MultinomialLogisticLoss", "it", "tiny label"),
+    "RNN": SEQUENCE + layer("RNN", "it", "x cont h", "y h2", STATE),
+    "LSTM": SEQUENCE + layer("LSTM", "it", "x cont h c", "y h2 c2", STATE),
+    "LSTMUnit": given(c=(1, 2, 3), gates=(1, 2, 12))
+    + soft((1, 2))
+    + layer("LSTMUnit", "it", "c gates cont", "c2 h2"),
+    "CenterLoss": STEM
+    + layer("CenterLoss", "it", "x label", rest="center_loss_param { num_output: 5 }"),
+    "SmoothL1Loss": FOUR + layer("SmoothL1Loss", "it", "a b c d"),
+    "DetectionOutput": FORK_CASES["detection"].net,
+    "Proposal": given(scores=(1, 18, 2, 2), deltas=(1, 36, 2, 2))
+    + dummy("size", (1, 2), "value: 200")
+    + dummy("scale", (1, 1), "value: 1")
+    + layer("Concat", "info", "size scale")
+    + FORK_CASES["proposal"].layers,
+    "WeightedSoftmaxWithLoss": SURE + softmax_loss(name="it", rest=WEIGHTED),
+}
+CLASSES = [*LAYER_TYPES.values(), *(kind for kinds in VARIANTS.values() for _, kind in kinds)]
+CLASSES = {kind.__name__: kind for kind in CLASSES if kind.__module__.startswith("caffelike.")}
+
+
+@pytest.mark.parametrize("name", [name for name, kind in CLASSES.items() if kind.gradient_note])
+def test_a_formula_of_caffe_excuses_itself_and_nothing_else(project, monkeypatch, name):
+    excused = {
+        key
+        for key, row in check(project, FORMULAS[name]).items()
+        if row["verdict"] == "caffe" and row["note"] == CLASSES[name].gradient_note
+    }
+    spoil(monkeypatch, CLASSES[name], leak=1e-3)
+    findings = check(project, FORMULAS[name], code=1)
+    assert {findings[key]["verdict"] for key in excused} == {"wrong"}
 
 
 @pytest.mark.parametrize(
-    ("net", "reason"),
+    "overwriting",
     [
-        (STEM + layer("MVN", "it", "x", rest="mvn_param { eps: 0.1 }") + classify("it"), "eps"),
-        (
-            PAIRS
-            + layer("ContrastiveLoss", "it", "p q alike", rest="contrastive_loss_param {margin:9}"),
-            "0.0001",
-        ),
-        (STEM + dense("scores", "x", fillers=SURE) + softmax_loss(name="it"), "caps"),
+        in_place("Sigmoid", "x") + in_place("Dropout", "x"),
+        layer("Flatten", "flat", "x")
+        + in_place("TanH", "flat")
+        + layer("Sigmoid", "y", "x")
+        + layer("Silence", "s", "flat", ""),
     ],
-    ids=["mvn", "contrastive", "capped"],
+    ids=["output", "input"],
 )
-def test_formulas_of_caffe_that_are_not_the_derivative_are_marked(project, net, reason):
-    findings = check(project, net)
-    assert marked(findings) == {"it"}
-    assert all(reason in row["note"] for row in findings.values() if row["verdict"] == "caffe")
+def test_an_in_place_layer_excuses_no_other_error(project, monkeypatch, overwriting):
+    net = STEM + overwriting + classify("y" if "Flatten" in overwriting else "x")
+    excused = marked(check(project, net))
+    spoil(monkeypatch, Sigmoid)
+    monkeypatch.setattr(Sigmoid, "backward", lambda self, found: [found.gradients[0]])
+    assert marked(check(project, net, code=1), "wrong") == excused != set()
+
+
+@cache
+def cases_by_class():
+    found = {}
+    others = [one("Swish"), one("Clip", "clip_param { min: -1 max: 1 }")]
+    others.append(
+        one("BatchNorm", "batch_norm_param { stats_batch_size: 1 use_global_stats: false }")
+    )
+    for case in [*others, *FORK_CASES.values(), *map(CASES.get, NETS)]:
+        net = prototxt.parse(case.net, NetParameter, "net")
+        adapt_net(net)
+        for spec in net.layer:
+            if not spec.propagate_down:
+                found.setdefault(layer_class(spec), case)
+    return found
+
+
+NO_GRADIENT = {"Accuracy", "ArgMax", "HDF5Output", "Silence", "Threshold"}
+TESTED_APART = {"Python", *FORMULAS}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, kind in CLASSES.items()
+        if not issubclass(kind, Source) and name not in NO_GRADIENT | TESTED_APART
+    ],
+)
+def test_a_spoiled_gradient_is_caught_in_every_type(project, monkeypatch, data_folder, name):
+    case = cases_by_class()[CLASSES[name]]
+    if case in CASES.values():
+        case.write(project.folder, data_folder)
+    spoil(monkeypatch, CLASSES[name], leak=1e-3)
+    findings = check(project, case.net, "--samples", 4, code=1)
+    assert len({row["type"] for row in findings.values() if row["verdict"] == "wrong"}) == 1
+
+
+def test_the_last_layer_of_a_deploy_net_may_not_drop_its_gradient(project, monkeypatch):
+    monkeypatch.setattr(TanH, "forward", lambda self, x: x.detach().tanh())
+    assert marked(check(project, given(x=(2, 3)) + layer("TanH", "y", "x"), code=1), "wrong") == {
+        "y"
+    }
 
 
 SQUARE = """

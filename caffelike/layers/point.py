@@ -1,0 +1,29 @@
+"""What a layer needs in order to state a gradient of Caffe's that is not the true derivative."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+class Point:
+    """Where finite differences are taken. The first pass is there; later ones move a value."""
+
+    def __init__(self, gradients: Sequence[Tensor]) -> None:
+        # Those that arrive at the tops.
+        self.gradients = gradients
+        self._held: list[Tensor] = []
+        self._calls = 0
+
+    def start_pass(self) -> None:
+        self._calls = 0
+
+    def hold(self, x: Tensor) -> Tensor:
+        """`x` as the same call saw it in the first pass: a `detach` for finite differences."""
+        if self._calls == len(self._held):
+            self._held.append(x.clone())
+        self._calls += 1
+        return self._held[self._calls - 1]
+
+    def scale_gradient(self, x: Tensor, factor: Tensor) -> Tensor:
+        held = self.hold(x)
+        return held + (x - held) * self.hold(factor)
