@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("--solver", "solver_file", metavar="FILE", required=True, help="The solver.prototxt.")
 @click.option(
-    "--snapshot", metavar="FILE|latest", help="Resume from a .solverstate, or the newest."
+    "--snapshot", metavar="FILE|latest", help="Resume from a .solverstate, or this run's last."
 )
 @click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
 @device_options
@@ -69,7 +70,7 @@ def train(
     latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
-    device_name, logs = _take_rank(device_name, logs)
+    device_name, logs = _take_rank(device_name, replace(logs, append=latest))
     from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
     from caffelike.solvers.loop import Solver
@@ -105,8 +106,11 @@ def train(
         if snapshot:
             glog.say("caffe.cpp:242", f"Resuming from {snapshot}")
             solver.restore(snapshot)
-        elif latest:
-            solver.restore_latest()
+        elif latest and (snapshot := solver.restore_latest()):
+            require(
+                solver.iteration <= settings.max_iter or not settings.HasField("max_iter"),
+                f"{snapshot} is past max_iter {settings.max_iter}, so it is of another run",
+            )
         glog.say("caffe.cpp:248", "Starting Optimization")
         with steered_by_signals(solver, sigint_effect, sighup_effect):
             _solve_with_progress(solver)

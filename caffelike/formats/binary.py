@@ -4,6 +4,7 @@ Large arrays are read and written in place, framed by hand: messages would copy 
 times, and cannot pass 2 GB.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from caffelike.formats.schema import (
     BlobProto,
     LayerParameter,
     NetParameter,
+    RunState,
     SolverState,
     StoredState,
     V0LayerParameter,
@@ -76,6 +78,20 @@ def read_state(path: str) -> tuple[StoredState, list[Stored]]:
             history = list(map(blobs.parse, _parts(content, SolverState, "history")))
         require(state.HasField("iter") and state.iter >= 0, "this is not a solverstate")
         return state, history
+
+
+def read_run_state(path: str) -> RunState:
+    """Our addition to a solverstate, without reading the history. Empty in Caffe's."""
+    with _reading(path, "solverstate"):
+        require(os.path.getsize(path), "the file is empty")
+        if _is_hdf5(path):
+            from caffelike.formats import hdf5
+
+            return hdf5.read_run_state(path)
+        for field in wire.fields(np.memmap(path, mode="r").data):
+            if field.number == wire.number_of(StoredState, "run"):
+                return wire.parse(StoredState, bytes(field.whole)).run
+        return RunState()
 
 
 def read_array(path: str) -> Array:

@@ -58,6 +58,15 @@ def read_model(path: str) -> list[StoredLayer]:
     return layers
 
 
+def _run_state(file: h5py.File) -> RunState:
+    return wire.parse(RunState, file[_RUN_STATE][()].tobytes() if _RUN_STATE in file else b"")
+
+
+def read_run_state(path: str) -> RunState:
+    with opened(path) as file:
+        return _run_state(file)
+
+
 def read_state(path: str) -> tuple[StoredState, list[Stored]]:
     with opened(path) as file:
         require("iter" in file and "history" in file, "this is not a solverstate")
@@ -68,7 +77,7 @@ def read_state(path: str) -> tuple[StoredState, list[Stored]]:
             state.learned_net = strings.for_message(bytes(file["learned_net"][()]))
         history = [_blob(file["history"], i) for i in range(len(file["history"]))]
         if _RUN_STATE in file:
-            state.run.CopyFrom(wire.parse(RunState, file[_RUN_STATE][()].tobytes()))
+            state.run.MergeFrom(_run_state(file))
     return state, history
 
 

@@ -69,6 +69,7 @@ WindowDataParameter: Any = _message("caffe.WindowDataParameter")
 LayerState: Any = _message("caffelike.LayerState")
 PackedBlob: Any = _message("caffelike.PackedBlob")
 RandomState: Any = _message("caffelike.RandomState")
+RunIdentity: Any = _message("caffelike.RunIdentity")
 RunState: Any = _message("caffelike.RunState")
 StoredState: Any = _message("caffelike.StoredState")
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from caffelike import glog
 from caffelike.errors import blame, require, require_none
+from caffelike.files import expand_home
 from caffelike.forks.dialect import note_tuning
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
@@ -71,7 +72,7 @@ class SolverDefinition:
 
     def _complete_snapshot_prefix(self) -> None:
         solver, unsuffixed = self.solver, os.path.splitext(self.source)[0]
-        prefix = self.paths.output(solver.snapshot_prefix)
+        prefix = expand_home(self.paths.output(solver.snapshot_prefix))
         if not solver.HasField("snapshot_prefix"):
             prefix = unsuffixed
         elif prefix.endswith("/") or os.path.isdir(prefix):

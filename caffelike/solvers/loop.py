@@ -22,7 +22,7 @@ from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, float32_as
-from caffelike.solvers import events, memory, policies, resume, snapshots
+from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, lacks_max_iter
 from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
@@ -89,6 +89,8 @@ class Solver:
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
+        self._run = latest.Run(definition.snapshot_prefix, settings, self.net.graph)
+        self._restored: tuple[str, str] | None = None
         self._debugging = False
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
         self._stop_requested = self._snapshot_requested = self._stopping = False
@@ -121,7 +123,9 @@ class Solver:
         """Train up to max_iter, and finish as `caffe train` does."""
         settings = self.settings
         require(not lacks_max_iter(settings), f"{self.definition.source}: max_iter is missing")
-        if (settings.snapshot or settings.snapshot_after_train) and not self.team.rank:
+        saves = settings.snapshot or settings.snapshot_after_train
+        is_finished = self.iteration >= settings.max_iter and self._is_saved()
+        if saves and not is_finished and not self.team.rank:
             self._writer.prepare(self.net.graph)
         self._require_one_start()
         glog.say("solver.cpp:272", f"Solving {self.net.graph.name}")
@@ -167,7 +171,7 @@ class Solver:
     def _attend(self, *, snapshot: bool = False) -> None:
         """Take up what was requested, on this rank or another."""
         self._stopping, snapshot = self.team.any(
-            self._stop_requested, snapshot or self._snapshot_requested
+            self._stop_requested, (snapshot or self._snapshot_requested) and not self._is_saved()
         )
         if snapshot:
             self._snapshot_requested = False
@@ -271,17 +275,24 @@ class Solver:
         if not self.team.rank:
             head = StoredState(iter=self.iteration, current_step=self._cuts)
             head.run.MergeFromString(first)
+            head.run.identity.CopyFrom(self._run.identity())
             head.run.other_ranks.extend(map(RunState.FromString, others))
             self._writer.write(head, self.net.graph, self.updater)
         return model, state
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a .solverstate, ours or Caffe's."""
-        path = os.fspath(path)
-        snapshot = resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
+        self._restore(self._read_snapshot(os.fspath(path)), is_latest=False)
+
+    def _read_snapshot(self, path: str) -> resume.Snapshot:
+        return resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
+
+    def _restore(self, snapshot: resume.Snapshot, *, is_latest: bool) -> None:
         snapshot.restore_tensors()
-        state = snapshot.state
+        self._run.resume(snapshot, is_latest=is_latest)
+        path, state = snapshot.path, snapshot.state
         self.iteration, self._cuts = state.iter, max(0, state.current_step)
+        self._restored = (os.path.realpath(path), self._progress())
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
         if state.HasField("run"):
@@ -295,16 +306,25 @@ class Solver:
             glog.warn("Caffe's snapshots hold no data position, so the data starts again")
 
     def restore_latest(self) -> str | None:
-        """Go on from the newest whole snapshot under snapshot_prefix, if any. Return its path."""
-        for path in resume.states_under(self.definition.snapshot_prefix):
-            try:
-                glog.say("caffe.cpp:242", f"Resuming from {path}")
-                self.restore(path)
-                return path
-            except resume.DamagedSnapshotError as error:
-                glog.warn(f"Passing over a snapshot that is not whole: {error}")
-        glog.note(f"There is no snapshot {self.definition.snapshot_prefix}_iter_*; starting afresh")
-        return None
+        """Go on from this run's last whole snapshot, if there are any. Return its path."""
+        snapshot = self._run.latest(self._read_snapshot)
+        if snapshot is None:
+            prefix = self.definition.snapshot_prefix
+            glog.note(f"There is no snapshot {prefix}_iter_*; starting afresh")
+            return None
+        glog.say("caffe.cpp:242", f"Resuming from {snapshot.path}")
+        self._restore(snapshot, is_latest=True)
+        return snapshot.path
+
+    def _is_saved(self) -> bool:
+        """Whether a snapshot would only replace the one that was restored."""
+        state = os.path.realpath(self._writer.names(self.iteration)[1])
+        path, progress = self._restored or ("", "")
+        return state == path and self._progress() == progress
+
+    def _progress(self) -> str:
+        sums = [weight.detach().cpu().numpy().sum(dtype=float) for weight in self.updater.weights]
+        return repr((self.iteration, sums))
 
     def _run_state(self) -> RunState:
         self._settle()
@@ -323,10 +343,7 @@ class Solver:
     def _require_one_start(self) -> None:
         """On several machines, the ranks may have found different files."""
         if self.team.size > 1:
-            sums = [
-                weight.detach().cpu().numpy().sum(dtype=float) for weight in self.updater.weights
-            ]
-            starts = self.team.gather(repr((self.iteration, sums)))
+            starts = self.team.gather(self._progress())
             require(
                 len(set(starts)) == 1,
                 "the ranks do not all start from the same snapshot or weights",

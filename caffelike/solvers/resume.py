@@ -1,6 +1,5 @@
 """Going on from a snapshot."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ class Snapshot:
     """A .solverstate and its model, read and checked against a run before anything is changed."""
 
     def __init__(self, path: str, graph: Graph, updater: Updater, paths: Paths) -> None:
-        self._path, self._model, self._history = path, None, updater.history
+        self.path, self._model, self._history = path, None, updater.history
         try:
             self.state, stored = binary.read_state(path)
             with blame(f"{path}: learned_net"):
@@ -63,17 +62,10 @@ class Snapshot:
     def restore_tensors(self) -> None:
         if self._model is not None:
             self._model.apply()
-        if not self._path.endswith(".h5"):
+        if not self.path.endswith(".h5"):
             glog.say("sgd_solver.cpp:318", "SGDSolver: restoring history")
         for tensor, values in zip(self._history, self._arrays, strict=True):
             weights.assign(tensor, values)
-
-
-def states_under(prefix: str) -> list[str]:
-    """The newest first."""
-    ending = re.compile(r"_iter_(\d+)\.solverstate(\.h5)?", re.ASCII)
-    matches = (ending.fullmatch(path, len(prefix)) for path in glob.glob(glob.escape(prefix) + "*"))
-    return [m.string for m in sorted(filter(None, matches), key=lambda m: int(m[1]), reverse=True)]
 
 
 def find_model(state_path: str, recorded: str, paths: Paths) -> str:
@@ -84,6 +76,7 @@ def find_model(state_path: str, recorded: str, paths: Paths) -> str:
         if os.path.abspath(twin) != os.path.abspath(str(recorded)):
             glog.note(f"Taking the weights from {twin}, beside the state")
         return twin
+    require(not re.search(r"\.bak\d+$", name), f"{twin}, the backup of its model, is missing")
     require(isinstance(recorded, str) and "\0" not in recorded, "the path is damaged")
     return paths.named_by(state_path).find(recorded)
 

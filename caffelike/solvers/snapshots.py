@@ -17,7 +17,6 @@ from caffelike.strings import for_message
 class SnapshotWriter:
     def __init__(self, prefix: str, overwrite: bool, as_hdf5: bool) -> None:
         self._prefix, self._overwrite, self._as_hdf5 = prefix, overwrite, as_hdf5
-        self._last_written = ""
 
     def names(self, iteration: int) -> tuple[str, str]:
         stem = f"{self._prefix}_iter_{iteration}"
@@ -54,8 +53,7 @@ class SnapshotWriter:
             model: weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5),
             state: self._state_chunks(head, map(weights.to_numpy, updater.history)),
         }
-        write_whole(contents, overwrite=self._overwrite or state == self._last_written)
-        self._last_written = state
+        write_whole(contents, overwrite=self._overwrite, run=str(head.run.identity.settings[:1]))
 
     def _state_chunks(self, head: StoredState, history: Iterable[blobs.Array]) -> Iterable[Chunk]:
         if not self._as_hdf5:

@@ -56,8 +56,8 @@ class Trainer:
         definition = SolverDefinition(settings, source, paths)
         definition.snapshot_prefix = prefix  # Not subject to the moves.
         solver = Solver(definition, self._choose_device(settings), tuning=self.tuning)
-        has_last_snapshot = solver.restore_latest() and solver.iteration >= settings.max_iter
-        settings.snapshot_after_train = not has_last_snapshot
+        solver.restore_latest()
+        settings.snapshot_after_train = True
         tests: dict[int, events.Tested] = {}
         stopped = False
 
