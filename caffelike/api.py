@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import blame, require, require_choice
 from caffelike.formats import prototxt
 from caffelike.formats.schema import PHASES, NetParameter, NetState
@@ -16,7 +17,7 @@ from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
 from caffelike.paths import Paths
-from caffelike.runtime import Randomness, demand_device, preferred_device, true_float32
+from caffelike.runtime import Randomness, true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler

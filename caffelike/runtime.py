@@ -1,4 +1,4 @@
-"""The machine that a run happens on: its device, precision, random sources and memory."""
+"""The machine that a run happens on: its precision, random sources and memory."""
 
 import ctypes
 import math
@@ -13,48 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from caffelike.errors import InputError, require
-from caffelike.formats.schema import RandomState, SolverParameter
+from caffelike.devices import profile
+from caffelike.errors import InputError
+from caffelike.formats.schema import RandomState
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
 
 # While a pass is traced for the compiler, which would take minutes over loops on parts of a batch.
 is_traced = ContextVar("is_traced", default=False)
-
-
-def demand_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise InputError(f"{name!r} is not a device; use cpu, cuda or cuda:N") from None
-    require(device.type in ("cpu", "cuda", "meta"), f"device {device} is not supported")
-    if device.type == "cuda":
-        present = torch.cuda.device_count()
-        device = torch.device("cuda", device.index or 0)
-        require(
-            device.index < present,
-            f"GPU {device.index} was asked for, but CUDA finds {present or 'none'}; "
-            "--device cpu trains on the CPU",
-        )
-    return device
-
-
-def preferred_device(solver: SolverParameter) -> tuple[torch.device, str]:
-    """The device nearest to what the solver names, and a notice if it is another one."""
-    if solver.solver_mode == solver.CPU:
-        return torch.device("cpu"), ""
-    present = torch.cuda.device_count()
-    if not present:
-        return torch.device("cpu"), "There is no CUDA GPU here, so training runs on the CPU"
-    if 0 <= solver.device_id < present:
-        return torch.device("cuda", solver.device_id), ""
-    return torch.device("cuda", 0), f"There is no GPU {solver.device_id} (device_id); using GPU 0"
-
-
-def describe_device(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"{device} ({torch.get_num_threads()} threads)"
 
 
 def true_float32() -> AbstractContextManager[None]:
@@ -65,7 +31,9 @@ def true_float32() -> AbstractContextManager[None]:
 @contextmanager
 def float32_as(precision: str) -> Iterator[None]:
     """How a GPU multiplies float32: "ieee" or "tf32"."""
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    # With cudnn's two set apart, torch.backends.cudnn.flags() would raise in users' code.
+    cudnn: Any = torch.backends.cudnn
+    backends = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     before = [backend.fp32_precision for backend in backends]
     for backend in backends:
         backend.fp32_precision = precision
@@ -123,12 +91,6 @@ def flushing_denormals(on: bool = True) -> Iterator[None]:
         torch.set_flush_denormal(before)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        "can't allocate memory" in str(error)
-    )
-
-
 class Randomness:
     """The random sources that all nets of a run share."""
 
@@ -149,7 +111,8 @@ class Randomness:
 
     def keep_mask(self, shape: Sequence[int], device: torch.device, probability: float) -> Tensor:
         """Caffe's own Dropout mask on the CPU; elsewhere, by default, one drawn on the device."""
-        if device.type == "cpu" if self._replay_dropout is None else self._replay_dropout:
+        replays = self._replay_dropout
+        if profile(device).replays_dropout if replays is None else replays:
             mask = self.stream.bernoulli(math.prod(shape), probability)
             return torch.from_numpy(mask).view(shape).to(device, non_blocking=True)
         drawn = torch.empty(shape, dtype=torch.bool, device=device)

@@ -42,7 +42,6 @@ def test_flags_are_taken_as_caffe_takes_them(project, line):
         ("trian -solver x", "trian"),
         ("train -solver x extra", "extra"),
         ("train -solver x -snapshot a -weights b", "not both"),
-        ("train -solver x -gpu 0 -device cpu", "not both"),
         ("train -solver x -set max_iter", "FIELD=VALUE"),
         ("train -solver x -sigint_effect pause", "pause"),
         ("", "Usage"),

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import caffelike
-from caffelike import runtime
+from caffelike import devices
 from caffelike.formats.schema import SolverParameter
 from tests.nets import dummy, layer
 from tests.parity.cases import CASES
@@ -78,7 +78,8 @@ def test_other_devices_are_refused_by_name(project):
 )
 def test_the_choice_among_two_gpus(monkeypatch, fields, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    device, notice = runtime.preferred_device(SolverParameter(**fields))
+    monkeypatch.setattr(devices, "_trouble_with", lambda index: None)
+    device, notice = devices.preferred_device(SolverParameter(**fields))
     assert str(device) == expected
     assert bool(notice) == (fields == {"device_id": 3})
 

@@ -22,7 +22,8 @@ import torch
 from caffelike.api import load_graph
 from caffelike.data import datum
 from caffelike.data.database import write_database
-from caffelike.runtime import describe_device, true_float32
+from caffelike.devices import describe_device
+from caffelike.runtime import true_float32
 from tools.measuring import CAFFELIKE, Run, moment, run
 
 

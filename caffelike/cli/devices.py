@@ -16,21 +16,36 @@ from caffelike.solvers.tuning import PRECISIONS, Tuning
 if TYPE_CHECKING:
     import torch
 
+device_option = click.option(
+    "--device",
+    metavar="NAME",
+    envvar="CAFFELIKE_DEVICE",
+    show_envvar=True,
+    help="Use cpu, cuda or cuda:N, or fail. Overrules every other choice.",
+)
+
 
 def device_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --gpu and --device. The command gets `device_name`, or None if neither is given."""
 
     @click.option("--gpu", metavar="N", help="Use this GPU, or fail. train takes N,M or all.")
-    @click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
+    @device_option
     @wraps(command)
     def with_device(gpu: str | None, device: str | None, **others: Any) -> None:
-        if gpu and device:
-            raise click.UsageError("give --gpu or --device, not both")
-        if gpu:
-            device = ",".join(f"cuda:{number}" for number in gpu_numbers(gpu))
-        command(device_name=device, **others)
+        command(device_name=",".join(device_names(gpu, device)) or None, **others)
 
     return with_device
+
+
+def device_names(gpu: str | None, device: str | None) -> list[str]:
+    """--device overrules an old script's --gpu, but keeps its ranks, and so its batch size."""
+    if not device:
+        return [f"cuda:{number}" for number in gpu_numbers(gpu)] if gpu else []
+    names = device.split(",")
+    count = len(gpu_numbers(gpu)) if gpu and gpu != "all" else len(names)
+    names = names * count if device == "cpu" else names
+    require(len(names) == count, f"--device {device} must name as many devices as --gpu {gpu}")
+    return names
 
 
 def tuning_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -40,12 +55,12 @@ def tuning_options(command: Callable[..., None]) -> Callable[..., None]:
         "--precision",
         type=click.Choice(PRECISIONS),
         default="float32",
-        help="Of products. The last two are faster, and leave Caffe's numbers.",
+        help="tf32 and bf16 are faster, but no longer match Caffe's results.",
     )
     @click.option("--compile", cls=Switch, help="Compile the whole step. Needs a compiler.")
     @click.option("--cuda-graph", cls=Switch, help="Replay the whole step as a CUDA graph.")
     @wraps(command)
-    def with_tuning(precision: str, compile: bool, cuda_graph: bool, **others: Any) -> None:
+    def with_tuning(precision: str, compile: bool, cuda_graph: bool | None, **others: Any) -> None:
         command(tuning=Tuning(precision, compile, cuda_graph, owns_process=True), **others)
 
     return with_tuning
@@ -64,7 +79,7 @@ def gpu_numbers(flag: str) -> list[int]:
 def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False) -> None:
     import torch
 
-    from caffelike.runtime import describe_device
+    from caffelike.devices import describe_device
 
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -77,6 +92,7 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
 def computing(*, for_script: bool = False) -> Iterator[None]:
     """A script's own arithmetic stays as it would be under plain Python."""
     from caffelike import runtime
+    from caffelike.devices import is_out_of_memory
     from caffelike.solvers.memory import ADVICE
 
     try:
@@ -86,7 +102,7 @@ def computing(*, for_script: bool = False) -> Iterator[None]:
                 arithmetic.enter_context(runtime.true_float32())
             yield
     except (MemoryError, RuntimeError) as error:
-        if not runtime.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise MachineError(f"out of memory; {ADVICE}") from None
 
@@ -98,7 +114,7 @@ def device_query(gpu: str | None, logs: LogFiles) -> None:
     """Show the properties of GPUs."""
     import torch
 
-    from caffelike.runtime import demand_device
+    from caffelike.devices import demand_device
 
     open_log(logs, torch.device("cpu"))
     glog.say("caffe.cpp:138", f"Querying GPUs {gpu or ''}")

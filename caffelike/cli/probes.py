@@ -61,8 +61,8 @@ def _load(
 ) -> "Probe":
     import torch
 
+    from caffelike.devices import demand_device
     from caffelike.experiments.probe import load_probe
-    from caffelike.runtime import demand_device
 
     glog.logger.setLevel("ERROR" if is_copy else "WARNING")
     require(demand_device(device).type != "meta", f"--device {device} cannot compute")

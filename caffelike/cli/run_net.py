@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.devices import computing, device_option, device_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import (
@@ -47,7 +47,7 @@ def _load(
 ) -> "Net":
     """As in Caffe, these commands use the CPU unless told otherwise, and always set the level."""
     from caffelike.api import load_net
-    from caffelike.runtime import demand_device
+    from caffelike.devices import demand_device
 
     device = demand_device((device_name or "cpu").partition(",")[0])  # The first, as in Caffe.
     open_log(logs, device)
@@ -121,6 +121,7 @@ def time(model: str, weights: str | None, phase: str, iterations: int, **setting
 @click.argument("backend", type=click.Choice(["lmdb", "leveldb"]))
 @click.argument("mode", type=click.Choice(["CPU", "GPU"]), default="CPU")
 @click.argument("gpu", type=click.IntRange(min=0), default=0)
+@device_option
 @seed_option
 @path_map_option
 @plugin_option
@@ -135,6 +136,7 @@ def extract_features(
     backend: str,
     mode: str,
     gpu: int,
+    device: str | None,
     paths: Paths,
     **settings: Any,
 ) -> None:
@@ -148,7 +150,7 @@ def extract_features(
     names, targets = blobs.split(","), databases.split(",")
     if not len(names) == len(targets) == len(set(targets)):
         raise click.UsageError("give each blob a database of its own")
-    device_name = f"cuda:{gpu}" if mode == "GPU" else "cpu"
+    device_name = device or (f"cuda:{gpu}" if mode == "GPU" else "cpu")
     counts = [0] * len(names)
     with computing(), torch.no_grad(), ExitStack() as stack:
         net = _load(model, "TEST", weights, paths=paths, device_name=device_name, **settings)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import gpu_numbers, tuning_options
+from caffelike.cli.devices import device_names, device_option, tuning_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import overrides_option, path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
@@ -86,7 +86,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     help="Cells at a time. By default one, or one for each of --gpu.",
 )
 @click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
-@click.option("--device", metavar="NAME", help="Use cpu, cuda or cuda:N, or fail.")
+@device_option
 @tuning_options
 @click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
 @click.option("--task", hidden=True)
@@ -116,8 +116,6 @@ def sweep(
     if task:
         run_task(task, tuning)
         return
-    if gpu and device:
-        raise click.UsageError("give --gpu or --device, not both")
     from caffelike.experiments.sweep.grid import Planner, points_of
     from caffelike.experiments.sweep.outcome import Outcome
     from caffelike.experiments.sweep.store import Store, locked
@@ -150,9 +148,9 @@ def sweep(
 
 def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str | None]:
     """One for each cell that runs at a time. None leaves the choice to the solver."""
-    from caffelike.runtime import demand_device
+    from caffelike.devices import demand_device
 
-    names = [f"cuda:{number}" for number in gpu_numbers(gpu)] if gpu else [device] if device else []
+    names = device_names(gpu, device)
     for name in names:
         require(demand_device(name).type != "meta", f"--device {name} cannot compute")
     require(

@@ -121,9 +121,10 @@ def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, Log
     """Several devices need a process each. Each of those takes its own, and only the first logs."""
     names = (device_name or "").split(",")
     if "WORLD_SIZE" not in os.environ and names[1:]:
-        from caffelike.runtime import demand_device
+        from caffelike.devices import parse_device
 
-        gpus = [device for device in map(demand_device, names) if device.type == "cuda"]
+        # Trying the GPUs here would take memory on each for the whole run.
+        gpus = [device for device in map(parse_device, names) if device.type == "cuda"]
         require(len(set(gpus)) == len(gpus) in (0, len(names)), "give each GPU once, and no CPU")
         context = click.get_current_context()
         context.exit(launch(context.obj, len(names)))
@@ -145,13 +146,11 @@ def _announce_device(
 ) -> "torch.device":
     import torch
 
-    from caffelike import runtime
+    from caffelike.devices import demand_device, preferred_device
 
     if "LOCAL_RANK" in os.environ:
         settings.device_id = _local_rank()
-    device, notice = (
-        (runtime.demand_device(name), "") if name else runtime.preferred_device(settings)
-    )
+    device, notice = (demand_device(name), "") if name else preferred_device(settings)
     open_log(logs, device, overwrite=overwrite)
     if notice:
         glog.warn(notice)

@@ -112,9 +112,9 @@ def run(
     """
     require(os.path.isfile(script), f"{script}: there is no such file")
     from caffelike import pycaffe
+    from caffelike.devices import demand_device
     from caffelike.layers.user_code import user_code
     from caffelike.pycaffe import process
-    from caffelike.runtime import demand_device
 
     device = demand_device(device_name) if device_name else None
     if logs.file or logs.folder:

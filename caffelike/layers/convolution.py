@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import (
@@ -171,7 +172,7 @@ class Convolution(Filtering):
             return _by_columns(_padded(x, self.pad), *self.weights(), stride, self.dilation, groups)
         if self.skips_pixels:
             x, stride = x[:, :, *_every(stride)], (1,) * len(stride)
-        if x.ndim == 4:
+        if x.ndim == 4 and wants_channels_last(x):
             x = _channels_last(x)
         convolve = _CONVOLUTIONS[len(self.kernel)]
         return convolve(x, *self.weights(), stride, self.pad, self.dilation, groups)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
@@ -47,7 +48,7 @@ class InnerProduct(Layer):
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.blobs()
         weight = weight.T if self.param.transpose else weight
-        if x.requires_grad and x.ndim == 4 and not x.is_contiguous():
+        if x.requires_grad and x.ndim == 4 and not x.is_contiguous() and wants_channels_last(x):
             # Left flat, the gradient would make the layers below convert larger tensors.
             x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return F.linear(x.flatten(self.param.axis), weight, *bias)

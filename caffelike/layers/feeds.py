@@ -13,6 +13,7 @@ from caffelike.data.batches import Batch, Position, Reader, Share
 from caffelike.data.prefetch import Prefetcher
 from caffelike.data.resident import Table
 from caffelike.data.transform import Transform
+from caffelike.devices import profile
 from caffelike.randomness.stream import RandomStream
 
 _VALUES_AT_ONCE = 1 << 18
@@ -49,8 +50,7 @@ class DeviceTransform:
             rows, columns = top + down, left + torch.where(mirrored > 0, across.flip(0), across)
             items = torch.arange(len(batch), device=batch.device)[:, None, None]
             batch = batch[items, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
-            if batch.is_cpu:  # Laid out as `Transform` leaves it, so that sums run in its order.
-                batch = batch.contiguous()
+            batch = batch.contiguous()  # As `Transform` leaves it, so that sums run in its order.
         return batch if self._scale == 1 else batch.mul_(self._scale)
 
 
@@ -66,7 +66,7 @@ class StreamedFeed:
         device: torch.device,
     ) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if profile(device).streams else None
         self._finish = DeviceTransform(transform, device)
         self._batches = Prefetcher(reader, depth, start, self._send)
 
@@ -86,6 +86,9 @@ class StreamedFeed:
         tensors = list(map(torch.from_numpy, arrays))
         if self._stream is None:
             return tensors, None
+        torch.cuda.set_device(
+            self._device
+        )  # A thread starts on GPU 0, and would take memory there.
         with torch.cuda.stream(self._stream):
             sent = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
         return sent, self._stream.record_event()
@@ -146,7 +149,7 @@ class ResidentFeed:
         if is_placed:
             sizes = np.broadcast_to(self._images.shape[2:], (size, 2))
             drawn = torch.from_numpy(self._transform.placements(sizes, self._stream))
-            placements = (drawn.pin_memory() if device.type == "cuda" else drawn).to(
+            placements = (drawn.pin_memory() if profile(device).streams else drawn).to(
                 device, non_blocking=True
             )
         images, labels = self._finish(self._images[chosen], placements), self._labels[chosen]

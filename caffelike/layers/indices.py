@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from caffelike.devices import profile
 from caffelike.errors import InputError
 
 
@@ -22,7 +23,7 @@ class IndexGuard(nn.Module):
 
     def admit(self, indices: Tensor, count: int) -> Tensor:
         # On the CPU, looking costs less than remembering.
-        if indices.is_cpu and not self.is_recorded:
+        if profile(indices).free_read_back and not self.is_recorded:
             values = indices.numpy()
             if values.min(initial=0) == 0 and values.max(initial=0) < count:
                 return indices

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
@@ -162,7 +163,7 @@ class LRN(Layer):
         if not self.across:
             return F.avg_pool2d(F.pad(x, [size // 2] * 4), size, 1) * float(alpha)
         # Both ways sum neighbouring channels far faster than torch's own LRN does.
-        if x.is_cpu:
+        if profile(x).cache_bound:
             share: float = alpha / size
             sums = x * share
             for gap in range(1, min(size // 2 + 1, x.shape[1])):
@@ -225,7 +226,7 @@ class _LocalResponse(torch.autograd.Function):
 def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
     """On the CPU, a few items at a time, so that what lies between stays in the cache."""
     first = batches[0]
-    if not first.is_cpu or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
+    if not profile(first).cache_bound or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
         return function(*batches)
     result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
     for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):

@@ -17,6 +17,7 @@ from caffelike.data.epochs import shuffled_start
 from caffelike.data.labels import require_agreement
 from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
+from caffelike.devices import profile
 from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
@@ -30,7 +31,6 @@ _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
 _PREFETCHED_ON_CPU = 2  # Batches. Caffe's 4 take more memory, and gain nothing.
 _MOST_PREFETCHED = 10_000
 _BATCHES_BEFORE_RESIDING = 50
-_MOST_RESIDENT_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
 _FOR_ENCODED = ("force_color", "force_gray")
 
 
@@ -98,9 +98,9 @@ class Prefetching(Source):
         if self.transform.is_random:
             position = replace(position, transform=self.stream.spawn(self.share.rank).state())
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
-        self.reader.prepare(self.share, leaves_raw=device.type != "cpu")
+        self.reader.prepare(self.share, leaves_raw=profile(device).raw_batches)
         block = self.spec.data_param
-        is_free = device.type == "cpu" and not block.HasField("prefetch")
+        is_free = not (profile(device).raw_batches or block.HasField("prefetch"))
         depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
         self.batches: Feed = StreamedFeed(self.reader, self.transform, depth, position, device)
 
@@ -112,7 +112,7 @@ class Prefetching(Source):
         for _ in range(wraps):
             glog.say("data_layer.cpp:73", "Restarting data prefetching from start.")
         tops, like = [images, labels][: self._tops], self.placement
-        if images.dtype != like.dtype or not (images.is_cpu and like.is_cpu):
+        if images.dtype != like.dtype or images.device != like.device:
             tops = [top.to(like) for top in tops]
         if (axes := self.colour_axes) is not None:
             draws = self.randomness.fill_normal(tops[0].new_empty(tops[0].shape[:2]))
@@ -197,8 +197,9 @@ class Data(Prefetching):
         """Once the run has shown that it is not a short one."""
         device, position = self.placement.device, self.batches.position
         self.batches.seek(position)  # The thread comes to rest, and leaves the database to us.
-        most = _MOST_RESIDENT_BYTES.get(device.type, 0)
-        if table := read_table(self.database, self.transform.colour, most):
+        if table := read_table(
+            self.database, self.transform.colour, profile(device).resident_bytes
+        ):
             size = self.param.batch_size
             self.batches = ResidentFeed(table, self.transform, size, self.share, device)
             self.batches.seek(position)

@@ -38,10 +38,17 @@ class Windows:
         """torch limits the padding to half a kernel, and drops a last window that is empty."""
         return 2 * self.pad <= self.kernel and (self.count - 1) * self.stride < self.size + self.pad
 
+    @property
+    def is_even(self) -> bool:
+        """No window hangs over beyond the padding."""
+        return self.padding[1] <= self.pad
+
+    def starts(self, device: torch.device) -> Tensor:
+        return torch.arange(self.count, device=device) * self.stride - self.pad
+
     def lengths(self, device: torch.device) -> Tensor:
         """The divisor of an average counts padding, but not what hangs over beyond it."""
-        starts = torch.arange(self.count, device=device) * self.stride - self.pad
-        return (self.size + self.pad - starts).clamp(1, self.kernel)
+        return (self.size + self.pad - self.starts(device)).clamp(1, self.kernel)
 
 
 class Grid:
@@ -71,8 +78,12 @@ class Grid:
     def average(self, x: Tensor) -> Tensor:
         if self.top_shape[2:] == (1, 1) and x.shape[2:] == self.kernel and not any(self.pad):
             return x.mean((2, 3), keepdim=True)
-        if self.suits_torch:
-            return F.avg_pool2d(x, self.kernel, self.stride, self.pad, self.rounds_up)
+        # torch's gradient is wrong for a window that is padded (CUDA, channels-last; pytorch
+        # issue 188344) or hangs over (Inductor; 198119), so it never sees one.
+        if max(self.padding) <= 0:
+            return F.avg_pool2d(x, self.kernel, self.stride)
+        if self.rows.is_even and self.columns.is_even:
+            return F.avg_pool2d(F.pad(x, self.padding), self.kernel, self.stride)
         sums = F.avg_pool2d(F.pad(x, self.padding), self.kernel, self.stride, divisor_override=1)
         return sums / torch.outer(self.rows.lengths(x.device), self.columns.lengths(x.device))
 
@@ -86,7 +97,9 @@ class Grid:
         padded = F.pad(x, self.padding, value=-math.inf)
         maxima, found = F.max_pool2d_with_indices(padded, self.kernel, self.stride)
         row, column = found // padded.shape[3] - rows.pad, found % padded.shape[3] - columns.pad
-        empty = (row >= rows.size) | (column >= columns.size)
+        empty = (rows.starts(x.device) >= rows.size)[:, None] | (
+            columns.starts(x.device) >= columns.size
+        )
         return maxima.masked_fill(empty, 0), (row * columns.size + column).masked_fill(empty, -1)
 
     def _contents(self, x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from caffelike.devices import profile
 from caffelike.graph.model import Step
 from caffelike.layers.convolution import Convolution
 from caffelike.runtime import is_traced
@@ -45,7 +46,7 @@ def suits(layer: Convolution, step: Step) -> bool:
 
 def convolve(layer: Convolution, bottoms: Sequence[Tensor]) -> list[Tensor]:
     [x] = bottoms
-    if not (x.is_cpu and x.dtype == torch.float32 and len(x)) or is_traced.get():
+    if not (profile(x).cache_bound and x.dtype == torch.float32 and len(x)) or is_traced.get():
         return layer.run(bottoms)
     return [_Winograd.apply(x, *layer.weights(), layer)]
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
+from caffelike.devices import preferred_device
 from caffelike.errors import MissingInputError, require
 from caffelike.formats.schema import SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
 from caffelike.randomness.stream import RandomStream
-from caffelike.runtime import Randomness, preferred_device
+from caffelike.runtime import Randomness
 
 _CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"

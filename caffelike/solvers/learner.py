@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
+from caffelike.devices import profile
 from caffelike.errors import blame, require, require_choice, require_none
 from caffelike.graph.model import Graph
 from caffelike.net.module import Net, Outputs
 from caffelike.net.shortcuts import find_shortcuts
 from caffelike.solvers import replay
+from caffelike.solvers.memory import memory_of
 from caffelike.solvers.recorded import RecordedPass, RecordedStep, obstacles
 from caffelike.solvers.tape import taped
 from caffelike.solvers.tuning import PRECISIONS, Tuning
@@ -23,14 +25,18 @@ _PASSES_BEFORE_TAPING = 60
 _MOST_TAPED_VALUES = 1 << 22
 # With less to do in a pass, moving the weights between cores costs more than a second core saves.
 _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
+# A CUDA graph keeps its memory to itself, so by default it is for nets that leave much to spare.
+_BYTES_PER_GRAPHED_VALUE = 32
 
 
 class Learner:
     def __init__(self, nets: list[Net], updater: Updater, tuning: Tuning, ranks: int) -> None:
         require_choice("precision", tuning.precision, PRECISIONS)
         self._net, self._updater = nets[0], updater
-        is_on_cpu, bfloat16 = self._net.placement.is_cpu, tuning.precision == "bf16"
-        require(tuning.precision != "tf32" or not is_on_cpu, "tf32 needs a GPU")
+        device, bfloat16 = self._net.placement.device, tuning.precision == "bf16"
+        is_on_gpu = profile(device).streams
+        require(tuning.precision != "tf32" or is_on_gpu, "tf32 needs a GPU")
+        require(not tuning.cuda_graph or is_on_gpu, "--cuda-graph needs a GPU")
         require(
             not (bfloat16 and any(net.graph.overwrites for net in nets)),
             "bf16 is not supported in a net whose in-place layers change other layers' results",
@@ -43,24 +49,33 @@ class Learner:
         # If there is one, it takes the place of the train net's pass and of the update.
         self.whole_step: RecordedStep | None = None
         if tuning.compile or tuning.cuda_graph:
-            self._record(tuning, ranks)
-        if tuning.owns_process and is_on_cpu:
+            with blame(f"{'--cuda-graph' if tuning.cuda_graph else '--compile'} cannot be used"):
+                require_none(obstacles(self._net.graph))
+        graphed = tuning.cuda_graph
+        if graphed is None:
+            values = sum(_values(net.graph) for net in nets)
+            graphed = (
+                is_on_gpu and ranks == 1 and values * _BYTES_PER_GRAPHED_VALUE < memory_of(device)
+            )
+        if tuning.compile:
+            glog.note("With --compile, the first iteration takes longer")
+            self._record(replay.compiled_cuda_graph if graphed else replay.compiled, ranks)
+        elif graphed and not any(obstacles(self._net.graph)):
+            self._record(replay.cuda_graph, ranks)
+        for net in nets[1:] if graphed and tuning.owns_process else ():
+            if not any(obstacles(net.graph)):
+                self._recorded[net, False] = RecordedPass(
+                    net, self._shortcuts[net], replay.cuda_graph, learns=False
+                )
+        if tuning.owns_process and not is_on_gpu:
             kinds = {(net, net is self._net) for net in nets if _suits_tape(net.graph)}
             self._passes_to_go = dict.fromkeys(kinds - set(self._recorded), _PASSES_BEFORE_TAPING)
             most = max(_flops(net.graph) * (3 if net is self._net else 1) for net in nets)
             if most <= _MOST_FLOPS_ON_ONE_THREAD:
                 torch.set_num_threads(1)
 
-    def _record(self, tuning: Tuning, ranks: int) -> None:
-        name, net = "--cuda-graph" if tuning.cuda_graph else "--compile", self._net
-        require(net.placement.is_cuda or not tuning.cuda_graph, f"{name} needs a GPU")
-        with blame(f"{name} cannot be used"):
-            require_none(obstacles(net.graph))
-        recorder: replay.Recorder = replay.compiled if tuning.compile else replay.cuda_graph
-        if tuning.compile and tuning.cuda_graph:
-            recorder = replay.compiled_cuda_graph
-        glog.note(f"With {name}, the first iteration takes longer")
-        shortcuts = self._shortcuts[net]
+    def _record(self, recorder: replay.Recorder, ranks: int) -> None:
+        net, shortcuts = self._net, self._shortcuts[self._net]
         if ranks == 1 and RecordedStep.suits(self._updater.solver):
             self.whole_step = RecordedStep(net, shortcuts, recorder, self._updater)
         else:
@@ -79,9 +94,13 @@ class Learner:
 
 
 def _suits_tape(graph: Graph) -> bool:
+    return _values(graph) <= _MOST_TAPED_VALUES and not any(obstacles(graph))
+
+
+def _values(graph: Graph) -> int:
     shapes = [top.shape for step in graph.steps for top in step.tops]
     shapes += [parameter.uses[0].blob.shape for parameter in graph.parameters]
-    return sum(map(math.prod, shapes)) <= _MOST_TAPED_VALUES and not any(obstacles(graph))
+    return sum(map(math.prod, shapes))
 
 
 def _flops(graph: Graph) -> float:

@@ -186,7 +186,7 @@ class Solver:
         rate = policies.rate_at(settings, iteration, cuts)
         if whole_step := None if inputs or self._debugging else self._learner.whole_step:
             outputs, norm = whole_step(rate, iteration + 1)
-            loss = outputs.loss
+            loss = outputs.loss.detach()
         else:
             outputs, loss = self._gather_gradients(inputs)
         self._monitor.losses.add(iteration, loss)

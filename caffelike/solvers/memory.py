@@ -18,7 +18,7 @@ ADVICE = (
 def require_room(graph: Graph, copies: int, device: torch.device) -> None:
     """`copies` is how often each weight is held: itself, its gradient and its history."""
     needs = _least_values(graph, copies)
-    needed, present = sum(needs.values()) * _BYTES_PER_VALUE, _memory_of(device)
+    needed, present = sum(needs.values()) * _BYTES_PER_VALUE, memory_of(device)
     if needed > present:
         step = max(needs, key=needs.__getitem__)
         raise MachineError(
@@ -44,7 +44,7 @@ def _least_values(graph: Graph, copies: int) -> dict[Step, int]:
     return needs
 
 
-def _memory_of(device: torch.device) -> float:
+def memory_of(device: torch.device) -> float:
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "cpu" and hasattr(os, "sysconf"):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike.devices import profile
 from caffelike.errors import DivergenceError
 from caffelike.formats.schema import SolverParameter
 from caffelike.solvers.events import Clipped
@@ -22,10 +23,11 @@ class _Unread:
     def __init__(self, device: torch.device) -> None:
         self.iterations: list[int] = []
         values = torch.empty(_MOST_UNREAD, device=device)
-        self._values: Any = values.numpy() if values.is_cpu else values  # NumPy's is quicker.
+        self._reads_at_once = profile(device).free_read_back
+        self._values: Any = values.numpy() if self._reads_at_once else values  # NumPy's is quicker.
 
     def add(self, iteration: int, value: Tensor) -> None:
-        self._values[len(self.iterations)] = value.item() if value.is_cpu else value
+        self._values[len(self.iterations)] = value.item() if self._reads_at_once else value
         self.iterations.append(iteration)
 
     def drain(self) -> list[tuple[int, float]]:
@@ -46,7 +48,8 @@ class Monitor:
 
     @property
     def is_due(self) -> bool:
-        return len(self.losses.iterations) >= _MOST_UNREAD
+        # A display reads the losses before its iteration adds a norm.
+        return max(len(self.losses.iterations), len(self.norms.iterations)) >= _MOST_UNREAD
 
     def read_back(self) -> list[Clipped]:
         """Take in the losses noted so far, and return the updates that were clipped."""

@@ -1,5 +1,7 @@
 """Recording a function of tensors once, so that later calls skip Python and autograd."""
 
+import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike.devices import profile
 from caffelike.errors import MachineError
 from caffelike.runtime import is_traced
 
@@ -37,7 +40,7 @@ def _short_product(left: Tensor, right: Tensor) -> Any:
     """Spelled out, the weight gradient of a small batch fuses with the update."""
     (rows, terms), columns = left.shape, right.shape[1]
     is_short = 0 < terms <= _MOST_TERMS and rows * columns <= _MOST_SPELLED_OUT
-    if not (is_short and left.is_cpu and left.dtype == torch.float32):
+    if not (is_short and profile(left).cache_bound and left.dtype == torch.float32):
         return NotImplemented
     return reduce(add, (left[:, term, None] * right[term] for term in range(terms)))
 
@@ -77,7 +80,17 @@ def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Te
         raise MachineError(
             f"--compile failed, perhaps for lack of a C++ compiler: {error}"
         ) from None
-    return lambda *new: result(*new, *held)
+
+    def replay(*new: Tensor) -> Sequence[Tensor]:
+        # The kernels take the layout that they were compiled for on trust.
+        laid_out = (
+            tensor if tensor.stride() == own.stride() else own.copy_(tensor)
+            for own, tensor in zip(given, new, strict=True)
+        )
+        results: Sequence[Tensor] = result(*laid_out, *held)
+        return results
+
+    return replay
 
 
 def cuda_graph(
@@ -90,14 +103,17 @@ def cuda_graph(
         torch.cuda.Stream(device),
         torch.cuda.CUDAGraph(),
     )
-    for _ in range(_WARM_UP_RUNS):
+    for run in range(_WARM_UP_RUNS):
         with preserved([*arguments, *state]):
             side.wait_stream(main)
             with torch.cuda.stream(side):
-                function(*arguments)
+                # The first run sets up libraries and compiled kernels, which may wait.
+                is_pure = _never_waits(function, arguments) if run else bool(function(*arguments))
             main.wait_stream(side)
+        if not is_pure:
+            return function
     # The prefetch thread goes on copying meanwhile.
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+    with _collector_off(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         results = function(*arguments)
 
     def replay(*new: Tensor) -> Sequence[Tensor]:
@@ -108,6 +124,35 @@ def cuda_graph(
         return results
 
     return replay
+
+
+def _never_waits(function: Function, arguments: Sequence[Tensor]) -> bool:
+    """Runs it. A graph cannot hold a read-back or a copy from the host's own memory."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        function(*arguments)
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return True
+
+
+@contextmanager
+def _collector_off() -> Iterator[None]:
+    """Freeing an old graph would abort a capture (pytorch issue 161037)."""
+    gc.collect()
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def compiled_cuda_graph(

@@ -9,6 +9,6 @@ PRECISIONS = ("float32", "tf32", "bf16")
 class Tuning:
     precision: str = "float32"
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool | None = False  # None: wherever it suits the net and the device.
     # No caller hooks into the nets or changes them, which a tape would miss, or needs the threads.
     owns_process: bool = False

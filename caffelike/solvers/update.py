@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from caffelike.devices import profile
 from caffelike.forks import larc, rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
@@ -82,7 +83,7 @@ def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settin
         and settings.momentum > 0
         and isinstance(settings.rate, float)
         and settings.rate > 1e-8
-        and weights[0].is_cpu
+        and profile(weights[0]).fused_sgd
     )
 
 

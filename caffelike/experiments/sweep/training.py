@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from caffelike import __version__, glog, runtime
+from caffelike import __version__, devices, glog
 from caffelike.errors import CaffelikeError, DivergenceError, blame
 from caffelike.experiments.sweep.cell import SOLVER_FILE
 from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
@@ -78,14 +78,14 @@ class Trainer:
         return _finished(solver, tests)
 
     def _choose_device(self, settings: SolverParameter) -> torch.device:
-        device, notice = runtime.preferred_device(settings)
+        device, notice = devices.preferred_device(settings)
         if self.device:
-            device, notice = runtime.demand_device(self.device), ""
+            device, notice = devices.demand_device(self.device), ""
         elif device.type == "cuda" and self.slot is not None:
             device = torch.device("cuda", (device.index + self.slot) % torch.cuda.device_count())
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        described = runtime.describe_device(device)
+        described = devices.describe_device(device)
         glog.note(f"caffelike {__version__} on {described}, torch {torch.__version__}")
         if notice:
             glog.warn(notice)
