@@ -234,6 +234,25 @@ class TestStringsThatAreNotUtf8:
         )
         assert b"\n\x04" + os.fsencode(GBK) in project.bytes_of("new.caffemodel")
 
+    def test_a_python_layer_gets_a_path_that_it_can_open(self, project):
+        Path("opener.py").write_text(
+            "import os, caffe\n"
+            "class Opener(caffe.Layer):\n"
+            "    def setup(self, bottom, top): os.mkdir(self.param_str)\n"
+            "    def reshape(self, bottom, top): top[0].reshape(1)\n"
+            "    def forward(self, bottom, top): pass\n"
+        )
+        block = f'python_param {{ module: "opener" layer: "Opener" param_str: "{GBK}/made" }}'
+        write(layer("Python", "x", rest=block))
+        project.train("--python-path", ".")
+        assert os.path.isdir(f"{GBK}/made")
+
+    def test_extract_features(self, project):
+        project.train()
+        line = f"extract-features {GBK}/run_iter_4.caffemodel net.prototxt {GBK} {GBK}/out 1 lmdb"
+        assert project.command(*line.split()).code == 0
+        assert os.path.exists(f"{GBK}/out/data.mdb")
+
     def test_a_sweep(self, project):
         result = project.command("sweep", "--solver", "solver.prototxt", "-o", f"{GBK}/out")
         assert result.code == 0, result.last_line

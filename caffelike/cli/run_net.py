@@ -22,6 +22,7 @@ from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame, require
 from caffelike.paths import Paths
+from caffelike.strings import for_message
 
 if TYPE_CHECKING:
     from caffelike.formats.blobs import Array
@@ -115,7 +116,7 @@ def time(model: str, weights: str | None, phase: str, iterations: int, **setting
 @click.command("extract-features")
 @click.argument("weights")
 @click.argument("model")
-@click.argument("blobs")
+@click.argument("blobs", type=for_message)
 @click.argument("databases")
 @click.argument("batches", type=click.IntRange(min=1))
 @click.argument("backend", type=click.Choice(["lmdb", "leveldb"]))

@@ -18,6 +18,7 @@ from caffelike.layers.base import Blob, Found, Trait, register
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import find_source, user_code
 from caffelike.runtime import Randomness
+from caffelike.strings import native
 
 
 class UserLayer:
@@ -101,7 +102,7 @@ class Python(Foreign):
             user.blobs[-1].write_data(torch.tensor(blobs.to_array(stored)))
         with user_code(self.title):
             # The second is the name in Fast R-CNN's Caffe.
-            user.param_str = user.param_str_ = self.param.param_str
+            user.param_str = user.param_str_ = native(self.param.param_str)
             self._tell_phase()
             user.setup(list(self.bottoms), list(self.tops))
             user.reshape(list(self.bottoms), list(self.tops))

@@ -44,7 +44,7 @@ def read_blob(path: Path) -> NDArray[np.float32]:
 @cache
 def open_lmdb(path: Path) -> Any:
     """Cached, because a process may open a database only once."""
-    return lmdb.open(str(path), readonly=True, lock=False)
+    return lmdb.open(bytes(path), readonly=True, lock=False)
 
 
 def lmdb_records(path: Path) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def fan_of(weight: Tensor, mode: str) -> float:
+    weight = torch.atleast_1d(weight)
     fan_in = weight.numel() / len(weight)
     fan_out = weight.numel() / math.prod(weight.shape[1:2])
     return {"FAN_IN": fan_in, "FAN_OUT": fan_out}.get(mode, (fan_in + fan_out) / 2)
@@ -27,6 +28,7 @@ def sparse_normal_(weight: Tensor, mean: float, std: float, sparse: int) -> None
 
 
 def positive_unitball_(weight: Tensor) -> None:
+    weight = torch.atleast_1d(weight)
     rows = torch.rand(len(weight), weight[0].numel())
     weight.copy_((rows / rows.sum(1, keepdim=True)).reshape(weight.shape))
 
