@@ -1,5 +1,6 @@
 """Rows of datasets in a list of HDF5 files, as the HDF5Data layer takes them."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,36 +13,66 @@ from caffelike.formats.schema import LayerState
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import Order
 
-# A file with no more values than this is held in memory. A larger one is read batch by batch.
-MOST_HELD_VALUES = 1 << 25
+# As in Caffe, a file is loaded whole when its turn comes, unless it has more values than this.
+MOST_HELD_VALUES = 1 << 29
+
+
+class _Content:
+    """What a file held when its turn came."""
+
+    def __init__(self, path: str, names: Sequence[str], count: int) -> None:
+        self.path, self.count, self._names, self._stamp = path, count, names, _stamp(path)
+        self._arrays: list[Array] = []
+
+    def load(self) -> None:
+        with blame(self.path), hdf5.opened(self.path) as file:
+            datasets = [file[name] for name in self._names]
+            if sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES:
+                self._arrays = [np.asarray(dataset, np.float32) for dataset in datasets]
+
+    def read(self, rows: Order) -> list[Array]:
+        if self._arrays:
+            return [array[rows] for array in self._arrays]
+        rising, back = np.unique(rows, return_inverse=True)  # As h5py demands.
+        with blame(self.path):
+            require(
+                _stamp(self.path) == self._stamp,
+                "it has changed while it was read, and is too large to be held in memory; "
+                f"split it into files of at most {MOST_HELD_VALUES} values",
+            )
+            with hdf5.opened(self.path) as file:
+                return [file[name][rising][back].astype(np.float32) for name in self._names]
+
+
+def _stamp(path: str) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Rows:
     def __init__(self, files: Sequence[str], datasets: Sequence[str]) -> None:
         self._files, self._datasets = files, datasets
-        self.counts: list[int] = []
         self.row_shapes: list[Shape] = []
-        for file in files:
-            with blame(file):
-                self._survey(file)
-        self._held: tuple[int, list[Array]] | None = None
+        # At the start. A file may be written anew before its turn.
+        self.counts = [self._survey(file).count for file in files]
 
-    def _survey(self, file: str) -> None:
-        with hdf5.opened(file) as content:
-            shapes: list[Shape] = [
-                hdf5.numbers(content, name).shape or () for name in self._datasets
-            ]
-        listed = ", ".join(map(describe, shapes))
-        require(
-            all(shape and shape[0] == shapes[0][0] > 0 for shape in shapes),
-            f"its datasets need the same number of rows, and some, but are {listed}",
-        )
-        self.row_shapes = self.row_shapes or [shape[1:] for shape in shapes]
-        require(
-            [np.prod(shape[1:]) for shape in shapes] == list(map(np.prod, self.row_shapes)),
-            f"its datasets are {listed}, so its rows differ from those of {self._files[0]}",
-        )
-        self.counts.append(shapes[0][0])
+    def _survey(self, file: str) -> _Content:
+        with blame(file):
+            with hdf5.opened(file) as content:
+                shapes: list[Shape] = [
+                    hdf5.numbers(content, name).shape or () for name in self._datasets
+                ]
+            listed = ", ".join(map(describe, shapes))
+            require(
+                all(shape and shape[0] == shapes[0][0] > 0 for shape in shapes),
+                f"its datasets need the same number of rows, and some, but are {listed}",
+            )
+            self.row_shapes = self.row_shapes or [shape[1:] for shape in shapes]
+            require(
+                [np.prod(shape[1:]) for shape in shapes] == list(map(np.prod, self.row_shapes)),
+                f"its datasets are {listed}, so its rows differ from those of {self._files[0]}",
+            )
+            return _Content(file, self._datasets, shapes[0][0])
 
     def start(self, shuffler: LibcRandom | None) -> None:
         self._shuffler = shuffler
@@ -49,15 +80,13 @@ class Rows:
         self._file_index = self._row_index = 0
         self._enter_file()
 
-    @property
-    def _file(self) -> int:
-        return int(self._file_order[self._file_index])
-
     def _shuffled(self, order: Order) -> Order:
         return order if self._shuffler is None else self._shuffler.shuffled(order)
 
     def _enter_file(self) -> None:
-        self._row_order = self._shuffled(np.arange(self.counts[self._file], dtype=np.uint32))
+        self._content = self._survey(self._files[self._file_order[self._file_index]])
+        self._content.load()  # Only now, when the last file's memory is free.
+        self._row_order = self._shuffled(np.arange(self._content.count, dtype=np.uint32))
 
     def take(self, size: int, share: Share) -> list[Array]:
         pieces, count = [], size * share.ranks
@@ -81,18 +110,7 @@ class Rows:
         self._row_order = self._shuffled(self._row_order)
 
     def _read(self, rows: Order) -> list[Array]:
-        if self._held is not None and self._held[0] == self._file:
-            arrays = [array[rows] for array in self._held[1]]
-        else:
-            self._held = None
-            with blame(self._files[self._file]), hdf5.opened(self._files[self._file]) as content:
-                datasets = [content[name] for name in self._datasets]
-                if sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES:
-                    self._held = self._file, [np.asarray(d, np.float32) for d in datasets]
-                    return self._read(rows)
-                rising, back = np.unique(rows, return_inverse=True)  # As h5py demands.
-                arrays = [dataset[rising][back].astype(np.float32) for dataset in datasets]
-        shaped = zip(arrays, self.row_shapes, strict=True)
+        shaped = zip(self._content.read(rows), self.row_shapes, strict=True)
         return [array.reshape(len(rows), *shape) for array, shape in shaped]
 
     def state(self) -> LayerState:
@@ -109,8 +127,13 @@ class Rows:
         files = np.arange(len(self._files), dtype=np.uint32)
         require(not orders or np.array_equal(np.sort(orders[0]), files), changed)
         files = orders[0] if orders else files
-        rows = np.arange(self.counts[files[indices[0]]], dtype=np.uint32)
+        file = self._files[files[indices[0]]]
+        content = self._content if file == self._content.path else self._survey(file)
+        rows = np.arange(content.count, dtype=np.uint32)
         require(not orders or np.array_equal(np.sort(orders[1]), rows), changed)
         require(indices[1] < len(rows), changed)
+        if content is not self._content:
+            self._content = content
+            content.load()
         self._file_index, self._row_index = indices
         self._file_order, self._row_order = files, orders[1] if orders else rows

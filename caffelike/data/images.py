@@ -13,9 +13,12 @@ from caffelike.errors import InputError, blame, require
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
-def read(path: str, colour: bool, size: tuple[int, int] = (0, 0)) -> Image:
+def read(
+    path: str, colour: bool, size: tuple[int, int] = (0, 0), content: bytes | None = None
+) -> Image:
+    """`content` is that of the file, if it has been read before."""
     with blame(path):
-        image = decode(Path(path).read_bytes(), colour, path)
+        image = decode(content or Path(path).read_bytes(), colour, path)
     return resize(image, *size) if all(size) else image
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Lock
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import lmdb
 
@@ -15,16 +15,17 @@ _BYTES_PER_COMMIT = 1 << 24
 # Pages that have been read count as our memory, until the file is mapped anew.
 _MOST_MAPPED = 1 << 26
 # The lmdb package refuses to open a database twice in one process.
-_opened: WeakValueDictionary[str, "LMDB"] = WeakValueDictionary()
+_opened: WeakValueDictionary[tuple[int, int], "LMDB"] = WeakValueDictionary()
 
 
 def open_shared(path: str) -> "LMDB":
-    real_path = os.path.realpath(path)
-    database = _opened.get(real_path)
-    if database is None or database.stamp != _stamp(path):
+    """As in Caffe, a reader keeps its database when another is made under the same name."""
+    status = os.stat(_data_file(path))
+    database = _opened.get(file := (status.st_dev, status.st_ino))
+    if database is None or database.has_changed():
         if database is not None:
-            database.close()  # It has been written anew since.
-        database = _opened[real_path] = LMDB(path)
+            database.close()
+        database = _opened[file] = LMDB(path)
     return database
 
 
@@ -32,12 +33,15 @@ class LMDB:
     """Holds no cursor, so that any number of layers and threads can share it."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, _stamp(path)
-        size = os.path.getsize(_data_file(path))
+        self.path = path
         with _reporting(path):
+            self._descriptor = os.open(_data_file(path), os.O_RDONLY)
+            finalize(self, os.close, self._descriptor)
+            size = os.fstat(self._descriptor).st_size
             # Without the lock file, reading changes nothing and needs no write permission.
             self._environment = lmdb.open(os.fsencode(path), readonly=True, lock=False)
-            pages = self._environment.info()["last_pgno"] + 1
+            info = self._environment.info()
+            pages, self._version = info["last_pgno"] + 1, info["last_txnid"]
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
         require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
@@ -49,13 +53,13 @@ class LMDB:
         return self._count
 
     def keys(self) -> list[bytes]:
-        with self._lock, _reporting(self.path), self._environment.begin() as transaction:
+        with self._reading(), self._environment.begin() as transaction:
             return list(map(bytes, transaction.cursor().iternext(keys=True, values=False)))
 
     def read(
         self, start: bytes, count: int, rank: int = 0, ranks: int = 1
     ) -> tuple[list[Record], bytes, int]:
-        with self._lock, _reporting(self.path):
+        with self._reading():
             if self.size > _MOST_MAPPED < self._touched:
                 self._environment.set_mapsize(self.size)
                 self._touched = 0
@@ -80,8 +84,27 @@ class LMDB:
                     wraps += 1
             return records, bytes(cursor.key()), wraps
 
+    def has_changed(self) -> bool:
+        """By the size first, since the mapping of a file that was cut short must not be touched."""
+        return (
+            self._version is None
+            or os.fstat(self._descriptor).st_size != self.size
+            or self._environment.info()["last_txnid"] != self._version
+        )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Caffe's entry in the lock file keeps writers off the old pages. We make none."""
+        changed = f"{self.path} was written to during the run; write to a copy of it instead"
+        with self._lock, _reporting(self.path):
+            require(not self.has_changed(), changed)
+            yield
+            require(not self.has_changed(), changed)
+
     def close(self) -> None:
-        self._environment.close()
+        with self._lock:
+            self._environment.close()
+            self._version = None
 
 
 @contextmanager
@@ -128,8 +151,3 @@ def _reporting(path: str) -> Iterator[None]:
 
 def _data_file(path: str) -> str:
     return os.path.join(path, "data.mdb")
-
-
-def _stamp(path: str) -> tuple[int, int, int]:
-    status = os.stat(_data_file(path))
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -37,9 +37,12 @@ class Prefetcher(Generic[Sent]):
             self._reader.seek(self.position)
             raise
 
-    def take(self) -> tuple[Batch, Sent]:
+    def read_ahead(self) -> None:
         while len(self._ahead) < self._depth:
             self._ahead.append(self._worker.submit(self._fetch))
+
+    def take(self) -> tuple[Batch, Sent]:
+        self.read_ahead()
         batch, sent = self._ahead.popleft().result()
         self.position = batch.following
         return batch, sent

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from caffelike.data import images, lists
 from caffelike.data.batches import Batch, Position, Share, in_parallel
 from caffelike.data.transform import Transform
-from caffelike.errors import InputError, require
+from caffelike.errors import InputError, blame, require
 from caffelike.formats.blobs import Array, describe
 from caffelike.formats.schema import WindowDataParameter
 from caffelike.randomness.stream import RandomStream
@@ -70,11 +71,15 @@ class WindowReader:
         self._files, self._param = files, param
         self._crop, self._mirror = transform.crop, transform.mirror
         self._windows = windows
+        self._cached: dict[str, bytes] = {}
         self._mean = _centre_of_mean(transform)
         self._stream = RandomStream(0)
 
     def prepare(self, share: Share, *, leaves_raw: bool) -> None:
         """Windows are drawn at random, and each rank has its own seed."""
+        for file in self._files if self._param.cache_images else ():
+            with blame(file):
+                self._cached[file] = Path(file).read_bytes()
 
     def seek(self, position: Position) -> None:
         require(position.picker is not None, "it has no random state")
@@ -96,7 +101,8 @@ class WindowReader:
     def _cut(self, window: list[int], mirrored: bool) -> Array:
         """What lies outside the image stays zero."""
         index, _, left, top, right, bottom = window
-        image = images.read(self._files[index], colour=True)
+        file = self._files[index]
+        image = images.read(file, colour=True, content=self._cached.get(file))
         sides = [bottom - top + 1, right - left + 1]
         rows, target_rows = self._span(top, sides[0], max(sides), image.shape[1], False)
         columns, target_columns = self._span(left, sides[1], max(sides), image.shape[2], mirrored)
@@ -107,7 +113,7 @@ class WindowReader:
             and rows.start < rows.stop <= image.shape[1]
             and columns.start < columns.stop <= image.shape[2]
             and result[target].size,
-            f"the window {window[2:]} lies outside {self._files[index]}",
+            f"the window {window[2:]} lies outside {file}",
         )
         warped = images.resize(image[:, rows, columns], *result[target].shape[1:])
         warped = warped[:, :, ::-1] if mirrored else warped

@@ -77,6 +77,9 @@ class StreamedFeed:
     def seek(self, position: Position) -> None:
         self._batches.seek(position)
 
+    def read_ahead(self) -> None:
+        self._batches.read_ahead()
+
     def _send(self, batch: Batch) -> tuple[list[Tensor], torch.cuda.Event | None]:
         arrays = [
             batch.images,

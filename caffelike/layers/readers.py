@@ -39,6 +39,8 @@ class Prefetching(Source):
     size_line: str
     reader: Reader
     colour_axes: Tensor | None
+    # Files may be rewritten under a run, so they are read at the moments when Caffe reads them.
+    reads_files = True
 
     def configure(self) -> None:
         require(self.param.batch_size > 0, f"{self.blocks[0]}.batch_size must be positive")
@@ -100,9 +102,14 @@ class Prefetching(Source):
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
         self.reader.prepare(self.share, leaves_raw=profile(device).raw_batches)
         block = self.spec.data_param
-        is_free = not (profile(device).raw_batches or block.HasField("prefetch"))
+        is_free = not (
+            profile(device).raw_batches or block.HasField("prefetch") or self.reads_files
+        )
         depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
-        self.batches: Feed = StreamedFeed(self.reader, self.transform, depth, position, device)
+        feed = StreamedFeed(self.reader, self.transform, depth, position, device)
+        if self.reads_files:
+            feed.read_ahead()
+        self.batches: Feed = feed
 
     def first_position(self) -> Position:
         return Position()
@@ -156,6 +163,7 @@ class Data(Prefetching):
     blocks = ("data_param", "transform_param")
     top_count = (1, 2)
     size_line = "data_layer.cpp:45"
+    reads_files = False
 
     def ignored_fields(self) -> list[str]:
         unread = ("rand_skip", *_MOVED_TO_TRANSFORM, "force_encoded_color")

@@ -19,7 +19,10 @@ from tests.workspace import CAFFE_PREFIX
 
 FOLDER = Path(__file__).parent / "scripts"
 RECORDED = Path(__file__).parent / "recorded"
-SCRIPTS = "classify containers gradients images pyramid python_layers solve specify surgery".split()  # noqa: SIM905
+SCRIPTS = [
+    "classify", "containers", "gradients", "images", "pyramid", "python_layers", "rewriting",
+    "solve", "specify", "surgery",
+]  # fmt: skip
 # Stands for `caffe train` on the files that this script writes.
 TRAINING = "python_net"
 

@@ -1,6 +1,7 @@
 """A LevelDB as its records in order: the newest write of each key in its logs and tables."""
 
 import heapq
+import os
 import struct
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
+from weakref import finalize
 
 import cramjam
 
@@ -26,6 +28,11 @@ class LevelDB:
     def __init__(self, path: str) -> None:
         self.path = path
         with self._reporting():
+            self._descriptor = os.open(path, os.O_RDONLY) if os.name == "posix" else None
+            if (
+                self._descriptor is not None
+            ):  # While it is open, no other folder can take its inode.
+                finalize(self, os.close, self._descriptor)
             numbers = self._read_manifest()
             logs = [
                 Log(str(log))
@@ -101,6 +108,11 @@ class LevelDB:
     ) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
         with self._reporting():
+            require(
+                self._descriptor is None
+                or os.path.samestat(os.fstat(self._descriptor), os.stat(self.path)),
+                "it was replaced during the run; give the new database another name",
+            )
             if start != self._next.key:
                 self._seek(start)
             for index in range(count * ranks):
