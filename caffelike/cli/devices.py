@@ -72,7 +72,10 @@ def gpu_numbers(flag: str) -> list[int]:
 
         return list(range(torch.cuda.device_count() or 1))
     numbers = [part.strip() for part in flag.split(",")]
-    require(all(map(str.isdecimal, numbers)), f"--gpu {flag}: give GPUs' numbers, or all")
+    require(
+        all(n.isdecimal() and len(n) < 10 for n in numbers),
+        f"--gpu {flag}: give GPUs' numbers, or all",
+    )
     return list(map(int, numbers))
 
 

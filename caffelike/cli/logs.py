@@ -26,8 +26,9 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A closed terminal or pipe must not end the training.
         with suppress(OSError):
-            sys.stderr.write(self.format(record) + "\n")
-            sys.stderr.flush()
+            if sys.stderr:
+                sys.stderr.write(self.format(record) + "\n")
+                sys.stderr.flush()
 
 
 _stderr = _StderrHandler()

@@ -1,9 +1,12 @@
 """The `caffelike` command."""
 
+import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -21,6 +24,7 @@ from caffelike.cli import (
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
+from caffelike.cli.outputs import expand_homes, reporting_system_errors
 from caffelike.cli.shim import shim
 from caffelike.cli.signals import exit_code
 from caffelike.cli.train import train
@@ -50,17 +54,24 @@ def caffelike() -> None:
     """
 
 
+expand_homes(caffelike)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit code."""
     own_files.clear()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")  # Names may be in any encoding.
     with log_to_stderr():
         try:
             translated = to_click_arguments(caffelike, arguments)
-            return (
-                caffelike.main(translated, "caffelike", standalone_mode=False, obj=arguments) or 0
-            )
+            with reporting_system_errors():
+                code = caffelike.main(translated, "caffelike", standalone_mode=False, obj=arguments)
+            return code or 0
         except click.ClickException as error:
-            error.show()
+            with suppress(OSError):
+                error.show()
             return error.exit_code
         except click.Abort:
             return exit_code(signal.SIGINT)
@@ -72,4 +83,12 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # As an exception, so that half-written files are cleared away.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(exit_code(number)))
-    sys.exit(run(sys.argv[1:]))
+    try:
+        sys.exit(run(sys.argv[1:]))
+    finally:
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            try:
+                if not stream.closed:
+                    stream.flush()
+            except OSError:  # Python would try again as it exits, and change the exit code.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -53,6 +53,6 @@ def state_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def parse_dims(text: str, flag: str) -> tuple[int, ...]:
     dims = re.split("[,x ]+", text.strip("[]() "))
-    if not all(dim.isdecimal() and int(dim) for dim in dims):
+    if not all(re.fullmatch(r"\d{1,10}", dim) and 0 < int(dim) < 2**31 for dim in dims):
         raise click.UsageError(f"{flag} {text}: give positive whole numbers, with commas between")
     return tuple(map(int, dims))

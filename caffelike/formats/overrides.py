@@ -19,7 +19,7 @@ def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
     cleared = set()
     for name, value in settings:
         with blame(f"cannot set {name}={value}"):
-            owner, field = _locate(message, name)
+            owner, field = _locate(message, strings.for_message(name))
             if name not in cleared or not value:
                 owner.ClearField(field.name)
                 cleared.add(name)
