@@ -1,8 +1,12 @@
 """Faults that users can mend. Each carries one complete message, shown without a traceback."""
 
+import errno
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class CaffelikeError(Exception):
@@ -36,6 +40,11 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def refuse_on_windows(what: str, reason: str) -> None:
+    if sys.platform == "win32":
+        raise MachineError(f"{what} does not work on Windows, since {reason}; WSL can run it")
+
+
 @contextmanager
 def blame(place: str) -> Iterator[None]:
     """Put `place` in front of input errors, so that inner code need not know where it is."""
@@ -44,7 +53,8 @@ def blame(place: str) -> Iterator[None]:
     except InputError as error:
         raise type(error)(f"{place}: {error}") from None
     except OSError as error:
-        raise InputError(f"{place}: {error.strerror or error}") from None
+        kind = MachineError if error.errno in _NO_ROOM else InputError
+        raise kind(f"{place}: {error.strerror or error}") from None
     except MemoryError:
         raise MachineError(f"{place}: out of memory") from None
 

@@ -97,9 +97,9 @@ def is_plain(path: str) -> bool:
         return True
     if not (stat.S_ISREG(status.st_mode) and status.st_size):
         return False
-    # What this process and its caller have open.
-    held = [*glob("/dev/fd/*"), *glob(f"/proc/{os.getppid()}/fd/*")]
-    return not any(_is_same(path, other) for other in held)
+    ours = [int(os.path.basename(name)) for name in glob("/dev/fd/*")]
+    callers = glob(f"/proc/{os.getppid()}/fd/*")
+    return not any(_is_same(path, held) for held in (*ours, *callers))
 
 
 def link_target(path: str) -> str:
@@ -113,7 +113,7 @@ def draft_name(path: str) -> str:
 
 def expand_home(path: str) -> str:
     """No shell expands the ~ of a prototxt or of --flag=~/x. As in Caffe, a folder named ~ wins."""
-    home = re.match("~[^/]*(?=/)|~$", path)
+    home = re.match(r"~[^/\\]*(?=[/\\])|~$", path)
     if not home or os.path.isdir(home[0]):
         return path
     expanded = os.path.expanduser(path)
@@ -145,7 +145,9 @@ def _has_content(path: str) -> bool:
 
 def _is_same(path: str, other: str | int) -> bool:
     try:
-        return os.path.samestat(os.stat(path), os.stat(other))
+        status = os.stat(path)
+        # On Windows, devices and pipes all have the number 0.
+        return status.st_ino != 0 and os.path.samestat(status, os.stat(other))
     except OSError:
         return False
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from caffelike.errors import refuse_on_windows
+
 # After one rank has failed, the others have this long to report it and end.
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
@@ -16,6 +18,7 @@ _POLL_SECONDS = 0.1
 
 def launch(arguments: Sequence[str], count: int) -> int:
     """Run our own command line again for each rank, as torchrun would. Return the exit code."""
+    refuse_on_windows("train on several devices", "it stops its ranks by signals")
     with tempfile.TemporaryDirectory() as folder:
         shared = {"WORLD_SIZE": str(count), "CAFFELIKE_RENDEZVOUS": Path(folder, "team").as_uri()}
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from caffelike import glog
-from caffelike.errors import blame
+from caffelike.errors import blame, refuse_on_windows
 from caffelike.files import write_whole
 
 # Caffe's programs, and our arguments for each, in the shell's words.
@@ -29,16 +29,17 @@ _PROGRAMS = {
 
 
 @click.command()
-@click.argument("folder", type=click.Path(path_type=Path))
-def shim(folder: Path) -> None:
+@click.argument("folder")
+def shim(folder: str) -> None:
     """Write launchers with the names of Caffe's programs, so that old scripts run unedited."""
-    with blame(str(folder)):
-        folder.mkdir(parents=True, exist_ok=True)
+    refuse_on_windows("shim", "it writes scripts for sh")
+    with blame(folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
         for program, arguments in _PROGRAMS.items():
             # -P keeps a project's own files from standing in for modules that we import.
             line = f"exec {shlex.quote(sys.executable)} -P -m caffelike {arguments}"
             script = os.fsencode(f"#!/bin/sh\n{line}\n")
-            for path in (folder / program, folder / f"{program}.bin"):
+            for path in (Path(folder, program), Path(folder, f"{program}.bin")):
                 if not (path.is_file() and path.read_bytes() == script):
                     write_whole({str(path): [script]})
                 if path.is_file():

@@ -16,6 +16,7 @@ from caffelike.cli.options import overrides_option, path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import exit_code
 from caffelike.cli.sweep_workers import (
+    TASK,
     RepeatableCommand,
     run_apart,
     run_here,
@@ -23,7 +24,7 @@ from caffelike.cli.sweep_workers import (
     stop_requests,
 )
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import require
+from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
 from caffelike.solvers.tuning import Tuning
 
@@ -89,7 +90,6 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 @device_option
 @tuning_options
 @click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
-@click.option("--task", hidden=True)
 @path_map_option
 @plugin_option
 @python_path_option
@@ -106,14 +106,13 @@ def sweep(
     device: str | None,
     tuning: Tuning,
     dry_run: bool,
-    task: str | None,
     paths: Paths,
 ) -> None:
     """Train every combination of the axes' values, and compare them.
 
     Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
     """
-    if task:
+    if task := os.environ.pop(TASK, ""):
         run_task(task, tuning)
         return
     from caffelike.experiments.sweep.grid import Planner, points_of
@@ -122,11 +121,13 @@ def sweep(
 
     points = points_of(solvers, fillers, nets, varied, seeds)
     devices = _devices(gpu, device, jobs)
+    if len(devices) > 1 and not dry_run:
+        refuse_on_windows("sweep with several --jobs or GPUs", "it stops its workers by signals")
     with glog.collected_warnings() as warnings:
         setups = list(map(Planner(overrides, paths).set_up, points))
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
-    with locked(folder) as lock, stop_requests() as received:
+    with locked(folder), stop_requests() as received:
         store = Store(folder)
         with glog.collected_warnings():  # The same again.
             cells = store.lay_out(setups, tuning.precision)
@@ -135,7 +136,7 @@ def sweep(
         if due and not dry_run:
             should_stop = partial(bool, received)
             with closing(
-                run_apart(due, devices, should_stop, lock)
+                run_apart(due, devices, should_stop)
                 if len(devices) > 1
                 else run_here(due, devices[0], tuning, should_stop)
             ) as ended:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.1
 _FLAGS = "caffelike.flags"
+# The environment variable that makes a process a worker.
+TASK = "CAFFELIKE_SWEEP_TASK"
 
 
 class RepeatableCommand(click.Command):
@@ -36,7 +38,7 @@ class RepeatableCommand(click.Command):
 def stop_requests() -> Iterator[list[int]]:
     """Gives a list, which gains the numbers of the signals that ask for an end."""
     received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     # Under nohup, a closed terminal is no reason to stop.
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     before = [signal.signal(number, lambda n, _: received.append(n)) for number in numbers]
@@ -63,7 +65,7 @@ def run_here(
 
 
 def run_apart(
-    jobs: Sequence["Job"], devices: Sequence[str | None], should_stop: Callable[[], bool], lock: int
+    jobs: Sequence["Job"], devices: Sequence[str | None], should_stop: Callable[[], bool]
 ) -> Generator["Job", None, None]:
     """A process for each cell, and a slot for each of `devices`. Yields each job as it ends."""
     import torch
@@ -81,12 +83,12 @@ def run_apart(
                     job = waiting.pop(0)
                     glog.note(f"Training {job.folder}")
                     task = json.dumps([job.folder, job.moves, device, slot, os.getpid()])
-                    command = [sys.executable, "-m", "caffelike", "sweep", *flags, "--task", task]
+                    command = [sys.executable, "-m", "caffelike", "sweep", *flags]
                     # In a session of its own, so that Ctrl-C reaches it only through us.
                     running[slot] = (
                         job,
                         subprocess.Popen(
-                            command, env=environment, pass_fds=[lock], start_new_session=True
+                            command, env=environment | {TASK: task}, start_new_session=True
                         ),
                     )
             time.sleep(_POLL_SECONDS)
@@ -107,11 +109,13 @@ def run_apart(
 
 def run_task(task: str, tuning: Tuning) -> None:
     """The other end of `run_apart`. It also stops if the sweep itself is killed."""
+    from caffelike.experiments.sweep.store import locked_by_worker
     from caffelike.experiments.sweep.training import Trainer
 
     folder, moves, device, slot, parent = json.loads(task)
-    with stop_requests() as received:
+    with locked_by_worker(os.path.dirname(folder), slot), stop_requests() as received:
         trainer = Trainer(
             computing, tuning, lambda: bool(received) or os.getppid() != parent, device, slot
         )
-        trainer.train(folder, moves)
+        if not trainer.should_stop():  # By now another sweep may have the folder.
+            trainer.train(folder, moves)

@@ -1,14 +1,15 @@
 """A sweep's folder, and the record in it that keeps other settings' results out."""
 
-import fcntl
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from caffelike.errors import InputError, MachineError, blame, require
 from caffelike.experiments.sweep.cell import Cell
@@ -19,6 +20,7 @@ from caffelike.files import write_whole
 
 FORMAT = 1
 _RECORD = "sweep.json"
+_LOCK = ".lock"
 _ELSEWHERE = "give -o a new folder"
 
 
@@ -46,21 +48,28 @@ class Job:
 
 
 @contextmanager
-def locked(folder: str) -> Iterator[int]:
-    """Gives a descriptor. The lock lasts as long as any process has it open."""
+def locked(folder: str, name: str = _LOCK) -> Iterator[None]:
+    """Each worker holds a lock of its own, since it outlasts a killed sweep for a moment."""
     with blame(folder):
         os.makedirs(folder, exist_ok=True)
-        descriptor = os.open(os.path.join(folder, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+    lock = FileLock(os.path.join(folder, name), timeout=0)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another sweep is running in {folder}") from None
-        except OSError as error:
-            raise MachineError(f"cannot lock {folder}: {error.strerror}") from None
-        yield descriptor
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another sweep is running in {folder}") from None
+    except OSError as error:
+        raise MachineError(f"cannot lock {folder}: {error.strerror}") from None
+    try:
+        for workers_lock in Path(folder).glob(f"{name}-*"):
+            with locked(folder, workers_lock.name):
+                pass
+        yield
     finally:
-        os.close(descriptor)
+        lock.release()
+
+
+def locked_by_worker(folder: str, slot: int) -> AbstractContextManager[None]:
+    return locked(folder, f"{_LOCK}-{slot}")
 
 
 class Store:
