@@ -4,12 +4,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from caffelike.errors import InputError, MissingInputError, blame, did_you_mean, require
+from caffelike.errors import (
+    InputError,
+    MissingInputError,
+    blame,
+    did_you_mean,
+    require,
+    require_none,
+)
 from caffelike.forks.origins import ORIGINS
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import FillerParameter, LayerParameter, NetParameter, NetState
+from caffelike.formats.schema import (
+    FillerParameter,
+    LayerParameter,
+    NetParameter,
+    NetState,
+    copy_of,
+)
 from caffelike.graph.backward import training_faults
-from caffelike.graph.build import Builder, named_inputs, prepare_layers
+from caffelike.graph.build import Builder, build_graph, named_inputs, prepare_layers
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
@@ -87,6 +100,20 @@ def survey_net(
         findings.problems += training_faults(graph)
     added = {step for step in graph.steps if step.name not in written}
     return Survey(graph, surveyor.unknown, added, surveyor.opened)
+
+
+def build_without_user_code(net: NetParameter, state: NetState, source: str, paths: Paths) -> Graph:
+    """`build_graph`, for a command that runs no layer. Shapes after a Python layer mean nothing."""
+    if any(LAYER_TYPES.get(layer.type, Layer).needs_user_code for layer in net.layer):
+        survey = survey_net(copy_of(net), state, source, paths, {}, findings := Findings())
+        if survey.graph.user_code_steps:
+            require_none(findings.problems)
+            for step in survey.graph.steps:
+                if isinstance(step.layer, Source) and step.layer not in survey.opened:
+                    with blame(step.place):
+                        step.layer.connect()  # Raises what a survey only notes.
+            return survey.graph
+    return build_graph(net, state, source, paths)
 
 
 def unused_shapes(given: GivenShapes, surveys: list[Survey]) -> Iterator[str]:

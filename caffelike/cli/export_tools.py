@@ -1,5 +1,6 @@
 """Commands that take a net out of Caffe: export and port."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -27,6 +28,7 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
     @click.option("--weights", metavar="FILES", help="A .caffemodel or a port's .pt, or a,b.")
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
+    @click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
     @click.option("--outputs", metavar="BLOBS", help="Output these blobs (a,b), and no others.")
     @click.option(
         "--shape",
@@ -63,6 +65,8 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("give either --model or --solver")
         if weights and snapshot:
             raise click.UsageError("give --weights or --snapshot, not both")
+        if math.isnan(others["tolerance"]):
+            raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
         parts = [shape.rpartition("=") for shape in shapes]
         given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
         from caffelike.export.project import Request, model_of_snapshot
@@ -100,7 +104,6 @@ def _refuse(names: list[str], reason: str) -> None:
 @click.option("--whole-sequences", cls=Switch, help="One LSTM node; `cont` acts at the start only.")
 @click.option("--external-data", cls=Switch, help="Put the weights in FILE.data, as past 2 GB.")
 @click.option("--random-weights", cls=Switch, help="Export the architecture, without a model.")
-@click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
 @click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
 def export(
     request: "Request",
@@ -143,11 +146,13 @@ def export(
 @click.command()
 @click.option("--output", "-o", metavar="DIR", required=True, help="The folder to write into.")
 @_requesting
-def port(request: "Request", files: list[str], output: str, tolerance: float) -> None:
+def port(
+    request: "Request", files: list[str], output: str, keep_fillers: bool, tolerance: float
+) -> None:
     """Write a net, and with a solver its training, as checked PyTorch source."""
     from caffelike.export import commands
 
-    agreement = commands.port(request, files, output, tolerance)
+    agreement = commands.port(request, commands.Weights(files, keep_fillers), output, tolerance)
     _report(f"Wrote the port to {output}. When its code is run, {agreement}")
 
 

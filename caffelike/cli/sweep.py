@@ -124,7 +124,7 @@ def sweep(
     if len(devices) > 1 and not dry_run:
         refuse_on_windows("sweep with several --jobs or GPUs", "it stops its workers by signals")
     with glog.collected_warnings() as warnings:
-        setups = list(map(Planner(overrides, paths).set_up, points))
+        setups = list(map(Planner(overrides, paths, dry_run=dry_run).set_up, points))
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
     with locked(folder), stop_requests() as received:

@@ -40,10 +40,12 @@ class Agreement:
     error: float
     # Of the first input, in each sample.
     shapes: list[str]
+    on_random_weights: bool = False
 
     def __str__(self) -> str:
         inputs = f" on inputs of {' and '.join(self.shapes)}" if self.shapes else ""
-        return f"the largest error is {self.error:.2g}{inputs}"
+        weights = ", with random weights" if self.on_random_weights else ""
+        return f"the largest error is {self.error:.2g}{inputs}{weights}"
 
 
 def error_of(found: Tensor, expected: Tensor) -> float:
@@ -66,18 +68,39 @@ def check(
     errors = [0.0]
     # A trained detector finds nothing in noise, and its output would then agree with any other's.
     is_detector = any(kind_of(step.layer) == "DetectionOutput" for step in plan.steps)
+    # A choice among NaNs is finite, and means as little.
+    chosen_from = [value.name for step in filter(_chooses, plan.steps) for value in step.bottoms]
     for sample in samples:
         _forget_state(net)
-        expected = net.run({v.name: tensor for v, tensor in sample.items()}, plan.outputs)
-        if not all(expected[name].isfinite().all() for name in plan.outputs):
-            glog.warn("Some outputs are not finite on random inputs, so the check says little")
+        inputs = {value.name: tensor for value, tensor in sample.items()}
+        expected = net.run(inputs, [*plan.outputs, *chosen_from])
+        if not all(tensor.isfinite().all() for tensor in expected.values()):
+            if tolerance < math.inf:
+                raise _not_finite(net, sample)
+            errors.append(math.inf)
+            continue
         found = zip(plan.outputs, translation.outputs(sample), strict=True)
         error = max((error_of(tensor, expected[name]) for name, tensor in found), default=0)
-        if error > tolerance or is_detector:
+        is_blind = is_detector or any(_is_constant(expected[name]) for name in plan.outputs)
+        if error > tolerance or is_blind:
             error = _explain(net, plan, translation, sample, tolerance, error)
         errors.append(error)
     shapes = [describe(sample[value].shape) for sample in samples for value in plan.inputs[:1]]
     return Agreement(max(errors), shapes)
+
+
+def _is_constant(output: Tensor) -> bool:
+    """The same for every item, as behind weights of zero or a saturated Softmax."""
+    return output.ndim > 0 and len(output) > 1 and error_of(output, output.roll(1, 0)) <= TOLERANCE
+
+
+def _not_finite(net: Net, sample: Sample) -> CaffelikeError:
+    places = (step.place for step, _, top in _tops(net, sample, {}) if not top.isfinite().all())
+    return CaffelikeError(
+        f"{next(places, net.graph.source)}: results are not finite from here on, for random "
+        "inputs, so the check cannot pass and nothing is written. If the weights are sound, "
+        "--tolerance inf does without the check"
+    )
 
 
 def _explain(
@@ -85,23 +108,25 @@ def _explain(
 ) -> float:
     """Compare layer by layer. Only near ties excuse an error; return that without them."""
     choosing = [operation for operation in plan.operations if _chooses(operation.step)]
-    borrowed = {value for operation in choosing for value in operation.bottoms}
+    theirs = translation.values(sample)
+    borrowed = {v: theirs[v] for operation in choosing for v in operation.bottoms if v in theirs}
     errors = []
-    for step, value, own in _errors(net, sample, translation.values(sample), borrowed):
-        errors.append(own)
+    for step, value, ours in _tops(net, sample, borrowed):
+        errors.append(own := error_of(theirs[value], ours) if value in theirs else 0)
         if own > tolerance:
             raise CaffelikeError(
                 f"{step.place}: this {step.spec.type} is the first layer that differs, by "
                 f"{own:.2g} in {value.name!r}, which is past {tolerance:g}. The outputs' error is "
                 f"{error:.2g}; nothing is written"
             )
+    if error <= tolerance:
+        return max(error, *errors)
     if not choosing:
         raise CaffelikeError(
             f"{plan.operations[-1].step.place}: the outputs' error is {error:.2g}, which is past "
             f"{tolerance:g}, though the layers agree when run apart; nothing is written"
         )
-    if error > tolerance:
-        glog.warn(f"{choosing[0].step.place}: rounding decides some near ties here differently")
+    glog.warn(f"{choosing[0].step.place}: rounding decides some near ties here differently")
     return max(errors)
 
 
@@ -110,10 +135,10 @@ def _chooses(step: Step) -> bool:
     return kind in CHOOSING_TYPES or (kind == "Pooling" and len(step.tops) > 1)
 
 
-def _errors(
-    net: Net, sample: Sample, theirs: Mapping[Value, Tensor], borrowed: set[Value]
-) -> Iterator[tuple[Step, Value, float]]:
-    """Run our net step by step, going on from their tensors for the `borrowed` values."""
+def _tops(
+    net: Net, sample: Sample, borrowed: Mapping[Value, Tensor]
+) -> Iterator[tuple[Step, Value, Tensor]]:
+    """Run our net step by step, going on from the `borrowed` tensors in place of our own."""
     _forget_state(net)
     inputs = {value.name: tensor for value, tensor in sample.items()}
     memory = Memory(net.graph.overwrites)
@@ -121,9 +146,8 @@ def _errors(
     for step in net.graph.steps:
         tops = net.run_step(step, [live.pop(value) for value in step.bottoms], inputs, memory)
         for value, tensor in zip(step.tops, tops, strict=True):
-            if value in theirs:
-                yield step, value, error_of(theirs[value], tensor)
-            live[value] = theirs.get(value, tensor) if value in borrowed else tensor
+            yield step, value, tensor
+            live[value] = borrowed.get(value, tensor)
 
 
 def _forget_state(net: Net) -> None:

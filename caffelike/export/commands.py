@@ -54,21 +54,21 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
     write_whole({path: chunks}, overwrite=overwrite)
 
 
-def port(
-    request: Request, files: Sequence[str], folder: str, tolerance: float = TOLERANCE
-) -> Agreement:
-    """Without `files`, it takes the weights that the solver names, or else the fillers'."""
+def port(request: Request, model: Weights, folder: str, tolerance: float = TOLERANCE) -> Agreement:
+    """Without a model, it takes the weights that the solver starts from, or the fillers'."""
     require_room(folder, trains=request.solver is not None)
     with quietly():
         project = Project(request)
         project.build(with_phases=True)
-        files = files or (project.solver.weight_files() if project.solver else [])
-        if (lacking := _load(project, files)) and files:
+        files = model.files or (project.solver.weight_files() if project.solver else [])
+        lacking = _require_weights(project, model) if model.files else _load(project, files)
+        if lacking and files:
             glog.warn(f"No weights were loaded for these layers: {lacking}")
         return write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
 
 
-def _require_weights(project: Project, model: Weights, remedy: str = "") -> None:
+def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
+    """Return the names of the layers that keep their fillers' values."""
     lacking = _load(project, model.files)
     if lacking and not model.keep_fillers:
         require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
@@ -76,6 +76,7 @@ def _require_weights(project: Project, model: Weights, remedy: str = "") -> None
             f"{model.files[-1]} has no weights for these layers: {lacking}; "
             "with --keep-fillers they keep their fillers' values, as in Caffe"
         )
+    return lacking
 
 
 def _load(project: Project, files: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
-from caffelike.check.survey import Findings, GivenShapes, survey_net
+from caffelike.check.survey import Findings, GivenShapes, build_without_user_code, survey_net
 from caffelike.errors import InputError, blame, require, require_none
 from caffelike.export.baking import Baking, bake
 from caffelike.export.deploy import derive_deploy
@@ -16,7 +16,6 @@ from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, meas
 from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net, upgrade_solver
-from caffelike.graph.build import build_graph
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.sources import Input, Source
 from caffelike.net import weights
@@ -79,7 +78,7 @@ class Project:
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
         with blame(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
-        self.graph = build_graph(self.deploy.net, NetState(phase=TEST), *definition[2:])
+        self.graph = build_without_user_code(self.deploy.net, NetState(phase=TEST), *definition[2:])
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
                 f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
@@ -118,6 +117,11 @@ class Project:
 
     def build(self, *, with_phases: bool = False) -> None:
         """With a solver's seed, and its data at hand, the first weights are Caffe's."""
+        for step in self.graph.user_code_steps:
+            raise InputError(
+                f"{step.place}: a Python layer's code is not imported, so only a .prototxt can be "
+                "written; --outputs can end the net before it"
+            )
         seed = self.solver.solver.random_seed if self.solver else 0
         randomness = Randomness(seed if seed >= 0 else secrets.randbits(31))
         if self.solver and with_phases:

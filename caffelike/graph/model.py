@@ -98,3 +98,7 @@ class Graph:
     outputs: list[Value]
     debug_info: bool = False
     overwrites: Overwrites = field(default_factory=Overwrites)
+
+    @property
+    def user_code_steps(self) -> list[Step]:
+        return [step for step in self.steps if step.layer.needs_user_code]

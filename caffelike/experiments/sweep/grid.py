@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+from caffelike.check.survey import build_without_user_code
 from caffelike.errors import blame, require
 from caffelike.experiments.notation import parse_filler
 from caffelike.formats import prototxt
@@ -79,7 +80,8 @@ def _field(axis: str) -> str:
 class Planner:
     """Finds the faults of every cell before the first one trains."""
 
-    def __init__(self, overrides: Pairs, paths: Paths) -> None:
+    def __init__(self, overrides: Pairs, paths: Paths, *, dry_run: bool = False) -> None:
+        self._dry_run = dry_run
         self._overrides, self._paths = overrides, paths
         self._parsed = cache(prototxt.read)
         self._checked: set[bytes] = set()
@@ -122,10 +124,12 @@ class Planner:
             for net, state, source, _ in nets
         )
         if key not in self._checked:
-            train, *tests = (build_graph(*entry) for entry in nets)
+            build = build_without_user_code if self._dry_run else build_graph
+            train, *tests = (build(*entry) for entry in nets)
             require_trainable(train)
             for test in tests:
-                pair_layers(train, test)
+                if not (self._dry_run and train.user_code_steps + test.user_code_steps):
+                    pair_layers(train, test)
             require_one_label_map(step.layer for graph in (train, *tests) for step in graph.steps)
             self._checked.add(key)
 

@@ -74,6 +74,7 @@ def _check(
     axes = [Axes(routine.plan) for routine in code.routines]
     inputs = [samples(each) for each in axes]
     if not is_trained:
+        _require_finite_weights(project)
         for each, drawn in zip(axes[::-1], inputs[::-1], strict=True):
             randomise_weights(each, drawn[0])
     port = scope["Net"]()
@@ -91,7 +92,16 @@ def _check(
     errors = [
         run(index, scope[f"{name}_outputs"], inputs[index][-1:]).error for index, name in names
     ]
-    return Agreement(max([agreement.error, *errors]), agreement.shapes)
+    return Agreement(max([agreement.error, *errors]), agreement.shapes, not is_trained)
+
+
+def _require_finite_weights(project: Project) -> None:
+    """A check on random weights would not notice."""
+    for step in project.graphs[0].steps:
+        require(
+            all(blob.isfinite().all() for blob in step.layer.blobs()),
+            f"{step.place}: its weights are not finite; nothing is written",
+        )
 
 
 def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
