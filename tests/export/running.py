@@ -91,7 +91,7 @@ def assert_close(found, expected):
     for our_pass, their_pass in zip(found, expected, strict=True):
         for ours, theirs in zip(our_pass, their_pass, strict=True):
             assert ours.shape == theirs.shape
-            assert np.isfinite(theirs).all()
+            assert np.isfinite([ours, theirs]).all()
             size = max(np.abs(theirs).max(initial=0), 1e-30)
             errors.append(np.abs(ours - theirs).max(initial=0) / size)
     assert max(errors) <= TOLERANCE
