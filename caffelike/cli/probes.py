@@ -134,8 +134,10 @@ def gradcheck(
         click.echo(json.dumps({"ok": passed, "gradients": list(map(asdict, findings))}, indent=2))
     elif gpu:
         _print_findings(findings, "Compared")
+        vague = sum(bool(finding.vague) for finding in findings)
         click.echo(
-            f"\nOf {len(findings)} outputs and gradients, {counts['ok']} agree with the CPU's."
+            f"\nOf {len(findings)} outputs and gradients, {counts['ok'] - vague} agree with the "
+            + (f"CPU's, and {vague} are too vague to tell." if vague else "CPU's.")
         )
         for verdict, title in ("wrong", f"Different on {gpu}"), ("unchecked", "Unchecked"):
             if layers := dict.fromkeys(f.layer for f in findings if f.verdict == verdict):

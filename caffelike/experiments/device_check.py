@@ -58,7 +58,7 @@ class DeviceCheck:
             if count and not reference.isfinite().any():
                 return Finding(*about, "unchecked", None, count, 0, "no value is finite")
             return Finding(*about, "ok", error, count, 0, "")
-        if error <= _ROUNDING_RATIO * noise:
+        if error <= _ROUNDING_RATIO * noise and found.isfinite().all():
             note = f"rounding or random draws move the CPU's own result by {noise:.1e}"
             return Finding(*about, "ok", None, count, count, note)
         return Finding(*about, "wrong", error, count, 0, "")

@@ -132,6 +132,9 @@ class Noisy(torch.nn.Dropout):
 def test_a_plug_in_that_draws_random_numbers_is_no_fault(gradcheck, plant, tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     plant("dropout", lambda top: top.flip(0))  # A GPU's generator gives another mask.
-    code, printed = gradcheck(given(x=(4, 9)) + layer("Noisy", "y", "x"), "--plugin", "noisy.py")
+    net = given(x=(4, 9)) + layer("Noisy", "y", "x")
+    code, printed = gradcheck(net, "--plugin", "noisy.py")
     assert code == 0
-    assert "random draws" in printed
+    assert printed.endswith("0 agree with the CPU's, and 2 are too vague to tell.\n")
+    plant("dropout", lambda top: top * torch.nan)
+    assert gradcheck(net, "--plugin", "noisy.py")[0] == 1

@@ -185,6 +185,11 @@ def test_an_in_place_layer_excuses_no_other_error(project, monkeypatch, overwrit
     assert marked(check(project, net, code=1), "wrong") == excused != set()
 
 
+def test_a_loss_with_a_formula_is_not_excused_where_that_does_not_apply(project, monkeypatch):
+    spoil(monkeypatch, CLASSES["SoftmaxWithLoss"], factor=-5)
+    assert marked(check(project, nets.PERCEPTRON, code=1), "wrong") == {"loss"}
+
+
 @cache
 def cases_by_class():
     found = {}
