@@ -59,7 +59,7 @@ def _normalized_token(match: re.Match[str]) -> str:
     if "\\" in token and not token.startswith("#"):
         with suppress(ValueError):  # A wrong escape, which the parser reports.
             value = strings.for_message(text_encoding.CUnescape(token[1:-1]))
-            return f'"{text_encoding.CEscape(value, as_utf8=True)}"'
+            return f'"{text_encoding.CEscape(value.encode(), as_utf8=True)}"'
     return token
 
 
