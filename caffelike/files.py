@@ -1,5 +1,6 @@
 """Writing files so that none is ever half there, and none of the user's is lost."""
 
+import logging
 import os
 import re
 import secrets
@@ -77,6 +78,30 @@ def open_output(path: str, *, overwrite: bool = False, append: bool = False) -> 
             return open(path, "wb")
         set_aside(path)
     return open(path, "ab")  # Another run may have created it just now.
+
+
+class LogFile(logging.Handler):
+    def __init__(self, path: str, *, overwrite: bool = False, append: bool = False) -> None:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        self._path, self._file = path, open_output(path, overwrite=overwrite, append=append)
+        super().__init__()
+        self.setFormatter(glog.Formatter())
+        if append and self._file.seekable() and self._file.tell():
+            self._file.write(b"\n")  # A kill may have cut the last line short.
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            self._file.flush()
+        except OSError as error:  # A full disk must not end the training.
+            self.close()
+            glog.logger.removeHandler(self)
+            glog.warn(f"cannot write {self._path}, which ends here: {error.strerror}")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        super().close()
 
 
 def set_aside(path: str) -> None:

@@ -184,3 +184,37 @@ def test_upgrade_writes_no_binary_under_a_text_name(project, name):
     result = project.command("upgrade", "run_iter_4.caffemodel", name)
     assert (result.code, Path(name).exists()) == (2, False)
     assert "run_iter_4.caffemodel is binary" in result.last_line
+
+
+class TestAFullDisk:
+    """A limit on the size of files stands in for it."""
+
+    def command(self, line, limit=0, **environment):
+        import resource
+
+        with open("printed", "wb") as stdout:
+            return subprocess.run(
+                [sys.executable, "-B", "-m", "caffelike", *line.split()],
+                stdout=stdout,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=os.environ | environment,
+                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+            )
+
+    @pytest.mark.parametrize(
+        ("line", "unbuffered", "code"),
+        [("--help", "", 4), ("upgrade net.prototxt", "1", 4), ("diff log log", "", 2)],
+    )
+    def test_behind_stdout(self, project, line, unbuffered, code):
+        project.train("--log", "log")
+        done = self.command(line, PYTHONUNBUFFERED=unbuffered)
+        assert (done.returncode, done.stderr.count("\n")) == (code, 1)
+        assert "cannot write to stdout" in done.stderr
+
+    @pytest.mark.parametrize("limit", [0, 10])
+    def test_behind_the_temporary_folder(self, project, limit):
+        project.train("--log", "log")
+        done = self.command("parse-log log .", limit)
+        assert (done.returncode, done.stderr.count("\n")) == (4, 1)
+        assert "temporary folder" in done.stderr

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.cli.outputs import overwrite_option, picture_name, spare
+from caffelike.cli.outputs import overwrite_option, picture_name, reporting_system_errors, spare
 from caffelike.errors import CaffelikeError
 from caffelike.logs.tolerances import Tolerances
 
@@ -82,9 +82,10 @@ def diff(
             consistent, text, data = _models(a, b, tolerances)
         else:
             consistent, text, data = _logs([a, b, *references], tolerances, plot, overwrite)
+        with reporting_system_errors():
+            click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     except CaffelikeError as error:
         raise _TroubleError(str(error)) from None
-    click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     return 0 if consistent else 1
 
 

@@ -17,7 +17,7 @@ from caffelike.files import write_whole
 
 def _delimiter(context: click.Context, option: click.Parameter, value: str) -> str:
     value = value.replace(r"\t", "\t")
-    if len(value) != 1 or value.isalnum() or value in '.+-"\r\n':
+    if len(value) != 1 or value.isalnum() or value in '.+-"\r\n' or "\ud800" <= value <= "\udfff":
         raise click.BadParameter("give one character that no number holds, such as ';' or '\\t'")
     return value
 

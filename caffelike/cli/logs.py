@@ -17,7 +17,7 @@ import click
 from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.errors import blame
-from caffelike.files import open_output, set_aside
+from caffelike.files import LogFile, set_aside
 
 
 class _StderrHandler(logging.Handler):
@@ -67,36 +67,17 @@ class LogFiles:
         with glog.collected_warnings() as notices:
             if self.file:
                 with blame(f"--log {self.file}"):
-                    _attach(_FileHandler(self.file, overwrite, self.append and not overwrite))
+                    _attach(
+                        LogFile(
+                            self.file, overwrite=overwrite, append=self.append and not overwrite
+                        )
+                    )
             if self.folder:
                 with blame(f"-log_dir {self.folder}"):
                     _open_glog_file(self.folder)
         glog.note(first_line)
         for notice in notices:
             glog.warn(notice)
-
-
-class _FileHandler(logging.Handler):
-    def __init__(self, path: str, overwrite: bool = False, append: bool = False) -> None:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        self._path, self._file = path, open_output(path, overwrite=overwrite, append=append)
-        super().__init__()
-        if append and self._file.seekable() and self._file.tell():
-            self._file.write(b"\n")  # A kill may have cut the last line short.
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-            self._file.flush()
-        except OSError as error:  # A full disk must not end the training.
-            self.close()
-            glog.logger.removeHandler(self)
-            glog.warn(f"cannot write {self._path}, which ends here: {error.strerror}")
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._file.close()
-        super().close()
 
 
 def _open_glog_file(folder: str) -> None:
@@ -107,7 +88,7 @@ def _open_glog_file(folder: str) -> None:
         user = "invalid-user"
     stamp = time.strftime("%Y%m%d-%H%M%S")
     name = f"caffe.{socket.gethostname()}.{user}.log.INFO.{stamp}.{os.getpid()}"
-    _attach(_FileHandler(os.path.join(folder, name)))
+    _attach(LogFile(os.path.join(folder, name)))
     link = os.path.join(folder, "caffe.INFO")
     with suppress(OSError):  # Not every file system has links, and another run may be quicker.
         if os.path.islink(link):

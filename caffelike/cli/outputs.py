@@ -42,10 +42,10 @@ def expand_homes(group: click.Group) -> None:
 def reporting_system_errors() -> Iterator[None]:
     """A full disk behind stdout or the temporary folder, or a path that the system refuses."""
     try:
-        try:
-            yield
-        finally:
-            _flush_stdout()
+        yield
+    except SystemExit:  # A script's.
+        _flush_stdout()
+        raise
     except OSError as error:
         if error.filename:
             with blame(error.filename):
@@ -53,6 +53,7 @@ def reporting_system_errors() -> Iterator[None]:
         raise MachineError(
             f"cannot write to stdout or to the temporary folder: {error.strerror or error}"
         ) from None
+    _flush_stdout()
 
 
 def _flush_stdout() -> None:

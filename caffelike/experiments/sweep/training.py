@@ -13,6 +13,7 @@ from caffelike import __version__, devices, glog
 from caffelike.errors import CaffelikeError, DivergenceError, blame
 from caffelike.experiments.sweep.cell import SOLVER_FILE
 from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
+from caffelike.files import LogFile
 from caffelike.formats.schema import SolverParameter
 from caffelike.paths import Paths
 from caffelike.solvers import events
@@ -114,11 +115,7 @@ def _finished(solver: Solver, tests: Mapping[int, events.Tested]) -> Outcome:
 def _logging_to(path: str) -> Iterator[None]:
     """And nowhere else. A resumed cell adds to its log, after any line that was cut short."""
     with blame(path):
-        handler = logging.FileHandler(path, "a", encoding="utf-8")
-    if os.path.getsize(path):
-        handler.setFormatter(logging.Formatter(""))
-        handler.emit(logging.makeLogRecord({}))
-    handler.setFormatter(glog.Formatter())
+        handler = LogFile(path, append=True)
     logger = glog.logger
     handlers, level = logger.handlers, logger.level
     logger.handlers = [handler]
