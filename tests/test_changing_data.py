@@ -98,3 +98,11 @@ def test_a_leveldb_that_is_replaced_stops_its_reader(project):
     write_database("db", [(b"a", b"2")], "leveldb")
     with pytest.raises(caffelike.InputError, match="db: it was replaced during the run"):
         database.read(b"", 1)
+
+
+def test_a_new_lmdb_may_get_the_inode_of_an_old_lock_file(project):
+    for name in "ab":
+        write_database(name, [(b"key", name.encode())])
+    first = open_database("a")
+    os.replace("a/lock.mdb", "b/lock.mdb")
+    assert [db.read(b"", 1)[0][0][1] for db in (first, open_database("b"))] == [b"a", b"b"]

@@ -39,9 +39,12 @@ class LMDB:
             finalize(self, os.close, self._descriptor)
             size = os.fstat(self._descriptor).st_size
             # Without the lock file, reading changes nothing and needs no write permission.
-            self._environment = lmdb.open(os.fsencode(path), readonly=True, lock=False)
+            # Given the folder, lmdb would still claim that file's inode, which others may reuse.
+            file = os.fsencode(_data_file(path))
+            self._environment = lmdb.open(file, subdir=False, readonly=True, lock=False)
             info = self._environment.info()
-            pages, self._version = info["last_pgno"] + 1, info["last_txnid"]
+            pages = info["last_pgno"] + 1
+            self._version: int | None = info["last_txnid"]  # None once it is closed.
             statistics = self._environment.stat()
         # Reading past the end of the mapping would kill the process.
         require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
@@ -146,7 +149,8 @@ def _reporting(path: str) -> Iterator[None]:
     try:
         yield
     except (lmdb.Error, OSError) as error:
-        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+        reason = str(error).removeprefix(f"{_data_file(path)}: ")
+        raise InputError(f"{path}: {reason}") from None
 
 
 def _data_file(path: str) -> str:
