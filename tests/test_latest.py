@@ -46,6 +46,18 @@ def test_two_runs_on_one_prefix_each_find_their_own(project):
         assert "Iteration 3 " not in resumed
 
 
+def test_runs_that_differ_only_in_their_first_weights_are_told_apart(project):
+    for seed in (1, 2):
+        project.train(random_seed=seed, snapshot_prefix=seed)
+    first, second = (f"--weights={seed}_iter_4.caffemodel" for seed in (1, 2))
+    project.train(LATEST, first)
+    assert "of another run" in project.refusal(LATEST, second)
+    project.train(second, max_iter=2)
+    for flags, iteration in [([first], 4), ([], 2), ([second], 3)]:
+        log = project.train(LATEST, *flags, max_iter=max(iteration, 3))
+        assert f"Resuming from run_iter_{iteration}." in log
+
+
 def test_a_backup_is_never_resumed_with_another_runs_model(project):
     project.train()
     project.train(base_lr=0.001)

@@ -112,6 +112,8 @@ def attempt(project, monkeypatch):
         ("parse-log train.log new --delimiter=\udcff", 2),
         ("train --solver=solver.prototxt --set=\udcff=1", 1),
         (f"shim {'x' * 300}", 1),
+        ("zoo lenet --train data/large --mean=1,nan,1", 2),
+        (f"predict {' '.join(COMMANDS['predict'])} --scale=1e39", 2),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -125,6 +127,7 @@ def test_odd_values(attempt, line, code):
         "shim ~/new",
         "parse-log train.log ~/new",
         "convert-imageset data/images/ data/even.txt ~/new",
+        "convert-imageset data/images/ data/even.txt /old/new --path-map=/old=~",
         "zoo lenet --train data/large --output=~/new",
         "sweep --solver solver.prototxt --dry-run --output=~/new",
         "device-query --log=~/new/log",

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import click
 
+from caffelike.files import expand_home
 from caffelike.paths import Paths
 from caffelike.strings import for_message
+
+_LARGEST_FLOAT32 = 3.4028235e38
 
 
 def split_pairs(
@@ -19,12 +23,25 @@ def split_pairs(
     return [(left, right) for left, _, right in pairs]
 
 
+def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not abs(value) <= _LARGEST_FLOAT32:
+        raise click.BadParameter("give a finite number")
+    return value
+
+
+def finite_mean(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    with suppress(ValueError):  # It names a file.
+        for number in list(map(float, (value or "").split(","))):
+            finite(context, option, number)
+    return value
+
+
 path_map_option = click.option(
     "--path-map",
     "paths",
     metavar="OLD=NEW",
     multiple=True,
-    callback=lambda *arguments: Paths(dict(split_pairs(*arguments))),
+    callback=lambda *flag: Paths({old: expand_home(new) for old, new in split_pairs(*flag)}),
     help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
 )
 

@@ -12,6 +12,8 @@ from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import (
     PHASE,
+    finite,
+    finite_mean,
     model_option,
     parse_dims,
     path_map_option,
@@ -179,8 +181,15 @@ def extract_features(
 @click.argument("images", nargs=-1, required=True)
 @model_option
 @click.option("--weights", metavar="FILE", required=True, help="The .caffemodel.")
-@click.option("--mean", metavar="FILE|B,G,R", help="A .binaryproto or .npy, or channel means.")
-@click.option("--scale", default=1.0, help="Multiplies pixels of 0 to 255, after the mean.")
+@click.option(
+    "--mean",
+    metavar="FILE|B,G,R",
+    callback=finite_mean,
+    help="A .binaryproto or .npy, or channel means.",
+)
+@click.option(
+    "--scale", default=1.0, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
+)
 @click.option("--resize", metavar="H,W", help="The size before cropping. Default: the mean's.")
 @click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
 @click.option("--labels", metavar="FILE", help="The classes' names, a line each.")

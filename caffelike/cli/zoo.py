@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import overrides_option, parse_dims
+from caffelike.cli.options import finite, finite_mean, overrides_option, parse_dims
 from caffelike.errors import blame
 from caffelike.files import write_whole
 
@@ -27,12 +27,6 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
     return dims if is_input else (dims * 2)[:2]
 
 
-def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter("give a finite number")
-    return value
-
-
 @click.command()
 @click.argument("name")
 @click.option("--output", "-o", "folder", metavar="DIR", help="By default, NAME.")
@@ -44,8 +38,13 @@ def _finite(context: click.Context, option: click.Parameter, value: float | None
 @click.option("--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="Of both.")
 @click.option("--batch-size", type=_COUNT, metavar="N")
 @click.option("--test-batch-size", type=_COUNT, metavar="N")
-@click.option("--mean", metavar="FILE|B,G,R", help="A .binaryproto, or channel means; 0 for none.")
-@click.option("--scale", type=float, callback=_finite, help="Multiplies pixels, after the mean.")
+@click.option(
+    "--mean",
+    metavar="FILE|B,G,R",
+    callback=finite_mean,
+    help="A .binaryproto, or channel means; 0 for none.",
+)
+@click.option("--scale", type=float, callback=finite, help="Multiplies pixels, after the mean.")
 @click.option("--mirror", cls=Switch, default=None, help="Mirror training images, or --nomirror.")
 @click.option("--crop", cls=Switch, default=None, help="Crop to the input size, or --nocrop.")
 @click.option("--resize", metavar="H,W", callback=_size, help="Of listed images, before the crop.")
@@ -55,19 +54,19 @@ def _finite(context: click.Context, option: click.Parameter, value: float | None
     type=_one_of("quadratic", "cross-entropy", "softmax", "hinge"),
     help="Of the perceptron.",
 )
-@click.option("--bias", type=float, callback=_finite, help="In place of AlexNet's biases of 1.")
+@click.option("--bias", type=float, callback=finite, help="In place of AlexNet's biases of 1.")
 @click.option("--shortcut", type=_one_of("A", "B", "C"), help="Of ResNets.")
 @click.option("--stem", type=_one_of("cifar", "imagenet"), help="imagenet quarters the size.")
 @click.option(
     "--dropout",
     type=click.FloatRange(0, 1, max_open=True),
-    callback=_finite,
+    callback=finite,
     help="Of AlexNet and WRNs.",
 )
 @click.option(
     "--width-scale",
     type=click.FloatRange(0, 100, min_open=True),
-    callback=_finite,
+    callback=finite,
     help="Multiplies every layer's width.",
 )
 @click.option("--rules", cls=Switch, help="Add a solver for each update rule of a published study.")

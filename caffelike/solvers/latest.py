@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -38,16 +38,27 @@ class Run:
     def __init__(self, prefix: str, settings: SolverParameter, graph: Graph) -> None:
         self._prefix, self._settings, self._digest = prefix, settings, _digest(settings, graph)
         self._identity: RunIdentity | None = None
-        self._resumed = RunIdentity()
+        self._resumed: RunIdentity | None = None
+        self._weights = 0
+
+    def begin_with(self, models: Sequence[str]) -> None:
+        for model in models:
+            with open(model, "rb") as file:
+                self._weights ^= int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
 
     def identity(self) -> RunIdentity:
         if self._identity is None:
             highest = max((s.identity.number for s in self._states() if s.identity), default=0)
-            if self._resumed.number == highest and self._digest in self._resumed.settings:
-                self._identity = self._resumed
+            resumed = self._resumed
+            if resumed and resumed.number == highest and self._digest in resumed.settings:
+                self._identity = resumed
             else:
-                seed = self._settings.random_seed
-                self._identity = RunIdentity(number=highest + 1, settings=[self._digest], seed=seed)
+                self._identity = RunIdentity(
+                    number=highest + 1,
+                    settings=[self._digest],
+                    seed=self._settings.random_seed,
+                    weights=None if resumed else self._weights,
+                )
         return self._identity
 
     def resume(self, snapshot: Snapshot, *, is_latest: bool) -> None:
@@ -75,26 +86,30 @@ class Run:
         return None
 
     def _check(self, snapshot: Snapshot) -> None:
-        """A run may go on at another rate, say. It cannot change its seed, or go on if finished."""
+        """A run may go on at another rate, say, unless it has finished."""
         identity = snapshot.state.run.identity
-        if not identity.settings or self._digest in identity.settings:
+        if not identity.settings or all(self._fit(identity)):
             return
-        seeds = {identity.seed, self._settings.random_seed}
-        fault = f"{snapshot.path} was trained with other settings"
         require(
-            (len(seeds) == 1 or min(seeds) < 0)
-            and not 0 < self._settings.max_iter <= snapshot.state.iter,
-            f"{fault}, and seems to be of another run; to go on from it give it to --snapshot, "
-            "and to start afresh change snapshot_prefix",
+            self._fit(identity)[0] and not 0 < self._settings.max_iter <= snapshot.state.iter,
+            f"{snapshot.path} had other settings or --weights, so it seems to be of another run; "
+            "to go on from it give it to --snapshot, and to start afresh change snapshot_prefix",
         )
-        glog.warn(f"{fault}; going on with the present ones")
+        glog.warn(f"{snapshot.path} was trained with other settings; going on with the new ones")
+
+    def _fit(self, identity: RunIdentity) -> tuple[bool, bool]:
+        """Whether that run can have begun as this one would, and whether it had these settings."""
+        seeds = {identity.seed, self._settings.random_seed}
+        same_seed = len(seeds) == 1 or min(seeds) < 0
+        same_weights = self._weights in (0, identity.weights) or not identity.HasField("weights")
+        return same_seed and same_weights, self._digest in identity.settings
 
     def _own_states(self) -> Iterator[_State]:
         """Of the last run that had these settings, or else of the last run. The newest first."""
         states = sorted(self._states(), key=lambda state: state[:3], reverse=True)
         chosen = max(
             (state.identity for state in states if state.identity),
-            key=lambda identity: (self._digest in identity.settings, identity.number),
+            key=lambda identity: (all(self._fit(identity)), identity.number),
             default=RunIdentity(),
         )
         states = [s for s in states if not s.identity or _key(s.identity) == _key(chosen)]
@@ -134,7 +149,7 @@ class Run:
 
 def _key(identity: RunIdentity) -> tuple[int, ...]:
     """Runs that start side by side may take one number."""
-    return (identity.number, *identity.settings[:1]) if identity.number else ()
+    return (identity.number, identity.weights, *identity.settings[:1]) if identity.number else ()
 
 
 def _digest(settings: SolverParameter, graph: Graph) -> int:

@@ -77,6 +77,7 @@ class Solver:
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
         require_one_label_map(step.layer for graph in self._graphs for step in graph.steps)
         glog.say("solver.cpp:56", "Solver scaffolding done.")
+        self._run = latest.Run(definition.snapshot_prefix, settings, self.net.graph)
         self.load_weights(weight_files)
 
         self.iteration = 0
@@ -89,7 +90,6 @@ class Solver:
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
-        self._run = latest.Run(definition.snapshot_prefix, settings, self.net.graph)
         self._restored: tuple[str, str] | None = None
         self._debugging = False
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
@@ -111,6 +111,7 @@ class Solver:
             glog.say("caffe.cpp:155", f"Finetuning from {file}")
         if files:
             weights.load(self._graphs, files)
+            self._run.begin_with(files)
 
     def request_stop(self) -> None:
         """End `solve` or `step` after this iteration. Safe in a signal handler or a listener."""

@@ -53,7 +53,8 @@ class SnapshotWriter:
             model: weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5),
             state: self._state_chunks(head, map(weights.to_numpy, updater.history)),
         }
-        write_whole(contents, overwrite=self._overwrite, run=str(head.run.identity.settings[:1]))
+        run = f"{head.run.identity.settings[:1]} {head.run.identity.weights}"
+        write_whole(contents, overwrite=self._overwrite, run=run)
 
     def _state_chunks(self, head: StoredState, history: Iterable[blobs.Array]) -> Iterable[Chunk]:
         if not self._as_hdf5:
