@@ -31,17 +31,21 @@ def true_float32() -> AbstractContextManager[None]:
 @contextmanager
 def float32_as(precision: str) -> Iterator[None]:
     """How a GPU multiplies float32: "ieee" or "tf32"."""
-    # With cudnn's two set apart, torch.backends.cudnn.flags() would raise in users' code.
     cudnn: Any = torch.backends.cudnn
     backends = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
+
+    def set_all(precisions: list[str]) -> None:
+        # With the older switch at odds with these, cudnn.flags() would raise in users' code.
+        cudnn.allow_tf32 = precisions[0] == "tf32"
+        for backend, each in zip(backends, precisions, strict=True):
+            backend.fp32_precision = each
+
     before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = precision
+    set_all([precision] * len(backends))
     try:
         yield
     finally:
-        for backend, earlier in zip(backends, before, strict=True):
-            backend.fp32_precision = earlier
+        set_all(before)
 
 
 @contextmanager

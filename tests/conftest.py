@@ -1,5 +1,6 @@
 import shutil
 import signal
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,25 +9,57 @@ import torch
 from hypothesis import settings
 
 from caffelike.cli.main import run
-from tests import nets, workspace
+from tests import nets, simulated_gpu, without_lmdb, workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and the tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+if not workspace.is_installed("lmdb"):
+    sys.modules["caffelike.data.lmdb"] = without_lmdb
+
 NEEDS = {
     "caffe": (workspace.CAFFE_PREFIX, "CAFFE_PREFIX does not name an installation of real Caffe"),
     "cuda": (torch.cuda.is_available(), "there is no GPU"),
+    "leveldb": (workspace.HAS_LEVELDB, "cramjam or google-crc32c is not installed"),
     "opencv": (workspace.OPENCV4_PYTHON, "OPENCV4_PYTHON does not name a Python with OpenCV 4"),
     "shared": (workspace.SHARED.is_dir(), "../shared, which holds the corpus, is absent"),
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate-gpu", action="store_true", help="Run the tests marked cuda on CPU tensors."
+    )
+
+
 def pytest_runtest_setup(item):
     for marker, (present, reason) in NEEDS.items():
-        if item.get_closest_marker(marker) and not present:
+        is_simulated = marker == "cuda" and item.config.getoption("simulate_gpu")
+        if item.get_closest_marker(marker) and not (present or is_simulated):
             pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def simulation(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.config.getoption("simulate_gpu") and request.node.get_closest_marker("cuda"):
+            simulated_gpu.simulate(monkeypatch)
+        yield
+
+
+@pytest.fixture
+def graph_replays(monkeypatch):
+    """Each CUDA graph, as often as it has been replayed."""
+    replay, graphs = torch.cuda.CUDAGraph.replay, []
+
+    def counted(graph):
+        graphs.append(id(graph))
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    return graphs
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,6 @@
+import subprocess
+import warnings
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -5,14 +8,18 @@ from torch.utils._pytree import tree_leaves
 
 import caffelike
 from caffelike import devices
+from caffelike.errors import MachineError
 from caffelike.formats.schema import SolverParameter
-from tests.nets import dummy, layer
+from caffelike.solvers import replay
+from tests.nets import classify, conv, data, dummy, layer
 from tests.parity.cases import CASES
+from tests.test_resume import assert_resumes_exactly
 from tests.test_snapshots import LONG_RUN, RANDOM_NET, results_from
+from tests.test_tuning import RESIDUAL
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 # Parity cases that add nothing here, and those that need values by their nature.
-ALIKE = ("filler", "policy", "model-wrn-a")
+ALIKE = ("filler", "policy", "long", "model-wrn-a")
 READING_BACK = ("shape-filter", "format-debug")
 
 
@@ -60,6 +67,13 @@ def test_without_a_gpu_training_falls_back_and_says_so(project, mode):
 @pytest.mark.parametrize("flags", ["-gpu 0", "--gpu=all", "--device cuda"])
 def test_a_gpu_that_is_demanded_must_be_there(project, flags):
     assert "GPU 0 was asked for, but CUDA finds none" in project.refusal(*flags.split())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flag", ["--nocuda-graph", "--cuda-graph"])
+def test_a_deterministic_run_resumes_exactly_on_a_gpu(project, flag):
+    project.write(RESIDUAL)
+    assert_resumes_exactly(project, "--gpu=0", "--deterministic", flag)
 
 
 def test_other_devices_are_refused_by_name(project):
@@ -120,10 +134,128 @@ def test_masks_drawn_on_the_device_are_seeded_and_resume(project, device):
 @pytest.mark.cuda
 def test_a_run_moves_between_gpu_and_cpu(project):
     project.write(RANDOM_NET)
-    on_gpu = project.train("--replay-dropout", **LONG_RUN, solver_mode="GPU", snapshot=4)
-    assert " on cuda:0 " in on_gpu.splitlines()[0]
-    on_cpu = project.train("-snapshot", "run_iter_4.solverstate", **LONG_RUN)
+    on_gpu = project.train("--gpu=0", "--replay-dropout", **LONG_RUN, snapshot=4)
+    on_cpu = project.train("-snapshot=run_iter_4.solverstate", "--replay-dropout", **LONG_RUN)
     found, expected = (
         [float(r.split()[-1]) for r in results_from(log, 4)] for log in (on_cpu, on_gpu)
     )
     assert found == pytest.approx(expected, rel=2e-4)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """One card that NVML counts. A test says what else torch finds."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Old Card")
+
+    def fail_with(text, capability=(6, 1)):
+        def fail(index):
+            warnings.warn("torch's own long advice", stacklevel=1)
+            raise torch.AcceleratorError(f"CUDA error: {text}\nand many more lines")
+
+        monkeypatch.setattr(devices, "_run_a_kernel", fail)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+
+    return fail_with
+
+
+def assert_gives_way(project, *words):
+    refusal, log = project.refusal("-gpu", "0"), project.train(solver_mode="GPU")
+    [notice] = [line for line in log.splitlines() if "so training runs on the CPU" in line]
+    assert all(word in refusal and word in notice for word in words)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("capability", "advice"),
+    [((6, 1), "cu126"), ((3, 5), "no build of torch"), ((13, 0), "the newest CUDA build")],
+)
+def test_a_card_without_kernels_names_the_wheel(project, card, capability, advice):
+    card("no kernel image is available for execution on the device", capability)
+    assert_gives_way(project, "no kernels for a Old Card", advice)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_old_driver_is_named(project, card, monkeypatch):
+    def is_available():
+        warnings.warn("The NVIDIA driver is too old (found 11040). Please update", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    assert_gives_way(project, "too old (found 11040)", "update the NVIDIA driver", "cu126")
+
+
+def test_a_wheel_without_cuda_is_named_beside_a_card(project, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(devices.shutil, "which", lambda name: name)
+    assert_gives_way(project, "built without CUDA")
+
+
+def test_a_card_that_others_have_filled(project, card):
+    card("out of memory")
+    assert "other programs fill GPU 0" in project.refusal("-gpu", "0", code=MachineError.exit_code)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_cudas_own_allocations_may_fail_too(project, monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(torch.nn.functional, "linear", fail)
+    assert "out of memory; a smaller" in project.refusal(code=MachineError.exit_code)
+
+
+def test_an_old_script_runs_on_the_device_that_the_environment_names(project, monkeypatch):
+    assert "Use CPU." in project.train("-gpu", "0", "--device", "cpu")
+    monkeypatch.setenv("CAFFELIKE_DEVICE", "cpu")
+    assert "Use CPU." in project.train("-gpu", "all", solver_mode="GPU")
+    model = "-model=net.prototxt", "-weights=run_iter_4.caffemodel"
+    assert project.command("test", *model, "-gpu", "3").code == 0
+    features = "run_iter_4.caffemodel", "net.prototxt", "hidden", "out", "1", "lmdb", "GPU", "1"
+    assert project.command("extract-features", *features).code == 0
+    assert project.command("shim", "bin").code == 0
+    launcher = ["bin/caffe", "train", "-solver=solver.prototxt", "-gpu=0,1"]
+    done = subprocess.run(launcher, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "Training on 2 ranks" in done.stderr  # Or the batch would be half the original's.
+    assert "as many devices as --gpu 0,1" in project.refusal("-gpu=0,1", "--device=cuda:1")
+
+
+def test_cudnns_flags_can_be_read_while_tf32_is_off():
+    with caffelike.true_float32():
+        assert torch.backends.cudnn.rnn.fp32_precision == "ieee"
+        with torch.backends.cudnn.flags(enabled=True):
+            pass
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_gpu_takes_channels_last_only_for_its_tensor_cores(project, precision):
+    project.write(data() + conv("c", "data") + classify("c"))
+    solver, tops = caffelike.load_solver("solver.prototxt", device="cuda", precision=precision), []
+    solver.net.layers.c.register_forward_hook(lambda *call: tops.append(call[-1]))
+    solver.step()
+    assert tops[0].is_contiguous() == (precision == "float32")
+
+
+@pytest.mark.cuda
+def test_a_function_that_reads_back_is_left_out_of_a_graph():
+    one = torch.ones(1, device=devices.demand_device("cuda"))
+    function = replay.cuda_graph(lambda x: [x * 2 if x.sum() > 0 else x * 3], [one], [])
+    assert [function(x)[0].item() for x in (one, -one)] == [2, -3]
+
+
+@pytest.mark.cuda
+def test_a_batch_of_another_shape_leaves_no_autograd_behind(project, data_folder):
+    CASES["data-mixed-sizes-one-by-one"].write(project.folder, data_folder)
+    solver = caffelike.load_solver("solver.prototxt", device="cuda", cuda_graph=True)
+    solver.step(5)
+    assert not solver._monitor.losses._values.requires_grad

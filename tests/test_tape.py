@@ -10,7 +10,7 @@ from caffelike.data.database import write_database
 from caffelike.solvers import learner, tape
 from tests.forks.cases import FORK_CASES, IMAGES
 from tests.nets import classify, data, dense, dummy, layer
-from tests.parity.cases import CASES
+from tests.parity.cases import CASES, NEED_PYTHON
 from tests.parity.outcome import Outcome, assert_same
 from tests.test_resume import weights_in
 from tests.test_snapshots import LONG_RUN, results_from
@@ -36,6 +36,8 @@ FORK_NETS["center-loss"] = (
     + layer("CenterLoss", "loss", "x label", rest="center_loss_param { num_output: 5 }")
 )
 
+WITHOUT_TAPE = set()
+
 
 @pytest.fixture
 def tapes(monkeypatch):
@@ -56,8 +58,7 @@ def test_a_tape_changes_no_bit(project, data_folder, monkeypatch, tapes, name):
     case = CASES[name]
     case.write(project.folder, data_folder)
     taped = Outcome.collect(project.folder, project.command(*case.arguments).log)
-    if not tapes:
-        pytest.skip("no net of this case gets a tape")
+    assert bool(tapes) == (name not in NEED_PYTHON | WITHOUT_TAPE)
     monkeypatch.setattr(learner, "_MOST_TAPED_VALUES", 0)
     plain = Outcome.collect(project.folder, project.command(*case.arguments).log)
     assert_same(taped, plain, bit_for_bit=True)

@@ -1,7 +1,5 @@
 """The faster ways give the numbers of the plain one, and so Caffe's."""
 
-import shutil
-
 import pytest
 import torch
 
@@ -9,10 +7,10 @@ import caffelike
 from caffelike.layers import normalization, readers
 from caffelike.layers.feeds import ResidentFeed
 from caffelike.net.shortcuts import find_shortcuts
-from caffelike.solvers import learner
+from caffelike.solvers import learner, replay
 from tests.nets import classify, conv, data, in_place, layer, pool
 from tests.parity.cases import CASES
-from tests.parity.outcome import Outcome, assert_same
+from tests.parity.test_captured import needs_compiler
 from tests.test_resume import assert_resumes_exactly, weights_in
 from tests.test_snapshots import LONG_RUN, results_from
 
@@ -29,7 +27,6 @@ RESIDUAL = (
     + in_place("Dropout", "pooled")
     + classify("pooled")
 )
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SOLVER_CASES_AND_SLOWLY_THE_REST = [
     pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
@@ -107,31 +104,6 @@ def test_a_run_resumes_from_a_resident_database_and_a_tape(project, monkeypatch,
     assert_resumes_exactly(project)
 
 
-def assert_parity_when_recorded(project, data_folder, name, flags):
-    case = CASES[name]
-    case.write(project.folder, data_folder)
-    result = project.command(*case.arguments, *flags.split())
-    if "cannot be used" in result.last_line:
-        pytest.skip(result.last_line.partition("] ")[2])
-    assert result.code == 0, result.last_line
-    ours = Outcome.collect(project.folder, result.log)
-    assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
-
-
-@pytest.mark.parametrize("name", SOLVER_CASES_AND_SLOWLY_THE_REST)
-def test_a_recorded_step_gives_caffes_numbers(project, data_folder, monkeypatch, name):
-    """Tracing, like a CUDA graph, freezes all that is not a tensor."""
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph.forward)
-    assert_parity_when_recorded(project, data_folder, name, "--device cpu --compile")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", CASES)
-def test_a_cuda_graph_gives_caffes_numbers(project, data_folder, name):
-    flags = "--device cuda --replay-dropout --cuda-graph"
-    assert_parity_when_recorded(project, data_folder, name, flags)
-
-
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
@@ -150,6 +122,14 @@ def test_compiling_changes_no_number(project, flags, iter_size):
     fields = LONG_RUN | {"iter_size": iter_size, "clip_gradients": 1}
     compiled = project.train(*flags.split(), "--compile", "--replay-dropout", **fields)
     assert losses(compiled) == pytest.approx(losses(project.train(**fields)), rel=2e-4)
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_compiled_kernels_get_the_layout_that_they_expect():
+    x = torch.arange(48.0).view(2, 3, 2, 4)
+    function = replay.compiled(lambda x: [x.sum((2, 3))], [x.clone()], [])
+    assert torch.equal(function(x.to(memory_format=torch.channels_last))[0], x.sum((2, 3)))
 
 
 def test_what_cannot_be_done_is_refused_by_name(project):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import cv2
@@ -18,6 +19,17 @@ SAMPLE = ROOT / "prototxt" / "fashion-mnist-sample"
 SHARED = ROOT.parent / "shared"
 CAFFE_PREFIX = os.environ.get("CAFFE_PREFIX")
 OPENCV4_PYTHON = os.environ.get("OPENCV4_PYTHON")
+
+
+def is_installed(name):
+    try:
+        import_module(name)
+    except ImportError:
+        return False
+    return True
+
+
+HAS_LEVELDB = is_installed("cramjam") and is_installed("google_crc32c")
 
 
 def write_records(path, records, backend="lmdb"):
@@ -75,7 +87,8 @@ def make_other_sources(folder):
     uneven = [colour_images(1, 9 + i % 3, 14 - i % 4, seed=i)[0] for i in range(9)]
     for name in ("level_train", "level_test"):
         records = [datum.encode(image, random.randint(5)) for image in even]
-        write_records(folder / name, records, "leveldb")
+        if HAS_LEVELDB:
+            write_records(folder / name, records, "leveldb")
     for name, images in {"encoded": uneven, "encoded_grey": [image[:1] for image in even]}.items():
         records = [Datum(data=png(i), label=random.randint(5), encoded=True) for i in images]
         write_records(folder / name, [record.SerializeToString() for record in records])

@@ -11,6 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from tests.parity.cases import CASES, ORIGINS
+from tests.parity.merged_cases import MERGED
 from tests.parity.outcome import RECORDED, Outcome
 from tests.workspace import CAFFE_PREFIX, make_data, run_caffe
 
@@ -27,15 +28,17 @@ def record_snapshots(scratch: Path) -> None:
 
 def record(scratch: Path, patterns: list[str]) -> None:
     make_data(scratch / "data")
-    record_snapshots(scratch)
-    for name, case in CASES.items():
+    if patterns == ["*"]:
+        record_snapshots(scratch)
+    shutil.copytree(RECORDED / "by_caffe", scratch / "data/by_caffe", dirs_exist_ok=True)
+    for name, case in (CASES | MERGED).items():
         if any(fnmatch(name, pattern) for pattern in patterns):
             print(name, flush=True)
             case.write(scratch / name, scratch / "data")
             log = run_caffe(scratch / name, case.arguments)
             Outcome.collect(scratch / name, log).save(name, case.fingerprint)
     for path in RECORDED.glob("*.json.gz"):
-        if path.name.removesuffix(".json.gz") not in CASES:
+        if path.name.removesuffix(".json.gz") not in CASES | MERGED:
             path.unlink()
 
 

@@ -299,6 +299,7 @@ def test_a_cells_folder_has_a_plain_name(solvers, value):
 
 def test_jobs_take_turns_at_the_gpus(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("caffelike.devices._trouble_with", lambda index: None)
     assert _devices("all", None, None) == ["cuda:0", "cuda:1"]
     assert _devices("1,0", None, 3) == ["cuda:1", "cuda:0", "cuda:1"]
     assert _devices(None, None, 2) == [None, None]

@@ -1,5 +1,9 @@
 """The parity table. After a change, run tools/record_parity.py."""
 
+import re
+
+import pytest
+
 from tests.parity import (
     in_place_cases,
     layer_cases,
@@ -16,6 +20,7 @@ CASES = {
         "solver": solver_cases.SOLVERS,
         "policy": solver_cases.POLICIES,
         "field": solver_cases.FIELDS,
+        "long": solver_cases.LONG,
         "restart": solver_cases.RESTARTS,
         "filler": net_cases.FILLERS,
         "data": net_cases.DATA,
@@ -33,5 +38,11 @@ CASES = {
     }.items()
     for name, case in table.items()
 }
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.leveldb] if name == "source-leveldb" else [])
+    for name in CASES
+]
+# Their train nets need Python on every pass, so no pass of theirs can be captured.
+NEED_PYTHON = {name for name in CASES if re.search('type: "(Filter|LSTM|RNN)"', CASES[name].net)}
 # Runs whose snapshots, made by Caffe, some cases start from.
 ORIGINS = solver_cases.ORIGINS | source_cases.ORIGINS

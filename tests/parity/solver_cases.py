@@ -3,10 +3,12 @@ from tests.nets import (
     TEST_ONLY,
     TRAIN_ONLY,
     classify,
+    conv,
     data,
     dense,
     in_place,
     layer,
+    pool,
     softmax_loss,
 )
 from tests.parity.case import Case
@@ -96,6 +98,36 @@ FIELDS = {
         solver='test_iter: [1, 2, 3] test_net: "test.prototxt" '
         f"test_net_param {{ {data('colour_test', 2) + BODY} }}",
         files={"test.prototxt": data("colour_test", 3) + BODY},
+    ),
+}
+
+# A database stays on the device from its 50th batch, a tape starts at the 60th pass, and losses
+# are read back every 100 iterations. The rate is small, so that rounding does not grow.
+SLOWLY = "max_iter: 300 base_lr: 0.0002"
+AUGMENTED = (
+    data(transform="crop_size: 8 mirror: true scale: 0.01 mean_value: 120")
+    + conv("c", "data", options="kernel_size: 3 bias_term: false")
+    + in_place("BatchNorm", "c")
+    + in_place("Scale", "c", "scale_param { bias_term: true }")
+    + in_place("TanH", "c")
+    + pool("p", "c", "pool: AVE kernel_size: 3 stride: 2")
+    + in_place("Dropout", "p")
+    + classify("p")
+)
+LONG = {
+    "clip-rare-display": Case(solver=f"{SLOWLY} clip_gradients: 1 display: 150 test_interval: 300"),
+    "clip-alone": Case(
+        solver=f"{SLOWLY} clip_gradients: 4", without="display test_iter test_interval"
+    ),
+    "augmented": Case(
+        AUGMENTED,
+        f"{SLOWLY} display: 40 average_loss: 130 test_interval: 50 test_iter: 15 snapshot: 110 "
+        'lr_policy: "inv" gamma: 0.01 power: 0.75',
+    ),
+    "adam-iter-size": Case(
+        VARIED,
+        'max_iter: 300 base_lr: 2e-5 type: "Adam" iter_size: 3 display: 101 test_interval: 7 '
+        'lr_policy: "multistep" gamma: 0.5 stepvalue: [60, 100, 201]',
     ),
 }
 

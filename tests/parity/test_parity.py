@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.parity.cases import CASES
+from tests.parity.cases import CASES, NAMES
+from tests.parity.merged_cases import MERGED
 from tests.parity.outcome import RECORDED, Outcome, assert_same
 from tests.workspace import run_caffe
 
@@ -18,7 +19,7 @@ def run_ours(project, case, data_folder, flags):
 
 
 @pytest.mark.parametrize("flags", [ON_CPU, ON_CUDA])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_against_recorded_caffe(project, data_folder, name, flags):
     case = CASES[name]
     ours = run_ours(project, case, data_folder, flags)
@@ -37,4 +38,5 @@ def test_against_live_caffe(project, data_folder, name):
 
 
 def test_every_recording_has_a_case():
-    assert {path.name.removesuffix(".json.gz") for path in RECORDED.glob("*.json.gz")} == set(CASES)
+    recorded = {path.name.removesuffix(".json.gz") for path in RECORDED.glob("*.json.gz")}
+    assert recorded == {*CASES, *MERGED}

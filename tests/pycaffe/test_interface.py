@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from caffelike import InputError
 from caffelike import pycaffe as caffe
@@ -204,7 +205,7 @@ def test_nets_follow_a_mode_that_is_set_after_they_are_made(project):
     staying.step(3), moving.step(1)
     caffe.set_mode_gpu()
     moving.step(1)
-    assert moving.net.passes.net.placement.is_cuda
+    assert moving.net.passes.net.placement.is_cuda == torch.cuda.is_available()
     caffe.set_mode_cpu()
     moving.step(1)
     np.testing.assert_allclose(held, staying.net.params["hidden"][0].data, atol=1e-6)

@@ -1,0 +1,50 @@
+"""A CUDA graph and the compiler give Caffe's numbers."""
+
+import shutil
+
+import pytest
+
+from tests.parity.cases import CASES, NAMES, NEED_PYTHON
+from tests.parity.merged_cases import MERGED
+from tests.parity.outcome import Outcome, assert_same
+from tests.parity.test_parity import run_ours
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
+ON_CUDA = "--device cuda --replay-dropout"
+# One case for each update rule, and each thing that changes what is compiled.
+COMPILED = MERGED | {
+    name: CASES[name]
+    for name in [
+        *(f"solver-{rule}" for rule in ("sgd", "nesterov", "adagrad", "rmsprop", "adadelta")),
+        *("solver-adam", "field-iter-size", "field-l1", "long-clip-rare-display", "long-augmented"),
+        *("model-alexnet", "net-shared"),
+    ]
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cuda_graph(project, data_folder, graph_replays, name):
+    case, flags = CASES[name], f"{ON_CUDA} --cuda-graph"
+    if name in NEED_PYTHON:
+        case.write(project.folder, data_folder)
+        assert "needs Python on every pass" in project.refusal(*flags.split())
+        return
+    ours = run_ours(project, case, data_folder, flags)
+    assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
+    assert graph_replays or name in ("format-debug-info",)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param("--device cpu", id="cpu"),
+        pytest.param(f"{ON_CUDA} --cuda-graph", marks=pytest.mark.cuda, id="cuda"),
+    ],
+)
+@pytest.mark.parametrize("name", COMPILED)
+def test_the_compiler(project, data_folder, name, flags):
+    ours = run_ours(project, COMPILED[name], data_folder, f"{flags} --compile")
+    assert_same(ours.sketched(), Outcome.load(name, COMPILED[name].fingerprint))
