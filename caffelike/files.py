@@ -122,9 +122,9 @@ def is_plain(path: str) -> bool:
         return True
     if not (stat.S_ISREG(status.st_mode) and status.st_size):
         return False
-    ours = [int(os.path.basename(name)) for name in glob("/dev/fd/*")]
-    callers = glob(f"/proc/{os.getppid()}/fd/*")
-    return not any(_is_same(path, held) for held in (*ours, *callers))
+    held: list[str | int] = [int(os.path.basename(name)) for name in glob("/dev/fd/*")]
+    held += glob(f"/proc/{os.getppid()}/fd/*")
+    return not any(_is_same(path, other) for other in held)
 
 
 def link_target(path: str) -> str:
