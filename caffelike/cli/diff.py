@@ -11,11 +11,13 @@ import click
 
 from caffelike.cli.gflags import Switch
 from caffelike.cli.outputs import overwrite_option, picture_name, reporting_system_errors, spare
+from caffelike.cli.tables import read_logs, table_options
 from caffelike.errors import CaffelikeError
 from caffelike.logs.tolerances import Tolerances
 
 # Snapshots of 2014 end in their iteration, and our backups in a number.
 _MODEL_NAME = re.compile(r"(\.caffemodel|\.h5|\.hdf5|_iter_\d+)(\.bak\d+)?$", re.IGNORECASE)
+_PROTOTXT = re.compile(r"\.(proto?txt|pbtxt|proto|pt)(\.txt|\.bak\d*|\.orig)?$", re.IGNORECASE)
 
 
 class _TroubleError(CaffelikeError):
@@ -54,6 +56,7 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[A
 @_tolerance("--lockstep-tolerance", "lockstep", "The relative gap of losses in lockstep.")
 @_tolerance("--rate-tolerance", "rate", "The relative gap between equal learning rates.")
 @_tolerance("--weight-tolerance", "weights", "The relative distance between equal blobs.")
+@table_options
 @overwrite_option
 def diff(
     a: str,
@@ -62,26 +65,31 @@ def diff(
     as_json: bool,
     plot: str | None,
     overwrite: bool,
-    **limits: float | None,
+    **limits: Any,
 ) -> int:
-    """Say whether two logs tell of the same training, or two models hold the same weights.
+    """Say whether two logs or tables tell of the same training, two prototxts mean the same, or
+    two models hold the same weights.
 
     The exit code is 0 if they are consistent, 1 if they differ, and 2 on trouble.
     """
+    layout = {name: limits.pop(name) for name in ("columns", "epoch_size", "first_epoch")}
     given = {name: value for name, value in limits.items() if value is not None}
     tolerances = replace(Tolerances(), **given)
-    are_models = {bool(_MODEL_NAME.search(path)) for path in (a, b)}
-    if len(are_models) > 1:
-        raise click.UsageError("give two logs or two .caffemodel files, not one of each")
-    if True in are_models and (references or plot or given.keys() - {"weights"}):
+    kind, other_kind = _kind(a), _kind(b)
+    is_for_logs = references or plot or given.keys() - {"weights"} or any(layout.values())
+    if kind != other_kind:
+        raise click.UsageError(f"give two files of one kind, not a {kind} and a {other_kind}")
+    if kind == "model" and is_for_logs:
         raise click.UsageError("models take only --weight-tolerance and --json")
-    if False in are_models and "weights" in given:
+    if kind == "prototxt" and (is_for_logs or given):
+        raise click.UsageError("prototxts take only --json")
+    if kind == "log" and "weights" in given:
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
     try:
-        if True in are_models:
-            consistent, text, data = _models(a, b, tolerances)
+        if kind == "log":
+            consistent, text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
         else:
-            consistent, text, data = _logs([a, b, *references], tolerances, plot, overwrite)
+            consistent, text, data = _files(kind, a, b, tolerances)
         with reporting_system_errors():
             click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     except CaffelikeError as error:
@@ -89,19 +97,30 @@ def diff(
     return 0 if consistent else 1
 
 
-def _models(a: str, b: str, tolerances: Tolerances) -> tuple[bool, str, dict[str, Any]]:
-    from caffelike.logs.weights import compare_weights
+def _kind(path: str) -> str:
+    return "model" if _MODEL_NAME.search(path) else "prototxt" if _PROTOTXT.search(path) else "log"
 
-    result = compare_weights(a, b, tolerances.weights)
+
+def _files(kind: str, a: str, b: str, tolerances: Tolerances) -> tuple[bool, str, dict[str, Any]]:
+    from caffelike import logs
+
+    is_model = kind == "model"
+    result = (
+        logs.compare_weights(a, b, tolerances.weights) if is_model else logs.compare_prototxts(a, b)
+    )
     return result.consistent, result.as_text(), result.as_json()
 
 
 def _logs(
-    paths: list[str], tolerances: Tolerances, picture: str | None, overwrite: bool
+    paths: list[str],
+    layout: dict[str, Any],
+    tolerances: Tolerances,
+    picture: str | None,
+    overwrite: bool,
 ) -> tuple[bool, str, dict[str, Any]]:
-    from caffelike.logs import compare, read_log, report
+    from caffelike.logs import compare, report
 
-    a, b, *references = map(read_log, paths)
+    a, b, *references = read_logs(paths, layout)
     result = compare(a, b, references, tolerances)
     if picture:
         from caffelike.logs import plot_comparison, save_plot

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
@@ -11,6 +11,7 @@ from caffelike import glog
 from caffelike.cli.diff import diff
 from caffelike.cli.gflags import Switch
 from caffelike.cli.outputs import overwrite_option, picture_name, spare
+from caffelike.cli.tables import read_logs, require_used, table_options
 from caffelike.errors import blame
 from caffelike.files import write_whole
 
@@ -29,6 +30,7 @@ def _delimiter(context: click.Context, option: click.Parameter, value: str) -> s
 @click.option("--json", "as_json", cls=Switch, help="Write LOG.json in place of the CSV files.")
 @click.option("--prototxt", cls=Switch, help="Also write the solver and nets that the log echoes.")
 @click.option("--verbose", cls=Switch, help="Name the files written.")
+@table_options
 @overwrite_option
 def parse_log(
     log: str,
@@ -38,29 +40,32 @@ def parse_log(
     prototxt: bool,
     verbose: bool,
     overwrite: bool,
+    **layout: Any,
 ) -> None:
     """Write a log's displays and tests into DIR, as the CSV files LOG.train and LOG.test."""
     from caffelike.logs import export
     from caffelike.logs.reader import Reader
+    from caffelike.logs.tables import Layout
 
     if as_json and delimiter != ",":
         raise click.UsageError("--delimiter is for CSV, so it does not go with --json")
-    reader, stem = Reader(log), os.path.join(folder, os.path.basename(log))
+    reader = Reader(log, Layout(**layout))
+    stem = os.path.join(folder, os.path.basename(os.path.abspath(log)))
     with tempfile.TemporaryFile() as train_file, tempfile.TemporaryFile() as test_file:
         train, test = export.Spool(train_file), export.Spool(test_file)
         for train_part, test_part in reader:
             train.add(train_part)
             test.add(test_part)
-        warnings = reader.warnings + ["it has no loss or test line"] * (train.rows + test.rows == 0)
-        _warn(
-            log, warnings + [f"a run failed: {run.failure}" for run in reader.runs if run.failure]
-        )
-        files: export.Files = {f"{stem}.json": export.json_chunks(reader, train, test)}
+        found = reader.log
+        require_used([found], layout)
+        warnings = found.warnings + ["it has no loss or test line"] * (train.rows + test.rows == 0)
+        _warn(log, warnings + [f"a run failed: {run.failure}" for run in found.runs if run.failure])
+        files: export.Files = {f"{stem}.json": export.json_chunks(found, train, test)}
         if not as_json:
             tables = {"train": train, "test": test}
             files = {f"{stem}.{end}": export.csv_chunks(t, delimiter) for end, t in tables.items()}
         if prototxt:
-            echoes, gaps = export.prototxt_files(reader.runs, stem)
+            echoes, gaps = export.prototxt_files(found.runs, stem)
             _warn(log, gaps if echoes else ["it echoes no solver or net"])
             files |= echoes
         spare([log], files)
@@ -92,6 +97,7 @@ def parse_log(
 @click.option("--scale", type=click.Choice(["linear", "log"]), help="Of losses; by their range.")
 @click.option("--label", "labels", multiple=True, help="A name for each log in turn. Repeatable.")
 @click.option("--title", default="")
+@table_options
 @overwrite_option
 def plot(
     paths: tuple[str, ...],
@@ -102,12 +108,13 @@ def plot(
     labels: tuple[str, ...],
     title: str,
     overwrite: bool,
+    **layout: Any,
 ) -> None:
     """Draw the losses, accuracies and learning rates of one or more runs."""
-    from caffelike.logs import plot_logs, read_log, save_plot
+    from caffelike.logs import plot_logs, save_plot
 
     spare(paths, [output])
-    logs = [read_log(path) for path in paths]
+    logs = read_logs(paths, layout)
     for log in logs:
         _warn(log.path, log.warnings)
     log_scale = None if scale is None else scale == "log"

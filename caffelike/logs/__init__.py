@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from caffelike.logs.curves import Curves
     from caffelike.logs.plot import plot_comparison, plot_logs, save_plot
+    from caffelike.logs.prototxts import compare_prototxts
     from caffelike.logs.reader import Reader, read_log
     from caffelike.logs.records import Log
     from caffelike.logs.tolerances import Tolerances
@@ -18,6 +19,7 @@ __all__ = [
     "Reader",
     "Tolerances",
     "compare",
+    "compare_prototxts",
     "compare_weights",
     "plot_comparison",
     "plot_logs",
@@ -29,7 +31,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On demand, and plot last, because matplotlib takes longer to import than a diff takes.
     if name in __all__:
-        for module in "tolerances", "reader", "verdict", "weights", "plot":
+        for module in "tolerances", "reader", "verdict", "weights", "prototxts", "plot":
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

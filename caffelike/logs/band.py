@@ -77,7 +77,7 @@ def _sample(curve: Curve, at: Integers) -> Floats:
 def _logarithms(kind: str, rows: Floats) -> Floats:
     """Of the loss or the error, so that higher is worse. Losses may be zero or negative."""
     if kind == "accuracy":
-        errors = np.abs(1 - rows / (100 if rows.max() > 1 else 1))
+        errors = np.abs(1 - rows / np.where(rows.max(axis=1, keepdims=True) > 1, 100, 1))
         return np.log(errors + _NEGLIGIBLE)
     smaller = np.abs(rows).min(axis=0)
     large = np.sort(smaller)[(len(smaller) - 1) * 9 // 10]
@@ -119,7 +119,9 @@ def stretches(
 ) -> list[Stretch]:
     """`others` are further runs like `a`."""
     at, *pair = aligned(a, b)
-    if not len(at):
+    # Untrained BatchNorm statistics make the first test anything at all.
+    skipped = int(a.phase != "train" and max(len(a), len(b)) > 1 and 0 in at[:1])
+    if len(at) == skipped:
         return []
     others = [other.where(np.isfinite(other.value)) for other in others]
     others = [other for other in others if len(other)]
@@ -131,8 +133,6 @@ def stretches(
     earlier = timing.earlier(at)
     progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
     usual = _USUAL_TRAIN_NOISE if a.phase == "train" else _USUAL_TEST_NOISE
-    # Untrained BatchNorm statistics make the first test anything at all.
-    skipped = int(a.phase != "train" and len(at) > 1 and at[0] == 0)
     found = []
     for judged in _parts(len(at) - skipped):
         part = slice(judged.start + skipped, judged.stop + skipped)

@@ -12,12 +12,12 @@ from caffelike.logs.records import Column, Integers, Log, Table
 Floats = NDArray[np.float64]
 Kind = Literal["loss", "accuracy", "rate", "other"]
 
-_ACCURACY = re.compile(r"acc|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])", re.I)
+ACCURACY = re.compile(r"acc|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])", re.I)
 
 
 @dataclass(frozen=True)
 class Curve:
-    phase: str  # train, test, or test #1 for a further test net.
+    phase: str  # train, test, test #1 for a further test net, or batch.
     name: str
     kind: Kind
     iteration: Integers
@@ -59,7 +59,11 @@ class Curves:
         train = log.train
         self.loss = self._curve(train, "train", 0, "loss", "loss", train.loss)
         self.rate = self._curve(train, "train", 0, "rate", "rate", train.rate)
-        self.train_outputs = self._outputs(train, "train", 0)
+        # What `caffe test` and `caffe time` display are their batches.
+        self.command = log.runs[max(self.spans, default=-1)].command
+        self.train_outputs = self._outputs(
+            train, "train" if self.command == "train" else "batch", 0
+        )
         self.tests = [
             curve
             for net in np.unique(log.test.net).tolist()
@@ -102,7 +106,9 @@ class Curves:
             return "other"
         if name in self.log.loss_weights:
             return "loss"
-        return "accuracy" if _ACCURACY.search(name) else "loss" if "loss" in name else "other"
+        return (
+            "accuracy" if ACCURACY.search(name) else "loss" if "loss" in name.lower() else "other"
+        )
 
     def _curve(
         self, table: Table, phase: str, net: int, name: str, kind: Kind, column: Column
@@ -110,7 +116,7 @@ class Curves:
         present = ~np.ma.getmaskarray(column) & (table.net == net)
         rows = np.flatnonzero(present & (table.iteration < self._ends[table.run]))
         rows = rows[np.diff(table.iteration[rows], append=-1) != 0]  # The last of any repeats.
-        values = table.iteration[rows], table.seconds.data[rows], column.data[rows]
+        values = table.iteration[rows], table.seconds[rows].filled(np.nan), column.data[rows]
         return Curve(phase, name, kind, *values)
 
 

@@ -7,9 +7,19 @@ from typing import Any
 
 from caffelike.errors import InputError
 from caffelike.formats import lenient
+from caffelike.formats.schema import NetParameter
 from caffelike.logs.lines import PROTOTXT_LINE, text_of
 
-_PROTOTXT = re.compile(b"^" + PROTOTXT_LINE, re.MULTILINE)
+_PROTOTXT = re.compile(PROTOTXT_LINE)
+_ODD_BYTE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufffd]")
+_LIKE_PROTOTXT = re.compile(r"\s*[a-z]\S*: \S+|[^{}]*[{}]")
+_FIELD_NAMES = {
+    field.name
+    for message in NetParameter.DESCRIPTOR.file.message_types_by_name.values()
+    for field in message.fields
+}
+# Caffe prints any byte of a path as an escape, but Python's protobuf takes only UTF-8.
+_HIGH_ESCAPE = re.compile(r"(\\\\)|\\(?=[23][0-7][0-7])")
 # glog drops all that follows a message's first 30,000 bytes, of which the prefix takes some.
 _GLOG_LIMIT = range(29_900, 30_001)
 
@@ -20,11 +30,15 @@ class Echo:
 
     text: str
     is_whole: bool = True
+    # The first line that could not be read. A net ends before it, and a solver lacks it.
+    damage: str = ""
+    # For a net's file, the NetState that selects its layers. A log has only those selected.
+    state: str | None = None
 
     def parse(self, message_class: Any) -> tuple[Any, list[lenient.UnknownField]]:
         """The message, and the fields in it that only a fork of Caffe has."""
         try:
-            return lenient.parse(self.text, message_class, "the echo")
+            return lenient.parse(_HIGH_ESCAPE.sub(r"\\\\", self.text), message_class, "the echo")
         except RecursionError:
             raise InputError("the echo is nested too deeply") from None
 
@@ -32,10 +46,28 @@ class Echo:
 @lru_cache(maxsize=64)  # Appended runs share their echoes.
 def recover(message: bytes, ends_file: bool) -> Echo | None:
     """From a message of glog's, in which other output may have landed."""
-    lines = [line.rstrip() for line in _PROTOTXT.findall(message)]
-    depth = whole = 0
-    for count, line in enumerate(lines[:-1] if ends_file else lines, 1):
-        depth += line.endswith(b"{") - (line.strip() == b"}")
-        whole = count if depth == 0 else whole
-    is_whole = whole == len(lines) and len(message) not in _GLOG_LIMIT
-    return Echo(text_of(b"\n".join(lines[:whole])) + "\n", is_whole) if whole else None
+    heading, *rest = message.split(b"\n")
+    is_cut = len(message) in _GLOG_LIMIT
+    if is_cut or ends_file:  # Either may end it within a number.
+        is_cut, rest = True, [line for line in rest if line.strip()][:-1]
+    lines, damage, depth, whole = [], "", 0, 0
+    for raw in heading.partition(b"parameters:")[2].strip(), *rest:
+        line = text_of(raw).rstrip()
+        if _PROTOTXT.match(raw) and not _ODD_BYTE.search(line):
+            lines.append(line)
+            depth += line.endswith("{") - (line.strip() == "}")
+            whole = len(lines) if depth == 0 else whole
+        elif _is_damaged(line):
+            damage = damage or line.strip() or repr(raw)
+            if depth or not heading.startswith(b"Initializing solver"):
+                break
+    is_whole = whole == len(lines) and not (is_cut or damage)
+    return Echo("\n".join(lines[:whole]) + "\n", is_whole, damage) if whole or damage else None
+
+
+def _is_damaged(line: str) -> bool:
+    """Whether it was part of the echo, and is no stray print."""
+    names = re.findall(r"\w+", line)[:2] if len(line.split()) <= 3 else []
+    names += re.findall(r'\b(\w+)(?:: [-+.\w]+$|: ".*"$| \{$)', line[-500:])
+    is_like = len(line) < 500 and _LIKE_PROTOTXT.fullmatch(line)
+    return bool(_ODD_BYTE.search(line) or is_like or _FIELD_NAMES.intersection(names))

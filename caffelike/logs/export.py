@@ -8,6 +8,7 @@ import pickle
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -15,13 +16,13 @@ from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import blame
 from caffelike.logs.echo import Echo
-from caffelike.logs.reader import Reader
-from caffelike.logs.records import Column, Run, Table, full_names
+from caffelike.logs.records import Column, Log, Outputs, Run, Table, full_names
 from caffelike.logs.wording import json_number, printable
 
 Files = dict[str, Iterable[bytes | memoryview]]
 
 _FIRST_COLUMNS = ("NumIters", "Seconds", "LearningRate")
+_PLAIN_NAME = re.compile(r"[\w\[\]]+")
 _NET_FIELDS = re.compile(r'^(?=(?:net|train_net|test_net): ")', re.MULTILINE)
 
 
@@ -39,6 +40,8 @@ class Spool:
     loss_stands_apart: bool = False
 
     def add(self, part: Table) -> None:
+        if not len(part):
+            return
         with blame("the folder for temporary files"):
             pickle.dump(part, self.file)
         self.parts, self.rows = self.parts + 1, self.rows + len(part)
@@ -59,48 +62,51 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     adds_loss = table.has_loss and ("loss" not in table.names or table.loss_stands_apart)
     last = ["SolverLoss" if "loss" in table.names else "loss"] * adds_loss
     last += ["TestNet"] * table.has_several_nets
-    names = [_as_heading(name, [*_FIRST_COLUMNS, *last]) for name in full_names(table.names)]
+    taken = [*_FIRST_COLUMNS, *last]
+    names = [_as_heading(name, taken) for name in full_names(table.names)]
     header = io.StringIO()
     csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last])
     yield header.getvalue().encode()
-    for part in filter(len, table):
-        outputs = {name: part.output(name) for name in table.names}
-        if "loss" in outputs and not adds_loss:  # The last display has no outputs.
+    for part in table:
+        outputs = Outputs.stacked([part.outputs], list(table.names))
+        if "loss" in table.names and not adds_loss:  # The last display has no outputs.
             gaps = np.ma.getmaskarray(outputs["loss"])
             outputs["loss"][gaps] = part.loss[gaps]
-        columns = [part.iteration, part.seconds, part.rate, *outputs.values()]
+        columns = [part.iteration, part.seconds, part.rate, outputs.matrix]
         columns += [part.loss] * adds_loss + [part.net] * table.has_several_nets
         yield _csv_rows(columns, delimiter).encode()
 
 
 def _csv_rows(columns: list[Any], delimiter: str) -> str:
     """By one formatting of all the numbers, which is several times faster than the csv module."""
-    forms, join = ["%d", "%.6f", *["%.10g"] * (len(columns) - 2)], delimiter.replace("%", "%%").join
     values = np.column_stack([np.ma.getdata(column) for column in columns])
     absent = np.column_stack([np.ma.getmaskarray(column) for column in columns])
-    rows = [join(forms) + "\r\n"] * len(values)
-    for index in np.flatnonzero(absent.any(axis=1)).tolist():
-        gaps = absent[index].tolist()
-        rows[index] = (
-            join("%.0s" if gap else x for x, gap in zip(forms, gaps, strict=True)) + "\r\n"
-        )
-    return "".join(rows) % tuple(values.ravel().tolist())
+    forms = np.array(["%d", "%.6f", *["%.10g"] * (values.shape[1] - 2)], object)
+
+    @cache
+    def row(gaps: bytes) -> str:
+        cells = np.where(np.frombuffer(gaps, bool), "%.0s", forms)
+        return delimiter.replace("%", "%%").join(cells.tolist()) + "\r\n"
+
+    patterns = absent.view(f"V{values.shape[1]}").ravel().tolist()
+    return "".join(map(row, patterns)) % tuple(values.ravel().tolist())
 
 
 def _as_heading(name: str, taken: list[str]) -> str:
     """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
-    name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
+    if not _PLAIN_NAME.fullmatch(name):
+        name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
     return name + "_" * (name in taken)
 
 
-def json_chunks(reader: Reader, train: Spool, test: Spool) -> Iterator[bytes]:
-    runs = [_run_as_json(run) for run in reader.runs]
-    head = {"log": reader.path, "warnings": reader.warnings, "runs": runs}
+def json_chunks(log: Log, train: Spool, test: Spool) -> Iterator[bytes]:
+    runs = [_run_as_json(run) for run in log.runs]
+    head = {"log": log.path, "warnings": log.warnings, "runs": runs}
     yield json.dumps(head).removesuffix("}").encode()
     for key, table in ("train", train), ("test", test):
         yield f',\n"{key}": ['.encode()
         names = dict(zip(table.names, full_names(table.names), strict=True))
-        for count, part in enumerate(filter(len, table)):
+        for count, part in enumerate(table):
             rows = ",\n".join(map(json.dumps, _rows(part, names, with_net=table is test)))
             yield (",\n" if count else "\n").encode() + rows.encode()
         yield b"]"
@@ -108,8 +114,8 @@ def json_chunks(reader: Reader, train: Spool, test: Spool) -> Iterator[bytes]:
 
 
 def _run_as_json(run: Run) -> dict[str, Any]:
-    plain = ("first_iteration", "last_iteration", "finetuned_from", "resumed_from", "finished")
-    return {name: getattr(run, name) for name in (*plain, "failure")} | {
+    plain = ("command", "first_iteration", "last_iteration", "finetuned_from", "resumed_from")
+    return {name: getattr(run, name) for name in (*plain, "finished", "failure")} | {
         "solver": run.solver and run.solver.text,
         "train_net": run.train_net and run.train_net.text,
         "test_nets": {number: net.text for number, net in run.test_nets.items()},
@@ -119,11 +125,11 @@ def _run_as_json(run: Run) -> dict[str, Any]:
 def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
     keys = ("run", *["net"] * with_net, "iteration", "seconds", "rate", "loss")
     own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
-    outputs = {names[name]: _json_values(column) for name, column in part.outputs.items()}
-    for index, values in enumerate(zip(*map(_json_values, own.values()), strict=True)):
-        present = {
-            name: cells[index] for name, cells in outputs.items() if cells[index] is not None
-        }
+    headings = [names[name] for name in part.outputs]
+    outputs = Outputs.stacked([part.outputs], list(part.outputs)).matrix.tolist()
+    for *values, cells in zip(*map(_json_values, own.values()), outputs, strict=True):
+        named = zip(headings, map(json_number, cells), strict=True)
+        present = {name: cell for name, cell in named if cell is not None}
         yield dict(zip(keys, values, strict=True), outputs=present)
 
 
@@ -146,7 +152,7 @@ def prototxt_files(runs: list[Run], stem: str) -> tuple[Files, list[str]]:
         for path, echo in echoes.items()
     }
     return files, [
-        f"{path} is incomplete: the log is cut there, or glog cut it at 30,000 bytes"
+        f"{path} is incomplete: the log is cut or damaged there, or glog cut it at 30,000 bytes"
         for path, echo in echoes.items()
         if not echo.is_whole
     ]

@@ -1,4 +1,4 @@
-"""The checks of two runs' rates and curves. Each finding comes with its likely cause."""
+"""The checks of two runs' rates and curves. Curves show how runs differ, and not why."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,21 +21,22 @@ class Finding:
     cause: str
 
 
-def rate_check(a: Curve, b: Curve, tolerance: float) -> tuple[int, Finding | None]:
+def rate_check(a: Curve, b: Curve, tolerance: float, slack: int = 0) -> tuple[int, Finding | None]:
     """How many rates were compared, and the first that differs.
 
     Where only one log gives a rate, it must lie between the other's, if those never turn round.
+    The two may count their iterations `slack` apart.
     """
     count, found = 0, []
     for own, other, label, other_label in (a, b, "A", "B"), (b, a, "B", "A"):
         if not len(other):
             continue
-        own = own.where(
-            (own.iteration >= other.iteration[0]) & (own.iteration <= other.iteration[-1])
-        )
-        after = np.searchsorted(other.iteration, own.iteration)
-        exact = other.iteration[after] == own.iteration
-        around = other.value[np.where(exact, after, after - 1)], other.value[after]
+        start = other.iteration[0] + slack if other.iteration[0] > slack else 0
+        first, last = start if slack else other.iteration[0], other.iteration[-1] - slack
+        own = own.where((own.iteration >= first) & (own.iteration <= last))
+        before = np.searchsorted(other.iteration, own.iteration - slack, "right").clip(1) - 1
+        after = np.searchsorted(other.iteration, own.iteration + slack)
+        exact, around = before == after, (other.value[before], other.value[after])
         nearest = np.clip(own.value, np.minimum(*around), np.maximum(*around))
         steps = np.diff(other.value)
         known = exact | (steps <= 0).all() | (steps >= 0).all()
@@ -50,7 +51,7 @@ def rate_check(a: Curve, b: Curve, tolerance: float) -> tuple[int, Finding | Non
 
 
 def _rate_cause(a: Curve, b: Curve) -> str:
-    if a.iteration[0] == b.iteration[0] == 0 and a.value[0] != b.value[0]:
+    if max(a.iteration[0], b.iteration[0]) <= 1 and not np.isclose(a.value[0], b.value[0], 1e-5, 0):
         return f"base_lr is {a.value[0]:g} in A, {b.value[0]:g} in B"
     return "another schedule: lr_policy, gamma, power, stepsize, stepvalue or max_iter"
 
@@ -68,11 +69,11 @@ def divergence(a: Curve, b: Curve) -> Iterator[Finding]:
         at = _breakdown(own)
         if at is not None and _breakdown(other) is None and (other.iteration >= at).any():
             text = f"{own.title} is {own.value[-1]:g} from here on, in {label} alone"
-            yield Finding(own.title, at, text, _diverges(label))
+            yield Finding(own.title, at, text, _seen(f"{label} diverges"))
 
 
-def _diverges(label: str) -> str:
-    return f"{label} diverges: check the input scale, the mean, the fillers and the rate"
+def _seen(description: str) -> str:
+    return f"{description}; the curves alone do not tell why"
 
 
 def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
@@ -90,7 +91,7 @@ def sudden_parting(lockstep: Lockstep | None) -> Iterator[Finding]:
     if lockstep and lockstep.is_sudden and lockstep.parting:
         at, a, b = lockstep.parting
         text = f"train loss leaves lockstep too fast for rounding: {a:g} in A, {b:g} in B"
-        cause = "the start is the same but the updates are not: momentum, solver type or lr_mult"
+        cause = _seen("the runs start alike, but their first updates differ")
         yield Finding("train loss", at, text, cause)
 
 
@@ -98,12 +99,14 @@ def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
     if ratio is not None:
         noisier = "B" if ratio > 1 else "A"
         text = f"{a.title} scatters {max(ratio, 1 / ratio):.1f} times more in {noisier}"
-        cause = f"{noisier} has a smaller batch (batch_size, iter_size, GPUs) or average_loss"
+        cause = _seen(
+            f"{noisier} scatters more, as a smaller batch or less averaging would make it"
+        )
         at = band.aligned(a, b)[0]
         yield Finding(a.title, int(at[len(at) // 4]), text, cause)
 
 
-def departure(a: Curve, stretches: Sequence[Stretch], cause: str) -> Iterator[Finding]:
+def departure(a: Curve, stretches: Sequence[Stretch], shape: str) -> Iterator[Finding]:
     outside = [stretch for stretch in stretches if stretch.strain > 1]
     if outside:
         first = min(outside, key=lambda stretch: stretch.onset)
@@ -113,45 +116,42 @@ def departure(a: Curve, stretches: Sequence[Stretch], cause: str) -> Iterator[Fi
             f"{f' {span}' if first.last > first.first else ''}: "
             f"a gap of {first.strain:.0%} of the band"
         )
-        yield Finding(a.title, first.onset, text, cause)
+        yield Finding(a.title, first.onset, text, _seen(shape))
 
 
-def cause_of_gap(
+def shape_of_gap(
     a: Curve, b: Curve, train: Sequence[Stretch], tests: Sequence[Stretch], ratio: float | None
 ) -> str:
-    """A guess from the train losses' shapes, and from how the stretches of each phase stand."""
+    """In words, from the train losses' shapes, and from how the stretches of each phase stand."""
     worst, worst_test = (max(s, key=lambda s: s.strain, default=None) for s in (train, tests))
     at, *pair = band.aligned(a, b)
     if worst is None or len(at) < 2:
-        return "other weights, data or preprocessing"
+        return "the results differ"
     gap = (worst_test if worst.strain <= 1 and worst_test else worst).gap
     (worse, better), (high, low) = ("BA", pair[::-1]) if gap > 0 else ("AB", pair)
     start, end = (max(high[0], 1e-30), max(low[0], 1e-30)), (_final(high), _final(low))
     starts_apart = at[0] == 0 and abs(math.log(start[0]) - math.log(start[1])) > math.log(1.5)
     if starts_apart and np.allclose(high / start[0], low / start[1], 0.3):
-        return "the losses keep one ratio: loss_weight or the loss's normalization"
+        return f"the losses keep one ratio, {start[0] / start[1]:.3g} of {worse} to 1 of {better}"
     if starts_apart:
-        return "the very first loss differs: the input scale, the mean, the fillers or the weights"
+        return f"the very first loss differs: {pair[0][0]:g} in A, {pair[1][0]:g} in B"
     if end[0] > 2 * abs(start[0]):
-        return _diverges(worse)
+        return f"{worse} diverges"
     if end[0] > 0.95 * start[0] and end[1] < 0.8 * start[1]:
-        return f"{worse} does not learn: check the fillers, lr_mult, the labels and the input scale"
+        return f"{worse} does not learn"
     late = [stretch for stretch in tests if stretch.last == max(s.last for s in tests)]
     if worst.strain > 1 and any(s.strain > 0.3 and s.gap * gap < 0 for s in late):
-        return f"{better} overfits: it has less data, augmentation, dropout or weight decay"
-    # A run that learns less also scatters less, so only the reverse points at the batch.
+        return f"{better} trains to a lower loss, but tests worse"
+    # A run that learns less also scatters less, so only the reverse is news.
     if ratio is not None and (worst.strain <= 1 or (ratio > 1) == (gap > 0)):
-        return next(scatter(a, b, ratio)).cause
+        return next(scatter(a, b, ratio)).text
     if worst.strain <= 1 and np.mean([s.gap for s in train]) * gap < 0.3 * gap * gap:
-        return "the train losses agree, so look at the test data and its preprocessing"
+        return f"the train losses agree, but {worse} tests worse"
     halfway = end[0] + (start[0] - end[0]) / 4
     slow, fast = (_time_to(halfway, at - at[0], values) for values in (high, low))
     if slow > 1.8 * fast > 0:
-        return (
-            f"{worse} learns about {slow / fast:.0f} times more slowly: less momentum, a lower "
-            "lr_mult, a smaller input scale or another solver type"
-        )
-    return f"{worse} levels off higher: weight decay, dropout, the net's size or the data"
+        return f"{worse} learns about {slow / fast:.0f} times more slowly"
+    return f"{worse} levels off higher"
 
 
 def _final(values: Floats) -> float:

@@ -35,7 +35,7 @@ _LARGEST = 1e39
 @dataclass(frozen=True)
 class _Style:
     x: Literal["iterations", "time"]
-    smooth: int | None
+    smooth: int
     seconds_per_unit: int
     colour: ColorType
     width: float
@@ -75,9 +75,14 @@ def plot_logs(
     require(len(labels) == len(logs), f"there are {len(logs)} logs, but {len(labels)} labels")
     runs = [Curves(log) for log in logs]
     for curves in runs:
-        require(len(curves.loss) or curves.tests, f"{curves.log.path}: it has no loss or test line")
+        path, drawn = curves.log.path, [c for lines in _panels([curves]).values() for _, c in lines]
+        require(
+            any(curve.kind != "rate" for curve in drawn), f"{path}: it has no loss or test line"
+        )
+        is_timed = any(np.isfinite(curve.seconds).any() for curve in drawn)
+        require(is_timed or x != "time", f"{path}: it tells no times, so plot it by iterations")
     panels = _panels(runs)
-    longest = max(curve.seconds.max() for lines in panels.values() for _, curve in lines)
+    longest = max(np.nan_to_num(c.seconds).max() for lines in panels.values() for _, c in lines)
     unit, seconds = next(unit for unit in _TIME_UNITS if longest >= 3 * unit[1] or unit[1] == 1)
     colours, underlay = _colours(len(runs)), len(runs) == 2 if underlay is None else underlay
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
@@ -89,9 +94,12 @@ def plot_logs(
         for number, (name, lines) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number, sharex=first)
             first = first or axes
+            window = _window([curve for _, curve in lines], smooth)
             for run, curve in lines:
                 width = 2.8 if run == 0 and underlay else 1.3
-                _draw(axes, curve, _Style(x, smooth, seconds, colours[run], width))
+                _draw(axes, curve, _Style(x, window, seconds, colours[run], width))
+            smoothings = {run: _smoothing(curve, runs[run], window) for run, curve in lines}
+            _label_smoothing(axes, smoothings, colours)
             _set_scale(axes, [curve for _, curve in lines], log_scale)
             axes.set(title=plot_text(name, 50), xlabel=unit if x == "time" else "iteration")
             axes.grid(alpha=0.3)
@@ -161,6 +169,7 @@ def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
         for run, curves in enumerate(runs):
             # The train net's single loss is the solver's.
             has_parts = sum(curve.kind == "loss" for curve in curves.train_outputs) > 1
+            has_parts |= not len(curves.loss)
             outputs = [c for c in curves.train_outputs if c.kind != "loss" or has_parts]
             for curve in (curves.loss, *curves.tests, *outputs, curves.rate):
                 if curve.kind == kind and len(curve) and not curve.name.endswith("]"):
@@ -172,7 +181,7 @@ def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
 def _panel_title(curve: Curve, curves: Curves) -> str:
     if curve.kind == "rate":
         return "learning rate"
-    if curve.title == "train loss" and curve is not curves.loss:
+    if curve.title == "train loss" and curve is not curves.loss and len(curves.loss):
         return "train loss (the output)"
     # Runs name their one accuracy in many ways, and should still share a panel.
     peers = [c for c in (*curves.tests, *curves.train_outputs) if c.phase == curve.phase]
@@ -190,20 +199,40 @@ def _worth(title: str, curve: Curve) -> tuple[bool, ...]:
     return not is_basic, curve.kind == "other", curve.phase == "train", curve.kind == "loss"
 
 
+def _window(curves: list[Curve], smooth: int | None) -> int:
+    """One for the whole panel, since a smoother line looks like a steadier run."""
+    if curves[0].phase.startswith("test") or curves[0].kind == "rate":
+        return 1
+    return min(map(len, curves)) // 50 | 1 if smooth is None else smooth
+
+
+def _smoothing(curve: Curve, curves: Curves, window: int) -> str:
+    step = np.median(np.diff(curve.iteration)) if len(curve) > 1 else 0
+    parts = [f"mean of {window} displays, {step:g} iterations apart"] if window > 1 else []
+    if curve is curves.loss and (curves.average_loss or 1) > 1:
+        parts.append(f"average_loss {curves.average_loss}")
+    return "; ".join(parts) or "not smoothed"
+
+
+def _label_smoothing(axes: Axes, smoothings: dict[int, str], colours: list[ColorType]) -> None:
+    if len(set(smoothings.values())) > 1:
+        keys = [Line2D([], [], color=colours[run], label=text) for run, text in smoothings.items()]
+        axes.legend(handles=keys, fontsize="x-small", loc="upper right")
+
+
 def _draw(axes: Axes, curve: Curve, style: _Style) -> None:
     colour = style.colour
     x = curve.seconds / style.seconds_per_unit if style.x == "time" else curve.iteration * 1.0
     finite = np.abs(curve.value) < _LARGEST
     y = np.where(finite, curve.value, np.nan)
-    window = len(curve) // 50 | 1 if style.smooth is None else style.smooth
     # The line breaks where part of the log is cut out.
     steps = np.diff(curve.iteration)
     holes = np.flatnonzero(steps > 10 * np.median(steps if len(steps) else 0)) + 1
     holes = holes[:_MOST_HOLES]
     for xs, ys in zip(np.split(x, holes), np.split(y, holes), strict=True):
-        if curve.phase == "train" and curve.kind != "rate" and window > 1:
+        if style.smooth > 1:
             axes.plot(*_thinned(xs, ys), color=colour, alpha=0.2, linewidth=0.7)
-            ys = running_mean(ys, window)
+            ys = running_mean(ys, style.smooth)
         marker = "o" if len(curve) <= 30 or len(xs) == 1 else ""
         axes.plot(
             *_thinned(xs, ys), color=colour, linewidth=style.width, marker=marker, markersize=3

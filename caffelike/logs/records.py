@@ -1,27 +1,62 @@
 """What a log holds."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caffelike.errors import require
 from caffelike.logs.echo import Echo
-from caffelike.logs.lines import number, text_of
 
 # Masked where the log has no such line, which is not the same as a logged nan.
 Column = np.ma.MaskedArray[Any, np.dtype[np.float64]]
 Integers = NDArray[np.int64]
-# A row in the making: a Table's own fields under str keys, and outputs under bytes. Numbers
-# stay as printed until a whole column can be converted at once.
-Row = dict[str | bytes, Any]
 
-_INTEGER_FIELDS = ("run", "net", "iteration")
-_FLOAT_FIELDS = ("seconds", "rate", "loss")
 _MOST_EMPTY_CELLS = 20_000_000
+
+
+class Outputs(Mapping[str, Column]):
+    """Columns that are kept in one array, since a vector output may make thousands."""
+
+    def __init__(self, names: list[str], values: Column) -> None:
+        self.names, self.matrix = names, values
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    def __getitem__(self, name: str) -> Column:
+        column: Column = self.matrix[:, self._places[name]]
+        return column
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Mapping[str, Column]], names: list[str]) -> Self:
+        """The rows of all, under `names`. Each part is an Outputs."""
+        arrays = [part for part in parts if isinstance(part, Outputs)]
+        if len(arrays) == 1 and arrays[0].names == names:
+            return cls(names, arrays[0].matrix)
+        rows, filled = sum(len(x.matrix) for x in arrays), sum(x.matrix.size for x in arrays)
+        whole, start = cls(names, empty_matrix(rows, len(names), filled)), 0
+        for part in arrays:
+            places = list(map(whole._places.__getitem__, part.names))
+            whole.matrix[start : start + len(part.matrix), places] = part.matrix
+            start += len(part.matrix)
+        return whole
+
+
+def empty_matrix(rows: int, columns: int, filled: int) -> Column:
+    is_dense = rows * columns - filled < _MOST_EMPTY_CELLS
+    require(is_dense, "its outputs change names too often to make a table")
+    return np.ma.MaskedArray(np.full((rows, columns), np.nan), True)
 
 
 @dataclass(frozen=True)
@@ -34,103 +69,56 @@ class Table:
     seconds: Column
     rate: Column
     loss: Column  # The solver's own figure: all losses, weighted, over average_loss iterations.
-    outputs: dict[str, Column]
+    outputs: Mapping[str, Column]
 
     def __len__(self) -> int:
         return len(self.iteration)
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Row]) -> Self:
-        names = [key for key in dict.fromkeys(chain.from_iterable(rows)) if type(key) is bytes]
-        _require_dense(len(names) * len(rows) - sum(map(len, rows)))
-        run, net, iteration = (
-            np.array([row.get(key, 0) for row in rows], np.int64) for key in _INTEGER_FIELDS
-        )
-        seconds, rate, loss = (_column(rows, key) for key in _FLOAT_FIELDS)
-        outputs = {text_of(name): _column(rows, name) for name in names}
-        return cls(run, net, iteration, seconds, rate, loss, outputs)
-
-    @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        names = dict.fromkeys(name for part in parts for name in part.outputs)
-        _require_dense(sum(len(part) * (len(names) - len(part.outputs)) for part in parts))
-        run, net, iteration = (
-            np.concatenate([getattr(part, key) for part in parts]) for key in _INTEGER_FIELDS
+        """Of a reader's parts."""
+        run, net, iteration, seconds, rate, loss = (
+            (np.ma if key in ("seconds", "rate", "loss") else np).concatenate(
+                [getattr(part, key) for part in parts]
+            )
+            for key in ("run", "net", "iteration", "seconds", "rate", "loss")
         )
-        seconds, rate, loss = (_joined(getattr(p, key) for p in parts) for key in _FLOAT_FIELDS)
-        outputs, start = {name: _absent(len(run)) for name in names}, 0
-        for part in parts:
-            for name, column in part.outputs.items():
-                outputs[name][start : start + len(part)] = column
-            start += len(part)
-        return cls(run, net, iteration, seconds, rate, loss, outputs)
-
-    def in_order(self) -> Self:
-        """By run and iteration, which is the order of a log."""
-        order = np.lexsort((self.iteration, self.run))
-        columns = {key: getattr(self, key)[order] for key in (*_INTEGER_FIELDS, *_FLOAT_FIELDS)}
-        return replace(self, **columns, outputs={n: c[order] for n, c in self.outputs.items()})
-
-    def with_full_names(self) -> Self:
-        columns = self.outputs.values()
-        return replace(self, outputs=dict(zip(full_names(self.outputs), columns, strict=True)))
+        seconds.mask, rate.mask, loss.mask = map(np.ma.getmaskarray, (seconds, rate, loss))
+        names = list(dict.fromkeys(name for part in parts for name in part.outputs))
+        outputs = Outputs.stacked([part.outputs for part in parts], names)
+        named = dict(zip(full_names(names), outputs.matrix.T, strict=True))
+        return cls(run, net, iteration, seconds, rate, loss, named)
 
     def output(self, name: str) -> Column:
         """All masked, if there is no such output."""
-        return self.outputs[name] if name in self.outputs else _absent(len(self))
+        return self.outputs.get(name, np.ma.MaskedArray(np.full(len(self), np.nan), True))
 
 
-def element_name(name: bytes, seen: dict[bytes, int]) -> bytes:
-    """Caffe prints each element of a vector under the same name. `seen` counts those of a row."""
-    index = seen[name] = seen.get(name, -1) + 1
-    return b"%s[%d]" % (name, index) if index else name
-
-
-def full_names(names: Collection[str]) -> list[str]:
+def full_names(names: Iterable[str]) -> list[str]:
     """A vector's first element looks like a scalar, until the second is read."""
-    return [f"{name}[0]" if f"{name}[1]" in names else name for name in names]
-
-
-def _column(rows: Sequence[Row], key: str | bytes) -> Column:
-    return to_column([row.get(key) for row in rows])
-
-
-def to_column(values: Sequence[Any]) -> Column:
-    """From numbers, their text, and None for those that are missing."""
-    try:
-        array = np.array(values, np.float64)  # None becomes nan.
-    except ValueError:
-        values = [None if value is None else number(value) for value in values]
-        array = np.array(values, np.float64)
-    absent = np.isnan(array)
-    absent[absent] = [values[index] is None for index in np.flatnonzero(absent).tolist()]
-    return np.ma.MaskedArray(array, absent)
-
-
-def _absent(length: int) -> Column:
-    return np.ma.MaskedArray(np.full(length, np.nan), True)
-
-
-def _joined(columns: Iterable[Column]) -> Column:
-    data, absent = zip(*((part.data, np.ma.getmaskarray(part)) for part in columns), strict=True)
-    return np.ma.MaskedArray(np.concatenate(data), np.concatenate(absent))
-
-
-def _require_dense(empty_cells: int) -> None:
-    require(empty_cells < _MOST_EMPTY_CELLS, "its outputs change names too often to make a table")
+    known = dict.fromkeys(names)
+    return [f"{name}[0]" if f"{name}[1]" in known else name for name in known]
 
 
 @dataclass(slots=True)
 class Run:
     """One start of Caffe. A log has several if runs were appended to it."""
 
+    command: Literal["train", "test", "time"] = "train"
     solver: Echo | None = None
     train_net: Echo | None = None
     test_nets: dict[int, Echo] = field(default_factory=dict)
     # The shapes of the train net's tops, by layer. Caffe logs these even with no echo.
     shapes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    has_every_shape: bool = False
     from_command_line: bool = False
+    on_cpu: bool = False
+    # Under --precision tf32 or bf16.
+    is_rounded: bool = False
     gpus: int = 0
+    has_other_ranks: bool = False
+    # The one that we logged, where the solver sets none.
+    picked_seed: int | None = None
     finetuned_from: str = ""
     resumed_from: str = ""
     first_iteration: int | None = None
@@ -150,3 +138,7 @@ class Log:
     # The file ends in a number with no line end, so digits may be missing.
     ends_mid_line: bool
     warnings: list[str]
+    # The warnings about numbers that are there, but could not be read.
+    doubts: list[str] = field(default_factory=list)
+    # The headings, if this is a table and not Caffe's own log.
+    columns: list[str] = field(default_factory=list)

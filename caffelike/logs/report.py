@@ -3,20 +3,47 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from caffelike.logs.setups import Change
-from caffelike.logs.verdict import Comparison
 from caffelike.logs.wording import brief, json_number, printable
+
+if TYPE_CHECKING:
+    from caffelike.logs.verdict import Comparison
 
 _MOST_LISTED = 20
 
 
-def as_text(result: Comparison) -> str:
+def as_text(result: "Comparison") -> str:
     return "".join(printable(line) + "\n" for line in _lines(result))
 
 
-def _lines(result: Comparison) -> Iterator[str]:
+def undecided(doubts: Sequence[str]) -> str:
+    return f"no verdict: what was read agrees, but not all could be read. {'; '.join(doubts)}"
+
+
+def setup_as_text(
+    a: str, b: str, compared: list[str], changes: list[Change], notes: list[str]
+) -> str:
+    """The report on two prototxts."""
+    differs = any(change.matters for change in changes)
+    verdict = "DIFFERENT" if differs else "CONSISTENT: these files mean the same."
+    lines = [verdict, "", f"A: {a}", f"B: {b}", *_setup(compared, changes), *_noted(notes, changes)]
+    return "".join(printable(line) + "\n" for line in lines)
+
+
+def _setup(compared: list[str], changes: list[Change]) -> Iterator[str]:
+    differences = _grouped([change for change in changes if change.matters])
+    same = f"the same in {', '.join(compared)}" if compared else "not compared"
+    return _section(f"Set-up: {'differs' if differences else same}", differences)
+
+
+def _noted(notes: list[str], changes: list[Change]) -> Iterator[str]:
+    if items := [*notes, *_grouped([change for change in changes if not change.matters])]:
+        yield from _section("Noted, and no part of the verdict:", items)
+
+
+def _lines(result: "Comparison") -> Iterator[str]:
     if result.consistent:
         yield "CONSISTENT: nothing in the logs tells these runs apart but seed or rounding."
     else:
@@ -28,11 +55,21 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield f"A: {result.a.path}"
     yield f"B: {result.b.path}"
     yield from (f"Reference: {log.path}" for log in result.references)
+    yield from _setup(result.compared, result.changes)
+    yield from _means(result) if result.means else _training(result)
+    yield from _noted(result.notes, result.changes)
 
-    same = f"the same in {', '.join(result.compared)}" if result.compared else "not compared"
-    yield from _section(
-        f"Set-up: {'differs' if result.differences else same}", _grouped(result.differences)
-    )
+
+def _means(result: "Comparison") -> Iterator[str]:
+    differing = [finding.subject for finding in result.findings]
+    names = list(dict.fromkeys([*differing, *result.means]))
+    pairs = [
+        f"{name}: {result.means[name][0]:g} in A, {result.means[name][1]:g} in B" for name in names
+    ]
+    return _section("Means: differ" if differing else "Means:", pairs)
+
+
+def _training(result: "Comparison") -> Iterator[str]:
     rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject == "rate"]
     count = result.rates_compared
     same = f"the same ({count} compared)" if count else "not compared"
@@ -41,15 +78,15 @@ def _lines(result: Comparison) -> Iterator[str]:
     same = "consistent" if result.curves or result.lockstep else "not compared"
     yield from _section(f"Curves: {'differ' if found else same}", [*_lockstep(result), *found])
     width = min(max((len(curve.a.title) for curve in result.curves), default=0), 40)
+    end = max(run.last_iteration or 0 for run in (result.a.runs[-1], result.b.runs[-1]))
     for curve in result.curves[:_MOST_LISTED]:
         last = max(curve.stretches, key=lambda stretch: (stretch.last, stretch.first))
+        is_end = last.last >= 0.9 * end
+        verb = "ends near" if is_end else f"is last compared at iteration {last.last}:"
         yield (
-            f"  {brief(curve.a.title, 40):{width}}  ends near {last.mean_a:.4g} in A, "
+            f"  {brief(curve.a.title, 40):{width}}  {verb} {last.mean_a:.4g} in A, "
             f"{last.mean_b:.4g} in B; its widest gap is {curve.strain:.0%} of the band"
         )
-    noted = [change for change in result.changes if not change.matters]
-    if noted or result.notes:
-        yield from _section("Noted, and no part of the verdict:", [*result.notes, *_grouped(noted)])
 
 
 def _grouped(changes: list[Change]) -> list[str]:
@@ -70,7 +107,7 @@ def _section(title: str, items: Sequence[object]) -> Iterator[str]:
         yield f"  and {len(items) - _MOST_LISTED} more, which --json lists"
 
 
-def _lockstep(result: Comparison) -> Iterator[str]:
+def _lockstep(result: "Comparison") -> Iterator[str]:
     if step := result.lockstep:
         span = f"in lockstep from iteration {step.first} to {step.last} ({step.displays} compared)"
         if step.parting:
@@ -82,7 +119,7 @@ def _lockstep(result: Comparison) -> Iterator[str]:
         yield "not in lockstep from the start, so judged by their noise alone"
 
 
-def as_json(result: Comparison) -> dict[str, Any]:
+def as_json(result: "Comparison") -> dict[str, Any]:
     step = result.lockstep
     return {
         "verdict": "consistent" if result.consistent else "different",
@@ -99,6 +136,7 @@ def as_json(result: Comparison) -> dict[str, Any]:
             {"a": curve.a.title, "b": curve.b.title, "share_of_band": json_number(curve.strain)}
             for curve in result.curves
         ],
+        "means": {name: list(map(json_number, pair)) for name, pair in result.means.items()},
         "findings": list(map(asdict, result.findings)),
         "notes": result.notes,
     }

@@ -1,14 +1,18 @@
 """Two runs' solvers and nets, compared by meaning."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
+from caffelike import glog
 from caffelike.errors import InputError
-from caffelike.formats.schema import TEST, TRAIN, NetParameter, SolverParameter, copy_of
+from caffelike.formats import prototxt
+from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
+from caffelike.graph.rules import is_included
 from caffelike.logs import fields, meaning
 from caffelike.logs.echo import Echo
 from caffelike.logs.fields import UNSET, Field
@@ -24,6 +28,7 @@ _PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
 # These only report.
 _OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
 _LAYER_WIRING = ("name", "bottom", "top")
+_MOST_NAMED = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class Change:
     matters: bool
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.field} is {self.a} in A, {self.b} in B"
+        verb = "are" if self.field[:1].isdigit() else "is"
+        return f"{self.place}: {self.field} {verb} {self.a} in A, {self.b} in B"
 
 
 class SetUps:
@@ -45,34 +51,41 @@ class SetUps:
     def __init__(self) -> None:
         self.changes: list[Change] = []
         self.notes: list[str] = []
+        # What is there, and could not be read.
+        self.doubts: list[str] = []
         self.compared: list[str] = []
         self._seen: set[tuple[Echo | None, Echo | None]] = set()
 
     def compare(self, a: Run, b: Run) -> None:
-        self._echoes("solver", a.solver, b.solver)
-        self._echoes("train net", a.train_net, b.train_net)
-        for number in sorted(a.test_nets.keys() & b.test_nets.keys()):
+        if a.command == "train":
+            self.compare_echoes("solver", a.solver, b.solver)
+        place = {"train": "train net", "test": "test net", "time": "net"}[a.command]
+        self.compare_echoes(place, a.train_net, b.train_net)
+        for number in sorted(a.test_nets.keys() | b.test_nets.keys()):
             place = f"test net #{number}" if number else "test net"
-            self._echoes(place, a.test_nets[number], b.test_nets[number])
+            self.compare_echoes(place, a.test_nets.get(number), b.test_nets.get(number))
         if not (a.train_net and b.train_net and a.train_net.is_whole and b.train_net.is_whole):
             self.changes += _shape_changes(a, b)
         self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
 
-    def _echoes(self, place: str, a: Echo | None, b: Echo | None) -> None:
+    def compare_echoes(self, place: str, a: Echo | None, b: Echo | None) -> None:
         if not (a and b):
-            whose = "neither log echoes" if a is b else f"{'B' if a else 'A'} does not echo"
+            whose = "neither A nor B shows" if a is b else f"{'B' if a else 'A'} does not show"
             self.notes.append(f"{whose} the {place}, so its settings are not compared")
         elif (a, b) not in self._seen:
             self._seen.add((a, b))
+            for label, echo in ("A", a), ("B", b):
+                if echo.damage:
+                    self.doubts.append(f"{label}: the {place} is damaged at {echo.damage[:200]!r}")
             try:
                 if a != b:
                     found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
                     self.changes += _new(found, place, set(self.changes))
             except InputError as error:
-                self.notes.append(f"the {place} is not compared: {error}")
+                self.doubts.append(f"the {place} cannot be read: {error}")
                 return
             self.compared.append(place)
-            if not (a.is_whole and b.is_whole):
+            if not all(echo.is_whole or echo.damage for echo in (a, b)):
                 self.notes.append(f"the echo of the {place} is cut, so only its start is compared")
 
 
@@ -103,22 +116,40 @@ def _start_changes(a: Run, b: Run) -> Iterator[Change]:
 
 def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
     """Only the first, since the others follow from it. Old Caffe pads shapes with ones."""
-    for name, shapes in a.shapes.items():
+    depths = [sum(map(_computes, run.shapes.items())) for run in (a, b)]
+    if depths[0] != depths[1] and (a if depths[0] < depths[1] else b).has_every_shape:
+        x, y = (
+            str(depth) if run.has_every_shape else f"at least {depth}"
+            for run, depth in zip((a, b), depths, strict=True)
+        )
+        yield Change("train net", "the number of layers", x, y, matters=True)
+    for position, (name, shapes) in enumerate(a.shapes.items()):
         pair = shapes, b.shapes.get(name, ())
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
         if any(x != y for x, y in zip(*counts, strict=False)):
             x, y = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
-            yield Change(f'train net, layer "{name}"', "the output shape", x, y, matters=True)
+            # A batch that changes in mid-net is a test net's, after a cut in the log.
+            if not position or x.split()[:1] == y.split()[:1]:
+                yield Change(f'train net, layer "{name}"', "the output shape", x, y, matters=True)
             return
+
+
+def _computes(layer: tuple[str, tuple[str, ...]]) -> bool:
+    """Not the Splits that Caffe adds, nor layers that only report."""
+    name, tops = layer
+    return not name.endswith("_split") and any(not top.endswith("(1)") for top in tops)
 
 
 def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
     (a, forks_a), (b, forks_b) = (echo.parse(SolverParameter) for echo in (echo_a, echo_b))
-    for solver, echo in (a, echo_a), (b, echo_b):
+    for solver, echo in (copy_of(a), echo_a), (copy_of(b), echo_b):
         if not echo.is_whole:  # Fields are echoed by number, so the later ones are not known.
             last = max((field.number for field, _ in solver.ListFields()), default=0)
             for field in a.DESCRIPTOR.fields:
-                if field.number > last or (field.number == last and field.is_repeated):
+                is_cut = field.number > last or (field.number == last and field.is_repeated)
+                if is_cut or (
+                    echo.damage and (field.is_repeated or not solver.HasField(field.name))
+                ):
                     a.ClearField(field.name)
                     b.ClearField(field.name)
     for solver in a, b:
@@ -157,10 +188,14 @@ def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
         by_position[field.blocks[0][1] if field.blocks else None].append(field)
     echoed = len(net.layer) + len(net.layers)
     upgrade_net(net)
+    selected = [True] * len(net.layer) if echo.state is None else _selected(net, echo.state)
+    positions = list(compress(range(echoed - len(net.layer), echoed), selected))
+    for index in reversed([index for index, kept in enumerate(selected) if not kept]):
+        del net.layer[index]
     meaning.simplify_net(net, phase)
     layers: dict[str, _Layer] = {}
     writers: dict[str, tuple[str, int]] = {}
-    for position, layer in enumerate(net.layer, echoed - len(net.layer)):
+    for position, layer in zip(positions, net.layer, strict=True):
         name = f"{layer.name} ({position})" if layer.name in layers else str(layer.name)
         settings = copy_of(layer)
         for wiring in _LAYER_WIRING:
@@ -172,22 +207,29 @@ def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
     return layers, fields.fork_settings(by_position[None], 0)
 
 
+def _selected(net: NetParameter, text: str) -> list[bool]:
+    state = copy_of(net.state)
+    state.MergeFrom(prototxt.parse(text, NetState, "the state"))
+    with glog.collected_warnings():  # Caffe logs each layer that it leaves out.
+        return [is_included(layer, state) for layer in net.layer]
+
+
 def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
-    phase = TRAIN if place == "train net" else TEST
+    phase = TEST if place.startswith("test") else TRAIN
     (a, forks_a), (b, forks_b) = _layers(echo_a, phase), _layers(echo_b, phase)
-    partners = _partners(a, b)
+    partners = _partners(a, b, echo_a.is_whole and echo_b.is_whole)
     paired = set(partners.values())
-    for layer in a.values():
-        if layer.name not in partners and echo_b.is_whole:
-            yield Change(place, f'layer "{layer.name}"', layer.kind, "absent", _acts(layer))
-    for layer in b.values():
-        if layer.name not in paired and echo_a.is_whole:
-            yield Change(place, f'layer "{layer.name}"', "absent", layer.kind, _acts(layer))
+    lost = {name: x for name, x in a.items() if name not in partners and echo_b.is_whole}
+    added = {name: y for name, y in b.items() if name not in paired and echo_a.is_whole}
+    yield from _on_one_side(place, list(lost.values()))
+    yield from (replace(c, a=c.b, b=c.a) for c in _on_one_side(place, list(added.values())))
     for name in filter(partners.__contains__, a):
         here, x, y = f'{place}, layer "{name}"', a[name], b[partners[name]]
         if x.name != y.name:
             yield Change(here, "name", f'"{x.name}"', f'"{y.name}"', matters=False)
-        if y.inputs != [(partners.get(writer, writer), top) for writer, top in x.inputs]:
+        # A layer that is put in or left out changes the input of the next, which is no news.
+        follows = any(w in lost for w, _ in x.inputs) or any(w in added for w, _ in y.inputs)
+        if not follows and y.inputs != [(partners.get(w, w), top) for w, top in x.inputs]:
             yield Change(here, "the input", _from(x), _from(y), _acts(x))
         found = [*fields.differing(x.settings, y.settings)]
         for field in (*found, *fields.differing_settings(x.fork_settings, y.fork_settings)):
@@ -198,17 +240,31 @@ def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
             yield Change(place, field.path, field.a, field.b, matters)
 
 
-def _partners(a: dict[str, _Layer], b: dict[str, _Layer]) -> dict[str, str]:
+def _on_one_side(place: str, layers: list[_Layer]) -> Iterator[Change]:
+    """As if only A had them."""
+    acting = list(filter(_acts, layers))
+    if len(acting) > _MOST_NAMED:
+        counts = Counter(layer.kind for layer in acting).most_common()
+        kinds = ", ".join(f"{count} {kind}" for kind, count in counts)
+        field = f'{len(acting)} layers from "{acting[0].name}" to "{acting[-1].name}"'
+        yield Change(place, field, kinds, "absent", matters=True)
+        layers = [layer for layer in layers if not _acts(layer)]
+    yield from (Change(place, f'layer "{x.name}"', x.kind, "absent", _acts(x)) for x in layers)
+
+
+def _partners(a: dict[str, _Layer], b: dict[str, _Layer], are_whole: bool) -> dict[str, str]:
     """By name; or, for a renamed layer, by its type and where its inputs come from."""
     partners = {name: name for name in a if name in b}
-    spare = defaultdict(list)
+    keeps_names, spare = len(partners) > min(len(a), len(b)) / 2, defaultdict(list)
     for layer in b.values():
         if layer.name not in a:
             spare[layer.kind, *layer.inputs].append(layer.name)
     for layer in a.values():
         inputs = ((partners.get(writer, writer), top) for writer, top in layer.inputs)
         if layer.name not in b and (names := spare[layer.kind, *inputs]):
-            partners[layer.name] = names.pop(0)
+            # Where other layers keep their names, this one's namesake may lie beyond a cut.
+            if are_whole or not keeps_names or layer.settings == b[names[0]].settings:
+                partners[layer.name] = names.pop(0)
     return partners
 
 

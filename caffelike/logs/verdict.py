@@ -1,12 +1,13 @@
 """Whether two logs tell of the same training."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from caffelike.errors import InputError, require
-from caffelike.logs import band, findings, lockstep
+from caffelike.logs import band, causes, findings, lockstep, report, scores, seeds
 from caffelike.logs.band import Stretch
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
@@ -39,6 +40,7 @@ class Comparison:
     references: Sequence[Log]
     # The parts of the set-up that both logs echo.
     compared: list[str] = field(default_factory=list)
+    # The largest effect first.
     changes: list[Change] = field(default_factory=list)
     rates_compared: int = 0
     lockstep: Lockstep | None = None
@@ -46,6 +48,8 @@ class Comparison:
     # The most telling come first.
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Of `caffe test` and `caffe time`: each output's mean in A and in B.
+    means: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def differences(self) -> list[Change]:
@@ -68,7 +72,7 @@ class Comparison:
     @property
     def cause(self) -> str | None:
         if differences := self.differences:
-            more = f" (and {len(differences) - 1} more)" if differences[1:] else ""
+            more = f" (and {len(differences) - 1} more)" if len(differences) > 1 else ""
             return f"{brief(str(differences[0]), 400)}{more}"
         return self.findings[0].cause if self.findings else None
 
@@ -76,25 +80,77 @@ class Comparison:
 def compare(
     a: Log, b: Log, references: Sequence[Log] = (), tolerances: Tolerances | None = None
 ) -> Comparison:
-    """Judge `b` against `a`. `references` are runs like `a` with other seeds."""
+    """Judge `b` against `a`. `references` are runs like `a` with other seeds.
+
+    If nothing differs, but something could not be read, there is no verdict but an InputError.
+    """
     tolerances = tolerances or Tolerances()
     result = Comparison(a, b, references)
     with np.errstate(all="ignore"):  # A log may hold any number.
         x, y = Curves(_without_doubt(a)), Curves(_without_doubt(b))
+        require(
+            x.command == y.command,
+            f"{a.path} is a log of caffe {x.command}, and {b.path} of caffe {y.command}",
+        )
         setups = _compare_setups(x, y)
         result.changes, result.compared = setups.changes, list(dict.fromkeys(setups.compared))
-        result.notes = [*_remarks(x, "A"), *_remarks(y, "B"), *dict.fromkeys(setups.notes)]
-        others = _usable(x, references, tolerances, result.notes)
-        result.rates_compared, rate = findings.rate_check(x.rate, y.rate, tolerances.rate)
-        result.findings += [rate] if rate else []
-        _compare_curves(result, x, y, others, tolerances)
-        result.findings += findings.crashes(x, y)
-    if result.consistent and not (result.curves or result.lockstep):
+        notes = [*setups.doubts, *_remarks(x, "A"), *_remarks(y, "B"), *setups.notes]
+        result.notes = list(dict.fromkeys(notes))
+        if x.command == "train":
+            _compare_training(result, x, y, tolerances)
+        else:
+            _compare_means(result, x, y, tolerances)
+        result.changes = causes.ranked(result.changes, _seen(result, x, y))
+    if result.consistent and not (result.curves or result.lockstep or result.means):
         raise InputError(
             f"no loss or test result can be compared: {a.path} has {_extent(x)}, "
-            f"and {b.path} has {_extent(y)}"
+            f"and {b.path} has {_extent(y)}" + "".join(f"; {text}" for text in a.doubts + b.doubts)
         )
+    doubts = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.doubts]
+    doubts += setups.doubts
+    require(not (result.consistent and doubts), report.undecided(doubts))
     return result
+
+
+def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+    others = _usable(a, result.references, tolerances, result.notes)
+    # Other programs count their steps from 0 or 1, and log the rate before or after one.
+    slack = 2 if a.log.columns or b.log.columns else 0
+    result.rates_compared, rate = findings.rate_check(a.rate, b.rate, tolerances.rate, slack)
+    result.findings += [rate] if rate else []
+    result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
+    _compare_curves(result, a, b, others, tolerances)
+    result.findings += findings.crashes(a, b)
+
+
+def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+    require(not result.references, f"logs of caffe {a.command} take no reference")
+    x, y = scores.means(a), scores.means(b)
+    result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
+    if names := ", ".join(name for name in x | y if name not in result.means):
+        result.notes.append(f"not judged, being in one log: {brief(names)}")
+    if a.command == "test":
+        has_one_batch = not any("batch_size" in change.field for change in result.changes)
+        result.findings += scores.differing(a, b, has_one_batch, tolerances)
+    else:
+        result.notes.append("the times, in milliseconds, depend on the machine and are not judged")
+        is_known = result.compared or not result.consistent
+        require(is_known, "logs of caffe time are judged by their nets, which these do not show")
+
+
+def _seen(result: Comparison, a: Curves, b: Curves) -> causes.Seen:
+    at, x, y = lockstep.shared_points(a.loss, b.loss)
+    starts_apart = len(at) and at[0] == 0 and not 1 / 1.5 < x[0] / y[0] < 1.5
+    has_one_seed = result.lockstep and result.lockstep.has_one_seed
+    first = min(result.findings, key=lambda finding: finding.iteration, default=None)
+    phases = {finding.subject.partition(" ")[0] for finding in result.findings}
+    nets = (curves.log.runs[max(curves.spans, default=-1)].train_net for curves in (a, b))
+    return causes.Seen(
+        rates_part_first=bool(first and first.subject == "rate"),
+        same_first_loss=True if has_one_seed else False if starts_apart else None,
+        only_tests_differ=phases == {"test"},
+        has_batch_norm=all(net and 'type: "BatchNorm"' in net.text for net in nets),
+    )
 
 
 def _without_doubt(log: Log) -> Log:
@@ -184,21 +240,30 @@ def _compare_curves(
     accuracies = [curve for curve in judged if curve.a.kind == "accuracy"]
     telling = accuracies if accuracies and judged[0].strain > 1 else judged[1:]
     tests = [stretch for curve in telling for stretch in curve.stretches]
-    cause = findings.cause_of_gap(losses[0], losses[1], judged[0].stretches, tests, ratio)
+    shape = findings.shape_of_gap(losses[0], losses[1], judged[0].stretches, tests, ratio)
     for both in judged:
         result.findings += findings.divergence(both.a, both.b)
     for both in judged:
-        result.findings += findings.departure(both.a, both.stretches, cause)
+        result.findings += findings.departure(both.a, both.stretches, shape)
     result.findings += findings.sudden_parting(result.lockstep)
-    if not result.findings:  # A curve at another level scatters differently anyway.
+    if ratio and (b if ratio < 1 else a).log.columns:
+        result.notes.append("the table's loss scatters less, so it is taken for a running mean")
+    elif not result.findings:  # A curve at another level scatters differently anyway.
         result.findings += findings.scatter(losses[0], losses[1], ratio)
 
     if len(band.aligned(losses[0], losses[1])[0]) < _FEW_POINTS:
         result.notes.append("the logs share few losses, so only a gross change would show in them")
     if (extents := (_extent(a), _extent(b)))[0] != extents[1]:
         result.notes.append(f"A has {extents[0]}, and B has {extents[1]}")
+    if apart := ", ".join(both.a.title for both in judged if len(both.a) and not both.stretches):
+        result.notes.append(f"not judged, since A and B give them at other iterations: {apart}")
     used = {id(curve) for pair in pairs for curve in pair[:2]}
     unjudged = (c.title.partition("[")[0] for c in (*a.tests, *b.tests) if id(c) not in used)
+    for curves in a, b:
+        untold = [curve.name for curve in curves.train_outputs if curve.kind == "accuracy"]
+        if untold and curves.log.columns and not any(c.kind == "accuracy" for c in curves.tests):
+            advice = f"if it is a test's, give --column val_acc={untold[0]}"
+            result.notes.append(f"{untold[0]} is taken for the training's accuracy; {advice}")
     if names := ", ".join(dict.fromkeys(unjudged)):
         result.notes.append(f"not judged, being in one log or no loss or accuracy: {brief(names)}")
 
@@ -220,9 +285,22 @@ def _comparable_losses(runs: list[Curves]) -> list[Curve]:
 def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
     """The test curve of that name or else, as names change, the only other one of its kind."""
     candidates, rivals = (
-        {c.name: c for c in curves.tests if (c.phase, c.kind) == (curve.phase, curve.kind)}
+        [c for c in curves.tests if (c.phase, c.kind) == (curve.phase, curve.kind)]
         for curves in (other, own)
     )
-    if curve.name in candidates:
-        return candidates[curve.name]
-    return next(iter(candidates.values())) if len(candidates) == len(rivals) == 1 else None
+    for key in _plain_name, _top_k:
+        alike, peers = ([c for c in side if key(c) == key(curve)] for side in (candidates, rivals))
+        if len(alike) == len(peers) == 1:
+            return alike[0]
+    return next((c for c in candidates if c.name == curve.name), None)
+
+
+def _plain_name(curve: Curve) -> str:
+    return re.sub(r"[\W_]", "", curve.name).lower()
+
+
+def _top_k(curve: Curve) -> str:
+    found = curve.kind == "accuracy" and re.search(
+        r"(?i)(?:top|acc(?:uracy)?)[\W_]?(\d+)$", curve.name
+    )
+    return found[1] if found else "1"

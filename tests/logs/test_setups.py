@@ -99,7 +99,7 @@ def test_a_forks_fields_count(changes):
         ("kernel_size: 3", "kernel_h: 3 kernel_w: 5", ["convolution_param.kernel_size"], []),
         ('"Convolution"', '"Convolution" param { } param { lr_mult: 2 }', ["param[1].lr_mult"], []),
         ('"ReLU"', '"TanH"', ["type"], []),
-        (nets.in_place("ReLU", "conv"), "", ['layer "conv_relu"', "the input"], []),
+        (nets.in_place("ReLU", "conv"), "", ['layer "conv_relu"'], []),
         ('"InnerProduct" bottom: "conv"', '"InnerProduct" bottom: "data"', ["the input"], []),
     ],
 )

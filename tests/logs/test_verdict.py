@@ -36,7 +36,7 @@ def test_lockstep_says_where_the_runs_part(judge):
 
 def test_parting_too_fast_for_rounding_is_a_difference(judge):
     result = judge(displays([2.4, 2.3, 2.1, 2]), displays([2.4, 2.3, 2.2, 2.1]))
-    assert (result.first_iteration, "momentum" in result.cause) == (2, True)
+    assert (result.first_iteration, "first updates" in result.cause) == (2, True)
     # The loss of guessing is no sign of one seed.
     assert judge(displays([2.30259, 2.2, 2.1]), displays([2.30259, 2.25, 2.15])).consistent
 
@@ -79,7 +79,7 @@ def test_a_log_cut_anywhere_is_consistent_with_the_whole(judge):
 
 def test_a_smaller_batch_shows_in_the_scatter(judge):
     result = judge(training(1, 5, noise=0.03), training(2, 5, noise=0.12))
-    assert result.cause.startswith("B has a smaller batch")
+    assert result.cause.startswith("B scatters more")
 
 
 def test_average_loss_does_not_count(judge):
@@ -88,12 +88,12 @@ def test_average_loss_does_not_count(judge):
     assert judge(displays(noisy), smoothed).lockstep.last == 99
 
 
-def test_a_gap_in_the_tests_alone_points_at_their_data(judge):
+def test_a_gap_in_the_tests_alone_is_told_as_that(judge):
     def run(seed, **outputs):
         return training(seed) + "".join(a_test(at, **outputs) for at in (1000, 1100, 1200))
 
     assert judge(run(1, accuracy=0.9), run(2, top1=0.895)).consistent
-    assert "test data" in judge(run(1, accuracy=0.9), run(2, top1=0.6)).cause
+    assert "B tests worse" in judge(run(1, accuracy=0.9), run(2, top1=0.6)).cause
 
 
 def test_references_tighten_the_band(judge):

@@ -1,0 +1,140 @@
+"""A log as it was kept, turned back into blocks of the text that Caffe wrote."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from caffelike.errors import InputError
+from caffelike.logs.lines import MESSAGE, PROTOTXT_LINE, STAMP
+from caffelike.logs.writers import Writers
+
+BLOCK_BYTES = 1 << 20
+# No message of glog's passes 30,000 bytes, but we echo nets whole.
+_LONGEST_MESSAGE = 16 << 20
+
+_COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}[A-Za-z]")
+_BYTE_ORDER_MARK = re.compile(rb"\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)")
+_JSON_DOCUMENT = re.compile(rb'\s*(?:\[\s*\{|\{\s*\n|\{\s*"(?:cells|nbformat|metadata)")')
+_JSON_LINE = re.compile(rb'^[^{\n]*+(\{ ?".*)\n?', re.MULTILINE)
+# A notebook's code, and what parse-log quotes of a log.
+_NOT_OUTPUT = ("source", "warnings", "failure")
+_THREAD = re.compile(rb" \d+ ")
+_OWN_LINE = re.compile(rb"\s*$|%s|.*%s" % (PROTOTXT_LINE, STAMP))
+_WHOLE_LINE = re.compile(
+    rb"^%s|(?:Iteration|output #|Batch ).* = -?(?:\d[-+.e\d]*|nan|inf)(?: loss\))? *$"
+    rb"|Testing net \(#\d+\) *$" % PROTOTXT_LINE
+)
+
+
+def chunks_of(path: str) -> Iterator[bytes]:
+    """Without NULs, which a crash leaves, and which are half of what PowerShell writes."""
+    try:
+        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
+            raw = _BYTE_ORDER_MARK.sub(b"", file.read(BLOCK_BYTES))
+            while raw:
+                yield raw.replace(b"\0", b"")
+                raw = file.read(BLOCK_BYTES)
+    except (EOFError, zlib.error):
+        raise InputError("the compressed data is damaged or cut short") from None
+
+
+class Blocks:
+    """Each message is behind glog's prefix, and none is split between blocks."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.at_end = False
+        self.writers = Writers()
+        # The key under which JSON records hold the log.
+        self._key: str | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        rest = b""
+        for raw in self._read():
+            content = rest + raw
+            end = content.rfind(b"\n", 0, max(content.rfind(b".cpp:"), 0)) + 1
+            if not end and len(content) > _LONGEST_MESSAGE:
+                end = content.rfind(b"\n") + 1 or len(content)
+            rest = content[end:]
+            if end:
+                yield self._clean(content[:end])
+        self.at_end = True
+        yield self._clean(rest)
+
+    def _read(self) -> Iterator[bytes]:
+        chunks = chunks_of(self.path)
+        first = next(chunks, b"")
+        if _JSON_DOCUMENT.match(first):
+            first += b"".join(chunks)
+            first = self._out_of_json(first, otherwise=first)
+        yield first
+        yield from chunks
+
+    def _out_of_json(self, text: bytes, otherwise: bytes) -> bytes:
+        try:
+            return b"".join(self._messages(json.loads(text.decode(errors="replace")), ""))
+        except (ValueError, RecursionError):
+            return otherwise
+
+    def _messages(self, node: Any, key: str) -> Iterator[bytes]:
+        if isinstance(node, dict) and "output_type" in node:
+            # A notebook's output, which may begin and end anywhere in a line.
+            yield "".join(map(str, node.get("text") or "")).encode(errors="replace")
+        elif isinstance(node, dict):
+            for name, child in node.items():
+                yield from self._messages(child, name) if name not in _NOT_OUTPUT else ()
+        elif isinstance(node, list):
+            for child in node:
+                yield from self._messages(child, key)
+        elif isinstance(node, str):
+            text = node.encode(errors="replace")
+            if self._key is None and (MESSAGE.search(text) or re.search(STAMP, text)):
+                self._key = key
+            if key == self._key:
+                yield text.removesuffix(b"\n") + b"\n"
+
+    def _clean(self, block: bytes) -> bytes:
+        if b"{" in block:
+            block = _JSON_LINE.sub(lambda line: self._out_of_json(line[1], line[0]), block)
+        if b"\r" in block:
+            block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if b"\x1b" in block:
+            block = _COLOUR.sub(b"", block)
+        odd = _odd_lines(block)
+        if not all(map(_OWN_LINE.match, odd)):
+            block = _unfolded(block)
+        if self.writers.left_out or any(map(_may_be_message, odd)):
+            return self.writers.untangle(block)
+        self.writers.has_glog_displays |= b"] Iteration " in block
+        return block
+
+
+def _odd_lines(block: bytes) -> list[bytes]:
+    """All but those that one thread wrote, behind a sound prefix and no rank."""
+    last = block.rfind(b"\n", 0, max(block.rfind(b"] Iteration "), 0)) + 1
+    thread = _THREAD.search(block, last, last + 40)
+    sound = STAMP + rb"\.[0-9]++ *%s[\w.]++:[0-9]++\] (?!\[)" % (thread[0] if thread else b" ")
+    return re.findall(rb"\n(?!%s)(.++)" % sound, b"\n" + block)
+
+
+def _may_be_message(line: bytes) -> bool:
+    return bool(MESSAGE.search(line) or re.search(rb"." + STAMP, line))
+
+
+def _unfolded(block: bytes) -> bytes:
+    """With the lines joined that a console broke at its edge, if that mends any message."""
+    lines = block.split(b"\n")
+    width = max((len(line) for line in lines if b".cpp:" in line or b".py:" in line), default=0)
+    joined, mends = [[lines[0]]], False
+    for above, line in pairwise(lines):
+        # Some break between words, and some drop the spaces at the edge.
+        if len(above) + line.find(b" ") % (len(line) + 1) + 5 < width or _OWN_LINE.match(line):
+            joined.append([line])
+        else:
+            joined[-1].append(line if len(above) == width or above.endswith(b" ") else b" " + line)
+            mends = mends or bool(_WHOLE_LINE.search(b"".join(joined[-1][-4:])))
+    return b"\n".join(map(b"".join, joined)) if mends and width else block

@@ -1,0 +1,112 @@
+"""Two solvers or nets as files, compared by meaning."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from caffelike.errors import MissingInputError, blame, require
+from caffelike.formats import lenient, prototxt
+from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState, SolverParameter
+from caffelike.formats.upgrade import upgrade_net
+from caffelike.logs import causes, report
+from caffelike.logs.echo import Echo
+from caffelike.logs.setups import Change, SetUps
+from caffelike.paths import Paths
+
+
+@dataclass(frozen=True)
+class PrototxtComparison:
+    a: str
+    b: str
+    compared: list[str]
+    # The largest effect first.
+    changes: list[Change]
+    notes: list[str]
+
+    @property
+    def consistent(self) -> bool:
+        return not any(change.matters for change in self.changes)
+
+    def as_text(self) -> str:
+        return report.setup_as_text(self.a, self.b, self.compared, self.changes, self.notes)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"verdict": "consistent" if self.consistent else "different", **asdict(self)}
+
+
+def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> PrototxtComparison:
+    """Two solvers with the nets that they name, or two nets in each state that they mention."""
+    paths = os.fspath(a), os.fspath(b)
+    (x, x_is_solver), (y, y_is_solver) = map(_read, paths)
+    require(x_is_solver == y_is_solver, "give two solvers or two nets, not one of each")
+    setups = SetUps()
+    if x_is_solver:
+        setups.compare_echoes("solver", x, y)
+        _compare_named_nets(setups, paths, (x, y))
+    else:
+        for place, state in _states(x, y).items():
+            setups.compare_echoes(place, replace(x, state=state), replace(y, state=state))
+    changes = causes.ranked(setups.changes, causes.Seen(rates_part_first=True))
+    result = PrototxtComparison(*paths, setups.compared, changes, setups.doubts + setups.notes)
+    require(not (result.consistent and setups.doubts), report.undecided(setups.doubts))
+    return result
+
+
+def _read(path: str) -> tuple[Echo, bool]:
+    text = prototxt.read_text(path)
+    is_solver = prototxt.is_solver(text)
+    message, _ = lenient.parse(text, SolverParameter if is_solver else NetParameter, path)
+    require(message.ListFields(), f"{path}: this is neither a solver nor a net")
+    return Echo(text), is_solver
+
+
+def _states(*files: Echo) -> dict[str, str]:
+    """Both phases, and each stage or level that a rule asks for."""
+    extras = {"": NetState()}
+    for file in files:
+        net, _ = file.parse(NetParameter)
+        upgrade_net(net)
+        for rule in (rule for layer in net.layer for rule in (*layer.include, *layer.exclude)):
+            stages, level = [*rule.stage, *rule.not_stage], rule.min_level or rule.max_level
+            for named in (rule.stage, stages):
+                words = [f"stage {x}" for x in named] + ([f"level {level}"] if level else [])
+                extras.setdefault(" ".join(words), NetState(stage=named, level=level))
+    return {
+        f"{phase.lower()} net{words and f' ({words})'}": f"phase: {phase} {prototxt.render(extra)}"
+        for words, extra in extras.items()
+        for phase in PHASES
+    }
+
+
+def _compare_named_nets(setups: SetUps, paths: tuple[str, str], solvers: tuple[Echo, Echo]) -> None:
+    sides, missing = [], []
+    for path, solver in zip(paths, solvers, strict=True):
+        try:
+            with blame(path):
+                sides.append(_nets(solver.parse(SolverParameter)[0], Paths().named_by(path)))
+        except MissingInputError as error:
+            missing.append(f"the nets are not compared: {str(error).partition(';')[0]}")
+    # With neither net at hand, the question was about the solvers alone.
+    (setups.doubts if sides else setups.notes).extend(missing)
+    for place in sides[0] | sides[1] if len(sides) == 2 else ():
+        setups.compare_echoes(place, sides[0].get(place), sides[1].get(place))
+
+
+def _nets(solver: SolverParameter, paths: Paths) -> dict[str, Echo]:
+    def texts(files: list[str], inline: list[NetParameter]) -> list[str]:
+        found = [_read(paths.find(file))[0].text for file in files if file]
+        return [*filter(None, map(prototxt.render, inline)), *found]
+
+    def in_state(text: str, phase: int, state: NetState) -> Echo:
+        whole = NetState(phase=phase)
+        whole.MergeFrom(state)
+        return Echo(text, state=prototxt.render(whole))
+
+    general = texts([solver.net], [solver.net_param])
+    train = texts([solver.train_net], [solver.train_net_param]) + general
+    tests = texts(solver.test_net, solver.test_net_param) + general * len(solver.test_iter)
+    nets = {"train net": in_state(train[0], TRAIN, solver.train_state)} if train else {}
+    for number, text in enumerate(tests[: len(solver.test_iter)]):
+        state = solver.test_state[number] if number < len(solver.test_state) else NetState()
+        nets[f"test net #{number}" if number else "test net"] = in_state(text, TEST, state)
+    return nets

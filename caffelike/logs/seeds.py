@@ -1,0 +1,82 @@
+"""One seed and one set-up give one first loss, where both runs must draw alike."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from caffelike.errors import InputError
+from caffelike.formats import schema
+from caffelike.logs.curves import Curves
+from caffelike.logs.findings import Finding
+from caffelike.logs.records import Run
+from caffelike.logs.setups import Change
+
+# JPEG decoders and resizers differ by a few levels of grey, and a database may hold JPEG files.
+_GAP_OF_DECODERS = {"ImageData": 0.02, "WindowData": 0.02, "Data": 0.001}
+_DRAWS_IN_PASS = re.compile(r'type: "(Dropout|DummyData)"|pool: STOCHASTIC')
+_DRAWS_ON_GPU = re.compile(r'type: "Dropout"|pool: STOCHASTIC')
+# Their data does not follow the seed.
+_UNSEEDED = re.compile(
+    r'type: "(Python|MemoryData|Input)"|hdf5_data_param \{[^}]*shuffle: true|^layers \{', re.M
+)
+
+
+def first_loss(
+    a: Curves, b: Curves, changes: Sequence[Change], tolerance: float, notes: list[str]
+) -> Iterator[Finding]:
+    if not all(len(curves.loss) and curves.loss.iteration[0] == 0 for curves in (a, b)):
+        return
+    runs = [curves.log.runs[min(curves.spans)] for curves in (a, b)]
+    seeds, x, y = set(map(_seed, runs)), float(a.loss.value[0]), float(b.loss.value[0])
+    if len(seeds) > 1 or None in seeds or any(change.matters for change in changes):
+        return
+    if math.isclose(x, y, rel_tol=tolerance) or not (math.isfinite(x) or math.isfinite(y)):
+        return
+    text = f"both runs have seed {seeds.pop()}, yet the first loss is {x:g} in A, {y:g} in B"
+    nets = "".join(run.train_net.text for run in runs if run.train_net)
+    decoders = [gap for kind, gap in _GAP_OF_DECODERS.items() if f'type: "{kind}"' in nets]
+    excuses = [excuse for run in runs for excuse in _excuses(run)]
+    if _DRAWS_IN_PASS.search(nets) and any("test" in c.place + c.field for c in changes):
+        excuses.append("the tests differ, and draw from the same stream")
+    if math.isclose(x, y, rel_tol=max(decoders, default=0)):
+        excuses.append("two JPEG decoders may differ by that much")
+    if excuses:
+        notes.append(f"{text}; {excuses[0]}")
+    else:
+        yield Finding("first loss", 0, text, f"other data or other first weights: {text}")
+
+
+def _seed(run: Run) -> int | None:
+    given = run.solver and re.search(r"^random_seed: ([0-9]{1,19})$", run.solver.text, re.MULTILINE)
+    return int(given[1]) if given else run.picked_seed
+
+
+def _excuses(run: Run) -> Iterator[str]:
+    """Why this run may have drawn otherwise than another with its seed."""
+    solver, net = run.solver, run.train_net
+    if not (solver and net and solver.is_whole) or not (net.is_whole or run.on_cpu):
+        yield "the echo does not show all that draws random numbers"
+        return
+    if run.gpus > 1 or run.has_other_ranks:
+        yield "several ranks share the data in their own way"
+    if not run.on_cpu and _DRAWS_ON_GPU.search(net.text):
+        yield "a GPU draws its own masks"
+    if run.is_rounded:
+        yield "one run computes with fewer digits than float32 has"
+    if _UNSEEDED.search(net.text):
+        yield "the seed does not settle this net's data"
+    try:
+        settings, unknown = solver.parse(schema.SolverParameter)
+        layers, more = net.parse(schema.NetParameter)
+    except InputError:
+        return
+    if unknown or more or _has_forks_fields(settings) or _has_forks_fields(layers):
+        yield "a fork draws in its own way"
+
+
+def _has_forks_fields(message: schema.NetParameter) -> bool:
+    for field, value in message.ListFields():
+        blocks = (value if field.is_repeated else [value]) if field.message_type else []
+        if field.number >= schema.FIRST_FORK_FIELD or any(map(_has_forks_fields, blocks)):
+            return True
+    return False

@@ -1,0 +1,171 @@
+"""Files of rows, each a dict of cells by heading: CSV, JSON and TensorBoard's events."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from caffelike.errors import InputError, require
+from caffelike.logs.blocks import chunks_of
+from caffelike.logs.lines import Unread, text_of
+from caffelike.solvers.tensorboard import require_installed
+
+Rows = list[dict[str, Any]]
+
+_MOST_BYTES, _MOST_TITLE_ROWS = 100_000_000, 100
+_EMPTY = ("", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
+_DECIMAL_MARK = re.compile(r"[-+]?[\d.,]*?([.,])\d+(?:[eE][-+]?\d+)?%?")
+_TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,)]+).*\)")
+
+
+def read_text(path: str, is_header: Callable[[list[str]], bool], unread: Unread) -> Rows | None:
+    """None if the file is no table."""
+    content = bytearray()
+    for chunk in chunks_of(path):
+        content += chunk
+        require(len(content) <= _MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
+    text = text_of(bytes(content))
+    if re.search(r'(?m)\A\s*(?:\[\s*)?\{\s*"|^\s*\{"', text[:10_000]):
+        return _json_rows(text, unread)
+    try:
+        for delimiter in ",;\t| ":
+            lines = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
+            rows = ([cell.strip() for cell in line] for line in lines)
+            # A title may hold the word for the iteration too, but no numbers follow it.
+            head = list(islice(filter(any, rows), _MOST_TITLE_ROWS))
+            for at, (header, below) in enumerate(pairwise(head)):
+                if sum(map(bool, header)) > 1 and is_header(header) and not is_header(below):
+                    return _with_numbers(_by_heading(header, [*head[at + 1 :], *rows]), delimiter)
+    except csv.Error:
+        pass
+    return None
+
+
+def _by_heading(header: list[str], lines: list[list[str]]) -> Rows:
+    header = [name.removeprefix("#").strip() for name in header]
+    for name in filter(None, header):
+        require(header.count(name) == 1, f"two columns are headed {name!r}")
+    rows = []
+    for cells in lines:
+        if any(cells) and cells != header and not cells[0].startswith("#"):
+            require(
+                not any(cells[len(header) :]),
+                f"the row {', '.join(cells)[:200]!r} has more cells than the header; decimal "
+                "commas need quotes, or semicolons between the columns",
+            )
+            rows.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
+    return rows
+
+
+def _with_numbers(rows: Rows, delimiter: str = ",") -> Rows:
+    """Text becomes a number where it is one. The whole table tells which mark is the decimal."""
+    texts = {cell for row in rows for cell in row.values() if isinstance(cell, str)}
+    bare = {
+        text: _TENSOR.sub(r"\1", re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}|%)", "", text))
+        for text in texts
+    }
+    unclear = sorted(filter(_GROUPED.fullmatch, bare.values()))
+    found = map(_DECIMAL_MARK.fullmatch, set(bare.values()).difference(unclear))
+    marks = {match[1] for match in found if match}
+    if not marks and (delimiter == "," or not any("," in text for text in unclear)):
+        marks = {"."}
+    if unclear and len(marks) != 1:
+        raise InputError(
+            f"{unclear[0]} may have a decimal mark or a thousands separator; save the numbers "
+            "with one decimal mark, and without separators"
+        )
+    values = {text: _number(bare[text], marks, text) for text in texts}
+    return [{k: values[x] if isinstance(x, str) else x for k, x in row.items()} for row in rows]
+
+
+def _number(text: str, marks: set[str], otherwise: str) -> float | str | None:
+    if text.strip().lower() in _EMPTY:
+        return None
+    own = _DECIMAL_MARK.fullmatch(text)
+    mark = min(marks) if _GROUPED.fullmatch(text) else own[1] if own else "."
+    if re.match(r"[-+]?[1-9]\d{0,2}[.,]\d{3}\b", text):
+        text = text.replace("." if mark == "," else ",", "")
+    try:
+        value = float(text.replace(mark, ".").replace("\u2212", "-").removesuffix("%"))
+    except ValueError:
+        return otherwise
+    return value / 100 if text.endswith("%") else value
+
+
+def _json_rows(text: str, unread: Unread) -> Rows:
+    records = []
+    try:
+        records = [json.loads(text)]
+    except (ValueError, RecursionError):
+        for line in filter(str.strip, text.split("\n")):
+            try:
+                records.append(json.loads(line.strip().removesuffix(",")))
+            except (ValueError, RecursionError):
+                if re.search(r'": ?-?\d', line):
+                    unread.add(line)
+    with suppress(RecursionError):
+        return _with_numbers([row for record in records for row in _flattened(record, {})])
+    raise InputError("its JSON is nested too deeply")
+
+
+def _flattened(node: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The rows in a list of them, in lists under keys such as `train`, or in a list a column."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _flattened(item, given)
+    elif isinstance(node, dict):
+        lists = {key: value for key, value in node.items() if isinstance(value, list) and value}
+        nested = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
+        for key, value in nested.items():
+            yield from _flattened(value, {"phase": key})
+        if not nested and lists and len(lists) == len(node):
+            require(len(set(map(len, lists.values()))) == 1, "its lists differ in length")
+            yield from (
+                dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
+            )
+        elif not nested:
+            yield given | dict(_cells(node, ""))
+
+
+def _cells(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from _cells(value, "" if key in ("metrics", "data") else f"{prefix}{key}/")
+        elif not isinstance(value, list | bool):
+            yield prefix + key, value
+
+
+def read_events(path: str, unread: Unread) -> Rows:
+    """The scalars of an event file, or of all in a folder, named after their subfolder too."""
+    files = sorted(Path(path).rglob("*tfevents*")) if Path(path).is_dir() else [Path(path)]
+    require(files, "this folder holds no TensorBoard event file")
+    require_installed()
+    from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.util.tensor_util import make_ndarray
+
+    rows: Rows = []
+    for file in files:
+        left = file.stat().st_size
+        folders = file.relative_to(path).parts[:-1]
+        for record in RawEventFileLoader(str(file)).Load():
+            left -= len(record) + 16  # Its length and two checksums.
+            event = Event.FromString(record)
+            if event.session_log.status == event.session_log.START:  # A run starts again here.
+                rows = [row for row in rows if row["step"] < event.step]
+            for value in event.summary.value:
+                is_scalar = value.metadata.plugin_data.plugin_name == "scalars"
+                if is_scalar or value.HasField("simple_value"):
+                    is_plain = value.HasField("simple_value")
+                    scalar = value.simple_value if is_plain else make_ndarray(value.tensor).item()
+                    name = "/".join([*folders, value.tag])
+                    rows.append({"step": event.step, "wall_time": event.wall_time, name: scalar})
+        if left:  # The loader stops at a damaged record without a word.
+            unread.add(f"the last {left} bytes of {file.name}")
+    return sorted(rows, key=lambda row: row["wall_time"])

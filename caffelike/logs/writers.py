@@ -1,0 +1,126 @@
+"""Lines behind other prefixes than glog's, and from several processes at once."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, STAMP
+
+# Intel's Caffe puts the rank in front of the message.
+_GLOG = re.compile(rb"(%s\.?[0-9]{0,9}+) ++([0-9]*+)[^\]]{1,200}+\] (\[[0-9]++\]|)" % STAMP)
+_WORK = re.compile(rb" *+(Iteration [0-9]++(?=[^=]*loss =)|Initializing (?:solver|net))")
+_TIME = re.compile(
+    rb"\d++(?:[-/:.]\d++)++(?:,\d++)?|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun"
+    rb"|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\b *+\d*+"
+)
+_WORD_WITH_DIGIT = rb" *+\b(?=\w*\d)\w++"
+_SOURCE_LINE = re.compile(rb"\.(?:cpp|py)\b.{0,9}\d|\d\] |^I\d{4}")
+_LONGEST_PREFIX, _MOST_SHAPES, _MOST_WRITERS = 400, 8, 100
+
+
+class Writer(NamedTuple):
+    # What a container, scheduler or launcher puts before the line, less the time.
+    tag: bytes = b""
+    rank: bytes = b""
+    thread: bytes = b""
+    # Containers give every start the same process number.
+    start: int = 0
+
+
+@dataclass
+class _Span:
+    first: int
+    last: int = 0
+    work: set[bytes] = field(default_factory=set)
+
+    @property
+    def displays(self) -> bool:
+        return any(work.startswith(b"Iteration") for work in self.work)
+
+
+class Writers:
+    def __init__(self) -> None:
+        self.left_out: set[Writer] = set()
+        # If so, a message with no prefix at all is a script's print, and not Caffe's.
+        self.has_glog_displays = False
+        self.prints: list[bytes] = []
+        self.lacks_times = False
+        self._stamp = b"I0101 00:00:00"
+        self._starts: Counter[tuple[bytes, bytes]] = Counter()
+        self._last: dict[bytes, Writer] = {}
+        # An echo's lines have no glog prefix to show where the outer one ends.
+        self._shapes: deque[re.Pattern[bytes]] = deque(maxlen=_MOST_SHAPES)
+
+    def untangle(self, block: bytes) -> bytes:
+        """The lines of the first rank, each with glog's prefix and no other."""
+        self.has_glog_displays |= bool(re.search(STAMP + rb".{1,200}\] +Iteration \d", block))
+        self._last.clear()
+        lines = list(map(self._attributed, block.split(b"\n")))
+        spans: dict[Writer, _Span] = {}
+        for number, (writer, work, _) in enumerate(lines):
+            if work:
+                span = spans.setdefault(writer, _Span(number))
+                span.last = number
+                span.work.add(work)
+        self.left_out.update(_rivals({w: s for w, s in spans.items() if w not in self.left_out}))
+        kept = (text for writer, _, text in lines if writer not in self.left_out)
+        return b"\n".join(kept) + b"\n" * block.endswith(b"\n")
+
+    def _attributed(self, line: bytes) -> tuple[Writer, bytes, bytes]:
+        """Who wrote it, which display or echo it begins, and the line without an outer prefix."""
+        glog = _GLOG.search(line, 0, 2 * _LONGEST_PREFIX)
+        found = glog or MESSAGE.search(line, 0, _LONGEST_PREFIX)
+        prefix = line[: found.start()] if found else b""
+        if not found or b': "' in prefix:  # Within quotes, it is a name in an echo.
+            return self._continuation(line)
+        text = line[found.start() :]
+        if glog:
+            self._stamp, thread, rank = glog.groups()
+        elif self.has_glog_displays and not _SOURCE_LINE.search(prefix):
+            self.prints += [text] if LOOKS_LIKE_EVIDENCE.search(text) else []
+            return self._continuation(line)
+        else:
+            self.lacks_times |= not self.has_glog_displays and text.startswith(b"Iteration")
+            text, thread, rank = b"I%s 0 ?] %s" % (self._stamp[1:], text), b"", b""
+        begun = _WORK.match(line, glog.end() if glog else found.start())
+        work, tag = begun[1] if begun else b"", prefix and _TIME.sub(b"", prefix)
+        if work.startswith(b"Initializing"):
+            self._starts[tag, thread] += work.endswith(b"solver")
+            self._learn_shape(prefix)
+        writer = self._last[tag] = Writer(tag, rank, thread, self._starts.get((tag, thread), 0))
+        return writer, work, text
+
+    def _learn_shape(self, prefix: bytes) -> None:
+        fixed = re.split(_WORD_WITH_DIGIT, prefix)
+        shape = re.compile(_WORD_WITH_DIGIT.join(map(re.escape, fixed)))
+        if prefix and shape not in self._shapes:
+            self._shapes.appendleft(shape)
+
+    def _continuation(self, line: bytes) -> tuple[Writer, bytes, bytes]:
+        for shape in self._shapes:
+            if found := shape.match(line):
+                tag = _TIME.sub(b"", found[0])
+                return self._last.get(tag, Writer(tag)), b"", line[found.end() :]
+        return self._last.get(b"", Writer()), b"", line
+
+
+def _rivals(spans: dict[Writer, _Span]) -> Iterator[Writer]:
+    """Those that do a lower rank's work at the same time. A later run begins after it ends."""
+
+    def precedence(writer: Writer) -> tuple[object, ...]:
+        names = writer.tag.strip(), writer.rank, writer.thread
+        return not spans[writer].displays, not writer.start, [(len(x), x) for x in names]
+
+    kept: list[Writer] = []
+    for writer in sorted(spans, key=precedence):
+        own = spans[writer]
+        for other, span in ((other, spans[other]) for other in kept[:_MOST_WRITERS]):
+            both_train = own.displays and span.displays and writer.thread != other.thread
+            repeats = writer[:2] != other[:2] and not own.work.isdisjoint(span.work)
+            if own.first < span.last and span.first < own.last and (both_train or repeats):
+                yield writer
+                break
+        else:
+            kept.append(writer)
