@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from caffelike.data import datum
-from caffelike.data.lmdb import write_database
+from caffelike.data.database import write_database
 from caffelike.formats import idx
 
 

@@ -19,6 +19,7 @@ from caffelike.cli.signals import EFFECTS, steered_by_signals
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame, require
 from caffelike.paths import Paths
+from caffelike.solvers import tensorboard
 from caffelike.solvers.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 @click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
 @tuning_options
 @click.option("--deterministic", cls=Switch, help="On a GPU too, repeat a run to the bit.")
+@click.option("--tensorboard", "board", metavar="DIR", help="Also write TensorBoard events there.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
 @click.option("--sigint_effect", type=click.Choice(EFFECTS), default="stop", show_default=True)
 @click.option("--sighup_effect", type=click.Choice(EFFECTS), default="snapshot", show_default=True)
@@ -61,6 +63,7 @@ def train(
     pca_noise: str | None,
     tuning: Tuning,
     deterministic: bool,
+    board: str | None,
     overwrite: bool,
     sigint_effect: str,
     sighup_effect: str,
@@ -70,6 +73,8 @@ def train(
     latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
+    if board:
+        tensorboard.require_installed()
     device_name, logs = _take_rank(device_name, replace(logs, append=latest))
     from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
@@ -93,6 +98,8 @@ def train(
     with computing(), repeatable, Team.joined(chosen) as team:
         if team.size > 1:
             glog.note(f"Training on {team.size} ranks, each with the whole batch size")
+        if tuning.precision != "float32":
+            glog.note(f"Computing in {tuning.precision}")
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
@@ -113,7 +120,7 @@ def train(
             )
         glog.say("caffe.cpp:248", "Starting Optimization")
         with steered_by_signals(solver, sigint_effect, sighup_effect):
-            _solve_with_progress(solver)
+            _solve_with_progress(solver, board)
             glog.say("caffe.cpp:259", "Optimization Done.")
 
 
@@ -163,10 +170,13 @@ def _announce_device(
     return device
 
 
-def _solve_with_progress(solver: "Solver") -> None:
+def _solve_with_progress(solver: "Solver", board: str | None) -> None:
     if solver.team.rank:
         solver.solve()
         return
-    with progress_bar("Training", solver.settings.max_iter, solver.iteration) as show:
+    with (
+        progress_bar("Training", solver.settings.max_iter, solver.iteration) as show,
+        tensorboard.writing(board, solver.iteration, solver.listeners) if board else nullcontext(),
+    ):
         solver.listeners.append(lambda event: show(solver.iteration))
         solver.solve()

@@ -15,7 +15,9 @@ def require_installed() -> None:
 
 
 @contextmanager
-def listener(folder: str, iteration: int) -> Iterator[Callable[[events.Event], None]]:
+def writing(
+    folder: str, iteration: int, listeners: list[Callable[[events.Event], None]]
+) -> Iterator[None]:
     """What earlier runs wrote into `folder` from `iteration` on is hidden, and stays on disk."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -31,8 +33,9 @@ def listener(folder: str, iteration: int) -> Iterator[Callable[[events.Event], N
             summary = Summary(value=[{"tag": k, "simple_value": x} for k, x in scalars.items()])
             writer.add_event(Event(wall_time=time.time(), step=event.iteration, summary=summary))
 
+    listeners.append(write)
     with closing(writer):
-        yield write
+        yield
 
 
 def _scalars(event: events.Event) -> dict[str, float]:
