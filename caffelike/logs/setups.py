@@ -261,10 +261,11 @@ def _partners(a: dict[str, _Layer], b: dict[str, _Layer], are_whole: bool) -> di
             spare[layer.kind, *layer.inputs].append(layer.name)
     for layer in a.values():
         inputs = ((partners.get(writer, writer), top) for writer, top in layer.inputs)
-        if layer.name not in b and (names := spare[layer.kind, *inputs]):
-            # Where other layers keep their names, this one's namesake may lie beyond a cut.
-            if are_whole or not keeps_names or layer.settings == b[names[0]].settings:
-                partners[layer.name] = names.pop(0)
+        if layer.name in b or not (names := spare[layer.kind, *inputs]):
+            continue
+        # Where other layers keep their names, this one's namesake may lie beyond a cut.
+        if are_whole or not keeps_names or layer.settings == b[names[0]].settings:
+            partners[layer.name] = names.pop(0)
     return partners
 
 
