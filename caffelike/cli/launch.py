@@ -20,7 +20,7 @@ def launch(arguments: Sequence[str], count: int) -> int:
     """Run our own command line again for each rank, as torchrun would. Return the exit code."""
     refuse_on_windows("train on several devices", "it stops its ranks by signals")
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"WORLD_SIZE": str(count), "CAFFELIKE_RENDEZVOUS": Path(folder, "team").as_uri()}
+        shared = {"WORLD_SIZE": str(count), "CAFFELIKE_RENDEZVOUS": Path(folder, "store").as_uri()}
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
         ranks = [
             subprocess.Popen(

@@ -78,8 +78,8 @@ def train(
     device_name, logs = _take_rank(device_name, replace(logs, append=latest))
     from caffelike import runtime
     from caffelike.solvers.definition import SolverDefinition, read_solver
+    from caffelike.solvers.distributed import ProcessGroup
     from caffelike.solvers.loop import Solver
-    from caffelike.solvers.team import Team
 
     solver_file = paths.mapped(solver_file)
     settings = read_solver(solver_file, overrides)
@@ -95,9 +95,9 @@ def train(
 
     chosen = _announce_device(settings, device_name, logs, overwrite)
     repeatable = runtime.deterministic() if deterministic else nullcontext()
-    with computing(), repeatable, Team.joined(chosen) as team:
-        if team.size > 1:
-            glog.note(f"Training on {team.size} ranks, each with the whole batch size")
+    with computing(), repeatable, ProcessGroup.joined(chosen) as group:
+        if group.size > 1:
+            glog.note(f"Training on {group.size} ranks, each with the whole batch size")
         if tuning.precision != "float32":
             glog.note(f"Computing in {tuning.precision}")
         solver = Solver(
@@ -106,7 +106,7 @@ def train(
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
             tuning=tuning,
-            team=team,
+            group=group,
             pca_noise=pca_noise and paths.mapped(pca_noise),
         )
         solver.load_weights(weight_files)
@@ -171,7 +171,7 @@ def _announce_device(
 
 
 def _solve_with_progress(solver: "Solver", board: str | None) -> None:
-    if solver.team.rank:
+    if solver.group.rank:
         solver.solve()
         return
     with (

@@ -132,14 +132,14 @@ class _Loop(loop.Solver):
         self.iteration += 1
         self._show_update()
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         """A script sees the loss, and may be searching for a rate, so a divergence goes on."""
         try:
-            super()._settle()
+            super()._synchronize()
         except DivergenceError:
             process.state.warn_once("The loss is no longer finite")
             self._monitor.recent_losses.append(math.nan)
-            super()._settle()
+            super()._synchronize()
 
     def _restore_run(self, run: RunState) -> None:
         """As in Caffe, the data and the random stream stay where the script has brought them."""

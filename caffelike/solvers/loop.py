@@ -24,11 +24,11 @@ from caffelike.net.scoring import Tally
 from caffelike.runtime import Randomness, float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, lacks_max_iter
+from caffelike.solvers.distributed import ProcessGroup, Reducer
 from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.report import log_event
 from caffelike.solvers.rules import RULES
-from caffelike.solvers.team import Reducer, Team
 from caffelike.solvers.tuning import Tuning
 from caffelike.solvers.update import Updater
 
@@ -46,19 +46,19 @@ class Solver:
         pca_noise: str | os.PathLike[str] | None = None,
         randomness: Randomness | None = None,
         tuning: Tuning = Tuning(),  # noqa: B008
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
         self.definition, self.device = definition, device
         self.settings = settings = definition.solver
-        self.team = team = team or Team()
+        self.group = group = group or ProcessGroup()
         glog.say(
             "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
         )
         if randomness is None or settings.random_seed >= 0:
             randomness = Randomness(
-                team.gather(_seed(settings))[0], replay_dropout, team.rank, team.size
+                group.gather(_seed(settings))[0], replay_dropout, group.rank, group.size
             )
         self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
@@ -69,8 +69,8 @@ class Solver:
             add_colour_noise(self.net.graph, os.fspath(pca_noise))
         self.test_nets: list[Net] = []
         self._train_only_layers: list[list[str]] = []
-        with self._alone():
-            for index in range(0 if team.rank else len(settings.test_iter)):
+        with self._rank_0_only():
+            for index in range(0 if group.rank else len(settings.test_iter)):
                 self.test_nets.append(net := self._build(definition.test_net(index)))
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
         randomness.part_from_other_ranks()
@@ -84,8 +84,8 @@ class Solver:
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
         self.updater = Updater(settings, self.net.graph)
-        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning, team.size)
-        self._reducer = Reducer(self.updater.weights, team) if team.size > 1 else None
+        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning, group.size)
+        self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
         self._float32 = "tf32" if tuning.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
@@ -126,23 +126,25 @@ class Solver:
         require(not lacks_max_iter(settings), f"{self.definition.source}: max_iter is missing")
         saves = settings.snapshot or settings.snapshot_after_train
         is_finished = self.iteration >= settings.max_iter and self._is_saved()
-        if saves and not is_finished and not self.team.rank:
+        if saves and not is_finished and not self.group.rank:
             self._writer.prepare(self.net.graph)
         self._require_one_start()
         glog.say("solver.cpp:272", f"Solving {self.net.graph.name}")
         glog.say("solver.cpp:273", f"Learning Rate Policy: {settings.lr_policy}")
         self._last_display = (self.iteration, time.perf_counter())
         self._advance_to(settings.max_iter, {})
-        self._attend(snapshot=settings.snapshot_after_train and not self._is_due(settings.snapshot))
+        self._handle_requests(
+            snapshot=settings.snapshot_after_train and not self._is_due(settings.snapshot)
+        )
         if not self._stopping and self._is_due(settings.display):
             with torch.no_grad(), float32_as(self._float32):
                 loss = self.run_pass(self.net, {}).loss
-            self._monitor.losses.add(self.iteration, self.team.mean(loss))
-            self._settle()
+            self._monitor.losses.add(self.iteration, self.group.mean(loss))
+            self._synchronize()
             self._emit(events.FinalLoss(self.iteration, self._monitor.smoothed_loss))
         if not self._stopping and self._is_due(settings.test_interval):
             self.test()
-            self._attend()
+            self._handle_requests()
         self._emit(events.Finished(self.iteration, early=self._stopping))
         self._stop_requested = self._stopping = False
 
@@ -154,24 +156,24 @@ class Solver:
 
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
-        self._attend()
+        self._handle_requests()
         with float32_as(self._float32), torch.enable_grad():
             while self.iteration < end and not self._stopping:
                 wanted = self.iteration > 0 or settings.test_initialization
                 if wanted and self._is_due(settings.test_interval):
                     before = self._run_state()
                     self.test()
-                    [self._stopping] = self.team.any(self._stop_requested)
+                    [self._stopping] = self.group.any(self._stop_requested)
                     if self._stopping:
                         self._restore_run(before)  # A resumed run takes this test again.
                         break
                 self.iterate(inputs)
-                self._attend(snapshot=self._is_due(settings.snapshot))
-        self._settle()
+                self._handle_requests(snapshot=self._is_due(settings.snapshot))
+        self._synchronize()
 
-    def _attend(self, *, snapshot: bool = False) -> None:
+    def _handle_requests(self, *, snapshot: bool = False) -> None:
         """Take up what was requested, on this rank or another."""
-        self._stopping, snapshot = self.team.any(
+        self._stopping, snapshot = self.group.any(
             self._stop_requested, (snapshot or self._snapshot_requested) and not self._is_saved()
         )
         if snapshot:
@@ -197,7 +199,7 @@ class Solver:
 
         cuts_before, self._cuts = self._cuts, cuts
         if cuts != cuts_before and settings.lr_policy == "multistep":
-            self._settle()
+            self._synchronize()
             self._emit(events.RateCut(iteration, cuts))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
@@ -207,7 +209,7 @@ class Solver:
             self._monitor.norms.add(iteration, norm)
         self.iteration += 1
         if self._monitor.is_due or settings.debug_info:
-            self._settle()
+            self._synchronize()
         self._emit(events.Stepped(self.iteration))
 
     def _gather_gradients(self, inputs: Mapping[str, Tensor]) -> tuple[Outputs, Tensor]:
@@ -221,7 +223,7 @@ class Solver:
             losses.append(outputs.loss.detach())
         if self._reducer:
             self._reducer.finish()
-        return outputs, self.team.mean(torch.stack(losses).mean() if losses[1:] else losses[0])
+        return outputs, self.group.mean(torch.stack(losses).mean() if losses[1:] else losses[0])
 
     def run_pass(
         self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool = False
@@ -232,23 +234,23 @@ class Solver:
         return self._learner.run(net, inputs, backward=backward)
 
     def _display(self, outputs: Outputs) -> None:
-        self._settle()
+        self._synchronize()
         (last, then), now = self._last_display, time.perf_counter()
         self._last_display = (self.iteration, now)
         pace = (self.iteration - last) / (now - then)
-        means = {name: t if t.ndim else self.team.mean(t) for name, t in outputs.items()}
+        means = {name: t if t.ndim else self.group.mean(t) for name, t in outputs.items()}
         loss, listed = self._monitor.smoothed_loss, _listed(self.net, means)
         self._emit(events.Displayed(self.iteration, loss, listed, now - then, pace))
 
     def test(self) -> list[dict[str, Tensor]]:
         """Run every test net for its test_iter batches, and return each one's mean outputs."""
-        self._settle()
+        self._synchronize()
         results = []
         for index in range(len(self.test_nets)):
             self._emit(events.TestStarted(self.iteration, index))
             for name in self._train_only_layers[index]:
                 glog.say("net.cpp:676", f"Ignoring source layer {name}")
-            with torch.no_grad(), float32_as(self._float32), self._alone():
+            with torch.no_grad(), float32_as(self._float32), self._rank_0_only():
                 means = self._test_one(index)
             if means is None:
                 self._emit(events.TestInterrupted(self.iteration))
@@ -269,11 +271,11 @@ class Solver:
 
     def snapshot(self) -> tuple[str, str]:
         """Write the .caffemodel and .solverstate of this iteration, and return their paths."""
-        self._settle()
+        self._synchronize()
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))
-        first, *others = self.team.gather(self._run_state().SerializeToString())
-        if not self.team.rank:
+        first, *others = self.group.gather(self._run_state().SerializeToString())
+        if not self.group.rank:
             head = StoredState(iter=self.iteration, current_step=self._cuts)
             head.run.MergeFromString(first)
             head.run.identity.CopyFrom(self._run.identity())
@@ -299,8 +301,10 @@ class Solver:
         if state.HasField("run"):
             with blame(path):
                 runs = [state.run, *state.run.other_ranks]
-                self._restore_run(runs[self.team.rank] if len(runs) == self.team.size else runs[0])
-            if len(runs) != self.team.size:
+                self._restore_run(
+                    runs[self.group.rank] if len(runs) == self.group.size else runs[0]
+                )
+            if len(runs) != self.group.size:
                 glog.warn(f"The snapshot is of {len(runs)} ranks, so the batch size changes")
                 self.randomness.part_from_other_ranks()
         else:
@@ -328,7 +332,7 @@ class Solver:
         return repr((self.iteration, sums))
 
     def _run_state(self) -> RunState:
-        self._settle()
+        self._synchronize()
         return RunState(
             random=self.randomness.state(),
             recent_losses=self._monitor.recent_losses,
@@ -343,25 +347,25 @@ class Solver:
 
     def _require_one_start(self) -> None:
         """On several machines, the ranks may have found different files."""
-        if self.team.size > 1:
-            starts = self.team.gather(self._progress())
+        if self.group.size > 1:
+            starts = self.group.gather(self._progress())
             require(
                 len(set(starts)) == 1,
                 "the ranks do not all start from the same snapshot or weights",
             )
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _rank_0_only(self) -> Iterator[None]:
         """What only rank 0 does must not put its HDF5 shuffles out of step with the others'."""
         words = self.randomness.libc.state()
         yield
-        if self.team.size > 1:
+        if self.group.size > 1:
             self.randomness.libc.restore(words)
 
     def _is_due(self, interval: int) -> bool:
         return interval != 0 and self.iteration % interval == 0
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         """Catch up with the device: raise for its faults, and report what it clipped."""
         self.net.verify()
         for clipped in self._monitor.read_back():

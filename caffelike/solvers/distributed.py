@@ -20,7 +20,7 @@ _PATIENCE = timedelta(hours=6)
 _BUCKET_VALUES = 1 << 22
 
 
-class Team:
+class ProcessGroup:
     """Of one process, unless the environment has torchrun's RANK and WORLD_SIZE."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -28,7 +28,7 @@ class Team:
 
     @classmethod
     @contextmanager
-    def joined(cls, device: torch.device) -> Iterator["Team"]:
+    def joined(cls, device: torch.device) -> Iterator["ProcessGroup"]:
         rank, size = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE"))
         if size < 2:
             yield cls()
@@ -41,9 +41,9 @@ class Team:
                 world_size=size,
                 rank=rank,
             )
-        team = cls(rank, size)
-        yield team
-        team.any(False)  # Nobody leaves while rank 0 may still need them.
+        group = cls(rank, size)
+        yield group
+        group.any(False)  # Nobody leaves while rank 0 may still need them.
         dist.destroy_process_group()
 
     def any(self, *flags: bool) -> Sequence[bool]:
@@ -83,8 +83,8 @@ def _reporting() -> Iterator[None]:
 class Reducer:
     """Averages gradients over the ranks, a bucket at a time while the backward pass goes on."""
 
-    def __init__(self, weights: Sequence[Tensor], team: Team) -> None:
-        self._size = team.size
+    def __init__(self, weights: Sequence[Tensor], group: ProcessGroup) -> None:
+        self._size = group.size
         self._buckets: list[list[Tensor]] = []
         room = 0
         for weight in filter(lambda weight: weight.requires_grad, reversed(weights)):
