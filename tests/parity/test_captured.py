@@ -32,7 +32,8 @@ def test_a_cuda_graph(project, data_folder, graph_replays, name):
         return
     ours = run_ours(project, case, data_folder, flags)
     assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
-    assert graph_replays or name in ("format-debug-info",)
+    # The fillers' cases take no step, and debug_info looks into every pass.
+    assert bool(graph_replays) != (name.startswith("filler-") or name == "format-debug-info")
 
 
 @pytest.mark.slow
