@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import lmdb
 import numpy as np
 import pytest
 
@@ -211,7 +210,7 @@ class TestData:
         assert "MDB_INVALID" in self.refusal(project)
 
     def test_empty(self, project):
-        lmdb.open("db").close()
+        pytest.importorskip("lmdb").open("db").close()
         assert "db holds no records" in self.refusal(project)
 
     def test_truncated(self, project, data_folder):

@@ -13,7 +13,6 @@ import torch
 import caffelike
 from caffelike.data import hdf5_rows
 from caffelike.data.database import all_records, open_database, write_database
-from caffelike.data.leveldb import writer
 from caffelike.errors import InputError
 from tests.nets import classify, data, dummy, layer
 from tests.parity.source_cases import SOURCES, fed, hdf5, source
@@ -38,8 +37,8 @@ class TestLevelDB:
     def test_leveldb_reads_what_we_write(self, tmp_path, monkeypatch):
         plyvel = pytest.importorskip("plyvel")
         # So many tables that the manifest needs several blocks.
-        monkeypatch.setattr(writer, "_BLOCK_SIZE", 1000)
-        monkeypatch.setattr(writer, "_TABLE_SIZE", 2000)
+        monkeypatch.setattr("caffelike.data.leveldb.writer._BLOCK_SIZE", 1000)
+        monkeypatch.setattr("caffelike.data.leveldb.writer._TABLE_SIZE", 2000)
         records = [(b"%08d" % n + b"k" * 400, bytes([n]) * n) for n in range(250)]
         write_database(str(tmp_path / "db"), records, "leveldb")
         assert list(all_records(open_database(str(tmp_path / "db")))) == records

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from ruff import find_ruff_bin
 
 import caffelike
 from caffelike.export.axes import Axes
@@ -100,6 +99,8 @@ def assert_close(found, expected):
 
 def assert_tidy(folder):
     """Under ruff's default settings, and under this project's."""
+    from ruff import find_ruff_bin  # A bare GPU machine collects these tests without it.
+
     settings = (["--isolated"], ["--config", ROOT / "pyproject.toml"])
     for command, setting in product((["check"], ["format", "--diff"]), settings):
         arguments = [find_ruff_bin(), *command, *setting, "--no-cache", folder]
