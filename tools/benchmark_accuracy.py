@@ -12,7 +12,7 @@ import click
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import SolverParameter
-from tools.measuring import CAFFELIKE, ROOT, run
+from tools.measuring import CAFFELIKE, ROOT, describe_blas, real_caffe, run
 
 LENET = ROOT / "prototxt" / "lenet"
 FIELDS = {
@@ -41,7 +41,8 @@ def main(caffe_prefix: Path, images: Path) -> None:
         solver = prototxt.read(str(LENET / "solver.prototxt"), SolverParameter)
         override(solver, [(field, str(value)) for field, value in FIELDS.items()])
         (folder / "solver.prototxt").write_text(prototxt.render(solver))
-        programs = {"Caffe": [caffe_prefix.resolve() / "bin" / "caffe"], "caffelike": CAFFELIKE}
+        programs = {"Caffe": real_caffe(caffe_prefix), "caffelike": CAFFELIKE}
+        print(describe_blas(programs["Caffe"]))
         for title, program in programs.items():
             log = run([*program, "train", "-solver", "solver.prototxt"], folder).log
             accuracy = float(re.findall(r"Test net output #\d+: accuracy = (\S+)", log)[-1])

@@ -9,7 +9,7 @@ from statistics import median
 
 import click
 
-from tools.measuring import CAFFELIKE, moment, run
+from tools.measuring import CAFFELIKE, describe_blas, moment, real_caffe, run
 
 NET = """layer { name: "x" type: "DummyData" top: "x"
                  dummy_data_param { shape { dim: [1, 5000] } } }
@@ -64,7 +64,8 @@ def compare_depths(folder: Path) -> None:
 @click.option("--caffe-prefix", envvar="CAFFE_PREFIX", type=Path, required=True)
 @click.option("--rounds", default=3)
 def main(caffe_prefix: Path, rounds: int) -> None:
-    programs = {"Caffe": [caffe_prefix.resolve() / "bin" / "caffe"], "caffelike": CAFFELIKE}
+    programs = {"Caffe": real_caffe(caffe_prefix), "caffelike": CAFFELIKE}
+    print(describe_blas(programs["Caffe"]))
     with tempfile.TemporaryDirectory() as folder:
         compare_models(Path(folder), programs, rounds)
         compare_depths(Path(folder))

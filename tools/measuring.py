@@ -28,8 +28,22 @@ class Run:
     megabytes: float
 
 
+def real_caffe(prefix: Path) -> list[object]:
+    """Its command. These variables would hold OpenBLAS to a kernel that may not be its best."""
+    unset = "-u", "OPENBLAS_CORETYPE", "-u", "OPENBLAS_L2_SIZE"
+    return ["env", *unset, prefix.resolve() / "bin" / "caffe"]
+
+
+def describe_blas(caffe: list[object]) -> str:
+    log = run([*caffe, "--version"], ROOT, OPENBLAS_VERBOSE=2).log
+    if kernel := re.search(r"^Core: (.+)", log, re.MULTILINE):
+        return f"Caffe runs on OpenBLAS's {kernel[1]} kernel."
+    return "Caffe's BLAS does not name its kernel."
+
+
 def run(command: list[object], folder: Path, **environment: object) -> Run:
-    variables = {name: str(value) for name, value in {"PYTHONPATH": ROOT, **environment}.items()}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {name: str(value) for name, value in {"PYTHONPATH": path, **environment}.items()}
     started = time.time()
     done = subprocess.run(
         [sys.executable, "-S", "-c", _PEAK, *map(str, command)],
