@@ -17,7 +17,8 @@ from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
 from caffelike.paths import Paths
-from caffelike.runtime import Randomness, true_float32
+from caffelike.randomness.generators import Randomness
+from caffelike.runtime import true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler

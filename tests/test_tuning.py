@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.data.feeds import ResidentFeed
 from caffelike.layers import normalization, readers
-from caffelike.layers.feeds import ResidentFeed
 from caffelike.net.shortcuts import find_shortcuts
 from caffelike.solvers import learner, replay
 from tests.nets import classify, conv, data, in_place, layer, pool

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.data import datum
-from caffelike.data.database import Database, Record
+from caffelike.data import Image, Record, datum
+from caffelike.data.database import Database
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
@@ -43,7 +43,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Batch:
-    images: datum.Image
+    images: Image
     labels: Array
     following: Position
     wraps: int = 0
@@ -86,7 +86,7 @@ class Collator:
         if state is not None:
             self._stream.restore(state)
 
-    def shape(self, images: Sequence[datum.Image], name_of: Callable[[int], str]) -> Shape:
+    def shape(self, images: Sequence[Image], name_of: Callable[[int], str]) -> Shape:
         """Sizes may differ from batch to batch, and within one if the crop evens them out."""
         index = 0
         try:
@@ -103,7 +103,7 @@ class Collator:
 
     def __call__(
         self,
-        images: Sequence[datum.Image],
+        images: Sequence[Image],
         labels: Sequence[float] | Array,
         name_of: Callable[[int], str],
         position: Position,
@@ -154,7 +154,7 @@ class DatabaseReader:
             images, labels, lambda at: self._name(records[at][0]), position, wraps
         )
 
-    def _decode(self, record: Record) -> tuple[datum.Image, int]:
+    def _decode(self, record: Record) -> tuple[Image, int]:
         return datum.decode(record, self.database.path, self._collator.transform.colour)
 
     def _name(self, key: bytes) -> str:

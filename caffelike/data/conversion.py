@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from caffelike import glog
-from caffelike.data import datum, images, lists
+from caffelike.data import Record, datum, images, lists
 from caffelike.data.batches import in_parallel
-from caffelike.data.database import Record
 from caffelike.errors import InputError, blame, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import Datum

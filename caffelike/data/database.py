@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from caffelike.data import Record
 from caffelike.errors import MachineError, blame, require
 from caffelike.files import draft_name
-
-Record = tuple[bytes, bytes]
 
 # The file by which each kind is known.
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}

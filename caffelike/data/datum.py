@@ -1,17 +1,12 @@
-"""Datum records to and from images, which are arrays of (channels, height, width)."""
-
-from typing import Any
+"""Datum records to and from images."""
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 
-from caffelike.data.database import Record
+from caffelike.data import Image, Record
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import Datum
-
-Image = NDArray[Any]
 
 
 def describe_record(database: str, key: bytes) -> str:
@@ -31,7 +26,7 @@ def decode(record: Record, database: str, colour: bool | None = None) -> tuple[I
     try:
         datum = Datum.FromString(content)
         if datum.encoded:
-            from caffelike.data import images
+            from caffelike.data import images  # OpenCV takes a while to import.
 
             return images.decode(datum.data, colour, describe_record(database, key)), datum.label
         return _unpack(datum), datum.label

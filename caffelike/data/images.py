@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from caffelike import glog
-from caffelike.data.datum import Image
+from caffelike.data import Image
 from caffelike.errors import InputError, blame, require
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary, finalize
 
 import lmdb
 
-from caffelike.data.database import Record
+from caffelike.data import Record
 from caffelike.errors import InputError, require
 
 _BYTES_PER_COMMIT = 1 << 24

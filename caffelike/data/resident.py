@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from caffelike.data import datum
+from caffelike.data import Image, datum
 from caffelike.data.database import Database
 from caffelike.errors import InputError
 from caffelike.formats.blobs import Array
@@ -15,7 +15,7 @@ _RECORDS_AT_ONCE = 1024
 @dataclass(frozen=True)
 class Table:
     keys: list[bytes]
-    images: datum.Image
+    images: Image
     labels: Array
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelike import glog
-from caffelike.data.datum import Image
+from caffelike.data import Image
 from caffelike.errors import InputError, blame, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe

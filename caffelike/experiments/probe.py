@@ -16,7 +16,7 @@ from caffelike.graph.build import build_graph
 from caffelike.graph.model import Graph, Step
 from caffelike.net.module import Net
 from caffelike.paths import Paths
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 from caffelike.solvers.memory import require_room
 
 _BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")

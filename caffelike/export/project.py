@@ -21,7 +21,7 @@ from caffelike.layers.sources import Input, Source
 from caffelike.net import weights
 from caffelike.net.module import Net
 from caffelike.paths import Paths
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, net_faults, read_solver
 from caffelike.solvers.resume import find_model
 

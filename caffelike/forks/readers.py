@@ -1,7 +1,8 @@
 """Data and ImageData with NVCaffe's and Intel's shuffling and resizing."""
 
+from caffelike.data import Record
 from caffelike.data.batches import DatabaseReader, Position
-from caffelike.data.database import Database, Record
+from caffelike.data.database import Database
 from caffelike.data.epochs import Epochs, shuffled_start
 from caffelike.data.transform import Transform
 from caffelike.forks.dialect import added_fields
@@ -20,7 +21,7 @@ class Resizing(Prefetching):
     def make_transform(self) -> Transform:
         if not _resizes(self.spec):
             return super().make_transform()
-        from caffelike.forks.resizing import ResizingTransform  # OpenCV takes a while to import.
+        from caffelike.data.resizing import ResizingTransform  # OpenCV takes a while to import.
 
         return ResizingTransform(self.spec.transform_param, self.in_train_phase, self.paths)
 

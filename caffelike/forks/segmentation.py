@@ -9,7 +9,7 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, Trait, listed, register, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import IndexGuard
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 @register

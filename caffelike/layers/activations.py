@@ -8,7 +8,7 @@ from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import Blob, Found, Layer, Trait, canonical_axis, register
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 class Activation(Layer):

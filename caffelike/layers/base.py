@@ -14,7 +14,7 @@ from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.layers.point import Point
 from caffelike.paths import Paths
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 MANY = math.inf
 

@@ -15,7 +15,7 @@ from caffelike.layers.base import Layer, Trait, canonical_axis, register, with_g
 from caffelike.layers.indices import IndexGuard
 from caffelike.layers.losses import Normalizer
 from caffelike.layers.point import Point
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 # Caffe takes the logarithm of no less than these.
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Blob, Layer
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 class Foreign(Layer):

@@ -16,8 +16,8 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, four_axes, listed, register
 from caffelike.layers.sources import Source
+from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
-from caffelike.runtime import Randomness
 
 
 @register

@@ -12,7 +12,8 @@ from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
 from caffelike.layers.point import Point
-from caffelike.runtime import Randomness, is_traced
+from caffelike.randomness.generators import Randomness
+from caffelike.runtime import is_traced
 
 _VALUES_IN_CACHE = 600_000
 

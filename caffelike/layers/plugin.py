@@ -17,7 +17,7 @@ from caffelike.formats.schema import LayerState
 from caffelike.layers.base import LAYER_TYPES, Blob
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import user_code
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 

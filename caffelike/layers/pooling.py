@@ -9,7 +9,7 @@ from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, register
 from caffelike.layers.windows import Grid
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 class Pooled(Layer):

@@ -17,7 +17,7 @@ from caffelike.layers.arrays import ArrayBlob, BlobVec
 from caffelike.layers.base import Blob, Found, Trait, register
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import find_source, user_code
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 from caffelike.strings import native
 
 

@@ -14,6 +14,7 @@ from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
 from caffelike.data.epochs import shuffled_start
+from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed
 from caffelike.data.labels import require_agreement
 from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
@@ -22,10 +23,9 @@ from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
-from caffelike.layers.feeds import Feed, ResidentFeed, StreamedFeed
 from caffelike.layers.sources import Source
+from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
-from caffelike.runtime import Randomness
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
 _PREFETCHED_ON_CPU = 2  # Batches. Caffe's 4 take more memory, and gain nothing.

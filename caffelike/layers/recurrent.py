@@ -16,7 +16,7 @@ from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Blob, Found, Layer, Trait, listed, register
 from caffelike.layers.point import Point
 from caffelike.randomness import fillers
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 _STATE = "in Caffe no gradient crosses the exposed state"
 _GATE = "Caffe differentiates the forget gate as though cont were 0 or 1"

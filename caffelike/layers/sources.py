@@ -12,7 +12,7 @@ from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Layer, register
 from caffelike.randomness import fillers
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 class Source(Layer):

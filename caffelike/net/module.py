@@ -13,7 +13,8 @@ from caffelike.graph.in_place import Memory
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.net import weights
 from caffelike.net.shortcuts import Shortcut
-from caffelike.runtime import Randomness, true_float32
+from caffelike.randomness.generators import Randomness
+from caffelike.runtime import true_float32
 
 
 class Outputs(dict[str, Tensor]):

@@ -18,7 +18,7 @@ from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import listed
 from caffelike.randomness import fillers
-from caffelike.runtime import Randomness
+from caffelike.randomness.generators import Randomness
 
 
 def tensor_of(parameter: Parameter) -> nn.Parameter:

@@ -14,8 +14,8 @@ from caffelike.errors import MissingInputError, require
 from caffelike.formats.schema import SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
+from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import RandomStream
-from caffelike.runtime import Randomness
 
 _CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"

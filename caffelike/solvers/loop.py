@@ -21,7 +21,8 @@ from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
 from caffelike.net.module import Net, Outputs
 from caffelike.net.scoring import Tally
-from caffelike.runtime import Randomness, float32_as
+from caffelike.randomness.generators import Randomness
+from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import NetDefinition, SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer

@@ -13,7 +13,7 @@ from weakref import finalize
 
 import cramjam
 
-from caffelike.data.database import Record
+from caffelike.data import Record
 from caffelike.data.leveldb import coding
 from caffelike.data.leveldb.log import Log
 from caffelike.data.leveldb.table import Entry, Table

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from caffelike.data.database import Record
+from caffelike.data import Record
 from caffelike.data.leveldb import coding
 from caffelike.formats.wire import varint
 

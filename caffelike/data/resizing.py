@@ -6,8 +6,7 @@ from typing import Any
 
 import cv2
 
-from caffelike.data import images
-from caffelike.data.datum import Image
+from caffelike.data import Image, images
 from caffelike.data.transform import Transform
 from caffelike.errors import require
 from caffelike.formats.blobs import Array, Shape, describe
