@@ -8,11 +8,10 @@ import torch
 
 from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import blame, require, require_choice
-from caffelike.formats import prototxt
-from caffelike.formats.schema import PHASES, NetParameter, NetState
-from caffelike.formats.upgrade import upgrade_net
+from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
@@ -67,14 +66,8 @@ def load_graph(
     path_map: Mapping[str, str] | None = None,
 ) -> Graph:
     require_choice("phase", phase, PHASES)
-    source = os.fspath(path)
-    definition = prototxt.read(source, NetParameter)
-    with blame(source):
-        upgrade_net(definition)
-    state = NetState()
-    state.MergeFrom(definition.state)
-    state.MergeFrom(NetState(phase=PHASES[phase], level=level, stage=stages))
-    return build_graph(definition, state, source, Paths(path_map or {}).named_by(source))
+    state = NetState(phase=PHASES[phase], level=level, stage=stages)
+    return build_graph(read_net(os.fspath(path), state, Paths(path_map or {})))
 
 
 def load_solver(

@@ -12,7 +12,8 @@ from caffelike.errors import InputError, MissingInputError, blame
 from caffelike.forks.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
-from caffelike.formats.upgrade import upgrade_net, upgrade_solver
+from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.loader import NetDefinition, define_net
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
@@ -69,17 +70,14 @@ class _Checker:
             self.report.problems.append(f"{path}:{first}: {fault}{more}")
         return message
 
-    def survey(self, net: NetParameter, state: NetState, source: str, paths: Paths) -> Survey:
-        survey = survey_net(net, state, source, paths, self.given, self.report)
+    def survey(self, definition: NetDefinition) -> Survey:
+        survey = survey_net(definition, self.given, self.report)
         self.report.nets.append(survey)
         return survey
 
     def net(self, path: str, state: NetState, paths: Paths) -> None:
         net = self.read(path, NetParameter)
-        with blame(path):
-            upgrade_net(net)
-        net.state.MergeFrom(state)
-        survey = self.survey(net, net.state, path, paths.named_by(path))
+        survey = self.survey(define_net(net, state, path, paths.named_by(path)))
         self.report.traps += traps.zero_weights(survey.graph)
 
     def solver(self, path: str, state: NetState, paths: Paths) -> None:
@@ -106,12 +104,12 @@ class _Checker:
             report.notes.append(str(error))
         except InputError as error:
             report.problems.append(str(error))
-        train = self.survey(*definition.train_net())
+        train = self.survey(definition.train_net())
         if not solver.weights:
             report.traps += traps.zero_weights(train.graph)
         for index, test_iter in enumerate(solver.test_iter):
             with report.noting():
-                test = self.survey(*definition.test_net(index))
+                test = self.survey(definition.test_net(index))
                 report.traps += traps.coverage(test, test_iter)
                 if not (train.unknown or test.unknown):
                     pair_layers(train.graph, test.graph)

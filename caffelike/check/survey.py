@@ -14,22 +14,16 @@ from caffelike.errors import (
 )
 from caffelike.forks.origins import ORIGINS
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import (
-    FillerParameter,
-    LayerParameter,
-    NetParameter,
-    NetState,
-    copy_of,
-)
+from caffelike.formats.schema import FillerParameter, LayerParameter, copy_of
 from caffelike.graph.backward import training_faults
-from caffelike.graph.build import Builder, build_graph, named_inputs, prepare_layers
+from caffelike.graph.build import Builder, build_graph
+from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.convolution import Sliding
 from caffelike.layers.sources import Source
-from caffelike.paths import Paths
 from caffelike.randomness import fillers
 
 # Shapes that stand in for data, by blob name. The empty name means the first data layer's.
@@ -69,14 +63,8 @@ class Unknown(Layer):
     """Stands in for a layer that could not be made."""
 
 
-def survey_net(
-    net: NetParameter,
-    state: NetState,
-    source: str,
-    paths: Paths,
-    given: GivenShapes,
-    findings: Findings,
-) -> Survey:
+def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings) -> Survey:
+    net, state, source, _ = definition
     for layer in net.layer:
         with findings.noting(), blame(source):
             is_included(layer, state)
@@ -85,13 +73,11 @@ def survey_net(
     stages = {stage for layer in net.layer for rule in layer.include for stage in rule.stage}
     if others := sorted(stages.difference(state.stage)):
         findings.notes.append(f"{source}: layers of the stages {', '.join(others)}; see --stage")
-    paths.mention(named_inputs(net))
-    with blame(source):
-        net = prepare_layers(net, state)
+    surveyor = _Surveyor(definition, given, findings)
+    net = surveyor.net
     lacking = dict(unknown_bottoms(net.layer))
     findings.problems += [f"{source}: {fault}" for fault in lacking.values()]
     stand_in = [LayerParameter(top=list(lacking))] if lacking else []
-    surveyor = _Surveyor(net, source, paths, given, findings)
     written = {layer.name for layer in net.layer}
     for spec in insert_splits([*stand_in, *net.layer]):
         surveyor.add(spec, is_stand_in=spec in stand_in)
@@ -102,10 +88,11 @@ def survey_net(
     return Survey(graph, surveyor.unknown, added, surveyor.opened)
 
 
-def build_without_user_code(net: NetParameter, state: NetState, source: str, paths: Paths) -> Graph:
+def build_without_user_code(definition: NetDefinition) -> Graph:
     """`build_graph`, for a command that runs no layer. Shapes after a Python layer mean nothing."""
-    if any(LAYER_TYPES.get(layer.type, Layer).needs_user_code for layer in net.layer):
-        survey = survey_net(copy_of(net), state, source, paths, {}, findings := Findings())
+    if any(LAYER_TYPES.get(layer.type, Layer).needs_user_code for layer in definition.net.layer):
+        copied = definition._replace(net=copy_of(definition.net))  # A survey mends what it notes.
+        survey = survey_net(copied, {}, findings := Findings())
         if survey.graph.user_code_steps:
             require_none(findings.problems)
             for step in survey.graph.steps:
@@ -113,7 +100,7 @@ def build_without_user_code(net: NetParameter, state: NetState, source: str, pat
                     with blame(step.place):
                         step.layer.connect()  # Raises what a survey only notes.
             return survey.graph
-    return build_graph(net, state, source, paths)
+    return build_graph(definition)
 
 
 def unused_shapes(given: GivenShapes, surveys: list[Survey]) -> Iterator[str]:
@@ -123,10 +110,8 @@ def unused_shapes(given: GivenShapes, surveys: list[Survey]) -> Iterator[str]:
 
 
 class _Surveyor(Builder):
-    def __init__(
-        self, net: NetParameter, source: str, paths: Paths, given: GivenShapes, findings: Findings
-    ) -> None:
-        super().__init__(net, source, paths)
+    def __init__(self, definition: NetDefinition, given: GivenShapes, findings: Findings) -> None:
+        super().__init__(definition)
         self.given, self.findings = dict(given), findings
         self.unknown: set[Value | Step] = set()
         self.opened: list[Source] = []

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import blame, require
-from caffelike.formats import prototxt
-from caffelike.formats.schema import PHASES, LayerParameter, NetParameter, NetState
-from caffelike.formats.upgrade import upgrade_net
+from caffelike.formats.schema import PHASES, LayerParameter, NetState
 from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph, Step
 from caffelike.net.module import Net
 from caffelike.paths import Paths
@@ -64,16 +63,12 @@ def load_probe(
     dtype: torch.dtype,
 ) -> Probe:
     source = paths.mapped(model)
-    text = prototxt.read_text(source)
-    require(not prototxt.is_solver(text), f"{source} is a solver; give --model its net")
-    definition = prototxt.parse(text, NetParameter, source)
-    with blame(source):
-        upgrade_net(definition)
-        if batch_size:
-            resized = [_set_batch_size(layer, batch_size) for layer in definition.layer]
-            require(any(resized), "--batch-size finds no data or Input layer in it")
-    definition.state.MergeFrom(NetState(phase=PHASES[phase], level=level, stage=stages))
-    graph = build_graph(definition, definition.state, source, paths.named_by(source))
+    state = NetState(phase=PHASES[phase], level=level, stage=stages)
+    definition = read_net(source, state, paths, "give --model its net")
+    if batch_size:
+        resized = [_set_batch_size(layer, batch_size) for layer in definition.net.layer]
+        require(any(resized), f"{source}: --batch-size finds no data or Input layer in it")
+    graph = build_graph(definition)
     require_trainable(graph)
     require_room(graph, 2, device)
     randomness = _HostRandomness(seed, replay_dropout=True)

@@ -8,11 +8,11 @@ from caffelike.errors import InputError, blame, did_you_mean, require, require_n
 from caffelike.export.names import Names
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, NetParameter, copy_of
+from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.losses import Comparing
-from caffelike.solvers.definition import NetDefinition
 
 Layers = list[LayerParameter]
 
@@ -202,7 +202,6 @@ def _unread(layers: Layers) -> set[str]:
 def _inputs(
     definition: NetDefinition, feeds: Layers, needed: set[str], given: GivenShapes
 ) -> Layers:
-    _, state, source, paths = definition
     for name in given.keys() - _tops(feeds) - {""}:
         raise InputError(f"--shape: there is no input {name!r}{did_you_mean(name, _tops(feeds))}")
     inputs: Layers = []
@@ -212,7 +211,7 @@ def _inputs(
             _drop_training_fields(alone.layer[0])
             own = {name: shape for name, shape in given.items() if name or not inputs}
             findings = Findings()
-            survey = survey_net(alone, state, source, paths, own, findings)
+            survey = survey_net(definition._replace(net=alone), own, findings)
             if feed.type in LAYER_TYPES and not own:
                 require_none(findings.problems)
             shapes = {top.name: survey.shape(top) for top in survey.graph.steps[0].tops}

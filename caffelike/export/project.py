@@ -13,16 +13,17 @@ from caffelike.errors import InputError, blame, require, require_none
 from caffelike.export.baking import Baking, bake
 from caffelike.export.deploy import derive_deploy
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
-from caffelike.formats import binary, prototxt
-from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState
-from caffelike.formats.upgrade import upgrade_net, upgrade_solver
+from caffelike.formats import binary
+from caffelike.formats.schema import TEST, LayerParameter, NetState
+from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.loader import NetDefinition, read_net
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.sources import Input, Source
 from caffelike.net import weights
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
-from caffelike.solvers.definition import NetDefinition, SolverDefinition, net_faults, read_solver
+from caffelike.solvers.definition import SolverDefinition, net_faults, read_solver
 from caffelike.solvers.resume import find_model
 
 MODEL_ALONE = "--model ports the net without training"
@@ -78,7 +79,8 @@ class Project:
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
         with blame(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
-        self.graph = build_without_user_code(self.deploy.net, NetState(phase=TEST), *definition[2:])
+        deployed = definition._replace(net=self.deploy.net, state=NetState(phase=TEST))
+        self.graph = build_without_user_code(deployed)
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
                 f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
@@ -90,12 +92,7 @@ class Project:
         state = NetState(level=request.level, stage=request.stages)
         if request.solver is None:
             source = request.paths.mapped(request.model or "")
-            text = prototxt.read_text(source)
-            require(not prototxt.is_solver(text), f"{source} is a solver; give it as --solver")
-            net = prototxt.parse(text, NetParameter, source)
-            with blame(source):
-                upgrade_net(net)
-            definition = NetDefinition(net, net.state, source, request.paths.named_by(source))
+            definition = read_net(source, state, request.paths, "give it as --solver")
         else:
             source = request.paths.mapped(request.solver)
             self.solver = solver = SolverDefinition(read_solver(source), source, request.paths)
@@ -107,7 +104,7 @@ class Project:
             train_state.MergeFrom(NetState(level=train_state.level))
             train_state.MergeFrom(state)
             definition = solver.test_net(0) if solver.solver.test_iter else solver.train_net()
-        definition.state.MergeFrom(state)
+            definition.state.MergeFrom(state)
         definition.state.phase = TEST
         return definition
 
@@ -143,7 +140,7 @@ class Project:
 
     def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
         findings = Findings()
-        survey = survey_net(*definition, self.request.shapes, findings)
+        survey = survey_net(definition, self.request.shapes, findings)
         require_none(findings.problems)
         constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
         feeds = {}

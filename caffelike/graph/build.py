@@ -13,13 +13,13 @@ from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetSta
 from caffelike.graph import report
 from caffelike.graph.backward import force_backward, mark_backward
 from caffelike.graph.in_place import find_overwrites
+from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
 from caffelike.graph.rules import select_layers
 from caffelike.graph.splits import insert_splits
 from caffelike.layers.base import Layer, layer_class
 from caffelike.layers.sources import Input
-from caffelike.paths import Paths
 from caffelike.randomness import fillers
 
 # Caffe's own limits on a blob.
@@ -27,26 +27,24 @@ MOST_VALUES = 2**31 - 1
 MOST_AXES = 32
 
 
-def build_graph(net: NetParameter, state: NetState, source: str, paths: Paths) -> Graph:
-    """Check an upgraded net, read from `source`, and lay it out. No weights are allocated."""
-    paths.mention(named_inputs(net))
-    with blame(source):
-        net = prepare_layers(net, state)
-        specs = insert_splits(net.layer)
-    builder = Builder(net, source, paths)
+def build_graph(definition: NetDefinition) -> Graph:
+    """Check a net and lay it out. No weights are allocated."""
+    builder = Builder(definition)
+    with blame(definition.source):
+        specs = insert_splits(builder.net.layer)
     for spec in specs:
         builder.add(spec)
     return builder.finish()
 
 
-def named_inputs(net: NetParameter) -> Iterator[str]:
+def _named_inputs(net: NetParameter) -> Iterator[str]:
     """The files that its layers name, in any phase."""
     for layer in net.layer:
         for _, block in layer.ListFields():
             yield from (getattr(block, field, "") for field in ("source", "mean_file"))
 
 
-def prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
+def _prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
     net = select_layers(net, state)
     require(net.layer, "the net has no layers" + report.describe_state(state))
     report.echo(net)
@@ -55,8 +53,12 @@ def prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
 
 
 class Builder:
-    def __init__(self, net: NetParameter, source: str, paths: Paths) -> None:
-        self.net, self.source, self.paths = net, source, paths
+    def __init__(self, definition: NetDefinition) -> None:
+        self.definition = definition
+        net, state, self.source, self.paths = definition
+        self.paths.mention(_named_inputs(net))
+        with blame(self.source):
+            self.net = _prepare_layers(net, state)
         self.steps: list[Step] = []
         self.table = ParameterTable(net.force_backward)
         self.names: set[str] = set()
@@ -127,8 +129,8 @@ class Builder:
 
     def finish(self) -> Graph:
         graph = Graph(
+            definition=self.definition,
             name=self.net.name,
-            source=self.source,
             is_train=self.net.state.phase == TRAIN,
             force_backward=self.net.force_backward,
             steps=self.steps,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
+from caffelike.graph.loader import NetDefinition
 from caffelike.layers.base import Blob, Layer
 
 
@@ -87,8 +88,8 @@ class Overwrites:
 
 @dataclass
 class Graph:
+    definition: NetDefinition
     name: str
-    source: str
     is_train: bool
     force_backward: bool
     steps: list[Step]
@@ -98,6 +99,10 @@ class Graph:
     outputs: list[Value]
     debug_info: bool = False
     overwrites: Overwrites = field(default_factory=Overwrites)
+
+    @property
+    def source(self) -> str:
+        return self.definition.source
 
     @property
     def user_code_steps(self) -> list[Step]:

@@ -8,7 +8,7 @@ from caffelike.check.draw import Drawing
 from caffelike.check.survey import Findings, survey_net
 from caffelike.files import write_whole
 from caffelike.formats.schema import TRAIN, NetParameter, NetState
-from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.loader import define_net
 from caffelike.pycaffe import process
 
 
@@ -17,8 +17,7 @@ def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None =
     net = NetParameter.FromString(caffe_net.SerializeToString())
     state = NetState(phase=TRAIN if phase is None else phase)
     with glog.collected_warnings():
-        upgrade_net(net)
-        survey = survey_net(net, state, "the net", process.state.paths, {}, Findings())
+        survey = survey_net(define_net(net, state, "the net", process.state.paths), {}, Findings())
     drawing = Drawing.of(survey, rankdir)
     return drawing.dot().encode() if ext in ("raw", "dot") else drawing.image(ext)
 

@@ -10,12 +10,13 @@ from caffelike import glog
 from caffelike.errors import DivergenceError, blame, require, require_choice
 from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.loader import NetDefinition
 from caffelike.net import module
 from caffelike.pycaffe import process
 from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
-from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
+from caffelike.solvers.definition import SolverDefinition, read_solver
 
 
 class _Loop(loop.Solver):

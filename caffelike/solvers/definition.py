@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from caffelike import glog
 from caffelike.errors import blame, require, require_none
@@ -13,7 +13,8 @@ from caffelike.forks.dialect import note_tuning
 from caffelike.formats import prototxt
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
-from caffelike.formats.upgrade import upgrade_net, upgrade_solver
+from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.loader import NetDefinition, define_net
 from caffelike.paths import Paths
 from caffelike.solvers import policies, rules
 
@@ -35,13 +36,6 @@ def prepare_update_settings(solver: SolverParameter) -> None:
     """Upgrade and check the fields that an optimizer and scheduler use."""
     upgrade_solver(solver)
     require_none([*rules.faults(solver), *policies.faults(solver)])
-
-
-class NetDefinition(NamedTuple):
-    net: NetParameter
-    state: NetState
-    source: str
-    paths: Paths
 
 
 class SolverDefinition:
@@ -118,12 +112,10 @@ class SolverDefinition:
             net, paths = self._read(source, NetParameter), self.paths.named_by(source)
         else:
             net, source, paths = copy_of(content), f"{self.source}: {field}", self.paths
-        with blame(source):
-            upgrade_net(net)
-        state = NetState(phase=phase)
-        state.MergeFrom(net.state)
-        state.MergeFrom(extra)
-        return NetDefinition(net, state, source, paths)
+        definition = define_net(net, extra, source, paths)
+        if not definition.state.HasField("phase"):
+            definition.state.phase = phase
+        return definition
 
 
 def lacks_max_iter(solver: SolverParameter) -> bool:

@@ -16,6 +16,7 @@ from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, SolverParameter, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
@@ -24,7 +25,7 @@ from caffelike.net.scoring import Tally
 from caffelike.randomness.generators import Randomness
 from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
-from caffelike.solvers.definition import NetDefinition, SolverDefinition, lacks_max_iter
+from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
 from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
@@ -98,7 +99,7 @@ class Solver:
         self._last_display = (self.iteration, time.perf_counter())
 
     def _build(self, definition: NetDefinition) -> Net:
-        graph = build_graph(*definition)
+        graph = build_graph(definition)
         if graph.debug_info and not self.settings.debug_info:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
         copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1

@@ -12,6 +12,7 @@ from caffelike.experiments.zoo.catalogue import generate
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.graph.build import build_graph
+from caffelike.graph.loader import define_net
 from caffelike.logs import read_log
 from caffelike.paths import Paths
 from tests import workspace
@@ -23,7 +24,7 @@ SAMPLE = "--train data/sample/train_lmdb --test data/sample/test_lmdb"
 
 def deployed(name, **choices):
     net = prototxt.parse(generate(name, "", **choices)["deploy.prototxt"], NetParameter, name)
-    return build_graph(net, NetState(), name, Paths())
+    return build_graph(define_net(net, NetState(), name, Paths()))
 
 
 def learned(graph):

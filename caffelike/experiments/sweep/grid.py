@@ -15,10 +15,11 @@ from caffelike.formats import prototxt
 from caffelike.formats.schema import FillerParameter, NetParameter, SolverParameter, copy_of
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
-from caffelike.solvers.definition import NetDefinition, SolverDefinition, read_solver
+from caffelike.solvers.definition import SolverDefinition, read_solver
 
 # A value for each axis.
 Point = dict[str, str]
@@ -125,7 +126,7 @@ class Planner:
         )
         if key not in self._checked:
             build = build_without_user_code if self._dry_run else build_graph
-            train, *tests = (build(*entry) for entry in nets)
+            train, *tests = map(build, nets)
             require_trainable(train)
             for test in tests:
                 if not (self._dry_run and train.user_code_steps + test.user_code_steps):
