@@ -121,7 +121,8 @@ def test_compiling_changes_no_number(project, flags, iter_size):
     )
     fields = LONG_RUN | {"iter_size": iter_size, "clip_gradients": 1}
     compiled = project.train(*flags.split(), "--compile", "--replay-dropout", **fields)
-    assert losses(compiled) == pytest.approx(losses(project.train(**fields)), rel=2e-4)
+    plain = project.train("--replay-dropout", **fields)
+    assert losses(compiled) == pytest.approx(losses(plain), rel=2e-4)
 
 
 @pytest.mark.slow
