@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from caffelike.errors import InputError
@@ -22,11 +22,12 @@ _JSON_DOCUMENT = re.compile(rb'\s*(?:\[\s*\{|\{\s*\n|\{\s*"(?:cells|nbformat|met
 _JSON_LINE = re.compile(rb'^[^{\n]*+(\{ ?".*)\n?', re.MULTILINE)
 # A notebook's code, and what parse-log quotes of a log.
 _NOT_OUTPUT = ("source", "warnings", "failure")
-_THREAD = re.compile(rb" \d+ ")
-_OWN_LINE = re.compile(rb"\s*$|%s|.*%s" % (PROTOTXT_LINE, STAMP))
+_DAY_AND_THREAD = re.compile(rb"(I\d{4,8} )\S++( ++\d++ )")
+_OWN_LINE = re.compile(rb"\s*$|%s|.*%s|.*\.cpp:\d|Iteration \d" % (PROTOTXT_LINE, STAMP))
+_NUMBER = rb"-?(?:\d[-+.e\d]*|nan|inf)"
 _WHOLE_LINE = re.compile(
-    rb"^%s|(?:Iteration|output #|Batch ).* = -?(?:\d[-+.e\d]*|nan|inf)(?: loss\))? *$"
-    rb"|Testing net \(#\d+\) *$" % PROTOTXT_LINE
+    rb"^%s|(?:Iteration|output #|Batch )[^=]* = %s(?: \(\* \S+ = \S+ loss\))? *$|\(#\d+\) *$"
+    % (PROTOTXT_LINE, _NUMBER)
 )
 
 
@@ -51,19 +52,18 @@ class Blocks:
         self.writers = Writers()
         # The key under which JSON records hold the log.
         self._key: str | None = None
+        self._width, self._is_folded = 0, False
 
     def __iter__(self) -> Iterator[bytes]:
         rest = b""
-        for raw in self._read():
-            content = rest + raw
+        for raw, following in pairwise(chain(self._read(), [None])):
+            content, self.at_end = rest + (raw or b""), following is None
             end = content.rfind(b"\n", 0, max(content.rfind(b".cpp:"), 0)) + 1
             if not end and len(content) > _LONGEST_MESSAGE:
                 end = content.rfind(b"\n") + 1 or len(content)
             rest = content[end:]
-            if end:
-                yield self._clean(content[:end])
-        self.at_end = True
-        yield self._clean(rest)
+            if end or self.at_end:
+                yield self._clean(content if self.at_end else content[:end])
 
     def _read(self) -> Iterator[bytes]:
         chunks = chunks_of(self.path)
@@ -106,35 +106,39 @@ class Blocks:
             block = _COLOUR.sub(b"", block)
         odd = _odd_lines(block)
         if not all(map(_OWN_LINE.match, odd)):
-            block = _unfolded(block)
+            block = self._unfolded(block)
         if self.writers.left_out or any(map(_may_be_message, odd)):
             return self.writers.untangle(block)
         self.writers.has_glog_displays |= b"] Iteration " in block
         return block
 
+    def _unfolded(self, block: bytes) -> bytes:
+        """With the lines joined that a console broke at its edge, if that mends any message."""
+        lines = block.split(b"\n")
+        own = (len(line) for line in lines if b".cpp:" in line or b".py:" in line)
+        width = self._width = max(self._width, max(own, default=0))
+        joined = [[lines[0]]]
+        for above, line in pairwise(lines):
+            # Some break between words, and some drop the spaces at the edge.
+            if len(above) + len(line.partition(b" ")[0]) + 5 < width or _OWN_LINE.match(line):
+                joined.append([line])
+            else:
+                is_tight = len(above) == width or above.endswith(b" ")
+                joined[-1].append(line if is_tight else b" " + line)
+                self._is_folded |= bool(width and _WHOLE_LINE.search(b"".join(joined[-1][-4:])))
+        return b"\n".join(map(b"".join, joined)) if self._is_folded else block
+
 
 def _odd_lines(block: bytes) -> list[bytes]:
-    """All but those that one thread wrote, behind a sound prefix and no rank."""
+    """All but those with the day and thread of the last display, a sound prefix and no rank."""
     last = block.rfind(b"\n", 0, max(block.rfind(b"] Iteration "), 0)) + 1
-    thread = _THREAD.search(block, last, last + 40)
-    sound = STAMP + rb"\.[0-9]++ *%s[\w.]++:[0-9]++\] (?!\[)" % (thread[0] if thread else b" ")
+    if not (found := _DAY_AND_THREAD.match(block, last)):
+        return block.split(b"\n")
+    # Spelt out, since that takes half the time of counted repeats.
+    time = rb"DD:DD:DD\.DDDDDD".replace(b"D", b"[0-9]")
+    sound = rb"%s%s%s[^ ]++(?<=\]) [^\[]" % (found[1], time, found[2])
     return re.findall(rb"\n(?!%s)(.++)" % sound, b"\n" + block)
 
 
 def _may_be_message(line: bytes) -> bool:
     return bool(MESSAGE.search(line) or re.search(rb"." + STAMP, line))
-
-
-def _unfolded(block: bytes) -> bytes:
-    """With the lines joined that a console broke at its edge, if that mends any message."""
-    lines = block.split(b"\n")
-    width = max((len(line) for line in lines if b".cpp:" in line or b".py:" in line), default=0)
-    joined, mends = [[lines[0]]], False
-    for above, line in pairwise(lines):
-        # Some break between words, and some drop the spaces at the edge.
-        if len(above) + line.find(b" ") % (len(line) + 1) + 5 < width or _OWN_LINE.match(line):
-            joined.append([line])
-        else:
-            joined[-1].append(line if len(above) == width or above.endswith(b" ") else b" " + line)
-            mends = mends or bool(_WHOLE_LINE.search(b"".join(joined[-1][-4:])))
-    return b"\n".join(map(b"".join, joined)) if mends and width else block

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import chain, compress, count
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,12 @@ class Row:
         return iter((*own, bytes(self.outputs)))
 
 
+def _transposed(rows: Sequence[Iterable[Any]], width: int) -> list[list[Any]]:
+    """zip(*rows) would make an iterator for each row, and keep the garbage collector busy."""
+    cells = list(chain.from_iterable(rows))
+    return [cells[place::width] for place in range(width)]
+
+
 class Tabulator:
     def __init__(self, unread: Unread) -> None:
         self.unread = unread
@@ -46,7 +52,7 @@ class Tabulator:
         self.strays = 0
 
     def table(self, rows: Sequence[Iterable[Any]]) -> Table:
-        run, net, iteration, *floats, lines = zip(*rows, strict=True) if rows else [()] * 7
+        run, net, iteration, *floats, lines = _transposed(rows, 7)
         integers = np.array(run, np.int64), np.array(net, np.int64), np.array(iteration, np.int64)
         seconds, rate, loss = map(self._column, floats)
         return Table(*integers, seconds, rate, loss, self._outputs(lines))
@@ -71,11 +77,11 @@ class Tabulator:
     def _outputs(self, lines: Sequence[bytes]) -> Outputs:
         if not (found := _OUTPUT.findall(b"".join(lines))):
             return Outputs([], empty_matrix(len(lines), 0, 0))
-        printed, names, values, weights = zip(*found, strict=True)
+        printed, names, values, weights = _transposed(found, 4)
         self.weights.update(compress(zip(names, weights, strict=True), weights))
         row = np.repeat(np.arange(len(lines)), [text.count(b"\n") for text in lines])
         position = np.arange(len(row))
-        index = position if b"" in printed else np.array(list(map(int, printed)))
+        index = position if b"" in printed else np.fromiter(map(int, printed), np.int64, len(row))
         # Where lines are missing, the outputs of a later display follow, and count from less.
         order = row << 32 | index
         kept = order > np.maximum.accumulate(np.append(-1, order[:-1]))
@@ -83,7 +89,7 @@ class Tabulator:
 
         # Caffe prints each element of a vector under the same name.
         numbers: dict[bytes, int] = defaultdict(count().__next__, {b"": -1})
-        name = np.array(list(map(numbers.__getitem__, names)))
+        name = np.fromiter(map(numbers.__getitem__, names), np.int64, len(row))
         begins = (np.diff(row, prepend=-1) != 0) | (np.diff(name, prepend=-2) != 0)
         element = index - np.where(name < 0, 0, index[np.maximum.accumulate(position * begins)])
         keys, first, column = np.unique((name << 32 | element)[kept], True, True)

@@ -29,7 +29,7 @@ LINE = re.compile(
     (?: Iteration\ ([0-9]{1,15}+)(?:
             # A whole display in good order. Until 2014 that was the rate, then the loss.
             (?:\ \([^)\n]{0,99}+\)|),(?:\ [0-9./]++ep,|)\ loss\ =\ ([^\s,]++)
-            ((?:\nI[^\]]{1,99}+\]\ {5}Train\ net\ output\ \#[0-9]{1,9}+:\ .*+)*+)
+            ((?:\nI[^\]\n]{1,99}+\]\ {5}Train\ net\ output\ \#[0-9]{1,9}+:\ .*+)*+)
             \nI[^\]]{1,99}+\]\ Iteration\ \3,\ lr\ =\ ([0-9]\.?[0-9]*+(?:e-[0-9]++|))(?=\n|,\ )
           | ,\ lr\ =\ ([0-9]\.?[0-9]*+(?:e-[0-9]++|))\n(I[0-9]{4}\ ..:..):([0-9][0-9]\.[0-9]{6})
             \ [^\]]{1,99}+\]\ Iteration\ \3,\ loss\ =\ ([^\s,]++)(?=\n)
@@ -37,7 +37,7 @@ LINE = re.compile(
         )
         # All the outputs of one display, test or batch.
       | (((?:Train|Test)\ (?:net\ output|score)\ \#(?=[0-9]{1,9}+:\ )|Batch\ [0-9]{1,9}+,\ ).*+
-         (?:\nI[^\]]{1,99}+\]\ ++\13(?:(?<=,\ )|(?=[1-9][0-9]{0,8}+:\ )).*+)*+)
+         (?:\nI[^\]\n]{1,99}+\]\ ++\13(?:(?<=,\ )|(?=[1-9][0-9]{0,8}+:\ )).*+)*+)
       | (Initializing\ (?:solver|net)\ from.*+(?:\n(?:%s|(?!.*%s).*+))*+|%s.*+)
       | (.*+)
     )"""
@@ -50,7 +50,7 @@ FIGURE = re.compile(rb"(?:^|[,:)\]]) *(loss|lr) ?= ?(\S*)")
 LOOKS_LIKE_EVIDENCE = re.compile(
     rb"^Iteration.*(?:\b(?:loss|lr)\b|[^ -~\t])|[0-9)], (?:loss =|lr =|Testing net)"
     rb"|^Iteration [0-9]+(?: \(.*\))?(?:,|, l.{0,5} \S+)?\s*$"
-    rb"|^(?:Train|Test) (?:net|score)|output #[0-9]|from parameters:"
+    rb"|^(?:Train|Test) (?:net|score)|output #[0-9]|from parameters:|^Initializing (?:solver|net) "
 )
 # Other programs use glog too.
 FROM_CAFFE = re.compile(

@@ -208,7 +208,7 @@ def _window(curves: list[Curve], smooth: int | None) -> int:
 
 def _smoothing(curve: Curve, curves: Curves, window: int) -> str:
     step = np.median(np.diff(curve.iteration)) if len(curve) > 1 else 0
-    parts = [f"mean of {window} displays, {step:g} iterations apart"] if window > 1 else []
+    parts = [f"mean of {window} displays at display {step:g}"] if window > 1 else []
     if curve is curves.loss and (curves.average_loss or 1) > 1:
         parts.append(f"average_loss {curves.average_loss}")
     return "; ".join(parts) or "not smoothed"

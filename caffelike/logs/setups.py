@@ -80,7 +80,7 @@ class SetUps:
             try:
                 if a != b:
                     found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
-                    self.changes += _new(found, place, set(self.changes))
+                    self.changes += _new(found, self.changes)
             except InputError as error:
                 self.doubts.append(f"the {place} cannot be read: {error}")
                 return
@@ -89,17 +89,14 @@ class SetUps:
                 self.notes.append(f"the echo of the {place} is cut, so only its start is compared")
 
 
-def _new(changes: Iterator[Change], place: str, known: set[Change]) -> list[Change]:
+def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:
     """A test net mostly repeats the train net, and so its changes."""
-    in_train_net = (
-        (change, replace(change, place=change.place.replace(place, "train net", 1)))
-        for change in changes
-    )
-    return [
-        change
-        for change, repeat in in_train_net
-        if not {repeat, replace(repeat, matters=True)} & known
-    ]
+
+    def in_any_net(change: Change) -> Change:
+        return replace(change, place=change.place.partition(",")[2])
+
+    seen = set(map(in_any_net, known))
+    return [c for c in changes if seen.isdisjoint(map(in_any_net, (c, replace(c, matters=True))))]
 
 
 def _start_changes(a: Run, b: Run) -> Iterator[Change]:

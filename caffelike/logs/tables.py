@@ -27,7 +27,8 @@ _USUAL = {
     "epoch": "epoch epochs",
     "seconds": "seconds elapsed elapsed_time runtime wall_time walltime timestamp time",
     "rate": "learningrate learning_rate lr rate lr_sgd lr_adam lr_adamw lr_0 lr_pg0",
-    "loss": "solverloss loss loss_step total_loss loss_total loss_epoch",
+    "loss": "solver_loss loss loss_step batch_loss total_loss loss_total running_loss avg_loss "
+    "mean_loss loss_epoch",
     "net": "testnet net",
     "phase": "phase split mode",
     "tag": "tag metric key name",
@@ -67,8 +68,8 @@ def is_tensorboard(path: str) -> bool:
 def _meaning(heading: str) -> tuple[str | None, str]:
     """The phase that it names, as "train" or a test net's number; and the rest."""
     name = re.sub(r"(?<=[a-z])(?=Loss|Acc)", "_", heading.removeprefix("outputs/"))
-    name = "_".join(re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", name).lower()))
-    if name == "testnet" or not (found := _PHASE.search(name)):
+    name = "_".join(dict.fromkeys(re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", name).lower())))
+    if name in ("testnet", "train_net") or not (found := _PHASE.search(name)):
         return None, name
     return "train" if found[1] else found[2] or "0", _PHASE.sub("_", name).strip("_")
 

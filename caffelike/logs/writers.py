@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, STAMP
@@ -33,11 +34,9 @@ class Writer(NamedTuple):
 class _Span:
     first: int
     last: int = 0
-    work: set[bytes] = field(default_factory=set)
+    echoes: set[bytes] = field(default_factory=set)
 
-    @property
-    def displays(self) -> bool:
-        return any(work.startswith(b"Iteration") for work in self.work)
+    displays: set[bytes] = field(default_factory=set)
 
 
 class Writers:
@@ -63,7 +62,7 @@ class Writers:
             if work:
                 span = spans.setdefault(writer, _Span(number))
                 span.last = number
-                span.work.add(work)
+                (span.displays if work.startswith(b"Iteration") else span.echoes).add(work)
         self.left_out.update(_rivals({w: s for w, s in spans.items() if w not in self.left_out}))
         kept = (text for writer, _, text in lines if writer not in self.left_out)
         return b"\n".join(kept) + b"\n" * block.endswith(b"\n")
@@ -85,7 +84,7 @@ class Writers:
             self.lacks_times |= not self.has_glog_displays and text.startswith(b"Iteration")
             text, thread, rank = b"I%s 0 ?] %s" % (self._stamp[1:], text), b"", b""
         begun = _WORK.match(line, glog.end() if glog else found.start())
-        work, tag = begun[1] if begun else b"", prefix and _TIME.sub(b"", prefix)
+        work, tag = begun[1] if begun else b"", _tag(prefix)
         if work.startswith(b"Initializing"):
             self._starts[tag, thread] += work.endswith(b"solver")
             self._learn_shape(prefix)
@@ -101,9 +100,14 @@ class Writers:
     def _continuation(self, line: bytes) -> tuple[Writer, bytes, bytes]:
         for shape in self._shapes:
             if found := shape.match(line):
-                tag = _TIME.sub(b"", found[0])
+                tag = _tag(found[0])
                 return self._last.get(tag, Writer(tag)), b"", line[found.end() :]
         return self._last.get(b"", Writer()), b"", line
+
+
+@lru_cache(maxsize=256)
+def _tag(prefix: bytes) -> bytes:
+    return _TIME.sub(b"", prefix)
 
 
 def _rivals(spans: dict[Writer, _Span]) -> Iterator[Writer]:
@@ -117,9 +121,12 @@ def _rivals(spans: dict[Writer, _Span]) -> Iterator[Writer]:
     for writer in sorted(spans, key=precedence):
         own = spans[writer]
         for other, span in ((other, spans[other]) for other in kept[:_MOST_WRITERS]):
-            both_train = own.displays and span.displays and writer.thread != other.thread
-            repeats = writer[:2] != other[:2] and not own.work.isdisjoint(span.work)
-            if own.first < span.last and span.first < own.last and (both_train or repeats):
+            # A lone display may be ours, behind a damaged prefix.
+            is_job = len(own.displays) > 1 and b"" != writer.thread != other.thread != b""
+            is_rank = own.displays & span.displays or (
+                own.echoes & span.echoes and writer.tag != other.tag
+            )
+            if own.first < span.last and span.first < own.last and (is_job or is_rank):
                 yield writer
                 break
         else:

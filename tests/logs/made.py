@@ -2,7 +2,24 @@
 
 import numpy as np
 
+from caffelike.formats import prototxt
+from caffelike.formats.schema import NetParameter, SolverParameter
+from tests import nets
+
+NET = (
+    nets.data() + nets.conv("conv", "data") + nets.in_place("ReLU", "conv") + nets.classify("conv")
+)
 SOLVER = 'base_lr: 0.01\ndisplay: 20\nmax_iter: 1000\nlr_policy: "fixed"\nmomentum: 0.9\n'
+
+
+def echo(text, message_class=NetParameter):
+    return prototxt.render(prototxt.parse(text, message_class, "test"))
+
+
+def solver(**fields):
+    settings = prototxt.parse(SOLVER, SolverParameter, "test")
+    settings.MergeFrom(SolverParameter(**fields))
+    return prototxt.render(settings)
 
 
 def line(text, stamp="0102 10:00:00.000000", level="I"):

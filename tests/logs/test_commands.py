@@ -17,8 +17,7 @@ from caffelike.formats.schema import LayerParameter
 from caffelike.logs import plot_logs, read_log, save_plot
 from caffelike.logs.plot import running_mean
 from tests import nets, workspace
-from tests.logs.made import a_test, display, echoes, line, lines, training
-from tests.logs.test_setups import NET, echo
+from tests.logs.made import NET, SOLVER, a_test, display, echo, echoes, line, lines, training
 
 LOG = (
     echoes(train_net=echo(NET), test_net=echo(NET))
@@ -163,6 +162,19 @@ def test_plot_has_a_panel_for_each_quantity_and_a_line_for_each_run(read):
     assert drawn == [[[0, 2], [20, 0.25]], [[0, 2], [20, 0.5]]]
     by_time = plot_logs([read(LOG)], x="time").axes[0]
     assert (by_time.get_xlabel(), by_time.lines[0].get_xdata().tolist()) == ("seconds", [1.5, 3, 4])
+
+
+def test_a_panel_has_one_smoothing_or_says_otherwise(read):
+    short, long = training(1, 1, end=200), training(1, 1, end=600)
+    axes = plot_logs([read(short), read(long)]).axes[0]
+    assert axes.lines[1].get_ydata()[:150].tolist() == axes.lines[3].get_ydata()[:150].tolist()
+    assert axes.get_legend() is None
+    averaged = echoes(SOLVER + "average_loss: 10\n") + training(1, 4)
+    legend = plot_logs([read(short), read(averaged)]).axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == [
+        "mean of 5 displays at display 1",
+        "mean of 5 displays at display 4; average_loss 10",
+    ]
 
 
 def test_smoothing_is_a_centred_mean():

@@ -1,25 +1,10 @@
 import pytest
 
-from caffelike.formats import prototxt
-from caffelike.formats.schema import NetParameter, SolverParameter
 from caffelike.logs import compare
 from tests import nets
-from tests.logs.made import SOLVER, echoes, lines, training
+from tests.logs.made import NET, SOLVER, echo, echoes, lines, solver, training
 
-NET = (
-    nets.data() + nets.conv("conv", "data") + nets.in_place("ReLU", "conv") + nets.classify("conv")
-)
 CURVE = training(1, end=100)
-
-
-def echo(text, message_class=NetParameter):
-    return prototxt.render(prototxt.parse(text, message_class, "test"))
-
-
-def solver(**fields):
-    settings = prototxt.parse(SOLVER, SolverParameter, "test")
-    settings.MergeFrom(SolverParameter(**fields))
-    return prototxt.render(settings)
 
 
 @pytest.fixture
