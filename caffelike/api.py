@@ -20,7 +20,7 @@ from caffelike.randomness.generators import Randomness
 from caffelike.runtime import true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
 from caffelike.solvers.loop import Solver
-from caffelike.solvers.optim import CaffeOptimizer, CaffeScheduler
+from caffelike.solvers.optim import CaffeScheduler, SolverOptimizer
 from caffelike.solvers.tuning import Tuning
 
 __all__ = [
@@ -100,14 +100,14 @@ def load_solver(
 
 def load_optimizer(
     path: FilePath, net: Net, overrides: Mapping[str, object] | None = None
-) -> tuple[CaffeOptimizer, CaffeScheduler]:
+) -> tuple[SolverOptimizer, CaffeScheduler]:
     """A solver file's update rule and rate policy, for `net`'s parameters."""
     source = os.fspath(path)
     settings = read_solver(source, _as_text(overrides))
     with blame(source):
         prepare_update_settings(settings)
     require(net.graph.parameters, f"{net.graph.source}: the net has no parameters to optimise")
-    optimizer = CaffeOptimizer(settings, net.graph)
+    optimizer = SolverOptimizer(settings, net.graph)
     return optimizer, CaffeScheduler(settings, optimizer)
 
 

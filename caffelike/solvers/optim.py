@@ -1,9 +1,7 @@
 """A Caffe solver as a torch optimizer and scheduler, for a loop of the user's own."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -11,14 +9,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
+from caffelike.nn.optim import CaffeOptimizer, RuleSettings, Tensors
 from caffelike.solvers import policies
-from caffelike.solvers.rules import RULES, Settings, correction
-from caffelike.solvers.update import gradient_of, parameter_groups, prepare_gradients, update_group
-
-_GROUP_SETTINGS = ("momentum", "momentum2", "rms_decay", "delta")
+from caffelike.solvers.rules import RULES
+from caffelike.solvers.update import parameter_groups, prepare_gradients, update_group
 
 
-class CaffeOptimizer(Optimizer):
+class SolverOptimizer(CaffeOptimizer):
     """`step` expects the gradients of `iter_size` passes, summed. It leaves `.grad` as it is."""
 
     def __init__(self, solver: SolverParameter, graph: Graph) -> None:
@@ -32,44 +29,21 @@ class CaffeOptimizer(Optimizer):
             }
             for (lr_mult, decay_mult), weights in parameter_groups(graph, solver).items()
         ]
-        defaults = {name: getattr(solver, name) for name in (*_GROUP_SETTINGS, "weight_decay")}
-        super().__init__(groups, {**defaults, "lr": solver.base_lr, "updates": 0})
+        settings = solver.momentum, solver.momentum2, solver.rms_decay, solver.delta
+        super().__init__(groups, RULES[solver.type], *settings)
+        self.defaults.update(lr=solver.base_lr, weight_decay=solver.weight_decay)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            self._update()
-        return loss
+    def _gradients(self) -> list[Tensors]:
+        groups = super()._gradients()
+        prepare_gradients(self.solver, [gradient for group in groups for gradient in group])
+        return groups
 
-    def _update(self) -> None:
-        gradients = [
-            [gradient_of(weight).clone() for weight in group["params"]]
-            for group in self.param_groups
-        ]
-        prepare_gradients(self.solver, [gradient for group in gradients for gradient in group])
-        for group, group_gradients in zip(self.param_groups, gradients, strict=True):
-            group["updates"] += 1
-            weights = group["params"]
-            history = [
-                [self._history(weight, slot) for weight in weights]
-                for slot in range(RULES[self.solver.type].histories)
-            ]
-            number, shared = group["updates"], {name: group[name] for name in _GROUP_SETTINGS}
-            shared["momentum"] = rates.momentum_at(self.solver, number - 1, shared["momentum"])
-            factor = correction(self.solver.type, shared["momentum"], shared["momentum2"], number)
-            settings = Settings(rate=group["lr"] * factor, **shared)
-            update_group(
-                self.solver, weights, group_gradients, history, settings, group["weight_decay"]
-            )
-
-    def _history(self, weight: Tensor, slot: int) -> Tensor:
-        state: dict[str, Tensor] = self.state[weight]
-        if (key := f"history{slot}") not in state:
-            state[key] = torch.zeros_like(weight)
-        return state[key]
+    def _update(
+        self, group: dict[str, Any], gradients: Tensors, history: list[Tensors], s: RuleSettings
+    ) -> None:
+        """With the forks' additions, and fused where that is possible."""
+        s = s._replace(momentum=rates.momentum_at(self.solver, group["updates"] - 1, s.momentum))
+        update_group(self.solver, group["params"], gradients, history, s, group["weight_decay"])
 
 
 class CaffeScheduler(LRScheduler):

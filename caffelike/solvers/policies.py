@@ -1,32 +1,29 @@
-"""The rate policies: Caffe's seven, and Intel's multifixed.
-
-Intermediate values are float32 where Caffe's are, since that shows in the printed rate.
-"""
+"""A solver's learning rate, under Caffe's seven policies and Intel's multifixed."""
 
 import math
 from collections.abc import Callable, Iterator
-from ctypes import c_float
 
 import numpy as np
 
 from caffelike.errors import choice_faults, require_none
 from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
+from caffelike.nn import schedules
 
-f32, f64 = np.float32, np.float64
+# NumPy's powers give inf or nan, as Caffe's do, where Python's raise an error.
+f64 = np.float64
 
 # rate / base_lr, from the solver, the iteration and the number of cuts so far.
-_POLICIES: dict[str, Callable[[SolverParameter, int, int], float | np.floating]] = {
+_POLICIES: dict[str, Callable[[SolverParameter, int, int], float]] = {
     "fixed": lambda s, i, cuts: 1.0,
-    "step": lambda s, i, cuts: f64(s.gamma) ** cuts,
-    "multistep": lambda s, i, cuts: f64(s.gamma) ** cuts,
-    "exp": lambda s, i, cuts: f64(s.gamma) ** i,
-    "inv": lambda s, i, cuts: f64(1 + f32(s.gamma) * f32(i)) ** -s.power,
-    "poly": lambda s, i, cuts: f64(np.maximum(0, 1 - f32(i) / f32(s.max_iter))) ** s.power,
-    "sigmoid": lambda s, i, cuts: 1 / (1 + np.exp(f64(-f32(s.gamma) * f32(i - s.stepsize)))),
+    "step": lambda s, i, cuts: schedules.step_policy(i, f64(s.gamma), s.stepsize),
+    "multistep": lambda s, i, cuts: schedules.multistep_policy(cuts, f64(s.gamma)),
+    "exp": lambda s, i, cuts: schedules.exp_policy(i, f64(s.gamma)),
+    "inv": lambda s, i, cuts: schedules.inv_policy(i, s.gamma, f64(s.power)),
+    "poly": lambda s, i, cuts: schedules.poly_policy(i, f64(s.power), s.max_iter),
+    "sigmoid": lambda s, i, cuts: schedules.sigmoid_policy(i, s.gamma, s.stepsize),
     "multifixed": lambda s, i, cuts: rates.staged_rate(s, i) / base_rate(s),
 }
-
 
 # The fields that each policy reads.
 _FIELDS = {
@@ -97,4 +94,4 @@ def rate_factor(solver: SolverParameter, iteration: int, cuts: int) -> float:
 
 def rate_at(solver: SolverParameter, iteration: int, cuts: int) -> float:
     """As a float32."""
-    return c_float(base_rate(solver) * rate_factor(solver, iteration, cuts)).value
+    return schedules.float32(base_rate(solver) * rate_factor(solver, iteration, cuts))

@@ -13,7 +13,8 @@ from caffelike.forks import larc, rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import tensor_of
-from caffelike.solvers.rules import RULES, Settings, Tensors, correction
+from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
+from caffelike.solvers.rules import RULES
 
 
 def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float, float], Tensors]:
@@ -26,21 +27,11 @@ def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float,
     return groups
 
 
-def gradient_of(weight: Tensor) -> Tensor:
-    """A parameter that got no gradient still decays, and follows its momentum."""
-    gradient = weight.grad
-    return torch.zeros_like(weight) if gradient is None else gradient
-
-
 def prepare_gradients(solver: SolverParameter, gradients: Tensors) -> Tensor | None:
     """Clip the sum over iter_size passes, then make it a mean. Return its norm, if clipping."""
     norm = None
     if solver.clip_gradients >= 0 and gradients:
-        # Summed in double: torch's float32 norm is off by 1e-3 on a large dense layer.
-        norms = torch._foreach_norm(gradients, 2, dtype=torch.float64)
-        norm = torch.linalg.vector_norm(torch.stack(norms)).to(gradients[0].dtype)
-        limit = solver.clip_gradients
-        torch._foreach_mul_(gradients, torch.where(norm > limit, limit / norm, 1))
+        norm = clip_gradients_(gradients, solver.clip_gradients)
     if solver.iter_size > 1 and gradients:
         torch._foreach_mul_(gradients, 1 / solver.iter_size)
     return norm
@@ -51,7 +42,7 @@ def update_group(
     weights: Tensors,
     gradients: Tensors,
     history: Sequence[Tensors],
-    settings: Settings,
+    settings: RuleSettings,
     decay: float,
 ) -> Sequence[Tensor]:
     """Update weights that train alike, spending the gradients. Return what was subtracted."""
@@ -59,30 +50,28 @@ def update_group(
         # One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's.
         torch._fused_sgd_(
             weights, gradients, history[0], weight_decay=decay, momentum=settings.momentum, lr=1.0,
-            dampening=1 - float(settings.rate), nesterov=False, maximize=False, is_first_step=False,
+            dampening=1 - float(settings.lr), nesterov=False, maximize=False, is_first_step=False,
         )  # fmt: skip
         return history[0]
     factors = solver.larc and larc.factors(
-        solver, weights, gradients, settings.rate, settings.momentum
+        solver, weights, gradients, settings.lr, settings.momentum
     )
-    if decay:
-        pull = torch._foreach_sign(weights) if solver.regularization_type == "L1" else weights
-        torch._foreach_add_(gradients, list(pull), alpha=decay)
+    add_decay_(gradients, weights, decay, l1=solver.regularization_type == "L1")
     if factors:
         torch._foreach_mul_(gradients, factors)
-    amounts = RULES[solver.type].function(settings, gradients, *history)
+    amounts = RULES[solver.type].amounts(settings, gradients, *history)
     torch._foreach_sub_(weights, list(amounts))
     return amounts
 
 
-def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: Settings) -> bool:
+def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: RuleSettings) -> bool:
     """The rate must survive 1 - (1 - rate), which the CPU kernel is known to take in double."""
     return (
         (solver.type, solver.regularization_type) == ("SGD", "L2")
         and not solver.larc
         and settings.momentum > 0
-        and isinstance(settings.rate, float)
-        and settings.rate > 1e-8
+        and isinstance(settings.lr, float)
+        and settings.lr > 1e-8
         and profile(weights[0]).fused_sgd
     )
 
@@ -136,7 +125,7 @@ class Updater:
 
     def corrected(self, rate: float, number: int) -> float:
         solver = self.solver
-        return rate * correction(solver.type, solver.momentum, solver.momentum2, number)
+        return rate * RULES[solver.type].correction(solver.momentum, solver.momentum2, number)
 
     def update(self, rate: float, number: int) -> Tensor | None:
         """Make update `number`, counted from 1. Return the gradients' norm, if it clips by that."""
@@ -151,7 +140,7 @@ class Updater:
         with torch.set_grad_enabled(False):
             norm = prepare_gradients(solver, gradients)
             for lr_mult, decay_mult, places, weights, history in self._groups:
-                settings = Settings(
+                settings = RuleSettings(
                     rate * lr_mult, momentum, solver.momentum2, solver.rms_decay, solver.delta
                 )
                 own, decay = [gradients[at] for at in places], solver.weight_decay * decay_mult
