@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -11,6 +11,7 @@ from caffelike.errors import blame, require, require_choice
 from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
+from caffelike.graph.inputs import with_inputs
 from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 FilePath = str | os.PathLike[str]
+Shapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 
 def load_net(
@@ -41,14 +43,18 @@ def load_net(
     phase: str = "TEST",
     *,
     weights: FilePath | None = None,
+    shape: Shapes | None = None,
     level: int | None = None,
     stages: Iterable[str] = (),
     seed: int | None = None,
     device: str | torch.device = "cpu",
     path_map: Mapping[str, str] | None = None,
 ) -> Net:
-    """Build a net file as a module. With a solver's `seed`, the fillers give its first weights."""
-    graph = load_graph(path, phase, level, stages, path_map)
+    """Build a net file as a module. With a solver's `seed`, the fillers give its first weights.
+
+    With `shape`, no data is opened, and the data layers' tops become the net's inputs.
+    """
+    graph = load_graph(path, phase, level, stages, path_map, shape)
     if graph.is_train:
         require_trainable(graph)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
@@ -64,10 +70,15 @@ def load_graph(
     level: int | None = None,
     stages: Iterable[str] = (),
     path_map: Mapping[str, str] | None = None,
+    shape: Shapes | None = None,
 ) -> Graph:
     require_choice("phase", phase, PHASES)
     state = NetState(phase=PHASES[phase], level=level, stage=stages)
-    return build_graph(read_net(os.fspath(path), state, Paths(path_map or {})))
+    definition = read_net(os.fspath(path), state, Paths(path_map or {}))
+    if shape is not None:
+        by_name = shape if isinstance(shape, Mapping) else {"": shape}
+        definition = with_inputs(definition, {name: tuple(dims) for name, dims in by_name.items()})
+    return build_graph(definition)
 
 
 def load_solver(

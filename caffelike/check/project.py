@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.check import traps
-from caffelike.check.survey import Findings, GivenShapes, Survey, survey_net, unused_shapes
+from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, blame
 from caffelike.forks.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.formats import lenient, prototxt
@@ -16,6 +16,7 @@ from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, define_net
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.readers import require_one_label_map
+from caffelike.layers.sources import GivenShapes
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import (

@@ -1,6 +1,6 @@
 """A graph built as far as it can be, with every fault noted instead of the first raised."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -23,11 +23,8 @@ from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.convolution import Sliding
-from caffelike.layers.sources import Source
+from caffelike.layers.sources import GivenShapes, Source
 from caffelike.randomness import fillers
-
-# Shapes that stand in for data, by blob name. The empty name means the first data layer's.
-GivenShapes = Mapping[str, Shape]
 
 
 @dataclass
@@ -153,24 +150,16 @@ class _Surveyor(Builder):
             yield
 
     def _source_shapes(self, layer: Source) -> list[Shape] | None:
-        first, *others = layer.spec.top
-        stated, found = layer.shapes_without_data(self.given.get(first)), None
+        stated = layer.shapes_with(self.given, None)
         try:
             layer.connect()
             found = self.shapes(layer, [])
-            self.opened.append(layer)
         except MissingInputError as error:
             advice = "" if stated else ". Shapes from here on need it, or --shape"
             self.findings.notes.append(f"{self.place(layer.spec)}: {error}{advice}")
-        shapes = found or stated
-        if shapes is None:
-            return None
-        if stated and first in self.given:
-            # The other tops keep their own items, and follow a new batch size.
-            batch, new_batch = shapes[0][:1], stated[0][:1]
-            rest = [new_batch + shape[1:] if shape[:1] == batch else shape for shape in shapes[1:]]
-            shapes = [stated[0], *rest]
-        return [shapes[0], *map(self.given.get, others, shapes[1:])]
+            return stated
+        self.opened.append(layer)
+        return layer.shapes_with(self.given, found)
 
     def _guess(self, step: Step) -> None:
         """A shape is still known if it was given, or if the layer runs in place."""

@@ -3,16 +3,18 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from caffelike.check.survey import Findings, GivenShapes, survey_net
+from caffelike.check.survey import Findings, survey_net
 from caffelike.errors import InputError, blame, did_you_mean, require, require_none
 from caffelike.export.names import Names
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, NetParameter, copy_of
+from caffelike.graph.inputs import data_layers, is_data
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.losses import Comparing
+from caffelike.layers.sources import GivenShapes
 
 Layers = list[LayerParameter]
 
@@ -35,7 +37,7 @@ def derive_deploy(
     net, source = definition.net, definition.source
     with blame(source):
         layers = _select(definition)
-        feeds = _feeds(layers)
+        feeds = data_layers(layers)
         is_deploy = not (outputs or any(map(_judges, layers)))
         if is_deploy:
             kept = [layer for layer in layers if layer not in feeds and layer.type != "Silence"]
@@ -60,29 +62,12 @@ def _select(definition: NetDefinition) -> Layers:
     """A net whose data layers are all of another phase or stage borrows one of those."""
     everything = definition.net.layer
     layers = [copy_of(layer) for layer in everything if is_included(layer, definition.state)]
-    for other in filter(_is_data, everything):
+    for other in filter(is_data, everything):
         if dict(unknown_bottoms(layers)).keys() & set(other.top):
             layers.insert(0, copy_of(other))
     require(layers, "the net has no layers")
     require_none(fault for _, fault in unknown_bottoms(layers))
     return layers
-
-
-def _is_data(layer: LayerParameter) -> bool:
-    return bool(layer.top and not layer.bottom and layer.type != "Parameter")
-
-
-def _feeds(layers: Layers) -> Layers:
-    """The layers that become inputs. Constant DummyData beside other data is part of the model."""
-    data = list(filter(_is_data, layers))
-    only_dummies = all(layer.type == "DummyData" for layer in data)
-    return [
-        layer
-        for layer in data
-        if layer.type != "DummyData"
-        or (only_dummies and layer is data[0])
-        or any(filler.type != "constant" for filler in layer.dummy_data_param.data_filler)
-    ]
 
 
 def _judges(layer: LayerParameter) -> bool:

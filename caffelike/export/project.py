@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
-from caffelike.check.survey import Findings, GivenShapes, build_without_user_code, survey_net
+from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, blame, require, require_none
 from caffelike.export.baking import Baking, bake
 from caffelike.export.deploy import derive_deploy
@@ -18,7 +18,7 @@ from caffelike.formats.schema import TEST, LayerParameter, NetState
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, read_net
 from caffelike.graph.model import Graph, Step
-from caffelike.layers.sources import Input, Source
+from caffelike.layers.sources import GivenShapes, Input, Source
 from caffelike.net import weights
 from caffelike.net.module import Net
 from caffelike.paths import Paths

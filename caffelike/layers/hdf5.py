@@ -25,6 +25,7 @@ class HDF5Data(Source):
     """Each top is the dataset of its name."""
 
     blocks = ("hdf5_data_param",)
+    opens_data = True
 
     def configure(self) -> None:
         require(self.param.batch_size > 0, "hdf5_data_param.batch_size must be positive")

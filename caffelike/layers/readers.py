@@ -36,6 +36,7 @@ _FOR_ENCODED = ("force_color", "force_gray")
 
 class Prefetching(Source):
     top_count = (2, 2)
+    opens_data = True
     size_line: str
     reader: Reader
     colour_axes: Tensor | None
@@ -75,13 +76,12 @@ class Prefetching(Source):
             written = [self.param.root_folder + name for name in names]
             return self.paths.find_all(written, os.path.dirname(source))
 
-    def shapes_without_data(self, given: Shape | None) -> list[Shape] | None:
-        item = self.stated_item() if given is None else given[-3:]
-        if item is None or (given is not None and len(given) != 3):
-            return super().shapes_without_data(given)
+    def stated_shape(self, given: Shape | None) -> Shape | None:
+        item = self.stated_item() if given is None else given
+        if item is None or len(item) != 3:
+            return given
         crop = self.spec.transform_param.crop_size
-        shape = (self.param.batch_size, *((item[0], crop, crop) if crop else item))
-        return super().shapes_without_data(shape)
+        return (self.param.batch_size, *((item[0], crop, crop) if crop else item))
 
     def stated_item(self) -> Shape | None:
         """The shape of an item before cropping, if the settings alone tell it."""

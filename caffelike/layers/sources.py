@@ -1,6 +1,6 @@
 """Layers where data enters the net from the caller, or from nowhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,15 @@ from caffelike.layers.base import MANY, Layer, register
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
 
+# Shapes that stand in for data, by blob name. The empty name means the first data layer's.
+GivenShapes = Mapping[str, Shape]
+
 
 class Source(Layer):
     bottom_count = (0, 0)
     top_count = (1, MANY)
+    # Whether `top_shapes` needs the data.
+    opens_data = False
     # An empty tensor that moves with the module, and so tells where batches belong.
     placement: Tensor
 
@@ -29,9 +34,24 @@ class Source(Layer):
     def place(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.placement, non_blocking=True)
 
-    def shapes_without_data(self, given: Shape | None) -> list[Shape] | None:
-        """The tops' shapes when the data is absent, or if the first is `given`."""
-        return None if given is None else [given] + [given[:1]] * (len(self.spec.top) - 1)
+    def shapes_with(self, given: GivenShapes, found: list[Shape] | None) -> list[Shape] | None:
+        """The tops' shapes: those `given`, or else those `found`, or else what the settings say."""
+        first, *others = self.spec.top
+        stated = self.stated_shape(given.get(first))
+        if found is None:
+            if stated is None:
+                return None
+            found = [stated] + [stated[:1]] * len(others)
+        elif stated is not None and first in given:
+            # The other tops keep their own items, and follow a new batch size.
+            batch = found[0][:1]
+            rest = [stated[:1] + shape[1:] if shape[:1] == batch else shape for shape in found[1:]]
+            found = [stated, *rest]
+        return [found[0], *map(given.get, others, found[1:])]
+
+    def stated_shape(self, given: Shape | None) -> Shape | None:
+        """The first top's shape, as far as `given` and the settings tell it."""
+        return given
 
     def record_count(self) -> int | None:
         """How many items there are before the data repeats itself."""
