@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,7 @@ if sys.argv[1] == "cuda":
               f"{card.total_memory / 2**30:.0f} GiB")
 """
 MOST_TRACEBACKS = 8  # In a step. Its other failures get a line each.
+INTERRUPTED = threading.Event()
 
 
 @dataclass
@@ -76,19 +78,18 @@ def python(arguments: list[object], deadline: float, **environment: str) -> Resu
         process = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | environment, stdout=out, stderr=err, process_group=0
         )
-        try:
-            code = process.wait(max(deadline - started, 0))
-            fault = f"ended with code {code}" if code else ""
-        except subprocess.TimeoutExpired:
-            fault = "ran out of time"
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        while (code := process.poll()) is None and time.monotonic() < deadline:
+            if INTERRUPTED.wait(0.05):
+                break
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
         out.seek(0)
         err.seek(0)
         printed, errors = (file.read().decode(errors="replace") for file in (out, err))
-    failures = [(fault, errors or printed)] if fault else []
+    cut_short = "was interrupted" if INTERRUPTED.is_set() else "ran out of time"
+    fault = cut_short if code is None else f"ended with code {code}"
+    failures = [] if code == 0 else [(fault, errors or printed)]
     return Result(time.monotonic() - started, failures=failures, printed=printed)
 
 
@@ -215,4 +216,6 @@ def main(steps: tuple[str, ...], report: Path, rehearse: bool, jobs: int) -> Non
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):  # The report is still written.
+        signal.signal(number, lambda *_: INTERRUPTED.set())
     main(prog_name="tools/check-gpu")
