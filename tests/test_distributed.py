@@ -2,9 +2,12 @@
 
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +15,9 @@ import pytest
 import torch
 
 from caffelike.formats import binary
+from tests.machines import two_machines
 from tests.nets import classify, conv, data, dense, in_place, layer
-from tests.test_resume import assert_resumes_exactly
+from tests.test_resume import assert_resumes_exactly, weights_in
 from tests.test_snapshots import RANDOM_NET, TRAIN
 
 TWO_CPUS = "--device", "cpu,cpu"
@@ -112,3 +116,138 @@ def test_all_ranks_stop_together(project, victim):
     else:
         assert run.returncode == 128 + signal.SIGTERM
         assert len(list(project.folder.glob("run_iter_*.solverstate"))) == 1
+
+
+ENDLESS = "--set=max_iter=100000000", "--set=base_lr=0.001"
+# As a plug-in, this turns the watchdog's 45 seconds into 5.
+IMPATIENT = """
+from caffelike.solvers import watchdog
+watchdog._PROBE_SECONDS, watchdog._PROBES, watchdog.GRACE_SECONDS = 1, 2, 2
+"""
+
+
+@pytest.fixture
+def machines():
+    if sys.platform != "linux":
+        pytest.skip("only Linux has network namespaces")
+    with two_machines() as pair:
+        yield pair
+
+
+class Job:
+    """A torchrun on each machine."""
+
+    def __init__(self, launchers, logs):
+        self.launchers, self.logs = launchers, logs
+
+    def log(self):
+        return "".join(path.read_text() for path in self.logs)
+
+    def wait_for(self, text):
+        end = time.monotonic() + 180
+        while text not in self.log():
+            assert time.monotonic() < end, self.log()[-3000:]
+            assert all(run.poll() is None for run in self.launchers), self.log()[-3000:]
+            time.sleep(0.05)
+
+    def ranks(self):
+        """Their process ids, rank 0's first."""
+        lists = [Path(f"/proc/{run.pid}/task/{run.pid}/children") for run in self.launchers]
+        return [int(pid) for path in lists if path.exists() for pid in path.read_text().split()]
+
+    def assert_stops_after(self, cut, count, seconds):
+        handles = {pid: os.pidfd_open(pid) for pid in self.ranks()}
+        assert len(handles) == count
+        cut()
+        end = time.monotonic() + seconds
+        for pid, handle in handles.items():
+            ended, _, _ = select.select([handle], [], [], max(0, end - time.monotonic()))
+            os.close(handle)
+            assert ended, self.log()[-3000:]
+            [error] = re.findall(rf"^F\S+ \S+ +{pid} \S+ (.*)", self.log(), re.MULTILINE)
+            assert error.startswith("another rank has stopped, or cannot be reached: ")
+        assert self.launchers[0].wait(60) != 0
+        assert re.search(r"exitcode *: 4\b", self.logs[0].read_text())
+
+
+@contextmanager
+def started(machines, *flags, each=1, port=29400):
+    job = Job([], [Path(f"{port}-{machine.index}.log") for machine in machines])
+    with ExitStack() as stack:
+        for machine, path in zip(machines, job.logs, strict=True):
+            command = machine.torchrun(port, f"--nproc-per-node={each}", *TRAIN[1:], *flags)
+            log = stack.enter_context(path.open("w"))
+            job.launchers.append(stack.enter_context(subprocess.Popen(command, stderr=log)))
+        try:
+            yield job
+        finally:
+            for pid in job.ranks():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            for launcher in job.launchers:
+                launcher.kill()
+
+
+def last_snapshot():
+    return max(int(path.stem.rpartition("_")[2]) for path in Path().glob("run_*.solverstate"))
+
+
+@pytest.mark.slow
+def test_a_silent_cut_stops_two_machines_within_a_minute_and_they_resume(project, machines):
+    project.write(RANDOM_NET)
+    flags = *ENDLESS, "--set=momentum=0.9", "--set=snapshot=10"
+    with started(machines, *flags) as job:
+        job.wait_for("Iteration 25 ")
+        job.assert_stops_after(lambda: [m.lose_packets() for m in machines], 2, seconds=60)
+    for machine in machines:
+        machine.repair()
+    last = last_snapshot()
+    flags = *flags, f"--set=max_iter={last + 5}"
+    with started(machines, *flags, "--snapshot=latest", port=29401) as job:
+        assert [run.wait(180) for run in job.launchers] == [0, 0], job.log()[-3000:]
+        assert f"Resuming from run_iter_{last}.solverstate" in job.log()
+    train_apart(*TWO_CPUS, *flags, snapshot_prefix="unbroken")
+    resumed, unbroken = (f"{name}_iter_{last + 5}.caffemodel" for name in ("run", "unbroken"))
+    assert weights_in(resumed) == weights_in(unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cut", "each"), [("lose_packets", 1), ("unplug", 2)])
+def test_a_long_test_is_outwaited_until_the_link_is_cut(project, machines, cut, each):
+    Path("impatient.py").write_text(IMPATIENT)
+    fields = "snapshot=3", "test_interval=4", "test_iter=2000000000", "test_initialization=false"
+    flags = *ENDLESS, "--plugin=impatient.py", *(f"--set={field}" for field in fields)
+    with started(machines, *flags, each=each) as job:
+        job.wait_for("Testing net")
+        # Not even a rank 0 that runs no Python at all is taken for lost.
+        os.kill(first := job.ranks()[0], signal.SIGSTOP)
+        time.sleep(7)
+        os.kill(first, signal.SIGCONT)
+        assert "another rank" not in job.log()
+        job.assert_stops_after(getattr(machines[1], cut), 2 * each, seconds=20)
+    assert "Resuming from run_iter_3.solverstate" in project.train("--snapshot=latest")
+
+
+@pytest.mark.slow
+def test_a_rank_that_never_joins_is_not_waited_for(project):
+    patch = "from caffelike.solvers import distributed\ndistributed._JOIN_SECONDS = 1"
+    Path("impatient.py").write_text(patch)
+    store = (project.folder / "store").as_uri()
+    environment = os.environ | {"RANK": "0", "WORLD_SIZE": "2", "CAFFELIKE_RENDEZVOUS": store}
+    command = [*TRAIN, "--plugin=impatient.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 4
+    assert "not all ranks have joined" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no alarm")
+def test_a_rank_that_hangs_while_it_exits_is_ended():
+    script = """
+import atexit, socket, time
+atexit.register(time.sleep, 600)
+with socket.create_server(("127.0.0.1", 0)) as server:
+    with watchdog.watching([socket.create_connection(server.getsockname())]):
+        raise watchdog.MachineError(watchdog.LOST)
+"""
+    done = subprocess.run([sys.executable, "-c", IMPATIENT + script], timeout=60)
+    assert done.returncode == -signal.SIGALRM

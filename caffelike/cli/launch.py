@@ -1,4 +1,8 @@
-"""Starting one process for each of several devices."""
+"""Starting one process for each of several devices.
+
+torch's `elastic_launch` will not do: it answers SIGINT and SIGHUP by ending every rank, whatever
+--sigint_effect and --sighup_effect say, and kills a rank whose last snapshot takes over 30 s.
+"""
 
 import os
 import signal
@@ -10,9 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from caffelike.errors import refuse_on_windows
+from caffelike.solvers.watchdog import GRACE_SECONDS
 
-# After one rank has failed, the others have this long to report it and end.
-_GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
@@ -54,7 +57,7 @@ def _await(ranks: list[subprocess.Popen[bytes]]) -> int:
     while True:
         codes = [rank.poll() for rank in ranks]
         if not failure and any(codes):
-            failure, deadline = min(filter(None, codes)), time.monotonic() + _GRACE_SECONDS
+            failure, deadline = min(filter(None, codes)), time.monotonic() + GRACE_SECONDS
         if None not in codes or time.monotonic() > deadline:
             return failure if failure >= 0 else 128 - failure
         time.sleep(_POLL_SECONDS)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -12,11 +12,13 @@ from torch import Tensor
 from torch import distributed as dist
 
 from caffelike.errors import MachineError
+from caffelike.solvers import watchdog
 
 Item = TypeVar("Item")
 
-# The others wait this long for rank 0's tests and snapshots. A process that dies is missed at once.
-_PATIENCE = timedelta(hours=6)
+# The others wait this long for rank 0's tests and snapshots. The watchdog notices a lost rank.
+_TIMEOUT = timedelta(hours=6)
+_JOIN_SECONDS = 600
 _BUCKET_VALUES = 1 << 22
 
 
@@ -33,17 +35,16 @@ class ProcessGroup:
         if size < 2:
             yield cls()
             return
-        with _reporting():
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                os.environ.get("CAFFELIKE_RENDEZVOUS", "env://"),
-                _PATIENCE,
-                world_size=size,
-                rank=rank,
-            )
-        group = cls(rank, size)
-        yield group
-        group.any(False)  # Nobody leaves while rank 0 may still need them.
+        group, store = cls(rank, size), os.environ.get("CAFFELIKE_RENDEZVOUS")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        late = f"not all ranks have joined after {_JOIN_SECONDS} seconds"
+        with watchdog.deadline(_JOIN_SECONDS, late), _reporting():
+            dist.init_process_group(backend, store or "env://", _TIMEOUT, size, rank)
+            # Our own launcher, which gives the store, watches its ranks itself.
+            connections = [] if store else watchdog.connect(rank, size, group.gather)
+        with watchdog.watching(connections) if connections else nullcontext():
+            yield group
+            group.any(False)  # Nobody leaves while rank 0 may still need them.
         dist.destroy_process_group()
 
     def any(self, *flags: bool) -> Sequence[bool]:
@@ -75,13 +76,17 @@ class ProcessGroup:
 def _reporting() -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         detail = str(error).partition("\n")[0]
-        raise MachineError(f"another rank has stopped, or cannot be reached: {detail}") from None
+        raise MachineError(f"{watchdog.LOST}: {detail}") from None
 
 
 class Reducer:
-    """Averages gradients over the ranks, a bucket at a time while the backward pass goes on."""
+    """Averages gradients over the ranks, a bucket at a time while the backward pass goes on.
+
+    DDP needs each pass to go through its own `forward` and autograd's hooks. A replayed pass does
+    neither, so DDP could only be a second way beside this one.
+    """
 
     def __init__(self, weights: Sequence[Tensor], group: ProcessGroup) -> None:
         self._size = group.size
@@ -107,7 +112,7 @@ class Reducer:
         if self._awaited:
             self._awaited[bucket] -= 1
             # All ranks must send in one order.
-            while self._awaited[len(self._sent) :][:1] == [0]:
+            while len(self._sent) < len(self._buckets) and not self._awaited[len(self._sent)]:
                 self._send_next()
 
     def _send_next(self) -> None:
