@@ -60,6 +60,11 @@ class Reader(Protocol):
 
     def read(self) -> Batch: ...
 
+    def __len__(self) -> int: ...
+
+    def item(self, index: int, stream: RandomStream) -> tuple[Array, float]:
+        """One image, transformed with draws from `stream`, and its label. The position stays."""
+
 
 def in_parallel(decode: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """OpenCV lets other threads run while it decodes."""
@@ -100,6 +105,11 @@ class Collator:
         except InputError as error:
             raise InputError(f"{name_of(index)}: {error}") from None
         return shape
+
+    def one(self, image: Image, name: str, stream: RandomStream) -> Array:
+        self.shape([image], lambda _: name)
+        result: Array = self.transform([image], stream)[0]
+        return result
 
     def __call__(
         self,
@@ -153,6 +163,13 @@ class DatabaseReader:
         return self._collator(
             images, labels, lambda at: self._name(records[at][0]), position, wraps
         )
+
+    def __len__(self) -> int:
+        return len(self.database.keys)
+
+    def item(self, index: int, stream: RandomStream) -> tuple[Array, float]:
+        image, label = self._decode(record := self.database[index])
+        return self._collator.one(image, self._name(record[0]), stream), label
 
     def _decode(self, record: Record) -> tuple[Image, int]:
         return datum.decode(record, self.database.path, self._collator.transform.colour)

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Protocol
 
 from caffelike.data import Record
@@ -15,13 +16,57 @@ _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 BACKENDS = tuple(_MARKS)
 
 
-class Database(Protocol):
-    path: str
+class _Backend(Protocol):
     size: int  # On disk.
 
     def __len__(self) -> int: ...
 
     def keys(self) -> list[bytes]: ...
+
+    def read(
+        self, start: bytes, count: int, rank: int, ranks: int
+    ) -> tuple[list[Record], bytes, int]: ...
+
+
+class Database:
+    """Keeps no position, so readers can share it. It is pickled by name, and opened on demand."""
+
+    def __init__(self, path: str, backend: str | None) -> None:
+        self.path, self._backend = path, backend
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Database, (self.path, self._backend)
+
+    def __deepcopy__(self, memo: object) -> "Database":
+        return self
+
+    @cached_property
+    def opened(self) -> _Backend:
+        """For reading, which changes nothing in the folder and needs no write permission."""
+        path = self.path
+        found = [kind for kind, mark in _MARKS.items() if os.path.isfile(os.path.join(path, mark))]
+        require(found, f"{path} is no database: it is no folder with a data.mdb or a CURRENT file")
+        backend = self._backend or found[0]
+        advice = f"set backend to {found[0].upper()}"
+        require(backend in found, f"{path} is not {backend.upper()}; {advice}")
+        # Each library is imported only when it is needed.
+        if backend == "lmdb":
+            from caffelike.data import lmdb
+
+            return lmdb.open_shared(path)
+        from caffelike.data.leveldb.reader import LevelDB
+
+        return LevelDB(path)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return self.opened.keys()
+
+    def __len__(self) -> int:
+        return len(self.opened)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.read(self.keys[index], 1)[0][0]
 
     def read(
         self, start: bytes, count: int, rank: int = 0, ranks: int = 1
@@ -31,22 +76,13 @@ class Database(Protocol):
         Of each group of `ranks` records, only number `rank` is read.
         Also returns the key that follows them, and how often the end was passed.
         """
+        return self.opened.read(start, count, rank, ranks)
 
 
 def open_database(path: str, backend: str | None = None) -> Database:
-    """Open for reading, which changes nothing in the folder and needs no write permission."""
-    found = [kind for kind, mark in _MARKS.items() if os.path.isfile(os.path.join(path, mark))]
-    require(found, f"{path} is no database: it is no folder with a data.mdb or a CURRENT file")
-    backend = backend or found[0]
-    require(backend in found, f"{path} is not {backend.upper()}; set backend to {found[0].upper()}")
-    # Each library is imported only when it is needed.
-    if backend == "lmdb":
-        from caffelike.data import lmdb
-
-        return lmdb.open_shared(path)
-    from caffelike.data.leveldb.reader import LevelDB
-
-    return LevelDB(path)
+    database = Database(path, backend)
+    _ = database.opened
+    return database
 
 
 def all_records(database: Database) -> Iterator[Record]:

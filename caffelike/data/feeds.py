@@ -65,7 +65,7 @@ class StreamedFeed:
         start: Position,
         device: torch.device,
     ) -> None:
-        self._device = device
+        self._device, self.taken = device, 0
         self._stream = torch.cuda.Stream(device) if profile(device).streams else None
         self._finish = DeviceTransform(transform, device)
         self._batches = Prefetcher(reader, depth, start, self._send)
@@ -97,6 +97,7 @@ class StreamedFeed:
         return sent, self._stream.record_event()
 
     def take(self) -> tuple[Tensor, Tensor, int]:
+        self.taken += 1
         batch, (tensors, arrival) = self._batches.take()
         if arrival is not None:
             stream = torch.cuda.current_stream(self._device)

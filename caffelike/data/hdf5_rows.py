@@ -1,5 +1,6 @@
 """Rows of datasets in a list of HDF5 files, as the HDF5Data layer takes them."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -15,22 +16,34 @@ from caffelike.randomness.stream import Order
 
 # As in Caffe, a file is loaded whole when its turn comes, unless it has more values than this.
 MOST_HELD_VALUES = 1 << 29
+# Single rows come from all files at once, and each DataLoader worker holds its own.
+MOST_HELD_FOR_ITEMS = 1 << 27
 
 
 class _Content:
-    """What a file held when its turn came."""
+    """What a file held when its turn came. A pickle leaves out the values, and reads them anew."""
 
     def __init__(self, path: str, names: Sequence[str], count: int) -> None:
         self.path, self.count, self._names, self._stamp = path, count, names, _stamp(path)
-        self._arrays: list[Array] = []
+        self._arrays: list[Array] | None = []
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_arrays": None}
+
+    def __deepcopy__(self, memo: object) -> "_Content":
+        return self
 
     def load(self) -> None:
         with blame(self.path), hdf5.opened(self.path) as file:
-            datasets = [file[name] for name in self._names]
-            if sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES:
-                self._arrays = [np.asarray(dataset, np.float32) for dataset in datasets]
+            datasets = [hdf5.numbers(file, name) for name in self._names]
+            require(all(len(each) == self.count for each in datasets), "its rows have changed")
+            fits = sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES
+            self._arrays = [np.asarray(each, np.float32) for each in datasets] if fits else []
+            self._stamp = _stamp(self.path)
 
     def read(self, rows: Order) -> list[Array]:
+        if self._arrays is None:
+            self.load()
         if self._arrays:
             return [array[rows] for array in self._arrays]
         rising, back = np.unique(rows, return_inverse=True)  # As h5py demands.
@@ -51,10 +64,15 @@ def _stamp(path: str) -> tuple[int, int, int]:
 
 class Rows:
     def __init__(self, files: Sequence[str], datasets: Sequence[str]) -> None:
-        self._files, self._datasets = files, datasets
+        self._files, self._datasets = files, list(datasets)
         self.row_shapes: list[Shape] = []
         # At the start. A file may be written anew before its turn.
         self.counts = [self._survey(file).count for file in files]
+        self._ends = np.cumsum(self.counts)
+        self._for_items: dict[int, _Content] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_for_items": {}}
 
     def _survey(self, file: str) -> _Content:
         with blame(file):
@@ -93,7 +111,7 @@ class Rows:
         while count:
             rows = self._row_order[self._row_index : self._row_index + count]
             if len(own := rows[(share.rank + count) % share.ranks :: share.ranks]):
-                pieces.append(self._read(own))
+                pieces.append(self._read(self._content, own))
             count -= len(rows)
             self._row_index = (self._row_index + len(rows)) % len(self._row_order)
             if not self._row_index:
@@ -109,8 +127,22 @@ class Rows:
             self._enter_file()
         self._row_order = self._shuffled(self._row_order)
 
-    def _read(self, rows: Order) -> list[Array]:
-        shaped = zip(self._content.read(rows), self.row_shapes, strict=True)
+    def item(self, index: int) -> list[Array]:
+        """A row, counted through the files as they are listed. The position stays."""
+        number = int(np.searchsorted(self._ends, index, "right"))
+        file, count = self._files[number], self.counts[number]
+        content = self._for_items.get(number)
+        if content is None:
+            content = self._survey(file)
+            require(content.count == count, f"{file}: its rows have changed")
+            if self._ends[-1] * sum(map(math.prod, self.row_shapes)) <= MOST_HELD_FOR_ITEMS:
+                content.load()
+            self._for_items[number] = content
+        row = np.array([index - self._ends[number] + count], np.uint32)
+        return [array[0, ...] for array in self._read(content, row)]
+
+    def _read(self, content: _Content, rows: Order) -> list[Array]:
+        shaped = zip(content.read(rows), self.row_shapes, strict=True)
         return [array.reshape(len(rows), *shape) for array, shape in shaped]
 
     def state(self) -> LayerState:

@@ -9,8 +9,9 @@ from caffelike.data import images
 from caffelike.data.batches import Batch, Collator, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
-from caffelike.formats.blobs import Shape
+from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import ImageDataParameter
+from caffelike.randomness.stream import RandomStream
 
 
 class ListReader:
@@ -36,6 +37,13 @@ class ListReader:
     def seek(self, position: Position) -> None:
         self._epochs.seek(position)
         self._collator.restore(position.transform)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def item(self, index: int, stream: RandomStream) -> tuple[Array, float]:
+        file = self.files[index]
+        return self._collator.one(self._load(file), file, stream), self._labels[index]
 
     def read(self) -> Batch:
         chosen = self._epochs.take(self._size, self._share)

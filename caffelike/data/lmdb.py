@@ -60,7 +60,7 @@ class LMDB:
             return list(map(bytes, transaction.cursor().iternext(keys=True, values=False)))
 
     def read(
-        self, start: bytes, count: int, rank: int = 0, ranks: int = 1
+        self, start: bytes, count: int, rank: int, ranks: int
     ) -> tuple[list[Record], bytes, int]:
         with self._reading():
             if self.size > _MOST_MAPPED < self._touched:

@@ -1,14 +1,17 @@
 """Reading batches ahead, on a thread."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from caffelike.data.batches import Batch, Position, Reader
 from caffelike.errors import InputError
 
 Sent = TypeVar("Sent")
+_prefetchers: WeakSet["Prefetcher[Any]"] = WeakSet()
 
 
 class Prefetcher(Generic[Sent]):
@@ -26,9 +29,13 @@ class Prefetcher(Generic[Sent]):
         # Where the consumer stands; the reader runs ahead of it.
         self.position = start
         reader.seek(start)
+        _prefetchers.add(self)
+
+    def wait(self) -> None:
+        wait(self._ahead)
 
     def seek(self, position: Position) -> None:
-        wait(self._ahead)
+        self.wait()
         self._ahead.clear()
         try:
             self._reader.seek(position)
@@ -50,3 +57,13 @@ class Prefetcher(Generic[Sent]):
     def _fetch(self) -> tuple[Batch, Sent]:
         batch = self._reader.read()
         return batch, self._send(batch)
+
+
+def _wait_for_all() -> None:
+    """A forked DataLoader worker would find a busy thread's locks held for good, OpenCV's too."""
+    for prefetcher in list(_prefetchers):
+        prefetcher.wait()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_all)

@@ -24,7 +24,8 @@ def read_table(database: Database, colour: bool | None, most_bytes: int) -> Tabl
     try:
         first, _ = datum.decode(database.read(b"", 1)[0][0], database.path, colour)
         # Counting a large LevelDB takes long. A database's pages are at least about half full.
-        if database.size > 2 * most_bytes or (count := len(database)) * first.nbytes > most_bytes:
+        is_large = database.opened.size > 2 * most_bytes
+        if is_large or (count := len(database)) * first.nbytes > most_bytes:
             return None
         table = Table([], np.empty((count, *first.shape), first.dtype), np.empty(count, np.float32))
         key = b""

@@ -75,6 +75,9 @@ class WindowReader:
         self._mean = _centre_of_mean(transform)
         self._stream = RandomStream(0)
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_cached": {}}
+
     def prepare(self, share: Share, *, leaves_raw: bool) -> None:
         """Windows are drawn at random, and each rank has its own seed."""
         for file in self._files if self._param.cache_images else ():
@@ -97,6 +100,16 @@ class WindowReader:
         pixels = np.stack(in_parallel(lambda pick: self._cut(*pick), picks))
         labels = np.array([window[1] for window, _ in picks], np.float32)
         return Batch(pixels, labels, Position(picker=self._stream.state()))
+
+    def __len__(self) -> int:
+        return len(self._windows.background) + len(self._windows.foreground)
+
+    def item(self, index: int, stream: RandomStream) -> tuple[Array, float]:
+        """The background windows come first."""
+        background, foreground = self._windows.background, self._windows.foreground
+        past = index - len(background)
+        window = (background[index] if past < 0 else foreground[past]).tolist()
+        return self._cut(window, self._mirror and stream.raw(1)[0] % 2 == 1), window[1]
 
     def _cut(self, window: list[int], mirrored: bool) -> Array:
         """What lies outside the image stays zero."""

@@ -50,8 +50,7 @@ class _ShuffledReader(DatabaseReader):
 
     def __init__(self, database: Database, transform: Transform, size: int) -> None:
         super().__init__(database, transform, size)
-        self._keys = database.keys()
-        self._epochs = Epochs(len(self._keys), shuffles=True)
+        self._epochs = Epochs(len(self), shuffles=True)
 
     def seek(self, position: Position) -> None:
         self._epochs.seek(position)
@@ -59,5 +58,4 @@ class _ShuffledReader(DatabaseReader):
 
     def take(self) -> tuple[list[Record], Position, int]:
         chosen = self._epochs.take(self.size, self.share)
-        records = [self.database.read(self._keys[index], 1)[0][0] for index in chosen]
-        return records, self._epochs.position, 0
+        return [self.database[index] for index in chosen], self._epochs.position, 0

@@ -5,6 +5,8 @@ under numbers that BVLC Caffe skips. Both pools are private, so that real pycaff
 into the same process.
 """
 
+import copyreg
+from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
@@ -49,6 +51,24 @@ pool, superset = _pools()
 def _message(name: str) -> Any:
     return message_factory.GetMessageClass(superset.FindMessageTypeByName(name))
 
+
+def _unpickle(name: str, content: bytes) -> Any:
+    return _message(name).FromString(content)
+
+
+def _reduce(message: Any) -> tuple[Any, ...]:
+    return _unpickle, (message.DESCRIPTOR.full_name, message.SerializePartialToString())
+
+
+def _make_picklable(descriptors: Iterable[Any]) -> None:
+    """Pickle looks for a message's class in a generated module, which a private pool lacks."""
+    for descriptor in descriptors:
+        copyreg.pickle(message_factory.GetMessageClass(descriptor), _reduce)
+        _make_picklable(descriptor.nested_types)
+
+
+for _name in ("caffe.NetParameter", "caffelike.RunState"):
+    _make_picklable(superset.FindFileContainingSymbol(_name).message_types_by_name.values())
 
 BlobProto: Any = _message("caffe.BlobProto")
 Datum: Any = _message("caffe.Datum")

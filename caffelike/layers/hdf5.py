@@ -12,16 +12,16 @@ from caffelike import glog
 from caffelike.data import lists
 from caffelike.errors import MachineError, blame, require
 from caffelike.files import is_own, is_plain, note_own, set_aside
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, four_axes, listed, register
-from caffelike.layers.sources import Source
+from caffelike.layers.sources import DataLayer
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
 
 
 @register
-class HDF5Data(Source):
+class HDF5Data(DataLayer):
     """Each top is the dataset of its name."""
 
     blocks = ("hdf5_data_param",)
@@ -44,8 +44,13 @@ class HDF5Data(Source):
         self.rows = Rows(files, self.spec.top)
         return [(self.param.batch_size, *shape) for shape in self.rows.row_shapes]
 
-    def record_count(self) -> int:
+    def __len__(self) -> int:
         return sum(self.rows.counts)
+
+    record_count = __len__
+
+    def item(self, index: int) -> list[Array]:
+        return self.rows.item(index)
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
@@ -75,6 +80,10 @@ class HDF5Output(Layer):
         require(self.param.file_name, "hdf5_output_param.file_name is missing")
         self.path = self.paths.output(self.param.file_name)
         self._file: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy begins a file of its own, as a second net does."""
+        return super().__getstate__() | {"_file": None}  # type: ignore[no-untyped-call, no-any-return]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         self.shapes = [four_axes(shape) for shape in bottoms]

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import count
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +24,8 @@ from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
-from caffelike.layers.sources import Source
-from caffelike.randomness.generators import Randomness
+from caffelike.layers.sources import DataLayer
+from caffelike.randomness.generators import Randomness, TorchStream
 from caffelike.randomness.stream import stored_orders
 
 _MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
@@ -34,7 +35,7 @@ _BATCHES_BEFORE_RESIDING = 50
 _FOR_ENCODED = ("force_color", "force_gray")
 
 
-class Prefetching(Source):
+class Prefetching(DataLayer):
     top_count = (2, 2)
     opens_data = True
     size_line: str
@@ -100,16 +101,36 @@ class Prefetching(Source):
         if self.transform.is_random:
             position = replace(position, transform=self.stream.spawn(self.share.rank).state())
         self.stream.raw(1)  # The seed of Caffe's prefetch thread.
+        self._start = position
+        self.batches = self._make_feed()
+
+    def _make_feed(self) -> Feed:
+        device = self.placement.device
         self.reader.prepare(self.share, leaves_raw=profile(device).raw_batches)
         block = self.spec.data_param
         is_free = not (
             profile(device).raw_batches or block.HasField("prefetch") or self.reads_files
         )
         depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
-        feed = StreamedFeed(self.reader, self.transform, depth, position, device)
+        feed = StreamedFeed(self.reader, self.transform, depth, self._start, device)
         if self.reads_files:
             feed.read_ahead()
-        self.batches: Feed = feed
+        return feed
+
+    batches = cached_property(_make_feed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the position along, and makes a feed only when it is asked for a batch."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if "batches" in state:
+            state["_start"] = state.pop("batches").position
+        return state
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    def item(self, index: int) -> tuple[Array, float]:
+        return self.reader.item(index, TorchStream())
 
     def first_position(self) -> Position:
         return Position()
@@ -192,12 +213,10 @@ class Data(Prefetching):
     def may_reside(self) -> bool:
         return True
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        super().start(randomness, device)
-        self._taken = count(1)
-
     def forward(self) -> list[Tensor]:
-        if next(self._taken) == _BATCHES_BEFORE_RESIDING and self.may_reside:
+        feed = self.batches
+        is_due = isinstance(feed, StreamedFeed) and feed.taken == _BATCHES_BEFORE_RESIDING - 1
+        if is_due and self.may_reside:
             self._reside()
         return super().forward()
 
@@ -252,7 +271,6 @@ class ImageData(Prefetching):
         transform, source = self.transform, self.find_source()
         glog.say("image_data_layer.cpp:38", f"Opening file {source}")
         names, labels = lists.read_image_list(source, labels_optional=not self.in_train_phase)
-        self._count = len(names)
         if self.param.shuffle:
             glog.say("image_data_layer.cpp:53", "Shuffling data")
         glog.say("image_data_layer.cpp:63", f"A total of {len(names)} images.")
@@ -262,14 +280,14 @@ class ImageData(Prefetching):
         return reader.item_shape()
 
     def record_count(self) -> int:
-        return self._count
+        return len(self)
 
     def first_position(self) -> Position:
-        position = shuffled_start(self._count, self.stream) if self.param.shuffle else Position()
+        position = shuffled_start(len(self), self.stream) if self.param.shuffle else Position()
         if self.param.rand_skip:
             skip = int(self.stream.raw(1)[0]) % self.param.rand_skip
             glog.say("image_data_layer.cpp:70", f"Skipping first {skip} data points.")
-            require(skip < self._count, f"rand_skip drew {skip}, past the {self._count} images")
+            require(skip < len(self), f"rand_skip drew {skip}, past the {len(self)} images")
             position = replace(position, index=skip)
         return position
 

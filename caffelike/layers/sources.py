@@ -1,10 +1,12 @@
 """Layers where data enters the net from the caller, or from nowhere."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from caffelike.data.batches import Share
 from caffelike.errors import InputError, blame, require
@@ -63,6 +65,29 @@ class Source(Layer):
         return list(entries) * (count // len(entries))
 
 
+class DataLayer(Source, Dataset[tuple[Tensor, ...]]):
+    """An item has a CPU tensor for each top. Reading one leaves the net's position as it is."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def item(self, index: int) -> Sequence[Array | Tensor | float]:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        count, number = len(self), operator.index(index)
+        if not -count <= number < count:
+            raise IndexError(f"layer {self.spec.name!r} has {count} items, and so no item {number}")
+        with blame(f"layer {self.spec.name!r}"):
+            parts = self.item(number % count)[: len(self.spec.top)]
+        kind = self.placement.dtype
+        return tuple(torch.as_tensor(part, dtype=kind, device="cpu") for part in parts)
+
+    def __bool__(self) -> bool:
+        """True like any module, without counting the items."""
+        return True
+
+
 @register
 class Input(Source):
     """Its tops are zeros unless the caller gives them."""
@@ -113,7 +138,7 @@ class DummyData(Source):
 
 
 @register
-class MemoryData(Source):
+class MemoryData(DataLayer):
     """Goes round the arrays that it is fed, untransformed."""
 
     blocks = ("memory_data_param",)
@@ -138,6 +163,12 @@ class MemoryData(Source):
             f"item, but got {describe(pixels.shape)} and {count} labels",
         )
         self._arrays, self._position = [pixels, classes.reshape(-1, 1, 1, 1)], 0
+
+    def __len__(self) -> int:
+        return len(self._arrays[0]) if self._arrays else 0
+
+    def item(self, index: int) -> list[Tensor]:
+        return [array[index].clone() for array in self._arrays]
 
     def forward(self) -> list[Tensor]:
         if not self._arrays:

@@ -4,13 +4,25 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from caffelike.devices import profile
 from caffelike.formats.schema import RandomState
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
+
+
+class TorchStream(RandomStream):
+    """Draws from torch's global generator, which a DataLoader seeds for each worker and epoch."""
+
+    def __init__(self) -> None:
+        pass
+
+    def raw(self, count: int) -> NDArray[np.uint32]:
+        return torch.randint(2**32, (count,), device="cpu").numpy().astype(np.uint32)
 
 
 class Randomness:
@@ -24,6 +36,11 @@ class Randomness:
         self.libc = LibcRandom()
         self._replay_dropout = replay_dropout
         self._generator: torch.Generator | None = None
+        self._stored = b""  # The state that the next generator takes up.
+
+    def __getstate__(self) -> dict[str, object]:
+        """A GPU's generator could not be unpickled on a machine without one."""
+        return vars(self) | {"_generator": None, "_stored": self.state().device_generator}
 
     def part_from_other_ranks(self) -> None:
         """Up to here all ranks have drawn alike: the same weights, and the same orders."""
@@ -49,6 +66,10 @@ class Randomness:
     def _generator_on(self, device: torch.device) -> torch.Generator | None:
         if device.type != "meta" and (self._generator is None or self._generator.device != device):
             self._generator = torch.Generator(device).manual_seed((self.seed + self.rank) % 2**63)
+            stored, self._stored = self._stored, b""
+            if stored:
+                with suppress(RuntimeError):  # It does not fit a device of another kind.
+                    self._generator.set_state(torch.tensor(list(stored), dtype=torch.uint8))
         return self._generator
 
     def state(self) -> RandomState:
@@ -56,13 +77,13 @@ class Randomness:
         state.libc_words.extend(self.libc.state())
         if self._generator is not None:
             state.device_generator = self._generator.get_state().numpy().tobytes()
+        elif self._stored:
+            state.device_generator = self._stored
         return state
 
     def restore(self, state: RandomState, device: torch.device) -> None:
         self.stream.restore(state)
         self.libc.restore(state.libc_words or LibcRandom().state())
-        self._generator = None
-        if state.device_generator and (generator := self._generator_on(device)):
-            # It does not fit if it comes from another kind of device.
-            with suppress(RuntimeError):
-                generator.set_state(torch.tensor(list(state.device_generator), dtype=torch.uint8))
+        self._generator, self._stored = None, state.device_generator
+        if self._stored:
+            self._generator_on(device)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
+from threading import Lock
 from weakref import finalize
 
 import cramjam
@@ -23,15 +24,13 @@ _ORDER = itemgetter(0, 1)
 
 
 class LevelDB:
-    """Has one cursor, so each reader opens its own."""
+    """Its one cursor stays where the last read ended, since the next one mostly begins there."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self._lock = path, Lock()
         with self._reporting():
             self._descriptor = os.open(path, os.O_RDONLY) if os.name == "posix" else None
-            if (
-                self._descriptor is not None
-            ):  # While it is open, no other folder can take its inode.
+            if self._descriptor is not None:  # While it is open, no other folder takes its inode.
                 finalize(self, os.close, self._descriptor)
             numbers = self._read_manifest()
             logs = [
@@ -104,10 +103,10 @@ class LevelDB:
             return [entry.key for entry in self._entries(b"")]
 
     def read(
-        self, start: bytes, count: int, rank: int = 0, ranks: int = 1
+        self, start: bytes, count: int, rank: int, ranks: int
     ) -> tuple[list[Record], bytes, int]:
         records, wraps = [], 0
-        with self._reporting():
+        with self._lock, self._reporting():
             require(
                 self._descriptor is None
                 or os.path.samestat(os.fstat(self._descriptor), os.stat(self.path)),
@@ -124,7 +123,7 @@ class LevelDB:
                 else:
                     self._seek(b"")
                     wraps += 1
-        return records, self._next.key, wraps
+            return records, self._next.key, wraps
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import cramjam
 
@@ -35,25 +35,28 @@ class Table:
     def entries(self, start: bytes) -> Iterator[Entry]:
         if self.largest < start:
             return
-        with open(self.path, "rb") as file:
-            file.seek(self.size - coding.TABLE_FOOTER)
-            footer = coding.Scanner(file.read(coding.TABLE_FOOTER))
-            footer.number(), footer.number()  # Where the filters are.
-            for limit, handle in self._block(file, footer):
-                if limit[:-8] < start:
-                    continue
-                for stored, value in self._block(file, coding.Scanner(handle)):
-                    tag = int.from_bytes(stored[-8:], "little")
-                    load = partial(bytes, value) if tag & 255 == coding.VALUE else None
-                    if stored[:-8] >= start:
-                        yield Entry(stored[:-8], -(tag >> 8), load)
+        footer = coding.Scanner(self._read(self.size - coding.TABLE_FOOTER, coding.TABLE_FOOTER))
+        footer.number(), footer.number()  # Where the filters are.
+        for limit, handle in self._block(footer):
+            if limit[:-8] < start:
+                continue
+            for stored, value in self._block(coding.Scanner(handle)):
+                tag = int.from_bytes(stored[-8:], "little")
+                load = partial(bytes, value) if tag & 255 == coding.VALUE else None
+                if stored[:-8] >= start:
+                    yield Entry(stored[:-8], -(tag >> 8), load)
 
-    def _block(self, file: BinaryIO, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
+    def _read(self, offset: int, length: int) -> bytes:
+        """A file that stayed open would share its offset with a forked DataLoader worker."""
+        with open(self.path, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def _block(self, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
         offset, length = handle.number(), handle.number()
         fault = f"{os.path.basename(self.path)} is damaged"
         require(offset + length + _TRAILER <= self.size, fault)
-        file.seek(offset)
-        stored = file.read(length + _TRAILER)
+        stored = self._read(offset, length + _TRAILER)
         require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), fault)
         block = bytes(_UNPACKERS[stored[length]](stored[:length]))  # type: ignore[call-overload]
         # The block ends in a list of places at which to start reading, and its length.
