@@ -1,7 +1,6 @@
 """A net can be deep-copied and pickled, and the copy goes on where the original stood."""
 
 import copy
-import io
 import os
 import shutil
 
@@ -13,34 +12,12 @@ import caffelike
 from caffelike.data.feeds import ResidentFeed
 from caffelike.layers import readers
 from caffelike.randomness.generators import Randomness
+from tests.copies import assert_copies_go_on_alike, loaded, passes, saved
 from tests.nets import classify, data, given, layer
 from tests.parity.cases import CASES, NAMES
 from tests.parity.source_cases import hdf5, listed
 
 RANDOM = "scale: 0.01 crop_size: 6 mirror: true"
-
-
-def saved(thing):
-    torch.save(thing, file := io.BytesIO())
-    return file.getvalue()
-
-
-def loaded(content):
-    return torch.load(io.BytesIO(content), weights_only=False)
-
-
-def passes(net, count=4):
-    inputs = {value.name: torch.ones(value.shape) for value in net.graph.inputs}
-    with torch.no_grad():
-        return [dict(net.inspect(inputs, [net.graph.steps[0].tops[0].name])) for _ in range(count)]
-
-
-def assert_copies_go_on_alike(net):
-    copies = [copy.deepcopy(net), loaded(saved(net))]
-    copies.append(loaded(saved(copy.deepcopy(copies[1]))))
-    expected = passes(net)
-    for duplicate in copies:
-        torch.testing.assert_close(passes(duplicate), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def is_about_data(name):
