@@ -5,11 +5,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain, filterfalse, pairwise
 from typing import Any
 
 from caffelike.errors import InputError
-from caffelike.logs.lines import MESSAGE, PROTOTXT_LINE, STAMP
+from caffelike.logs.lines import MESSAGE, PROTOTXT_LINE, REST_OF_DISPLAY, STAMP
 from caffelike.logs.writers import Writers
 
 BLOCK_BYTES = 1 << 20
@@ -23,7 +23,7 @@ _JSON_LINE = re.compile(rb'^[^{\n]*+(\{ ?".*)\n?', re.MULTILINE)
 # A notebook's code, and what parse-log quotes of a log.
 _NOT_OUTPUT = ("source", "warnings", "failure")
 _DAY_AND_THREAD = re.compile(rb"(I\d{4,8} )\S++( ++\d++ )")
-_OWN_LINE = re.compile(rb"\s*$|%s|.*%s|.*\.cpp:\d|Iteration \d" % (PROTOTXT_LINE, STAMP))
+_OWN_LINE = re.compile(rb"\s*$|%s|.*%s|.*\.cpp:\d" % (PROTOTXT_LINE, STAMP))
 _NUMBER = rb"-?(?:\d[-+.e\d]*|nan|inf)"
 _WHOLE_LINE = re.compile(
     rb"^%s|(?:Iteration|output #|Batch )[^=]* = %s(?: \(\* \S+ = \S+ loss\))? *$|\(#\d+\) *$"
@@ -52,7 +52,7 @@ class Blocks:
         self.writers = Writers()
         # The key under which JSON records hold the log.
         self._key: str | None = None
-        self._width, self._is_folded = 0, False
+        self._edge, self._longest, self._is_folded = 0, 0, False
 
     def __iter__(self) -> Iterator[bytes]:
         rest = b""
@@ -105,28 +105,37 @@ class Blocks:
         if b"\x1b" in block:
             block = _COLOUR.sub(b"", block)
         odd = _odd_lines(block)
-        if not all(map(_OWN_LINE.match, odd)):
-            block = self._unfolded(block)
+        if strays := set(filterfalse(MESSAGE.search, filterfalse(_OWN_LINE.match, odd))):
+            block = self._unfolded(block, strays)
         if self.writers.left_out or any(map(_may_be_message, odd)):
             return self.writers.untangle(block)
         self.writers.has_glog_displays |= b"] Iteration " in block
         return block
 
-    def _unfolded(self, block: bytes) -> bytes:
+    def _unfolded(self, block: bytes, strays: set[bytes]) -> bytes:
         """With the lines joined that a console broke at its edge, if that mends any message."""
         lines = block.split(b"\n")
-        own = (len(line) for line in lines if b".cpp:" in line or b".py:" in line)
-        width = self._width = max(self._width, max(own, default=0))
-        joined = [[lines[0]]]
-        for above, line in pairwise(lines):
+        pairs = {at: (lines[at - 1], x) for at, x in enumerate(lines) if x in strays and at}
+        # The edge is where a line is surely broken, or else at the end of the longest.
+        self._edge = max([self._edge, *(len(pair[0]) for pair in pairs.values() if _is_cut(*pair))])
+        self._longest = max(self._longest, 0, *map(len, filterfalse(strays.__contains__, lines)))
+        ends, tail = [b"\n"] * len(lines), b""
+        for at, (above, line) in pairs.items():
             # Some break between words, and some drop the spaces at the edge.
-            if len(above) + len(line.partition(b" ")[0]) + 5 < width or _OWN_LINE.match(line):
-                joined.append([line])
-            else:
-                is_tight = len(above) == width or above.endswith(b" ")
-                joined[-1].append(line if is_tight else b" " + line)
-                self._is_folded |= bool(width and _WHOLE_LINE.search(b"".join(joined[-1][-4:])))
-        return b"\n".join(map(b"".join, joined)) if self._is_folded else block
+            room = (self._edge or self._longest) - len(above)
+            if 0 <= room <= len(line.partition(b" ")[0]) + 5:
+                ends[at - 1] = b" " if room and not above.endswith(b" ") else b""
+                tail = (above if ends[at - 2] == b"\n" else tail[-1000:]) + ends[at - 1] + line
+                self._is_folded |= bool(_WHOLE_LINE.search(tail))
+        if not self._is_folded:
+            return block
+        return b"".join(chain.from_iterable(zip(lines, ends, strict=True)))[:-1]
+
+
+def _is_cut(above: bytes, line: bytes) -> bool:
+    """A number alone on a line may as well be a print, so that proves nothing."""
+    is_mended = MESSAGE.search(above + line) and _WHOLE_LINE.search(above + line)
+    return bool(is_mended and (line.endswith(b"loss)") or not _WHOLE_LINE.search(above)))
 
 
 def _odd_lines(block: bytes) -> list[bytes]:
@@ -141,4 +150,6 @@ def _odd_lines(block: bytes) -> list[bytes]:
 
 
 def _may_be_message(line: bytes) -> bool:
-    return bool(MESSAGE.search(line) or re.search(rb"." + STAMP, line))
+    return bool(
+        MESSAGE.search(line) or REST_OF_DISPLAY.search(line) or re.search(rb"." + STAMP, line)
+    )

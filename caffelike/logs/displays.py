@@ -97,6 +97,9 @@ class Tabulator:
         matrix = empty_matrix(len(lines), len(keys), len(row))
         matrix[row[kept], np.argsort(by_place)[column]] = self._column(values)[kept]
         texts = {number: text_of(text) for text, number in numbers.items()}
+        for text in texts.values():
+            if "\ufffd" in text or " (* " in text:
+                self.unread.add(text)
         headings = [
             f"score_{at}" if named < 0 else f"{texts[named]}[{at}]" if at else texts[named]
             for named, at in zip(*np.array(np.divmod(keys[by_place], 2**32)).tolist(), strict=True)

@@ -67,7 +67,7 @@ def recover(message: bytes, ends_file: bool) -> Echo | None:
 
 def _is_damaged(line: str) -> bool:
     """Whether it was part of the echo, and is no stray print."""
-    names = re.findall(r"\w+", line)[:2] if len(line.split()) <= 3 else []
-    names += re.findall(r'\b(\w+)(?:: [-+.\w]+$|: ".*"$| \{$)', line[-500:])
+    names = re.findall(r"^\W*(\w+)", line) if len(line.split()) <= 2 else []
+    names += re.findall(r'(?<![a-z\d] )\b(\w+)(?:: [-+.\w]+$|: ".*"$| \{$)', line[-500:])
     is_like = len(line) < 500 and _LIKE_PROTOTXT.fullmatch(line)
     return bool(_ODD_BYTE.search(line) or is_like or _FIELD_NAMES.intersection(names))

@@ -49,9 +49,10 @@ FIGURE = re.compile(rb"(?:^|[,:)\]]) *(loss|lr) ?= ?(\S*)")
 # What is left of a display, a test or an echo's first line, whichever part of it is damaged.
 LOOKS_LIKE_EVIDENCE = re.compile(
     rb"^Iteration.*(?:\b(?:loss|lr)\b|[^ -~\t])|[0-9)], (?:loss =|lr =|Testing net)"
-    rb"|^Iteration [0-9]+(?: \(.*\))?(?:,|, l.{0,5} \S+)?\s*$"
+    rb"|^Iteration [0-9]+(?: \([^)]*$|.*, (?:.?oss|l.?ss|lo.s|los.)|.*,\s*(?:l|lo|los)?$)"
     rb"|^(?:Train|Test) (?:net|score)|output #[0-9]|from parameters:|^Initializing (?:solver|net) "
 )
+REST_OF_DISPLAY = re.compile(rb"iters?\), loss = |net output #[0-9]")
 # Other programs use glog too.
 FROM_CAFFE = re.compile(
     rb"\d (?:(?:caffe|net|(?:sgd_)?solver|upgrade_proto|\w{1,40}_layer)\.cpp:\d+\] "

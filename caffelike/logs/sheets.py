@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
@@ -30,12 +31,16 @@ def read_text(path: str, is_header: Callable[[list[str]], bool], unread: Unread)
     for chunk in chunks_of(path):
         content += chunk
         require(len(content) <= _MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
-    text = text_of(bytes(content))
+    text = (
+        unicodedata.normalize("NFKC", text_of(bytes(content)))
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+    )
     if re.search(r'(?m)\A\s*(?:\[\s*)?\{\s*"|^\s*\{"', text[:10_000]):
         return _json_rows(text, unread)
     try:
         for delimiter in ",;\t| ":
-            lines = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
+            lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             rows = ([cell.strip() for cell in line] for line in lines)
             # A title may hold the word for the iteration too, but no numbers follow it.
             head = list(islice(filter(any, rows), _MOST_TITLE_ROWS))

@@ -39,8 +39,8 @@ _PHASE = re.compile(
     r"(?:^|_)(?:(train|training)|(?:val|valid|validation|test|eval)(\d{0,3}))(?:_|$)"
 )
 _NO_TABLE = (
-    "this is not a Caffe log, nor a table with an iteration or epoch column (--column "
-    "iteration=NAME names one). Caffe logs to stderr, so keep its output with 2>&1"
+    "this is not a Caffe log, nor a table with rows under an iteration or epoch column "
+    "(--column iteration=NAME names one). Caffe logs to stderr, so keep its output with 2>&1"
 )
 
 # Values by iteration, under their phase and name. The phase is a test net's number, or None.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, STAMP
+from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, REST_OF_DISPLAY, STAMP
 
 # Intel's Caffe puts the rank in front of the message.
 _GLOG = re.compile(rb"(%s\.?[0-9]{0,9}+) ++([0-9]*+)[^\]]{1,200}+\] (\[[0-9]++\]|)" % STAMP)
@@ -72,6 +72,8 @@ class Writers:
         glog = _GLOG.search(line, 0, 2 * _LONGEST_PREFIX)
         found = glog or MESSAGE.search(line, 0, _LONGEST_PREFIX)
         prefix = line[: found.start()] if found else b""
+        if not found and REST_OF_DISPLAY.search(line):
+            return Writer(), b"", self._with_prefix(line)  # To be counted as unread.
         if not found or b': "' in prefix:  # Within quotes, it is a name in an echo.
             return self._continuation(line)
         text = line[found.start() :]
@@ -82,7 +84,7 @@ class Writers:
             return self._continuation(line)
         else:
             self.lacks_times |= not self.has_glog_displays and text.startswith(b"Iteration")
-            text, thread, rank = b"I%s 0 ?] %s" % (self._stamp[1:], text), b"", b""
+            text, thread, rank = self._with_prefix(text), b"", b""
         begun = _WORK.match(line, glog.end() if glog else found.start())
         work, tag = begun[1] if begun else b"", _tag(prefix)
         if work.startswith(b"Initializing"):
@@ -90,6 +92,9 @@ class Writers:
             self._learn_shape(prefix)
         writer = self._last[tag] = Writer(tag, rank, thread, self._starts.get((tag, thread), 0))
         return writer, work, text
+
+    def _with_prefix(self, message: bytes) -> bytes:
+        return b"I%s 0 ?] %s" % (self._stamp[1:], message)
 
     def _learn_shape(self, prefix: bytes) -> None:
         fixed = re.split(_WORD_WITH_DIGIT, prefix)

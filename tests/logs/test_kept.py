@@ -93,6 +93,10 @@ def test_a_console_may_fold_a_line_anywhere(read, width):
     assert_is_whole(read(folded(LOG, width, str.rstrip).replace("\n", "\r\n")))
 
 
+def test_a_longer_line_elsewhere_does_not_hide_the_edge(read):
+    assert_is_whole(read(line("A note " * 20) + folded(LOG, 80)))
+
+
 def test_a_stray_number_is_not_taken_for_the_rest_of_a_line(read):
     assert_is_whole(read(LOG.replace("lr = 0.01\n", "lr = 0.01\n5\n")))
 
@@ -119,6 +123,7 @@ def test_a_damaged_prefix_loses_no_row(read, at):
     ("old", "new"),
     [
         (", lr", " (35.5/s), lr"),
+        (r"(.*Iteration \d+), lr.*\n", r"\g<0>\1 (35.5/s)\n"),
         (", lr", " [35.5 img/s], lr"),
         (", Testing", " (35.5/s), Testing"),
         ("(5 iter/s, 4s/20 iters),", "(5 iter/s), speed = 3 img/s,"),
@@ -191,6 +196,8 @@ def test_no_odd_byte_turns_a_difference_into_consistency(read):
         (b"), loss = 1.75431", b"), loss = 1.7\xff431"),
         (b"), loss = 1.75431", b"), loss = 1,75431"),
         (b"), loss = 1.75431", b"), l\xffss = 1.75431"),
+        (b"Iteration 20 (", b"Iter\ntion 20 ("),
+        (b"#0: loss = 1.75431", b"#0: loss \xff 1.75431"),
         (b"Iteration 20 (", b"Iter\xfftion 20 ("),
         (b"20, lr = 0.01", b"20, lr = 0.0?"),
         (b"accuracy = 0.125", b"accuracy = 0.1?5"),

@@ -53,6 +53,7 @@ FORMS = {
     "newest first": HEADER + "".join(LINES[::-1]),
     "appended header": CSV.replace("500,", HEADER + "500,"),
     "JSON lines": in_json_lines(ROWS),
+    "JSON lines from an old Mac": in_json_lines(ROWS).replace("\n", "\r"),
     "JSON rows": json.dumps(ROWS, indent=1),
     "JSON columns": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "a row for each value": in_json_lines(
