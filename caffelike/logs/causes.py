@@ -18,14 +18,15 @@ _WEIGHTS = (
     (r"weight_decay|decay_mult", 0.4, 1e-4),
     (r"batch_size|iter_size", 0.4, 1),
     (r"weight_filler|dropout_ratio|mean_value", 0.5, 1e-2),
-    (r"num_output|kernel|stride|crop_size|\bgroup$|number of layers|output shape", 1.0, 1),
+    (r"crop_size", 0.5, 16),  # 0 is the whole image.
+    (r"num_output|kernel|stride|\bgroup$|number of layers|output shape", 1.0, 1),
     (r"moving_average_fraction|\beps$|delta|momentum2|bias_filler", 0.1, 1e-8),
     (r"normalization|source of the first weights", 2.5, 1),
     (r"", 0.4, 1e-3),
 )
 _SCHEDULE = re.compile(r"lr_policy|gamma|power|step(size|value)|max_iter|min_lr|rampup|warmup")
 _UNDONE_BY_BATCH_NORM = re.compile(r"transform_param\.(scale|mean)|convolution_param\.bias")
-_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average")
+_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|batch_size")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _size(change: Change) -> float:
         return 0.1 if set(pair) == {'"SGD"', '"Nesterov"'} else 2.5
     if "absent" in pair:
         count = re.match(r"\d+", change.field)
-        return 0.6 + math.log(int(count[0]) if count else 1) / 4
+        return 0.6 + math.log(int(count[0]) if count else 1) / 2
     if change.field == "type" or change.field.endswith("weight_filler.type"):
         return 3.0 if '"constant"' in pair else 0.6
     weight, floor = next(row[1:] for row in _WEIGHTS if re.search(row[0], change.field))

@@ -125,9 +125,12 @@ def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
         if any(x != y for x, y in zip(*counts, strict=False)):
             x, y = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
-            # A batch that changes in mid-net is a test net's, after a cut in the log.
-            if not position or x.split()[:1] == y.split()[:1]:
-                yield Change(f'train net, layer "{name}"', "the output shape", x, y, matters=True)
+            place, batches = f'train net, layer "{name}"', [z.partition(" ")[0] for z in (x, y)]
+            items = {tuple(z.partition(" and")[0].split()[1:]) for z in (x, y)}
+            if batches[0] == batches[1] or len(items) > 1:
+                yield Change(place, "the output shape", x, y, matters=True)
+            elif not position:  # In mid-net it is a test net's batch, after a cut in the log.
+                yield Change(place, "batch_size", batches[0], batches[1], matters=True)
             return
 
 

@@ -118,6 +118,11 @@ def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tole
     slack = 2 if a.log.columns or b.log.columns else 0
     result.rates_compared, rate = findings.rate_check(a.rate, b.rate, tolerances.rate, slack)
     result.findings += [rate] if rate else []
+    if rate and result.differences and "solver" not in result.compared:
+        # With no echo, the printed rates stand for the solver among the causes.
+        x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
+        name = "base_lr" if rate.cause.startswith("base_lr") else "the rate under its lr_policy"
+        result.changes.append(Change("solver", name, x, y, matters=True))
     result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
     _compare_curves(result, a, b, others, tolerances)
     result.findings += findings.crashes(a, b)
@@ -149,7 +154,7 @@ def _seen(result: Comparison, a: Curves, b: Curves) -> causes.Seen:
         rates_part_first=bool(first and first.subject == "rate"),
         same_first_loss=True if has_one_seed else False if starts_apart else None,
         only_tests_differ=phases == {"test"},
-        has_batch_norm=all(net and 'type: "BatchNorm"' in net.text for net in nets),
+        has_batch_norm=any(net and 'type: "BatchNorm"' in net.text for net in nets),
     )
 
 

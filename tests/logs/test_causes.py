@@ -148,6 +148,17 @@ def test_the_depth_shows_beyond_a_cut_echo(read):
     )
 
 
+def test_printed_rates_stand_for_a_missing_echo_among_the_causes(read):
+    def run(batch, rate, loss):
+        shapes = lines(
+            "Creating training net.", "Creating Layer d", f"Top shape: {batch} 1 ({batch})"
+        )
+        return read(shapes + display(0, 2, rate) + display(1, loss, rate))
+
+    result = compare(run(128, 0.1, "nan"), run(96, 0.01, 2))
+    assert [change.field for change in result.differences] == ["base_lr", "batch_size"]
+
+
 def test_curves_are_not_said_to_end_where_they_were_last_compared(read):
     def run(*tests):
         return read(
