@@ -30,6 +30,8 @@ def messages(form: str, iteration: int, loss: str) -> Iterator[str]:
         yield f"solver.cpp:397]     Test net output #1: loss = {loss} (* 1 = {loss} loss)"
     yield f"solver.cpp:218] {at} (31.25 iter/s, 0.032s/1 iters), loss = {loss}"
     yield f"solver.cpp:237]     Train net output #0: loss = {loss} (* 1 = {loss} loss)"
+    for index in range(1, 10_001 if form == "1.0 with 10,000 outputs" else 0):
+        yield f"solver.cpp:237]     Train net output #{index}: prob = {loss}"
     yield f"sgd_solver.cpp:105] {at}, lr = {rate}"
 
 
@@ -63,7 +65,7 @@ def measure(*arguments: object) -> tuple[float, float, float]:
 def main(pair: tuple[str, str] | None, megabytes: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         a, b = Path(name, "a.log"), Path(name, "b.log")
-        for form in "1.0", "2014":
+        for form in "1.0", "2014", "1.0 with 10,000 outputs":
             write_log(a, form, megabytes * 10**6)
             wall, cpu, memory = measure("parse-log", a, name, "--overwrite")
             print(
