@@ -48,7 +48,7 @@ def connect(rank: int, size: int, gather: Callable[[int], list[int]]) -> list[so
 
 @contextmanager
 def watching(connections: list[socket.socket]) -> Iterator[None]:
-    idle = socket.TCP_KEEPALIVE if sys.platform == "darwin" else socket.TCP_KEEPIDLE
+    idle = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
     finished, selector = threading.Event(), selectors.DefaultSelector()
     for connection in connections:
         connection.setsockopt(socket.IPPROTO_TCP, idle, _PROBE_SECONDS)
