@@ -15,7 +15,7 @@ from caffelike.logs.records import Column, Outputs, Table, empty_matrix
 # Each line of a row's outputs gives one match: the number, name, value and loss weight.
 _OUTPUT = re.compile(
     rb"\n[^\]]*+\] ++(?:T\w++ (?:net output|score) #([0-9]++): |Batch [0-9]++, |)"
-    rb"(?:(\S++(?: (?!= )\S++)*+) = |)(\S*+)(?: \(\* (\S++)|).*+"
+    rb"(?:(\S++(?: (?!= )\S++)*+) = |)(\S*+)(?: \(\* (\S++)|)"
 )
 
 
@@ -79,7 +79,10 @@ class Tabulator:
             return Outputs([], empty_matrix(len(lines), 0, 0))
         printed, names, values, weights = _transposed(found, 4)
         self.weights.update(compress(zip(names, weights, strict=True), weights))
-        row = np.repeat(np.arange(len(lines)), [text.count(b"\n") for text in lines])
+        counts = [text.count(b"\n") for text in lines]
+        if sum(counts) != len(found):  # A print that begins with I was taken for part of a prefix.
+            counts = [len(_OUTPUT.findall(text)) for text in lines]
+        row = np.repeat(np.arange(len(lines)), counts)
         position = np.arange(len(row))
         index = position if b"" in printed else np.fromiter(map(int, printed), np.int64, len(row))
         # Where lines are missing, the outputs of a later display follow, and count from less.
