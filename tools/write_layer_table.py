@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from caffelike.export.port import LOADERS, SOURCE_FORMS
+from caffelike.export.port import SOURCE_FORMS
 from caffelike.export.to_onnx import ONNX_FORMS
 from caffelike.forks import layers as _forks  # noqa: F401
 from caffelike.formats import prototxt
@@ -51,7 +51,7 @@ def row(kind: type, in_caffe: set[str], in_opencv: set[type]) -> str:
     reference = "Caffe" if name in in_caffe else "OpenCV" if kind in in_opencv else "formula"
     is_absent = issubclass(kind, Source) or name in LEFT_OUT
     onnx = "yes" if name in ONNX_FORMS else "-" if is_absent or kind.is_loss else "no"
-    ported = name in SOURCE_FORMS or name in LOADERS
+    ported = name in SOURCE_FORMS or getattr(kind, "ported", Source.ported) is not Source.ported
     port = "yes" if ported else "-" if name in {*LEFT_OUT, "Input"} else "no"
     return f"| {VARIANT_NAMES.get(name, name)} | {reference} | {onnx} | {port} |"
 

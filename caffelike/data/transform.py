@@ -1,6 +1,7 @@
 """transform_param: (pixel - mean) * scale, cropped and mirrored."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,21 +18,75 @@ from caffelike.randomness.stream import RandomStream
 Window = tuple[slice, ...]
 
 
-class Transform:
+class ImageTransform:
+    """(image - mean) * scale, cropped and mirrored. As in Caffe, it mirrors in testing too."""
+
+    def __init__(
+        self,
+        mean_values: Sequence[float] = (),
+        mean_image: Array | None = None,
+        scale: float = 1,
+        crop: int = 0,
+        random_crop: bool = False,
+        mirror: bool = False,
+    ) -> None:
+        self.channel_means = np.array(mean_values, np.float32).reshape(-1, 1, 1)
+        self.mean_image, self.scale = mean_image, np.float32(scale)
+        self.crop, self.random_crop, self.mirror = crop, random_crop, mirror
+        self.draws_per_image = mirror + 2 * random_crop
+
+    def place(self, sizes: NDArray[np.int64], draws: NDArray[Any]) -> NDArray[np.int64]:
+        """For each image's height and width: its top row, left column, and whether to mirror.
+
+        An image's row of random whole numbers decides, in this order: mirroring, top, left.
+        """
+        slack = sizes - (self.crop or sizes)
+        if slack.min() < 0:
+            raise ValueError(f"an image is smaller than the crop of {self.crop}")
+        corners = draws[:, -2:] % (slack + 1) if self.random_crop else slack // 2
+        mirrored = draws[:, :1] % 2 if self.mirror else np.zeros_like(corners[:, :1])
+        return np.concatenate([corners, mirrored], 1, dtype=np.int64)
+
+    def apply(self, images: Sequence[Image], draws: NDArray[Any]) -> Array:
+        if self.crop or self.mirror:
+            placements = self.place(np.array([image.shape[1:] for image in images]), draws)
+            windows = list(map(self._window, images, placements.tolist()))
+            images = [image[window] for image, window in zip(images, windows, strict=True)]
+        else:
+            windows = [()] * len(images)
+        batch = np.array(images, np.float32)
+        if self.mean_image is not None:
+            for image, window in zip(batch, windows, strict=True):
+                image -= self.mean_image[window]
+        elif len(self.channel_means):
+            batch -= self.channel_means
+        if self.scale != 1:
+            batch *= self.scale
+        return batch
+
+    def _window(self, image: Image, placement: list[int]) -> Window:
+        top, left, mirrored = placement
+        rows, columns = self.crop or image.shape[1], self.crop or image.shape[2]
+        if mirrored:
+            across = slice(left + columns - 1, left - 1 if left else None, -1)
+        else:
+            across = slice(left, left + columns)
+        return slice(None), slice(top, top + rows), across
+
+
+class Transform(ImageTransform):
+    """As a layer states it, drawing from Caffe's random stream."""
+
     # Whether it is no more than crop, mirror, mean and scale, which a device can do as well.
     is_plain = True
 
     def __init__(self, param: TransformationParameter, training: bool, paths: Paths) -> None:
-        self.crop: int = param.crop_size
-        self.mirror: bool = param.mirror
+        crop = param.crop_size
+        random_crop = training and crop > 0
+        super().__init__(list(param.mean_value), None, param.scale, crop, random_crop, param.mirror)
         # How encoded images are decoded. None leaves them the channels that they have.
         self.colour: bool | None = param.force_color or (False if param.force_gray else None)
-        self.scale = np.float32(param.scale)
-        self.random_crop = training and self.crop > 0
-        self.draws_per_image = self.mirror + 2 * self.random_crop
         self.is_random = self.draws_per_image > 0
-        self.channel_means = np.array(list(param.mean_value), np.float32).reshape(-1, 1, 1)
-        self.mean_image: Array | None = None
         if param.HasField("mean_file"):
             require(not param.mean_value, "transform_param takes mean_file or mean_value, not both")
             with blame("transform_param.mean_file"):
@@ -57,38 +112,10 @@ class Transform:
         return (channels, self.crop, self.crop) if self.crop else shape
 
     def placements(self, sizes: NDArray[np.int64], stream: RandomStream) -> NDArray[np.int64]:
-        """For each image's height and width: its top row, left column, and whether to mirror.
-
-        An image's draws decide, in this order: mirroring (in TEST too), top row, left column.
-        """
-        draws = stream.raw(len(sizes) * self.draws_per_image).reshape(len(sizes), -1)
-        slack = sizes - (self.crop or sizes)
-        corners = draws[:, -2:] % (slack + 1) if self.random_crop else slack // 2
-        mirrored = draws[:, :1] % 2 if self.mirror else np.zeros_like(corners[:, :1])
-        return np.concatenate([corners, mirrored], 1, dtype=np.int64)
+        return self.place(sizes, self._draws(len(sizes), stream))
 
     def __call__(self, images: Sequence[Image], stream: RandomStream, /) -> Array:
-        if self.crop or self.mirror:
-            placements = self.placements(np.array([image.shape[1:] for image in images]), stream)
-            windows = list(map(self._window, images, placements.tolist()))
-            images = [image[window] for image, window in zip(images, windows, strict=True)]
-        else:
-            windows = [()] * len(images)
-        batch = np.array(images, np.float32)
-        if self.mean_image is not None:
-            for image, window in zip(batch, windows, strict=True):
-                image -= self.mean_image[window]
-        elif len(self.channel_means):
-            batch -= self.channel_means
-        if self.scale != 1:
-            batch *= self.scale
-        return batch
+        return self.apply(images, self._draws(len(images), stream))
 
-    def _window(self, image: Image, placement: list[int]) -> Window:
-        top, left, mirrored = placement
-        rows, columns = self.crop or image.shape[1], self.crop or image.shape[2]
-        if mirrored:
-            across = slice(left + columns - 1, left - 1 if left else None, -1)
-        else:
-            across = slice(left, left + columns)
-        return slice(None), slice(top, top + rows), across
+    def _draws(self, count: int, stream: RandomStream) -> NDArray[Any]:
+        return stream.raw(count * self.draws_per_image).reshape(count, -1)

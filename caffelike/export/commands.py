@@ -56,7 +56,7 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
 
 def port(request: Request, model: Weights, folder: str, tolerance: float = TOLERANCE) -> Agreement:
     """Without a model, it takes the weights that the solver starts from, or the fillers'."""
-    require_room(folder, trains=request.solver is not None)
+    require_room(folder)
     with quietly():
         project = Project(request)
         project.build(with_phases=True)

@@ -1,5 +1,7 @@
 """Data and ImageData with NVCaffe's and Intel's shuffling and resizing."""
 
+from typing import Any
+
 from caffelike.data import Record
 from caffelike.data.batches import DatabaseReader, Position
 from caffelike.data.database import Database
@@ -9,6 +11,7 @@ from caffelike.forks.dialect import added_fields
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import register_variant
 from caffelike.layers.readers import Data, ImageData, Prefetching
+from caffelike.layers.sources import Source
 
 _NO_RESIZING = {"allow_upscale", "interpolation_algo_down", "interpolation_algo_up"}
 
@@ -18,6 +21,9 @@ def _resizes(spec: LayerParameter) -> bool:
 
 
 class Resizing(Prefetching):
+    # A port neither resizes images nor shuffles a database.
+    ported: Any = Source.ported
+
     def make_transform(self) -> Transform:
         if not _resizes(self.spec):
             return super().make_transform()

@@ -15,7 +15,7 @@ from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, four_axes, listed, register
-from caffelike.layers.sources import DataLayer
+from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
 
@@ -58,6 +58,10 @@ class HDF5Data(DataLayer):
 
     def forward(self) -> list[Tensor]:
         return [self.place(rows) for rows in self.rows.take(self.param.batch_size, self.share)]
+
+    def ported(self) -> PortedDataset:
+        options = {"datasets": list(self.spec.top), "shuffle": self.param.shuffle or None}
+        return PortedDataset("HDF5Dataset", options, listed=lambda at: lists.read_text(at).split())
 
     def state(self) -> LayerState:
         state = self.rows.state()

@@ -24,7 +24,7 @@ from caffelike.errors import blame, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
-from caffelike.layers.sources import DataLayer
+from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness, TorchStream
 from caffelike.randomness.stream import stored_orders
 
@@ -237,6 +237,12 @@ class Data(Prefetching):
     def record_count(self) -> int:
         return len(self.database)
 
+    def ported(self) -> PortedDataset | None:
+        decodes = not hasattr(self, "reader") or getattr(self.reader, "is_encoded", True)
+        if self.param.backend == self.param.LMDB:
+            return PortedDataset("LMDBDataset", sampling={}, decodes=decodes)
+        return PortedDataset("LevelDBDataset", decodes=decodes)
+
 
 def require_one_label_map(layers: Iterable[Layer]) -> None:
     """The databases of a run must number their classes alike."""
@@ -290,6 +296,16 @@ class ImageData(Prefetching):
             require(skip < len(self), f"rand_skip drew {skip}, past the {len(self)} images")
             position = replace(position, index=skip)
         return position
+
+    def ported(self) -> PortedDataset | None:
+        param, size = self.param, (self.param.new_height, self.param.new_width)
+        return PortedDataset(
+            "ImageListDataset",
+            {"colour": None if param.is_color else False, "size": size if all(size) else None},
+            {"shuffle": param.shuffle, "rand_skip": param.rand_skip},
+            listed=lambda source: lists.read_image_list(source, labels_optional=True)[0],
+            folder=param.root_folder,
+        )
 
 
 @register

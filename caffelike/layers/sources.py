@@ -1,8 +1,8 @@
 """Layers where data enters the net from the caller, or from nowhere."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,21 @@ from caffelike.randomness.generators import Randomness
 
 # Shapes that stand in for data, by blob name. The empty name means the first data layer's.
 GivenShapes = Mapping[str, Shape]
+# What a port fills each top with.
+FilledTops = list[tuple[Shape, FillerParameter]]
+
+
+class PortedDataset(NamedTuple):
+    """The class of a port's dataloader.py that reads a layer's `source`."""
+
+    name: str
+    options: Mapping[str, Any] = {}
+    # EndlessSampler's options, if the class has indices.
+    sampling: Mapping[str, Any] | None = None
+    decodes: bool = False  # Whether records may hold image files.
+    # If `source` lists files: what reads their names, and the folder that goes before each.
+    listed: Callable[[str], list[str]] | None = None
+    folder: str = ""
 
 
 class Source(Layer):
@@ -57,6 +72,10 @@ class Source(Layer):
 
     def record_count(self) -> int | None:
         """How many items there are before the data repeats itself."""
+        return None
+
+    def ported(self) -> PortedDataset | FilledTops | None:
+        """How a port gets this layer's batches, if it can. The data need not be at hand."""
         return None
 
     def per_top(self, entries: Sequence[Any], field: str) -> list[Any]:
@@ -104,6 +123,9 @@ class Input(Source):
     def forward(self) -> list[Tensor]:
         return [self.placement.new_zeros(shape) for shape in self.shapes]
 
+    def ported(self) -> FilledTops:
+        return [(shape, FillerParameter()) for shape in self.shapes]
+
 
 @register
 class DummyData(Source):
@@ -135,6 +157,9 @@ class DummyData(Source):
             else self.place(fillers.fill(filler, shape, self.stream))
             for filler, shape in zip(self.fillers, self.shapes, strict=True)
         ]
+
+    def ported(self) -> FilledTops:
+        return list(zip(self.shapes, self.fillers, strict=True))
 
 
 @register

@@ -40,12 +40,11 @@ def run_training(tmp_path_factory):
     command = [sys.executable, "-E", "-B", Path(__file__).with_name("without_caffelike.py")]
     with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("elsewhere"), **PIPES) as server:
 
-        def run(*flags):
+        def run(*flags, code=0):
             arguments = [os.path.abspath("port/train.py"), "--device", "cpu", *map(str, flags)]
             print(json.dumps(arguments), file=server.stdin, flush=True)
-            assert server.stdout.readline() == "done\n"
-            log = Path("port/log").read_text()
-            assert log.endswith("Optimization Done.\n"), log[-300:]
+            found, log = int(server.stdout.readline()), Path("port/log").read_text()
+            assert found == code, log[-600:]
             return log
 
         yield run

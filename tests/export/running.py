@@ -98,10 +98,10 @@ def assert_close(found, expected):
 
 
 def assert_tidy(folder):
-    """Under ruff's default settings, and under this project's."""
+    """Under ruff's default settings at 100 columns, and under this project's."""
     from ruff import find_ruff_bin  # A bare GPU machine collects these tests without it.
 
-    settings = (["--isolated"], ["--config", ROOT / "pyproject.toml"])
+    settings = (["--isolated", "--line-length", "100"], ["--config", ROOT / "pyproject.toml"])
     for command, setting in product((["check"], ["format", "--diff"]), settings):
         arguments = [find_ruff_bin(), *command, *setting, "--no-cache", folder]
         done = subprocess.run(arguments, capture_output=True, text=True)

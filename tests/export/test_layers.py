@@ -2,7 +2,7 @@
 
 import pytest
 
-from caffelike.export.port import LOADERS, SOURCE_FORMS
+from caffelike.export.port import SOURCE_FORMS
 from caffelike.export.to_onnx import ONNX_FORMS
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter
@@ -55,6 +55,7 @@ def test_every_type_of_caffes_own_has_its_forms_and_a_case():
     at_inference = own.keys() - data - judges - {"Split", "Silence", "HDF5Output", "Python"}
     assert at_inference <= ONNX_FORMS.keys()
     assert at_inference | judges <= SOURCE_FORMS.keys()
-    assert data - LOADERS.keys() - {"Python"} == {"MemoryData", "WindowData"}
+    unported = {name for name in data if own[name].ported is Source.ported}
+    assert unported - {"Python"} == {"MemoryData", "WindowData"}
     nets = [prototxt.parse(text, NetParameter, name) for name, text in NETS.items()]
     assert at_inference <= {layer.type for net in nets for layer in net.layer}

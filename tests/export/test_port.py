@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import caffelike
-from caffelike.export.port import LIBRARY, SOURCE_FORMS
+from caffelike.export.port import SOURCE_FORMS
+from caffelike.export.port.library import LIBRARY
 from caffelike.formats.schema import NetParameter
 from tests.export.cases import X
 from tests.export.running import (
@@ -64,8 +65,7 @@ def test_the_docs_show_the_port_of_lenet(project):
 
 
 def test_every_helper_is_tidy(tmp_path):
-    everything = f"USED = [{', '.join(sorted(LIBRARY.names))}]"
-    (tmp_path / "helpers.py").write_text(LIBRARY.write("All of them.", everything))
+    (tmp_path / "helpers.py").write_text(LIBRARY.write("All of them.", wanted=LIBRARY.definitions))
     assert_tidy(tmp_path)
 
 
@@ -176,7 +176,7 @@ def test_a_solver_is_ported_without_its_data(project):
     project.write(data("absent", transform='mean_file: "nowhere"') + classify("data"))
     assert "--shape" in refusal(project, *WITH_SOLVER)
     succeed(project, *WITH_SOLVER, "--shape", "3,5,5")
-    assert 'lmdb_records(ROOT / "data/absent")' in Path("port/train.py").read_text()
+    assert 'LMDBDataset(ROOT / "data/absent"' in Path("port/train.py").read_text()
 
 
 def test_layers_of_one_phase_do_not_part_the_nets(project):

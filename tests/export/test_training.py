@@ -1,7 +1,7 @@
 """A port's train.py follows Caffe's log and weights, in a process that has no caffelike."""
 
+import inspect
 import re
-import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,10 @@ import torch
 
 import caffelike
 from caffelike.data import datum
+from caffelike.data.transform import ImageTransform
+from caffelike.export.port.checked import _load
+from caffelike.formats.schema import BlobProto
+from caffelike.nn import optim
 from tests.export.running import assert_tidy, load_port, succeed
 from tests.nets import classify, conv, data, dense, given, layer
 from tests.parity.case import Case
@@ -174,9 +178,7 @@ def test_gradients_where_the_data_is_drawn(project, name):
 
 
 def load_script():
-    scope = runpy.run_path("port/model.py") | {"__file__": "port/train.py"}
-    exec(re.sub("from model import .*", "", Path("port/train.py").read_text()), scope)
-    return scope
+    return _load({path.name: path.read_text() for path in Path("port").glob("*.py")}, "port")
 
 
 def losses(log):
@@ -233,11 +235,11 @@ def test_random_crops_and_mirrors_are_windows_of_the_image(project):
     source, scope = Path("port/train.py").read_text(), load_script()
     scope["random"].seed(0)
     image = np.arange(3 * 12 * 10).reshape(3, 12, 10)
-    transform = scope["Transform"](mean_values=[1], crop=9, random_crop=True, mirror=True)
+    transform = scope["DataTransformer"](mean_values=[1], crop=9, random_crop=True, mirror=True)
     windows = [image[:, top : top + 9, left : left + 9] - 1 for top in range(4) for left in (0, 1)]
     expected = {tuple(w[..., ::way].ravel()) for w in windows for way in (1, -1)}
     assert {tuple(transform(image).ravel()) for _ in range(200)} == expected
-    assert "Transform(mean_values=[1], crop=9, random_crop=True, mirror=True)" in source
+    assert "DataTransformer(mean_values=[1], crop=9, random_crop=True, mirror=True)" in source
 
 
 def test_a_leveldb_of_tables_and_a_log_is_read_in_order(project, run_training):
@@ -249,12 +251,78 @@ def test_a_leveldb_of_tables_and_a_log_is_read_in_order(project, run_training):
             image = np.full((1, 100, 100), index, np.uint8)
             database.put(b"%03d" % index, datum.encode(image, label))
         database.delete(b"003")
-    assert list(Path("level").glob("*.ldb"))
+    stale = {path: path.read_bytes() for path in Path("level").glob("*.ldb")}
+    with plyvel.DB("level") as database:
+        database.compact_range(start=b"000", stop=b"999")
+        database.delete(b"004")
+    # As a crash leaves them, with the deleted record. Only the manifest says that they are void.
+    assert not all(map(Path.exists, stale))
+    for path, content in stale.items():
+        path.write_bytes(content)
     source = layer(
         "Data", "data", "", "data label", 'data_param { source: "level" batch_size: 61 }'
     )
     project.write(source + dense("y", "data") + layer("Silence", "hush", "y", ""))
     succeed(project, *PORT)
     labels = re.findall(r"label = (\d+)", run_training("--max-iter", 1))
-    expected = [index + 100 * (index % 7 == 0) for index in range(60) if index != 3]
-    assert list(map(int, labels)) == expected + expected[:2]
+    expected = [index + 100 * (index % 7 == 0) for index in range(60) if index not in (3, 4)]
+    assert list(map(int, labels)) == expected + expected[:3]
+    assert_tidy("port")
+
+
+def test_a_run_that_diverges_stops_and_saves_nothing(project, run_training):
+    solver = project.SOLVER.replace("base_lr: 0.01", "base_lr: 1e38")
+    project.write(solver=solver + " weight_decay: 1")
+    succeed(project, *PORT)
+    assert re.search(r"The loss is (nan|inf) at iteration \d", run_training(code=3))
+    source = Path("port/train.py")
+    source.write_text(source.read_text().replace("1e38", "3e38 * 1e30"))
+    assert "The weights are not finite" in run_training("--max-iter", 1, code=3)
+    assert not Path("port/snapshots").exists()
+
+
+@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGINT", 0)])
+def test_a_signal_ends_the_run_with_a_snapshot(project, run_training, name, code):
+    project.write(solver=project.SOLVER + " snapshot_after_train: false")
+    succeed(project, *PORT)
+    source = Path("port/train.py")
+    sending = f"if iteration == 1: import signal; signal.raise_signal(signal.{name})\n        "
+    source.write_text(source.read_text().replace("optimizer.step()", sending + "optimizer.step()"))
+    assert run_training(code=code).endswith("Optimization stopped early.\n")
+    assert torch.load("port/snapshots/run_iter_2.state")["iteration"] == 2
+
+
+def test_a_snapshot_of_another_optimizer_is_refused(project, run_training):
+    succeed(project, *PORT)
+    net = load_port()
+    torch.save(net.state_dict(), "other.pt")
+    torch.save({"optimizer": torch.optim.SGD(net.parameters()).state_dict()}, "other.state")
+    log = run_training("--snapshot", project.folder / "other.state", code=1)
+    assert "is of another optimizer; --weights" in log
+
+
+def test_a_mean_file_is_stored_beside_the_port_or_else_read_later(project, run_training):
+    mean = np.random.default_rng(0).uniform(0, 255, (1, 3, 12, 10)).astype(np.float32)
+    blob = BlobProto(shape={"dim": mean.shape}, data=mean.ravel()).SerializeToString()
+    project.write(data(transform='mean_file: "mean.blob" scale: 0.01') + classify("data"))
+    succeed(project, *PORT, "--shape", "3,12,10")
+    Path("mean.blob").write_bytes(blob)
+    expected = losses(project.train())
+    assert "mean.npy" not in Path("port/train.py").read_text()
+    Path("port").rename("late")
+    succeed(project, *PORT)
+    np.testing.assert_array_equal(np.load("port/mean.npy"), mean[0])
+    stored = losses(run_training())
+    np.testing.assert_allclose(np.float32(stored), np.float32(expected), rtol=1e-4)
+    Path("port").rename("early"), Path("late").rename("port")
+    assert losses(run_training("--weights", project.folder / "early/weights.pt")) == stored
+
+
+def test_a_port_has_only_the_code_that_its_solver_needs(project):
+    succeed(project, *PORT)
+    texts = {path.name: path.read_text() for path in Path("port").glob("*.py")}
+    assert len(texts["train.py"].splitlines()) < 160
+    unused = r"ITER_SIZE|CLIP|MILESTONES|run_tests|adam\b|_policy\(|cv2|h5py|LevelDB|caffelike"
+    assert not re.findall(unused, "".join(texts.values()))
+    assert inspect.getsource(optim.SGD.amounts) in texts["optimizer.py"]
+    assert inspect.getsource(ImageTransform) in texts["dataloader.py"]

@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 
-sys.modules["caffelike"] = sys.modules["google.protobuf"] = None
+sys.modules["caffelike"] = None
 
 # Imported once, before the forks, since it takes seconds. Optimizers need it.
 import torch._dynamo  # noqa: E402, F401
@@ -23,4 +23,4 @@ for line in sys.stdin:
     process = multiprocessing.get_context("fork").Process(target=train, args=[json.loads(line)])
     process.start()
     process.join()
-    print("done", flush=True)
+    print(process.exitcode, flush=True)

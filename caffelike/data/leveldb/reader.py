@@ -54,18 +54,17 @@ class LevelDB:
         for record in manifest.records:
             edit = coding.Scanner(manifest.read(*record))
             while edit.position < len(edit.content):
-                match field := edit.number():
-                    case coding.COMPARATOR_NAME:
-                        require(edit.string() == coding.COMPARATOR, "its keys have a custom order")
-                    case coding.COMPACTION_POINT:
-                        edit.number(), edit.string()
-                    case coding.DELETED_TABLE:
-                        tables.pop((edit.number(), edit.number()), None)
-                    case coding.NEW_TABLE:
-                        place = edit.number(), edit.number()
-                        tables[place] = edit.number(), edit.string()[:-8], edit.string()[:-8]
-                    case _:
-                        numbers[field] = edit.number()
+                if (field := edit.number()) == coding.COMPARATOR_NAME:
+                    require(edit.string() == coding.COMPARATOR, "its keys have a custom order")
+                elif field == coding.COMPACTION_POINT:
+                    edit.number(), edit.string()
+                elif field == coding.DELETED_TABLE:
+                    tables.pop((edit.number(), edit.number()), None)
+                elif field == coding.NEW_TABLE:
+                    place = edit.number(), edit.number()
+                    tables[place] = edit.number(), edit.string()[:-8], edit.string()[:-8]
+                else:
+                    numbers[field] = edit.number()
         levels: list[list[Table]] = [[] for _ in range(coding.LEVELS)]
         for (level, number), (size, smallest, largest) in tables.items():
             file = folder / f"{number:06}.sst"  # The name until 2013.

@@ -10,7 +10,5 @@ from caffelike.export.port.forms import (  # noqa: F401
     spatial,
     weighted,
 )
-from caffelike.export.port.library import LIBRARY
-from caffelike.export.port.loaders import LOADERS
 
-__all__ = ["LIBRARY", "LOADERS", "SOURCE_FORMS", "Code", "Var"]
+__all__ = ["SOURCE_FORMS", "Code", "Var"]

@@ -1,24 +1,29 @@
-"""Writing a port, which appears only once its code has been run against our forward pass."""
+"""Writing a port, which appears only once its code has been run against our own."""
 
-import ast
+import builtins
 import io
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffelike import glog
 from caffelike.errors import CaffelikeError, blame, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.functions import leading_to, spelled
+from caffelike.export.port.learning import LearningCheck, checking_dropout, forget_state
 from caffelike.export.port.model import Model
-from caffelike.export.port.readme import readme
+from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
-from caffelike.export.port.training import function_names, require_portable, train_source
+from caffelike.export.port.training import function_names, require_portable, training_files
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.files import write_whole
@@ -28,8 +33,10 @@ from caffelike.layers.activations import Dropout
 from caffelike.layers.pooling import Pooled
 
 
-def require_room(folder: str, *, trains: bool) -> None:
-    for name in ["model.py", "weights.pt", "README.md", *["train.py"] * trains]:
+def require_room(
+    folder: str, names: Iterable[str] = ("model.py", "weights.pt", "README.md")
+) -> None:
+    for name in names:
         path = os.path.join(folder, name)
         require(not os.path.lexists(path), f"{path} already exists; choose another folder")
 
@@ -42,26 +49,32 @@ def translate(project: Project) -> Code:
 def write_port(
     project: Project, folder: str, *, is_trained: bool, tolerance: float = TOLERANCE
 ) -> Agreement:
-    """Unless `is_trained`, the check runs on random weights, and these stay in `project`."""
-    require_room(folder, trains=bool(project.phases))
+    """The check spoils the weights in `project`. Unless `is_trained`, it runs on random ones."""
     if project.solver and project.phases:
         require_portable(project.solver, project.phases)
     model = Model(translate(project))
-    sources = {"model.py": model.source()}
+    sources, files = {"model.py": model.source()}, {}
     if project.solver and project.phases:
         model.require_tied()
-        sources["train.py"] = train_source(
+        scripts, arrays = training_files(
             project.solver, project.phases, model, sources["model.py"], folder
         )
-    files = {name: text.encode() for name, text in sources.items()}
-    files["README.md"] = readme(project, model, sources.values(), is_trained).encode()
+        sources = scripts | sources
+        for name, array in arrays.items():
+            np.save(content := io.BytesIO(), array)
+            files[name] = content.getvalue()
+    files |= {name: text.encode() for name, text in sources.items()}
+    files["README.md"] = readme(project, model, sources, is_trained).encode()
     torch.save(state_of(model.code), weights := io.BytesIO())
     files["weights.pt"] = weights.getvalue()
+    require_room(folder, files)
 
     agreement = _check(project, model.code, _load(sources, folder), is_trained, tolerance)
+    for difference in in_place_differences(project):
+        glog.warn(difference)
     with blame(folder):
         os.makedirs(folder, exist_ok=True)
-    require_room(folder, trains=bool(project.phases))
+    require_room(folder, files)
     write_whole({os.path.join(folder, name): [content] for name, content in files.items()})
     return agreement
 
@@ -69,7 +82,7 @@ def write_port(
 def _check(
     project: Project, code: Code, scope: Mapping[str, Any], is_trained: bool, tolerance: float
 ) -> Agreement:
-    """The deploy net at two batch sizes, and then the solver's nets, with their losses."""
+    """The deploy net at two batch sizes, and then the solver's nets, with losses and gradients."""
     nets = [*(phase.net for phase in project.phases), project.net]
     axes = [Axes(routine.plan) for routine in code.routines]
     inputs = [samples(each) for each in axes]
@@ -86,12 +99,16 @@ def _check(
         runner = _Runner(code, routine, port, function, scope)
         return check(nets[index], routine.plan, runner, drawn, tolerance)
 
-    agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1])
     # The train net comes last, since it moves BatchNorm's statistics.
     names = list(enumerate(function_names(project.phases)))[::-1] if project.phases else []
-    errors = [
-        run(index, scope[f"{name}_outputs"], inputs[index][-1:]).error for index, name in names
-    ]
+    with checking_dropout(code, port, tolerance):
+        agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1])
+        errors = [run(at, scope[f"{name}_outputs"], inputs[at][-1:]).error for at, name in names]
+    if project.solver and project.phases and tolerance < math.inf:
+        runner = _Runner(code, code.routines[0], port, scope["train_outputs"], scope)
+        learning = LearningCheck(nets[0], code, port, scope)
+        learning.gradients(inputs[0][-1], runner, tolerance)
+        learning.updates(project.solver.solver, tolerance)
     return Agreement(max([agreement.error, *errors]), agreement.shapes, not is_trained)
 
 
@@ -105,13 +122,21 @@ def _require_finite_weights(project: Project) -> None:
 
 
 def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
-    """Run the files in one scope, so that they need not be on disk to import one another."""
-    scope: dict[str, Any] = {"__name__": "port", "__file__": os.path.join(folder, "train.py")}
-    for name, text in sources.items():
-        tree = ast.parse(text)
-        tree.body = [node for node in tree.body if getattr(node, "module", "") != "model"]
-        exec(compile(tree, name, "exec"), scope)
-    return scope
+    """Run the files, which import one another without being on disk. Return all of their names."""
+    modules: dict[str, ModuleType] = {}
+
+    def importing(name: str, *arguments: Any) -> ModuleType:
+        if (file := f"{name}.py") not in sources:
+            return __import__(name, *arguments)
+        if name not in modules:
+            modules[name] = module = ModuleType("port")
+            module.__file__ = os.path.join(folder, file)
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": importing}
+            exec(compile(sources[file], file, "exec"), vars(module))
+        return modules[name]
+
+    names = [name for name in ("losses", "model", "train") if f"{name}.py" in sources]
+    return {key: value for name in names for key, value in vars(importing(name)).items()}
 
 
 def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
@@ -138,13 +163,8 @@ class _Runner:
         self._code, self._routine, self._port = code, routine, port
         self._function, self._scope = function, scope
 
-    def _forget_state(self) -> None:
-        for module in self._port.modules():
-            if isinstance(carried := getattr(module, "carried", None), dict):
-                carried.clear()
-
     def outputs(self, sample: Sample) -> Sequence[Tensor]:
-        self._forget_state()
+        forget_state(self._port)
         try:
             result = self._function(self._port, *sample.values())
         except (RuntimeError, ValueError, IndexError):
@@ -156,7 +176,7 @@ class _Runner:
 
     def values(self, sample: Sample) -> Mapping[Value, Tensor]:
         """From the statements, run one by one."""
-        self._forget_state()
+        forget_state(self._port)
         tokens, plan = self._routine.tokens, self._routine.plan
         steps = {
             tokens[top]: operation.step for operation in plan.operations for top in operation.tops

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from caffelike.export.names import Names
 from caffelike.export.port.code import Code, Statement
 from caffelike.export.port.library import LIBRARY
-from caffelike.export.port.syntax import LINE_LENGTH, identifier
+from caffelike.export.port.syntax import identifier
 
 # Stands for the net, which is `self` in its own methods.
 OWNER = "_owner"
@@ -18,6 +18,7 @@ _VALUE = re.compile(r"(?<![\w.])_v\d+\b")
 _PARAGRAPH = 12
 _METHOD_INDENT = 8
 _USUAL_NAME = 8
+_LONGEST_NESTING = 88
 
 
 def reads(statement: Statement) -> list[str]:
@@ -59,7 +60,7 @@ class Body:
         owner: str,
     ) -> None:
         self._code, self._owner = code, owner
-        self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net"}
+        self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net", "read_blob"}
         self._names = Names(self._reserved)
         statements = leading_to(statements, results)
         self._uses = Counter([*(token for s in statements for token in reads(s)), *results])
@@ -85,7 +86,7 @@ class Body:
                 nested = _substituted(statement.expression, done[-1])
                 names = dict.fromkeys(reads(done[-1]), "x" * _USUAL_NAME)
                 text = spelled(self._code, f"x = {nested}", self._owner, names)
-                if _METHOD_INDENT + len(text) <= LINE_LENGTH and nested.count("(") <= 4:
+                if _METHOD_INDENT + len(text) <= _LONGEST_NESTING and nested.count("(") <= 4:
                     done[-1] = Statement(statement.targets, nested)
                     continue
             done.append(statement)

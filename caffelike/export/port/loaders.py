@@ -1,111 +1,112 @@
-"""The source of each data layer type: `form(layer)` gives an expression for its endless batches."""
+"""The code that gives a net's endless batches, from what its data layers say of themselves."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from caffelike import glog
-from caffelike.data import lists
+from caffelike.data.transform import Transform
 from caffelike.errors import InputError
 from caffelike.export.port.fillers import filler_call
-from caffelike.export.port.syntax import Source, call, literal
-from caffelike.export.registry import Forms
-from caffelike.formats.schema import FillerParameter
+from caffelike.export.port.syntax import Source as Code
+from caffelike.export.port.syntax import call, literal
+from caffelike.formats.blobs import Array
+from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
-LOADERS = Forms("data loader in train.py")
 
-
-def _found(paths: Paths, written: str) -> str:
+def located(paths: Paths, written: str) -> Code:
     """Where it is, or else where it would be."""
+    path = paths.mapped(written)
     with suppress(InputError):
-        return paths.find(written)
-    return paths.mapped(written)
+        path = paths.find(written)
+    return Code(f"ROOT / {literal(path)}")
 
 
-def located(paths: Paths, written: str) -> Source:
-    return Source(f"ROOT / {literal(_found(paths, written))}")
+class Loaders:
+    def __init__(self) -> None:
+        # The mean images to store beside the port, by file name.
+        self.arrays: dict[str, Array] = {}
+
+    def body(self, layers: Iterable[Source]) -> list[str]:
+        """The lines of a function that returns the batches of these layers, joined."""
+        each = [self._lines(layer) for layer in layers]
+        if len(each) == 1:
+            return [*each[0][:-1], f"return {each[0][-1]}"]
+        lines = [line for *own, last in each for line in [*own, f"sources.append({last})"]]
+        return ["sources: list[Batches] = []", *lines, "return joined_batches(*sources)"]
+
+    def _lines(self, layer: Source) -> list[str]:
+        """Statements, and last an expression."""
+        ported = layer.ported()
+        if not isinstance(ported, PortedDataset):
+            tops = [
+                (shape, Code(f"lambda top: {filler_call(f, 'top')}")) for shape, f in ported or []
+            ]
+            return [call("filled_batches", *tops)]
+        lines, arguments = [], [located(layer.paths, layer.param.source)]
+        options: dict[str, tuple[object, object]] = {
+            name: (value, None) for name, value in ported.options.items() if value is not None
+        }
+        if is_transformed := "transform_param" in layer.blocks:
+            lines.append(f"transform = {self._transform(layer)}")
+            arguments.append(Code("transform"))
+        if ported.decodes:
+            arguments.append(_decoder(layer))
+        if ported.listed:
+            arguments.append(Code("ROOT"))
+            options |= _prefixes(layer, ported)
+        lines.append(f"dataset = {call(ported.name, *arguments, **options)}")
+        loader = f"dataset, batch_size={layer.param.batch_size}"
+        if ported.sampling is not None:
+            sampling = {name: (value, 0) for name, value in ported.sampling.items()}
+            lines.append(f"sampler = {call('EndlessSampler', Code('len(dataset)'), **sampling)}")
+            loader += ", sampler=sampler"
+        batches = f"prefetched(DataLoader({loader}))"
+        lacks_labels = is_transformed and len(layer.spec.top) == 1
+        return [*lines, f"without_labels({batches})" if lacks_labels else batches]
+
+    def _transform(self, layer: Source) -> Code:
+        param = layer.spec.transform_param
+        return call(
+            "DataTransformer",
+            mean_values=(list(param.mean_value), []),
+            mean_image=(self._mean_image(layer) if param.mean_file else None, None),
+            scale=(param.scale, 1),
+            crop=(param.crop_size, 0),
+            random_crop=(bool(param.crop_size and layer.in_train_phase), False),
+            mirror=(param.mirror, False),
+        )
+
+    def _mean_image(self, layer: Source) -> Code:
+        """A file that is not at hand now is read when the port trains."""
+        param = layer.spec.transform_param
+        with suppress(InputError):
+            if (mean := Transform(param, False, layer.paths).mean_image) is not None:
+                same = [n for n, other in self.arrays.items() if other.tolist() == mean.tolist()]
+                name = same[0] if same else f"mean{len(self.arrays) or ''}.npy"
+                self.arrays[name] = mean
+                return Code(f"np.load(HERE / {literal(name)})")
+        return call("read_blob", located(layer.paths, param.mean_file))
 
 
-def _prefixes(layer: Any, folder: str = "") -> dict[str, tuple[str, str]]:
+def _decoder(layer: Source) -> Code:
+    param = layer.spec.transform_param
+    if param.force_color or param.force_gray:
+        return call("partial", Code("decode_datum"), colour=(param.force_color, None))
+    return Code("decode_datum")
+
+
+def _prefixes(layer: Source, ported: PortedDataset) -> dict[str, tuple[str, str]]:
     """What a listed name must get at its start to lead to its file, and what it must lose."""
-    written, found = "", layer.paths.mapped(folder)
+    assert ported.listed
+    written, found = "", layer.paths.mapped(ported.folder)
     with suppress(InputError), glog.collected_warnings():
         source = layer.paths.find(layer.param.source)
-        if layer.spec.type == "HDF5Data":
-            name = lists.read_text(source).split()[0]
-        else:
-            name = lists.read_image_list(source, labels_optional=True)[0][0]
-        written, found = name.replace("\\", "/"), layer.paths.mapped(folder + name)
-        [found] = layer.paths.find_all([folder + name], os.path.dirname(source))
+        name = ported.listed(source)[0]
+        written, found = name.replace("\\", "/"), layer.paths.mapped(ported.folder + name)
+        [found] = layer.paths.find_all([ported.folder + name], os.path.dirname(source))
     # The names of a list all move alike, so what is left of one holds for all.
     while written and written[-1:] == found[-1:]:
         written, found = written[:-1], found[:-1]
     return {"prefix": (found, ""), "written_prefix": (written, "")}
-
-
-def _transform(layer: Any) -> Source:
-    param = layer.spec.transform_param
-    mean = call("read_blob", located(layer.paths, param.mean_file)) if param.mean_file else None
-    return call(
-        "Transform",
-        mean_values=(list(param.mean_value), []),
-        mean_image=(mean, None),
-        scale=(param.scale, 1),
-        crop=(param.crop_size, 0),
-        random_crop=(bool(param.crop_size and layer.in_train_phase), False),
-        mirror=(param.mirror, False),
-    )
-
-
-def _batches(layer: Any, examples: Source) -> str:
-    size, labelled = layer.param.batch_size, len(layer.spec.top) > 1
-    return call(
-        "image_batches", examples, _transform(layer), size=(size, None), labelled=(labelled, True)
-    )
-
-
-@LOADERS("Data")
-def database(layer: Any) -> str:
-    param, transform = layer.param, layer.spec.transform_param
-    backend = param.DB.Name(param.backend).lower()
-    records = call(f"{backend}_records", located(layer.paths, param.source))
-    if hasattr(layer, "reader") and not layer.reader.is_encoded:
-        return _batches(layer, call("map", Source("unpack_datum"), records))
-    colour = "COLOR" if transform.force_color else "GRAYSCALE" * transform.force_gray
-    flags = Source(f"cv2.IMREAD_{colour}") if colour else None
-    return _batches(layer, call("decode_datums", records, flags=(flags, None)))
-
-
-@LOADERS("ImageData")
-def image_list(layer: Any) -> str:
-    param = layer.param
-    examples = call(
-        "listed_images",
-        located(layer.paths, param.source),
-        **_prefixes(layer, param.root_folder),
-        flags=(None if param.is_color else Source("cv2.IMREAD_GRAYSCALE"), None),
-        size=((param.new_height, param.new_width), (0, 0)),
-        shuffle=(param.shuffle, False),
-        rand_skip=(param.rand_skip, 0),
-    )
-    return _batches(layer, examples)
-
-
-@LOADERS("HDF5Data")
-def hdf5(layer: Any) -> str:
-    return call(
-        "hdf5_batches",
-        located(layer.paths, layer.param.source),
-        list(layer.spec.top),
-        size=(layer.param.batch_size, None),
-        **_prefixes(layer),
-        shuffle=(layer.param.shuffle, False),
-    )
-
-
-@LOADERS("DummyData", "Input")
-def filled(layer: Any) -> str:
-    fillers = getattr(layer, "fillers", [FillerParameter()] * len(layer.shapes))
-    functions = [Source(f"lambda top: {filler_call(filler, 'top')}") for filler in fillers]
-    return call("filled_batches", *zip(layer.shapes, functions, strict=True))

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from caffelike.export.port.library import packages_for
 from caffelike.export.port.model import Model
@@ -28,7 +28,7 @@ python train.py --snapshot FILE.state    # go on from a snapshot
 ```"""
 
 
-def readme(project: Project, model: Model, sources: Iterable[str], is_trained: bool) -> str:
+def readme(project: Project, model: Model, sources: Mapping[str, str], is_trained: bool) -> str:
     plan = model.deploy.plan
     origin = "the Caffe model's weights" if is_trained else "first weights to train from"
     blobs = [("Input", value.name, value) for value in plan.inputs]
@@ -36,7 +36,7 @@ def readme(project: Project, model: Model, sources: Iterable[str], is_trained: b
     parts = [
         f"# {model.title}",
         _wrapped(
-            f"A port from Caffe. It needs `pip install {' '.join(packages_for(*sources))}`. "
+            f"A port from Caffe. It needs `pip install {' '.join(packages_for(sources))}`. "
             f"`model.py` has the deploy net, and `weights.pt` {origin}."
         ),
         _USE,
@@ -48,7 +48,10 @@ def readme(project: Project, model: Model, sources: Iterable[str], is_trained: b
         ),
     ]
     if project.phases:
-        advice = "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`."
+        advice = _wrapped(
+            "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`, and "
+            "Ctrl-C or SIGTERM writes one before the run ends."
+        )
         parts += ["## Training", _TRAINING, advice]
     differences = [_wrapped(f"- {text}", "  ") for text in _differences(project, model)]
     parts += ["## Where it differs from Caffe", "\n".join(differences) or "Only in rounding."]
@@ -64,28 +67,30 @@ def _quoted(name: str) -> str:
     return f"`{escaped or ' '}`"
 
 
-def _listed(names: Iterable[str]) -> str:
+def _listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
     distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _MOST_NAMES} more" if distinct[_MOST_NAMES:] else ""
-    return ", ".join(map(_quoted, distinct[:_MOST_NAMES])) + more
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(map(_quoted, distinct[:most])) + more
 
 
 def _transforms(project: Project) -> Iterator[str]:
     for name, layer in project.deploy.data_layers.items():
         param = layer.transform_param
-        steps = [f"subtracts the mean image {_quoted(param.mean_file)}"] * bool(param.mean_file)
-        steps += [f"subtracts {', '.join(f'{v:g}' for v in param.mean_value)}"] * bool(
-            param.mean_value
-        )
-        steps += [f"multiplies by {param.scale:g}"] * (param.scale != 1)
-        steps += [f"crops to {param.crop_size} x {param.crop_size}"] * bool(param.crop_size)
+        steps = []
+        if param.mean_file:
+            steps.append(f"subtracts the mean image {_quoted(param.mean_file)}")
+        if param.mean_value:
+            steps.append(f"subtracts {', '.join(f'{value:g}' for value in param.mean_value)}")
+        if param.scale != 1:
+            steps.append(f"multiplies by {param.scale:g}")
+        if param.crop_size:
+            steps.append(f"crops to {param.crop_size} x {param.crop_size}")
         if steps:
             yield f"The data layer of {_quoted(name)} {' and '.join(steps)}; `Net` does not."
 
 
-def _differences(project: Project, model: Model) -> Iterator[str]:
-    for text, layers in model.code.notes.items():
-        yield f"{text} ({_listed(layers)})"
+def in_place_differences(project: Project) -> Iterator[str]:
+    """The layers whose gradients are not Caffe's."""
     graph = project.graphs[0]
     altered = {
         step: stale.lost
@@ -97,8 +102,14 @@ def _differences(project: Project, model: Model) -> Iterator[str]:
         (False, "an in-place layer writes over values that these layers read for their gradients"),
         (True, "a Flatten lets no gradient reach these layers"),
     ]:
-        if names := _listed(step.name for step in altered if altered[step] == lost):
+        if names := _listed((step.name for step in altered if altered[step] == lost), len(altered)):
             yield f"In Caffe, {cause}. The port has the true gradients. ({names})"
+
+
+def _differences(project: Project, model: Model) -> Iterator[str]:
+    for text, layers in model.code.notes.items():
+        yield f"{text} ({_listed(layers)})"
+    yield from in_place_differences(project)
     if model.untied:
         names = _listed(module.step.name for module in model.untied)
         yield f"These layers have copies of weights that they share in Caffe. ({names})"

@@ -3,14 +3,12 @@
 import keyword
 import math
 import re
-import subprocess
 import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-LINE_LENGTH = 88
 _LONGEST_NAME = 48
 
 
@@ -55,17 +53,3 @@ def one_or_all(sizes: Sequence[int]) -> int | tuple[int, ...]:
 
 def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
-
-
-def formatted(text: str) -> str:
-    """With its imports sorted, and laid out as ruff does by default.
-
-    Trailing commas keep that layout in a project that allows longer lines.
-    """
-    from ruff import find_ruff_bin  # type: ignore[import-untyped]
-
-    for command in (["format"], ["check", "--select", "I,COM812", "--fix-only"], ["format"]):
-        arguments = [find_ruff_bin(), *command, "--isolated", "--no-cache", "--quiet", "-"]
-        done = subprocess.run(arguments, input=text.encode(), capture_output=True, check=True)
-        text = done.stdout.decode()
-    return text

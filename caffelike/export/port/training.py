@@ -1,4 +1,4 @@
-"""train.py: the parts of it that differ from project to project."""
+"""train.py, as far as it differs from project to project, and the files that it imports."""
 
 import math
 import os
@@ -12,48 +12,80 @@ from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine
 from caffelike.export.port.fillers import filler_call
 from caffelike.export.port.functions import Body
-from caffelike.export.port.library import LIBRARY, defined_in
-from caffelike.export.port.loaders import LOADERS
+from caffelike.export.port.library import (
+    LAYER_FILES,
+    LIBRARY,
+    TEMPLATES,
+    Library,
+    defined_in,
+    imported_from,
+)
+from caffelike.export.port.loaders import Loaders
 from caffelike.export.port.model import Model
 from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import MODEL_ALONE, Phase
 from caffelike.forks.dialect import added_fields
+from caffelike.formats.blobs import Array
 from caffelike.formats.schema import SolverParameter
 from caffelike.net.weights import tensor_of
+from caffelike.solvers import policies, rules
 from caffelike.solvers.definition import SolverDefinition, setting_faults
 
-_RATE_FACTORS = {
+_DATA_FILES = ("errors.py", "formats/blobs.py", "data/__init__.py")
+_LEVELDB_FILES = [f"data/leveldb/{name}.py" for name in ("coding", "table", "log", "reader")]
+_OPTIMIZER = Library("nn/optim.py", "nn/schedules.py")
+_UTILS = Library(f"{TEMPLATES}/utils.py", f"{TEMPLATES}/fillers.py")
+_DATA = Library(
+    *_DATA_FILES,
+    "data/images.py",
+    "data/lists.py",
+    "data/transform.py",
+    f"{TEMPLATES}/dataloader.py",
+)
+# The modules beside train.py, each with its docstring. Each is imported only by earlier ones.
+MODULES = {
+    "optimizer": (_OPTIMIZER, "Caffe's update rule and learning rate policy."),
+    "utils": (_UTILS, "Caffe's log, snapshots and fillers."),
+    "dataloader": (_DATA, "Caffe's data layers as data sets."),
+    "losses": (LIBRARY, "What the train and test nets need beside model.py."),
+    "leveldb_reader": (
+        Library(*_DATA_FILES, *_LEVELDB_FILES),
+        "Reads a LevelDB's files directly, since LevelDB's library would lock and rewrite them.",
+    ),
+}
+_TRAIN = Library(*LAYER_FILES, f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py")
+
+_LR_FACTORS = {
     "fixed": "1",
-    "step": "{gamma} ** (iteration // {stepsize})",
-    "multistep": "{gamma} ** sum(iteration >= milestone for milestone in MILESTONES)",
-    "exp": "{gamma} ** iteration",
-    "inv": "(1 + {gamma} * iteration) ** -{power}",
-    "poly": "max(0, 1 - iteration / MAX_ITER) ** {power}",
-    "sigmoid": "0.5 + 0.5 * math.tanh({gamma} * (iteration - {stepsize}) / 2)",
+    "step": "step_policy(iteration, gamma={gamma}, stepsize={stepsize})",
+    "multistep": "multistep_policy(bisect_right(MILESTONES, iteration), gamma={gamma})",
+    "exp": "exp_policy(iteration, gamma={gamma})",
+    "inv": "inv_policy(iteration, gamma={gamma}, power={power})",
+    "poly": "poly_policy(iteration, power={power}, max_iter=MAX_ITER)",
+    "sigmoid": "sigmoid_policy(iteration, gamma={gamma}, stepsize={stepsize})",
 }
-# torch's own are used where their rule is Caffe's.
-_OPTIMIZERS = {
-    "SGD": "CaffeSGD(groups, momentum={momentum})",
-    "Nesterov": "CaffeSGD(groups, momentum={momentum}, nesterov=True)",
-    "AdaGrad": "torch.optim.Adagrad(groups, eps={delta})",
-    "RMSProp": "torch.optim.RMSprop(groups, alpha={rms_decay}, eps={delta})",
-    "AdaDelta": "torch.optim.Adadelta(groups, rho={momentum}, eps={delta})",
-    "Adam": "CaffeAdam(groups, betas=({momentum}, {momentum2}), eps={delta})",
+# The fields that each solver type reads.
+_RULE_FIELDS = {
+    "SGD": ["momentum"],
+    "Nesterov": ["momentum"],
+    "AdaGrad": ["delta"],
+    "RMSProp": ["rms_decay", "delta"],
+    "AdaDelta": ["momentum", "delta"],
+    "Adam": ["momentum", "momentum2", "delta"],
 }
-_NUMBERS = ("gamma", "stepsize", "power", "momentum", "momentum2", "rms_decay", "delta")
 # Solver fields that become constants of the same name.
 _CONSTANTS = (
     "max_iter",
     "base_lr",
     "lr_policy",
+    "weight_decay",
     "iter_size",
+    "clip_gradients",
     "display",
     "average_loss",
     "test_interval",
     "test_initialization",
-    "test_compute_loss",
     "snapshot",
-    "snapshot_after_train",
 )
 
 
@@ -67,6 +99,7 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
     with blame(definition.source):
         require_none(setting_faults(definition.solver))
         require(definition.solver.HasField("max_iter"), "max_iter is missing")
+        require_none([*rules.faults(definition.solver), *policies.faults(definition.solver, 1)])
         foreign = added_fields(definition.solver)
         require(not foreign, f"train.py has no {', '.join(foreign)}; {MODEL_ALONE}")
     graph = phases[0].net.graph
@@ -79,11 +112,11 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
 
 def _faults(phase: Phase) -> Iterator[str]:
     for step, layer in phase.feeds.items():
-        if not LOADERS.has(layer):
+        if layer.ported() is None:
             spec = layer.spec
             fields = ", ".join(added_fields(spec.data_param) + added_fields(spec.transform_param))
-            what = f"type {spec.type!r}" + f" with {fields}" * bool(fields)
-            yield f"{step.place}: {what} has no {LOADERS.noun}; {MODEL_ALONE}"
+            what = f"type {spec.type!r} with {fields}" if fields else f"type {spec.type!r}"
+            yield f"{step.place}: {what} has no data loader in train.py; {MODEL_ALONE}"
     for step in phase.net.graph.steps:
         if measures_batches(step.layer) and _values_per_channel(step.tops[0].shape) == 1:
             yield f"{step.place}: torch cannot normalise one value per channel; {MODEL_ALONE}"
@@ -93,36 +126,78 @@ def _values_per_channel(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:1] + shape[2:])
 
 
-def train_source(
+def training_files(
     definition: SolverDefinition,
     phases: Sequence[Phase],
     model: Model,
     model_text: str,
     folder: str,
-) -> str:
-    solver = definition.solver
-    numbers = {name: literal(getattr(solver, name)) for name in _NUMBERS}
+) -> tuple[dict[str, str], dict[str, Array]]:
+    """The source files, each before those that it imports, and the arrays that they load."""
+    solver, loaders = definition.solver, Loaders()
     constants = _constants(definition, folder) | {
         "NET_NAME": glog.one_line(phases[0].net.graph.name),
         "MULTIPLIERS": _multipliers(phases[0], model),
     }
     parts = {name: f"{name} = {literal(value)}" for name, value in constants.items()}
-    parts |= _nets(solver, phases, model)
-    parts["build_net"] = _function("build_net() -> Net", *_building(model))
+    parts |= _nets(solver, phases, model, loaders) | _optimization(solver)
     parts["fill_weights"] = "@torch.no_grad()\n" + _function(
         "fill_weights(net: Net) -> None", '"""The fillers."""', *_filling(model)
     )
-    parts["make_optimizer"] = _function(
-        "make_optimizer(groups: list[dict[str, Any]]) -> torch.optim.Optimizer",
-        "return " + _OPTIMIZERS[solver.type].format(**numbers),
+    in_model = {"model": defined_in(model_text)}
+    beside = in_model | {
+        "optimizer": list(_OPTIMIZER.definitions),
+        "utils": list(_UTILS.definitions),
+        "losses": list(LIBRARY.definitions),
+        "dataloader": list(_DATA.definitions),
+    }
+    train = _TRAIN.write(
+        f"Trains {model.title} as its Caffe solver does, and logs as Caffe does.",
+        'if __name__ == "__main__":\n    main()',
+        replaced=parts,
+        conditions=_conditions(solver, model),
+        beside=beside,
     )
-    parts["rate_factor"] = _function(
-        "rate_factor(iteration: int) -> float",
-        "return " + _RATE_FACTORS[solver.lr_policy].format(**numbers).replace("--", ""),
+    sources, imports = (
+        {"train.py": train},
+        {"losses": in_model, "dataloader": {"leveldb_reader": ["LevelDB"]}},
     )
-    docstring = f"Trains {model.title} as its Caffe solver does, and logs as Caffe does."
-    ending = 'if __name__ == "__main__":\n    main()'
-    return LIBRARY.write(docstring, ending, parts, in_model=defined_in(model_text))
+    for module, (library, docstring) in MODULES.items():
+        if wanted := imported_from(module, sources.values()):
+            sources[f"{module}.py"] = library.write(
+                docstring, wanted=wanted, beside=imports.get(module, {})
+            )
+    return sources, loaders.arrays
+
+
+def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:
+    return {
+        "ACCUMULATES": solver.iter_size > 1,
+        "CLIPS": solver.clip_gradients >= 0,
+        "PREPARES_GRADIENTS": solver.iter_size > 1 or solver.clip_gradients >= 0,
+        "HAS_TESTS": bool(solver.test_iter),
+        "HAS_MILESTONES": solver.lr_policy == "multistep",
+        "HAS_BATCH_NORM": any(module.has_statistics for module in model.code.modules.values()),
+        "TEST_COMPUTE_LOSS": solver.test_compute_loss,
+        "SNAPSHOT_AFTER_TRAIN": solver.snapshot_after_train,
+    }
+
+
+def _optimization(solver: SolverParameter) -> dict[str, str]:
+    fields = {name: (getattr(solver, name), None) for name in _RULE_FIELDS[solver.type]}
+    rule, is_l1 = Source(solver.type.upper()), solver.regularization_type == "L1"
+    numbers = {name: literal(getattr(solver, name)) for name in ("gamma", "stepsize", "power")}
+    return {
+        "make_optimizer": _function(
+            "make_optimizer(net: Net) -> CaffeOptimizer",
+            "groups = parameter_groups(net, BASE_LR, WEIGHT_DECAY, MULTIPLIERS)",
+            "return " + call("CaffeOptimizer", Source("groups"), rule, **fields, l1=(is_l1, False)),
+        ),
+        "lr_factor": _function(
+            "lr_factor(iteration: int) -> float",
+            "return " + _LR_FACTORS[solver.lr_policy].format(**numbers),
+        ),
+    }
 
 
 def _function(signature: str, *lines: str) -> str:
@@ -130,7 +205,7 @@ def _function(signature: str, *lines: str) -> str:
 
 
 def _constants(definition: SolverDefinition, folder: str) -> dict[str, object]:
-    solver, is_l1 = definition.solver, definition.solver.regularization_type == "L1"
+    solver = definition.solver
     milestones: list[int] = []
     for value in solver.stepvalue if solver.lr_policy == "multistep" else []:
         # Caffe cuts at most once in an iteration.
@@ -141,9 +216,6 @@ def _constants(definition: SolverDefinition, folder: str) -> dict[str, object]:
         "SEED": solver.random_seed if solver.random_seed >= 0 else None,
         "USE_GPU": solver.solver_mode == solver.GPU,
         "MILESTONES": milestones,
-        "WEIGHT_DECAY": 0 if is_l1 else solver.weight_decay,
-        "L1_DECAY": solver.weight_decay if is_l1 else 0,
-        "CLIP_GRADIENTS": solver.clip_gradients if solver.clip_gradients >= 0 else None,
         "SNAPSHOT_PREFIX": Source(f'HERE / "snapshots" / {literal(name)}'),
     }
 
@@ -169,12 +241,6 @@ def _multipliers(train: Phase, model: Model) -> Source:
     return Source(f"{{{', '.join(entries)}}}")
 
 
-def _building(model: Model) -> list[str]:
-    if any(module.has_statistics for module in model.code.modules.values()):
-        return ["net = Net()", "average_as_caffe(net)", "return net"]
-    return ["return Net()"]
-
-
 def _filling(model: Model) -> Iterator[str]:
     """Tensors with the same filler are filled in one loop. Inline blobs stay as they are."""
     targets, norms = defaultdict(list), []
@@ -197,21 +263,25 @@ def _filling(model: Model) -> Iterator[str]:
         yield "        statistic.zero_()"
 
 
-def _nets(solver: SolverParameter, phases: Sequence[Phase], model: Model) -> dict[str, str]:
-    parts, tests = {}, []
-    names = function_names(phases)
+def _nets(
+    solver: SolverParameter, phases: Sequence[Phase], model: Model, loaders: Loaders
+) -> dict[str, str]:
+    names, functions = function_names(phases), []
     for name, phase, routine in zip(names, phases, model.code.routines, strict=False):
-        sources = [Source(LOADERS.of(layer)(layer)) for layer in phase.feeds.values()]
-        batches = sources[0] if len(sources) == 1 else call("joined_batches", *sources)
-        parts[f"{name}_batches"] = _function(f"{name}_batches() -> Batches", f"return {batches}")
-        parts[f"{name}_outputs"] = _outputs(f"{name}_outputs", routine, model)
-    for name, iterations in zip(names[1:], solver.test_iter, strict=True):
-        tests.append(Source(f"Test({name}_outputs, {name}_batches, iterations={iterations})"))
-    functions = [
-        parts.pop(f"{name}_{part}") for name in names[1:] for part in ("batches", "outputs")
+        body = loaders.body(phase.feeds.values())
+        functions.append(_function(f"{name}_batches() -> Batches", *body))
+        functions.append(_outputs(f"{name}_outputs", routine, model))
+    tests = [
+        Source(f"Test({name}_outputs, {name}_batches(), iterations={iterations})")
+        for name, iterations in zip(names[1:], solver.test_iter, strict=True)
     ]
-    parts["TESTS"] = "\n\n\n".join([*functions, f"TESTS: list[Test] = {literal(tests)}"])
-    return parts
+    functions.append(_function("make_tests() -> list[Test]", f"return {literal(tests)}"))
+    batches, outputs, *testing = functions
+    return {
+        "train_batches": batches,
+        "train_outputs": outputs,
+        "make_tests": "\n\n\n".join(testing),
+    }
 
 
 def _outputs(name: str, routine: Routine, model: Model) -> str:

@@ -1,0 +1,224 @@
+"""Holding a port's Dropout, gradients and updates against those of our own training."""
+
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caffelike.errors import CaffelikeError
+from caffelike.export.agreement import Translation, _tops
+from caffelike.export.port.code import Code, Slot
+from caffelike.export.port.functions import leading_to
+from caffelike.export.samples import Sample
+from caffelike.formats.schema import SolverParameter
+from caffelike.graph.model import Graph, Step, Value
+from caffelike.layers.activations import Dropout
+from caffelike.net.module import Net
+from caffelike.net.weights import tensor_of
+from caffelike.solvers import policies
+from caffelike.solvers.update import Updater
+
+# Gradients sum many more rounded terms than outputs do.
+_GRADIENT_LEEWAY = 10
+_DRAWS = 1 << 20
+
+
+@contextmanager
+def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[None]:
+    """The masks cannot agree, but the share that is dropped and the scale of the rest must.
+
+    Each module that drops something must then be called within the block.
+    """
+    first, unused = code.routines[0].plan, dict[nn.Module, Step]()
+    statements = leading_to(code.routines[0].statements, code.routines[0].results)
+    needed = re.findall(r"\w+", " ".join(statement.expression for statement in statements))
+
+    def note_call(module: nn.Module, *_: object) -> None:
+        unused.pop(module, None)
+
+    for token, module in code.modules.items():
+        if isinstance(layer := module.step.layer, Dropout):
+            dropout = port.get_submodule(module.name)
+            port.train(first.graph.is_train and module.step in first.steps)
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
+                found = dropout(torch.ones(_DRAWS))
+            kept = layer.kept if layer.in_train_phase else 1
+            share = float(found.ne(0).sum()) / _DRAWS
+            errors = [abs(share - kept) - 3 / math.sqrt(_DRAWS)]  # Six standard deviations at most.
+            errors += [abs(float(found.max()) * kept - 1)] if layer.param.scale_train else []
+            if max(errors) > tolerance:
+                raise CaffelikeError(
+                    f"{module.step.place}: its port drops {1 - share:.3f} of the values and scales "
+                    f"by {found.max():g}, for a dropout_ratio of {1 - kept:g}; nothing is written"
+                )
+            if kept < 1 and token in needed:
+                unused[dropout] = module.step
+                dropout.register_forward_hook(note_call)
+    yield
+    for step in unused.values():
+        raise CaffelikeError(f"{step.place}: its port never runs; nothing is written")
+
+
+class LearningCheck:
+    """For the train net, once its random layers have been stopped. It spoils both nets."""
+
+    def __init__(self, net: Net, code: Code, port: nn.Module, script: Mapping[str, Any]) -> None:
+        self._net, self._port, self._script, self._plan = net, port, script, code.routines[0].plan
+        self._optimizer = script["make_optimizer"](port)
+        self._learners = {tensor_of(entry) for entry in net.graph.parameters if entry.lr_mult}
+        self._weights: list[tuple[Slot, Tensor]] = [
+            (slot, port.get_parameter(module.key(slot)))
+            for module in code.modules.values()
+            for slot in module.slots
+            if not slot.blob.statistic
+        ]
+
+    @torch.enable_grad()
+    def gradients(self, sample: Sample, translation: Translation, tolerance: float) -> None:
+        """Against the true gradients, which are Caffe's but for its in-place layers' effects."""
+        graph, tolerance = self._net.graph, tolerance * _GRADIENT_LEEWAY
+        if graph.overwrites.inputs:  # Caffe then sends gradients along another path.
+            return
+        with _without_stale_reads(graph):
+            errors = self._weight_errors(sample)
+            if max(errors.values(), default=0) > tolerance:
+                # Rounding can put a value on the other side of a kink, such as ReLU's.
+                self._net.double(), self._port.double()
+                sample = {value: tensor.double() for value, tensor in sample.items()}
+                errors = self._weight_errors(sample)
+            if wrong := [step for step, error in errors.items() if error > tolerance]:
+                wrong += self._passing_wrong_gradients(sample, translation, tolerance)
+                last = max(wrong, key=graph.steps.index)
+                raise CaffelikeError(
+                    f"{last.place}: this {last.spec.type} is the last layer whose gradient is not "
+                    f"Caffe's. The weights' gradients differ by up to {max(errors.values()):.2g}, "
+                    f"which is past {tolerance:g}; nothing is written"
+                )
+
+    def _our_values(self, sample: Sample) -> dict[Value, Tensor]:
+        return {value: tensor for _, value, tensor in _tops(self._net, sample, {})}
+
+    def _loss(self, terms: Iterable[tuple[Tensor, float]]) -> Tensor:
+        start = torch.zeros((), requires_grad=True)
+        return sum((tensor.sum() * weight for tensor, weight in terms if weight), start)
+
+    def _our_loss(self, values: Mapping[Value, Tensor]) -> Tensor:
+        return self._loss((tensor, value.loss_weight) for value, tensor in values.items())
+
+    def _weight_errors(self, sample: Sample) -> dict[Step, float]:
+        pairs = [
+            (slot, weight) for slot, weight in self._weights if slot.parameter in self._learners
+        ]
+        ours = _gradients(self._our_loss(self._our_values(sample)), [s.parameter for s, _ in pairs])
+        forget_state(self._port)
+        outputs = self._script["train_outputs"](self._port, *sample.values())
+        theirs = _gradients(self._script["total_loss"](outputs), [weight for _, weight in pairs])
+        # A gradient that is zero but for rounding, as a bias's before BatchNorm is, must not count.
+        floor = 1e-3 * max((float(gradient.norm()) for gradient in ours), default=0)
+        errors: dict[Step, float] = {}
+        for (slot, _), expected, found in zip(pairs, ours, theirs, strict=True):
+            with _holding({slot.parameter: expected.contiguous()}):
+                error = _error(found, slot.view(), floor)
+            errors[slot.step] = max(error, errors.get(slot.step, 0))
+        return errors
+
+    def _passing_wrong_gradients(
+        self, sample: Sample, translation: Translation, tolerance: float
+    ) -> Iterator[Step]:
+        """The layers whose tops get the right gradients, and whose bottoms do not."""
+        ours, theirs = self._our_values(sample), translation.values(sample)
+        shared = [value for value in ours if value in theirs]
+        loss = self._loss((theirs[value], weight) for _, value, weight in self._plan.losses)
+        found = _gradients(loss, [theirs[value] for value in shared])
+        expected = _gradients(self._our_loss(ours), [ours[value] for value in shared])
+        wrong = {
+            v for v, a, b in zip(shared, found, expected, strict=True) if _error(a, b) > tolerance
+        }
+        for operation in self._plan.operations:
+            if wrong.isdisjoint(operation.tops) and wrong.intersection(operation.bottoms):
+                yield operation.step
+
+    def updates(self, solver: SolverParameter, tolerance: float) -> None:
+        """A few doubles stand in for each blob, so that even the weight decay shows.
+
+        The first update has small gradients. The second has momentum, and gradients to clip.
+        """
+        generator, script = torch.Generator().manual_seed(0), self._script
+
+        def draw() -> Tensor:
+            return torch.randn(8, dtype=torch.float64, generator=generator)
+
+        updater, current_step = Updater(solver, self._net.graph), 0
+        scheduler = script["LambdaLR"](self._optimizer, script["lr_factor"])
+        pairs = self._weights
+        ours = {weight: draw() for weight in [*updater.weights, *(s.parameter for s, _ in pairs)]}
+        with _holding(ours | {weight: ours[slot.parameter].clone() for slot, weight in pairs}):
+            for iteration, size in enumerate(
+                [1e-3, 2 + abs(solver.clip_gradients)][: solver.max_iter]
+            ):
+                before = [weight.detach().clone() for _, weight in pairs]
+                for slot, weight in pairs:
+                    if slot.parameter in self._learners:
+                        weight.grad = draw() * size
+                        slot.parameter.grad = weight.grad.clone()
+                current_step = policies.cuts_at(solver, iteration, current_step)
+                updater.update(policies.rate_at(solver, iteration, current_step), iteration + 1)
+                with redirect_stderr(io.StringIO()):
+                    script.get("prepare_gradients", id)(self._port)
+                self._optimizer.step()
+                scheduler.step()
+                for (slot, weight), start in zip(pairs, before, strict=True):
+                    if (error := _error(weight - start, slot.parameter - start, 1e-10)) > tolerance:
+                        raise CaffelikeError(
+                            f"{slot.step.place}: the port's update of its {slot.blob.name} differs "
+                            f"by {error:.2g}, which is past {tolerance:g}; nothing is written"
+                        )
+
+
+def forget_state(port: nn.Module) -> None:
+    for module in port.modules():
+        if isinstance(carried := getattr(module, "carried", None), dict):
+            carried.clear()
+
+
+def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    found = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
+    by_tensor = dict(zip(wanted, found, strict=True))
+    return [by_tensor[t] if t.requires_grad else torch.zeros_like(t) for t in tensors]
+
+
+def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
+    """In the L2 norm. Where Caffe's own is not finite, there is nothing to compare."""
+    if not expected.isfinite().all():
+        return 0
+    gap = float((found - expected).detach().norm().nan_to_num(math.inf))
+    return gap and gap / max(float(expected.detach().norm()), floor, 1e-30)
+
+
+@contextmanager
+def _holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """For a while, these parameters have other contents."""
+    before = {parameter: parameter.data for parameter in contents}
+    try:
+        for parameter, content in contents.items():
+            parameter.data = content
+        yield
+    finally:
+        for parameter, content in before.items():
+            parameter.grad, parameter.data = None, content
+
+
+@contextmanager
+def _without_stale_reads(graph: Graph) -> Iterator[None]:
+    stale, graph.overwrites.gradients = graph.overwrites.gradients, {}
+    try:
+        yield
+    finally:
+        graph.overwrites.gradients = stale

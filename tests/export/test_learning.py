@@ -1,0 +1,51 @@
+"""The port's check notices a wrong gradient, update or Dropout ratio behind right outputs."""
+
+import os
+
+import pytest
+
+from caffelike.export.port import SOURCE_FORMS, checked
+from tests.export.running import refusal, succeed
+from tests.nets import classify, data, dense, in_place, layer
+
+PORT = ("port", "--solver", "solver.prototxt", "-o", "port")
+NET = data() + dense("h", "data", rest="param { lr_mult: 3 }") + layer("TanH", "bent", "h")
+NET += in_place("Dropout", "bent", "dropout_param { dropout_ratio: 0.3 }") + classify("bent")
+SETTINGS = " momentum: 0.9 weight_decay: 0.0005 clip_gradients: 5 iter_size: 2"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("Dropout(0.3", "Dropout(0.31", "layer 'bent_dropout': its port drops 0.31"),
+        ("self.bent_dropout(", "(", "layer 'bent_dropout': its port never runs"),
+        ('"h.weight": (3, 1)', '"h.weight": (0, 1)', "layer 'h': this InnerProduct"),
+        ('"h.weight": (3, 1)', '"h.weight": (2, 1)', "layer 'h': the port's update of its weight"),
+        ("WEIGHT_DECAY = 0.0005", "WEIGHT_DECAY = 0.0004", "the port's update"),
+        ("momentum=0.9", "momentum=0.5", "the port's update"),
+        ("CLIP_GRADIENTS = 5", "CLIP_GRADIENTS = 6", "the port's update"),
+        ("ITER_SIZE = 2", "ITER_SIZE = 1", "the port's update"),
+    ],
+)
+def test_a_fault_in_the_code_is_named(project, monkeypatch, right, wrong, words):
+    def load(sources, folder, load=checked._load):
+        assert right in "".join(sources.values())
+        return load({name: text.replace(right, wrong) for name, text in sources.items()}, folder)
+
+    project.write(NET, project.SOLVER + SETTINGS)
+    monkeypatch.setattr(checked, "_load", load)
+    assert words in refusal(project, *PORT)
+    assert not os.path.exists("port")
+
+
+def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypatch):
+    project.write(NET)
+    wrong = "torch.tanh({0}) + {0} - {0}.detach()"
+    monkeypatch.setitem(SOURCE_FORMS, "TanH", lambda code, layer, x: wrong.format(x))
+    assert "layer 'bent': this TanH is the last layer whose gradient" in refusal(project, *PORT)
+
+
+def test_the_command_names_the_layers_whose_gradients_caffe_spoils(project):
+    net = data() + dense("h", "data") + in_place("Sigmoid", "h") + in_place("Dropout", "h")
+    project.write(net + classify("h"))
+    assert "The port has the true gradients. (`h_sigmoid`)" in succeed(project, *PORT).log
