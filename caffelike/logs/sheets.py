@@ -14,7 +14,7 @@ from typing import Any
 from caffelike.errors import InputError, require
 from caffelike.logs.blocks import chunks_of
 from caffelike.logs.lines import Unread, text_of
-from caffelike.solvers.tensorboard import require_installed
+from caffelike.solvers.tensorboard import local, require_installed
 
 Rows = list[dict[str, Any]]
 
@@ -159,7 +159,7 @@ def read_events(path: str, unread: Unread) -> Rows:
     for file in files:
         left = file.stat().st_size
         folders = file.relative_to(path).parts[:-1]
-        for record in RawEventFileLoader(str(file)).Load():
+        for record in RawEventFileLoader(local(file)).Load():
             left -= len(record) + 16  # Its length and two checksums.
             event = Event.FromString(record)
             if event.session_log.status == event.session_log.START:  # A run starts again here.

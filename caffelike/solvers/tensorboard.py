@@ -1,17 +1,25 @@
 """The loop's events as TensorBoard's scalars."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
-from caffelike.errors import MachineError, blame
+from caffelike.errors import MachineError, blame, require
 from caffelike.solvers import events
 
 
 def require_installed() -> None:
     if not find_spec("tensorboard"):
         raise MachineError("event files need TensorBoard: pip install tensorboard")
+
+
+def local(path: str | os.PathLike[str]) -> str:
+    """TensorBoard would take s3://x for an address, and it cannot open a path that is not UTF-8."""
+    path = os.path.abspath(path)
+    require(path == path.encode(errors="replace").decode(), "TensorBoard needs a UTF-8 path")
+    return path
 
 
 @contextmanager
@@ -24,7 +32,7 @@ def writing(
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     with blame(folder):
-        writer = EventFileWriter(folder, flush_secs=10)
+        writer = EventFileWriter(local(folder), flush_secs=10)
     start = SessionLog(status=SessionLog.START)
     writer.add_event(Event(wall_time=time.time(), step=iteration, session_log=start))
 

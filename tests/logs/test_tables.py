@@ -188,6 +188,12 @@ def test_train_writes_events_that_agree_with_its_log(project, saved):
     assert project.command("diff", log, newest).code == 2
 
 
+def test_events_go_only_to_a_folder_that_can_be_written(project):
+    pytest.importorskip("tensorboard")
+    assert "UTF-8" in project.refusal("--tensorboard", "caf\udce9")
+    assert "File exists" in project.refusal("--tensorboard", "net.prototxt")
+
+
 def test_torchs_events_are_read(tmp_path):
     board = pytest.importorskip("torch.utils.tensorboard")
     with board.SummaryWriter(tmp_path) as writer:
