@@ -22,7 +22,8 @@ def formatted(text: str) -> str:
 
 def _spelled(code: str) -> str:
     parts = _STRING.split(code)
-    parts[::2] = [_SIMPLE_POWER.sub(r"\1**\2", part).replace("e+", "e") for part in parts[::2]]
+    parts[::2] = [_SIMPLE_POWER.sub(r"\1**\2", part) for part in parts[::2]]
+    parts[::2] = [re.sub(r"\b([\d.]+)e\+", r"\1e", part) for part in parts[::2]]
     parts[1::2] = [part if '"' in part else part.replace("'", '"') for part in parts[1::2]]
     return "".join(parts)
 
