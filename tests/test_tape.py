@@ -36,7 +36,9 @@ FORK_NETS["center-loss"] = (
     + layer("CenterLoss", "loss", "x label", rest="center_loss_param { num_output: 5 }")
 )
 
-WITHOUT_TAPE = set()
+# They take no step, look into every pass, or never meet their first shape again.
+WITHOUT_TAPE = {name for name in CASES if name.startswith("filler-")}
+WITHOUT_TAPE |= {"format-debug-info", "data-mixed-sizes-one-by-one"}
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import torch
 
 import caffelike
 from caffelike.data.feeds import ResidentFeed
-from caffelike.layers import normalization, readers
-from caffelike.net.shortcuts import find_shortcuts
+from caffelike.layers import lrn, readers
 from caffelike.solvers import learner, replay
 from tests.nets import classify, conv, data, in_place, layer, pool
 from tests.parity.cases import CASES
@@ -38,26 +37,26 @@ def losses(log):
     return [float(result.split()[-1]) for result in results_from(log, 0) if "loss" in result]
 
 
-def test_shortcuts_change_no_gradient(project):
+def test_fusions_change_no_gradient(project):
     project.write(RESIDUAL)
     plain, short = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
-    shortcuts = find_shortcuts(short.graph)
-    assert {step.name for step in shortcuts} == {
+    plain.fusions = {}
+    assert {step.name for step in short.fusions} == {
         "a_relu", "b_batchnorm", "b_scale", "sum_relu", "pooled"
     }  # fmt: skip
-    torch.testing.assert_close(short.learn({}, shortcuts).loss, plain.learn({}, {}).loss)
+    torch.testing.assert_close(short.learn({}).loss, plain.learn({}).loss)
     for found, expected in zip(short.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close((found, found.grad), (expected, expected.grad))
 
 
 @pytest.mark.parametrize("region", ["ACROSS_CHANNELS", "WITHIN_CHANNEL"])
 def test_lrn_in_portions_changes_no_gradient(project, monkeypatch, region):
-    lrn = layer("LRN", "lrn", "a", rest=f"lrn_param {{ alpha: 0.5 norm_region: {region} }}")
-    project.write(data(batch=5) + conv("a", "data") + lrn + classify("lrn"))
+    norm = layer("LRN", "lrn", "a", rest=f"lrn_param {{ alpha: 0.5 norm_region: {region} }}")
+    project.write(data(batch=5) + conv("a", "data") + norm + classify("lrn"))
     whole, parted = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
-    whole.learn({}, {})
-    monkeypatch.setattr(normalization, "_VALUES_IN_CACHE", 700)  # Two items.
-    parted.learn({}, {})
+    whole.learn({})
+    monkeypatch.setattr(lrn, "_VALUES_IN_CACHE", 700)  # Two items.
+    parted.learn({})
     torch.testing.assert_close(*([w.grad for w in net.parameters()] for net in (parted, whole)))
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import caffelike
 from caffelike.net import winograd
-from caffelike.net.shortcuts import find_shortcuts
+from caffelike.net.fusions import find_fusions
 from tests.nets import conv, dummy, layer
 from tests.parity.cases import CASES
 from tests.parity.outcome import Outcome, assert_same
@@ -45,9 +45,9 @@ def test_any_geometry(
         + SQUARES
     )
     direct, fast = (caffelike.load_net("net.prototxt", "TRAIN", seed=1) for _ in range(2))
-    shortcuts = find_shortcuts(fast.graph)
-    assert [step.name for step in shortcuts] == ["wide"]
-    assert fast.learn({}, shortcuts).loss == direct.learn({}, {}).loss
+    fast.fusions = find_fusions(fast.graph, with_winograd=True)
+    assert [step.name for step in fast.fusions] == ["wide"]
+    assert fast.learn({}).loss == direct.learn({}).loss
     for found, expected in zip(fast.parameters(), direct.parameters(), strict=True):
         assert (found.grad is None) == (expected.grad is None)
         if found.grad is not None:

@@ -3,12 +3,9 @@
 import re
 from pathlib import Path
 
-from caffelike.export.port import SOURCE_FORMS
-from caffelike.export.to_onnx import ONNX_FORMS
-from caffelike.forks import layers as _forks  # noqa: F401
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter
-from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer, layer_class
 from caffelike.layers.sources import Source
 from tests.forks.cases import FORK_CASES
 from tests.forks.test_layers import BY_FORMULA
@@ -46,12 +43,13 @@ def classes_in(text: str) -> set[type]:
     return {layer_class(spec) for spec in prototxt.parse(text, NetParameter, "case").layer}
 
 
-def row(kind: type, in_caffe: set[str], in_opencv: set[type]) -> str:
+def row(kind: type[Layer], in_caffe: set[str], in_opencv: set[type]) -> str:
     name = kind.__name__
     reference = "Caffe" if name in in_caffe else "OpenCV" if kind in in_opencv else "formula"
     is_absent = issubclass(kind, Source) or name in LEFT_OUT
-    onnx = "yes" if name in ONNX_FORMS else "-" if is_absent or kind.is_loss else "no"
-    ported = name in SOURCE_FORMS or getattr(kind, "ported", Source.ported) is not Source.ported
+    onnx = "yes" if kind.onnx else "-" if is_absent or kind.is_loss else "no"
+    is_lowered = kind.lower is not Layer.lower and name not in ("Silence", "Split")
+    ported = is_lowered or getattr(kind, "ported", Source.ported) is not Source.ported
     port = "yes" if ported else "-" if name in {*LEFT_OUT, "Input"} else "no"
     return f"| {VARIANT_NAMES.get(name, name)} | {reference} | {onnx} | {port} |"
 
@@ -62,11 +60,12 @@ def page() -> str:
     in_opencv = set().union(*map(classes_in, by_opencv))
     kinds = [*LAYER_TYPES.values(), *(kind for listed in VARIANTS.values() for _, kind in listed)]
     lines = [INTRODUCTION]
-    for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.forks")):
+    for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.layers.forks")):
         own = [
             kind
             for kind in kinds
-            if kind.__module__.startswith(package) and not kind.__module__.endswith("plugin")
+            if kind.__module__.rpartition(".")[0] == package
+            and not kind.__module__.endswith("plugin")
         ]
         lines += [f"## {title}\n", "| Type | Held against | ONNX | Port |", "|---|---|---|---|"]
         lines += [*sorted(row(kind, in_caffe | ALSO_IN_CAFFE, in_opencv) for kind in own), ""]

@@ -7,9 +7,9 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.check import traps
+from caffelike.check.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, blame
-from caffelike.forks.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver

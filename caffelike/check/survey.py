@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from caffelike.check.origins import ORIGINS
 from caffelike.errors import (
     InputError,
     MissingInputError,
@@ -12,7 +13,6 @@ from caffelike.errors import (
     require,
     require_none,
 )
-from caffelike.forks.origins import ORIGINS
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, copy_of
 from caffelike.graph.backward import training_faults

@@ -13,6 +13,7 @@ from caffelike.experiments.gradcheck import Finding, unsplit_name
 from caffelike.experiments.probe import Probe
 from caffelike.graph.model import Step, Value
 from caffelike.layers.foreign import Foreign
+from caffelike.net.interpreter import Interpreter
 
 # A GPU sums in another order, so its rounding may be this many times the CPU's.
 _ROUNDING_RATIO = 10
@@ -34,7 +35,7 @@ class DeviceCheck:
     def check(self, step: Step) -> list[Finding]:
         in_single, in_double = self._twins[step]
         bottoms = [self._live.pop(value) for value in step.bottoms]
-        weights = [blob.detach().clone() for blob in step.layer.blobs()]
+        weights = [blob.detach().clone() for blob in step.blobs()]
         tops, results = _run(self._gpu, step, bottoms, weights)
         self._live.update(zip(step.tops, tops, strict=True))
         _, reference = _run(self._double, in_double, bottoms, weights)
@@ -70,13 +71,15 @@ def _run(
     """The tops, and by name all that a forward and a backward pass of one layer give."""
     net, layer = probe.net, step.layer
     net.zero_grad()
-    for blob, values in zip(layer.blobs(), weights, strict=True):
+    for blob, values in zip(step.blobs(), weights, strict=True):
         blob.detach().copy_(values)
     leaves = [
         bottom.to(net.placement).detach().requires_grad_(wanted)
         for bottom, wanted in zip(bottoms, step.propagates, strict=True)
     ]
-    tops = net.run_step(step, list(leaves), probe.inputs, memory=None)
+    alone = Interpreter(net.graph, probe.inputs)
+    alone.aliasing = None
+    tops = alone.run_step(step, leaves)
     results = [(f"top {value.name}", top) for value, top in zip(step.tops, tops, strict=True)]
     if step.runs_backward and (moving := [top for top in tops if top.requires_grad]):
         generator = torch.Generator().manual_seed(probe.randomness.seed % 2**63)
@@ -89,7 +92,7 @@ def _run(
         if leaf.requires_grad:
             results.append((f"gradient {unsplit_name(value, net.graph.steps)}", _gradient(leaf)))
     for declared in layer.declared:
-        weight = layer.get_parameter(declared.name)
+        weight = step.parameter(declared)
         if declared.statistic:
             results.append((f"statistic ({declared.name})", weight))
         elif step.runs_backward and weight.requires_grad and not declared.detached:

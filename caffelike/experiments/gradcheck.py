@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from caffelike.experiments.probe import Probe, is_index
-from caffelike.graph.in_place import Memory
+from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Overwrites, StaleReads, Step, Value
 from caffelike.layers.point import Point
-from caffelike.net.stepwise import Stepwise
+from caffelike.net.interpreter import Interpreter, Stepwise
 
 Verdict = Literal["ok", "caffe", "wrong", "unchecked"]
 
@@ -91,7 +91,7 @@ class GradientCheck:
         self._generator = torch.Generator().manual_seed(seed % 2**63)
         self._graph = graph = probe.net.graph
         probe.ensure_backward()
-        self._walk = Stepwise(probe.net, probe.inputs)
+        self._walk = Stepwise(graph, probe.inputs)
         self._rewinds: dict[Step, Callable[[], None]] = {}
         self._bottoms: dict[Step, list[Tensor]] = {}
         # What each buffer holds, since an in-place layer may write under another's bottom.
@@ -105,7 +105,7 @@ class GradientCheck:
             ]
             if step.runs_backward:
                 self._rewinds[step] = self._rewind_of(step)
-            self._walk.forward(step)
+            self._walk.run([step])
             contents |= {top.buffer: self._walk.tensors[top] for top in step.tops}
         probe.net.verify()
         self.steps = list(self._rewinds)
@@ -119,14 +119,16 @@ class GradientCheck:
     def _rewind_of(self, step: Step) -> Callable[[], None]:
         """What gives a later pass the Dropout mask and recurrent state of the next one."""
         randomness, device = self._probe.randomness, self._probe.net.placement.device
-        draws = randomness.state() if hasattr(step.layer, "randomness") else None
-        carried = step.layer.state() if step.bottoms else None
+        draws = (
+            randomness.state() if step.layer.draws or hasattr(step.layer, "randomness") else None
+        )
+        carried = step.state() if step.bottoms else None
 
         def rewind() -> None:
             if draws is not None:
                 randomness.restore(draws, device)
             if carried is not None:
-                step.layer.restore(carried)
+                step.restore(carried)
 
         return rewind
 
@@ -136,7 +138,7 @@ class GradientCheck:
         bottoms = self._bottoms[step]
         if point:
             point.start_pass()
-        tops = step.layer.surrogate(point, bottoms) if point else step.layer.run(bottoms)
+        tops = step.layer.surrogate(point, bottoms) if point else step.run(bottoms)
         # Copies, because a top may be a view of a bottom that is about to move.
         return [top.clone() for top in tops]
 
@@ -171,8 +173,9 @@ class GradientCheck:
         leaves = [bottom.detach().requires_grad_(flag) for bottom, flag in flags]
         # A layer's own formula for overwritten blobs is checked too, unless it is the writer.
         is_own_doing = stale.lost or any(map(step.is_in_place, stale.bottoms))
-        memory = None if is_own_doing else Memory(Overwrites(gradients={step: stale}))
-        tops = self._probe.net.run_step(step, list(leaves), {}, memory)
+        alone = Interpreter(self._graph, {})
+        alone.aliasing = None if is_own_doing else Aliasing(Overwrites(gradients={step: stale}))
+        tops = alone.run_step(step, leaves)
         total = sum((top * weight).sum() for top, weight in zip(tops, weights, strict=True))
         if isinstance(total, Tensor) and total.requires_grad:
             total.backward()
@@ -200,7 +203,7 @@ class GradientCheck:
                 )
                 yield target(name, self._bottoms[step][index], of_bottoms[index], writer)
         for blob in step.layer.declared:
-            weight = step.layer.get_parameter(blob.name)
+            weight = step.parameter(blob)
             if weight.requires_grad and not (blob.detached or blob.statistic):
                 yield target(f"({blob.name})", weight.data, weight.grad, None)
 
@@ -232,7 +235,9 @@ class GradientCheck:
             )
         elif not agrees(intact, true):
             note = "; ".join(filter(None, [step.layer.gradient_note, cause]))
-            if not (step.layer.gradient_note and agrees(intact, measure(Point(weights)))):
+            if not (
+                step.layer.gradient_note and agrees(intact, measure(Point(step.module, weights)))
+            ):
                 verdict, note = "wrong", ""
         elif target.writer:
             note = f"{_in_place(target.writer)} before this reads it, and the gradient skips that"

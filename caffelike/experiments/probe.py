@@ -13,15 +13,13 @@ from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph, Step
+from caffelike.layers.indices import Indices
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.memory import require_room
 
 _BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
-# Bottoms that hold whole numbers, though Caffe lets a gradient be asked for them, and a number
-# below which all are valid.
-_INDEX_BOUNDS = {("ContrastiveLoss", 2): 2, ("ROIPooling", 1): 1, ("PSROIPooling", 1): 1}
 
 
 @dataclass(frozen=True)
@@ -95,9 +93,12 @@ def _set_batch_size(layer: LayerParameter, size: int) -> bool:
 
 def is_index(step: Step, bottom: int) -> bool:
     """Whether a bottom holds labels, indices or flags."""
-    kind = step.spec.type
-    lacks_gradient = not step.layer.has_gradient(bottom)
-    return (kind, bottom) in _INDEX_BOUNDS or (lacks_gradient and (bottom > 0 or kind == "Embed"))
+    rule = _indices(step)
+    return (rule and rule.bottom) == bottom or (bottom > 0 and not step.layer.has_gradient(bottom))
+
+
+def _indices(step: Step) -> Indices | None:
+    return step.layer.indices(*(bottom.shape for bottom in step.bottoms))
 
 
 def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
@@ -107,7 +108,7 @@ def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
         later = [bounds[top.buffer] for top in step.tops if top.buffer in bounds]
         for index, bottom in enumerate(step.bottoms):
             if is_index(step, index):
-                bounds[bottom.buffer] = _INDEX_BOUNDS.get((step.spec.type, index), 2)
+                bounds[bottom.buffer] = min(2, rule.count if (rule := _indices(step)) else 2)
             elif later and not step.layer.declared:
                 bounds[bottom.buffer] = min(later)
     generator = torch.Generator().manual_seed(seed % 2**63)

@@ -10,7 +10,7 @@ from torch import Tensor
 from caffelike.errors import did_you_mean, require
 from caffelike.experiments.probe import Probe
 from caffelike.formats.blobs import Shape
-from caffelike.net.stepwise import Stepwise
+from caffelike.net.interpreter import Stepwise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,9 +39,8 @@ def measure(probe: Probe, types: Collection[str] = ()) -> list[Response]:
     for kind in types:
         source = probe.net.graph.source
         require(kind in present, f"{source} has no {kind} layer{did_you_mean(kind, present)}")
-    walk = Stepwise(probe.net, probe.inputs)
-    for step in probe.steps:
-        walk.forward(step)
+    walk = Stepwise(probe.net.graph, probe.inputs)
+    walk.run(probe.steps)
     probe.net.verify()
     for step in reversed(probe.steps):
         walk.backward(step)

@@ -11,20 +11,16 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import CaffelikeError
 from caffelike.export.plan import Plan
-from caffelike.export.registry import kind_of
 from caffelike.export.samples import Sample
 from caffelike.formats.blobs import describe
-from caffelike.graph.in_place import Memory
 from caffelike.graph.model import Step, Value
-from caffelike.layers.recurrent import Recurrent
+from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
+from caffelike.nn.recurrent import Recurrent
 
 TOLERANCE = 1e-4
 # An error counts as a share of its blob's largest magnitude, or of this if that is less.
 _LEAST_MAGNITUDE = 0.01
-# Types whose result jumps when rounding turns a near tie round.
-CHOOSING_TYPES = {"ArgMax", "Threshold", "Accuracy"}
-CHOOSING_TYPES |= {"DetectionOutput", "Proposal", "ROIPooling", "PSROIPooling"}
 
 
 class Translation(Protocol):
@@ -67,7 +63,7 @@ def check(
     """Past the tolerance, raise an error that names the first layer that differs."""
     errors = [0.0]
     # A trained detector finds nothing in noise, and its output would then agree with any other's.
-    is_detector = any(kind_of(step.layer) == "DetectionOutput" for step in plan.steps)
+    is_detector = any(step.layer.varying_axis == 2 for step in plan.steps)
     # A choice among NaNs is finite, and means as little.
     chosen_from = [value.name for step in filter(_chooses, plan.steps) for value in step.bottoms]
     for sample in samples:
@@ -131,8 +127,7 @@ def _explain(
 
 
 def _chooses(step: Step) -> bool:
-    kind = kind_of(step.layer)
-    return kind in CHOOSING_TYPES or (kind == "Pooling" and len(step.tops) > 1)
+    return step.layer.chooses
 
 
 def _tops(
@@ -141,16 +136,21 @@ def _tops(
     """Run our net step by step, going on from the `borrowed` tensors in place of our own."""
     _forget_state(net)
     inputs = {value.name: tensor for value, tensor in sample.items()}
-    memory = Memory(net.graph.overwrites)
-    live: dict[Value, Tensor] = {}
+    seen: list[tuple[Step, Value, Tensor]] = []
+
+    def swap(step: Step, tops: list[Tensor]) -> None:
+        for index, value in enumerate(step.tops):
+            seen.append((step, value, tops[index]))
+            tops[index] = borrowed.get(value, tops[index])
+
+    interpreter = Interpreter(net.graph, inputs, swap)
     for step in net.graph.steps:
-        tops = net.run_step(step, [live.pop(value) for value in step.bottoms], inputs, memory)
-        for value, tensor in zip(step.tops, tops, strict=True):
-            yield step, value, tensor
-            live[value] = borrowed.get(value, tensor)
+        interpreter.run([step])
+        yield from seen
+        seen.clear()
 
 
 def _forget_state(net: Net) -> None:
-    for step in net.graph.steps:
-        if isinstance(step.layer, Recurrent):
-            step.layer.carried = []
+    for module in net.modules():
+        if isinstance(module, Recurrent):
+            module.carried = {}

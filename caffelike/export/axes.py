@@ -6,18 +6,14 @@ from itertools import islice, product
 
 from caffelike.errors import InputError, blame, require
 from caffelike.export.plan import Plan
-from caffelike.export.registry import kind_of
-from caffelike.forks.proposal import Proposal
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
+from caffelike.layers.forks.proposal import Proposal
+from caffelike.layers.onnx_writer import Dims
 from caffelike.layers.recurrent import LSTMUnit, Recurrent
 
-# Layer types whose tops' length along an axis depends on the values that come in, and that axis.
-VARYING_AXES = {"Filter": 0, "DetectionOutput": 2, "Proposal": 0}
-
 Shapes = dict[Value, Shape]
-# A length; or for a free axis, the name of the inputs' axis that it equals, or else UNNAMED.
-Dims = tuple[int | str, ...]
+# For a free axis that equals none of the inputs'.
 UNNAMED = "?"
 # For each input that has a certain free axis, its position.
 Places = Mapping[Value, int]
@@ -37,30 +33,22 @@ class Axes:
         self._trials: list[Shapes] = []
         self._growths: dict[str, int] = {}
         self._free_batch()
-        if any(kind_of(step.layer) in VARYING_AXES for step in plan.steps):
+        if any(step.layer.varying_axis is not None for step in plan.steps):
             with suppress(InputError):
                 self._trials.append(self.shapes({}, vary=True))
 
     def shapes(self, growths: Mapping[str, int], *, vary: bool = False) -> Shapes:
-        """Those of all values when free axes grow. The layers are left set for their own."""
+        """Those of all values when free axes grow."""
         inputs = {value: list(value.shape) for value in self.plan.inputs}
         for name, growth in growths.items():
             for value, axis in self.free[name].items():
                 inputs[value][axis] += growth
-        try:
-            shapes = self._propagate({value: tuple(dims) for value, dims in inputs.items()}, vary)
-        finally:
-            self.reset_layers()
+        shapes = self._propagate({value: tuple(dims) for value, dims in inputs.items()}, vary)
         for step in [] if "time" in growths else self.plan.steps:
             if isinstance(step.layer, Recurrent):
                 is_same = shapes[step.bottoms[0]][0] == step.layer.steps
                 require(is_same, f"{step.place}: its number of timesteps is fixed, as in Caffe")
         return shapes
-
-    def reset_layers(self) -> None:
-        for step in self.plan.graph.steps:
-            if step.bottoms:
-                step.layer.top_shapes(*(value.shape for value in step.bottoms))
 
     def _propagate(self, shapes: Shapes, vary: bool) -> Shapes:
         for step in self.plan.graph.steps:
@@ -68,7 +56,7 @@ class Axes:
             if step.bottoms:
                 with blame(step.place):
                     tops = step.layer.top_shapes(*(shapes[value] for value in step.bottoms))
-            if vary and (axis := VARYING_AXES.get(kind_of(step.layer))) is not None:
+            if vary and (axis := step.layer.varying_axis) is not None:
                 tops = [(*top[:axis], top[axis] + 1, *top[axis + 1 :]) for top in tops]
             shapes.update(zip(step.tops, tops, strict=True))
         for operation in self.plan.operations:

@@ -7,9 +7,9 @@ import numpy as np
 from caffelike.data.transform import Transform
 from caffelike.errors import blame, require
 from caffelike.export.deploy import Deploy
-from caffelike.export.names import Names
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerParameter, copy_of
+from caffelike.names import Names
 from caffelike.paths import Paths
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from caffelike.check.survey import Findings, survey_net
 from caffelike.errors import InputError, blame, did_you_mean, require, require_none
-from caffelike.export.names import Names
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, NetParameter, copy_of
 from caffelike.graph.inputs import data_layers, is_data
@@ -15,6 +14,7 @@ from caffelike.graph.splits import unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.losses import Comparing
 from caffelike.layers.sources import GivenShapes
+from caffelike.names import Names
 
 Layers = list[LayerParameter]
 

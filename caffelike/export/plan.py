@@ -3,13 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-from torch import Tensor
-
 from caffelike.graph.model import Graph, Step, Value
-from caffelike.layers.base import Layer, Trait
-from caffelike.layers.dense import Scale
+from caffelike.layers.base import Content, Layer
 from caffelike.layers.normalization import BatchNorm
+from caffelike.net.fusions import is_affine_pair
 
 
 @dataclass(eq=False)
@@ -37,7 +34,7 @@ class Plan:
         return [operation.step for operation in self.operations if not operation.rereads]
 
 
-Absorbs = Callable[[Operation, Layer], bool]
+Absorbs = Callable[[Operation, Step], bool]
 
 
 def make_plan(
@@ -81,7 +78,7 @@ class _Flow:
         bottoms = [self.read(value) for value in step.bottoms]
         if step.spec.type == "Split":
             self.aliases |= dict.fromkeys(step.tops, bottoms[0])
-        elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step.layer):
+        elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step):
             self.done[-1].absorbed.append(step)
             self.done[-1].tops = step.tops
         elif step.spec.type != "Silence":
@@ -99,36 +96,15 @@ class _Flow:
     def note_writes(self, step: Step) -> None:
         for index, top in enumerate(step.tops):
             sharing = self._sharing.setdefault(top.buffer, [])
-            if step.is_in_place(index) and Trait.EVERY_VALUE not in step.layer.in_place_keeps():
+            if step.is_in_place(index) and Content.EVERY_VALUE not in step.layer.in_place_keeps():
                 self._overwritten |= dict.fromkeys(sharing, (step, top))
             sharing.append(top)
 
 
-def scales_channels(layer: Layer, shape: tuple[int, ...]) -> bool:
-    """Whether it is a Scale with a learned factor for each channel of such a bottom."""
-    return (
-        isinstance(layer, Scale)
-        and len(shape) > 1
-        and len(layer.operand_shape) == 1
-        and layer.param.axis % len(shape) == 1
-    )
-
-
-def is_affine_part(operation: Operation, layer: Layer) -> bool:
-    """Outside Caffe, a BatchNorm and the Scale after it are one layer."""
-    return (
-        isinstance(operation.step.layer, BatchNorm)
-        and not operation.absorbed
-        and scales_channels(layer, operation.tops[0].shape)
-    )
+def is_affine_part(operation: Operation, step: Step) -> bool:
+    return not operation.absorbed and is_affine_pair(operation.step, step)
 
 
 def measures_batches(layer: Layer) -> bool:
     """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
-    return isinstance(layer, BatchNorm) and not layer.uses_stored
-
-
-def statistics_of(layer: Layer) -> list[Tensor]:
-    """A BatchNorm's mean and variance. Caffe stores them times a count."""
-    *sums, count = layer.blobs()
-    return [total * torch.where(count == 0, 0, 1 / count) for total in sums]
+    return isinstance(layer, BatchNorm) and layer.in_train_phase

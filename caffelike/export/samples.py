@@ -1,33 +1,19 @@
 """Random inputs and weights on which a comparison of two nets says something."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from caffelike.export.axes import Axes, Shapes
-from caffelike.export.fork_samples import placed_inputs
 from caffelike.export.plan import Plan, measures_batches
-from caffelike.export.registry import kind_of
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
-from caffelike.layers.classifying import Classifying
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.recurrent import Recurrent
+from caffelike.net.interpreter import Interpreter
 
 Sample = dict[Value, Tensor]
-
-# Bottoms that hold whole numbers: by layer type, from the bottoms' shapes, each one's limit.
-WHOLE_NUMBERS: dict[str, Callable[[Step, list[Shape]], dict[int, int]]] = {
-    "Embed": lambda step, shapes: {0: step.layer.param.input_dim},
-    "BatchReindex": lambda step, shapes: {1: shapes[0][0]},
-    "Filter": lambda step, shapes: {len(shapes) - 1: 2},
-    "LSTM": lambda step, shapes: {1: 2},
-    "RNN": lambda step, shapes: {1: 2},
-    "LSTMUnit": lambda step, shapes: {2: 2},
-    "ContrastiveLoss": lambda step, shapes: {2: 2},
-    "CenterLoss": lambda step, shapes: {1: step.layer.param.num_output},
-}
 
 
 def samples(axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False) -> list[Sample]:
@@ -36,7 +22,7 @@ def samples(axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False)
     Those named in `pixels` run from 0 to 255. With `unbroken`, flags such as `cont` are all 1.
     """
     plan, generator = axes.plan, torch.Generator().manual_seed(0)
-    positive = any(map(_needs_positive, plan.steps))
+    positive = any(step.layer.needs_positive for step in plan.steps)
 
     def draw(value: Value, shape: Shape, limit: int | None) -> Tensor:
         if limit is not None:  # From 1, since some nets count from there and subtract it.
@@ -54,12 +40,14 @@ def samples(axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False)
     for shapes in axes.examples(least_batch):
         limits = _limits(plan, shapes)
         drawn.append({v: draw(v, shapes[v], limits.get(v)) for v in plan.inputs})
-        drawn[-1] |= placed_inputs(plan, shapes, generator)
+        for operation in plan.operations:
+            bottoms = [] if operation.rereads else operation.bottoms
+            if bottoms and bottoms[-1] in plan.inputs:
+                placed = operation.step.layer.draw_last_bottom(
+                    generator, *(shapes[v] for v in bottoms)
+                )
+                drawn[-1] |= {} if placed is None else {bottoms[-1]: placed}
     return drawn
-
-
-def _needs_positive(step: Step) -> bool:
-    return bool(step.spec.type == "Log" or step.spec.power_param.power % 1)
 
 
 def _limits(plan: Plan, shapes: Shapes) -> dict[Value, int]:
@@ -72,13 +60,10 @@ def _limits(plan: Plan, shapes: Shapes) -> dict[Value, int]:
 
 
 def _demands(step: Step, shapes: Shapes, limits: dict[Value, int]) -> Iterator[tuple[Value, int]]:
-    given = [shapes[value] for value in step.bottoms]
-    if isinstance(step.layer, Classifying):
-        yield step.bottoms[1], step.layer.class_axis(given[0])[1]
-    elif (kind := kind_of(step.layer)) in WHOLE_NUMBERS:
-        for index, limit in WHOLE_NUMBERS[kind](step, given).items():
-            yield step.bottoms[index], limit
-    if not step.layer.declared and step.spec.type != "ArgMax":
+    rule = step.layer.indices(*(shapes[value] for value in step.bottoms))
+    if rule and rule.row == 1:
+        yield step.bottoms[rule.bottom], rule.count
+    if not (step.layer.declared or step.layer.chooses):
         for index, top in enumerate(step.tops):
             sources = step.bottoms[index : index + 1] if step.tops[1:] else step.bottoms
             if top in limits:
@@ -91,31 +76,31 @@ def randomise_weights(axes: Axes, sample: Sample) -> None:
 
     Fillers will not do: the default is zero, and BatchNorm starts with no variance.
     """
-    generator, live = torch.Generator().manual_seed(0), dict(sample)
-    for step in axes.plan.graph.steps:
-        if step.tops and step.tops[0] in sample:
-            continue
-        layer, bottoms = step.layer, [live.pop(value) for value in step.bottoms]
-        layer.top_shapes(*(tuple(bottom.shape) for bottom in bottoms))
-        blobs = [] if step.spec.blobs else layer.blobs()
-        mixes = bool(blobs) and hasattr(layer.param, "weight_filler")
-        for blob in blobs:
-            if mixes:
-                spread = blob[0].numel() ** -0.5 if blob.ndim > 1 else 0.1
-                blob.normal_(0, spread, generator=generator)
-            else:
-                blob.uniform_(0.25, 1, generator=generator)
-        if blobs and isinstance(layer, BatchNorm):
-            size = _size(bottoms[0])
-            blobs[0].sub_(0.6).mul_(size)
-            blobs[1].mul_(size**2)
-        tops = layer.run(bottoms)
-        if mixes and not isinstance(layer, Recurrent):
-            size = _size(tops[0])
-            for tensor in (*tops, *blobs):
-                tensor /= size
-        live.update(zip(step.tops, tops, strict=True))
-    axes.reset_layers()
+    generator = torch.Generator().manual_seed(0)
+
+    class Drawing(Interpreter):
+        def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+            layer, blobs = step.layer, [] if step.spec.blobs else step.blobs()
+            mixes = bool(blobs) and hasattr(layer.param, "weight_filler")
+            for blob in blobs:
+                if mixes:
+                    spread = blob[0].numel() ** -0.5 if blob.ndim > 1 else 0.1
+                    blob.normal_(0, spread, generator=generator)
+                else:
+                    blob.uniform_(0.25, 1, generator=generator)
+            if blobs and isinstance(layer, BatchNorm):
+                size = _size(bottoms[0])
+                blobs[0].sub_(0.6).mul_(size)
+                blobs[1].mul_(size**2)
+            tops = step.run(bottoms)
+            if mixes and not isinstance(layer, Recurrent):
+                size = _size(tops[0])
+                for tensor in (*tops, *blobs):
+                    tensor /= size
+            return tops
+
+    graph = axes.plan.graph
+    Drawing(graph, {value.name: tensor for value, tensor in sample.items()}).run(graph.steps)
 
 
 def _size(tensor: Tensor) -> float:

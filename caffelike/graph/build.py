@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 from caffelike import glog
 from caffelike.errors import blame, require
-from caffelike.forks import layers as _fork_layers  # noqa: F401
-from caffelike.forks.dialect import adapt_net
 from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.dialect import adapt_net
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.graph import report
+from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
-from caffelike.graph.in_place import find_overwrites
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
@@ -106,13 +105,16 @@ class Builder:
     def wire(self, layer: Layer, bottoms: list[Value], shapes: list[Shape]) -> Step:
         spec = layer.spec
         step = Step(layer, bottoms, [], self.place(spec))
+        if not self.net.force_backward:
+            # Only an explicit `propagate_down: false` cuts: a caller may add a loss of their own.
+            step.detached = tuple(at for at, flag in enumerate(spec.propagate_down) if not flag)
         self.steps.append(step)
         for index, shape in enumerate(shapes):
             # A loss without a top counts, but is never shown.
             name = spec.top[index] if spec.top else "(automatic)"
             default = float(layer.is_loss and index == 0)
             weight = spec.loss_weight[index] if index < len(spec.loss_weight) else default
-            buffer = bottoms[0].buffer if layer.shares_memory() else object()
+            buffer = bottoms[0].buffer if layer.shares_memory() else (len(self.steps), index)
             step.tops.append(top := Value(name, shape, buffer, weight))
             if step.is_in_place(index):
                 top.buffer = bottoms[index].buffer

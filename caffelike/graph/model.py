@@ -1,11 +1,17 @@
 """The graph: an ordered list of layer steps over values that are each assigned once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor, nn
+
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import LayerParameter
+from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.graph.loader import NetDefinition
-from caffelike.layers.base import Blob, Layer
+from caffelike.layers.base import Blob, Impure, Layer
+from caffelike.layers.indices import IndexGuard
+from caffelike.layers.op import Op
 
 
 @dataclass(eq=False)
@@ -29,6 +35,8 @@ class Step:
     # What Caffe's backward pass does here.
     runs_backward: bool = False
     propagates: list[bool] = field(default_factory=list)
+    # The bottoms through which autograd must pass no gradient.
+    detached: tuple[int, ...] = ()
 
     @property
     def spec(self) -> LayerParameter:
@@ -39,7 +47,76 @@ class Step:
         return str(self.spec.name)
 
     def is_in_place(self, top: int) -> bool:
-        return bool(self.spec.top[top : top + 1] == self.spec.bottom[top : top + 1] != [])
+        return top < min(len(self.tops), len(self.bottoms)) and (
+            self.tops[top].name == self.bottoms[top].name
+        )
+
+    def bind(self, layers: nn.ModuleDict, key: str, module: nn.Module, before: Op | None) -> None:
+        """From here on the step can run. Its module is whatever `layers` holds under `key`."""
+        layers[key] = module
+        self._layers, self._key, self._built = layers, key, module
+        self._before = None if before is None else (before.target.__name__, before.args)
+        self._shapes = [bottom.shape for bottom in self.bottoms]
+        self._indices, self.guard = self.layer.indices(*self._shapes), IndexGuard()
+        self.has_views = False
+
+    @property
+    def module(self) -> nn.Module:
+        return self._layers[self._key]
+
+    @property
+    def is_replaced(self) -> bool:
+        return self.module is not self._built
+
+    def parameter(self, blob: Blob) -> nn.Parameter:
+        tensor: nn.Parameter = getattr(self.module, blob.name)
+        return tensor
+
+    def set_parameter(self, blob: Blob, tensor: nn.Parameter) -> None:
+        setattr(self.module, blob.name, tensor)
+        is_view = blob.detached or tensor.shape != blob.shape
+        self.has_views |= is_view and not isinstance(self.layer, Impure)
+
+    def blobs(self) -> list[Tensor]:
+        return [blob.seen_in(self.module) for blob in self.layer.declared]
+
+    def learners(self) -> list[nn.Parameter]:
+        return [weight for weight in self.module.parameters() if weight.requires_grad]
+
+    def check(self, bottoms: Sequence[Tensor]) -> None:
+        if [bottom.shape for bottom in bottoms] != self._shapes:
+            shapes = [tuple(bottom.shape) for bottom in bottoms]
+            self.layer.top_shapes(*shapes)
+            self._shapes, self._indices = shapes, self.layer.indices(*shapes)
+
+    def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """Call the module on checked bottoms. `guard.verify` completes the check of indices."""
+        if self.is_replaced:  # The user's module may count on torch's usual layout.
+            return self.call([bottom.contiguous() for bottom in bottoms])
+        self.check(bottoms)
+        arranged = [self.layer.arrange(bottom) for bottom in bottoms]
+        if (rule := self._indices) and rule.kind:
+            arranged[rule.bottom] = self.guard.admit(arranged[rule.bottom], rule)
+        return self.call(arranged)
+
+    def adapt(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._before is None:
+            return bottoms
+        return [getattr(bottoms[0], self._before[0])(*self._before[1])]
+
+    def call(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        if self.has_views and not self.is_replaced:
+            views = {blob.name: blob.seen_in(self.module) for blob in self.layer.declared}
+            result = torch.func.functional_call(self.module, views, tuple(self.adapt(bottoms)))
+        else:
+            result = self.module(*self.adapt(bottoms))
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    def state(self) -> LayerState | None:
+        return None if self.is_replaced else self.layer.state_in(self.module)
+
+    def restore(self, state: LayerState) -> None:
+        self.layer.restore_in(self.module, state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +150,7 @@ class StaleReads:
 
 @dataclass
 class Overwrites:
-    """Where in-place layers change what others read. See graph.in_place."""
+    """Where in-place layers change what others read. See graph.aliasing."""
 
     # Values that their reader finds overwritten, and the last step that does it.
     inputs: dict[Value, Step] = field(default_factory=dict)

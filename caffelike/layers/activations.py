@@ -1,14 +1,15 @@
-"""Non-linearities, and Dropout."""
+"""Non-linearities."""
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Found, Layer, Trait, canonical_axis, register
-from caffelike.randomness.generators import Randomness
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, canonical_axis, register
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.elementwise import swish
 
 
 class Activation(Layer):
@@ -20,19 +21,24 @@ class Activation(Layer):
 @register
 class ReLU(Activation):
     blocks = ("relu_param",)
+    suits_bfloat16 = True
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.SIGN
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.SIGN
 
-    def in_place_keeps(self) -> set[Trait]:
+    def in_place_keeps(self) -> set[Content]:
         slope = self.param.negative_slope
         if slope == 0:
-            return set(Trait) - {Trait.EVERY_VALUE}
-        return {Trait.POSITIVE_VALUES, Trait.SIGN} if slope > 0 else {Trait.POSITIVE_VALUES}
+            return set(Content) - {Content.EVERY_VALUE}
+        return {Content.POSITIVE_VALUES, Content.SIGN} if slope > 0 else {Content.POSITIVE_VALUES}
 
-    def forward(self, x: Tensor) -> Tensor:
+    def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
-        return F.leaky_relu(x, slope) if slope else F.relu(x)
+        return Op(nn.LeakyReLU, slope) if slope else Op(nn.ReLU)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        slope = self.param.negative_slope
+        return g.op("LeakyRelu", x, alpha=slope) if slope else g.op("Relu", x)
 
 
 @register
@@ -53,90 +59,108 @@ class PReLU(Activation):
         )
         return [shape]
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return None if self.in_place else Trait.VALUES  # In place, Caffe keeps a copy.
+    def reads_bottom(self, index: int) -> Content | None:
+        return None if self.in_place else Content.VALUES  # In place, Caffe keeps a copy.
 
-    def in_place_keeps(self) -> set[Trait]:
-        return {Trait.POSITIVE_VALUES}
+    def in_place_keeps(self) -> set[Content]:
+        return {Content.POSITIVE_VALUES}
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.prelu(x, self.blobs()[0].reshape(-1))
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.PReLU, *self.declared[0].shape)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("PRelu", x, *g.weights(slope=g.blobs[0].reshape(-1, *[1] * (x.rank - 2))))
 
 
 @register
 class ELU(Activation):
     blocks = ("elu_param",)
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.SIGN
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.SIGN
 
-    def reads_top(self) -> Trait | None:
-        return Trait.VALUES
+    def reads_top(self) -> Content | None:
+        return Content.VALUES
 
-    def in_place_keeps(self) -> set[Trait]:
-        return {Trait.POSITIVE_VALUES, Trait.SIGN} if self.param.alpha >= 0 else set()
+    def in_place_keeps(self) -> set[Content]:
+        return {Content.POSITIVE_VALUES, Content.SIGN} if self.param.alpha >= 0 else set()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.elu(x, self.param.alpha)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.ELU, alpha=self.param.alpha)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        slope = torch.where(found.bottoms[0] > 0, 1, self.param.alpha + found.top)
-        return [found.gradients[0] * slope]
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        slope = torch.where(saved.bottoms[0] > 0, 1, self.param.alpha + saved.top)
+        return [saved.gradients[0] * slope]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Elu", x, alpha=self.param.alpha)
 
 
 @register
 class Sigmoid(Activation):
     blocks = ("sigmoid_param",)
 
-    def reads_top(self) -> Trait | None:
-        return Trait.POSITIVE_VALUES
+    def reads_top(self) -> Content | None:
+        return Content.POSITIVE_VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.sigmoid(x)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.Sigmoid)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        return [found.gradients[0] * found.top * (1 - found.top)]
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        return [saved.gradients[0] * saved.top * (1 - saved.top)]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Sigmoid", x)
 
 
 @register
 class TanH(Activation):
     blocks = ("tanh_param",)
 
-    def reads_top(self) -> Trait | None:
-        return Trait.VALUES
+    def reads_top(self) -> Content | None:
+        return Content.VALUES
 
-    def in_place_keeps(self) -> set[Trait]:
-        return {Trait.SIGN}
+    def in_place_keeps(self) -> set[Content]:
+        return {Content.SIGN}
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.tanh(x)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.Tanh)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        return [found.gradients[0] * (1 - found.top * found.top)]
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        return [saved.gradients[0] * (1 - saved.top * saved.top)]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Tanh", x)
 
 
 @register
 class Swish(Activation):
     blocks = ("swish_param",)
 
-    def reads_top(self) -> Trait | None:
-        return Trait.VALUES
+    def reads_top(self) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.silu(x) if self.param.beta == 1 else x * torch.sigmoid(self.param.beta * x)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.SiLU) if self.param.beta == 1 else Op(swish, beta=self.param.beta)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        scaled, gate = self.param.beta * found.top, torch.sigmoid(self.param.beta * found.original)
-        return [found.gradients[0] * (scaled + gate * (1 - scaled))]
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        scaled, gate = self.param.beta * saved.top, torch.sigmoid(self.param.beta * saved.original)
+        return [saved.gradients[0] * (scaled + gate * (1 - scaled))]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Mul", x, g.op("Sigmoid", g.affine(x, self.param.beta)))
 
 
 @register
 class BNLL(Activation):
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.softplus(x)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.Softplus)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Softplus", x)
 
 
 @register
@@ -147,46 +171,15 @@ class Softmax(Activation):
         canonical_axis(self.param.axis, bottoms[0], "softmax_param.axis")
         return [bottoms[0]]
 
-    def reads_top(self) -> Trait | None:
-        return Trait.POSITIVE_VALUES
+    def reads_top(self) -> Content | None:
+        return Content.POSITIVE_VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.softmax(x, self.param.axis)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.Softmax, dim=self.param.axis)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        [gradient], y = found.gradients, found.top
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        [gradient], y = saved.gradients, saved.top
         return [y * (gradient - (gradient * y).sum(self.param.axis, keepdim=True))]
 
-
-@register
-class Dropout(Activation):
-    blocks = ("dropout_param",)
-    # A recorded pass draws the mask beforehand.
-    next_mask: Tensor | None = None
-
-    def configure(self) -> None:
-        self.kept: float = 1 - self.param.dropout_ratio
-        if self.in_train_phase:
-            self._check_ratio()
-
-    def _check_ratio(self) -> None:
-        require(0 < self.kept <= 1, "dropout_param.dropout_ratio must be at least 0 and below 1")
-
-    def in_place_keeps(self) -> set[Trait]:
-        # Whatever the net's phase, since train() can change that.
-        never_drops = self.kept == 1 or (self.spec.HasField("phase") and not self.in_train_phase)
-        return set(Trait) if never_drops else {Trait.SIGN}
-
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        self.randomness = randomness
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.in_train_phase:
-            return x
-        self._check_ratio()  # train() may have changed the phase.
-        mask = self.next_mask
-        if mask is None:
-            mask = self.randomness.keep_mask(x.shape, x.device, self.kept)
-        else:
-            self.next_mask = None
-        return (x * mask).mul_(1 / self.kept)
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Softmax", x, axis=self.param.axis)

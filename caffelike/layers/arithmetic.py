@@ -1,6 +1,7 @@
 """Plain functions of each value, and sums of many."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,61 +9,85 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Found, Layer, Trait, canonical_axis, register
+from caffelike.layers.base import Content, Layer, SavedTensors, canonical_axis, register
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.elementwise import (
+    affine,
+    clip_between,
+    exponential,
+    is_above,
+    logarithm,
+    power_of,
+    reduction,
+)
 
 
 @register
 class AbsVal(Layer):
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.abs()
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(torch.abs)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Abs", x)
 
 
 class Shifted(Activation):
     """A function of shift + scale * x."""
 
     def argument(self, x: Tensor) -> Tensor:
-        x = x if self.param.scale == 1 else x * self.param.scale
-        return x if self.param.shift == 0 else x + self.param.shift
+        return affine(x, self.param.scale, self.param.shift)
+
+    def lower_with_base(self, function: Callable[..., Tensor]) -> Op:
+        base = None if self.param.base == -1 else self.param.base
+        return Op(function, base=base, scale=self.param.scale, shift=self.param.shift)
 
     def log_of_base(self) -> float:
         base = self.param.base
         require(base == -1 or 0 < base < math.inf, f"{self.blocks[0]}.base must be positive, or -1")
         return 1 if base == -1 else math.log(base)
 
-    def chain(self, slope: Tensor, found: Found) -> list[Tensor]:
+    def chain(self, slope: Tensor, saved: SavedTensors) -> list[Tensor]:
         """In place, Caffe writes the slope over the incoming gradient before it multiplies."""
-        return [slope * (slope if self.in_place else found.gradients[0])]
+        return [slope * (slope if self.in_place else saved.gradients[0])]
 
 
 @register
 class Power(Shifted):
     blocks = ("power_param",)
 
+    def configure(self) -> None:
+        self.needs_positive = self.param.power % 1 != 0
+
     @property
     def _is_constant(self) -> bool:
         return bool(self.param.power * self.param.scale == 0)
 
-    def reads_bottom(self, index: int) -> Trait | None:
+    def reads_bottom(self, index: int) -> Content | None:
         if self._is_constant or (self.param.power == 1 and not self.in_place):
             return None
-        return Trait.EVERY_VALUE
+        return Content.EVERY_VALUE
 
-    def reads_top(self) -> Trait | None:
-        return None if self._is_constant or self.param.power in (1, 2) else Trait.VALUES
+    def reads_top(self) -> Content | None:
+        return None if self._is_constant or self.param.power in (1, 2) else Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        base = torch.full_like(x, self.param.shift) if self._is_constant else self.argument(x)
-        return base if self.param.power == 1 else base.pow(self.param.power)
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        return Op(power_of, power=param.power, scale=param.scale, shift=param.shift)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        base, power = self.argument(found.bottoms[0]), self.param.power
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        base, power = self.argument(saved.bottoms[0]), self.param.power
         lowered = (
-            base.pow(power - 1) if power in (1, 2) else torch.where(base == 0, 0, found.top / base)
+            base.pow(power - 1) if power in (1, 2) else torch.where(base == 0, 0, saved.top / base)
         )
-        return self.chain(power * self.param.scale * lowered, found)
+        return self.chain(power * self.param.scale * lowered, saved)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        base = g.affine(x, self.param.scale, self.param.shift)
+        return base if self.param.power == 1 else g.op("Pow", base, self.param.power)
 
 
 @register
@@ -72,43 +97,54 @@ class Exp(Shifted):
     def configure(self) -> None:
         self.rate = self.log_of_base()
 
-    def reads_top(self) -> Trait | None:
-        return Trait.POSITIVE_VALUES
+    def reads_top(self) -> Content | None:
+        return Content.POSITIVE_VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.exp(self.argument(x) * self.rate)
+    def lower(self, *bottoms: Shape) -> Op:
+        return self.lower_with_base(exponential)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        return [found.gradients[0] * found.top * (self.rate * self.param.scale)]
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        return [saved.gradients[0] * saved.top * (self.rate * self.param.scale)]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Exp", g.affine(x, self.param.scale * self.rate, self.param.shift * self.rate))
 
 
 @register
 class Log(Shifted):
     blocks = ("log_param",)
+    needs_positive = True
 
     def configure(self) -> None:
         self.rate = self.log_of_base()
         require(self.rate, "log_param.base cannot be 1")
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.EVERY_VALUE
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.log(self.argument(x)) / self.rate
+    def lower(self, *bottoms: Shape) -> Op:
+        return self.lower_with_base(logarithm)
 
-    def backward(self, found: Found) -> list[Tensor]:
-        return self.chain(self.param.scale / self.rate / self.argument(found.bottoms[0]), found)
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        return self.chain(self.param.scale / self.rate / self.argument(saved.bottoms[0]), saved)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.affine(g.op("Log", g.affine(x, self.param.scale, self.param.shift)), 1 / self.rate)
 
 
 @register
 class Threshold(Activation):
     blocks = ("threshold_param",)
+    chooses = True
 
     def has_gradient(self, bottom: int) -> bool:
         return False
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.gt(self.param.threshold).to(x.dtype)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(is_above, self.param.threshold)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.cast(g.op("Greater", x, self.param.threshold))
 
 
 @register
@@ -119,13 +155,14 @@ class Clip(Activation):
         require(self.param.IsInitialized(), "clip_param needs both min and max")
         require(self.param.min <= self.param.max, "clip_param.min must not be above max")
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        # Caffe passes gradients on the bounds. Whether clamp does depends on torch's version.
-        clipped = x.detach().clamp(self.param.min, self.param.max)
-        return torch.where(clipped == x, x, clipped)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(clip_between, self.param.min, self.param.max)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Clip", x, self.param.min, self.param.max)
 
 
 @register
@@ -137,14 +174,18 @@ class Reduction(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [bottoms[0][: canonical_axis(self.param.axis, bottoms[0], "reduction_param.axis")]]
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES if self.param.operation in (self.param.ASUM, self.param.SUMSQ) else None
+    def reads_bottom(self, index: int) -> Content | None:
+        return (
+            Content.VALUES if self.param.operation in (self.param.ASUM, self.param.SUMSQ) else None
+        )
 
-    def forward(self, x: Tensor) -> Tensor:
-        param, rows = self.param, x.flatten(self.param.axis)
-        if param.operation == param.ASUM:
-            rows = rows.abs()
-        elif param.operation == param.SUMSQ:
-            rows = rows.square()
-        result = rows.mean(-1) if param.operation == param.MEAN else rows.sum(-1)
-        return result if param.coeff == 1 else result * float(param.coeff)
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        operation = param.ReductionOp.Name(param.operation)
+        return Op(reduction, operation, axis=param.axis, coefficient=param.coeff)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        param = self.param
+        kind = {"SUM": "Sum", "ASUM": "L1", "SUMSQ": "SumSquare", "MEAN": "Mean"}
+        name = "Reduce" + kind[param.ReductionOp.Name(param.operation)]
+        return g.affine(g.reduce(name, x, range(x.rank)[param.axis :], keep=False), param.coeff)

@@ -33,6 +33,11 @@ class Store:
         self._host: Tensor | None = None
         self._lent: weakref.ref[Array] | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """The views that the user holds stay with the original."""
+        self.push()
+        return vars(self) | {"_host": None, "_lent": None}
+
     @property
     def tensor(self) -> Tensor:
         if self._tensor is None:

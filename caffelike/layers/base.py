@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
+from caffelike.layers.indices import Indices
+from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
@@ -33,9 +35,16 @@ class Blob:
     detached: bool = False
     # Gets a gradient, which counts towards clipping, even with lr_mult: 0.
     never_frozen: bool = False
+    # A port's module holds it transposed.
+    transposed_in_port: bool = False
+
+    def seen_in(self, module: nn.Module) -> Tensor:
+        """PERMISSIVE sharing lets layers see one parameter in different shapes."""
+        tensor: Tensor = getattr(module, self.name)
+        return (tensor.detach() if self.detached or self.statistic else tensor).view(self.shape)
 
 
-class Trait(Enum):
+class Content(Enum):
     """How much of a blob a backward pass needs, or an in-place layer leaves as it was.
 
     All but the last concern only the places where a gradient arrives.
@@ -48,7 +57,7 @@ class Trait(Enum):
 
 
 @dataclass(frozen=True)
-class Found:
+class SavedTensors:
     """What Caffe's backward pass finds in memory, after in-place layers have written over it."""
 
     bottoms: Sequence[Tensor]
@@ -57,13 +66,15 @@ class Found:
     gradients: Sequence[Tensor]
     # The first bottom as the forward pass saw it, for what Caffe keeps privately.
     original: Tensor
+    module: Any
 
 
-class Layer(nn.Module):
-    """A layer type: its checks and shape rule, its blobs, and its torch form.
+class Layer:
+    """A layer type: its fields, shape rule and blobs, its torch form and its ONNX form.
 
-    Building a graph calls `configure`, `connect`, `declare` and `top_shapes`, which allocate
-    nothing. Building a net then fills the blobs and calls `start`.
+    A layer describes, and holds no tensor. Building a graph calls `configure`, `connect`,
+    `declare` and `top_shapes`. Building a net then fills the blobs, and gives them to the module
+    that `lower` describes.
     """
 
     # The *_param blocks that the type reads; `self.param` is the first.
@@ -76,27 +87,48 @@ class Layer(nn.Module):
     is_recordable = True
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
-    # Whether `forward` can be taken again for the derivative at other bottoms.
+    # Whether its module can be run again, for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
     # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
     gradient_note: ClassVar[str] = ""
+    # Whether it acts differently in training, and whether it then draws random numbers.
+    has_modes = draws = False
+    # Whether its result jumps when rounding turns a near tie round.
+    chooses = False
+    # Whether only positive bottoms give a finite result.
+    needs_positive = False
+    # The axis of its tops whose length depends on the values that come in.
+    varying_axis: ClassVar[int | None] = None
+    # Whether its top is a new tensor that its backward pass does not need, so may be written over.
+    has_spare_top = False
+    # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.
+    suits_bfloat16 = False
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
         self.spec, self.paths = spec, paths
-        self.param: Any = getattr(spec, self.blocks[0]) if self.blocks else None
         self.declared: list[Blob] = []
         self.stated_params = len(spec.param)
         self.training = net_phase == TRAIN
 
     @property
+    def param(self) -> Any:
+        return getattr(self.spec, self.blocks[0]) if self.blocks else None
+
+    @property
+    def pinned_mode(self) -> bool | None:
+        """The mode that its module stays in, whatever the net's. True is training."""
+        return bool(self.spec.phase == TRAIN) if self.spec.HasField("phase") else None
+
+    @property
     def in_train_phase(self) -> bool:
-        """Follows train() and eval(), unless the layer's own `phase` field pins it."""
-        return bool(self.spec.phase == TRAIN) if self.spec.HasField("phase") else self.training
+        return self.training if (pinned := self.pinned_mode) is None else pinned
 
     @property
     def in_place(self) -> bool:
         return bool(self.spec.top and self.spec.top[:1] == self.spec.bottom[:1])
+
+    # Fields and shapes.
 
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
@@ -117,28 +149,65 @@ class Layer(nn.Module):
         return []
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        """Check the bottoms' shapes and give the tops'. Called again whenever they change."""
+        """Check the bottoms' shapes and give the tops'. It changes nothing."""
         return [bottoms[0]]
+
+    def indices(self, *bottoms: Shape) -> Indices | None:
+        """Which bottom, if any, holds labels, indices or flags."""
+        return None
+
+    def draw_last_bottom(self, generator: torch.Generator, *bottoms: Shape) -> Tensor | None:
+        """Random values for a check, where normal draws would test nothing."""
+        return None
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         """Of a forward pass: two for a multiply-add, and otherwise one for each value read."""
         return 0 if self.shares_memory() else sum(map(math.prod, bottoms))
 
+    # The torch form and the ONNX form.
+
+    def lower(self, *bottoms: Shape) -> Op:
+        """It must hold for all shapes with the same numbers of axes and of channels.
+
+        A module has the layer's blobs under their declared names.
+        """
+        raise InputError(f"type {type(self).__name__!r} has no form in PyTorch source")
+
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        """For the few types that a port stores as torch does, and not as Caffe does."""
+        return self.lower(*bottoms)
+
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        """The module. A type may give a subclass that draws from Caffe's stream, or is faster."""
+        return op.build()
+
+    def arrange(self, bottom: Tensor) -> Tensor:
+        """A bottom in the memory layout in which the module is fastest."""
+        return bottom
+
+    onnx: ClassVar[Callable[..., str | list[str]] | None] = None
+
+    def channel_map(self, blobs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The factor and shift for each channel, if the layer comes to that."""
+        raise NotImplementedError
+
+    # What Caffe's backward pass does, and what it finds in memory.
+
     def has_gradient(self, bottom: int) -> bool:
         """False where Caffe stops if it is asked for one."""
         return True
 
-    def reads_bottom(self, index: int) -> Trait | None:
+    def reads_bottom(self, index: int) -> Content | None:
         """What Caffe's backward pass takes from a bottom's own memory."""
         return None
 
-    def reads_top(self) -> Trait | None:
+    def reads_top(self) -> Content | None:
         return None
 
-    def backward(self, found: Found) -> Sequence[Tensor | None] | None:
+    def backward(self, saved: SavedTensors) -> Sequence[Tensor | None] | None:
         """The bottoms' gradients by Caffe's formula, used only where memory was overwritten.
 
-        None means the derivative of `forward`, taken at the bottoms that are found.
+        None means the module's derivative, taken at the bottoms that are found.
         """
         return None
 
@@ -146,7 +215,7 @@ class Layer(nn.Module):
         """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
         return []
 
-    def in_place_keeps(self) -> set[Trait]:
+    def in_place_keeps(self) -> set[Content]:
         return set()
 
     def shares_memory(self) -> bool:
@@ -157,40 +226,44 @@ class Layer(nn.Module):
         """Whether in Caffe the first top's gradient is meant to land in the layer's own memory."""
         return False
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        """Make what the forward pass needs beside the blobs."""
-
-    def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        """`forward` gives one top as it is, and several in a list."""
-        result = self(*bottoms)
-        return [result] if isinstance(result, Tensor) else list(result)
-
-    def verify(self) -> None:
-        """Raise for a fault that forward passes noted on the device, to spare a read-back."""
+    # What is stored.
 
     def arrange_stored(self, stored: Sequence[Stored | None]) -> Sequence[Stored | None]:
         """A model's blobs for this layer, in the order and shapes of `declared`."""
         return stored
 
-    def state(self) -> LayerState | None:
+    def state_in(self, module: nn.Module) -> LayerState | None:
         """What a resumed run needs of this layer, beside its blobs."""
         return None
 
-    def restore(self, state: LayerState) -> None:
-        """Take up a `state`, or raise InputError if it no longer fits."""
+    def restore_in(self, module: nn.Module, state: LayerState) -> None:
+        """Take up a state, or raise InputError if it no longer fits."""
+
+
+class Impure(Layer, nn.Module):
+    """A layer that reads or writes files, or calls the user's Python. It is its own module."""
+
+    is_recordable = False
+    # Whether its forward pass is plain torch all the same.
+    is_traceable = False
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        """Make what the forward pass needs beside the blobs."""
 
     def blobs(self) -> list[Tensor]:
-        tensors = []
-        for blob in self.declared:
-            tensor = getattr(self, blob.name)
-            if blob.detached or blob.statistic:
-                tensor = tensor.detach()
-            # PERMISSIVE sharing lets layers see one parameter in different shapes.
-            tensors.append(tensor if tensor.shape == blob.shape else tensor.view(blob.shape))
-        return tensors
+        return [blob.seen_in(self) for blob in self.declared]
 
-    def extra_repr(self) -> str:
-        return ", ".join(f"{blob.name}: {describe(blob.shape)}" for blob in self.declared)
+    def state(self) -> LayerState | None:
+        return None
+
+    def restore(self, state: LayerState) -> None:
+        pass
+
+    def state_in(self, module: nn.Module) -> LayerState | None:
+        return self.state()
+
+    def restore_in(self, module: nn.Module, state: LayerState) -> None:
+        self.restore(state)
 
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
@@ -249,11 +322,6 @@ def four_axes(shape: Shape) -> Shape:
 
 def listed(shapes: Sequence[Shape]) -> str:
     return ", ".join(map(describe, shapes))
-
-
-def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
-    """For the layers whose gradient in Caffe is not quite the derivative of their result."""
-    return value.detach() + (stand_in - stand_in.detach())
 
 
 def weight_and_bias(param: Any, weight_shape: Shape) -> list[Blob]:

@@ -2,24 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from caffelike.errors import blame, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer, Trait, canonical_axis, register, with_gradient_of
-from caffelike.layers.indices import IndexGuard
-from caffelike.layers.losses import Normalizer
+from caffelike.layers.base import Content, Layer, canonical_axis, register
+from caffelike.layers.indices import Indices
+from caffelike.layers.losses import ignore_label_of, normalization_of
+from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.randomness.generators import Randomness
+from caffelike.nn.losses import (
+    SMALLEST_PROBABILITY,
+    as_rows,
+    by_class,
+    hinge_loss,
+    multinomial_loss,
+    normalized_sum,
+    softmax_loss,
+    top_k_accuracy,
+)
 
-# Caffe takes the logarithm of no less than these.
-_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
-_SMALLEST_PROBABILITY = 1e-20
 _CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
 
 
@@ -27,14 +32,7 @@ class Classifying(Layer):
     """Takes scores with a class axis, and one label for each position along the other axes."""
 
     bottom_count = (2, 2)
-
-    def configure(self) -> None:
-        self.ignored: int | None = None
-        remedy = "check num_output, or set ignore_label"
-        self.guard = IndexGuard("label", f"classes of {self.spec.bottom[0]!r}; {remedy}")
-
-    def ignore_label_of(self, block: Any) -> None:
-        self.ignored = block.ignore_label if block.HasField("ignore_label") else None
+    ignored: int | None = None
 
     def class_axis(self, scores: Shape) -> tuple[int, int, int]:
         """How many positions lie before it, its length, and how many positions lie after it."""
@@ -43,10 +41,10 @@ class Classifying(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         scores, labels = bottoms[:2]
-        self.outer, self.classes, self.inner = self.class_axis(scores)
+        outer, _, inner = self.class_axis(scores)
         require(
-            math.prod(labels) == self.outer * self.inner,
-            f"scores of {describe(scores)} need {self.outer * self.inner} labels, "
+            math.prod(labels) == outer * inner,
+            f"scores of {describe(scores)} need {outer * inner} labels, "
             f"but the second bottom is {describe(labels)}",
         )
         return [(), scores][: max(1, len(self.spec.top))]
@@ -54,18 +52,12 @@ class Classifying(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom == 0
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES if index else None
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES if index else None
 
-    def arrange(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Scores as (outer, classes, inner); class indices, and which of them count, to match."""
-        labels = labels.detach().reshape(self.outer, 1, self.inner).long()
-        counted = None if self.ignored is None else labels != self.ignored
-        indices = self.guard.admit(labels if counted is None else labels * counted, self.classes)
-        return scores.reshape(self.outer, self.classes, self.inner), indices, counted
-
-    def verify(self) -> None:
-        self.guard.verify()
+    def indices(self, *bottoms: Shape) -> Indices:
+        of = f"classes of {self.spec.bottom[0]!r}; check num_output, or set ignore_label"
+        return Indices(1, self.class_axis(bottoms[0])[1], "label", of, self.ignored)
 
 
 class CrossEntropy(Classifying):
@@ -76,41 +68,37 @@ class CrossEntropy(Classifying):
     gradient_note = f"{_CAPPED}, and passes no gradient from a second top"
 
     def configure(self) -> None:
-        super().configure()
-        self.ignore_label_of(self.spec.loss_param)
-        self.normalizer = Normalizer(self.spec.loss_param, "VALID")
+        self.ignored = ignore_label_of(self.spec.loss_param)
+        self.normalization = normalization_of(self.spec.loss_param, "VALID")
 
-    def forward(self, scores: Tensor, labels: Tensor, *others: Tensor) -> Tensor | list[Tensor]:
-        arranged, indices, counted = self.arrange(scores, labels)
-        log_probabilities = F.log_softmax(arranged, 1)
-        terms = self.terms(log_probabilities, indices, *others)
-        loss = self.normalizer.total(terms, counted, self.outer)
-        if len(self.spec.top) < 2:
-            return loss
-        return [loss, log_probabilities.detach().exp().reshape(scores.shape)]
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(
+            softmax_loss,
+            axis=self.param.axis % len(bottoms[0]),
+            ignore_label=self.ignored,
+            normalization=self.normalization,
+            with_probabilities=len(self.spec.top) == 2,
+            **self.constants(bottoms[0]),
+        )
 
-    def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
-        """The loss at each label. Its value is capped, but its gradient is not."""
-        raise NotImplementedError
-
-    def targets(self, indices: Tensor, *others: Tensor) -> Tensor:
-        """How much each class counts, as (outer, classes, inner)."""
-        return F.one_hot(indices[:, 0], self.classes).transpose(1, 2)
+    def constants(self, scores: Shape) -> dict[str, Tensor]:
+        """Those of `softmax_loss`'s arguments."""
+        return {}
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        arranged, indices, counted = self.arrange(*bottoms[:2])
-        terms = -(self.targets(indices, *bottoms[2:]) * arranged.log_softmax(1)).sum(1, True)
-        return [self.normalizer.total(terms, counted, self.outer)]
+        scores, labels, *matrix = bottoms
+        axis, given = self.param.axis % scores.ndim, dict(point.module.named_buffers())
+        arranged, indices, counted = by_class(scores, labels, axis, self.ignored)
+        eye = torch.eye(arranged.shape[1]).to(scores)
+        gains = matrix[0].reshape(eye.shape) if matrix else given.get("gains", eye)
+        gains = gains * given.get("class_weights", eye.new_ones(1))[:, None]
+        terms = -(gains[indices[:, 0]].mT * arranged.log_softmax(1)).sum(1, keepdim=True)
+        return [normalized_sum(terms, counted, self.normalization)]
 
 
 @register
 class SoftmaxWithLoss(CrossEntropy):
     blocks = ("softmax_param", "loss_param")
-
-    def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
-        terms = -log_probabilities.gather(1, indices)
-        terms.detach().clamp_(max=-math.log(_SMALLEST_NORMAL))
-        return terms
 
 
 @register
@@ -119,7 +107,6 @@ class InfogainLoss(CrossEntropy):
 
     blocks = ("infogain_loss_param", "loss_param")
     bottom_count = (2, 3)
-    matrix: Tensor
 
     def configure(self) -> None:
         super().configure()
@@ -130,31 +117,26 @@ class InfogainLoss(CrossEntropy):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shapes = super().top_shapes(*bottoms)
-        if bottoms[2:]:
-            self._check_matrix(bottoms[2])
+        if len(bottoms) > 2:
+            self._check_matrix(bottoms[2], bottoms[0])
         return shapes
 
-    def _check_matrix(self, shape: Shape) -> None:
+    def _check_matrix(self, shape: Shape, scores: Shape) -> int:
+        classes = self.class_axis(scores)[1]
         require(
-            math.prod(shape) == self.classes**2,
-            f"the matrix is {describe(shape)}, but there are {self.classes} classes",
+            math.prod(shape) == classes**2,
+            f"the matrix is {describe(shape)}, but there are {classes} classes",
         )
+        return classes
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        if len(self.spec.bottom) == 2:
-            with blame("infogain_loss_param.source"):
-                values = binary.read_array(self.paths.find(self.param.source))
-                self._check_matrix(values.shape)
-            self.register_buffer("matrix", torch.tensor(values, device=device), persistent=False)
-
-    def targets(self, indices: Tensor, *others: Tensor) -> Tensor:
-        matrix = (others[0].detach() if others else self.matrix).reshape(self.classes, self.classes)
-        return matrix[indices[:, 0]].transpose(1, 2)
-
-    def terms(self, log_probabilities: Tensor, indices: Tensor, *others: Tensor) -> Tensor:
-        capped = log_probabilities.clone()
-        capped.detach().clamp_(min=math.log(_SMALLEST_PROBABILITY))
-        return -(self.targets(indices, *others) * capped).sum(1, keepdim=True)
+    def constants(self, scores: Shape) -> dict[str, Tensor]:
+        if len(self.spec.bottom) > 2:
+            return {}
+        with blame("infogain_loss_param.source"):
+            values = binary.read_array(self.paths.find(self.param.source))
+            return {
+                "gains": torch.tensor(values).reshape(self._check_matrix(values.shape, scores), -1)
+            }
 
 
 class PerItem(Classifying):
@@ -171,63 +153,51 @@ class PerItem(Classifying):
 class MultinomialLogisticLoss(PerItem):
     gradient_note = _CAPPED
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
-        arranged, indices, _ = self.arrange(probabilities, labels)
-        chosen = arranged.gather(1, indices)
-        floored = with_gradient_of(chosen.clamp(min=_SMALLEST_PROBABILITY), chosen)
-        return -floored.log().sum() / self.outer
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(multinomial_loss)
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        arranged, indices, _ = self.arrange(*bottoms)
-        chosen = arranged.gather(1, indices)
-        return [-(chosen / point.hold(chosen).clamp(min=_SMALLEST_PROBABILITY)).mean()]
+        chosen = as_rows(bottoms[0]).gather(1, bottoms[1].reshape(-1, 1).long())
+        return [-(chosen / point.hold(chosen).clamp(min=SMALLEST_PROBABILITY)).mean()]
 
 
 @register
 class HingeLoss(PerItem):
     blocks = ("hinge_loss_param",)
 
-    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
-        arranged, indices, _ = self.arrange(scores, labels)
-        shortfalls = F.relu(1 + arranged * torch.ones_like(arranged).scatter_(1, indices, -1))
-        terms = shortfalls.square() if self.param.norm == self.param.L2 else shortfalls
-        return terms.sum() / self.outer
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(hinge_loss, squared=self.param.norm == self.param.L2)
 
 
 @register
 class Accuracy(Classifying):
     blocks = ("accuracy_param",)
     top_count = (1, 2)
+    chooses = True
 
     def configure(self) -> None:
-        super().configure()
-        self.ignore_label_of(self.param)
+        self.ignored = ignore_label_of(self.param)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         super().top_shapes(*bottoms)
+        classes = self.class_axis(bottoms[0])[1]
         require(
-            self.param.top_k <= self.classes,
-            f"accuracy_param.top_k {self.param.top_k} exceeds the {self.classes} classes",
+            self.param.top_k <= classes,
+            f"accuracy_param.top_k {self.param.top_k} exceeds the {classes} classes",
         )
-        return [(), (self.classes,)][: len(self.spec.top)]
+        return [(), (classes,)][: len(self.spec.top)]
 
     def has_gradient(self, bottom: int) -> bool:
         return False
 
-    def forward(self, scores: Tensor, labels: Tensor) -> Tensor | list[Tensor]:
-        arranged, indices, counted = self.arrange(scores.detach(), labels)
-        # Ties count against the label, and so does NaN.
-        beaten = (arranged < arranged.gather(1, indices)).sum(1, keepdim=True)
-        trials = torch.ones_like(indices) if counted is None else counted.long()
-        hits = (self.classes - beaten <= self.param.top_k) * trials
-        overall: Tensor = hits.sum().to(scores.dtype) / trials.sum().clamp(min=1)
-        if len(self.spec.top) < 2:
-            return overall
-        class_hits, class_trials = (
-            indices.new_zeros(self.classes).index_add_(0, indices.flatten(), tally.flatten())
-            for tally in (hits, trials)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(
+            top_k_accuracy,
+            k=self.param.top_k,
+            axis=self.param.axis % len(bottoms[0]),
+            ignore_label=self.ignored,
+            per_class=len(self.spec.top) == 2,
         )
-        return [overall, class_hits.to(scores.dtype) / class_trials.clamp(min=1)]

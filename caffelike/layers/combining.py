@@ -1,5 +1,6 @@
 """Layers that join several blobs into one, or make several of one."""
 
+import operator
 from functools import reduce
 from itertools import pairwise
 
@@ -10,14 +11,18 @@ from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.base import (
     MANY,
-    Found,
+    Content,
     Layer,
-    Trait,
+    SavedTensors,
     axis_or_legacy,
     canonical_axis,
     listed,
     register,
 )
+from caffelike.layers.onnx_writer import END, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.elementwise import largest_of, product, weighted_sum
+from caffelike.nn.shaping import silence, split
 
 
 @register
@@ -25,6 +30,7 @@ class Eltwise(Layer):
     blocks = ("eltwise_param",)
     bottom_count = (2, MANY)
     runs_in_place = True
+    suits_bfloat16 = True
 
     def configure(self) -> None:
         param, count = self.param, len(self.spec.bottom)
@@ -34,6 +40,7 @@ class Eltwise(Layer):
             "eltwise_param.coeff is for SUM, not PROD",
         )
         self.coefficients: list[float] = list(param.coeff) or [1] * count
+        self.has_spare_top = param.operation == param.SUM
 
     def ignored_fields(self) -> list[str]:
         unused = self.param.coeff and self.param.operation == self.param.MAX
@@ -48,36 +55,39 @@ class Eltwise(Layer):
         """In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient."""
         return self.param.operation == self.param.PROD and not self.in_place
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES if self._multiplies else None
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES if self._multiplies else None
 
-    def reads_top(self) -> Trait | None:
-        return Trait.VALUES if self._multiplies and not self.param.stable_prod_grad else None
+    def reads_top(self) -> Content | None:
+        return Content.VALUES if self._multiplies and not self.param.stable_prod_grad else None
 
-    def backward(self, found: Found) -> list[Tensor] | None:
+    def backward(self, saved: SavedTensors) -> list[Tensor] | None:
         if self.param.stable_prod_grad:
             return None
-        return [found.gradients[0] * found.top / bottom for bottom in found.bottoms]
+        return [saved.gradients[0] * saved.top / bottom for bottom in saved.bottoms]
 
-    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
-        if self.param.operation == self.param.PROD:
-            return reduce(torch.mul, others, first)
-        if self.param.operation == self.param.MAX:
-            # A tie's whole gradient goes to the second bottom, or else to the earliest.
-            best = torch.where(first > others[0], first, others[0])
-            for other in others[1:]:
-                best = torch.where(other > best, other, best)
-            return best
-        total = first if self.coefficients[0] == 1 else first * self.coefficients[0]
-        for other, coefficient in zip(others, self.coefficients[1:], strict=True):
-            total = torch.add(total, other, alpha=coefficient)
-        return total
+    def lower(self, *bottoms: Shape) -> Op:
+        param, is_pair = self.param, len(bottoms) == 2
+        if param.operation == param.MAX:
+            return Op(largest_of)
+        if param.operation == param.PROD:
+            return Op(operator.mul if is_pair else product)
+        if is_pair and self.coefficients == [1, 1]:
+            return Op(operator.add)
+        return Op(weighted_sum, coefficients=tuple(param.coeff))
+
+    def onnx(self, g: Writer, *bottoms: Wire) -> str:
+        param = self.param
+        kind = {param.SUM: "Add", param.PROD: "Mul", param.MAX: "Max"}[param.operation]
+        factors = self.coefficients if kind == "Add" else [1] * len(bottoms)
+        return reduce(lambda left, right: g.op(kind, left, right), map(g.affine, bottoms, factors))
 
 
 @register
 class Concat(Layer):
     blocks = ("concat_param",)
     bottom_count = (1, MANY)
+    suits_bfloat16 = True
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "concat_dim")
@@ -95,8 +105,11 @@ class Concat(Layer):
     def lends_gradient(self) -> bool:
         return self.shares_memory()
 
-    def forward(self, *bottoms: Tensor) -> Tensor:
-        return torch.cat(bottoms, self.axis)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(torch.cat, dim=self.axis)
+
+    def onnx(self, g: Writer, *bottoms: Wire) -> str:
+        return g.op("Concat", *bottoms, axis=self.axis)
 
 
 @register
@@ -115,15 +128,15 @@ class Slice(Layer):
         [shape], count = bottoms, len(self.spec.top)
         axis = canonical_axis(self.axis, shape, "slice_param.axis")
         if points := list(self.param.slice_point):
-            self.lengths = [end - start for start, end in pairwise([0, *points, shape[axis]])]
+            lengths = [end - start for start, end in pairwise([0, *points, shape[axis]])]
             require(
-                min(self.lengths[:-1]) > 0 <= self.lengths[-1],
+                min(lengths[:-1]) > 0 <= lengths[-1],
                 f"slice_param.slice_point must rise from 1 to at most {shape[axis]}",
             )
         else:
             require(shape[axis] % count == 0, f"{count} tops do not divide {shape[axis]} evenly")
-            self.lengths = [shape[axis] // count] * count
-        return [(*shape[:axis], length, *shape[axis + 1 :]) for length in self.lengths]
+            lengths = [shape[axis] // count] * count
+        return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths]
 
     def shares_memory(self) -> bool:
         return len(self.spec.top) == 1
@@ -131,13 +144,26 @@ class Slice(Layer):
     def lends_gradient(self) -> bool:
         return self.shares_memory()
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return list(x.split(self.lengths, self.axis))
+    def lower(self, *bottoms: Shape) -> Op:
+        parts = list(self.param.slice_point) or len(self.spec.top)
+        if parts == 1:
+            return Op(Tensor.clone)
+        return Op(Tensor.tensor_split, parts, dim=self.axis)
+
+    def onnx(self, g: Writer, x: Wire) -> list[str]:
+        count, length = len(self.spec.top), g.length(x, self.axis)
+        if isinstance(length, int):
+            lengths = [top[self.axis] for top in self.top_shapes(x.shape)]
+            return g.ops("Split", count, x, lengths, axis=self.axis)
+        points = self.param.slice_point or [length // count * part for part in range(1, count)]
+        bounds = pairwise([0, *points, END])
+        return [g.op("Slice", x, [start], [stop], [self.axis]) for start, stop in bounds]
 
 
 @register
 class Split(Layer):
     top_count = (1, MANY)
+    suits_bfloat16 = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [bottoms[0]] * len(self.spec.top)
@@ -145,8 +171,8 @@ class Split(Layer):
     def shares_memory(self) -> bool:
         return True
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return [x] * len(self.spec.top)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(split, len(self.spec.top))
 
 
 @register
@@ -156,5 +182,5 @@ class Silence(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return []
 
-    def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        return []
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(silence)

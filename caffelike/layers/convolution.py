@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from caffelike.devices import wants_channels_last
 from caffelike.errors import require
@@ -13,16 +12,18 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import (
     MANY,
     Blob,
+    Content,
     Layer,
-    Trait,
     canonical_axis,
     register,
     weight_and_bias,
 )
-from caffelike.layers.windows import sliding
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op, one_or_all
+from caffelike.nn.convolution import ConvNd, overhangs, padded, skips_pixels, unfold_columns
 
-_CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-_DECONVOLUTIONS = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+_CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+_DECONVOLUTIONS = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 
 
 class Sliding(Layer):
@@ -34,7 +35,12 @@ class Sliding(Layer):
         self.axis = canonical_axis(self.param.axis, bottoms[0], "convolution_param.axis")
         self.channels, *sizes = bottoms[0][self.axis :]
         self.read_geometry(len(sizes))
+        # A pointwise kernel reads straight from the memory that it writes, in Caffe.
+        self.runs_in_place = self.keeps_shape(bottoms[0]) and math.prod(self.kernel) > 1
         return []
+
+    def keeps_shape(self, shape: Shape) -> bool:
+        return (self.top_channels(), *self.top_sizes(shape)) == shape[self.axis :]
 
     def read_geometry(self, axes: int) -> None:
         self.kernel = self._per_axis("kernel_size", "kernel", axes, default=0, least=1)
@@ -73,10 +79,7 @@ class Sliding(Layer):
             f"the bottom is {describe(shape)}, but the layer needs {self.channels} channels "
             f"and {len(self.kernel)} spatial axes",
         )
-        top = (*shape[: self.axis], self.top_channels(), *self.top_sizes(shape))
-        # A pointwise kernel reads straight from the memory that it writes, in Caffe.
-        self.runs_in_place = top == shape and math.prod(self.kernel) > 1
-        return [top] * len(bottoms)
+        return [(*shape[: self.axis], self.top_channels(), *self.top_sizes(shape))] * len(bottoms)
 
     def top_channels(self) -> int:
         return int(self.param.num_output)
@@ -93,19 +96,34 @@ class Sliding(Layer):
             f"convolution_param.kernel_size {describe(self.kernel)} is too large "
             f"for a bottom that is {describe(shape)}",
         )
-        self.overhang = [side for room in reversed(rooms) for side in (0, max(0, -room))]
         return sizes
 
-    def forward(self, *bottoms: Tensor) -> Tensor | list[Tensor]:
-        tops = []
-        for x in bottoms:
-            y = self.slide(x if self.axis == 1 else x.reshape(-1, *x.shape[self.axis :]))
-            tops.append(y if self.axis == 1 else y.reshape(*x.shape[: self.axis], *y.shape[1:]))
-        return tops if len(tops) > 1 else tops[0]
+    def overhangs(self, shape: Shape) -> list[int]:
+        return overhangs(shape[self.axis + 1 :], self.kernel, self.pad, self.dilation)
 
-    def slide(self, x: Tensor) -> Tensor:
-        """Takes one batch axis."""
-        raise NotImplementedError
+    def slide(
+        self, g: Writer, x: Wire, kind: str, weight: Tensor, bias: Tensor | None, groups: int
+    ) -> str:
+        """ONNX takes one batch axis, and at least one spatial axis."""
+        axis, spatial = self.axis, len(self.kernel)
+        y = x.name
+        if axis != 1 or not spatial:
+            y = g.reshape(x, [g.count(x, 0, axis), *g.lengths(x, axis), *[1] * (not spatial)])
+        overhang = self.overhangs(x.shape) if kind == "Conv" else [0] * spatial
+        y = g.op(
+            kind,
+            y,
+            *g.weights(weight=weight if spatial else weight[..., None], bias=bias),
+            kernel_shape=self.kernel or [1],
+            strides=self.stride or [1],
+            dilations=self.dilation or [1],
+            pads=[*self.pad, *map(sum, zip(self.pad, overhang, strict=True))] or [0, 0],
+            group=groups,
+        )
+        if axis == 1 and spatial:
+            return y
+        result = Wire(y, ("?", self.top_channels(), *"?" * spatial))
+        return g.reshape(y, [*g.lengths(x, 0, axis), *g.lengths(result, 1)])
 
 
 @register
@@ -113,15 +131,23 @@ class Im2col(Sliding):
     def top_channels(self) -> int:
         return self.channels * math.prod(self.kernel)
 
-    def slide(self, x: Tensor) -> Tensor:
-        padded = _padded(F.pad(x, self.overhang), self.pad)
-        return _columns(padded, self.kernel, self.stride, self.dilation)
+    def lower(self, *bottoms: Shape) -> Op:
+        geometry = self.kernel, self.stride, self.pad, self.dilation
+        return Op(unfold_columns, *geometry, axis=self.axis)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        """A convolution whose filters each pick one place of the window."""
+        picks = torch.eye(math.prod(self.kernel)).repeat(self.channels, 1)
+        weight = picks.reshape(-1, 1, *self.kernel)
+        return self.slide(g, x, "Conv", weight, None, self.channels)
 
 
 class Filtering(Sliding):
     """Several bottoms share the weights, a top for each."""
 
     bottom_count = top_count = (1, MANY)
+    transposed = False
+    has_spare_top = suits_bfloat16 = True
 
     def configure(self) -> None:
         param = self.param
@@ -145,18 +171,48 @@ class Filtering(Sliding):
     def weight_channels(self) -> tuple[int, int]:
         return self.param.num_output, self.channels
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.EVERY_VALUE
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
 
-    def weights(self) -> tuple[Tensor, Tensor | None]:
-        weight, *bias = self.blobs()
-        return weight, bias[0] if bias else None
+    def torch_agrees(self, shape: Shape) -> bool:
+        raise NotImplementedError
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param, modules = self.param, _DECONVOLUTIONS if self.transposed else _CONVOLUTIONS
+        options = {"groups": param.group, "bias": param.bias_term}
+        is_usual = self.axis == len(bottoms) == 1 and len(self.kernel) in modules
+        if not (is_usual and self.torch_agrees(bottoms[0])):
+            geometry = self.declared[0].shape, self.stride, self.pad, self.dilation
+            return Op(ConvNd, *geometry, **options, transposed=self.transposed, axis=self.axis)
+        return Op(
+            modules[len(self.kernel)],
+            self.channels,
+            param.num_output,
+            one_or_all(self.kernel),
+            stride=one_or_all(self.stride),
+            padding=one_or_all(self.pad),
+            dilation=one_or_all(self.dilation),
+            **options,
+        )
 
     @property
     def skips_pixels(self) -> bool:
-        """oneDNN's strided 1 x 1 kernel overruns its buffer and gives wrong weight gradients on
-        few channels, channels-last (uxlfoundation/oneDNN issue 6035)."""
-        return math.prod(self.kernel) == 1 < math.prod(self.stride) and not any(self.pad)
+        return skips_pixels(self.kernel, self.stride, self.pad)
+
+    def onnx(self, g: Writer, *bottoms: Wire) -> list[str]:
+        weight, groups = g.blobs[0], self.param.group
+        factor, bias = g.absorbed_into_bias()
+        if factor is not None:
+            # A deconvolution's outputs lie along the second axis, within each group.
+            grouped = weight.reshape(groups, -1, weight.shape[1], math.prod(self.kernel))
+            factor = (
+                factor.reshape(groups, 1, -1, 1)
+                if self.transposed
+                else factor.reshape(groups, -1, 1, 1)
+            )
+            weight = (grouped * factor).reshape(weight.shape)
+        kind = "ConvTranspose" if self.transposed else "Conv"
+        return [self.slide(g, x, kind, weight, bias, groups) for x in bottoms]
 
 
 @register
@@ -164,22 +220,23 @@ class Convolution(Filtering):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * math.prod(self.declared[0].shape[1:]) * sum(map(math.prod, tops))
 
-    def slide(self, x: Tensor) -> Tensor:
-        stride, groups = self.stride, self.param.group
-        if any(self.overhang):
-            x = F.pad(x, self.overhang)
-        if len(self.kernel) not in _CONVOLUTIONS:
-            return _by_columns(_padded(x, self.pad), *self.weights(), stride, self.dilation, groups)
-        if self.skips_pixels:
-            x, stride = x[:, :, *_every(stride)], (1,) * len(stride)
-        if x.ndim == 4 and wants_channels_last(x):
-            x = _channels_last(x)
-        convolve = _CONVOLUTIONS[len(self.kernel)]
-        return convolve(x, *self.weights(), stride, self.pad, self.dilation, groups)
+    def torch_agrees(self, shape: Shape) -> bool:
+        return not any(self.overhangs(shape))
+
+    def arrange(self, bottom: Tensor) -> Tensor:
+        if self.axis != 1:
+            return bottom
+        if min(bottom.shape[2:], default=0) < max(self.reach, default=0):  # Reshaped to be tiny.
+            bottom = padded(bottom, [0] * len(self.kernel), self.overhangs(bottom.shape))
+        if self.skips_pixels:  # In training, a fusion drops the pixels first.
+            return bottom.contiguous()
+        return channels_last(bottom)
 
 
 @register
 class Deconvolution(Filtering):
+    transposed = True
+
     def weight_channels(self) -> tuple[int, int]:
         return self.channels, self.param.num_output
 
@@ -195,52 +252,14 @@ class Deconvolution(Filtering):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * math.prod(self.declared[0].shape[1:]) * sum(map(math.prod, bottoms))
 
-    def slide(self, x: Tensor) -> Tensor:
-        (weight, bias), groups, axes = self.weights(), self.param.group, len(self.kernel)
-        if axes in _DECONVOLUTIONS and not self.skips_pixels:
-            return _DECONVOLUTIONS[axes](
-                x, weight, bias, self.stride, self.pad, 0, groups, self.dilation
-            )
-        # The same as a convolution, with the kernel mirrored, of the input spread out with zeros.
-        sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], self.stride, strict=True)]
-        spread = x.new_zeros((*x.shape[:2], *sizes))
-        spread[:, :, *_every(self.stride)] = x
-        margins = [reach - 1 - pad for reach, pad in zip(self.reach, self.pad, strict=True)]
-        mirrored = weight.flip(list(range(2, 2 + axes)))
-        mirrored = mirrored.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)
-        return _by_columns(
-            _padded(spread, margins), mirrored, bias, (1,) * axes, self.dilation, groups
-        )
+    def torch_agrees(self, shape: Shape) -> bool:
+        return not self.skips_pixels
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
+    """Where the device wants that."""
+    if x.ndim != 4 or not wants_channels_last(x):
+        return x
     if x.shape[1] == 1 and x.is_contiguous():  # Only the strides change; torch would copy, slowly.
         return x.view(len(x), *x.shape[2:], 1).permute(0, 3, 1, 2)
     return x.to(memory_format=torch.channels_last)
-
-
-def _every(stride: Shape) -> list[slice]:
-    return [slice(None, None, step) for step in stride]
-
-
-def _padded(x: Tensor, margins: Sequence[int]) -> Tensor:
-    return F.pad(x, [margin for margin in reversed(margins) for _ in range(2)])
-
-
-def _columns(x: Tensor, kernel: Shape, stride: Shape, dilation: Shape) -> Tensor:
-    """Each window's values along the channel axis."""
-    axes = len(kernel)
-    windows = sliding(x, kernel, stride, dilation)
-    inside, positions = range(2 + axes, 2 + 2 * axes), range(2, 2 + axes)
-    return windows.permute(0, 1, *inside, *positions).flatten(1, 1 + axes)
-
-
-def _by_columns(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Shape, dilation: Shape, groups: int
-) -> Tensor:
-    """For the numbers of axes that torch has no convolution for."""
-    columns = _columns(x, weight.shape[2:], stride, dilation)
-    sizes, depth = columns.shape[2:], weight[0].numel()
-    y = weight.reshape(groups, -1, depth) @ columns.reshape(-1, groups, depth, math.prod(sizes))
-    y = y.flatten(1, 2) if bias is None else y.flatten(1, 2) + bias[:, None]
-    return y.reshape(*y.shape[:2], *sizes)

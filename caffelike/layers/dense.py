@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Layer, Trait, canonical_axis, register, weight_and_bias
-from caffelike.layers.indices import IndexGuard
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, register, weight_and_bias
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import INT64, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn import dense
+from caffelike.nn.dense import BiasedEmbedding, Learned, TransposedLinear
 
 
 @register
 class InnerProduct(Layer):
     blocks = ("inner_product_param",)
+    has_spare_top = suits_bfloat16 = True
 
     def configure(self) -> None:
         require(self.param.num_output > 0, "inner_product_param.num_output must be positive")
@@ -28,7 +33,10 @@ class InnerProduct(Layer):
     def declare(self, *bottoms: Shape) -> list[Blob]:
         self.inputs = math.prod(bottoms[0][self._axis(bottoms[0]) :])
         shape = (self.param.num_output, self.inputs)
-        return weight_and_bias(self.param, shape[::-1] if self.param.transpose else shape)
+        blobs = weight_and_bias(self.param, shape[::-1] if self.param.transpose else shape)
+        is_shared = any(spec.name for spec in self.spec.param[:1])
+        blobs[0].transposed_in_port = self.param.transpose and not is_shared
+        return blobs
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
@@ -42,16 +50,40 @@ class InnerProduct(Layer):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * self.inputs * math.prod(tops[0])
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight, *bias = self.blobs()
-        weight = weight.T if self.param.transpose else weight
-        if x.requires_grad and x.ndim == 4 and not x.is_contiguous() and wants_channels_last(x):
+    def lower(self, *bottoms: Shape) -> Op:
+        op = self._linear(TransposedLinear if self.param.transpose else nn.Linear)
+        return op.after(Op(Tensor.flatten, self.param.axis))
+
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        is_shared_transposed = self.param.transpose and not self.declared[0].transposed_in_port
+        op, axis = (
+            self._linear(TransposedLinear if is_shared_transposed else nn.Linear),
+            self._axis(bottoms[0]),
+        )
+        return op if axis == len(bottoms[0]) - 1 else op.after(Op(Tensor.flatten, axis))
+
+    def _linear(self, kind: type[nn.Module]) -> Op:
+        return Op(kind, self.inputs, self.param.num_output, bias=self.param.bias_term)
+
+    def arrange(self, bottom: Tensor) -> Tensor:
+        is_image = bottom.ndim == 4 and not bottom.is_contiguous()
+        if is_image and bottom.requires_grad and wants_channels_last(bottom):
             # Left flat, the gradient would make the layers below convert larger tensors.
-            x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
-        return F.linear(x.flatten(self.param.axis), weight, *bias)
+            bottom.register_hook(partial(Tensor.contiguous, memory_format=torch.channels_last))
+        return bottom
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        weight, turned = g.blobs[0], self.param.transpose
+        factor, bias = g.absorbed_into_bias()
+        if factor is not None:
+            weight = weight * (factor if turned else factor[:, None])
+        axis = self.param.axis % x.rank
+        rows = g.flatten(x, 1) if axis == 1 else g.op("Flatten", x, axis=axis)
+        y = g.op("Gemm", rows, *g.weights(weight=weight, bias=bias), transB=int(not turned))
+        return y if axis == 1 else g.reshape(y, [*g.lengths(x, 0, axis), self.param.num_output])
 
 
 @register
@@ -61,7 +93,6 @@ class Embed(Layer):
     def configure(self) -> None:
         for field in ("num_output", "input_dim"):
             require(getattr(self.param, field) > 0, f"embed_param.{field} must be positive")
-        self.guard = IndexGuard("index", "rows of the table; check embed_param.input_dim")
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return weight_and_bias(self.param, (self.param.input_dim, self.param.num_output))
@@ -72,16 +103,21 @@ class Embed(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return False
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def forward(self, indices: Tensor) -> Tensor:
-        weight, *bias = self.blobs()
-        rows = F.embedding(self.guard.admit(indices.long(), len(weight)), weight)
-        return rows + bias[0] if bias else rows
+    def lower(self, *bottoms: Shape) -> Op:
+        kind = BiasedEmbedding if self.param.bias_term else nn.Embedding
+        return Op(kind, *self.declared[0].shape).after(Op(Tensor.long))
 
-    def verify(self) -> None:
-        self.guard.verify()
+    def indices(self, *bottoms: Shape) -> Indices:
+        of = "rows of the table; check embed_param.input_dim"
+        return Indices(0, self.param.input_dim, "index", of)
+
+    def onnx(self, g: Writer, indices: Wire) -> str:
+        weight, *bias = g.blobs
+        rows = g.op("Gather", *g.weights(weight=weight), g.cast(indices, INT64))
+        return g.op("Add", rows, *g.weights(bias=bias[0])) if bias else rows
 
 
 class Broadcasting(Layer):
@@ -123,16 +159,35 @@ class Broadcasting(Layer):
             operand == self.operand_shape or not self.declared,
             f"the operand is {describe(operand)}, but the bias is {describe(self.operand_shape)}",
         )
-        self.aligned = operand + (1,) * (len(shape) - axis - len(operand))
         return [shape]
 
-    def operands(self, second: Sequence[Tensor]) -> list[Tensor]:
-        return [operand.reshape(self.aligned) for operand in (*second, *self.blobs())]
+    def first_axis(self, shape: Shape) -> int:
+        return self._axis(shape) if self.operand_shape else 0
+
+    def holding(self, kind: type[nn.Module], shape: Shape, **options: bool) -> Op:
+        """A module with blobs of the operand's shape."""
+        size = self.operand_shape[0] if len(self.operand_shape) == 1 else self.operand_shape
+        return Op(kind, size, axis=self.first_axis(shape), **options)
+
+    def onnx(self, g: Writer, x: Wire, second: Wire | None = None) -> str:
+        """Caffe aligns the operand's first axis, and ONNX its last."""
+        rank = len(self.operand_shape)
+        added = list(range(rank, x.rank - self.first_axis(x.shape))) if rank else []
+        operands = [g.op("Unsqueeze", second, added) if added else second.name] if second else []
+        for blob, tensor in zip(self.declared, g.blobs, strict=True):
+            operands += g.weights(
+                **{blob.name: tensor.reshape((*self.operand_shape, *[1] * len(added)))}
+            )
+        y, kinds = x.name, ["Mul", "Add"] if self.spec.type == "Scale" else ["Add"]
+        for kind, operand in zip(kinds, operands, strict=False):
+            y = g.op(kind, y, operand)
+        return y
 
 
 @register
 class Scale(Broadcasting):
     blocks = ("scale_param",)
+    has_spare_top = suits_bfloat16 = True
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         blobs = self.declare_operand("weight", 1, *bottoms)
@@ -140,12 +195,23 @@ class Scale(Broadcasting):
             blobs.append(Blob("bias", self.operand_shape, self.param.bias_filler, "bias_filler"))
         return blobs
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return None if index == 0 and self.in_place else Trait.VALUES  # Then Caffe keeps a copy.
+    def reads_bottom(self, index: int) -> Content | None:
+        return None if index == 0 and self.in_place else Content.VALUES  # Then Caffe keeps a copy.
 
-    def forward(self, x: Tensor, *second: Tensor) -> Tensor:
-        factor, *bias = self.operands(second)
-        return torch.addcmul(bias[0], x, factor) if bias else x * factor
+    def lower(self, *bottoms: Shape) -> Op:
+        if len(bottoms) == 1:
+            return self.holding(dense.Scale, bottoms[0], bias=self.param.bias_term)
+        if self.param.bias_term:
+            return self.holding(dense.Bias, bottoms[0])
+        return Op(dense.scale_by, axis=self.first_axis(bottoms[0]))
+
+    def scales_channels(self, shape: Shape) -> bool:
+        """Whether it has a learned factor for each channel of such a bottom."""
+        is_learned = len(self.spec.bottom) == len(self.operand_shape) == 1
+        return is_learned and len(shape) > 1 and self._axis(shape) == 1
+
+    def channel_map(self, blobs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return blobs[0], blobs[1] if self.param.bias_term else torch.zeros_like(blobs[0])
 
 
 @register
@@ -155,8 +221,10 @@ class Bias(Broadcasting):
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return self.declare_operand("bias", 0, *bottoms)
 
-    def forward(self, x: Tensor, *second: Tensor) -> Tensor:
-        return x + self.operands(second)[0]
+    def lower(self, *bottoms: Shape) -> Op:
+        if len(bottoms) == 1:
+            return self.holding(dense.Bias, bottoms[0])
+        return Op(dense.shift_by, axis=self.first_axis(bottoms[0]))
 
 
 @register
@@ -173,6 +241,11 @@ class Parameter(Layer):
     def lends_gradient(self) -> bool:
         return True
 
-    def forward(self) -> Tensor:
-        # A copy, so that a caller's result does not move with later updates.
-        return self.blobs()[0].clone()
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(Learned, self.declared[0].shape)
+
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        return Op(nn.Parameter, Op(torch.zeros, self.declared[0].shape))
+
+    def onnx(self, g: Writer) -> str:
+        return g.op("Identity", *g.weights(weight=g.blobs[0]))

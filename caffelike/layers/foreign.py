@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import MANY, Blob, Layer
+from caffelike.layers.base import MANY, Blob, Impure
 from caffelike.randomness.generators import Randomness
 
 
-class Foreign(Layer):
+class Foreign(Impure):
     blocks = ("python_param",)
     bottom_count = top_count = (0, MANY)
     runs_in_place = True
-    is_recordable = False
     # An empty tensor that moves with the module.
     placement: Tensor
 

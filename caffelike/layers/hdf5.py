@@ -14,7 +14,7 @@ from caffelike.errors import MachineError, blame, require
 from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Layer, four_axes, listed, register
+from caffelike.layers.base import Impure, four_axes, listed, register
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
@@ -73,12 +73,11 @@ class HDF5Data(DataLayer):
 
 
 @register
-class HDF5Output(Layer):
+class HDF5Output(Impure):
     """Appends each batch to the datasets `data` and `label`. Caffe stops at the second."""
 
     blocks = ("hdf5_output_param",)
     bottom_count, top_count = (2, 2), (0, 0)
-    is_recordable = False
 
     def configure(self) -> None:
         require(self.param.file_name, "hdf5_output_param.file_name is missing")

@@ -1,21 +1,24 @@
-"""BatchNorm, MVN and LRN."""
+"""BatchNorm and MVN."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
-from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Found, Layer, Trait, four_axes, register, with_gradient_of
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes, register
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.randomness.generators import Randomness
-from caffelike.runtime import is_traced
-
-_VALUES_IN_CACHE = 600_000
+from caffelike.nn.normalization import (
+    BatchNormNd,
+    CaffeBatchNorm,
+    centred_and_spread,
+    standardize,
+    stored_statistics,
+)
 
 
 @register
@@ -23,7 +26,8 @@ class BatchNorm(Layer):
     """Its blobs are decaying sums of the batch means, of the variances, and of ones."""
 
     blocks = ("batch_norm_param",)
-    runs_in_place = True
+    runs_in_place = has_modes = True
+    has_spare_top = suits_bfloat16 = True
 
     def configure(self) -> None:
         require(self.param.eps >= 0, "batch_norm_param.eps must not be negative")
@@ -50,32 +54,44 @@ class BatchNorm(Layer):
         return [bottoms[0]]
 
     @property
-    def uses_stored(self) -> bool:
-        pinned = self.param.HasField("use_global_stats")
-        return bool(self.param.use_global_stats) if pinned else not self.in_train_phase
+    def pinned_mode(self) -> bool | None:
+        if self.param.HasField("use_global_stats"):
+            return not self.param.use_global_stats
+        return super().pinned_mode
 
-    def forward(
-        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
-    ) -> Tensor:
-        """`weight` and `bias` are those of a Scale layer that is done in the same call."""
-        if x.ndim < 2:
-            return self.forward(x.reshape(-1, 1)).reshape(x.shape)
-        eps = self.param.eps
-        mean_sum, variance_sum, count = sums = self.blobs()
-        if self.uses_stored:
-            share = torch.where(count == 0, 0, 1 / count)
-            mean, variance = mean_sum * share, variance_sum * share
-            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
-        mean, variance = torch.zeros_like(mean_sum), torch.zeros_like(variance_sum)
-        if x.numel() > self.channels:
-            # Momentum 1 leaves the batch's mean and unbiased variance behind.
-            y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, True)
-        else:  # One value per channel, which torch refuses.
-            y, mean = x - x if bias is None else x - x + bias.view(x.shape), x.detach().flatten()
-        torch._foreach_mul_(sums, self.param.moving_average_fraction)
-        torch._foreach_add_(sums[:2], [mean.to(mean_sum), variance])
-        count += 1
-        return y
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        decay, group_size = param.moving_average_fraction, param.stats_batch_size
+        return Op(CaffeBatchNorm, self.channels, param.eps, decay, group_size)
+
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        """The port sets `affine` if a Scale follows."""
+        kinds = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+        decay = float(str(np.float32(self.param.moving_average_fraction)))
+        return Op(
+            kinds.get(len(bottoms[0]), BatchNormNd),
+            self.channels,
+            momentum=1 - decay if decay < 1 else None,
+            eps=self.param.eps,
+            affine=False,
+        )
+
+    def channel_map(self, blobs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        mean, variance = stored_statistics(*blobs)
+        factor = (variance.double() + self.param.eps).rsqrt()
+        return factor, -mean * factor
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        if x.rank < 2:
+            column = Wire(g.reshape(x, [-1, 1]), (*(x.dims or (1,)), 1))
+            return g.reshape(self.onnx(g, column), g.lengths(x))
+        unchanged = torch.ones(self.channels), torch.zeros(self.channels)
+        scale, bias = (part.float() for part in g.absorbed or unchanged)
+        if self.in_train_phase:
+            return g.by_batch(x.name, x.rank, scale, bias, self.param.eps)
+        mean, variance = stored_statistics(*g.blobs)
+        weights = g.weights(scale=scale, bias=bias, mean=mean, variance=variance)
+        return g.op("BatchNormalization", x, *weights, epsilon=self.param.eps)
 
 
 def _channels(shape: Shape) -> int:
@@ -88,148 +104,44 @@ class MVN(Layer):
     gradient_note = "Caffe differentiates the deviation as though eps were part of it"
     runs_in_place = True
 
+    def configure(self) -> None:
+        self.axes = (1, 2, 3) if self.param.across_channels else (2, 3)
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        self.shape = four_axes(bottoms[0])
-        return [self.shape]
+        return [four_axes(bottoms[0])]
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.EVERY_VALUE if self.in_place and self.param.normalize_variance else None
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE if self.in_place and self.param.normalize_variance else None
 
-    def reads_top(self) -> Trait | None:
-        return Trait.EVERY_VALUE if self.param.normalize_variance else None
+    def reads_top(self) -> Content | None:
+        return Content.EVERY_VALUE if self.param.normalize_variance else None
 
     def _mean(self, x: Tensor) -> Tensor:
-        return x.mean((1, 2, 3) if self.param.across_channels else (2, 3), keepdim=True)
+        return x.mean(self.axes, keepdim=True)
 
-    def _centre(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The centred values, and their deviation plus eps, through which no gradient goes."""
-        x = x.reshape(self.shape)
-        centred = x - self._mean(x)
-        return centred, self._mean(centred.detach().square()).sqrt() + self.param.eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        centred, divisor = self._centre(x)
-        if not self.param.normalize_variance:
-            return centred
-        return centred / with_gradient_of(divisor, self._mean(centred * centred.detach() / divisor))
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        return Op(standardize, dim=self.axes, eps=param.eps, variance=param.normalize_variance)
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        centred, divisor = self._centre(bottoms[0])
+        centred, divisor = centred_and_spread(bottoms[0], self.axes, self.param.eps)
         if not self.param.normalize_variance:
             return [centred]
         return [centred / point.scale_gradient(divisor, 1 - self.param.eps / divisor)]
 
-    def backward(self, found: Found) -> list[Tensor]:
-        [gradient], y = found.gradients, found.top
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        [gradient], y = saved.gradients, saved.top
         along_y = y * self._mean(gradient * y)
         if self.in_place:  # Caffe has by now written over the gradient that it means to read.
             means = self._mean(along_y)
             result = -2 * (along_y + means * (y.numel() // means.numel()))
         else:
             result = gradient - self._mean(gradient) - along_y
-        return [(result / self._centre(found.original)[1]).reshape(found.original.shape)]
+        _, spread = centred_and_spread(saved.original, self.axes, self.param.eps)
+        return [(result / spread).reshape(saved.original.shape)]
 
-
-@register
-class LRN(Layer):
-    blocks = ("lrn_param",)
-    band: Tensor
-
-    def configure(self) -> None:
-        require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
-        self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
-        self.runs_in_place = not self.across
-
-    def ignored_fields(self) -> list[str]:
-        unused = not self.across and self.param.k != 1
-        return super().ignored_fields() + (["lrn_param.k"] if unused else [])
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
-        return [shape]
-
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.EVERY_VALUE
-
-    def reads_top(self) -> Trait | None:
-        return Trait.VALUES if self.across else None
-
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        self.register_buffer("band", torch.empty(0, device=device), persistent=False)
-
-    def _nearby(self, x: Tensor) -> Tensor:
-        """alpha times the mean over each value's neighbourhood."""
-        size, alpha = self.param.local_size, self.param.alpha
-        if not self.across:
-            return F.avg_pool2d(F.pad(x, [size // 2] * 4), size, 1) * float(alpha)
-        # Both ways sum neighbouring channels far faster than torch's own LRN does.
-        if profile(x).cache_bound:
-            share: float = alpha / size
-            sums = x * share
-            for gap in range(1, min(size // 2 + 1, x.shape[1])):
-                sums[:, gap:].add_(x[:, :-gap], alpha=share)
-                sums[:, :-gap].add_(x[:, gap:], alpha=share)
-            return sums
-        if len(self.band) != x.shape[1]:
-            with torch.inference_mode(False):  # It outlives this pass.
-                full = self.band.new_full((x.shape[1], x.shape[1]), alpha / size)
-                self.band = full.tril(size // 2).triu(-(size // 2))[:, :, None, None]
-        return F.conv2d(x, self.band)
-
-    def _base(self, x: Tensor) -> Tensor:
-        return self._nearby(x * x).add_(self.param.k if self.across else 1)
-
-    def _factor(self, base: Tensor) -> Tensor:
-        if self.param.beta != 0.75:
-            return base.pow(-self.param.beta)
-        root = base.rsqrt()  # Several times faster than a power.
-        return root.sqrt().mul_(root)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _LocalResponse.apply(self, x)
-        return y
-
-    def backward(self, found: Found) -> list[Tensor]:
-        [gradient], [x], base = found.gradients, found.bottoms, self._base(found.original)
-        factor = self._factor(base)
-        y = found.top if self.across else x * factor
-        return [self._gradient(gradient, x, factor, y / base)]
-
-    def _gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
-        """Spends `y_by_base`."""
-        pulls = self._nearby(y_by_base.mul_(gradient)).mul_(x).mul_(-2 * self.param.beta)
-        return pulls.addcmul_(gradient, factor)
-
-
-class _LocalResponse(torch.autograd.Function):
-    """Half the passes over memory that autograd would need, and only the bottom is kept."""
-
-    @staticmethod
-    def forward(ctx: Any, layer: LRN, bottom: Tensor) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(bottom)
-        return _in_portions(lambda x: layer._factor(layer._base(x)).mul_(x), bottom)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
-        layer: LRN = ctx.layer
-
-        def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
-            base = layer._base(x)
-            factor = layer._factor(base)
-            return layer._gradient(gradient, x, factor, (x * factor).div_(base))
-
-        return None, _in_portions(pass_down, *ctx.saved_tensors, top_gradient)
-
-
-def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
-    """On the CPU, a few items at a time, so that what lies between stays in the cache."""
-    first = batches[0]
-    if not profile(first).cache_bound or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
-        return function(*batches)
-    result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
-    for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):
-        place.copy_(function(*portions))
-    return result
+    def onnx(self, g: Writer, x: Wire) -> str:
+        centred, variance = g.moments(g.with_four_axes(x), self.axes)
+        if not self.param.normalize_variance:
+            return centred
+        return g.op("Div", centred, g.op("Add", g.op("Sqrt", variance), self.param.eps))

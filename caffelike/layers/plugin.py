@@ -46,10 +46,18 @@ def register_layer(name: Any = None, *, loss: bool = False) -> Any:
             issubclass(LAYER_TYPES.get(kind, Plugin), Plugin),
             f"the layer type {kind!r} is built in; register yours under another name",
         )
-        LAYER_TYPES[kind] = type(kind, (Plugin,), {"module_type": module_type, "is_loss": loss})
+        LAYER_TYPES[kind] = _plugin_type(kind, module_type, loss)
         return module_type
 
     return add
+
+
+def _plugin_type(kind: str, module_type: type[nn.Module], loss: bool) -> type["Plugin"]:
+    return type(kind, (Plugin,), {"module_type": module_type, "is_loss": loss})
+
+
+def _blank_plugin(kind: str, module_type: type[nn.Module], loss: bool) -> "Plugin":
+    return object.__new__(_plugin_type(kind, module_type, loss))
 
 
 class Plugin(Foreign):
@@ -62,8 +70,12 @@ class Plugin(Foreign):
 
     def configure(self) -> None:
         self._settings = _read_settings(self.param.param_str)
-        self._takes = inspect.signature(self.module_type).parameters
+        self._takes = set(inspect.signature(self.module_type).parameters)
         self._seed = self._passes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its class is made by `register_layer`, so pickle cannot find it by name."""
+        return _blank_plugin, (type(self).__name__, self.module_type, self.is_loss), vars(self)
 
     def ignored_fields(self) -> list[str]:
         return [] if "spec" in self._takes else super().ignored_fields()

@@ -1,6 +1,7 @@
 """What a layer needs in order to state a gradient of Caffe's that is not the true derivative."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -8,7 +9,8 @@ from torch import Tensor
 class Point:
     """Where finite differences are taken. The first pass is there; later ones move a value."""
 
-    def __init__(self, gradients: Sequence[Tensor]) -> None:
+    def __init__(self, module: Any, gradients: Sequence[Tensor]) -> None:
+        self.module = module
         # Those that arrive at the tops.
         self.gradients = gradients
         self._held: list[Tensor] = []

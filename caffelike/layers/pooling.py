@@ -1,40 +1,90 @@
 """Pooling, and spatial pyramids of it."""
 
 import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, register
-from caffelike.layers.windows import Grid
+from caffelike.layers.onnx_writer import Length, Wire, Writer
+from caffelike.layers.op import Op, is_tracing, one_or_all
+from caffelike.nn.pooling import (
+    CaffeAvgPool2d,
+    CaffeMaxPool2d,
+    MaxPoolWithMask,
+    PyramidPool,
+    StochasticPool2d,
+    Windows,
+    pyramid_windows,
+)
 from caffelike.randomness.generators import Randomness
+
+_METHODS = {"MAX": CaffeMaxPool2d, "AVE": CaffeAvgPool2d, "STOCHASTIC": StochasticPool2d}
 
 
 class Pooled(Layer):
-    def grid_over(
-        self, shape: Shape, kernel: Shape, stride: Shape, pad: Shape, rounds_up: bool = True
-    ) -> Grid:
+    """Runtimes disagree on ONNX's `ceil_mode`, both in the number of windows and in an average's
+    divisor, so there rounding up is written as padding at the end."""
+
+    def configure(self) -> None:
+        self.method: str = self.param.PoolMethod.Name(self.param.pool)
+        self.has_modes = self.draws = self.method == "STOCHASTIC"
+        self.is_recordable = not self.draws
+
+    def require_images(self, shape: Shape) -> None:
         require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+
+    def top_under(self, windows: Windows, shape: Shape) -> Shape:
+        require(not (self.draws and any(windows.padding)), "STOCHASTIC pooling cannot be padded")
         require(
-            not any(pad) or self.param.pool != self.param.STOCHASTIC,
-            "STOCHASTIC pooling cannot be padded",
+            min(windows.counts) > 0,
+            f"pooling_param.kernel_size {describe(tuple(windows.kernel))} is too large "
+            f"for a bottom that is {describe(shape)}",
         )
-        return Grid(shape, kernel, stride, pad, rounds_up)
+        return (*shape[:2], *windows.counts)
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        self.randomness = randomness
-        self.is_recordable = self.param.pool != self.param.STOCHASTIC
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        module = op.build()
+        for part in module.modules():
+            if isinstance(part, StochasticPool2d):
+                part.fill_uniform = partial(_fill_uniform, randomness)
+        return module
 
-    def pool(self, x: Tensor, grid: Grid) -> Tensor:
-        if self.param.pool == self.param.MAX:
-            return grid.maximum(x)[0]
-        if self.param.pool == self.param.AVE:
-            return grid.average(x)
-        if self.in_train_phase:
-            return grid.sample(x, self.randomness.fill_uniform(x.new_empty(grid.top_shape)))
-        return grid.expectation(x)
+    def pool(self, g: Writer, x: str, apply: Callable[[str, str], str]) -> str:
+        """`apply` takes "Max" or "Average". In TEST, STOCHASTIC weighs each value by itself."""
+        param = self.param
+        if param.pool != param.STOCHASTIC:
+            return apply("Max" if param.pool == param.MAX else "Average", x)
+        require(
+            not self.in_train_phase, "with phase: TRAIN it is random, which an export cannot be"
+        )
+        means = apply("Average", x)
+        ratios = g.op("Div", apply("Average", g.op("Mul", x, x)), means)
+        return g.op("Where", g.op("Greater", means, 0), ratios, 0)
+
+    def pool_under(self, g: Writer, x: Wire, grid: Windows) -> str:
+        def apply(kind: str, y: str) -> str:
+            windows, pad = _attributes(x, grid), list(grid.padding)
+            if kind == "Max":
+                return g.op("MaxPool", y, **windows)
+            if windows["pads"] == pad * 2:
+                return g.op("AveragePool", y, **windows, count_include_pad=1)
+            # Caffe's divisor counts the padding, but not what hangs over beyond it.
+            overhang = [end - margin for end, margin in zip(windows["pads"][2:], pad, strict=True)]
+            y = g.op("Pad", y, [0, 0, *pad] * 2) if any(pad) else y
+            return g.op(
+                "AveragePool", y, **windows | {"pads": [0, 0, *overhang]}, count_include_pad=0
+            )
+
+        return self.pool(g, x.name, apply)
+
+
+def _fill_uniform(randomness: Randomness, tensor: Tensor) -> Tensor:
+    return tensor.uniform_() if is_tracing() else randomness.fill_uniform(tensor)
 
 
 @register
@@ -43,7 +93,10 @@ class Pooling(Pooled):
     top_count = (1, 2)
 
     def configure(self) -> None:
-        param = self.param
+        super().configure()
+        param, self.chooses = self.param, len(self.spec.top) == 2
+        self.suits_bfloat16 = not self.chooses  # A mask needs more digits.
+        self.rounds_up: bool = param.round_mode == param.CEIL
         require(
             len(self.spec.top) == 1 or param.pool == param.MAX,
             "only MAX pooling has a second top",
@@ -75,18 +128,54 @@ class Pooling(Pooled):
         )
         return tuple(getattr(self.param, name) for name in names)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], param = bottoms, self.param
-        kernel = shape[2:] if param.global_pooling else self.kernel
-        rounds_up = param.round_mode == param.CEIL
-        self.grid = self.grid_over(shape, kernel, self.stride, self.pad, rounds_up)
-        return [self.grid.top_shape] * len(self.spec.top)
+    def windows(self, shape: Shape) -> Windows:
+        kernel = shape[2:] if self.param.global_pooling else self.kernel
+        return Windows(shape[2:], kernel, self.stride, self.pad, self.rounds_up)
 
-    def forward(self, x: Tensor) -> Tensor | list[Tensor]:
-        if len(self.spec.top) == 1:
-            return self.pool(x, self.grid)
-        maxima, positions = self.grid.maximum(x)
-        return [maxima, positions.to(x.dtype)]
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape] = bottoms
+        self.require_images(shape)
+        return [self.top_under(self.windows(shape), shape)] * len(self.spec.top)
+
+    def _torch_agrees(self) -> bool:
+        """At every input size."""
+        if self.method == "AVE":
+            return not any(self.pad) and not (self.rounds_up and max(self.stride) > 1)
+        # torch limits the padding, and never keeps an empty window.
+        return self.method == "MAX" and all(
+            2 * pad <= kernel and (kernel >= stride or any(self.pad) or not self.rounds_up)
+            for kernel, stride, pad in zip(self.kernel, self.stride, self.pad, strict=True)
+        )
+
+    def lower(self, *bottoms: Shape) -> Op:
+        kind = MaxPoolWithMask if self.chooses else _METHODS[self.method]
+        if self.param.global_pooling:
+            return Op(nn.AdaptiveAvgPool2d, 1) if self.method == "AVE" else Op(kind)
+        if self.chooses or not self._torch_agrees():
+            return Op(
+                kind, self.kernel, stride=self.stride, padding=self.pad, ceil_mode=self.rounds_up
+            )
+        return Op(
+            nn.MaxPool2d if self.method == "MAX" else nn.AvgPool2d,
+            one_or_all(self.kernel),
+            stride=one_or_all(self.stride),
+            padding=one_or_all(self.pad),
+            ceil_mode=self.rounds_up and max(self.stride) > 1,
+        )
+
+    def onnx(self, g: Writer, x: Wire) -> str | list[str]:
+        is_global, grid = self.param.global_pooling, self.windows(x.shape)
+        if len(self.spec.top) == 2:
+            require(
+                not is_global or _has_fixed_size(x),
+                "the positions of global pooling need a fixed height and width",
+            )
+            maxima, found = g.ops("MaxPool", 2, x, **_attributes(x, grid))
+            positions = g.cast(g.op("Mod", found, [g.count(x, 2)]))
+            return [_with_empty(g, x, grid, maxima), _with_empty(g, x, grid, positions, -1)]
+        if is_global:
+            return self.pool(g, x.name, lambda kind, y: g.op(f"Global{kind}Pool", y))
+        return _with_empty(g, x, grid, self.pool_under(g, x, grid))
 
 
 @register
@@ -96,24 +185,75 @@ class SPP(Pooled):
     blocks = ("spp_param",)
 
     def configure(self) -> None:
+        super().configure()
         require(self.param.pyramid_height > 0, "spp_param.pyramid_height must be set and positive")
 
+    def levels(self, shape: Shape) -> Iterator[Windows]:
+        return (pyramid_windows(shape[2:], level) for level in range(self.param.pyramid_height))
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        self.grids = [self._level(shape, 2**level) for level in range(self.param.pyramid_height)]
-        if len(self.grids) == 1:
-            return [self.grids[0].top_shape]
-        return [(shape[0], sum(math.prod(grid.top_shape[1:]) for grid in self.grids))]
+        [shape], tops = bottoms, []
+        self.require_images(shape)
+        for windows in self.levels(shape):
+            require(
+                all(map(operator.lt, windows.padding, windows.kernel)),
+                f"spp_param.pyramid_height is too great for a bottom that is {describe(shape)}",
+            )
+            tops.append(self.top_under(windows, shape))
+        return tops if len(tops) == 1 else [(shape[0], sum(math.prod(top[1:]) for top in tops))]
 
-    def _level(self, shape: Shape, bins: int) -> Grid:
-        kernel = tuple(math.ceil(size / bins) for size in shape[2:])
-        pad = tuple((-size % bins + 1) // 2 for size in shape[2:])
-        require(
-            all(margin < size for margin, size in zip(pad, kernel, strict=True)),
-            f"spp_param.pyramid_height is too great for a bottom that is {describe(shape)}",
-        )
-        return self.grid_over(shape, kernel, kernel, pad)
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(PyramidPool, Op(_METHODS[self.method]), self.param.pyramid_height)
 
-    def forward(self, x: Tensor) -> Tensor:
-        levels = [self.pool(x, grid) for grid in self.grids]
-        return torch.cat([level.flatten(1) for level in levels], 1) if levels[1:] else levels[0]
+    def onnx(self, g: Writer, x: Wire) -> str:
+        if _has_fixed_size(x):
+            levels = [self.pool_under(g, x, grid) for grid in self.levels(x.shape)]
+        else:
+            levels = [self._free_level(g, x, 2**n) for n in range(self.param.pyramid_height)]
+        if len(levels) == 1:
+            return levels[0]
+        return g.op("Concat", *(g.op("Flatten", level) for level in levels), axis=1)
+
+    def _free_level(self, g: Writer, x: Wire, bins: int) -> str:
+        """The kernel follows the size, so the windows are cut by a reshape."""
+        sizes = g.lengths(x, 2)
+        kernel = [(size + (bins - 1)) // bins for size in sizes]
+        spare = [length * bins - size for length, size in zip(kernel, sizes, strict=True)]
+        pads = [0, 0, *((n + 1) // 2 for n in spare), 0, 0, *(n // 2 for n in spare)]
+
+        def apply(kind: str, y: str) -> str:
+            padded = g.op("Pad", y, pads, -math.inf if kind == "Max" else 0)
+            windows = g.op("Reshape", padded, [0, 0, bins, kernel[0], bins, kernel[1]])
+            return g.reduce(
+                "ReduceMax" if kind == "Max" else "ReduceMean", windows, (3, 5), keep=False
+            )
+
+        return self.pool(g, x.name, apply)
+
+
+def _attributes(x: Wire, grid: Windows) -> dict[str, list[int]]:
+    """Those that give all of Caffe's windows that hold a value."""
+
+    def end(axis: int) -> int:
+        pad, slack = grid.padding[axis], grid.stride[axis] - 1 if grid.ceil_mode else 0
+        at_any_size = min(pad + slack, grid.kernel[axis] - 1)
+        is_fixed = isinstance(x.dims[2 + axis], int)
+        return min(max(pad, grid.beyond[axis]), at_any_size) if is_fixed else at_any_size
+
+    pads = [*grid.padding, end(0), end(1)]
+    return {"kernel_shape": grid.kernel, "strides": grid.stride, "pads": pads}
+
+
+def _with_empty(g: Writer, x: Wire, grid: Windows, pooled: str, value: float = 0) -> str:
+    """Unpadded, with a stride beyond the kernel, Caffe may keep a last window that is empty."""
+    if any(grid.padding) or not grid.ceil_mode:
+        return pooled
+    extra: list[Length] = [
+        (size + (stride - 1 - kernel)) // stride - (size - 1) // stride if kernel < stride else 0
+        for size, kernel, stride in zip(g.lengths(x, 2), grid.kernel, grid.stride, strict=True)
+    ]
+    return pooled if extra == [0, 0] else g.op("Pad", pooled, [*[0] * 6, *extra], value)
+
+
+def _has_fixed_size(x: Wire) -> bool:
+    return all(isinstance(dim, int) for dim in x.dims[2:])

@@ -14,7 +14,7 @@ from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.arrays import ArrayBlob, BlobVec
-from caffelike.layers.base import Blob, Found, Trait, register
+from caffelike.layers.base import Blob, Content, SavedTensors, register
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import find_source, user_code
 from caffelike.randomness.generators import Randomness
@@ -121,8 +121,8 @@ class Python(Foreign):
         least = 0 if bottoms else 1  # The graph takes no empty source, though a pass does.
         return [tuple(max(dim, least) for dim in top.dims) for top in self.tops]
 
-    def reads_top(self) -> Trait | None:
-        return None if self.user is None else Trait.VALUES
+    def reads_top(self) -> Content | None:
+        return None if self.user is None else Content.VALUES
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
@@ -178,9 +178,9 @@ class Python(Foreign):
         ]
         return [*of_bottoms, *added.values()]
 
-    def backward(self, found: Found) -> Sequence[Tensor | None]:
-        self.tops[0].write_data(found.top)
-        return self.take_backward(found.gradients)
+    def backward(self, saved: SavedTensors) -> Sequence[Tensor | None]:
+        self.tops[0].write_data(saved.top)
+        return self.take_backward(saved.gradients)
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.placement, copy=True)

@@ -1,20 +1,28 @@
-"""LSTM and RNN, over blobs of (time, streams, ...)."""
+"""LSTM and RNN, over blobs of (time, streams, ...).
+
+`cont` can reset the state at any timestep, which ONNX's operators cannot. So there each timestep
+is a node of its own, unless the user promises whole sequences.
+"""
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Blob, Found, Layer, Trait, listed, register
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, listed, register
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
 from caffelike.layers.point import Point
+from caffelike.nn import recurrent
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
 
@@ -33,11 +41,16 @@ class Recurrent(Layer):
     bottom_count, top_count = (2, 5), (1, 3)
     replayable = False
     is_recordable = False
-    state_count: ClassVar[int]
-    gate_count: ClassVar[int]
+    module_type: ClassVar[type[recurrent.Recurrent]]
+    # Caffe's gates in the order of ONNX's.
+    onnx_gates: ClassVar[list[int]]
     gradient_note = _STATE
 
     def configure(self) -> None:
+        self.state_count, self.gate_count = (
+            self.module_type.state_count,
+            self.module_type.gate_count,
+        )
         self.width: int = self.param.num_output
         require(self.width > 0, "recurrent_param.num_output must be positive")
         self.exposed: int = self.state_count * self.param.expose_hidden
@@ -49,7 +62,6 @@ class Recurrent(Layer):
         )
         if self.param.debug_info:
             glog.warn(f"{self.spec.name}: recurrent_param.debug_info has no unrolled net to show")
-        self.carried: list[Tensor] = []
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         require(len(bottoms[0]) > 2, f"the input is {describe(bottoms[0])}, but needs three axes")
@@ -100,93 +112,93 @@ class Recurrent(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 1
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.EVERY_VALUE
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
 
     def lends_gradient(self) -> bool:
         return True
 
-    def start(self, randomness: Randomness, device: torch.device) -> None:
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(1, 2)
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(self.module_type, self.inputs, self.width, static_size=self.statics)
+
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
         # Caffe fills these for every timestep, and keeps the first.
         for blob in self.blobs_of_a_step() * (self.steps - 1):
             fillers.fill(blob.filler, blob.shape, randomness.stream)
-
-    def forward(
-        self, x: Tensor, cont: Tensor, *others: Tensor, point: Point | None = None
-    ) -> list[Tensor]:
-        weight, bias, *weights = self.blobs()
-        inputs = F.linear(x.flatten(2), weight, bias)
-        if self.has_static:
-            inputs = inputs + F.linear(others[0].unsqueeze(-1).flatten(1), weights.pop(0))
-        if self.exposed:
-            state = [given[0].detach() for given in others[self.has_static :]]
-        elif self.carried and len(self.carried[0]) == x.shape[1]:
-            state = [carried.to(x, copy=True) for carried in self.carried]
-        else:
-            state = [x.new_zeros(x.shape[1], self.width)] * self.state_count
-        hidden = []
-        for gates, continues in zip(inputs, cont.detach()[..., None], strict=True):
-            state = self.advance(
-                gates.addmm(state[0] * continues, weights[0].T), continues, state, point
-            )
-            hidden.append(state[0])
-        self.carried = [tensor.detach() for tensor in state]
-        result = self.output(torch.stack(hidden), *weights[1:])
-        return [result, *(tensor[None] for tensor in self.carried[: self.exposed])]
+        return op.build()
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        inputs = 2 + self.has_static
-        return self.forward(*bottoms[:inputs], *map(point.hold, bottoms[inputs:]), point=point)[:1]
+        def advance(gates: Tensor, cont: Tensor, state: list[Tensor]) -> Any:
+            gates = _surrogate_gates(point, gates, cont) if self.gate_count == 4 else gates
+            return point.module.advance(gates, cont, state)
 
-    def advance(
-        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
-    ) -> list[Tensor]:
-        raise NotImplementedError
+        twin, inputs = copy(point.module), 2 + self.has_static
+        twin.advance = advance
+        result = twin(*bottoms[:inputs], *map(point.hold, bottoms[inputs:]))
+        return [result[0] if self.exposed else result]
 
-    def output(self, hidden: Tensor, *weights: Tensor) -> Tensor:
-        return hidden
+    def state_in(self, module: Any) -> LayerState:
+        carried = module.carried.get(module.training, [])
+        return LayerState(carried=[blobs.packed(part.float().cpu().numpy()) for part in carried])
 
-    def state(self) -> LayerState:
-        return LayerState(carried=[blobs.packed(t.float().cpu().numpy()) for t in self.carried])
-
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         carried = [torch.tensor(blobs.to_array(blob)) for blob in state.carried]
         fitting = [(*carried[0].shape[:1], self.width)] * self.state_count if carried else []
         require([tensor.shape for tensor in carried] == fitting, "its shape has changed")
-        self.carried = carried
+        module.carried = {module.training: carried}
+
+    def onnx(self, g: Writer, x: Wire, cont: Wire, *others: Wire) -> list[str]:
+        kind = self.spec.type
+        weight, bias, *rest = g.blobs
+        inputs = g.flatten(x, 2)
+        if self.has_static:  # It is as though it came with the input at every timestep.
+            shape = [*g.lengths(x, 0, 2), self.statics]
+            static = g.op("Expand", g.op("Flatten", others[0]), shape)
+            inputs, weight = (
+                g.op("Concat", inputs, static, axis=2),
+                torch.cat([weight, rest.pop(0)], 1),
+            )
+        weight, hidden_weight, bias = (
+            blob.unflatten(0, (-1, self.width))[self.onnx_gates].flatten(0, 1)[None]
+            for blob in (weight, rest[0], bias)
+        )
+        both_biases = torch.cat([bias, torch.zeros_like(bias)], 1)
+        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=both_biases)
+
+        state = [wire.name for wire in others[self.has_static :]]
+        continues = g.op("Unsqueeze", cont, [2])
+        steps = 1 if g.whole_sequences else self.steps
+        parts = g.ops("Split", steps, inputs, [1] * steps) if steps > 1 else [inputs]
+        pieces = []
+        for step, piece in enumerate(parts):
+            kept = g.op("Slice", continues, [step], [step + 1])
+            initial = [None, *(g.op("Mul", part, kept) for part in state)] if state else []
+            count = 1 + self.state_count
+            hidden, *state = g.ops(kind, count, piece, *weights, *initial, hidden_size=self.width)
+            pieces.append(hidden)
+        y = g.op("Squeeze", g.op("Concat", *pieces, axis=0) if pieces[1:] else pieces[0], [1])
+        if kind == "RNN":
+            output_weight, output_bias = g.weights(output_weight=rest[1].T, output_bias=rest[2])
+            y = g.op("Tanh", g.op("Add", g.op("MatMul", y, output_weight), output_bias))
+        return [y, *state[: self.exposed]]
 
 
 @register
 class RNN(Recurrent):
-    state_count = gate_count = 1
+    module_type, onnx_gates = recurrent.CaffeRNN, [0]
 
     def blobs_of_a_step(self) -> list[Blob]:
         weight = self.blob("output_weight", self.width, self.width)
         return [*super().blobs_of_a_step(), weight, self.blob("output_bias", self.width)]
 
-    def advance(
-        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
-    ) -> list[Tensor]:
-        return [torch.tanh(gates)]
-
-    def output(self, hidden: Tensor, *weights: Tensor) -> Tensor:
-        return torch.tanh(F.linear(hidden, *weights))
-
 
 @register
 class LSTM(Recurrent):
-    """Its gates come in the order i, f, o, g, where torch has i, f, g, o."""
-
-    state_count, gate_count = 2, 4
+    module_type, onnx_gates = recurrent.CaffeLSTM, [0, 2, 1, 3]
     gradient_note = f"{_GATE}, and {_STATE}"
-
-    def advance(
-        self, gates: Tensor, cont: Tensor, state: list[Tensor], point: Point | None
-    ) -> list[Tensor]:
-        if point:
-            gates = _surrogate_gates(point, gates, cont)
-        cell, hidden = _Unit.apply(state[1], gates, cont)
-        return [hidden, cell]
 
 
 @register
@@ -207,61 +219,37 @@ class LSTMUnit(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 2
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
 
-    def reads_top(self) -> Trait | None:
-        return Trait.EVERY_VALUE
+    def reads_top(self) -> Content | None:
+        return Content.EVERY_VALUE
 
-    def forward(self, cell: Tensor, gates: Tensor, cont: Tensor) -> list[Tensor]:
-        return list(_Unit.apply(cell, gates, cont[..., None]))
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(2, 2)
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(recurrent.lstm_step)
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         cell, gates, cont = bottoms
-        return self.forward(cell, _surrogate_gates(point, gates, cont[..., None]), cont)
+        return list(point.module(cell, _surrogate_gates(point, gates, cont), cont))
 
-    def backward(self, found: Found) -> Sequence[Tensor | None]:
-        before, gates, cont = found.bottoms
-        return _unit_gradients(before, _open(gates, cont[..., None]), found.top, *found.gradients)
+    def backward(self, saved: SavedTensors) -> Sequence[Tensor | None]:
+        before, gates, cont = saved.bottoms
+        opened = recurrent.open_gates(gates, cont)
+        return recurrent.lstm_gradients(before, opened, saved.top, *saved.gradients)
 
-
-class _Unit(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, before: Tensor, gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor]:
-        i, f, o, g = opened = _open(gates, cont)
-        cell = f * before + i * g
-        ctx.save_for_backward(before, cell, *opened)
-        return cell, o * torch.tanh(cell)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        before, cell, *opened = ctx.saved_tensors
-        return _unit_gradients(before, opened, cell, *gradients)
-
-
-def _open(gates: Tensor, cont: Tensor) -> list[Tensor]:
-    i, f, o, g = gates.chunk(4, -1)
-    return [torch.sigmoid(i), torch.sigmoid(f) * cont, torch.sigmoid(o), torch.tanh(g)]
+    def onnx(self, g: Writer, before: Wire, gates: Wire, cont: Wire) -> list[str]:
+        *logits, candidate = g.ops("Split", 4, gates, [g.length(before, 2)] * 4, axis=2)
+        admit, keep, show = (g.op("Sigmoid", logit) for logit in logits)
+        kept = g.op("Mul", g.op("Mul", keep, g.op("Unsqueeze", cont, [2])), before)
+        cell = g.op("Add", kept, g.op("Mul", admit, g.op("Tanh", candidate)))
+        return [cell, g.op("Mul", show, g.op("Tanh", cell))]
 
 
 def _surrogate_gates(point: Point, gates: Tensor, cont: Tensor) -> Tensor:
     """With s the forget gate's sigmoid, Caffe has 1 - cont * s where the derivative has 1 - s."""
-    i, f, o, g = gates.chunk(4, -1)
+    (i, f, o, g), cont = gates.chunk(4, -1), cont[..., None]
     factor = torch.where(cont * (1 - cont) == 0, 1, 1 + (1 - cont) * f.exp())
     return torch.cat([i, point.scale_gradient(f, factor), o, g], -1)
-
-
-def _unit_gradients(
-    before: Tensor, opened: list[Tensor], cell: Tensor, of_cell: Tensor, of_hidden: Tensor
-) -> tuple[Tensor, Tensor, None]:
-    """f (1 - f) is the true derivative only where cont is 0 or 1."""
-    i, f, o, g = opened
-    squashed = torch.tanh(cell)
-    total = of_cell + of_hidden * o * (1 - squashed * squashed)
-    of_gates = [
-        total * g * i * (1 - i),
-        total * before * f * (1 - f),
-        of_hidden * squashed * o * (1 - o),
-        total * i * (1 - g * g),
-    ]
-    return total * f, torch.cat(of_gates, -1), None

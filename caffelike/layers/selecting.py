@@ -2,60 +2,63 @@
 
 import math
 
-import torch
-from torch import Tensor
-
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Layer, Trait, canonical_axis, listed, register
-from caffelike.layers.indices import IndexGuard
+from caffelike.layers.base import MANY, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import BOOL, END, INT64, Length, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.shaping import argmax, filtered, reindex
 
 
 @register
 class ArgMax(Layer):
     blocks = ("argmax_param",)
+    chooses = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], param = bottoms, self.param
         if param.HasField("axis"):
             axis = canonical_axis(param.axis, shape, "argmax_param.axis")
-            choices, self.shape = shape[axis], (*shape[:axis], param.top_k, *shape[axis + 1 :])
+            choices, top = shape[axis], (*shape[:axis], param.top_k, *shape[axis + 1 :])
         else:
             require(shape, "the bottom is a scalar")
             choices = math.prod(shape[1:])
-            self.shape = (shape[0], 1 + param.out_max_val, param.top_k) + (1,) * (len(shape) - 3)
+            top = (shape[0], 1 + param.out_max_val, param.top_k) + (1,) * (len(shape) - 3)
         require(1 <= param.top_k <= choices, f"argmax_param.top_k must be from 1 to {choices}")
-        return [self.shape]
+        return [top]
 
     def has_gradient(self, bottom: int) -> bool:
         return False
 
-    def forward(self, x: Tensor) -> Tensor:
-        param, x = self.param, x.detach()
-        if param.HasField("axis"):
-            values, indices = self._largest(x, param.axis)
-            return values if param.out_max_val else indices
-        values, indices = self._largest(x.unsqueeze(-1).flatten(1), 1)
-        return (torch.cat([indices, values], 1) if param.out_max_val else indices).reshape(
-            self.shape
-        )
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        axis = param.axis if param.HasField("axis") else None
+        return Op(argmax, k=param.top_k, axis=axis, with_values=param.out_max_val)
 
-    def _largest(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """Of equal values Caffe takes the last, and torch the first."""
-        if self.param.top_k == 1:
-            values, from_end = x.flip(axis).max(axis, keepdim=True)
-        else:
-            ranked = x.flip(axis).sort(dim=axis, descending=True, stable=True)
-            values, from_end = (part.narrow(axis, 0, self.param.top_k) for part in ranked)
-        return values, (x.shape[axis] - 1 - from_end).to(x.dtype)
+    def onnx(self, g: Writer, x: Wire) -> str:
+        param = self.param
+        if param.HasField("axis"):
+            values, indices = _largest(g, x.name, param.axis, g.length(x, param.axis), param.top_k)
+            return values if param.out_max_val else indices
+        values, indices = _largest(g, g.op("Flatten", x), 1, g.count(x, 1), param.top_k)
+        rows = g.op("Concat", indices, values, axis=1) if param.out_max_val else indices
+        return g.reshape(rows, [g.length(x, 0), *self.top_shapes(x.shape)[0][1:]])
+
+
+def _largest(g: Writer, x: str, axis: int, length: Length, count: int) -> tuple[str, str]:
+    """Of equal values Caffe takes the last, and TopK the first."""
+    if count == 1:
+        indices = g.op("ArgMax", x, axis=axis, select_last_index=1)
+        return g.reduce("ReduceMax", x, [axis]), g.cast(indices)
+    flipped = g.op("Slice", x, [-1], [-END], [axis], [-1])
+    values, from_end = g.ops("TopK", 2, flipped, [count], axis=axis)
+    return values, g.cast(g.op("Sub", [length - 1], from_end))
 
 
 @register
 class BatchReindex(Layer):
     bottom_count = (2, 2)
-
-    def configure(self) -> None:
-        self.guard = IndexGuard("index", "items of the batch")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         items, indices = bottoms
@@ -68,14 +71,17 @@ class BatchReindex(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom == 0
 
-    def reads_bottom(self, index: int) -> Trait | None:
-        return Trait.VALUES if index == 1 else None
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES if index == 1 else None
 
-    def forward(self, items: Tensor, indices: Tensor) -> Tensor:
-        return items.index_select(0, self.guard.admit(indices.long(), len(items)))
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(reindex)
 
-    def verify(self) -> None:
-        self.guard.verify()
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(1, bottoms[0][0], "index", "items of the batch")
+
+    def onnx(self, g: Writer, items: Wire, indices: Wire) -> str:
+        return g.op("Gather", items, g.cast(indices, INT64))
 
 
 @register
@@ -84,6 +90,7 @@ class Filter(Layer):
 
     bottom_count, top_count = (2, MANY), (1, MANY)
     is_recordable = False
+    varying_axis = 0
 
     def configure(self) -> None:
         require(
@@ -106,6 +113,12 @@ class Filter(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom < len(self.spec.top)
 
-    def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        kept = bottoms[-1].flatten().nonzero()[:, 0]
-        return [batch.index_select(0, kept) for batch in bottoms[:-1]]
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(filtered)
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(len(bottoms) - 1, 2)
+
+    def onnx(self, g: Writer, *bottoms: Wire) -> list[str]:
+        kept = g.cast(g.reshape(bottoms[-1], [-1]), BOOL)
+        return [g.op("Compress", batch, kept, axis=0) for batch in bottoms[:-1]]

@@ -1,23 +1,21 @@
 """Layers that give a blob's values another shape."""
 
 import math
+import operator
 
-import torch
 from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Layer, canonical_axis, listed, register
+from caffelike.layers.onnx_writer import Length, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.shaping import crop_like, reshape
 
 
 class View(Layer):
-    shape: Shape
-
     def shares_memory(self) -> bool:
         return True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(self.shape)
 
 
 @register
@@ -29,8 +27,19 @@ class Flatten(View):
         start = canonical_axis(self.param.axis, shape, "flatten_param.axis")
         end = canonical_axis(self.param.end_axis, shape, "flatten_param.end_axis") + 1
         require(start <= end, "flatten_param.end_axis lies before axis")
-        self.shape = (*shape[:start], math.prod(shape[start:end]), *shape[end:])
-        return [self.shape]
+        return [(*shape[:start], math.prod(shape[start:end]), *shape[end:])]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        start, end = self.param.axis, self.param.end_axis
+        if start % len(bottoms[0]) > end % len(bottoms[0]):  # No axis at all becomes one.
+            return Op(Tensor.unsqueeze, start % len(bottoms[0]))
+        return Op(Tensor.flatten, start) if end == -1 else Op(Tensor.flatten, start, end)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        start, stop = self.param.axis % x.rank, self.param.end_axis % x.rank + 1
+        if (start, stop) == (1, x.rank):
+            return g.op("Flatten", x)
+        return g.reshape(x, [*g.lengths(x, 0, start), g.count(x, start, stop), *g.lengths(x, stop)])
 
 
 @register
@@ -44,10 +53,14 @@ class Reshape(View):
             "reshape_param.shape may have one negative dim, which is -1",
         )
 
+    def _replaced_axes(self, rank: int) -> tuple[int, int]:
+        param = self.param
+        start = param.axis if param.axis >= 0 else rank + param.axis + 1
+        return start, rank if param.num_axes == -1 else start + param.num_axes
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], param = bottoms, self.param
-        start = param.axis if param.axis >= 0 else len(shape) + param.axis + 1
-        end = len(shape) if param.num_axes == -1 else start + param.num_axes
+        [shape] = bottoms
+        start, end = self._replaced_axes(len(shape))
         require(
             0 <= start <= end <= len(shape),
             f"reshape_param's axis and num_axes reach outside a bottom that is {describe(shape)}",
@@ -64,11 +77,23 @@ class Reshape(View):
             math.prod(dims) == math.prod(shape),
             f"reshape_param.shape {self.dims} does not fit a bottom that is {describe(shape)}",
         )
-        self.shape = tuple(dims)
-        return [self.shape]
+        return [tuple(dims)]
 
     def lends_gradient(self) -> bool:
         return True
+
+    def lower(self, *bottoms: Shape) -> Op:
+        start, stop = self._replaced_axes(rank := len(bottoms[0]))
+        return Op(reshape, self.dims, start=start, stop=None if stop == rank else stop)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        """In both languages, 0 copies the length of the axis in the same place."""
+        start, stop = self._replaced_axes(x.rank)
+        lengths: list[Length] = [*[0] * start, *self.dims, *g.lengths(x, stop)]
+        for axis, dim in enumerate(x.dims[: len(lengths)]):
+            if lengths[axis] == 0 and isinstance(dim, int):
+                lengths[axis] = dim
+        return g.reshape(x, lengths)
 
 
 @register
@@ -78,29 +103,37 @@ class Crop(Layer):
     blocks = ("crop_param",)
     bottom_count = (2, 2)
 
+    def _offsets(self, shape: Shape) -> list[int]:
+        """One for each axis that is cut."""
+        count = len(shape) - canonical_axis(self.param.axis, shape, "crop_param.axis")
+        offsets = list(self.param.offset) or [0]
+        require(len(offsets) in (1, count), f"give crop_param.offset once, or {count} times")
+        return offsets * (count // len(offsets))
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shape, pattern = bottoms
-        axis = canonical_axis(self.param.axis, shape, "crop_param.axis")
-        lengths, offsets = pattern[axis : len(shape)], list(self.param.offset) or [0]
         require(
             len(pattern) >= len(shape), f"the second bottom has too few axes: {listed(bottoms)}"
         )
+        offsets = self._offsets(shape)
+        axis = len(shape) - len(offsets)
+        lengths = pattern[axis : len(shape)]
+        along = zip(offsets, lengths, shape[axis:], strict=True)
         require(
-            len(offsets) in (1, len(lengths)),
-            f"give crop_param.offset once, or {len(lengths)} times",
-        )
-        offsets *= len(lengths) // len(offsets)
-        self.window = [slice(at, at + length) for at, length in zip(offsets, lengths, strict=True)]
-        require(
-            all(part.stop <= size for part, size in zip(self.window, shape[axis:], strict=True)),
+            all(offset + length <= size for offset, length, size in along),
             f"a crop to {describe(lengths)} at crop_param.offset {offsets} "
             f"reaches outside a bottom that is {describe(shape)}",
         )
-        self.window[:0] = [slice(None)] * axis
         return [shape[:axis] + lengths]
 
-    def forward(self, x: Tensor, pattern: Tensor) -> Tensor:
-        return x[tuple(self.window)]
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(crop_like, offsets=tuple(self._offsets(bottoms[0])))
+
+    def onnx(self, g: Writer, x: Wire, pattern: Wire) -> str:
+        axes = list(range(x.rank)[self.param.axis :])
+        starts = self._offsets(x.shape)
+        stops = [g.length(pattern, axis) + start for axis, start in zip(axes, starts, strict=True)]
+        return g.op("Slice", x, starts, stops, axes)
 
 
 @register
@@ -110,11 +143,15 @@ class Tile(Layer):
     def configure(self) -> None:
         require(self.param.tiles > 0, "tile_param.tiles must be set and positive")
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
+    def _repeats(self, shape: Shape) -> list[int]:
         tiled = canonical_axis(self.param.axis, shape, "tile_param.axis")
-        self.repeats = [self.param.tiles if axis == tiled else 1 for axis in range(len(shape))]
-        return [tuple(size * times for size, times in zip(shape, self.repeats, strict=True))]
+        return [self.param.tiles if axis == tiled else 1 for axis in range(len(shape))]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.tile(x, self.repeats)
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [tuple(map(operator.mul, bottoms[0], self._repeats(bottoms[0])))]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(Tensor.repeat, *self._repeats(bottoms[0]))
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Tile", x, self._repeats(x.shape))

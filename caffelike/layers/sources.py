@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -12,7 +13,10 @@ from caffelike.data.batches import Share
 from caffelike.errors import InputError, blame, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import MANY, Layer, register
+from caffelike.layers.base import MANY, Impure, register
+from caffelike.layers.onnx_writer import Writer
+from caffelike.layers.op import Op
+from caffelike.nn.dense import Constant
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
 
@@ -35,7 +39,8 @@ class PortedDataset(NamedTuple):
     folder: str = ""
 
 
-class Source(Layer):
+class Source(Impure):
+    is_recordable = True  # Its tops are fed to a captured pass.
     bottom_count = (0, 0)
     top_count = (1, MANY)
     # Whether `top_shapes` needs the data.
@@ -112,6 +117,7 @@ class Input(Source):
     """Its tops are zeros unless the caller gives them."""
 
     blocks = ("input_param",)
+    is_traceable = True
 
     def configure(self) -> None:
         shapes = [tuple(shape.dim) for shape in self.param.shape] or [()]
@@ -146,11 +152,16 @@ class DummyData(Source):
         for filler, shape in zip(self.fillers, self.shapes, strict=True):
             with blame("dummy_data_param.data_filler"):
                 fillers.check(filler, shape)
+        self.is_traceable = all(filler.type == "constant" for filler in self.fillers)
+        self.values = [filler.value for filler in self.fillers]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.shapes
 
     def forward(self) -> list[Tensor]:
+        if self.is_traceable:
+            pairs = zip(self.shapes, self.values, strict=True)
+            return [self.placement.new_full(shape, value) for shape, value in pairs]
         return [
             self.placement.new_full(shape, filler.value)
             if filler.type == "constant"
@@ -160,6 +171,16 @@ class DummyData(Source):
 
     def ported(self) -> FilledTops:
         return list(zip(self.shapes, self.fillers, strict=True))
+
+    def lower(self, *bottoms: Shape) -> Op:
+        """An export keeps only constant DummyData. Any other is one of the net's inputs."""
+        return Op(Constant, self.shapes, self.values)
+
+    def onnx(self, g: Writer) -> list[str]:
+        return [
+            g.op("Identity", np.full(shape, filler.value, np.float32))
+            for filler, shape in zip(self.fillers, self.shapes, strict=True)
+        ]
 
 
 @register

@@ -8,27 +8,29 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.graph.model import Step
-from caffelike.net.module import Net, Outputs
-from caffelike.net.stepwise import Stepwise
+from caffelike.net.interpreter import Outputs, Stepwise
+from caffelike.net.module import Net
 from caffelike.net.weights import tensor_of
 
 
 def run(net: Net, inputs: Mapping[str, Tensor], *, backward: bool = False) -> Outputs:
-    walk = Stepwise(net, inputs)
-    for step in net.graph.steps:
-        walk.forward(step)
-        for top in step.tops:
-            _say(591, "Forward", step, f"top blob {top.name} data", walk.tensors[top])
-        for index, blob in enumerate(step.layer.blobs()):
-            name = step.spec.param[index].name if index < len(step.spec.param) else ""
-            _say(603, "Forward", step, f"param blob {name or index} data", blob)
+    walk = Stepwise(net.graph, inputs, _show_forward)
+    walk.run(net.graph.steps)
     if backward:
         _backward(walk)
-    return walk.outputs()
+    return walk.outputs(net.placement)
+
+
+def _show_forward(step: Step, tops: list[Tensor]) -> None:
+    for top, tensor in zip(step.tops, tops, strict=True):
+        _say(591, "Forward", step, f"top blob {top.name} data", tensor)
+    for index, blob in enumerate(step.blobs()):
+        name = step.spec.param[index].name if index < len(step.spec.param) else ""
+        _say(603, "Forward", step, f"param blob {name or index} data", blob)
 
 
 def _backward(walk: Stepwise) -> None:
-    graph = walk.net.graph
+    graph = walk.graph
     for step in filter(lambda step: step.runs_backward, reversed(graph.steps)):
         walk.backward(step)
         for bottom in filter(walk.gradients.__contains__, step.bottoms):
@@ -36,7 +38,7 @@ def _backward(walk: Stepwise) -> None:
         for index, blob in enumerate(step.layer.declared):
             stated = step.spec.param[: step.layer.stated_params]
             if index >= len(stated) or stated[index].lr_mult or graph.force_backward:
-                gradient = step.layer.get_parameter(blob.name).grad
+                gradient = step.parameter(blob).grad
                 _say(630, "Backward", step, f"param blob {index} diff", gradient)
     weights = [tensor_of(entry) for entry in graph.parameters]
     gradients = [weight.grad for weight in weights if weight.grad is not None]

@@ -1,26 +1,26 @@
 """The graph as a torch.nn.Module."""
 
+import keyword
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from inspect import Parameter, Signature
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from caffelike.errors import InputError, blame, did_you_mean, require
 from caffelike.files import write_whole
-from caffelike.graph.in_place import Memory
 from caffelike.graph.model import Graph, Step, Value
+from caffelike.layers.op import is_tracing
+from caffelike.names import Names
 from caffelike.net import weights
-from caffelike.net.shortcuts import Shortcut
+from caffelike.net.fusions import find_fusions
+from caffelike.net.interpreter import Interpreter, Outputs
+from caffelike.net.tracing import Symbolic, Traced
 from caffelike.randomness.generators import Randomness
 from caffelike.runtime import true_float32
-
-
-class Outputs(dict[str, Tensor]):
-    """A net's outputs by name, in Caffe's order. `loss` is the weighted sum of all losses."""
-
-    loss: Tensor
 
 
 class Net(nn.Module):
@@ -34,19 +34,26 @@ class Net(nn.Module):
         self.graph = graph
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = nn.ModuleDict()
-        namesakes: Counter[str] = Counter()
-        for step in graph.steps:
-            self.layers[_module_name(step.name, self.layers, namesakes)] = step.layer
+        weights.initialise(graph, self.layers, randomness, device)
         self.train(graph.is_train)
-        weights.initialise(graph, randomness, device)
+        self.fusions = find_fusions(graph)
         self._blob_names = {top.name for step in graph.steps for top in step.tops}
         self._source_names = {
             top.name for step in graph.steps if not step.bottoms for top in step.tops
         }
-        self._checked_shapes = {
-            step: [bottom.shape for bottom in step.bottoms] for step in graph.steps
-        }
-        self._detached = {step: _detached_bottoms(step, graph) for step in graph.steps}
+        self.__class__ = _class_taking(tuple(self.input_names))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_net, (tuple(self.input_names),), vars(self)
+
+    def train(self, mode: bool = True) -> Self:
+        """The net's definition holds some layers in one mode."""
+        super().train(mode)
+        for step in self.graph.steps:
+            pinned = step.layer.pinned_mode if step.layer.has_modes else None
+            if pinned is not None and not step.is_replaced:
+                step.module.train(pinned)
+        return self
 
     @property
     def input_names(self) -> list[str]:
@@ -58,96 +65,70 @@ class Net(nn.Module):
 
     def forward(self, /, *inputs: Tensor, **named: Tensor) -> Outputs:
         """Run the net. Input blobs are given in order or by name; data layers' tops by name."""
-        require(
-            len(inputs) <= len(self.graph.inputs),
-            f"the net takes the inputs {self.input_names}, but got {len(inputs)}",
-        )
-        return self.inspect(dict(zip(self.input_names, inputs, strict=False)) | named)
+        return self._forward(inputs, named)
+
+    def _forward(self, inputs: Sequence[Tensor], named: Mapping[str, Tensor]) -> Outputs:
+        names = self.input_names
+        if isinstance(inputs, fx.Proxy):
+            given = {name: inputs[index] for index, name in enumerate(names)}
+            return self._trace(Symbolic(self.graph, given, inputs.tracer))
+        if len(inputs) > len(names):
+            raise InputError(f"the net takes the inputs {names}, but got {len(inputs)}")
+        given = {**dict(zip(names, inputs, strict=False)), **named}
+        if not is_tracing():
+            return self.inspect(given)
+        self._require_inputs(given)
+        return self._trace(Traced(self.graph, given))
+
+    def _trace(self, interpreter: Interpreter) -> Outputs:
+        interpreter.run(self.graph.steps)
+        return interpreter.outputs(self.placement)
+
+    def _require_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        for name in self.input_names:
+            require(name in inputs, f"input {name!r} is missing")
 
     def inspect(self, inputs: Mapping[str, Tensor], blobs: Collection[str] = ()) -> Outputs:
         """Run the net, and return `blobs` too, each as the pass leaves it."""
-        for name in self.input_names:
-            require(name in inputs, f"input {name!r} is missing")
+        self._require_inputs(inputs)
         with true_float32():
             outputs = self.run(inputs, blobs)
         self.verify()
         outputs.update({name: tensor.contiguous() for name, tensor in outputs.items()})
         return outputs
 
-    def learn(self, inputs: Mapping[str, Tensor], shortcuts: Mapping[Step, Shortcut]) -> Outputs:
+    def learn(self, inputs: Mapping[str, Tensor], *, bfloat16: bool = False) -> Outputs:
         """A forward and a backward pass, which adds to the parameters' `grad`."""
-        outputs = self.run(inputs, shortcuts=shortcuts)
+        outputs = self.run(inputs, bfloat16=bfloat16)
         if outputs.loss.requires_grad:
             outputs.loss.backward()
         return outputs
 
     def run(
-        self,
-        inputs: Mapping[str, Tensor],
-        blobs: Collection[str] = (),
-        *,
-        shortcuts: Mapping[Step, Shortcut] = {},
+        self, inputs: Mapping[str, Tensor], blobs: Collection[str] = (), *, bfloat16: bool = False
     ) -> Outputs:
         """A forward pass that reads nothing back from the device. `verify` completes it."""
         _require_known(inputs, self._source_names, "an input")
         _require_known(blobs, self._blob_names, "a blob")
-        live: dict[Value, Tensor] = {}
         kept: dict[Value, Tensor] = {}
-        loss = None
-        memory = Memory(self.graph.overwrites) if self.graph.overwrites else None
-        for step in self.graph.steps:
-            # After splitting, a value has one reader at most, so it can be let go here.
-            bottoms = [live.pop(value) for value in step.bottoms]
-            tops = self.run_step(step, bottoms, inputs, memory, shortcuts.get(step))
-            for value, tensor in zip(step.tops, tops, strict=True):
-                live[value] = tensor
-                if value.name in blobs:
-                    kept[value] = tensor
-                if value.loss_weight:
-                    term = weighted_loss(value, tensor)
-                    loss = term if loss is None else loss + term
-        results = [*((value, live[value]) for value in self.graph.outputs), *kept.items()]
-        outputs = Outputs(
-            (value.name, memory.content(value, tensor) if memory else tensor)
-            for value, tensor in results
-        )
-        outputs.loss = self.placement.new_zeros(()) if loss is None else loss
-        return outputs
 
-    def run_step(
-        self,
-        step: Step,
-        bottoms: list[Tensor],
-        inputs: Mapping[str, Tensor],
-        memory: Memory | None,
-        shortcut: Shortcut | None = None,
-    ) -> list[Tensor]:
-        given = [] if bottoms else [inputs.get(top.name) for top in step.tops]
-        if given and all(tensor is not None for tensor in given):
-            return [inputs[top.name] for top in step.tops]
-        for index in self._detached[step]:
-            bottoms[index] = bottoms[index].detach()
-        try:
-            shapes = [tuple(bottom.shape) for bottom in bottoms]
-            if shapes != self._checked_shapes[step]:
-                self._checked_shapes[step] = []
-                step.layer.top_shapes(*shapes)
-                self._checked_shapes[step] = shapes
-            if shortcut:
-                tops = shortcut(bottoms)
-            else:
-                tops = memory.run(step, bottoms) if memory else step.layer.run(bottoms)
-        except InputError as error:
-            raise InputError(f"{step.place}: {error}") from None
-        for index, tensor in enumerate(given):
-            if tensor is not None:
-                tops[index] = tensor
-        return tops
+        def keep(step: Step, tops: list[Tensor]) -> None:
+            kept.update((v, top) for v, top in zip(step.tops, tops, strict=True) if v.name in blobs)
+
+        fusions = {} if blobs or self.is_customised else self.fusions
+        interpreter = Interpreter(self.graph, inputs, keep if blobs else None, fusions, bfloat16)
+        interpreter.run(self.graph.steps)
+        return interpreter.outputs(self.placement, kept)
+
+    @property
+    def is_customised(self) -> bool:
+        """Whether the user has replaced or hooked a module, which a fusion would pass by."""
+        return any(step.is_replaced or _has_hooks(step.module) for step in self.graph.steps)
 
     def run_source(self, step: Step) -> list[Tensor]:
-        """`run_step` for a data layer, without hooks and the checks that only bottoms need."""
+        """A data layer's next tops, without hooks and the checks that only bottoms need."""
         try:
-            return list(step.layer.forward())
+            return list(step.module.forward())
         except InputError as error:
             raise InputError(f"{step.place}: {error}") from None
 
@@ -155,7 +136,7 @@ class Net(nn.Module):
         """Raise for faults, such as labels out of range, that passes have met since last time."""
         for step in self.graph.steps:
             with blame(step.place):
-                step.layer.verify()
+                step.guard.verify()
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
         """Copy in the layers of a .caffemodel whose names match."""
@@ -167,9 +148,26 @@ class Net(nn.Module):
         write_whole({os.fspath(path): chunks}, overwrite=overwrite)
 
 
-def weighted_loss(value: Value, tensor: Tensor) -> Tensor:
-    total = tensor.sum() if tensor.ndim else tensor
-    return total if value.loss_weight == 1 else total * value.loss_weight
+@cache
+def _class_taking(names: tuple[str, ...]) -> type[Net]:
+    """torch.export and the ONNX exporter learn the inputs from the signature of `forward`."""
+
+    def forward(self: Net, /, *inputs: Tensor, **named: Tensor) -> Outputs:
+        return self._forward(inputs, named)
+
+    taken = Names(["self", "named", *keyword.kwlist])
+    words = [taken.claim(name if name.isidentifier() else "input") for name in names]
+    parameters = [
+        Parameter("self", Parameter.POSITIONAL_ONLY),
+        *(Parameter(word, Parameter.POSITIONAL_OR_KEYWORD, default=None) for word in words),
+        Parameter("named", Parameter.VAR_KEYWORD),
+    ]
+    vars(forward)["__signature__"] = Signature(parameters)
+    return type("Net", (Net,), {"forward": forward})
+
+
+def _blank_net(names: tuple[str, ...]) -> Net:
+    return object.__new__(_class_taking(names))
 
 
 def _require_known(names: Collection[str], known: set[str], role: str) -> None:
@@ -178,16 +176,12 @@ def _require_known(names: Collection[str], known: set[str], role: str) -> None:
             raise InputError(f"{name!r} is not {role} of the net{did_you_mean(name, known)}")
 
 
-def _module_name(name: str, taken: nn.ModuleDict, namesakes: Counter[str]) -> str:
-    """Caffe allows what torch does not: dots, no name, a name twice, or a method's name."""
-    candidate = stem = name.replace(".", "_") or "unnamed"
-    while hasattr(taken, candidate):
-        namesakes[stem] += 1
-        candidate = f"{stem}_{namesakes[stem] + 1}"
-    return candidate
-
-
-def _detached_bottoms(step: Step, graph: Graph) -> list[int]:
-    """Only an explicit `propagate_down: false` cuts: a caller may add a loss of their own."""
-    flags = [] if graph.force_backward else step.spec.propagate_down
-    return [index for index, flag in enumerate(flags) if not flag]
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or nn.modules.module._global_forward_hooks
+        or nn.modules.module._global_forward_pre_hooks
+    )

@@ -8,8 +8,8 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.glog import say
 from caffelike.net import debug
-from caffelike.net.module import Net, Outputs
-from caffelike.net.shortcuts import find_shortcuts
+from caffelike.net.interpreter import Outputs
+from caffelike.net.module import Net
 
 
 class Tally:
@@ -45,9 +45,9 @@ def with_weight(value: float, weight: float) -> str:
 @torch.no_grad()
 def log_scores(net: Net, iterations: int, progress: Callable[[int], None]) -> None:
     say("caffe.cpp:290", f"Running for {iterations} iterations.")
-    tally, shortcuts = Tally(net), find_shortcuts(net.graph)
+    tally = Tally(net)
     for batch in range(iterations):
-        outputs = debug.run(net, {}) if net.graph.debug_info else net.run({}, shortcuts=shortcuts)
+        outputs = debug.run(net, {}) if net.graph.debug_info else net.run({})
         net.verify()
         tally.add(outputs)
         for name, tensor in outputs.items():

@@ -8,8 +8,8 @@ import torch
 
 from caffelike.glog import say
 from caffelike.net import debug
+from caffelike.net.interpreter import Stepwise
 from caffelike.net.module import Net
-from caffelike.net.stepwise import Stepwise
 
 
 def log_timings(net: Net, iterations: int, progress: Callable[[int], None]) -> None:
@@ -31,13 +31,13 @@ def log_timings(net: Net, iterations: int, progress: Callable[[int], None]) -> N
     say("caffe.cpp:374", "*** Benchmark begins ***")
     say("caffe.cpp:375", f"Testing for {iterations} iterations.")
     forward, backward = np.zeros((2, len(steps)))
+    marks: list[float] = []
     start = clock()
     for iteration in range(1, iterations + 1):
         net.zero_grad()
-        walk, marks = Stepwise(net, inputs), [clock()]
-        for step in steps:
-            walk.forward(step)
-            marks.append(clock())
+        marks[:] = [clock()]
+        walk = Stepwise(net.graph, inputs, lambda step, tops: marks.append(clock()))
+        walk.run(steps)
         for step in reversed(steps):
             walk.backward(step)
             marks.append(clock())

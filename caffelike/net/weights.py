@@ -1,7 +1,7 @@
 """A net's weights: filled, loaded from models, shared with a test net, and stored."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +16,15 @@ from caffelike.formats.blobs import Array, StoredLayer, describe
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph, Parameter, Step
-from caffelike.layers.base import listed
+from caffelike.layers.base import Impure, listed
+from caffelike.layers.op import Op
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
 
 
 def tensor_of(parameter: Parameter) -> nn.Parameter:
     owner = parameter.uses[0]
-    return owner.step.layer.get_parameter(owner.blob.name)
+    return owner.step.parameter(owner.blob)
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -35,26 +36,56 @@ def assign(tensor: Tensor, values: Array) -> None:
         tensor.detach().copy_(torch.from_numpy(values))
 
 
-def initialise(graph: Graph, randomness: Randomness, device: torch.device) -> None:
-    """Fill the blobs and start the layers in Caffe's order, which is that of the random draws."""
-    owned = {id(entry.uses[0].blob): entry for entry in graph.parameters}
+def initialise(
+    graph: Graph, layers: nn.ModuleDict, randomness: Randomness, device: torch.device
+) -> None:
+    """Fill the blobs and put the modules into `layers`, in the order of Caffe's random draws."""
+    entries = {id(use.blob): entry for entry in graph.parameters for use in entry.uses}
+    namesakes: Counter[str] = Counter()
     for step in graph.steps:
-        for index, blob in enumerate(step.layer.declared):
-            with blame(f"{step.place}: its {blob.name}"):
-                if step.spec.blobs:
-                    values = blobs.to_array(step.spec.blobs[index], blob.shape).copy()
-                else:  # Even a layer that only borrows the blob uses up the draws.
-                    values = fillers.fill(blob.filler, blob.shape, randomness.stream)
-            if parameter := owned.get(id(blob)):
-                learns = any(use.learns for use in parameter.uses)
-                _bind(parameter, nn.Parameter(torch.from_numpy(values).to(device), learns))
+        # Even a layer that only borrows a blob uses up the draws.
+        first = [_first_values(step, at, randomness) for at in range(len(step.layer.declared))]
         with blame(step.place):
-            step.layer.start(randomness, device)
+            key = _module_name(step.name, layers, namesakes)
+            step.bind(layers, key, *_build(step, randomness, device))
+            for blob, values in zip(step.layer.declared, first, strict=True):
+                uses = entries[id(blob)].uses
+                if uses[0].blob is blob:
+                    learns = any(use.learns for use in uses)
+                    tensor = nn.Parameter(torch.from_numpy(values).to(device), learns)
+                else:
+                    tensor = tensor_of(entries[id(blob)])
+                step.set_parameter(blob, tensor)
+            if isinstance(step.layer, Impure):
+                step.layer.start(randomness, device)
 
 
-def _bind(parameter: Parameter, tensor: nn.Parameter) -> None:
-    for use in parameter.uses:
-        use.step.layer.register_parameter(use.blob.name, tensor)
+def _first_values(step: Step, index: int, randomness: Randomness) -> Array:
+    blob = step.layer.declared[index]
+    with blame(f"{step.place}: its {blob.name}"):
+        if step.spec.blobs:
+            return blobs.to_array(step.spec.blobs[index], blob.shape).copy()
+        return fillers.fill(blob.filler, blob.shape, randomness.stream)
+
+
+def _build(step: Step, randomness: Randomness, device: torch.device) -> tuple[nn.Module, Op | None]:
+    layer = step.layer
+    if isinstance(layer, Impure):
+        return layer, None
+    op = layer.lower(*(bottom.shape for bottom in step.bottoms))
+    if not layer.declared:
+        return layer.build(op, randomness).to(device), op.before
+    with torch.device("meta"):  # torch's own first weights would take time, and its draws.
+        return layer.build(op, randomness), op.before
+
+
+def _module_name(name: str, taken: nn.ModuleDict, namesakes: Counter[str]) -> str:
+    """Caffe allows what torch does not: dots, no name, a name twice, or a method's name."""
+    candidate = stem = name.replace(".", "_") or "unnamed"
+    while hasattr(taken, candidate):
+        namesakes[stem] += 1
+        candidate = f"{stem}_{namesakes[stem] + 1}"
+    return candidate
 
 
 def pair_layers(train: Graph, test: Graph) -> tuple[list[tuple[Step, Step]], list[str]]:
@@ -74,7 +105,7 @@ def share(train: Graph, test: Graph) -> list[str]:
     """Make the test net use the train net's tensors. Return the train layers that it lacks."""
     pairs, unmatched = pair_layers(train, test)
     borrowed = {
-        id(ours): source.layer.get_parameter(theirs.name)
+        id(ours): source.parameter(theirs)
         for source, target in pairs
         for theirs, ours in zip(source.layer.declared, target.layer.declared, strict=True)
     }
@@ -82,7 +113,7 @@ def share(train: Graph, test: Graph) -> list[str]:
         # Layers found only in the test net follow those with which they share a param name.
         found = [borrowed[id(use.blob)] for use in parameter.uses if id(use.blob) in borrowed]
         for use in parameter.uses if found else []:
-            use.step.layer.register_parameter(use.blob.name, borrowed.get(id(use.blob), found[0]))
+            use.step.set_parameter(use.blob, borrowed.get(id(use.blob), found[0]))
     return unmatched
 
 
@@ -114,7 +145,7 @@ class Transfer:
         self._copies: list[tuple[Step, Tensor, Array]] = []
         borrowed = _borrowed(graph)
         for source, target in pairs:
-            declared, tensors = target.layer.declared, target.layer.blobs()
+            declared, tensors = target.layer.declared, target.blobs()
             stored = list(target.layer.arrange_stored(source.blobs))
             stored += [None] * (len(declared) - len(stored))
             fault = (
@@ -200,7 +231,7 @@ def _stored_layers(
             stored.loss_weight.extend(top.loss_weight for top in step.tops)
         del stored.blobs[:]
         arrays = []
-        for blob, tensor in zip(layer.declared, layer.blobs(), strict=True):
-            diff = None if diffs is None else to_numpy(diffs[layer.get_parameter(blob.name)])
+        for blob, tensor in zip(layer.declared, step.blobs(), strict=True):
+            diff = None if diffs is None else to_numpy(diffs[step.parameter(blob)])
             arrays.append((to_numpy(tensor), diff))
         yield stored, arrays

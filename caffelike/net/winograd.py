@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from caffelike.devices import profile
@@ -44,11 +44,11 @@ def suits(layer: Convolution, step: Step) -> bool:
     )
 
 
-def convolve(layer: Convolution, bottoms: Sequence[Tensor]) -> list[Tensor]:
+def convolve(step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
     [x] = bottoms
     if not (profile(x).cache_bound and x.dtype == torch.float32 and len(x)) or is_traced.get():
-        return layer.run(bottoms)
-    return [_Winograd.apply(x, *layer.weights(), layer)]
+        return step.run(bottoms)
+    return [_Winograd.apply(x, step.module.weight, step.module.bias, step.module)]
 
 
 class _Transforms(NamedTuple):
@@ -99,16 +99,16 @@ def _joined(patches: Tensor) -> Tensor:
 
 class _Winograd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: Convolution) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, conv: nn.Conv2d) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        ctx.layer = layer
+        ctx.conv = conv
         ctx.save_for_backward(x, weight)
-        return layer.slide(x)
+        return conv.forward(x)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (top, left), groups = ctx.saved_tensors, ctx.layer.pad, ctx.layer.param.group
+        (x, weight), (top, left), groups = ctx.saved_tensors, ctx.conv.padding, ctx.conv.groups
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         (filters, channels, kernel, _), (height, width) = weight.shape, x.shape[2:]
         side, of = _TILE + kernel - 1, _transforms(kernel)

@@ -16,11 +16,12 @@ from caffelike.errors import blame, require
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.arrays import ArrayBlob, Store
-from caffelike.layers.base import Found
+from caffelike.layers.base import SavedTensors
 from caffelike.layers.dense import Parameter
 from caffelike.layers.python import Python
 from caffelike.layers.sources import DummyData, Input
-from caffelike.net.module import Net, weighted_loss
+from caffelike.net.interpreter import Interpreter, weighted_loss
+from caffelike.net.module import Net
 from caffelike.pycaffe.weights import Weights
 from caffelike.runtime import true_float32
 
@@ -33,9 +34,11 @@ class _Record:
     tops: list[Tensor]
 
 
-class Passes:
+class Passes(Interpreter):
     def __init__(self, net: Net) -> None:
-        self.net, self.graph = net, net.graph
+        super().__init__(net.graph, {})
+        self.net, self.aliasing = net, None  # The blobs share their memory as Caffe's do.
+        self._numbers = {step: number for number, step in enumerate(net.graph.steps)}
         self.weights = Weights(net.graph, net.placement.device)
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
@@ -89,16 +92,18 @@ class Passes:
 
     def forward(self, first: int, last: int) -> Tensor:
         """Run these layers and those between. Return their part of the loss."""
-        loss = self.net.placement.new_zeros(())
+        self.loss = self.net.placement.new_zeros(())
         with self.weights.in_use(), true_float32():
-            for number in range(first, last + 1):
-                step = self.graph.steps[number]
-                self._call_back("before_forward", number)
-                self._reshape(step)
-                self._forward(step)
-                loss = sum((self._loss(top) for top in step.tops if top.loss_weight), loss)
-                self._call_back("after_forward", number)
-        return loss
+            self.run(self.graph.steps[first : last + 1])
+        return self.loss
+
+    def visit(self, step: Step) -> None:
+        self._call_back("before_forward", self._numbers[step])
+        self._reshape(step)
+        self._forward(step)
+        for top in filter(lambda top: top.loss_weight, step.tops):
+            self.add_loss(self._loss(top))
+        self._call_back("after_forward", self._numbers[step])
 
     def backward(self, last: int, first: int) -> None:
         """Replace the diffs of the bottoms, and add to those of the parameters."""
@@ -143,7 +148,7 @@ class Passes:
         elif isinstance(layer, DummyData):
             # Constant tops are filled only once, so scripts use them as inputs.
             layer.shapes = [blob.dims for blob in tops]
-            for blob, filler, tensor in zip(tops, layer.fillers, layer.run([]), strict=True):
+            for blob, filler, tensor in zip(tops, layer.fillers, layer.forward(), strict=True):
                 if filler.type != "constant":
                     blob.write_data(tensor)
         elif not isinstance(layer, Input):
@@ -173,18 +178,23 @@ class Passes:
             error.add_note(f"(in {step.place})")
             raise
 
-    def _record(self, step: Step) -> _Record:
+    def read(self, step: Step) -> list[Tensor]:
         bottoms = []
         for index, value in enumerate(step.bottoms):
             tensor = self.blobs[value].read_data()
             overwritten = step.is_in_place(index) or value.buffer in self.graph.overwrites.buffers
             tensor = tensor.clone() if overwritten and step.runs_backward else tensor.data
             bottoms.append(tensor.requires_grad_(step.runs_backward and step.propagates[index]))
+        return bottoms
+
+    def _record(self, step: Step) -> _Record:
+        with blame(step.place):
+            self.weights.require_sizes(step)
         # Saved through hooks, a tensor may change before the backward pass, as it may in Caffe.
         as_they_are = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with blame(step.place), torch.set_grad_enabled(step.runs_backward), as_they_are:
-            self.weights.require_sizes(step)
-            return _Record(bottoms, step.layer.run(bottoms))
+        bottoms = self.read(step)
+        with torch.set_grad_enabled(step.runs_backward), as_they_are:
+            return _Record(bottoms, self.run_step(step, bottoms))
 
     def _loss(self, value: Value) -> Tensor:
         """A loss's weight is kept in its diff, where a script may change it."""
@@ -199,7 +209,7 @@ class Passes:
             with self._users_turn(step):
                 layer.user.backward(self._of(step.tops), list(step.propagates), bottoms)
             return
-        learners = [weight for weight in layer.parameters() if weight.requires_grad]
+        learners = step.learners()
         if not (learners or any(step.propagates)):
             return
         gradients = self._gradients(step, learners)
@@ -230,8 +240,10 @@ class Passes:
             ]
             top = self.blobs[step.tops[0]].read_data() if stale.top else record.tops[0].detach()
             with torch.no_grad():
-                found = Found(bottoms, top, arriving, original=record.bottoms[0].detach())
-                if by_formula := step.layer.backward(found):
+                saved = SavedTensors(
+                    bottoms, top, arriving, record.bottoms[0].detach(), step.module
+                )
+                if by_formula := step.layer.backward(saved):
                     return by_formula
             record = self._record(step)
         return _differentiate(record, arriving, learners)

@@ -12,6 +12,7 @@ from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition
 from caffelike.net import module
+from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
 from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
@@ -83,10 +84,10 @@ class _Loop(loop.Solver):
 
     def run_pass(
         self, net: module.Net, inputs: Mapping[str, Tensor], *, backward: bool = False
-    ) -> module.Outputs:
+    ) -> Outputs:
         passes, last = self.views[net].passes, len(net.graph.steps) - 1
         loss = passes.forward(0, last)
-        outputs = module.Outputs(
+        outputs = Outputs(
             (value.name, passes.blobs[value].read_data().clone()) for value in net.graph.outputs
         )
         outputs.loss = loss

@@ -73,7 +73,7 @@ class _Slot:
             self.register()
 
     def register(self) -> None:
-        self.use.step.layer.register_parameter(self.use.blob.name, self.current.tensor)
+        self.use.step.set_parameter(self.use.blob, self.current.tensor)
 
 
 class Weights:

@@ -9,8 +9,8 @@ from typing import Any
 from caffelike import glog
 from caffelike.errors import blame, require, require_none
 from caffelike.files import expand_home
-from caffelike.forks.dialect import note_tuning
 from caffelike.formats import prototxt
+from caffelike.formats.dialect import note_tuning
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
 from caffelike.formats.upgrade import upgrade_solver

@@ -10,8 +10,9 @@ from caffelike import glog
 from caffelike.devices import profile
 from caffelike.errors import blame, require, require_choice, require_none
 from caffelike.graph.model import Graph
-from caffelike.net.module import Net, Outputs
-from caffelike.net.shortcuts import find_shortcuts
+from caffelike.net.fusions import find_fusions
+from caffelike.net.interpreter import Outputs
+from caffelike.net.module import Net
 from caffelike.solvers import replay
 from caffelike.solvers.memory import memory_of
 from caffelike.solvers.recorded import RecordedPass, RecordedStep, obstacles
@@ -41,7 +42,8 @@ class Learner:
             not (bfloat16 and any(net.graph.overwrites for net in nets)),
             "bf16 is not supported in a net whose in-place layers change other layers' results",
         )
-        self._shortcuts = {net: find_shortcuts(net.graph, bfloat16=bfloat16) for net in nets}
+        self._bfloat16 = bfloat16
+        self._net.fusions = find_fusions(self._net.graph, with_winograd=not bfloat16)
         self._accumulates = updater.solver.iter_size > 1
         # By net, and by whether the pass goes backward too.
         self._recorded: dict[tuple[Net, bool], RecordedPass] = {}
@@ -65,7 +67,7 @@ class Learner:
         for net in nets[1:] if graphed and tuning.owns_process else ():
             if not any(obstacles(net.graph)):
                 self._recorded[net, False] = RecordedPass(
-                    net, self._shortcuts[net], replay.cuda_graph, learns=False
+                    net, self._bfloat16, replay.cuda_graph, learns=False
                 )
         if tuning.owns_process and not is_on_gpu:
             kinds = {(net, net is self._net) for net in nets if _suits_tape(net.graph)}
@@ -75,22 +77,22 @@ class Learner:
                 torch.set_num_threads(1)
 
     def _record(self, recorder: replay.Recorder, ranks: int) -> None:
-        net, shortcuts = self._net, self._shortcuts[self._net]
+        net = self._net
         if ranks == 1 and RecordedStep.suits(self._updater.solver):
-            self.whole_step = RecordedStep(net, shortcuts, recorder, self._updater)
+            self.whole_step = RecordedStep(net, self._bfloat16, recorder, self._updater)
         else:
-            self._recorded[net, True] = RecordedPass(net, shortcuts, recorder, learns=True)
+            self._recorded[net, True] = RecordedPass(net, self._bfloat16, recorder, learns=True)
 
     def run(self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool) -> Outputs:
         kind = net, backward
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]
-            self._recorded[kind] = RecordedPass(net, self._shortcuts[net], taped, learns=backward)
+            self._recorded[kind] = RecordedPass(net, self._bfloat16, taped, learns=backward)
         if kind in self._recorded and not inputs:
             return self._recorded[kind](accumulates=self._accumulates)
         if kind in self._passes_to_go:
             self._passes_to_go[kind] -= 1
-        return (net.learn if backward else net.run)(inputs, shortcuts=self._shortcuts[net])
+        return (net.learn if backward else net.run)(inputs, bfloat16=self._bfloat16)
 
 
 def _suits_tape(graph: Graph) -> bool:

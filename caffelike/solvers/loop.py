@@ -20,7 +20,8 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
-from caffelike.net.module import Net, Outputs
+from caffelike.net.interpreter import Outputs
+from caffelike.net.module import Net
 from caffelike.net.scoring import Tally
 from caffelike.randomness.generators import Randomness
 from caffelike.runtime import float32_as

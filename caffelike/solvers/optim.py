@@ -6,11 +6,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.nn.optim import CaffeOptimizer, RuleSettings, Tensors
-from caffelike.solvers import policies
+from caffelike.solvers import fork_policies, policies
 from caffelike.solvers.rules import RULES
 from caffelike.solvers.update import parameter_groups, prepare_gradients, update_group
 
@@ -42,7 +41,9 @@ class SolverOptimizer(CaffeOptimizer):
         self, group: dict[str, Any], gradients: Tensors, history: list[Tensors], s: RuleSettings
     ) -> None:
         """With the forks' additions, and fused where that is possible."""
-        s = s._replace(momentum=rates.momentum_at(self.solver, group["updates"] - 1, s.momentum))
+        s = s._replace(
+            momentum=fork_policies.momentum_at(self.solver, group["updates"] - 1, s.momentum)
+        )
         update_group(self.solver, group["params"], gradients, history, s, group["weight_decay"])
 
 

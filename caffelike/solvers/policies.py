@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from caffelike.errors import choice_faults, require_none
-from caffelike.forks import rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.nn import schedules
+from caffelike.solvers import fork_policies
 
 # NumPy's powers give inf or nan, as Caffe's do, where Python's raise an error.
 f64 = np.float64
@@ -22,7 +22,7 @@ _POLICIES: dict[str, Callable[[SolverParameter, int, int], float]] = {
     "inv": lambda s, i, cuts: schedules.inv_policy(i, s.gamma, f64(s.power)),
     "poly": lambda s, i, cuts: schedules.poly_policy(i, f64(s.power), s.max_iter),
     "sigmoid": lambda s, i, cuts: schedules.sigmoid_policy(i, s.gamma, s.stepsize),
-    "multifixed": lambda s, i, cuts: rates.staged_rate(s, i) / base_rate(s),
+    "multifixed": lambda s, i, cuts: fork_policies.staged_rate(s, i) / base_rate(s),
 }
 
 # The fields that each policy reads.
@@ -39,7 +39,7 @@ _FIELDS = {
 
 def faults(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
     """What is wrong for the iterations before `end`. A run that makes no update needs no policy."""
-    yield from rates.faults(solver)
+    yield from fork_policies.faults(solver)
     if end > 0:
         yield from _policy_faults(solver, end)
 
@@ -88,7 +88,7 @@ def rate_factor(solver: SolverParameter, iteration: int, cuts: int) -> float:
             factor = float(_POLICIES[policy](solver, iteration, cuts))
     is_adjusted = solver.rampup_interval or solver.warmup_iter or solver.min_lr
     if is_adjusted and (base := base_rate(solver)):
-        return rates.adjusted_rate(solver, iteration, base * factor) / base
+        return fork_policies.adjusted_rate(solver, iteration, base * factor) / base
     return factor
 
 

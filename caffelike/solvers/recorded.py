@@ -4,18 +4,17 @@ All that changes from one iteration to the next enters them as a tensor: the bat
 masks and the rate.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
-from caffelike.layers.activations import Dropout
-from caffelike.layers.indices import IndexGuard
+from caffelike.layers.dropout import SeededDropout
 from caffelike.layers.sources import Source
-from caffelike.net.module import Net, Outputs
-from caffelike.net.shortcuts import Shortcut
+from caffelike.net.interpreter import Outputs
+from caffelike.net.module import Net
 from caffelike.solvers.replay import Function, Recorder, preserved
 from caffelike.solvers.update import Updater
 
@@ -34,25 +33,23 @@ def obstacles(graph: Graph) -> Iterator[str]:
 
 
 def _drops(step: Step) -> bool:
-    return isinstance(step.layer, Dropout) and step.layer.in_train_phase
+    return isinstance(step.module, SeededDropout) and step.module.training
 
 
 class _Recording:
     """Its outputs last until the next call. A batch of another shape takes the ordinary way."""
 
-    def __init__(
-        self, net: Net, shortcuts: Mapping[Step, Shortcut], recorder: Recorder, *, learns: bool
-    ) -> None:
-        self._net, self._shortcuts, self._recorder = net, shortcuts, recorder
+    def __init__(self, net: Net, bfloat16: bool, recorder: Recorder, *, learns: bool) -> None:
+        self._net, self._bfloat16, self._recorder = net, bfloat16, recorder
         self._learns, self._names = learns, net.output_names
         steps = net.graph.steps
         self._sources = [step for step in steps if isinstance(step.layer, Source)]
         self._tops = [top for step in self._sources for top in step.tops]
         self._shapes = [top.shape for top in self._tops]
         self._dropouts = [
-            (step.layer, step.tops[0].shape)
+            (step.module, step.tops[0].shape)
             for step in filter(_drops, steps)
-            if isinstance(step.layer, Dropout)
+            if isinstance(step.module, SeededDropout)
         ]
         self._learners = [weight for weight in net.parameters() if learns and weight.requires_grad]
         self._function: Function | None = None
@@ -62,9 +59,9 @@ class _Recording:
         feeds = [top for step in self._sources for top in self._net.run_source(step)]
         if [feed.shape for feed in feeds] != self._shapes:
             ordinary = self._net.learn if self._learns else self._net.run
-            return ordinary(self._named(feeds), shortcuts=self._shortcuts), None
+            return ordinary(self._named(feeds), bfloat16=self._bfloat16), None
         for layer, shape in self._dropouts:
-            feeds.append(layer.randomness.keep_mask(shape, feeds[0].device, layer.kept))
+            feeds.append(layer.draw(shape, feeds[0].device))
         if self._function is None:
             self._function = self._record([feed.clone() for feed in feeds])
         loss, *results = self._function(*feeds)
@@ -80,7 +77,7 @@ class _Recording:
         for (layer, _), mask in zip(self._dropouts, feeds[len(self._tops) :], strict=True):
             layer.next_mask = mask
         with torch.set_grad_enabled(self._learns):
-            outputs = self._net.run(self._named(feeds), shortcuts=self._shortcuts)
+            outputs = self._net.run(self._named(feeds), bfloat16=self._bfloat16)
         found: Sequence[Tensor | None] = [None] * len(self._learners)
         if outputs.loss.requires_grad:
             found = torch.autograd.grad(outputs.loss, self._learners, allow_unused=True)
@@ -94,9 +91,9 @@ class _Recording:
         return list(self._net.parameters())
 
     def _record(self, feeds: list[Tensor]) -> Function:
-        guards = [module for module in self._net.modules() if isinstance(module, IndexGuard)]
+        guards = [step.guard for step in self._net.graph.steps]
         for guard in guards:
-            guard.is_recorded = True
+            guard.is_captured = True
         with preserved(state := self._state()):
             self._compute(*feeds)  # Layers make some of their tensors on first use.
         extremes = [tensor for guard in guards for tensor in guard.extremes]
@@ -123,10 +120,8 @@ class RecordedPass(_Recording):
 class RecordedStep(_Recording):
     """Forward, backward and the update, as one."""
 
-    def __init__(
-        self, net: Net, shortcuts: Mapping[Step, Shortcut], recorder: Recorder, updater: Updater
-    ) -> None:
-        super().__init__(net, shortcuts, recorder, learns=True)
+    def __init__(self, net: Net, bfloat16: bool, recorder: Recorder, updater: Updater) -> None:
+        super().__init__(net, bfloat16, recorder, learns=True)
         self._updater = updater
         self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
 

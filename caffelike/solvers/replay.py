@@ -61,6 +61,8 @@ def _trace(
         graph = copy_context().run(trace, *arguments, *state)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.nodes:
+        if node.target is torch.ops.aten.view.default:  # Inductor may choose other layouts.
+            node.target = torch.ops.aten.reshape.default
         node.meta.clear()  # Each has a fake tensor of another mode, which Inductor refuses.
     graph.recompile()
     return graph

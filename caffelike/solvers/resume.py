@@ -8,8 +8,7 @@ from caffelike import glog
 from caffelike.errors import InputError, blame, require
 from caffelike.formats import binary, blobs
 from caffelike.formats.schema import LayerState
-from caffelike.graph.model import Graph
-from caffelike.layers.base import Layer
+from caffelike.graph.model import Graph, Step
 from caffelike.net import weights
 from caffelike.paths import Paths
 from caffelike.solvers.update import Updater
@@ -88,20 +87,20 @@ def layer_states(graphs: Sequence[Graph]) -> list[LayerState]:
 def restore_layers(graphs: Sequence[Graph], states: Sequence[LayerState]) -> None:
     """Put each data or recurrent layer back where it stood, unless it has changed since."""
     unused = list(states)
-    for layer, now in _stateful(graphs):
+    for step, now in _stateful(graphs):
         identity = (now.net, now.layer, now.source)
         state = next((s for s in unused if (s.net, s.layer, s.source) == identity), None)
         try:
             require(state is not None, f"it has no position in {now.source or 'time'}")
             unused.remove(state)
-            layer.restore(state)
+            step.restore(state)
         except InputError as error:
             glog.warn(f"Layer {now.layer} starts again, since for the snapshot {error}")
 
 
-def _stateful(graphs: Sequence[Graph]) -> Iterator[tuple[Layer, LayerState]]:
+def _stateful(graphs: Sequence[Graph]) -> Iterator[tuple[Step, LayerState]]:
     for net, graph in enumerate(graphs):
         for step in graph.steps:
-            if (state := step.layer.state()) is not None:
+            if (state := step.state()) is not None:
                 state.net, state.layer = net, step.name
-                yield step.layer, state
+                yield step, state

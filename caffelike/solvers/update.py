@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from caffelike.devices import profile
-from caffelike.forks import larc, rates
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import tensor_of
 from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
+from caffelike.solvers import fork_policies, larc
 from caffelike.solvers.rules import RULES
 
 
@@ -136,7 +136,7 @@ class Updater:
     def apply(self, gradients: Tensors, rate: float | Tensor, number: int) -> Tensor | None:
         """Takes a gradient for each of `weights`."""
         solver = self.solver
-        momentum = rates.momentum_at(solver, number - 1, solver.momentum)
+        momentum = fork_policies.momentum_at(solver, number - 1, solver.momentum)
         with torch.set_grad_enabled(False):
             norm = prepare_gradients(solver, gradients)
             for lr_mult, decay_mult, places, weights, history in self._groups:

@@ -1,6 +1,7 @@
 """`gradcheck --gpu`. No test here reads a database, so all run on a bare GPU machine."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -53,16 +54,15 @@ def plant(request, monkeypatch):
     def load_planted(model, weights, device, **settings):
         is_gpu = device != "cpu"
         probe = load(model, weights, request.param if is_gpu else device, **settings)
-        run_step = probe.net.run_step
 
-        def run_planted(*arguments, **named):
+        def run_planted(run, bottoms):
             with monkeypatch.context() as patch:
                 for name, kernel in kernels.items():
                     patch.setattr(F, name, kernel)
-                return run_step(*arguments, **named)
+                return run(bottoms)
 
-        if is_gpu:
-            probe.net.run_step = run_planted
+        for step in probe.net.graph.steps if is_gpu else []:
+            step.run = partial(run_planted, step.run)
         return probe
 
     def replace(name, spoil):
@@ -105,7 +105,7 @@ def test_a_wrong_backward_kernel_is_named_alone(gradcheck, plant):
 
 def test_one_wrong_output_does_not_spread_to_later_layers(gradcheck, plant):
     plant("log_softmax", lambda top: top + 0.01)
-    plant("max_pool2d_with_indices", lambda tops: (tops[0] * 1.01, tops[1]))
+    plant("max_pool2d", lambda top: top * 1.01)
     code, printed = gradcheck(NET)
     assert (code, printed.splitlines()[-1]) == (1, "Different on cuda:0: largest, loss")
 

@@ -4,12 +4,14 @@ from functools import cache
 import pytest
 import torch
 
-from caffelike.forks.dialect import adapt_net
 from caffelike.formats import prototxt
+from caffelike.formats.dialect import adapt_net
 from caffelike.formats.schema import NetParameter
-from caffelike.layers.activations import Sigmoid, TanH
-from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class, with_gradient_of
+from caffelike.graph.model import Step
+from caffelike.layers.activations import Sigmoid
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class
 from caffelike.layers.sources import Source
+from caffelike.nn.elementwise import with_gradient_of
 from tests import nets
 from tests.forks.cases import FORK_CASES, one
 from tests.nets import (
@@ -66,7 +68,7 @@ def test_a_wrong_gradient_is_found_in_its_own_layer_alone(project, monkeypatch, 
             y.register_hook(lambda gradient: gradient * factor)
         return y
 
-    monkeypatch.setattr(TanH, "forward", forward)
+    monkeypatch.setattr(torch.nn.Tanh, "forward", forward)
     findings = check(project, nets.PERCEPTRON, code=1)
     assert marked(findings, "wrong") == {"hidden_tanh"}
     if factor > 1:
@@ -99,16 +101,16 @@ def test_a_sibling_that_reads_overwritten_memory_is_marked(project):
 
 def spoil(monkeypatch, kind, factor=1.01, leak=0.0):
     """Scale the gradients that layers of this class pass back, and add `leak` to them."""
-    run = kind.run
+    run = Step.run
 
     def spoiled(self, bottoms):
         tops = run(self, bottoms)
-        if type(self) is kind and torch.is_grad_enabled():
+        if type(self.layer) is kind and torch.is_grad_enabled():
             total = leak * sum(x.sum() for x in (*bottoms, *self.blobs()))
             tops = [with_gradient_of(top, top * factor + total) for top in tops]
         return tops
 
-    monkeypatch.setattr(kind, "run", spoiled)
+    monkeypatch.setattr(Step, "run", spoiled)
 
 
 def soft(shape):
@@ -228,7 +230,7 @@ def test_a_spoiled_gradient_is_caught_in_every_type(project, monkeypatch, data_f
 
 
 def test_the_last_layer_of_a_deploy_net_may_not_drop_its_gradient(project, monkeypatch):
-    monkeypatch.setattr(TanH, "forward", lambda self, x: x.detach().tanh())
+    monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.detach().tanh())
     assert marked(check(project, given(x=(2, 3)) + layer("TanH", "y", "x"), code=1), "wrong") == {
         "y"
     }

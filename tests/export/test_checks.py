@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import caffelike
-from caffelike.export.port import SOURCE_FORMS
-from caffelike.export.port.syntax import call
-from caffelike.export.to_onnx import ONNX_FORMS
+from caffelike.layers.base import LAYER_TYPES
+from caffelike.layers.op import Op
 from tests.export.running import TRAINED, load_port, prepare, refusal, succeed
 from tests.nets import classify, data, dense, given, layer
 from tests.pycaffe.conftest import untouched_process  # noqa: F401
@@ -88,8 +88,8 @@ def test_a_net_that_random_inputs_do_not_suit_is_written_only_on_demand(project,
 def test_a_wrong_form_is_caught_behind_an_output_that_never_changes(project, monkeypatch, command):
     dead = layer("Power", "dead", "bent", rest="power_param { shift: -2 }")
     save_model(project, BACKBONE + dead + layer("ReLU", "y", "dead"))
-    monkeypatch.setitem(ONNX_FORMS, "TanH", lambda g, layer, x: g.op("Softsign", x))
-    monkeypatch.setitem(SOURCE_FORMS, "TanH", lambda code, layer, x: call("F.softsign", x))
+    monkeypatch.setattr(LAYER_TYPES["TanH"], "onnx", lambda layer, g, x: g.op("Softsign", x))
+    monkeypatch.setattr(LAYER_TYPES["TanH"], "lower_for_port", lambda layer, x: Op(F.softsign))
     assert "this TanH is the first layer that differs" in refusal(project, *command, *TRAINED)
 
 

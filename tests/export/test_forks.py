@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import caffelike
-from caffelike.export.port import SOURCE_FORMS
-from caffelike.export.to_onnx import ONNX_FORMS
-from caffelike.layers.base import LAYER_TYPES, VARIANTS
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer
 from caffelike.layers.sources import Source
 from tests.export.running import (
     TRAINED,
@@ -88,11 +86,11 @@ def test_export_and_port_give_our_outputs(project, record_property, name):
 
 def test_every_type_of_the_forks_has_its_forms():
     kinds = [*LAYER_TYPES.values(), *(kind for each in VARIANTS.values() for _, kind in each)]
-    forks = [k for k in kinds if k.__module__.startswith("caffelike.forks")]
+    forks = [k for k in kinds if k.__module__.startswith("caffelike.layers.forks")]
     layers = [kind for kind in forks if not issubclass(kind, Source)]
     assert len(layers) > 20
-    assert {kind.__name__ for kind in layers} <= SOURCE_FORMS.keys()
-    assert {kind.__name__ for kind in layers if not kind.is_loss} <= ONNX_FORMS.keys()
+    assert all(kind.lower is not Layer.lower for kind in layers)
+    assert all(kind.onnx for kind in layers if not kind.is_loss)
 
 
 def detector(step=""):
@@ -168,8 +166,8 @@ def test_settings_that_only_a_port_can_have(project, case, reason):
 def test_the_check_sees_behind_a_detector_that_finds_nothing(project, monkeypatch):
     project.write(detector().replace("confidence_threshold: 0.3", "confidence_threshold: 99"))
     prepare()
-    right = ONNX_FORMS["Permute"]
-    monkeypatch.setitem(ONNX_FORMS, "Permute", lambda g, *rest: g.affine(right(g, *rest), 1.01))
+    permute, right = LAYER_TYPES["Permute"], LAYER_TYPES["Permute"].onnx
+    monkeypatch.setattr(permute, "onnx", lambda layer, g, x: g.affine(right(layer, g, x), 1.01))
     line = refusal(project, "export", *TRAINED, "-o", "net.onnx")
     assert "'offsets_last': this Permute is the first layer that differs" in line
 
@@ -225,28 +223,15 @@ PLUGIN = """
 import caffelike, torch
 caffelike.register_layer("Soft")(torch.nn.Softsign)
 """
-FORMS = """
-from caffelike.export.port import SOURCE_FORMS
-from caffelike.export.to_onnx import ONNX_FORMS
-ONNX_FORMS("Soft")(lambda g, layer, x: g.op("Softsign", x))
-SOURCE_FORMS("Soft")(lambda code, layer, x: f"F.softsign({x})")
-"""
 
 
-def test_a_plugin_needs_forms_and_can_bring_them(project, request):
-    for table in (LAYER_TYPES, ONNX_FORMS, SOURCE_FORMS):
-        request.addfinalizer(lambda table=table: table.pop("Soft", None))
+def test_a_plugin_is_refused_by_name(project, request):
+    request.addfinalizer(lambda: LAYER_TYPES.pop("Soft", None))
     project.write(one("Soft").net)
     model = ("--model", "net.prototxt", "--plugin", "soft.py")
     Path("soft.py").write_text(PLUGIN)
     assert "'Soft' has no ONNX form" in refusal(project, "export", *model, "-o", "net.onnx")
     assert "'Soft' has no form in PyTorch" in refusal(project, "port", *model, "-o", "port")
-    Path("soft.py").write_text(PLUGIN + FORMS)
-    succeed(project, "export", *model, "-o", "net.onnx")
-    succeed(project, "port", *model, "-o", "port")
-    x = np.random.RandomState(0).randn(*IMAGES).astype("f4")
-    for run in (run_onnx, run_port):
-        assert_close(run([{"x": x}]), [[x / (1 + abs(x))]])
 
 
 @pytest.mark.slow

@@ -2,11 +2,9 @@
 
 import pytest
 
-from caffelike.export.port import SOURCE_FORMS
-from caffelike.export.to_onnx import ONNX_FORMS
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter
-from caffelike.layers.base import LAYER_TYPES
+from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.sources import Source
 from tests.export.cases import BEYOND_CAFFE, FIXED_BATCH, IN_CAFFE
 from tests.export.running import (
@@ -49,12 +47,12 @@ def test_export_and_port_give_caffes_outputs(project, request, name, by_caffe):
 
 
 def test_every_type_of_caffes_own_has_its_forms_and_a_case():
-    own = {n: t for n, t in LAYER_TYPES.items() if t.__module__.startswith("caffelike.layers")}
+    own = {n: t for n, t in LAYER_TYPES.items() if t.__module__.count(".") == 2}
     data = {name for name, kind in own.items() if issubclass(kind, Source)}
     judges = {name for name, kind in own.items() if kind.is_loss} | {"Accuracy"}
     at_inference = own.keys() - data - judges - {"Split", "Silence", "HDF5Output", "Python"}
-    assert at_inference <= ONNX_FORMS.keys()
-    assert at_inference | judges <= SOURCE_FORMS.keys()
+    assert all(own[name].onnx for name in at_inference)
+    assert all(own[name].lower is not Layer.lower for name in at_inference | judges)
     unported = {name for name in data if own[name].ported is Source.ported}
     assert unported - {"Python"} == {"MemoryData", "WindowData"}
     nets = [prototxt.parse(text, NetParameter, name) for name, text in NETS.items()]

@@ -3,8 +3,9 @@
 import os
 
 import pytest
+import torch
 
-from caffelike.export.port import SOURCE_FORMS, checked
+from caffelike.export.port import checked, code
 from tests.export.running import refusal, succeed
 from tests.nets import classify, data, dense, in_place, layer
 
@@ -40,8 +41,12 @@ def test_a_fault_in_the_code_is_named(project, monkeypatch, right, wrong, words)
 
 def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypatch):
     project.write(NET)
-    wrong = "torch.tanh({0}) + {0} - {0}.detach()"
-    monkeypatch.setitem(SOURCE_FORMS, "TanH", lambda code, layer, x: wrong.format(x))
+    right, wrong = code.source_of, "torch.tanh({0}) + {0} - {0}.detach()"
+    monkeypatch.setattr(
+        code,
+        "source_of",
+        lambda op, *x: wrong.format(*x[0]) if op.target is torch.nn.Tanh else right(op, *x),
+    )
     assert "layer 'bent': this TanH is the last layer whose gradient" in refusal(project, *PORT)
 
 

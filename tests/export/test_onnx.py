@@ -10,8 +10,9 @@ import torch
 import caffelike
 from caffelike.data import datum
 from caffelike.data.database import open_database
-from caffelike.export.to_onnx import ONNX_FORMS, model
+from caffelike.export.to_onnx import model
 from caffelike.formats.schema import NetParameter
+from caffelike.layers.base import LAYER_TYPES
 from tests.export.cases import BEYOND_CAFFE, DIRECT, SEQUENCE, TIES, X, recurrent
 from tests.export.running import (
     TRAINED,
@@ -222,12 +223,12 @@ def test_a_model_past_two_gigabytes(project):
 def test_a_wrong_form_is_caught_and_named_and_leaves_the_old_file(project, monkeypatch):
     exported(project, data() + conv("c", "data") + layer("TanH", "bent", "c") + classify("bent"))
     before, files = project.bytes_of("net.onnx"), sorted(os.listdir())
-    monkeypatch.setitem(ONNX_FORMS, "TanH", lambda g, layer, x: g.op("Softsign", x))
+    monkeypatch.setattr(LAYER_TYPES["TanH"], "onnx", lambda layer, g, x: g.op("Softsign", x))
     message = refusal(project, *EXPORT)
     assert "net.prototxt: layer 'bent': this TanH is the first layer that differs" in message
-    monkeypatch.setitem(ONNX_FORMS, "TanH", lambda g, layer, x: g.op("Tanh", x, x))
+    monkeypatch.setattr(LAYER_TYPES["TanH"], "onnx", lambda layer, g, x: g.op("Tanh", x, x))
     assert "onnx.checker refuses the model" in refusal(project, *EXPORT)
-    monkeypatch.delitem(ONNX_FORMS, "TanH")
+    monkeypatch.setattr(LAYER_TYPES["TanH"], "onnx", None)
     assert "layer 'bent': type 'TanH' has no ONNX form" in refusal(project, *EXPORT)
     assert (project.bytes_of("net.onnx"), sorted(os.listdir())) == (before, files)
 
@@ -236,9 +237,9 @@ def test_a_near_tie_is_no_fault(project, monkeypatch):
     """The form is off by rounding, which turns the Threshold after it round."""
     project.write(TIES + of("Power", "", "ties", "same") + of("Threshold", "threshold: 1", "same"))
     prepare()
-    monkeypatch.setitem(ONNX_FORMS, "Power", lambda g, layer, x: g.op("Mul", x, 1 + 2e-7))
+    monkeypatch.setattr(LAYER_TYPES["Power"], "onnx", lambda layer, g, x: g.op("Mul", x, 1 + 2e-7))
     assert "near ties" in succeed(project, *EXPORT).log
-    monkeypatch.setitem(ONNX_FORMS, "Power", lambda g, layer, x: g.op("Mul", x, 1.01))
+    monkeypatch.setattr(LAYER_TYPES["Power"], "onnx", lambda layer, g, x: g.op("Mul", x, 1.01))
     assert "layer 'same'" in refusal(project, *EXPORT)
 
 

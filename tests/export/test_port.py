@@ -13,11 +13,14 @@ from hypothesis import HealthCheck, example, settings
 from hypothesis import given as for_any
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 
 import caffelike
-from caffelike.export.port import SOURCE_FORMS
 from caffelike.export.port.library import LIBRARY
 from caffelike.formats.schema import NetParameter
+from caffelike.layers.base import LAYER_TYPES
+from caffelike.layers.op import Op
+from caffelike.nn.losses import hinge_loss
 from tests.export.cases import X
 from tests.export.running import (
     TRAINED,
@@ -139,15 +142,13 @@ def test_no_file_is_overwritten(project):
 def test_a_wrong_form_is_caught_even_under_fillers_of_zero(project, monkeypatch):
     net = data() + dense("h", "data", fillers="") + layer("TanH", "bent", "h") + classify("bent")
     project.write(net)
-    for kind, form, words in [
-        ("SoftmaxWithLoss", lambda code, layer, x, y: f"{x}.sum()", "layer 'loss': this Softmax"),
-        ("TanH", lambda code, layer, x: f"F.softsign({x})", "layer 'bent': this TanH is the first"),
-        ("TanH", lambda code, layer, x: f"{x}.view(77)", "layer 'bent': its port fails"),
+    for kind, op, words in [
+        ("SoftmaxWithLoss", Op(hinge_loss), "layer 'loss': this Softmax"),
+        ("TanH", Op(F.softsign), "layer 'bent': this TanH is the first"),
+        ("TanH", Op(torch.Tensor.view, 77), "layer 'bent': its port fails"),
     ]:
-        monkeypatch.setitem(SOURCE_FORMS, kind, form)
+        monkeypatch.setattr(LAYER_TYPES[kind], "lower_for_port", lambda *_, op=op: op)
         assert words in refusal(project, *WITH_SOLVER)
-    monkeypatch.delitem(SOURCE_FORMS, "TanH")
-    assert "layer 'bent': type 'TanH' has no form" in refusal(project, *WITH_SOLVER)
     assert not os.path.exists("port")
 
 

@@ -33,7 +33,7 @@ def seeded(name):
     """With weights that keep the signal's size, whatever the net's own fillers say."""
     net, random = caffelike.load_net(NETS[name], seed=0), torch.Generator().manual_seed(0)
     for step in net.graph.steps:
-        for blob, tensor in zip(step.layer.declared, step.layer.blobs(), strict=True):
+        for blob, tensor in zip(step.layer.declared, step.blobs(), strict=True):
             if tensor.ndim > 1:
                 tensor.normal_(0, (1.5 / tensor[0].numel()) ** 0.5, generator=random)
             elif blob.name == "bias":

@@ -139,7 +139,7 @@ def test_intels_batch_norm_goes_by_groups(project):
 def test_a_model_from_digits_has_its_blobs_in_another_order(project):
     net, _, _ = run(project, "batch-norm")
     blobs = [np.full((1, size, 1, 1), value, "f4") for value, size in enumerate([8, 8, 8, 8, 1])]
-    chunks = binary.model_chunks("", [(net.layers.y.spec, [(blob, None) for blob in blobs])])
+    chunks = binary.model_chunks("", [(net.graph.steps[-1].spec, [(blob, None) for blob in blobs])])
     (project.folder / "old").write_bytes(b"".join(chunks))
     net.load_weights("old")
     layer = net.layers.y

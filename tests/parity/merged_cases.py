@@ -23,12 +23,11 @@ def _merged(number):
         and name not in NEED_PYTHON
         and zlib.crc32(name.encode()) % _NETS == number
     ]
-    # Dropout's masks are drawn after all data, so data that is drawn must come first.
-    names.sort(key=lambda name: "Dropout" in CASES[name].net)
+    layers = "".join(map(_renamed, names)).splitlines(keepends=True)
+    # A captured pass draws Dropout's masks after all data.
+    layers.sort(key=lambda layer: "DummyData" not in layer)
     # The history holds the gradients, however small the rate is.
-    return Case(
-        "".join(map(_renamed, names)), "base_lr: 1e-4 max_iter: 2", "test_iter test_interval"
-    )
+    return Case("".join(layers), "base_lr: 1e-4 max_iter: 2", "test_iter test_interval")
 
 
 MERGED = {f"merged-{number}": _merged(number) for number in range(_NETS)}

@@ -48,4 +48,7 @@ def test_a_cuda_graph(project, data_folder, graph_replays, name):
 @pytest.mark.parametrize("name", COMPILED)
 def test_the_compiler(project, data_folder, name, flags):
     ours = run_ours(project, COMPILED[name], data_folder, f"{flags} --compile")
-    assert_same(ours.sketched(), Outcome.load(name, COMPILED[name].fingerprint))
+    caffes = Outcome.load(name, COMPILED[name].fingerprint)
+    for log in ours.log, caffes.log:  # glog cuts the echo of so long a net short.
+        del log[: log.index("caffe.cpp:248] Starting Optimization")]
+    assert_same(ours.sketched(), caffes)

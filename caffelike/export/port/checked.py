@@ -27,10 +27,7 @@ from caffelike.export.port.training import function_names, require_portable, tra
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.files import write_whole
-from caffelike.formats.schema import TEST
 from caffelike.graph.model import Value
-from caffelike.layers.activations import Dropout
-from caffelike.layers.pooling import Pooled
 
 
 def require_room(
@@ -116,7 +113,7 @@ def _require_finite_weights(project: Project) -> None:
     """A check on random weights would not notice."""
     for step in project.graphs[0].steps:
         require(
-            all(blob.isfinite().all() for blob in step.layer.blobs()),
+            all(blob.isfinite().all() for blob in step.blobs()),
             f"{step.place}: its weights are not finite; nothing is written",
         )
 
@@ -142,12 +139,10 @@ def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
 def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
     """Random layers cannot agree, so on both sides they act as in testing."""
     for step in plan.steps:
-        if isinstance(step.layer, Dropout | Pooled):
-            step.spec.phase = TEST
-        if isinstance(step.layer, Dropout):
-            step.layer.param.ClearField("sample_weights_test")
+        if step.layer.draws:
+            step.module.eval()
     for module in code.modules.values():
-        if isinstance(module.step.layer, Dropout | Pooled):
+        if module.step.layer.draws:
             port.get_submodule(module.name).eval()
 
 

@@ -1,8 +1,4 @@
-"""What a source form writes with, and the statements and modules that come of it.
-
-A form is `form(code: Code, layer, *bottoms: Var)`. It returns an expression, which gives a tuple
-if there are several tops, or a list with an expression for each top. It may use `torch`, `nn`, `F`
-and whatever `LIBRARY` defines.
+"""The statements and modules that a project's nets come to.
 
 Until all nets of a project are translated, values and modules go by tokens such as _v3 and _m5.
 The same layer on the same tokens is the same statement, which reveals the nets' common part.
@@ -10,57 +6,43 @@ The same layer on the same tokens is the same statement, which reveals the nets'
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from caffelike.errors import blame
-from caffelike.export.names import Names
 from caffelike.export.plan import Operation, Plan
-from caffelike.export.port.syntax import Source, identifier
-from caffelike.export.registry import Forms
-from caffelike.forks.normalization import NVBatchNorm, RunningBN
+from caffelike.export.port.ops import is_held, source_of
+from caffelike.export.port.syntax import identifier, literal
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import TRAIN
 from caffelike.graph.model import Step, Value
-from caffelike.layers.activations import Dropout
-from caffelike.layers.base import Blob, Layer
+from caffelike.layers.base import Blob
+from caffelike.layers.dropout import Dropout
 from caffelike.layers.normalization import BatchNorm
+from caffelike.layers.op import Op
+from caffelike.names import Names
 
-SOURCE_FORMS = Forms("form in PyTorch source")
+_OWN_DRAWS = "These layers draw their masks from torch's generator, so they are not Caffe's."
 _MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
-
-
-class Var(Source):
-    """A bottom, as code. Only the number of axes of its `shape` holds for every input."""
-
-    shape: Shape
-
-    def __new__(cls, text: str, shape: Shape) -> Self:
-        var = super().__new__(cls, text)
-        var.shape = shape
-        return var
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a module holds one of Caffe's blobs: `layout` is "", "transposed" or "flat"."""
+    """Where a module holds one of Caffe's blobs, and in what shape."""
 
     attribute: str
     step: Step
     blob: Blob
-    layout: str = ""
+    shape: Shape
 
     @property
     def parameter(self) -> nn.Parameter:
-        return self.step.layer.get_parameter(self.blob.name)
+        return self.step.parameter(self.blob)
 
     def view(self) -> Tensor:
         """The blob's own memory, in the module's layout."""
         tensor = self.parameter.detach().view(self.blob.shape)
-        if self.layout == "transposed":
-            return tensor.T
-        return tensor.view(-1) if self.layout == "flat" else tensor
+        return tensor.T if self.blob.transposed_in_port else tensor.view(self.shape)
 
 
 @dataclass(eq=False)
@@ -82,7 +64,7 @@ class Module:
     @property
     def parameters(self) -> list[nn.Parameter]:
         """Ours, with BatchNorm's statistics."""
-        statistics = list(self.step.layer.parameters()) if self.has_statistics else []
+        statistics = list(self.step.module.parameters()) if self.has_statistics else []
         return statistics + [slot.parameter for slot in self.slots]
 
     def key(self, slot: Slot) -> str:
@@ -127,45 +109,42 @@ class Code:
         self.routines = [self._translate(plan) for plan in plans]
         self.attribute_names = self._name_modules()
 
-    @property
-    def absorbed(self) -> list[Step]:
-        """The steps that the current form must do as well: the Scale after a BatchNorm."""
-        return self._operation.absorbed
+    def _call(self, operation: Operation, bottoms: list[str]) -> str:
+        """The expression of a layer's tops."""
+        step = operation.step
+        op = step.layer.lower_for_port(*(value.shape for value in operation.bottoms))
+        if step.layer.draws:
+            self.notes.setdefault(_OWN_DRAWS, []).append(step.name)
+        if op.before:
+            bottoms = [source_of(op.before, bottoms)]
+        if not is_held(op):
+            return source_of(op, bottoms)
+        token = self._hold(operation, op)
+        return token if op.target is nn.Parameter else f"{token}({', '.join(bottoms)})"
 
-    def module(
-        self,
-        constructor: str,
-        *,
-        layout: str = "",
-        modal: bool = False,
-        identity: str | None = None,
-        afterwards: Sequence[str] = (),
-    ) -> Source:
-        """Add a module, named after the layer, that holds its blobs under their own names.
-
-        `layout` is that of the weight. A `modal` module acts differently in training. Layers of
-        one name in several nets are one module if their `identity`, or constructor, is the same.
-        """
-        step = self._operation.step
-        is_bare = constructor.startswith("nn.Parameter")
+    def _hold(self, operation: Operation, op: Op) -> str:
+        """Add a module, named after the layer. Layers of one name and the same weights are one."""
+        step, is_bare = operation.step, op.target is nn.Parameter
+        if operation.absorbed:
+            op.kwargs["affine"] = True
+        with torch.device("meta"):
+            shapes = {} if is_bare else {k: v.shape for k, v in op.build().state_dict().items()}
         slots = [
-            Slot("" if is_bare else blob.name, owner, blob, layout * (blob.name == "weight"))
-            for owner in (step, *self.absorbed)
+            Slot("" if is_bare else blob.name, owner, blob, shapes.pop(blob.name, blob.shape))
+            for owner in (step, *operation.absorbed)
             for blob in owner.layer.declared
             if not isinstance(owner.layer, BatchNorm)
         ]
-        new = Module(step, constructor, slots, afterwards)
-        key = (step.name, identity or constructor, *map(id, new.parameters))
+        new = Module(step, source_of(op), slots, ["{}.bias = None"] if "bias" in shapes else [])
+        # How fast statistics decay may differ between the nets.
+        kind = op.target if step.layer.has_modes and new.parameters else new.constructor
+        key = (step.name, kind, literal(op.kwargs.get("eps")), *map(id, new.parameters))
         token = self._tokens.setdefault(key, f"_m{len(self.modules)}")
         module = self.modules.setdefault(token, new)
         module.is_deployed |= self._plan is self._plans[-1]
-        if modal:
-            module.pins.setdefault(self._plan.graph.is_train, _pinned_mode(step.layer))
-        return Source(token)
-
-    def note(self, difference: str) -> None:
-        """Tell the port's README how this layer differs from Caffe's."""
-        self.notes.setdefault(difference, []).append(self._operation.step.name)
+        if step.layer.has_modes:
+            module.pins.setdefault(self._plan.graph.is_train, step.layer.pinned_mode)
+        return token
 
     def _token(self, key: object, value: Value) -> str:
         token = self._tokens.setdefault(key, f"_v{len(self.blob_names)}")
@@ -173,44 +152,34 @@ class Code:
         return token
 
     def _translate(self, plan: Plan) -> Routine:
-        SOURCE_FORMS.require(plan.steps)
         self._plan = plan
         routine = Routine(
             plan, [], {value: self._token(value.name, value) for value in plan.inputs}
         )
-        for self._operation in plan.operations:
-            with blame(self._operation.step.place):
-                self._add(self._operation, routine)
+        for operation in plan.operations:
+            with blame(operation.step.place):
+                self._add(operation, routine)
         routine.statements = list(dict.fromkeys(routine.statements))
         return routine
 
     def _add(self, operation: Operation, routine: Routine) -> None:
         step, tokens = operation.step, routine.tokens
-        bottoms = [Var(tokens[value], value.shape) for value in operation.bottoms]
+        bottoms = [tokens[value] for value in operation.bottoms]
         if operation.rereads:
-            result = f"{bottoms[0]}.reshape_as({bottoms[1]})"
+            text = f"{bottoms[0]}.reshape_as({bottoms[1]})"
         else:
-            for index in self._cut_off(step):
-                bottoms[index] = Var(f"{bottoms[index]}.detach()", bottoms[index].shape)
-            result = SOURCE_FORMS.of(step.layer)(self, step.layer, *bottoms)
-        groups = [operation.tops] if isinstance(result, str) else [[top] for top in operation.tops]
-        for tops, text in zip(groups, [result] if isinstance(result, str) else result, strict=True):
-            if text in self.blob_names:  # The layer changes nothing.
-                tokens[tops[0]] = str(text)
-                continue
-            targets = [self._token((top.name, text, at), top) for at, top in enumerate(tops)]
-            tokens.update(zip(tops, targets, strict=True))
-            routine.statements.append(Statement(tuple(targets), str(text)))
+            for index in filter(step.layer.has_gradient, step.detached):
+                bottoms[index] += ".detach()"
+            text = str(self._call(operation, bottoms))
+        targets = [self._token((top.name, text, at), top) for at, top in enumerate(operation.tops)]
+        tokens.update(zip(operation.tops, targets, strict=True))
+        routine.statements.append(Statement(tuple(targets), text))
         if self._plan.graph.is_train and self._is_training_dropout(operation):
             self._dropouts[bottoms[0]] = routine.statements[-1]
         for top in [] if self._plan.graph.is_train else operation.tops:
             while dropout := self._dropouts.get(tokens[top]):
                 routine.statements.append(dropout)
                 [tokens[top]] = dropout.targets
-
-    def _cut_off(self, step: Step) -> list[int]:
-        flags = [] if self._plans[0].graph.force_backward else step.spec.propagate_down
-        return [i for i, flag in enumerate(flags) if not flag and step.layer.has_gradient(i)]
 
     def _is_training_dropout(self, operation: Operation) -> bool:
         step = operation.step
@@ -234,13 +203,3 @@ class Code:
         for module in sorted(self.modules.values(), key=rank):
             module.name = names.claim(wish(module))
         return names
-
-
-def _pinned_mode(layer: Layer) -> bool | None:
-    if isinstance(layer, BatchNorm) and layer.param.HasField("use_global_stats"):
-        return not layer.uses_stored
-    if isinstance(layer, NVBatchNorm | RunningBN) and layer.is_frozen:
-        return False
-    if isinstance(layer, Dropout) and layer.param.sample_weights_test:
-        return True
-    return layer.spec.phase == TRAIN if layer.spec.HasField("phase") else None

@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from caffelike.export.names import Names
 from caffelike.export.port.code import Code, Statement
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.syntax import identifier
+from caffelike.names import Names
 
 # Stands for the net, which is `self` in its own methods.
 OWNER = "_owner"

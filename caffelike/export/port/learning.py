@@ -17,7 +17,7 @@ from caffelike.export.port.functions import leading_to
 from caffelike.export.samples import Sample
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step, Value
-from caffelike.layers.activations import Dropout
+from caffelike.layers.dropout import Dropout
 from caffelike.net.module import Net
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies
@@ -48,7 +48,7 @@ def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 found = dropout(torch.ones(_DRAWS))
-            kept = layer.kept if layer.in_train_phase else 1
+            kept = 1 - layer.ratio if layer.in_train_phase else 1
             share = float(found.ne(0).sum()) / _DRAWS
             errors = [abs(share - kept) - 3 / math.sqrt(_DRAWS)]  # Six standard deviations at most.
             errors += [abs(float(found.max()) * kept - 1)] if layer.param.scale_train else []

@@ -185,9 +185,6 @@ def packages_for(sources: Mapping[str, str]) -> list[str]:
 
 
 TEMPLATES = "export/port/templates"
-LAYER_FILES = [
-    "nn/*.py",
-    *(f"{TEMPLATES}/{n}.py" for n in ("layers", "forks", "detection", "losses")),
-]
+LAYER_FILES = ["nn/*.py"]
 # What the layers' code may use.
 LIBRARY = Library(*LAYER_FILES)

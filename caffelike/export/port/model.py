@@ -96,7 +96,11 @@ class Model:
                 holder, first = holders.setdefault(id(slot.parameter), (module, slot))
                 if first is slot:
                     continue
-                if first and (first.layout, first.blob.shape) == (slot.layout, slot.blob.shape):
+                if (
+                    first
+                    and first.view().shape == slot.view().shape
+                    and first.blob.transposed_in_port == slot.blob.transposed_in_port
+                ):
                     yield f"self.{module.key(slot)} = self.{holder.key(first)}"
                     self.owners[module.key(slot)] = holder.key(first)
                 else:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import InputError, blame, require
-from caffelike.export.plan import statistics_of
 from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
+from caffelike.nn.normalization import stored_statistics
 
 _STATISTICS = ("running_mean", "running_var")
 _BATCHES = "num_batches_tracked"
@@ -28,8 +28,8 @@ def state_of(code: Code) -> dict[str, Tensor]:
         state |= {module.key(slot): slot.view().contiguous() for slot in module.slots}
         if module.has_statistics:
             layer = module.step.layer
-            batches = _batches(float(layer.blobs()[2]), layer.param.moving_average_fraction)
-            tensors = [*statistics_of(layer), torch.tensor(batches)]
+            batches = _batches(float(module.step.blobs()[2]), layer.param.moving_average_fraction)
+            tensors = [*stored_statistics(*module.step.blobs()), torch.tensor(batches)]
             keys = [f"{module.name}.{name}" for name in (*_STATISTICS, _BATCHES)]
             state.update(zip(keys, tensors, strict=True))
     return state
@@ -96,7 +96,7 @@ def _load_module(module: Module, state: Mapping[str, Tensor]) -> None:
         copy(module.key(slot), slot.view())
     if module.has_statistics:
         layer = module.step.layer
-        *sums, count = layer.blobs()
+        *sums, count = module.step.blobs()
         for name, total in zip(_STATISTICS, sums, strict=True):
             copy(f"{module.name}.{name}", total)
         batches = max(int(state.get(f"{module.name}.{_BATCHES}", 0)), int(sums[1].any()))

@@ -24,8 +24,8 @@ from caffelike.export.port.loaders import Loaders
 from caffelike.export.port.model import Model
 from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import MODEL_ALONE, Phase
-from caffelike.forks.dialect import added_fields
 from caffelike.formats.blobs import Array
+from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import SolverParameter
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies, rules
@@ -247,7 +247,7 @@ def _filling(model: Model) -> Iterator[str]:
     for module in model.code.modules.values():
         for slot in module.slots:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
-                target = f"net.{module.key(slot)}" + ".T" * (slot.layout == "transposed")
+                target = f"net.{module.key(slot)}" + ".T" * (slot.blob.transposed_in_port)
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
         if module.has_statistics and not module.step.spec.blobs:
             norms.append(f"net.{module.name}")

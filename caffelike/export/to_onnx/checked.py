@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import CaffelikeError, MachineError, require
+from caffelike.errors import CaffelikeError, InputError, MachineError, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Operation, Plan, is_affine_part
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
-from caffelike.export.to_onnx.forms.weighted import folds_into
 from caffelike.export.to_onnx.model import Model
-from caffelike.export.to_onnx.writer import ONNX_FORMS
 from caffelike.files import is_plain, link_target, write_whole
-from caffelike.graph.model import Value
+from caffelike.graph.model import Step, Value
 from caffelike.layers.base import Layer
+from caffelike.layers.convolution import Filtering
+from caffelike.layers.dense import InnerProduct, Scale
+from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.recurrent import Recurrent
 
 
@@ -41,15 +42,31 @@ class Settings:
 def plan_for(project: Project, settings: Settings) -> Plan:
     """Refuses what cannot be exported, before any weights are read."""
 
-    def absorbs(operation: Operation, layer: Layer) -> bool:
-        folds = settings.fold_batch_norm and folds_into(operation, layer)
-        return folds or is_affine_part(operation, layer)
+    def absorbs(operation: Operation, step: Step) -> bool:
+        folds = settings.fold_batch_norm and _folds_into(operation, step.layer)
+        return folds or is_affine_part(operation, step)
 
     newest = onnx.defs.onnx_opset_version()
     require(13 <= settings.opset <= newest, f"--opset must be from 13 to {newest}")
     plan = project.plan(absorbs)
-    ONNX_FORMS.require(plan.steps)
+    if lacking := [step for step in plan.steps if step.layer.onnx is None]:
+        first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
+        also = f"; nor has {', '.join(others)}" if others else ""
+        raise InputError(f"{lacking[0].place}: type {first} has no ONNX form{also}")
     return plan
+
+
+def _folds_into(operation: Operation, layer: Layer) -> bool:
+    """Whether `layer` is a fixed map of each channel that the operation's weights can take in."""
+    first, shape = operation.step.layer, operation.tops[0].shape
+    return (
+        isinstance(first, Filtering | InnerProduct)
+        and first.param.axis % len(operation.bottoms[0].shape) == 1
+        and (
+            (isinstance(layer, Scale) and layer.scales_channels(shape))
+            or (isinstance(layer, BatchNorm) and not layer.in_train_phase)
+        )
+    )
 
 
 @torch.no_grad()

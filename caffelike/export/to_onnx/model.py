@@ -6,14 +6,16 @@ from contextlib import ExitStack
 
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
+from torch import Tensor
 
 from caffelike import __version__
 from caffelike.errors import blame
-from caffelike.export.axes import UNNAMED, Axes, Dims
-from caffelike.export.names import Names
-from caffelike.export.to_onnx.writer import FLOAT, ONNX_FORMS, Wire, Writer
-from caffelike.graph.model import Value
+from caffelike.export.axes import UNNAMED, Axes
+from caffelike.graph.model import Step, Value
+from caffelike.layers.onnx_writer import FLOAT, Dims, Node, Wire, Writer
+from caffelike.names import Names
 
 # Protobuf's limit is 2 GiB, less room for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -45,13 +47,14 @@ class Model:
         g = self._writer
         for operation in self.plan.operations:
             step = operation.step
-            g.begin(step.name, operation.absorbed)
-            bottoms = [Wire(self.tensors[v], self.axes.dims(v)) for v in operation.bottoms]
+            g.begin(step.name, step.blobs(), _channel_map(operation.absorbed))
+            bottoms = [Wire(self.tensors[v], self.axes.dims(v), v.shape) for v in operation.bottoms]
+            tops: str | list[str]
             with blame(step.place):
                 if operation.rereads:
                     tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
-                else:
-                    tops = ONNX_FORMS.of(step.layer)(g, step.layer, *bottoms)
+                elif step.layer.onnx:
+                    tops = step.layer.onnx(g, *bottoms)
             names = [tops] if isinstance(tops, str) else tops
             self.tensors.update(zip(operation.tops, names, strict=True))
 
@@ -60,7 +63,7 @@ class Model:
         g, outputs = self._writer, {}
         renamed = {self.tensors[value]: self.tensors[value] for value in self.plan.inputs}
         for name, value in self.plan.outputs.items():
-            g.begin(name, [])
+            g.begin(name)
             tensor = self.tensors[value]
             if not name or name in renamed.values():
                 name = self._names.claim(f"{name}_out")
@@ -80,7 +83,10 @@ class Model:
     def save(self, path: str, *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
         graph = helper.make_graph(
-            self._nodes,
+            [
+                helper.make_node(n.kind, n.input, n.output, n.name, **n.attributes)
+                for n in self._nodes
+            ],
             self.plan.graph.name or "net",
             [_declared(self.tensors[v], self.axes.dims(v)) for v in self.plan.inputs],
             [_declared(name, self.axes.dims(value)) for name, value in self.outputs.items()],
@@ -118,12 +124,21 @@ class Model:
                     tensor.external_data.add(key=key, value=str(entry))
 
 
+def _channel_map(steps: Sequence[Step]) -> tuple[Tensor, Tensor] | None:
+    """The factor and the shift that these layers come to, one after another."""
+    factor, shift = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    for step in steps:
+        scale, added = (part.double() for part in step.layer.channel_map(step.blobs()))
+        factor, shift = factor * scale, shift * scale + added
+    return (factor, shift) if steps else None
+
+
 def _declared(name: str, dims: Dims) -> onnx.ValueInfoProto:
     named = [f"{name}_axis_{axis}" if dim == UNNAMED else dim for axis, dim in enumerate(dims)]
     return helper.make_tensor_value_info(name, FLOAT, named)
 
 
-def _leading_to(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+def _leading_to(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if needed.intersection(node.output):

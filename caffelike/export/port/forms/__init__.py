@@ -1,1 +1,0 @@
-"""The PyTorch source of each layer type, by family."""

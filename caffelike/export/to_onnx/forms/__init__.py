@@ -1,1 +1,0 @@
-"""The ONNX form of each layer type, by family."""

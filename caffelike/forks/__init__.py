@@ -1,1 +1,0 @@
-"""The layers and settings of Caffe's forks."""

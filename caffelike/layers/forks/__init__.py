@@ -1,0 +1,11 @@
+"""The forks' layers, by family. Importing a family registers its types."""
+
+from caffelike.layers.forks import (  # noqa: F401
+    mobile,
+    normalization,
+    proposal,
+    rcnn,
+    readers,
+    segmentation,
+    ssd,
+)

@@ -1,0 +1,179 @@
+"""Layers of the mobile nets, SENet, YOLO and face recognition."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.activations import Activation
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.convolution import Convolution
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
+from caffelike.nn import losses
+from caffelike.nn.elementwise import axpy, leaky_relu6
+from caffelike.nn.shaping import reorg, shuffle_channels
+
+
+@register
+class ConvolutionDepthwise(Convolution):
+    """A filter for each channel, whatever num_output and group say."""
+
+    def configure(self) -> None:
+        require(len(self.spec.top) == len(self.spec.bottom), "give one top for each bottom")
+
+    def declare(self, *bottoms: Shape) -> list[Blob]:
+        require(len(bottoms[0]) == 4, f"it needs images, not {describe(bottoms[0])}")
+        self.param.num_output = self.param.group = bottoms[0][1]
+        return super().declare(*bottoms)
+
+
+@register
+class DepthwiseConvolution(Convolution):
+    """A grouped convolution under another name."""
+
+
+@register
+class ReLU6(Activation):
+    blocks = ("relu6_param",)
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES
+
+    def in_place_keeps(self) -> set[Content]:
+        return set() if self.param.negative_slope else set(Content) - {Content.EVERY_VALUE}
+
+    def lower(self, *bottoms: Shape) -> Op:
+        slope = self.param.negative_slope
+        return Op(leaky_relu6, slope) if slope else Op(nn.ReLU6)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        if slope := self.param.negative_slope:
+            return g.op("Add", g.op("Clip", x, 0, 6), g.affine(g.op("Min", x, 0), slope))
+        return g.op("Clip", x, 0, 6)
+
+
+@register
+class ShuffleChannel(Layer):
+    blocks = ("shuffle_channel_param",)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape], groups = bottoms, self.param.group
+        require(
+            len(shape) > 1 and groups and shape[1] % groups == 0,
+            f"shuffle_channel_param.group {groups} must divide the channels of {describe(shape)}",
+        )
+        return [shape]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(shuffle_channels, groups=self.param.group)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        groups = self.param.group
+        grouped = g.reshape(x, [g.length(x, 0), groups, g.length(x, 1) // groups, *g.lengths(x, 2)])
+        shuffled = g.op("Transpose", grouped, perm=[0, 2, 1, *range(3, x.rank + 1)])
+        return g.reshape(shuffled, g.lengths(x))
+
+
+@register
+class Axpy(Layer):
+    """a * x + y, with one a for each channel of each item."""
+
+    bottom_count = (3, 3)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        a, x, y = bottoms
+        require(
+            len(x) == 4 and x == y and a[:2] == x[:2] and math.prod(a[2:]) == 1,
+            f"it takes N x C factors and two blobs of N x C x H x W, not {listed(bottoms)}",
+        )
+        return [x]
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES if index < 2 else None
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(axpy)
+
+    def onnx(self, g: Writer, a: Wire, x: Wire, y: Wire) -> str:
+        factors = a if a.rank == 4 else g.reshape(a, [*g.lengths(x, 0, 2), 1, 1])
+        return g.op("Add", g.op("Mul", factors, x), y)
+
+
+@register
+class Reorg(Layer):
+    """YOLO's. Forwards, it has the shapes of space-to-depth, but an order of its own."""
+
+    blocks = ("reorg_param",)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape], step = bottoms, self.param.stride
+        require(len(shape) == 4 and step, "it needs images, and a reorg_param.stride")
+        items, channels, height, width = shape
+        require(
+            channels % step**2 == 0 and (self.param.reverse or height % step == width % step == 0),
+            f"reorg_param.stride {step} does not divide a bottom that is {describe(shape)}",
+        )
+        spread = (items, channels // step**2, height * step, width * step)
+        gathered = (items, channels * step**2, height // step, width // step)
+        return [spread if self.param.reverse else gathered]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(reorg, stride=self.param.stride, reverse=self.param.reverse)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        (items, channels, height, width), step = g.lengths(x), self.param.stride
+        spread = [items, channels // step**2, height * step, width * step]
+        if self.param.reverse:
+            blocks = g.reshape(x, [items, step, step, spread[1], height, width])
+            return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 4, 1, 5, 2]), spread)
+        blocks = g.reshape(x, [items, spread[1], height, step, width, step])
+        gathered = [items, channels * step**2, height // step, width // step]
+        return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4]), gathered)
+
+
+@register
+class CenterLoss(Layer):
+    """Half the mean squared distance of each item from a learned centre of its class."""
+
+    blocks = ("center_loss_param",)
+    gradient_note = "the centres follow a rule of their own"
+    bottom_count = (2, 2)
+    is_loss = True
+
+    def configure(self) -> None:
+        require(self.param.num_output > 0, "center_loss_param.num_output must be positive")
+
+    def declare(self, *bottoms: Shape) -> list[Blob]:
+        axis = canonical_axis(self.param.axis, bottoms[0], "center_loss_param.axis")
+        shape = (self.param.num_output, math.prod(bottoms[0][axis:]))
+        return [Blob("centres", shape, self.param.center_filler, "center_filler")]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        width = self.declared[0].shape[1]
+        require(
+            math.prod(bottoms[0]) == width * math.prod(bottoms[1]),
+            f"it takes {width} values for each label, not {listed(bottoms)}",
+        )
+        return [()]
+
+    def has_gradient(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(losses.CenterLoss, *self.declared[0].shape)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        centres, labels = point.module.centres, bottoms[1].flatten().long()
+        x = bottoms[0].reshape(len(labels), -1)
+        loss = (x - point.hold(centres)[labels]).square().sum() / (2 * len(x))
+        pull = (point.hold(x) - centres[labels]).square().sum(1) / (1 + labels.bincount()[labels])
+        return [loss + pull.sum() / (2 * point.gradients[0])]
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        of = "classes; check center_loss_param.num_output"
+        return Indices(1, self.param.num_output, "label", of)

@@ -1,0 +1,147 @@
+"""A stand-in for Faster R-CNN's Python 2 layer `rpn.proposal_layer`."""
+
+import ast
+import math
+import os
+import re
+import sys
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.errors import InputError, require
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import LayerParameter
+from caffelike.layers.base import Layer, listed, register_variant
+from caffelike.layers.forks import onnx_boxes
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn import detection
+
+# The original takes these from its project's configuration; here they have its defaults.
+OVERLAP = 0.7
+SMALLEST_SIDE = 16
+_BEFORE_AND_AFTER_SUPPRESSION = {True: (12000, 2000), False: (6000, 300)}
+_BASE_SIDE = 16
+
+
+def _stands_in(spec: LayerParameter) -> bool:
+    """Looks for the module without importing its package, which `check` must never do."""
+    if (spec.python_param.module, spec.python_param.layer) != (
+        "rpn.proposal_layer",
+        "ProposalLayer",
+    ):
+        return False
+    return not any(os.path.isfile(os.path.join(at, "rpn", "proposal_layer.py")) for at in sys.path)
+
+
+@register_variant("Python", _stands_in)
+class Proposal(Layer):
+    """From scores, box deltas and (height, width, scale) of one image to its best regions."""
+
+    blocks = ("python_param",)
+    gradient_note = "it passes no gradient back"
+    bottom_count, top_count = (3, 3), (1, 2)
+    is_recordable = False
+    chooses, varying_axis = True, 0
+
+    def configure(self) -> None:
+        settings = {"feat_stride": 0, "scales": [8, 16, 32], "ratios": [0.5, 1, 2]}
+        given = _settings(self.param.param_str)
+        require(given.keys() <= settings.keys(), f"param_str may have only {', '.join(settings)}")
+        try:
+            stride, scales, ratios = (
+                np.array(v, float).ravel() for v in (settings | given).values()
+            )
+        except (ValueError, TypeError):
+            raise InputError("param_str must hold numbers") from None
+        require(
+            stride.size == 1 and all(v.size and (v > 0).all() for v in (stride, scales, ratios)),
+            "param_str needs a positive feat_stride, and scales and ratios must be positive",
+        )
+        self.stride = float(stride[0])
+        widths = np.round(np.sqrt(_BASE_SIDE**2 / ratios))
+        sides = np.stack([widths, np.round(widths * ratios)], 1)[:, None] * scales[:, None]
+        # With the far corner one pixel past the box, unlike the regions that come out.
+        self.anchors = (_BASE_SIDE + np.concatenate([-sides, sides], 2).reshape(-1, 4)) / 2
+        glog.note(f"{self.spec.name}: rpn.proposal_layer is absent, so a built-in stands in for it")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return _BEFORE_AND_AFTER_SUPPRESSION[self.in_train_phase]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        scores, deltas, info = bottoms
+        cells, count = scores[2:], len(self.anchors)
+        require(
+            len(scores) == 4
+            and (scores, deltas) == ((1, 2 * count, *cells), (1, 4 * count, *cells))
+            and math.prod(info) >= 3,
+            f"it takes scores and deltas of one image for {count} anchors, and three numbers, "
+            f"not {listed(bottoms)}",
+        )
+        shapes: list[Shape] = [(1, 5), (1, 1)]  # The count is known only after a pass.
+        return shapes[: len(self.spec.top)]
+
+    def draw_last_bottom(self, generator: torch.Generator, *bottoms: Shape) -> Tensor:
+        info = torch.ones(bottoms[2])
+        info.view(-1)[:2] = torch.tensor(bottoms[0][2:]) * self.stride
+        return info
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(
+            detection.Proposal,
+            anchors=list(map(tuple, self.anchors.tolist())),
+            stride=self.stride,
+            overlap=OVERLAP,
+            smallest=SMALLEST_SIDE,
+            limits=self.limits,
+            with_scores=len(self.spec.top) == 2,
+        )
+
+    def onnx(self, g: Writer, scores: Wire, deltas: Wire, info: Wire) -> list[str]:
+        count, (before, after) = len(self.anchors), self.limits
+        scores_last, deltas_last = (
+            g.op("Transpose", x, perm=[0, 2, 3, 1]) for x in (scores, deltas)
+        )
+        likely = g.reshape(onnx_boxes.part(g, scores_last, count, 2 * count), [-1])
+        shifts = g.op("Tile", g.affine(onnx_boxes.cells(g, scores), self.stride), [1, 1, 2])
+        anchors = g.reshape(g.op("Add", shifts, g.floats(self.anchors)), [-1, 4])
+        numbers = g.reshape(info, [-1])
+        limits = g.affine(g.op("Gather", numbers, [1, 0, 1, 0]), 1, -1)
+        boxes = g.op(
+            "Relu",
+            g.op("Min", onnx_boxes.moved(g, anchors, g.reshape(deltas_last, [-1, 4])), limits),
+        )
+
+        covered = g.op("Add", boxes, g.floats([0, 0, 1, 1]))
+        sides = g.op("Sub", onnx_boxes.part(g, covered, 2, 4), onnx_boxes.part(g, covered, 0, 2))
+        least = g.affine(g.op("Gather", numbers, [2]), SMALLEST_SIDE)
+        large = g.op("GreaterOrEqual", g.reduce("ReduceMin", sides, [1], keep=False), least)
+        ranked = g.op("Where", large, likely, -math.inf)
+        best, order, _ = onnx_boxes.best(g, ranked, g.count(scores, 2) * count, before)
+        selected = g.op(
+            "NonMaxSuppression",
+            g.op("Unsqueeze", g.op("Gather", covered, order), [0]),
+            g.op("Unsqueeze", best, [0, 1]),
+            [after],
+            g.floats([OVERLAP]),
+            g.floats([-math.inf]),
+        )
+        kept = g.op("Gather", order, g.op("Gather", selected, np.array(2, np.int64), axis=1))
+        regions = g.op("Pad", g.op("Gather", boxes, kept), [0, 1, 0, 0])
+        return [regions, g.op("Unsqueeze", g.op("Gather", likely, kept), [1])][: len(self.spec.top)]
+
+
+def _settings(text: str) -> dict[str, object]:
+    """param_str is YAML, of which these layers use keys with a number or a list."""
+    text = text.replace("!!python/tuple", "").strip("{} \n")
+    before, *parts = re.split(r"""['"]?(\w+)['"]?\s*:""", text)
+    try:
+        require(not before.strip(), f"param_str {text!r} is not a list of settings")
+        values = [ast.literal_eval(part.strip(", \n")) for part in parts[1::2]]
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        raise InputError(f"param_str {text!r} must hold numbers or lists of them") from None
+    return dict(zip(parts[::2], values, strict=True))

@@ -1,0 +1,185 @@
+"""The layers of Fast R-CNN and R-FCN. A region is a row of (image, left, top, right, bottom)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.dropout import Dropout, SeededDropout
+from caffelike.layers.forks import onnx_boxes
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import INT64, Length, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
+from caffelike.nn.elementwise import UnscaledDropout
+from caffelike.nn.losses import smooth_l1_loss
+from caffelike.nn.regions import psroi_pool, roi_pool
+from caffelike.randomness.generators import Randomness
+
+
+class RegionPooling(Layer):
+    bottom_count = (2, 2)
+    chooses = True
+
+    def check_bottoms(self, features: Shape, regions: Shape) -> None:
+        require(
+            len(features) == 4 and math.prod(regions[1:]) == 5,
+            f"it takes images and rows of five values, not {listed([features, regions])}",
+        )
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(1, bottoms[0][0], "image", "images of the batch", row=5)
+
+    def draw_last_bottom(self, generator: torch.Generator, *bottoms: Shape) -> Tensor:
+        features, regions = bottoms
+        images = torch.randint(features[0], (regions[0], 1), generator=generator)
+        shares = torch.rand(regions[0], 2, 2, generator=generator).sort(1).values
+        corners = shares * torch.tensor(features[:1:-1]) / self.param.spatial_scale
+        return torch.cat([images, corners.flatten(1)], 1).reshape(regions)
+
+
+@register
+class ROIPooling(RegionPooling):
+    blocks = ("roi_pooling_param",)
+    is_recordable = False
+
+    def configure(self) -> None:
+        self.bins: Shape = (self.param.pooled_h, self.param.pooled_w)
+        require(all(self.bins), "roi_pooling_param needs pooled_h and pooled_w")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.check_bottoms(*bottoms)
+        return [(bottoms[1][0], bottoms[0][1], *self.bins)]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(roi_pool, bins=self.bins, scale=self.param.spatial_scale)
+
+    def onnx(self, g: Writer, features: Wire, regions: Wire) -> str:
+        require(g.opset < 22, "onnxruntime has MaxRoiPool only up to --opset 21")
+        settings = {"pooled_shape": list(self.bins), "spatial_scale": self.param.spatial_scale}
+        return g.op("MaxRoiPool", features, g.flatten(regions, 1), **settings)
+
+
+@register
+class PSROIPooling(RegionPooling):
+    """Each bin averages channels of its own."""
+
+    blocks = ("psroi_pooling_param",)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.check_bottoms(*bottoms)
+        depth, bins = self.param.output_dim, self.param.group_size
+        require(
+            min(depth, bins, self.param.spatial_scale) > 0 and bottoms[0][1] == depth * bins**2,
+            f"psroi_pooling_param needs a spatial_scale, and output_dim x group_size x "
+            f"group_size must be the bottom's {bottoms[0][1]} channels",
+        )
+        return [(bottoms[1][0], depth, bins, bins)]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(psroi_pool, bins=self.param.group_size, scale=self.param.spatial_scale)
+
+    def onnx(self, g: Writer, features: Wire, regions: Wire) -> str:
+        """A bin's mean is a product with weights for its rows, and with weights for its columns."""
+        bins, depth = self.param.group_size, self.param.output_dim
+        (items, _, height, width), table = g.lengths(features), g.flatten(regions, 1)
+        # Halves go away from zero, where Round would take them to the even side.
+        rounded = g.op(
+            "Mul", g.op("Sign", table), g.op("Floor", g.affine(g.op("Abs", table), 1, 0.5))
+        )
+        columns, rows = (
+            _shares(
+                g,
+                self.param,
+                onnx_boxes.part(g, rounded, i, i + 1),
+                onnx_boxes.part(g, rounded, i + 2, i + 3),
+                size,
+            )
+            for i, size in ((1, width), (2, height))
+        )
+        # The images lie one above another, so that a region's rows pick its image too.
+        images = g.cast(onnx_boxes.part(g, table, 0, 1), INT64)
+        own = g.cast(g.op("Equal", images, g.cast(onnx_boxes.counting(g, items), INT64)))
+        rows = g.op("Mul", g.op("Unsqueeze", rows, [2]), g.op("Unsqueeze", own, [2]))
+        rows = g.op("Unsqueeze", g.op("Reshape", rows, [0, 0, items * height]), [1, 2])
+        planes = g.reshape(features, [items, depth, bins, bins, height, width])
+        planes = g.op("Transpose", planes, perm=[2, 3, 1, 0, 4, 5])
+        planes = g.reshape(planes, [bins, bins, depth, items * height, width])
+        terms = g.op("Mul", g.op("MatMul", rows, planes), g.op("Unsqueeze", columns, [1]))
+        return g.op("Transpose", g.reduce("ReduceSum", terms, [4], keep=False), perm=[3, 2, 0, 1])
+
+
+def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
+    """Along one axis, what each pixel counts towards each bin, as (bin, region, pixel)."""
+    bins, scale = param.group_size, param.spatial_scale
+    start = g.affine(first, scale)
+    length = g.op("Max", g.op("Sub", g.affine(g.affine(last, 1, 1), scale), start), 0.1)
+    step, counts = g.op("Div", length, bins), np.arange(bins).reshape(-1, 1, 1)
+    low, high = (g.op("Add", g.op("Mul", g.floats(counts + i), step), start) for i in (0, 1))
+    pixels = onnx_boxes.counting(g, size)
+    after = g.op("GreaterOrEqual", pixels, g.op("Floor", low))
+    inside = g.cast(g.op("And", after, g.op("Less", pixels, g.op("Ceil", high))))
+    return g.op("Div", inside, g.op("Max", g.reduce("ReduceSum", inside, [2]), 1))
+
+
+@register
+class SmoothL1Loss(Layer):
+    """A third bottom weighs the differences, and a fourth the terms."""
+
+    blocks = ("smooth_l1_loss_param",)
+    gradient_note = "its weights get no gradient"
+    bottom_count = (2, 4)
+    is_loss = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require(self.param.sigma > 0, "smooth_l1_loss_param.sigma must be positive")
+        require(
+            bottoms[0] and len(set(map(math.prod, bottoms))) == 1,
+            f"the bottoms must be batches of one size, but are {listed(bottoms)}",
+        )
+        return [()]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(smooth_l1_loss, sigma=self.param.sigma)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        return [point.module(*bottoms[:2], *map(point.hold, bottoms[2:]))]
+
+
+@register_variant(
+    "Dropout",
+    lambda spec: not spec.dropout_param.scale_train or spec.dropout_param.sample_weights_test,
+)
+class ForkDropout(Dropout):
+    @property
+    def pinned_mode(self) -> bool | None:
+        return True if self.param.sample_weights_test else super().pinned_mode
+
+    def in_place_keeps(self) -> set[Content]:
+        return {Content.SIGN}
+
+    def lower(self, *bottoms: Shape) -> Op:
+        op = super().lower(*bottoms)
+        return op if self.param.scale_train else Op(UnscaledDropout, *op.args)
+
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        return (SeededDropout if self.param.scale_train else _SeededUnscaled)(
+            self.ratio, randomness
+        )
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        require(
+            not self.param.sample_weights_test,
+            "with sample_weights_test this Dropout is random, which an export cannot be",
+        )
+        return g.affine(super().onnx(g, x), 1 - self.ratio)
+
+
+class _SeededUnscaled(UnscaledDropout, SeededDropout):
+    pass

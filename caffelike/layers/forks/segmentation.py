@@ -1,0 +1,133 @@
+"""SegNet's unpooling and class weights, and DeepLab's interpolation."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.classifying import SoftmaxWithLoss
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.shaping import interpolate, unpool, unpooled_size, zoomed_size
+
+
+@register
+class Upsample(Layer):
+    """Puts each value where the second bottom, a mask from MAX pooling, says that it came from."""
+
+    blocks = ("upsample_param",)
+    bottom_count = (2, 2)
+
+    def configure(self) -> None:
+        param = self.param
+        size = param.upsample_h, param.upsample_w
+        require(any(size) == all(size), "give both upsample_h and upsample_w, or neither")
+        self.size: Shape | None = size if any(size) else None
+        self.scale = param.scale_h or param.scale, param.scale_w or param.scale
+        self.cut = int(param.pad_out_h), int(param.pad_out_w)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        values, mask = bottoms
+        require(
+            len(values) == 4 and values == mask,
+            f"it takes images and a mask of their shape, not {listed(bottoms)}",
+        )
+        size = self.size or unpooled_size(values[2:], self.scale, self.cut)
+        require(min(size) > 0, "upsample_param.scale must be positive")
+        return [(*values[:2], *size)]
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.VALUES if index else None
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(unpool, size=self.size, scale=self.scale, cut=self.cut)
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        area = math.prod(self.top_shapes(*bottoms)[0][2:])
+        return Indices(1, area, "mask index", "places of a plane; set upsample_h and upsample_w")
+
+    def onnx(self, g: Writer, values: Wire, mask: Wire) -> str:
+        """MaxUnpool counts its indices over the whole batch, and few runtimes have it."""
+        planes, along = g.lengths(values, 0, 2), zip((2, 3), self.scale, self.cut, strict=True)
+        height, width = self.size or [
+            g.length(values, axis) * times + -cut for axis, times, cut in along
+        ]
+        zeros = g.op("ConstantOfShape", [*planes, height * width])
+        places = g.cast(g.flatten(mask, 2), INT64)
+        filled = g.op("ScatterElements", zeros, places, g.flatten(values, 2), axis=2)
+        return g.reshape(filled, [*planes, height, width])
+
+
+@register
+class Interp(Layer):
+    """Bilinear, from corner to corner. A second bottom gives only its size."""
+
+    blocks = ("interp_param",)
+    bottom_count = (1, 2)
+
+    def configure(self) -> None:
+        param = self.param
+        require(max(param.pad_beg, param.pad_end) <= 0, "pad_beg and pad_end cannot be positive")
+        require(min(param.zoom_factor, param.shrink_factor) > 0, "its factors must be positive")
+        factors = param.HasField("zoom_factor") + param.HasField("shrink_factor")
+        goes_by_factor = factors == 1 or (factors and not param.HasField("height"))
+        self.size: Shape | None = None if goes_by_factor else (param.height, param.width)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        param, shape = self.param, bottoms[0]
+        require(all(len(each) == 4 for each in bottoms), f"it needs images, not {listed(bottoms)}")
+        lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
+        given = bottoms[1][2:] if len(bottoms) > 1 else self.size
+        size = given or zoomed_size(lengths, param.zoom_factor, param.shrink_factor)
+        require(
+            min(*lengths, *size) > 0,
+            f"interp_param needs a factor, or a height and width, that suit {describe(shape)}",
+        )
+        return [(*shape[:2], *size)]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param, size = self.param, self.size if len(bottoms) == 1 else None
+        factors = {"zoom": param.zoom_factor, "shrink": param.shrink_factor}
+        return Op(interpolate, size=size, **factors, cut=(-param.pad_beg, -param.pad_end))
+
+    def onnx(self, g: Writer, x: Wire, pattern: Wire | None = None) -> str:
+        param, cut = self.param, self.param.pad_beg + self.param.pad_end
+        if pattern:
+            sizes = g.lengths(pattern, 2)
+        elif not self.size:
+            sizes = [
+                (n + (cut - 1)) // param.shrink_factor * param.zoom_factor + 1
+                for n in g.lengths(x, 2)
+            ]
+        else:
+            sizes = [param.height, param.width]
+        starts, stops = [-param.pad_beg] * 2, [param.pad_end or END] * 2
+        return g.op(
+            "Resize",
+            g.op("Slice", x, starts, stops, [2, 3]) if cut else x,
+            None,
+            None,
+            [*g.lengths(x, 0, 2), *sizes],
+            mode="linear",
+            coordinate_transformation_mode="align_corners",
+        )
+
+
+@register_variant("SoftmaxWithLoss", lambda spec: spec.loss_param.weight_by_label_freqs)
+class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
+    """The divisor still counts labels, not their weights."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        shapes, classes = super().top_shapes(*bottoms), self.class_axis(bottoms[0])[1]
+        require(
+            len(self.spec.loss_param.class_weighting) == classes,
+            f"give a loss_param.class_weighting for each of the {classes} classes",
+        )
+        return shapes
+
+    def constants(self, scores: Shape) -> dict[str, Tensor]:
+        return {"class_weights": torch.tensor(list(self.spec.loss_param.class_weighting))}

@@ -1,0 +1,148 @@
+"""Local response normalisation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from caffelike.devices import profile
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.base import Content, Layer, SavedTensors, register
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op, is_tracing
+from caffelike.nn.normalization import WithinChannelNorm, inverse_power
+from caffelike.randomness.generators import Randomness
+from caffelike.runtime import is_traced
+
+_VALUES_IN_CACHE = 600_000
+
+
+@register
+class LRN(Layer):
+    blocks = ("lrn_param",)
+
+    def configure(self) -> None:
+        require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
+        self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
+        self.runs_in_place = not self.across
+
+    def ignored_fields(self) -> list[str]:
+        unused = not self.across and self.param.k != 1
+        return super().ignored_fields() + (["lrn_param.k"] if unused else [])
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape] = bottoms
+        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+        return [shape]
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
+
+    def reads_top(self) -> Content | None:
+        return Content.VALUES if self.across else None
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        options = {"alpha": param.alpha, "beta": param.beta}
+        if self.across:
+            return Op(nn.LocalResponseNorm, param.local_size, **options, k=param.k)
+        return Op(WithinChannelNorm, param.local_size, **options)
+
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        return (FusedLRN if self.across else FusedWithinChannelNorm)(*op.args, **op.kwargs)
+
+    def backward(self, saved: SavedTensors) -> list[Tensor]:
+        [gradient], [x], lrn = saved.gradients, saved.bottoms, saved.module
+        base = lrn.base(saved.original)
+        factor = inverse_power(base, lrn.beta)
+        y = saved.top if self.across else x * factor
+        return [lrn.gradient(gradient, x, factor, y / base)]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        param, size = self.param, self.param.local_size
+        if self.across and min(param.alpha, param.beta) > 0:  # Runtimes refuse the rest.
+            return g.op("LRN", x, size=size, alpha=param.alpha, beta=param.beta, bias=param.k)
+        window = [size, 1, 1] if self.across else [size, size]
+        squares = g.op("Mul", x, x)
+        means = g.op(
+            "AveragePool",
+            g.op("Unsqueeze", squares, [1]) if self.across else squares,
+            kernel_shape=window,
+            pads=[length // 2 for length in window] * 2,
+            count_include_pad=1,
+        )
+        means = g.op("Squeeze", means, [1]) if self.across else means
+        base = g.affine(means, param.alpha, param.k if self.across else 1)
+        return g.op("Mul", x, g.op("Pow", base, -param.beta))
+
+
+class _Fused(nn.Module):
+    """Half the passes over memory that autograd would need, and only the bottom is kept."""
+
+    k: float
+    beta: float
+    nearby: Callable[[Tensor], Tensor]
+
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = super().forward(input) if is_tracing() else _LocalResponse.apply(self, input)
+        return y
+
+    def base(self, x: Tensor) -> Tensor:
+        return self.nearby(x * x).add_(self.k)
+
+    def gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
+        """Spends `y_by_base`."""
+        pulls = self.nearby(y_by_base.mul_(gradient)).mul_(x).mul_(-2 * self.beta)
+        return pulls.addcmul_(gradient, factor)
+
+
+class FusedWithinChannelNorm(_Fused, WithinChannelNorm):
+    pass
+
+
+class FusedLRN(_Fused, nn.LocalResponseNorm):
+    def nearby(self, x: Tensor) -> Tensor:
+        """Both ways sum neighbouring channels far faster than torch's own module does."""
+        share, reach, channels = self.alpha / self.size, self.size // 2, x.shape[1]
+        if not profile(x).cache_bound:
+            band = x.new_full((channels, channels), share).tril(reach).triu(-reach)
+            return F.conv2d(x, band[:, :, None, None])
+        sums = x * share
+        for gap in range(1, min(reach + 1, channels)):
+            sums[:, gap:].add_(x[:, :-gap], alpha=share)
+            sums[:, :-gap].add_(x[:, gap:], alpha=share)
+        return sums
+
+
+class _LocalResponse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lrn: _Fused, bottom: Tensor) -> Tensor:
+        ctx.lrn = lrn
+        ctx.save_for_backward(bottom)
+        return _in_portions(lambda x: inverse_power(lrn.base(x), lrn.beta).mul_(x), bottom)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
+        lrn: _Fused = ctx.lrn
+
+        def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
+            base = lrn.base(x)
+            factor = inverse_power(base, lrn.beta)
+            return lrn.gradient(gradient, x, factor, (x * factor).div_(base))
+
+        return None, _in_portions(pass_down, *ctx.saved_tensors, top_gradient)
+
+
+def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
+    """On the CPU, a few items at a time, so that what lies between stays in the cache."""
+    first = batches[0]
+    if not profile(first).cache_bound or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
+        return function(*batches)
+    result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
+    for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):
+        place.copy_(function(*portions))
+    return result

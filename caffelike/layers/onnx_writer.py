@@ -1,0 +1,212 @@
+"""What a layer's `onnx` method writes its nodes with.
+
+It returns the name of its top's tensor, or a list of names. Tops are float32, as all of Caffe's
+blobs are. The onnx package is needed only once the nodes are saved.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from caffelike.formats.blobs import Shape
+from caffelike.names import Names
+
+FLOAT, INT64, BOOL = 1, 7, 9  # As in onnx.TensorProto.
+END = 2**63 - 1
+# A length; or for a free axis, a name.
+Dims = tuple[int | str, ...]
+
+
+@dataclass
+class Node:
+    kind: str
+    input: list[str]
+    output: list[str]
+    name: str
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A bottom: its tensor's name, and its axes, of which the free ones are strings."""
+
+    name: str
+    dims: Dims
+    shape: Shape = ()  # As the prototxt has it.
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A length that is known only when the model runs. It takes part in arithmetic with ints."""
+
+    writer: "Writer"
+    name: str
+
+    def _apply(self, kind: str, left: "Length", right: "Length") -> "Measured":
+        return Measured(self.writer, self.writer.op(kind, [left], [right]))
+
+    def __add__(self, other: "Length") -> "Measured":
+        return self._apply("Add", self, other) if other != 0 else self
+
+    def __mul__(self, other: "Length") -> "Measured":
+        return self._apply("Mul", self, other) if other != 1 else self
+
+    def __sub__(self, other: "Length") -> "Measured":
+        return self._apply("Sub", self, other)
+
+    def __rsub__(self, other: "Length") -> "Measured":
+        return self._apply("Sub", other, self)
+
+    def __floordiv__(self, other: "Length") -> "Measured":
+        """Only for lengths that are not negative, since ONNX rounds towards zero."""
+        return self._apply("Div", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Length: TypeAlias = int | Measured
+# A tensor or its name; weights; a float32 scalar; int64 lengths; or None for an input left out.
+Operand: TypeAlias = Wire | str | Tensor | NDArray[Any] | float | Sequence[Length] | None
+
+
+class Writer:
+    """`blobs` are the current layer's. If it takes in the layers after it, `absorbed` has the
+    factor and the shift that they come to for each channel."""
+
+    def __init__(self, opset: int, names: Names, *, whole_sequences: bool = False) -> None:
+        self.opset, self.whole_sequences, self._names = opset, whole_sequences, names
+        self.nodes: list[Node] = []
+        self.constants: dict[str, NDArray[Any]] = {}
+        self.blobs: list[Tensor] = []
+        self.absorbed: tuple[Tensor, Tensor] | None = None
+        self._node_names, self._stem = Names(), ""
+        self._known: dict[object, str] = {}
+
+    def begin(
+        self, name: str, blobs: Sequence[Tensor] = (), absorbed: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self._stem, self.blobs, self.absorbed = name or "layer", list(blobs), absorbed
+
+    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
+        """A node with `count` outputs."""
+        names = list(map(self.tensor, inputs))
+        outputs = [self._names.claim(f"{self._stem}/{kind}") for _ in range(count)]
+        node_name = self._node_names.claim(self._stem)
+        self.nodes.append(Node(kind, names, outputs, node_name, attributes))
+        return outputs
+
+    def tensor(self, operand: Operand) -> str:
+        match operand:
+            case None:
+                return ""
+            case str():
+                return operand
+            case Wire():
+                return operand.name
+            case Tensor():
+                return self.constant(operand.numpy(force=True))
+            case np.ndarray():
+                return self.constant(operand)
+            case float() | int():
+                return self.constant(np.array(operand, np.float32))
+        if all(isinstance(length, int) for length in operand):
+            return self.constant(np.array(operand, np.int64))
+        parts = [n.name if isinstance(n, Measured) else self.tensor([n]) for n in operand]
+        return self.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
+
+    def constant(self, array: NDArray[Any], role: str = "constant") -> str:
+        """Shared weights are stored once."""
+        key = (array.ctypes.data, array.shape, array.strides)
+        if key not in self._known:
+            self._known[key] = self._names.claim(f"{self._stem}/{role}")
+            self.constants[self._known[key]] = array
+        return self._known[key]
+
+    def weights(self, **tensors: Tensor | None) -> list[str]:
+        """Constants named after their roles. Those that are None are left out."""
+        given = {role: tensor for role, tensor in tensors.items() if tensor is not None}
+        return [self.constant(tensor.numpy(force=True), role) for role, tensor in given.items()]
+
+    def length(self, x: Wire, axis: int) -> Length:
+        if isinstance(dim := x.dims[axis], int):
+            return dim
+        return Measured(self, self.op("Gather", self.op("Shape", x), [axis % x.rank]))
+
+    def lengths(self, x: Wire, start: int = 0, stop: int | None = None) -> list[Length]:
+        return [self.length(x, axis) for axis in range(x.rank)[start:stop]]
+
+    def count(self, x: Wire, start: int = 0, stop: int | None = None) -> Length:
+        """How many values a range of axes holds."""
+        lengths: list[Any] = self.lengths(x, start, stop)
+        product: Length = math.prod(lengths)
+        return product
+
+    def reshape(self, x: Wire | str, lengths: Sequence[Length]) -> str:
+        """With a constant shape wherever -1 can stand for the one free axis."""
+        if sum(isinstance(length, Measured) or length == -1 for length in lengths) == 1:
+            lengths = [length if isinstance(length, int) else -1 for length in lengths]
+        return self.op("Reshape", x, lengths)
+
+    def flatten(self, x: Wire, axis: int) -> str:
+        """Make one axis of those from `axis` on."""
+        if axis == x.rank - 1:
+            return x.name
+        if axis == 1:
+            return self.op("Flatten", x)
+        return self.reshape(x, [*self.lengths(x, 0, axis), self.count(x, axis)])
+
+    def reduce(self, kind: str, x: Wire | str, axes: Sequence[int], *, keep: bool = True) -> str:
+        """The axes went from attribute to input in opset 13 for sums, and in 18 for the rest."""
+        if kind == "ReduceSum" or self.opset >= 18:
+            return self.op(kind, x, list(axes), keepdims=int(keep))
+        return self.op(kind, x, axes=list(axes), keepdims=int(keep))
+
+    def affine(self, x: Wire | str, scale: float, shift: float = 0) -> str:
+        scaled = self.tensor(x) if scale == 1 else self.op("Mul", x, scale)
+        return self.op("Add", scaled, shift) if shift else scaled
+
+    def cast(self, x: Wire | str, to: int = FLOAT) -> str:
+        return self.op("Cast", x, to=to)
+
+    def floats(self, values: Any) -> str:
+        return self.constant(np.array(values, np.float32))
+
+    def with_four_axes(self, x: Wire) -> str:
+        return self.op("Unsqueeze", x, list(range(x.rank, 4))) if x.rank < 4 else x.name
+
+    def moments(self, x: str, axes: Sequence[int]) -> tuple[str, str]:
+        """The centred values, and their variance."""
+        centred = self.op("Sub", x, self.reduce("ReduceMean", x, axes))
+        return centred, self.reduce("ReduceMean", self.op("Mul", centred, centred), axes)
+
+    def by_batch(self, x: str, rank: int, weight: Tensor, bias: Tensor, eps: float) -> str:
+        """Batch normalisation by the batch's own statistics."""
+        centred, variance = self.moments(x, [0, *range(2, rank)])
+        y = self.op("Div", centred, self.op("Sqrt", self.op("Add", variance, eps)))
+        return self.scaled(y, rank, weight, bias)
+
+    def scaled(self, x: str, rank: int, weight: Tensor, bias: Tensor) -> str:
+        """By a weight and a bias for each channel."""
+        shape = (-1, *[1] * (rank - 2))
+        factors, shifts = self.weights(weight=weight.reshape(shape), bias=bias.reshape(shape))
+        return self.op("Add", self.op("Mul", x, factors), shifts)
+
+    def absorbed_into_bias(self) -> tuple[Tensor | None, Tensor | None]:
+        """For a weight and perhaps a bias: each output's factor, if any, and its bias."""
+        bias = self.blobs[1] if len(self.blobs) > 1 else None
+        if self.absorbed is None:
+            return None, bias
+        factor, shift = self.absorbed
+        return factor.float(), (shift if bias is None else bias * factor + shift).float()

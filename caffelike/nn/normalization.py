@@ -1,0 +1,187 @@
+"""Normalisation in Caffe and its forks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from caffelike.nn.dense import scale_by
+from caffelike.nn.elementwise import with_gradient_of
+from caffelike.nn.shaping import with_four_axes
+
+
+def by_batch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, like: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and the batch's mean and unbiased variance, in the type of `like`."""
+    mean, variance = like.new_zeros(x.shape[1]), like.new_zeros(x.shape[1])
+    if x.numel() > x.shape[1]:
+        # Momentum 1 leaves the batch's statistics behind.
+        y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, True)
+        return y, mean, variance
+    # One value per channel, which torch refuses.
+    y = x - x if bias is None else x - x + bias.view(x.shape)
+    return y, x.detach().flatten().to(mean), variance
+
+
+def stored_statistics(mean_sum: Tensor, variance_sum: Tensor, count: Tensor) -> list[Tensor]:
+    """Caffe stores the mean and the variance times a count."""
+    share = torch.where(count == 0, 0, 1 / count)
+    return [(mean_sum * share).detach(), (variance_sum * share).detach()]
+
+
+class CaffeBatchNorm(nn.Module):
+    """Keeps decaying sums of the batches' means, of their variances, and of ones.
+
+    With a `group_size`, as in Intel's Caffe, a batch is normalised and counted in groups.
+    """
+
+    mean_sum: Tensor
+    variance_sum: Tensor
+    count: Tensor
+
+    def __init__(self, channels: int, eps: float, decay: float, group_size: int = 0) -> None:
+        super().__init__()
+        self.eps, self.decay, self.group_size = eps, decay, group_size
+        self.register_buffer("mean_sum", torch.zeros(channels))
+        self.register_buffer("variance_sum", torch.zeros(channels))
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(
+        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """`weight` and `bias` are those of a Scale layer that is done in the same call."""
+        if x.ndim < 2:
+            return self.forward(x.reshape(-1, 1)).reshape(x.shape)
+        if not self.training:
+            mean, variance = stored_statistics(self.mean_sum, self.variance_sum, self.count)
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
+        if self.group_size and x.shape[0] > self.group_size:
+            return torch.cat(
+                [self.forward(part, weight, bias) for part in x.split(self.group_size)]
+            )
+        y, mean, variance = by_batch(x, weight, bias, self.eps, self.count)
+        sums = [self.mean_sum.detach(), self.variance_sum.detach(), self.count.detach()]
+        torch._foreach_mul_(sums, self.decay)
+        torch._foreach_add_(sums[:2], [mean, variance])
+        sums[2] += 1
+        return y
+
+
+class BatchNormNd(nn.BatchNorm1d):
+    """For fewer than two axes, or more than five."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.flatten(2) if input.ndim > 2 else input.reshape(-1, 1)
+        return super().forward(rows).reshape(input.shape)
+
+
+class SegNetNorm(nn.Module):
+    """Keeps no statistics. For inference, they have been folded into the weight and bias."""
+
+    def __init__(self, channels: int, is_folded: bool = False, eps: float = 1e-9) -> None:
+        super().__init__()
+        self.is_folded, self.eps = is_folded, eps
+        self.weight = nn.Parameter(torch.ones(1, channels, 1, 1))
+        self.bias = nn.Parameter(torch.zeros(1, channels, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, weight, bias = with_four_axes(x), self.weight.view(-1), self.bias.view(-1)
+        if self.is_folded:
+            return scale_by(x, weight, bias)
+        return by_batch(x, weight, bias, self.eps, weight)[0]
+
+
+class RunningNorm(nn.Module):
+    """PSPNet's batch normalisation. Unlike torch's, it averages the biased variance."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: Sequence[int], eps: float, decay: float) -> None:
+        super().__init__()
+        self.eps, self.decay = eps, decay
+        self.weight = nn.Parameter(torch.ones(shape))
+        self.bias = nn.Parameter(torch.zeros(shape))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.zeros(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight.view(-1), self.bias.view(-1)
+        mean, variance = self.mean.detach().view(-1), self.variance.detach().view(-1)
+        if not self.training:
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
+        y, batch_mean, unbiased = by_batch(x, weight, bias, self.eps, mean)
+        batch_variance, share = self.weigh(x, unbiased)
+        mean.lerp_(batch_mean, share)
+        variance.lerp_(batch_variance, share)
+        return y
+
+    def weigh(self, x: Tensor, unbiased: Tensor) -> tuple[Tensor, Tensor]:
+        """The variance that is averaged, and the share that this batch gets."""
+        return unbiased * (1 - x.shape[1] / x.numel()), unbiased.new_full((), 1 - self.decay)
+
+
+class NVCaffeNorm(RunningNorm):
+    """NVCaffe's averages the unbiased variance, and starts from the first batch's."""
+
+    def __init__(self, shape: Sequence[int], eps: float, decay: float) -> None:
+        super().__init__(shape, eps, decay)
+        self.register_buffer("count", torch.ones(1))  # Unused, but in its models.
+
+    def weigh(self, x: Tensor, unbiased: Tensor) -> tuple[Tensor, Tensor]:
+        return unbiased, torch.where(self.variance.any(), 1 - self.decay, 1).to(unbiased)
+
+
+def centred_and_spread(x: Tensor, dim: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:
+    """Unlike torch's norms, MVN adds eps outside the root. No gradient goes through the spread."""
+    x = with_four_axes(x)
+    centred = x - x.mean(list(dim), keepdim=True)
+    return centred, centred.detach().square().mean(list(dim), keepdim=True).sqrt() + eps
+
+
+def standardize(x: Tensor, dim: Sequence[int], eps: float, variance: bool = True) -> Tensor:
+    centred, spread = centred_and_spread(x, dim, eps)
+    if not variance:
+        return centred
+    # Caffe differentiates the deviation as though eps were part of it.
+    stand_in = (centred * centred.detach() / spread).mean(list(dim), keepdim=True)
+    return centred / with_gradient_of(spread, stand_in)
+
+
+def inverse_power(base: Tensor, beta: float) -> Tensor:
+    if beta != 0.75:
+        return base.pow(-beta)
+    root = base.rsqrt()  # Several times faster than a power.
+    return root.sqrt() * root
+
+
+class WithinChannelNorm(nn.Module):
+    """Local response normalisation over a square of each channel."""
+
+    k = 1.0
+
+    def __init__(self, size: int, alpha: float, beta: float) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta = size, alpha, beta
+
+    def nearby(self, x: Tensor) -> Tensor:
+        """alpha times the mean over each value's neighbourhood."""
+        return F.avg_pool2d(F.pad(x, [self.size // 2] * 4), self.size, 1) * self.alpha
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * inverse_power(self.k + self.nearby(x * x), self.beta)
+
+
+class Normalize(nn.Module):
+    """To unit length over some axes, and then scaled by learned factors."""
+
+    def __init__(self, shape: Sequence[int], dim: Sequence[int], eps: float) -> None:
+        super().__init__()
+        self.dim, self.eps = dim, eps
+        self.weight = nn.Parameter(torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        lengths = torch.sqrt(x.square().sum(list(self.dim), keepdim=True) + self.eps)
+        return scale_by(x / lengths, self.weight)
