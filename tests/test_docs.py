@@ -19,6 +19,15 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architectures_example_is_the_real_source():
+    layer, row = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
+    )
+    assert row in (ROOT / "tests/parity/more_layer_cases.py").read_text()
+    source = (ROOT / "caffelike/layers/activations.py").read_text()
+    assert [part for part in layer.split("\n\n") if part.strip() not in source] == []
+
+
 def test_the_readme_lists_every_page_and_command():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
