@@ -1,6 +1,6 @@
 """How far apart two curves may lie when only the seed or the rounding differs.
 
-Curves are compared as logarithms, by their means over stretches of iterations. The constants
+Curves are compared as logarithms, by their means over windows of iterations. The constants
 were set with tools/calibrate_diff.py, which must count again on fresh seeds if one changes.
 """
 
@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.curves import Curve, Curves, Floats, rate_cuts
+from caffelike.logs.curves import Curve, Curves, Floats, rate_drops
 from caffelike.logs.records import Integers
 from caffelike.logs.tolerances import Tolerances
 
@@ -27,7 +27,7 @@ _FLAT = 0.1
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Window:
     """Where B stands among the references. The gaps are logarithms, positive if B is worse."""
 
     first: int
@@ -40,7 +40,7 @@ class Stretch:
     mean_b: float
 
     @property
-    def strain(self) -> float:
+    def deviation(self) -> float:
         """Above 1, B is outside the band."""
         return abs(self.gap) / self.allowed if self.allowed else math.inf if self.gap else 0.0
 
@@ -88,8 +88,8 @@ def _logarithms(kind: str, rows: Floats) -> Floats:
 class Timing:
     """What decides how far a lucky seed may be ahead."""
 
-    # The iterations at which the rate drops. Each starts the race again.
-    cuts: Integers
+    # The iterations at which the rate drops. After each, a seed may get ahead anew.
+    drops: Integers
     # How long the quicker run stays at its first loss. Seeds leave such a plateau far apart.
     plateau: int
     pace: float
@@ -97,12 +97,12 @@ class Timing:
     @classmethod
     def of(cls, a: Curves, b: Curves, pace: float, has_one_seed: bool) -> Self:
         if has_one_seed:  # Neither has had more luck.
-            return cls(rate_cuts(a.rate), 0, 1)
-        return cls(rate_cuts(a.rate), min(_plateau(a.loss), _plateau(b.loss)), pace)
+            return cls(rate_drops(a.rate), 0, 1)
+        return cls(rate_drops(a.rate), min(_plateau(a.loss), _plateau(b.loss)), pace)
 
     def earlier(self, at: Integers) -> Floats:
         """Where a slow seed may be when a quick one is `at`."""
-        since = np.append(0, self.cuts)[np.searchsorted(self.cuts, at)]
+        since = np.append(0, self.drops)[np.searchsorted(self.drops, at)]
         return np.asarray(since + np.maximum(at - since - self.plateau, 0) / self.pace)
 
 
@@ -114,9 +114,9 @@ def _plateau(loss: Curve) -> int:
     return int(loss.iteration[max(int(np.argmin(np.append(flat, False))) - 1, 0)])
 
 
-def stretches(
+def windows(
     a: Curve, b: Curve, others: Sequence[Curve], timing: Timing, tolerances: Tolerances
-) -> list[Stretch]:
+) -> list[Window]:
     """`others` are further runs like `a`."""
     at, *pair = aligned(a, b)
     # Untrained BatchNorm statistics make the first test anything at all.
@@ -134,12 +134,12 @@ def stretches(
     progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
     usual = _USUAL_TRAIN_NOISE if a.phase == "train" else _USUAL_TEST_NOISE
     found = []
-    for judged in _parts(len(at) - skipped):
-        part = slice(judged.start + skipped, judged.stop + skipped)
+    for span in _spans(len(at) - skipped):
+        part = slice(span.start + skipped, span.stop + skipped)
         count, gap = part.stop - part.start, float(gaps[part].mean())
         allowed = (
             math.log1p(tolerances.level)
-            + tolerances.sigmas * _noise(gaps[skipped:], judged, usual) / math.sqrt(count)
+            + tolerances.sigmas * _noise(gaps[skipped:], span, usual) / math.sqrt(count)
             + abs(float(progress[gap < 0][part].mean()))
         )
         spread = [
@@ -152,7 +152,7 @@ def stretches(
             gap -= centre
         onset = at[part][np.argmax(gaps[part] * np.sign(gap) > allowed)]
         means = (float(values[part].mean()) for values in pair)
-        found.append(Stretch(int(at[part][0]), int(at[part][-1]), gap, allowed, int(onset), *means))
+        found.append(Window(int(at[part][0]), int(at[part][-1]), gap, allowed, int(onset), *means))
     return found
 
 
@@ -163,8 +163,8 @@ def _among_references(gaps: list[float], allowed: float, sigmas: float) -> tuple
     return float(np.mean(gaps)), math.sqrt((allowed**2 + (count - 1) * seen) / count)
 
 
-def _parts(count: int) -> Iterator[slice]:
-    """Overlapping stretches: short at the start, where curves fall fast, and at the very end."""
+def _spans(count: int) -> Iterator[slice]:
+    """Overlapping windows: short at the start, where curves fall fast, and at the very end."""
     edges = {0, count} | {round(count / 2 ** (step / 2)) for step in range(2 * count.bit_length())}
     ends = sorted(edges)
     yield from (slice(end // 2, end) for end in ends[1:])
@@ -180,10 +180,10 @@ def _noise(gaps: Floats, part: slice, usual: float) -> float:
     start = max(0, min(part.start, part.stop - _POINTS_FOR_NOISE))
     near = gaps[start : max(part.stop, start + _POINTS_FOR_NOISE)]
     steps = np.diff(near, 2) / math.sqrt(3) if len(near) > 3 else np.diff(near)
-    return math.sqrt((len(steps) * _deviation(steps) ** 2 + usual**2) / (len(steps) + 1))
+    return math.sqrt((len(steps) * _robust_std(steps) ** 2 + usual**2) / (len(steps) + 1))
 
 
-def _deviation(steps: Floats) -> float:
+def _robust_std(steps: Floats) -> float:
     """That of a normal variable whose differences are `steps`, heedless of their largest."""
     if not len(steps):
         return 0.0
@@ -202,7 +202,7 @@ def scatter_ratio(a: Curve, b: Curve, tolerances: Tolerances) -> float | None:
         return None
     logarithms = _logarithms(a.kind, np.array(pair)[:, late])
     # Below a thousandth, the jumps may be the printed digits.
-    scatter_a, scatter_b = (_deviation(np.diff(values)) + 1e-3 for values in logarithms)
+    scatter_a, scatter_b = (_robust_std(np.diff(values)) + 1e-3 for values in logarithms)
     allowed = math.log(_USUAL_SCATTER_RATIO) + tolerances.sigmas / math.sqrt(late.sum())
     allowed += abs(float(np.diff(logarithms, axis=0).mean()))  # Scatter changes with the level.
     return scatter_b / scatter_a if abs(math.log(scatter_b / scatter_a)) > allowed else None

@@ -108,7 +108,7 @@ class Blocks:
         if strays := set(filterfalse(MESSAGE.search, filterfalse(_OWN_LINE.match, odd))):
             block = self._unfolded(block, strays)
         if self.writers.left_out or any(map(_may_be_message, odd)):
-            return self.writers.untangle(block)
+            return self.writers.demultiplex(block)
         self.writers.has_glog_displays |= b"] Iteration " in block
         return block
 

@@ -30,7 +30,7 @@ _ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|ba
 
 
 @dataclass(frozen=True)
-class Seen:
+class Evidence:
     """What the rates and curves show."""
 
     # The rates differ no later than the curves do.
@@ -41,13 +41,13 @@ class Seen:
     has_batch_norm: bool = False
 
 
-def ranked(changes: Sequence[Change], seen: Seen) -> list[Change]:
+def ranked(changes: Sequence[Change], evidence: Evidence) -> list[Change]:
     """The largest effect first."""
     layers = Counter((change.field, change.a, change.b) for change in changes)
 
     def effect(change: Change) -> float:
         breadth = 1 + math.log(layers[change.field, change.a, change.b]) / 10
-        return _size(change) * _fit(change, seen) * breadth
+        return _size(change) * _fit(change, evidence) * breadth
 
     return sorted(changes, key=effect, reverse=True)
 
@@ -73,15 +73,15 @@ def _size(change: Change) -> float:
     return weight * min(size or 1, 1 if (weight, floor) == _WEIGHTS[-1][1:] else 7)
 
 
-def _fit(change: Change, seen: Seen) -> float:
-    """How well it would explain what was seen."""
+def _fit(change: Change, evidence: Evidence) -> float:
+    """How well it would explain the evidence."""
     if change.place.startswith("test net"):
-        return 100 if seen.only_tests_differ else 0.01
+        return 100 if evidence.only_tests_differ else 0.01
     if change.place == "solver" and _SCHEDULE.search(change.field):
-        return 2 if seen.rates_part_first else 0.01
-    if seen.has_batch_norm and _UNDONE_BY_BATCH_NORM.search(change.field):
+        return 2 if evidence.rates_part_first else 0.01
+    if evidence.has_batch_norm and _UNDONE_BY_BATCH_NORM.search(change.field):
         return 0.05
     acts_at_once = change.place != "solver" and not _ONLY_UPDATES.search(change.field)
-    if acts_at_once and seen.same_first_loss is not None:
-        return 0.2 if seen.same_first_loss else 5
+    if acts_at_once and evidence.same_first_loss is not None:
+        return 0.2 if evidence.same_first_loss else 5
     return 1

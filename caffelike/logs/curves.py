@@ -12,7 +12,7 @@ from caffelike.logs.records import Column, Integers, Log, Table
 Floats = NDArray[np.float64]
 Kind = Literal["loss", "accuracy", "rate", "other"]
 
-ACCURACY = re.compile(r"acc|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])", re.I)
+ACCURACY = re.compile(r"(?i)acc(?!um)|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class Curves:
         self.log, self.spans = log, lineage(log)
         self._ends = np.zeros(len(log.runs), np.int64)
         self._ends[list(self.spans)] = [span.stop for span in self.spans.values()]
+        # The last one that has rows. Others may follow it that failed before their first.
+        self.run = log.runs[max(self.spans, default=-1)]
         train = log.train
         self.loss = self._curve(train, "train", 0, "loss", "loss", train.loss)
         self.rate = self._curve(train, "train", 0, "rate", "rate", train.rate)
         # What `caffe test` and `caffe time` display are their batches.
-        self.command = log.runs[max(self.spans, default=-1)].command
-        self.train_outputs = self._outputs(
-            train, "train" if self.command == "train" else "batch", 0
-        )
+        phase = "train" if self.run.command == "train" else "batch"
+        self.train_outputs = self._outputs(train, phase, 0)
         self.tests = [
             curve
             for net in np.unique(log.test.net).tolist()
@@ -73,9 +73,7 @@ class Curves:
     @property
     def average_loss(self) -> int | None:
         """None if the solver is not echoed."""
-        solver = self.log.runs[max(self.spans, default=-1)].solver
-        given = solver and re.search(r"^average_loss: (\d{1,9})$", solver.text, re.MULTILINE)
-        return int(given[1]) if given else 1 if solver else None
+        return (self.run.solver.integer("average_loss") or 1) if self.run.solver else None
 
     def unsmoothed_loss(self) -> Curve:
         """The loss of the displayed batch alone, whatever average_loss is."""
@@ -120,7 +118,7 @@ class Curves:
         return Curve(phase, name, kind, *values)
 
 
-def rate_cuts(rate: Curve) -> Integers:
+def rate_drops(rate: Curve) -> Integers:
     """The iterations at which the rate falls by a quarter or more from a steady value."""
     before, value, after = rate.value[:-2], rate.value[1:-1], rate.value[2:]
     return np.compress((before == value) & (after < 0.75 * value), rate.iteration[2:])

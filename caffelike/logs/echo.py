@@ -42,6 +42,11 @@ class Echo:
         except RecursionError:
             raise InputError("the echo is nested too deeply") from None
 
+    def integer(self, name: str) -> int | None:
+        """An outermost field, if it is given and not negative."""
+        given = re.search(rf"^{name}: ([0-9]{{1,19}})$", self.text, re.MULTILINE)
+        return int(given[1]) if given else None
+
 
 @lru_cache(maxsize=64)  # Appended runs share their echoes.
 def recover(message: bytes, ends_file: bool) -> Echo | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from caffelike.logs import band
-from caffelike.logs.band import Stretch
+from caffelike.logs.band import Window
 from caffelike.logs.curves import Curve, Curves, Floats
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.wording import brief
@@ -69,10 +69,10 @@ def divergence(a: Curve, b: Curve) -> Iterator[Finding]:
         at = _breakdown(own)
         if at is not None and _breakdown(other) is None and (other.iteration >= at).any():
             text = f"{own.title} is {own.value[-1]:g} from here on, in {label} alone"
-            yield Finding(own.title, at, text, _seen(f"{label} diverges"))
+            yield Finding(own.title, at, text, _without_cause(f"{label} diverges"))
 
 
-def _seen(description: str) -> str:
+def _without_cause(description: str) -> str:
     return f"{description}; the curves alone do not tell why"
 
 
@@ -81,8 +81,7 @@ def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
         run, other_run = own.log.runs[-1], other.log.runs[-1]
         at = max((span.stop - 1 for span in own.spans.values()), default=0)
         goes_on = (other.loss.iteration > at).any() and _breakdown(other.loss) is None
-        finished = own.log.runs[max(own.spans, default=-1)].finished
-        if run.failure and not (finished or other_run.failure) and goes_on:
+        if run.failure and not (own.run.finished or other_run.failure) and goes_on:
             text = f"{label} ends in an error: {brief(run.failure)}"
             yield Finding("run", at, text, text)
 
@@ -91,7 +90,7 @@ def sudden_parting(lockstep: Lockstep | None) -> Iterator[Finding]:
     if lockstep and lockstep.is_sudden and lockstep.parting:
         at, a, b = lockstep.parting
         text = f"train loss leaves lockstep too fast for rounding: {a:g} in A, {b:g} in B"
-        cause = _seen("the runs start alike, but their first updates differ")
+        cause = _without_cause("the runs start alike, but their first updates differ")
         yield Finding("train loss", at, text, cause)
 
 
@@ -99,35 +98,35 @@ def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
     if ratio is not None:
         noisier = "B" if ratio > 1 else "A"
         text = f"{a.title} scatters {max(ratio, 1 / ratio):.1f} times more in {noisier}"
-        cause = _seen(
+        cause = _without_cause(
             f"{noisier} scatters more, as a smaller batch or less averaging would make it"
         )
         at = band.aligned(a, b)[0]
         yield Finding(a.title, int(at[len(at) // 4]), text, cause)
 
 
-def departure(a: Curve, stretches: Sequence[Stretch], shape: str) -> Iterator[Finding]:
-    outside = [stretch for stretch in stretches if stretch.strain > 1]
+def departure(a: Curve, windows: Sequence[Window], shape: str) -> Iterator[Finding]:
+    outside = [window for window in windows if window.deviation > 1]
     if outside:
-        first = min(outside, key=lambda stretch: stretch.onset)
+        first = min(outside, key=lambda window: window.onset)
         span = f"over iterations {first.first} to {first.last}"
         text = (
             f"{a.title} is {first.mean_a:.4g} in A, {first.mean_b:.4g} in B"
             f"{f' {span}' if first.last > first.first else ''}: "
-            f"a gap of {first.strain:.0%} of the band"
+            f"a gap of {first.deviation:.0%} of the band"
         )
-        yield Finding(a.title, first.onset, text, _seen(shape))
+        yield Finding(a.title, first.onset, text, _without_cause(shape))
 
 
 def shape_of_gap(
-    a: Curve, b: Curve, train: Sequence[Stretch], tests: Sequence[Stretch], ratio: float | None
+    a: Curve, b: Curve, train: Sequence[Window], tests: Sequence[Window], ratio: float | None
 ) -> str:
-    """In words, from the train losses' shapes, and from how the stretches of each phase stand."""
-    worst, worst_test = (max(s, key=lambda s: s.strain, default=None) for s in (train, tests))
+    """In words, from the train losses' shapes, and from how the windows of each phase stand."""
+    worst, worst_test = (max(s, key=lambda s: s.deviation, default=None) for s in (train, tests))
     at, *pair = band.aligned(a, b)
     if worst is None or len(at) < 2:
         return "the results differ"
-    gap = (worst_test if worst.strain <= 1 and worst_test else worst).gap
+    gap = (worst_test if worst.deviation <= 1 and worst_test else worst).gap
     (worse, better), (high, low) = ("BA", pair[::-1]) if gap > 0 else ("AB", pair)
     start, end = (max(high[0], 1e-30), max(low[0], 1e-30)), (_final(high), _final(low))
     starts_apart = at[0] == 0 and abs(math.log(start[0]) - math.log(start[1])) > math.log(1.5)
@@ -139,13 +138,13 @@ def shape_of_gap(
         return f"{worse} diverges"
     if end[0] > 0.95 * start[0] and end[1] < 0.8 * start[1]:
         return f"{worse} does not learn"
-    late = [stretch for stretch in tests if stretch.last == max(s.last for s in tests)]
-    if worst.strain > 1 and any(s.strain > 0.3 and s.gap * gap < 0 for s in late):
+    late = [window for window in tests if window.last == max(s.last for s in tests)]
+    if worst.deviation > 1 and any(s.deviation > 0.3 and s.gap * gap < 0 for s in late):
         return f"{better} trains to a lower loss, but tests worse"
     # A run that learns less also scatters less, so only the reverse is news.
-    if ratio is not None and (worst.strain <= 1 or (ratio > 1) == (gap > 0)):
+    if ratio is not None and (worst.deviation <= 1 or (ratio > 1) == (gap > 0)):
         return next(scatter(a, b, ratio)).text
-    if worst.strain <= 1 and np.mean([s.gap for s in train]) * gap < 0.3 * gap * gap:
+    if worst.deviation <= 1 and np.mean([s.gap for s in train]) * gap < 0.3 * gap * gap:
         return f"the train losses agree, but {worse} tests worse"
     halfway = end[0] + (start[0] - end[0]) / 4
     slow, fast = (_time_to(halfway, at - at[0], values) for values in (high, low))

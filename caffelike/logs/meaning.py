@@ -4,16 +4,8 @@ from collections import Counter
 from typing import Any
 
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, SolverParameter
+from caffelike.solvers import policies
 
-_POLICY_FIELDS = {
-    "fixed": (),
-    "step": ("gamma", "stepsize"),
-    "multistep": ("gamma", "stepvalue"),
-    "exp": ("gamma",),
-    "inv": ("gamma", "power"),
-    "poly": ("power", "max_iter"),
-    "sigmoid": ("gamma", "stepsize"),
-}
 _RULE_FIELDS = {
     "SGD": (),
     "Nesterov": (),
@@ -43,7 +35,10 @@ def _unread(fields_by_choice: dict[str, tuple[str, ...]], choice: str) -> set[st
 
 def idle_fields(solver: SolverParameter) -> set[str]:
     """Those that have no effect on the updates of this solver."""
-    idle = _unread(_POLICY_FIELDS, solver.lr_policy) | _unread(_RULE_FIELDS, solver.type)
+    idle = policies.unread_fields(solver)
+    if idle and solver.lr_policy != "poly":  # A fork's own policy may read any.
+        idle.add("max_iter")
+    idle |= _unread(_RULE_FIELDS, solver.type)
     return idle | (set() if solver.weight_decay else {"regularization_type"})
 
 

@@ -118,18 +118,18 @@ def plot_logs(
 
 
 def plot_comparison(result: Comparison) -> Figure:
-    """Both runs, with the stretches outside the band shaded and the first difference marked."""
+    """Both runs, with the windows outside the band shaded and the first difference marked."""
     logs = [result.a, result.b, *result.references]
     roles = ["A", "B", *["reference"] * len(result.references)]
     names = _short_names([log.path for log in logs])
     title = "Consistent" if result.consistent else f"Different: {result.cause}"
     labels = [f"{role}: {name}" for role, name in zip(roles, names, strict=True)]
     figure = plot_logs(logs, labels, title=title, underlay=True)
-    judged = {plot_text(curve.a.title, 50): curve.stretches for curve in result.curves}
+    judged = {plot_text(curve.a.title, 50): curve.windows for curve in result.curves}
     for axes in figure.axes:
-        for stretch in judged.get(axes.get_title(), []):
-            if stretch.strain > 1:
-                axes.axvspan(stretch.first, stretch.last, color="mistyrose", zorder=0)
+        for window in judged.get(axes.get_title(), []):
+            if window.deviation > 1:
+                axes.axvspan(window.first, window.last, color="mistyrose", zorder=0)
         if result.first_iteration is not None:
             axes.axvline(result.first_iteration, color="firebrick", linestyle="--", linewidth=1)
     return figure

@@ -11,6 +11,7 @@ from caffelike.formats.upgrade import upgrade_net
 from caffelike.logs import causes, report
 from caffelike.logs.echo import Echo
 from caffelike.logs.setups import Change, SetUps
+from caffelike.logs.wording import json_verdict, printable_lines, require_verdict
 from caffelike.paths import Paths
 
 
@@ -28,10 +29,13 @@ class PrototxtComparison:
         return not any(change.matters for change in self.changes)
 
     def as_text(self) -> str:
-        return report.setup_as_text(self.a, self.b, self.compared, self.changes, self.notes)
+        verdict = "CONSISTENT: these files mean the same." if self.consistent else "DIFFERENT"
+        setup = report.setup_section(self.compared, self.changes)
+        notes = report.notes_section(self.notes, self.changes)
+        return printable_lines([verdict, "", f"A: {self.a}", f"B: {self.b}", *setup, *notes])
 
     def as_json(self) -> dict[str, Any]:
-        return {"verdict": "consistent" if self.consistent else "different", **asdict(self)}
+        return json_verdict(self.consistent) | asdict(self)
 
 
 def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> PrototxtComparison:
@@ -46,9 +50,10 @@ def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> P
     else:
         for place, state in _states(x, y).items():
             setups.compare_echoes(place, replace(x, state=state), replace(y, state=state))
-    changes = causes.ranked(setups.changes, causes.Seen(rates_part_first=True))
-    result = PrototxtComparison(*paths, setups.compared, changes, setups.doubts + setups.notes)
-    require(not (result.consistent and setups.doubts), report.undecided(setups.doubts))
+    changes = causes.ranked(setups.changes, causes.Evidence(rates_part_first=True))
+    notes = setups.read_errors + setups.notes
+    result = PrototxtComparison(*paths, setups.compared, changes, notes)
+    require_verdict(result.consistent, setups.read_errors)
     return result
 
 
@@ -87,7 +92,7 @@ def _compare_named_nets(setups: SetUps, paths: tuple[str, str], solvers: tuple[E
         except MissingInputError as error:
             missing.append(f"the nets are not compared: {str(error).partition(';')[0]}")
     # With neither net at hand, the question was about the solvers alone.
-    (setups.doubts if sides else setups.notes).extend(missing)
+    (setups.read_errors if sides else setups.notes).extend(missing)
     for place in sides[0] | sides[1] if len(sides) == 2 else ():
         setups.compare_echoes(place, sides[0].get(place), sides[1].get(place))
 

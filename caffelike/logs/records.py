@@ -139,6 +139,6 @@ class Log:
     ends_mid_line: bool
     warnings: list[str]
     # The warnings about numbers that are there, but could not be read.
-    doubts: list[str] = field(default_factory=list)
+    read_errors: list[str] = field(default_factory=list)
     # The headings, if this is a table and not Caffe's own log.
     columns: list[str] = field(default_factory=list)

@@ -3,47 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from caffelike.logs.setups import Change
-from caffelike.logs.wording import brief, json_number, printable
-
-if TYPE_CHECKING:
-    from caffelike.logs.verdict import Comparison
+from caffelike.logs.verdict import Comparison
+from caffelike.logs.wording import brief, json_number, json_verdict, printable_lines
 
 _MOST_LISTED = 20
 
 
-def as_text(result: "Comparison") -> str:
-    return "".join(printable(line) + "\n" for line in _lines(result))
+def as_text(result: Comparison) -> str:
+    return printable_lines(_lines(result))
 
 
-def undecided(doubts: Sequence[str]) -> str:
-    return f"no verdict: what was read agrees, but not all could be read. {'; '.join(doubts)}"
-
-
-def setup_as_text(
-    a: str, b: str, compared: list[str], changes: list[Change], notes: list[str]
-) -> str:
-    """The report on two prototxts."""
-    differs = any(change.matters for change in changes)
-    verdict = "DIFFERENT" if differs else "CONSISTENT: these files mean the same."
-    lines = [verdict, "", f"A: {a}", f"B: {b}", *_setup(compared, changes), *_noted(notes, changes)]
-    return "".join(printable(line) + "\n" for line in lines)
-
-
-def _setup(compared: list[str], changes: list[Change]) -> Iterator[str]:
+def setup_section(compared: list[str], changes: list[Change]) -> Iterator[str]:
     differences = _grouped([change for change in changes if change.matters])
     same = f"the same in {', '.join(compared)}" if compared else "not compared"
     return _section(f"Set-up: {'differs' if differences else same}", differences)
 
 
-def _noted(notes: list[str], changes: list[Change]) -> Iterator[str]:
+def notes_section(notes: list[str], changes: list[Change]) -> Iterator[str]:
     if items := [*notes, *_grouped([change for change in changes if not change.matters])]:
         yield from _section("Noted, and no part of the verdict:", items)
 
 
-def _lines(result: "Comparison") -> Iterator[str]:
+def _lines(result: Comparison) -> Iterator[str]:
     if result.consistent:
         yield "CONSISTENT: nothing in the logs tells these runs apart but seed or rounding."
     else:
@@ -55,12 +39,12 @@ def _lines(result: "Comparison") -> Iterator[str]:
     yield f"A: {result.a.path}"
     yield f"B: {result.b.path}"
     yield from (f"Reference: {log.path}" for log in result.references)
-    yield from _setup(result.compared, result.changes)
+    yield from setup_section(result.compared, result.changes)
     yield from _means(result) if result.means else _training(result)
-    yield from _noted(result.notes, result.changes)
+    yield from notes_section(result.notes, result.changes)
 
 
-def _means(result: "Comparison") -> Iterator[str]:
+def _means(result: Comparison) -> Iterator[str]:
     differing = [finding.subject for finding in result.findings]
     names = list(dict.fromkeys([*differing, *result.means]))
     pairs = [
@@ -69,7 +53,7 @@ def _means(result: "Comparison") -> Iterator[str]:
     return _section("Means: differ" if differing else "Means:", pairs)
 
 
-def _training(result: "Comparison") -> Iterator[str]:
+def _training(result: Comparison) -> Iterator[str]:
     rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject == "rate"]
     count = result.rates_compared
     same = f"the same ({count} compared)" if count else "not compared"
@@ -80,12 +64,12 @@ def _training(result: "Comparison") -> Iterator[str]:
     width = min(max((len(curve.a.title) for curve in result.curves), default=0), 40)
     end = max(run.last_iteration or 0 for run in (result.a.runs[-1], result.b.runs[-1]))
     for curve in result.curves[:_MOST_LISTED]:
-        last = max(curve.stretches, key=lambda stretch: (stretch.last, stretch.first))
+        last = max(curve.windows, key=lambda window: (window.last, window.first))
         is_end = last.last >= 0.9 * end
         verb = "ends near" if is_end else f"is last compared at iteration {last.last}:"
         yield (
             f"  {brief(curve.a.title, 40):{width}}  {verb} {last.mean_a:.4g} in A, "
-            f"{last.mean_b:.4g} in B; its widest gap is {curve.strain:.0%} of the band"
+            f"{last.mean_b:.4g} in B; its widest gap is {curve.deviation:.0%} of the band"
         )
 
 
@@ -107,7 +91,7 @@ def _section(title: str, items: Sequence[object]) -> Iterator[str]:
         yield f"  and {len(items) - _MOST_LISTED} more, which --json lists"
 
 
-def _lockstep(result: "Comparison") -> Iterator[str]:
+def _lockstep(result: Comparison) -> Iterator[str]:
     if step := result.lockstep:
         span = f"in lockstep from iteration {step.first} to {step.last} ({step.displays} compared)"
         if step.parting:
@@ -119,10 +103,9 @@ def _lockstep(result: "Comparison") -> Iterator[str]:
         yield "not in lockstep from the start, so judged by their noise alone"
 
 
-def as_json(result: "Comparison") -> dict[str, Any]:
+def as_json(result: Comparison) -> dict[str, Any]:
     step = result.lockstep
-    return {
-        "verdict": "consistent" if result.consistent else "different",
+    return json_verdict(result.consistent) | {
         "first_iteration": result.first_iteration,
         "cause": result.cause,
         "a": result.a.path,
@@ -133,7 +116,7 @@ def as_json(result: "Comparison") -> dict[str, Any]:
         "lockstep": step
         and {"first": step.first, "last": step.last, "parts_at": step.parting and step.parting[0]},
         "curves": [
-            {"a": curve.a.title, "b": curve.b.title, "share_of_band": json_number(curve.strain)}
+            {"a": curve.a.title, "b": curve.b.title, "share_of_band": json_number(curve.deviation)}
             for curve in result.curves
         ],
         "means": {name: list(map(json_number, pair)) for name, pair in result.means.items()},

@@ -8,7 +8,6 @@ import numpy as np
 
 from caffelike.logs import echo, rates
 from caffelike.logs.blocks import Blocks
-from caffelike.logs.building import Building, net_number
 from caffelike.logs.clock import Clock
 from caffelike.logs.displays import Row, Tabulator
 from caffelike.logs.lines import (
@@ -20,6 +19,7 @@ from caffelike.logs.lines import (
     number,
     text_of,
 )
+from caffelike.logs.net_init import NetInit, net_number
 from caffelike.logs.records import Log, Run, Table
 
 _YEAR = re.compile(rb"Log file created at: (\d{4})/|This is NVCaffe .{1,60} (\d{4})\n")
@@ -41,7 +41,7 @@ class Scanner:
     def __init__(self, path: str) -> None:
         self.runs = [Run()]
         self.from_caffe = False
-        self._building = Building(self.runs[0])
+        self._net_init = NetInit(self.runs[0])
         self._ends_mid_line = self._has_trained = self._skips_scores = False
         self._blocks = Blocks(path)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
@@ -75,11 +75,11 @@ class Scanner:
 
     def summary(self) -> Log:
         """With no rows."""
-        doubts = self._unread.described("lines that look like a display, but cannot be read")
+        read_errors = self._unread.described("lines that look like a display, but cannot be read")
         prints = self._prints.described("displays without glog's prefix, taken for a script's own")
         # A script's prints only repeat the log, unless they go on where that ends.
         if self._last_print > max(run.last_iteration or 0 for run in self.runs):
-            doubts, prints = doubts + prints, []
+            read_errors, prints = read_errors + prints, []
         strays, has_ranks = self._tabulator.strays, bool(self._blocks.writers.left_out)
         found = {
             "its last line has no end, so the last number may be cut short": self._ends_mid_line,
@@ -87,7 +87,7 @@ class Scanner:
             f"{strays} outputs with no iteration line are left out": strays,
             "caffe test or caffe time follows the training, and is left out": self._skips_scores,
         }
-        warnings = [*doubts, *prints, *(text for text, applies in found.items() if applies)]
+        warnings = [*read_errors, *prints, *(text for text, applies in found.items() if applies)]
         for run in self.runs:
             run.has_other_ranks |= has_ranks
             echoes = filter(None, (run.solver, run.train_net, *run.test_nets.values()))
@@ -95,7 +95,7 @@ class Scanner:
         weights = {text_of(name): number(x) or 0 for name, x in self._tabulator.weights.items()}
         rows = self._tabulator.table([])
         path = self._blocks.path
-        return Log(path, self.runs, rows, rows, weights, self._ends_mid_line, warnings, doubts)
+        return Log(path, self.runs, rows, rows, weights, self._ends_mid_line, warnings, read_errors)
 
     def _without_cut_line(self, block: bytes) -> bytes:
         """A log that is still being written may end anywhere, and that is no damage."""
@@ -307,7 +307,7 @@ class Scanner:
     def _next_run(self) -> Run:
         self._end_run()
         self.runs.append(Run())
-        self._building = Building(self.runs[-1])
+        self._net_init = NetInit(self.runs[-1])
         return self.runs[-1]
 
     def _run_being_set_up(self) -> Run:
@@ -321,10 +321,10 @@ class Scanner:
                 run = self._next_run() if run.solver else self._run_being_set_up()
                 run.solver = echo.recover(event, ends_file)
             case ["Initializing", *_]:
-                self._building.take_echo(echo.recover(event, ends_file))
+                self._net_init.take_echo(echo.recover(event, ends_file))
             case ["Creating", "training", *_]:
                 self._run_being_set_up()
-                self._building.take_line(text)
+                self._net_init.take_line(text)
             case ["Solving", *_] if self._run_being_set_up() and self._start is None:
                 self._start = self._minute + float(second)
             case ["Resuming" | "Restoring", *_]:
@@ -354,4 +354,4 @@ class Scanner:
                 self._add_to_row(b"Test", None, b"", second)
                 self._row.loss = value.encode()
             case _:
-                self._building.take_line(text)
+                self._net_init.take_line(text)

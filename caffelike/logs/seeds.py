@@ -35,23 +35,23 @@ def first_loss(
     text = f"both runs have seed {seeds.pop()}, yet the first loss is {x:g} in A, {y:g} in B"
     nets = "".join(run.train_net.text for run in runs if run.train_net)
     decoders = [gap for kind, gap in _GAP_OF_DECODERS.items() if f'type: "{kind}"' in nets]
-    excuses = [excuse for run in runs for excuse in _excuses(run)]
+    exemptions = [reason for run in runs for reason in _exemptions(run)]
     if _DRAWS_IN_PASS.search(nets) and any("test" in c.place + c.field for c in changes):
-        excuses.append("the tests differ, and draw from the same stream")
+        exemptions.append("the tests differ, and draw from the same stream")
     if math.isclose(x, y, rel_tol=max(decoders, default=0)):
-        excuses.append("two JPEG decoders may differ by that much")
-    if excuses:
-        notes.append(f"{text}; {excuses[0]}")
+        exemptions.append("two JPEG decoders may differ by that much")
+    if exemptions:
+        notes.append(f"{text}; {exemptions[0]}")
     else:
         yield Finding("first loss", 0, text, f"other data or other first weights: {text}")
 
 
 def _seed(run: Run) -> int | None:
-    given = run.solver and re.search(r"^random_seed: ([0-9]{1,19})$", run.solver.text, re.MULTILINE)
-    return int(given[1]) if given else run.picked_seed
+    given = run.solver.integer("random_seed") if run.solver else None
+    return run.picked_seed if given is None else given
 
 
-def _excuses(run: Run) -> Iterator[str]:
+def _exemptions(run: Run) -> Iterator[str]:
     """Why this run may have drawn otherwise than another with its seed."""
     solver, net = run.solver, run.train_net
     if not (solver and net and solver.is_whole) or not (net.is_whole or run.on_cpu):

@@ -52,7 +52,7 @@ class SetUps:
         self.changes: list[Change] = []
         self.notes: list[str] = []
         # What is there, and could not be read.
-        self.doubts: list[str] = []
+        self.read_errors: list[str] = []
         self.compared: list[str] = []
         self._seen: set[tuple[Echo | None, Echo | None]] = set()
 
@@ -76,13 +76,15 @@ class SetUps:
             self._seen.add((a, b))
             for label, echo in ("A", a), ("B", b):
                 if echo.damage:
-                    self.doubts.append(f"{label}: the {place} is damaged at {echo.damage[:200]!r}")
+                    self.read_errors.append(
+                        f"{label}: the {place} is damaged at {echo.damage[:200]!r}"
+                    )
             try:
                 if a != b:
                     found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
                     self.changes += _new(found, self.changes)
             except InputError as error:
-                self.doubts.append(f"the {place} cannot be read: {error}")
+                self.read_errors.append(f"the {place} cannot be read: {error}")
                 return
             self.compared.append(place)
             if not all(echo.is_whole or echo.damage for echo in (a, b)):

@@ -108,9 +108,9 @@ def read(path: str, layout: Layout) -> Log:
     )
     reached = [at for values in series.values() for at in values]
     runs = [Run(first_iteration=min(reached), last_iteration=max(reached))]
-    doubts = unread.described("cells or rows that cannot be read")
+    read_errors = unread.described("cells or rows that cannot be read")
     train, test = (_table(series, is_test) for is_test in (False, True))
-    return Log(path, runs, train, test, {}, False, doubts + warnings, doubts, headings)
+    return Log(path, runs, train, test, {}, False, read_errors + warnings, read_errors, headings)
 
 
 def _own_columns(headings: list[str], layout: Layout) -> dict[str, str]:

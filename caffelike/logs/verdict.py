@@ -6,31 +6,31 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from caffelike.errors import InputError, require
-from caffelike.logs import band, causes, findings, lockstep, report, scores, seeds
-from caffelike.logs.band import Stretch
+from caffelike.errors import require
+from caffelike.logs import band, causes, findings, lockstep, scores, seeds
+from caffelike.logs.band import Window
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.records import Log
 from caffelike.logs.setups import Change, SetUps
 from caffelike.logs.tolerances import Tolerances
-from caffelike.logs.wording import brief
+from caffelike.logs.wording import brief, require_verdict
 
 _FEW_POINTS = 5
 
 
 @dataclass(frozen=True)
-class Judged:
+class CurvePair:
     """One curve of both runs."""
 
     a: Curve
     b: Curve
-    stretches: list[Stretch]
+    windows: list[Window]
 
     @property
-    def strain(self) -> float:
-        return max((stretch.strain for stretch in self.stretches), default=0)
+    def deviation(self) -> float:
+        return max((window.deviation for window in self.windows), default=0)
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Comparison:
     changes: list[Change] = field(default_factory=list)
     rates_compared: int = 0
     lockstep: Lockstep | None = None
-    curves: list[Judged] = field(default_factory=list)
+    curves: list[CurvePair] = field(default_factory=list)
     # The most telling come first.
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -87,28 +87,27 @@ def compare(
     tolerances = tolerances or Tolerances()
     result = Comparison(a, b, references)
     with np.errstate(all="ignore"):  # A log may hold any number.
-        x, y = Curves(_without_doubt(a)), Curves(_without_doubt(b))
+        x, y = Curves(_without_cut_iteration(a)), Curves(_without_cut_iteration(b))
         require(
-            x.command == y.command,
-            f"{a.path} is a log of caffe {x.command}, and {b.path} of caffe {y.command}",
+            x.run.command == y.run.command,
+            f"{a.path} is a log of caffe {x.run.command}, and {b.path} of caffe {y.run.command}",
         )
         setups = _compare_setups(x, y)
         result.changes, result.compared = setups.changes, list(dict.fromkeys(setups.compared))
-        notes = [*setups.doubts, *_remarks(x, "A"), *_remarks(y, "B"), *setups.notes]
+        notes = [*setups.read_errors, *_remarks(x, "A"), *_remarks(y, "B"), *setups.notes]
         result.notes = list(dict.fromkeys(notes))
-        if x.command == "train":
+        if x.run.command == "train":
             _compare_training(result, x, y, tolerances)
         else:
             _compare_means(result, x, y, tolerances)
-        result.changes = causes.ranked(result.changes, _seen(result, x, y))
-    if result.consistent and not (result.curves or result.lockstep or result.means):
-        raise InputError(
-            f"no loss or test result can be compared: {a.path} has {_extent(x)}, "
-            f"and {b.path} has {_extent(y)}" + "".join(f"; {text}" for text in a.doubts + b.doubts)
-        )
-    doubts = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.doubts]
-    doubts += setups.doubts
-    require(not (result.consistent and doubts), report.undecided(doubts))
+        result.changes = causes.ranked(result.changes, _evidence(result, x, y))
+    unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
+    require(
+        not result.consistent or result.curves or result.lockstep or result.means,
+        f"no loss or test result can be compared: {a.path} has {_extent(x)}, "
+        + "; ".join([f"and {b.path} has {_extent(y)}", *unread]),
+    )
+    require_verdict(result.consistent, unread + setups.read_errors)
     return result
 
 
@@ -129,12 +128,12 @@ def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tole
 
 
 def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
-    require(not result.references, f"logs of caffe {a.command} take no reference")
+    require(not result.references, f"logs of caffe {a.run.command} take no reference")
     x, y = scores.means(a), scores.means(b)
     result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
     if names := ", ".join(name for name in x | y if name not in result.means):
         result.notes.append(f"not judged, being in one log: {brief(names)}")
-    if a.command == "test":
+    if a.run.command == "test":
         has_one_batch = not any("batch_size" in change.field for change in result.changes)
         result.findings += scores.differing(a, b, has_one_batch, tolerances)
     else:
@@ -143,14 +142,14 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         require(is_known, "logs of caffe time are judged by their nets, which these do not show")
 
 
-def _seen(result: Comparison, a: Curves, b: Curves) -> causes.Seen:
+def _evidence(result: Comparison, a: Curves, b: Curves) -> causes.Evidence:
     at, x, y = lockstep.shared_points(a.loss, b.loss)
     starts_apart = len(at) and at[0] == 0 and not 1 / 1.5 < x[0] / y[0] < 1.5
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
     phases = {finding.subject.partition(" ")[0] for finding in result.findings}
-    nets = (curves.log.runs[max(curves.spans, default=-1)].train_net for curves in (a, b))
-    return causes.Seen(
+    nets = (curves.run.train_net for curves in (a, b))
+    return causes.Evidence(
         rates_part_first=bool(first and first.subject == "rate"),
         same_first_loss=True if has_one_seed else False if starts_apart else None,
         only_tests_differ=phases == {"test"},
@@ -158,7 +157,7 @@ def _seen(result: Comparison, a: Curves, b: Curves) -> causes.Seen:
     )
 
 
-def _without_doubt(log: Log) -> Log:
+def _without_cut_iteration(log: Log) -> Log:
     """The log less its last iteration, if a number there may be cut short."""
     last = log.runs[-1]
     if not log.ends_mid_line or last.first_iteration == last.last_iteration:
@@ -205,7 +204,7 @@ def _usable(
 ) -> list[Curves]:
     kept: list[Curves] = []
     for log in references:
-        curves = Curves(_without_doubt(log))
+        curves = Curves(_without_cut_iteration(log))
         unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
         _, rate = findings.rate_check(a.rate, curves.rate, tolerances.rate)
         unlike += [rate.text] if rate else []
@@ -237,40 +236,45 @@ def _compare_curves(
         if curve.kind != "other" and (partner := _partner(curve, a, b)):
             alike = [found for other in others if (found := _partner(curve, a, other))]
             pairs.append((curve, partner, alike))
-    judged = [Judged(x, y, band.stretches(x, y, rest, timing, tolerances)) for x, y, rest in pairs]
-    result.curves = [curve for curve in judged if curve.stretches]
+    judged = [CurvePair(x, y, band.windows(x, y, rest, timing, tolerances)) for x, y, rest in pairs]
+    result.curves = [curve for curve in judged if curve.windows]
 
     ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
     # A test loss may rise in the better run too, as it grows confident.
     accuracies = [curve for curve in judged if curve.a.kind == "accuracy"]
-    telling = accuracies if accuracies and judged[0].strain > 1 else judged[1:]
-    tests = [stretch for curve in telling for stretch in curve.stretches]
-    shape = findings.shape_of_gap(losses[0], losses[1], judged[0].stretches, tests, ratio)
+    telling = accuracies if accuracies and judged[0].deviation > 1 else judged[1:]
+    tests = [window for curve in telling for window in curve.windows]
+    shape = findings.shape_of_gap(losses[0], losses[1], judged[0].windows, tests, ratio)
     for both in judged:
         result.findings += findings.divergence(both.a, both.b)
     for both in judged:
-        result.findings += findings.departure(both.a, both.stretches, shape)
+        result.findings += findings.departure(both.a, both.windows, shape)
     result.findings += findings.sudden_parting(result.lockstep)
     if ratio and (b if ratio < 1 else a).log.columns:
         result.notes.append("the table's loss scatters less, so it is taken for a running mean")
     elif not result.findings:  # A curve at another level scatters differently anyway.
         result.findings += findings.scatter(losses[0], losses[1], ratio)
 
-    if len(band.aligned(losses[0], losses[1])[0]) < _FEW_POINTS:
-        result.notes.append("the logs share few losses, so only a gross change would show in them")
-    if (extents := (_extent(a), _extent(b)))[0] != extents[1]:
-        result.notes.append(f"A has {extents[0]}, and B has {extents[1]}")
-    if apart := ", ".join(both.a.title for both in judged if len(both.a) and not both.stretches):
-        result.notes.append(f"not judged, since A and B give them at other iterations: {apart}")
-    used = {id(curve) for pair in pairs for curve in pair[:2]}
-    unjudged = (c.title.partition("[")[0] for c in (*a.tests, *b.tests) if id(c) not in used)
+    result.notes += _not_judged(a, b, judged)
+
+
+def _not_judged(a: Curves, b: Curves, pairs: list[CurvePair]) -> Iterator[str]:
+    """Notes on what the curves leave open. The first pair is the train loss."""
+    if len(band.aligned(pairs[0].a, pairs[0].b)[0]) < _FEW_POINTS:
+        yield "the logs share few losses, so only a gross change would show in them"
+    if _extent(a) != _extent(b):
+        yield f"A has {_extent(a)}, and B has {_extent(b)}"
+    if apart := ", ".join(pair.a.title for pair in pairs if len(pair.a) and not pair.windows):
+        yield f"not judged, since A and B give them at other iterations: {apart}"
     for curves in a, b:
-        untold = [curve.name for curve in curves.train_outputs if curve.kind == "accuracy"]
-        if untold and curves.log.columns and not any(c.kind == "accuracy" for c in curves.tests):
-            advice = f"if it is a test's, give --column val_acc={untold[0]}"
-            result.notes.append(f"{untold[0]} is taken for the training's accuracy; {advice}")
-    if names := ", ".join(dict.fromkeys(unjudged)):
-        result.notes.append(f"not judged, being in one log or no loss or accuracy: {brief(names)}")
+        names = [curve.name for curve in curves.train_outputs if curve.kind == "accuracy"]
+        if names and curves.log.columns and not any(c.kind == "accuracy" for c in curves.tests):
+            advice = f"if it is a test's, give --column val_acc={names[0]}"
+            yield f"{names[0]} is taken for the training's accuracy; {advice}"
+    paired = {id(curve) for pair in pairs for curve in (pair.a, pair.b)}
+    single = (c.title.partition("[")[0] for c in (*a.tests, *b.tests) if id(c) not in paired)
+    if titles := ", ".join(dict.fromkeys(single)):
+        yield f"not judged, being in one log or no loss or accuracy: {brief(titles)}"
 
 
 def _comparable_losses(runs: list[Curves]) -> list[Curve]:
@@ -289,15 +293,21 @@ def _comparable_losses(runs: list[Curves]) -> list[Curve]:
 
 def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
     """The test curve of that name or else, as names change, the only other one of its kind."""
-    candidates, rivals = (
-        [c for c in curves.tests if (c.phase, c.kind) == (curve.phase, curve.kind)]
-        for curves in (other, own)
+    candidates, siblings = (
+        [c for c in curves.tests if _quantity(c) == _quantity(curve)] for curves in (other, own)
     )
     for key in _plain_name, _top_k:
-        alike, peers = ([c for c in side if key(c) == key(curve)] for side in (candidates, rivals))
+        alike, peers = (
+            [c for c in side if key(c) == key(curve)] for side in (candidates, siblings)
+        )
         if len(alike) == len(peers) == 1:
             return alike[0]
     return next((c for c in candidates if c.name == curve.name), None)
+
+
+def _quantity(curve: Curve) -> tuple[str, str, bool]:
+    """A top-1 error is no top-1 accuracy."""
+    return curve.phase, curve.kind, curve.kind == "accuracy" and "err" in curve.name.lower()
 
 
 def _plain_name(curve: Curve) -> str:

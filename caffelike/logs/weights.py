@@ -12,7 +12,13 @@ import numpy as np
 from caffelike.errors import blame, require
 from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances
-from caffelike.logs.wording import brief, json_number, printable
+from caffelike.logs.wording import (
+    brief,
+    json_number,
+    json_verdict,
+    printable_lines,
+    require_verdict,
+)
 
 _VALUES_AT_ONCE = 1 << 20
 # Below this root mean square, a blob holds only rounding: a bias ahead of BatchNorm, for one.
@@ -27,7 +33,7 @@ class BlobGap:
     index: int
     shape: str
     same: bool
-    # Why the values cannot be compared, if they cannot.
+    # Why some or all of the values cannot be compared.
     problem: str = ""
     # The length of the difference over that of the longer blob: 0 if equal, 1.4 if unrelated.
     distance: float | None = None
@@ -50,11 +56,10 @@ class WeightComparison:
             | {"distance": json_number(blob.distance), "largest_gap": json_number(blob.largest_gap)}
             for blob in self.blobs
         ]
-        verdict = "consistent" if self.consistent else "different"
-        return {"verdict": verdict, "a": self.a, "b": self.b, "blobs": rows}
+        return json_verdict(self.consistent) | {"a": self.a, "b": self.b, "blobs": rows}
 
     def as_text(self) -> str:
-        return "".join(printable(line).rstrip() + "\n" for line in self._lines())
+        return printable_lines(self._lines())
 
     def _lines(self) -> Iterator[str]:
         apart = [blob for blob in self.blobs if not blob.same]
@@ -80,7 +85,10 @@ class WeightComparison:
 def compare_weights(
     a: str | os.PathLike[str], b: str | os.PathLike[str], tolerance: float = Tolerances.weights
 ) -> WeightComparison:
-    """Layers are matched by name, as Caffe matches them when it loads a model."""
+    """Layers are matched by name, as Caffe matches them when it loads a model.
+
+    Any two diverged runs are nan alike, so if nothing else differs, that is an InputError.
+    """
     paths = os.fspath(a), os.fspath(b)
     layers_a, layers_b = map(_read, paths)
     gaps = [
@@ -89,7 +97,10 @@ def compare_weights(
         for index, (x, y) in enumerate(zip_longest(layers_a.get(name, []), layers_b.get(name, [])))
         if x is not _SHARED and y is not _SHARED
     ]
-    return WeightComparison(*paths, gaps)
+    result = WeightComparison(*paths, gaps)
+    unknown = [f'layer "{x.layer}", blob {x.index}: {x.problem}' for x in gaps if x.problem]
+    require_verdict(result.consistent, unknown[:1])
+    return result
 
 
 def _read(path: str) -> dict[str, list[Any]]:
@@ -109,17 +120,19 @@ def _gap(name: str, index: int, a: Any, b: Any, tolerance: float) -> BlobGap:
     # Old files pad every shape to four axes with leading ones.
     if (1,) * (4 - a.ndim) + a.shape != (1,) * (4 - b.ndim) + b.shape:
         return BlobGap(name, index, shape, False, f"is {blobs.describe(b.shape)} in B")
-    squares, largest = np.zeros(3), 0.0
+    squares, largest, problem = np.zeros(3), 0.0, ""
     for start in range(0, a.size, _VALUES_AT_ONCE):
         x, y = (side.reshape(-1)[start : start + _VALUES_AT_ONCE].astype(float) for side in (a, b))
         finite = np.isfinite(x) & np.isfinite(y)
         if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
             whose = " and ".join(n for n, v in (("A", x), ("B", y)) if not np.isfinite(v).all())
             return BlobGap(name, index, shape, False, f"nan or inf in {whose}")
+        if np.isnan(x).any():
+            problem = "nan in A and B"
         x, y = x[finite], y[finite]
         squares += [(x - y) @ (x - y), x @ x, y @ y]
         largest = max(largest, float(np.abs(x - y).max(initial=0)))
     size = max(squares[1:])
     distance = math.sqrt(squares[0] / size) if size else 0.0
     same = distance <= tolerance or (tolerance > 0 and size < _NOISE**2 * a.size)
-    return BlobGap(name, index, shape, bool(same), "", distance, largest)
+    return BlobGap(name, index, shape, bool(same), problem, distance, largest)

@@ -1,6 +1,9 @@
-"""Text and numbers from a log, made safe to show."""
+"""What all reports share: text and numbers from a log, made safe to show."""
 
 import math
+from collections.abc import Iterable, Sequence
+
+from caffelike.errors import require
 
 _LONGEST = 200
 
@@ -10,6 +13,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def printable_lines(lines: Iterable[str]) -> str:
+    return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
 def brief(text: str, longest: int = _LONGEST) -> str:
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
@@ -17,3 +24,15 @@ def brief(text: str, longest: int = _LONGEST) -> str:
 def json_number(value: float | None) -> float | str | None:
     """JSON has no nan or inf, so those are strings."""
     return value if value is None or math.isfinite(value) else str(value)
+
+
+def json_verdict(is_consistent: bool) -> dict[str, str]:
+    return {"verdict": "consistent" if is_consistent else "different"}
+
+
+def require_verdict(is_consistent: bool, read_errors: Sequence[str]) -> None:
+    """A difference stands whatever else is unread, but agreement does not."""
+    require(
+        not (is_consistent and read_errors),
+        f"no verdict: what was read agrees, but not all could be read. {'; '.join(read_errors)}",
+    )

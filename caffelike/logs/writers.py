@@ -52,7 +52,7 @@ class Writers:
         # An echo's lines have no glog prefix to show where the outer one ends.
         self._shapes: deque[re.Pattern[bytes]] = deque(maxlen=_MOST_SHAPES)
 
-    def untangle(self, block: bytes) -> bytes:
+    def demultiplex(self, block: bytes) -> bytes:
         """The lines of the first rank, each with glog's prefix and no other."""
         self.has_glog_displays |= bool(re.search(STAMP + rb".{1,200}\] +Iteration \d", block))
         self._last.clear()
@@ -63,7 +63,9 @@ class Writers:
                 span = spans.setdefault(writer, _Span(number))
                 span.last = number
                 (span.displays if work.startswith(b"Iteration") else span.echoes).add(work)
-        self.left_out.update(_rivals({w: s for w, s in spans.items() if w not in self.left_out}))
+        self.left_out.update(
+            _higher_ranks({w: s for w, s in spans.items() if w not in self.left_out})
+        )
         kept = (text for writer, _, text in lines if writer not in self.left_out)
         return b"\n".join(kept) + b"\n" * block.endswith(b"\n")
 
@@ -115,7 +117,7 @@ def _tag(prefix: bytes) -> bytes:
     return _TIME.sub(b"", prefix)
 
 
-def _rivals(spans: dict[Writer, _Span]) -> Iterator[Writer]:
+def _higher_ranks(spans: dict[Writer, _Span]) -> Iterator[Writer]:
     """Those that do a lower rank's work at the same time. A later run begins after it ends."""
 
     def precedence(writer: Writer) -> tuple[object, ...]:

@@ -154,6 +154,14 @@ def test_weights_are_compared_layer_by_layer(project):
     assert "3 of 5" in project.command("diff", a, b, "--weight-tolerance", 0.3).printed
 
 
+def test_nan_in_both_models_is_no_agreement(project):
+    a = model("a.caffemodel", sound=[[1]], diverged=[[np.nan, 2]])
+    result = project.command("diff", a, model("b.caffemodel", sound=[[1]], diverged=[[np.nan, 2]]))
+    assert (result.code, '"diverged", blob 0: nan in A and B' in result.last_line) == (2, True)
+    result = project.command("diff", a, model("c.caffemodel", sound=[[2]], diverged=[[np.nan, 2]]))
+    assert (result.code, "nan in A and B" in result.printed) == (1, True)
+
+
 def test_plot_has_a_panel_for_each_quantity_and_a_line_for_each_run(read):
     logs = [read(a_test(0, accuracy=x) + display(0, 2) + display(20, x)) for x in (0.25, 0.5)]
     axes = {axes.get_title(): axes for axes in plot_logs(logs).axes}

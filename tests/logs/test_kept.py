@@ -24,7 +24,7 @@ def assert_is_whole(log):
     assert log.test.outputs["accuracy"].tolist() == [0.125]
     assert [(run.solver.text, run.train_net.text) for run in log.runs] == [(SOLVER, echo(NET))]
     assert (log.runs[0].solver.is_whole, log.runs[0].train_net.is_whole) == (True, True)
-    assert not log.doubts
+    assert not log.read_errors
 
 
 def behind(prefix, text=LOG):

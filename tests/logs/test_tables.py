@@ -28,7 +28,7 @@ def assert_is_whole(log):
     assert points(curves.loss) == {0: 2.303, 500: 1.25, 1000: 0.5}
     assert points(curves.rate) == {0: 0.01, 500: 0.01, 1000: 0.001}
     assert [(c.kind, points(c)) for c in curves.tests] == [("accuracy", {0: 0.1, 1000: 0.875})]
-    assert not log.doubts
+    assert not log.read_errors
 
 
 def in_json_lines(rows):

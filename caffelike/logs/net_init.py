@@ -16,7 +16,7 @@ def net_number(text: str) -> int:
     return int(found[1]) if found else 0
 
 
-class Building:
+class NetInit:
     """Files the echoes and shapes under the net that was announced last."""
 
     def __init__(self, run: Run) -> None:
