@@ -46,8 +46,8 @@ def chunks_of(path: str) -> Iterator[bytes]:
 class Blocks:
     """Each message is behind glog's prefix, and none is split between blocks."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
         self.at_end = False
         self.writers = Writers()
         # The key under which JSON records hold the log.
@@ -66,13 +66,12 @@ class Blocks:
                 yield self._clean(content if self.at_end else content[:end])
 
     def _read(self) -> Iterator[bytes]:
-        chunks = chunks_of(self.path)
-        first = next(chunks, b"")
+        first = next(self._chunks, b"")
         if _JSON_DOCUMENT.match(first):
-            first += b"".join(chunks)
+            first += b"".join(self._chunks)
             first = self._out_of_json(first, otherwise=first)
         yield first
-        yield from chunks
+        yield from self._chunks
 
     def _out_of_json(self, text: bytes, otherwise: bytes) -> bytes:
         try:
@@ -102,17 +101,18 @@ class Blocks:
             block = _JSON_LINE.sub(lambda line: self._out_of_json(line[1], line[0]), block)
         if b"\r" in block:
             block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        block = coloured = self.writers.without_shared_prefix(block)
         if b"\x1b" in block:
             block = _COLOUR.sub(b"", block)
         odd = _odd_lines(block)
         if strays := set(filterfalse(MESSAGE.search, filterfalse(_OWN_LINE.match, odd))):
-            block = self._unfolded(block, strays)
+            block = _COLOUR.sub(b"", self._unfolded(block, strays, coloured))
         if self.writers.left_out or any(map(_may_be_message, odd)):
             return self.writers.demultiplex(block)
         self.writers.has_glog_displays |= b"] Iteration " in block
         return block
 
-    def _unfolded(self, block: bytes, strays: set[bytes]) -> bytes:
+    def _unfolded(self, block: bytes, strays: set[bytes], coloured: bytes) -> bytes:
         """With the lines joined that a console broke at its edge, if that mends any message."""
         lines = block.split(b"\n")
         pairs = {at: (lines[at - 1], x) for at, x in enumerate(lines) if x in strays and at}
@@ -120,9 +120,10 @@ class Blocks:
         self._edge = max([self._edge, *(len(pair[0]) for pair in pairs.values() if _is_cut(*pair))])
         self._longest = max(self._longest, 0, *map(len, filterfalse(strays.__contains__, lines)))
         ends, tail = [b"\n"] * len(lines), b""
+        edge, widths = self._edge or self._longest, list(map(len, coloured.split(b"\n")))
         for at, (above, line) in pairs.items():
-            # Some break between words, and some drop the spaces at the edge.
-            room = (self._edge or self._longest) - len(above)
+            # Some break between words, some drop the spaces at the edge, and some count colours.
+            room = 0 if widths[at - 1] == edge else edge - len(above)
             if 0 <= room <= len(line.partition(b" ")[0]) + 5:
                 ends[at - 1] = b" " if room and not above.endswith(b" ") else b""
                 tail = (above if ends[at - 2] == b"\n" else tail[-1000:]) + ends[at - 1] + line
@@ -146,7 +147,8 @@ def _odd_lines(block: bytes) -> list[bytes]:
     # Spelt out, since that takes half the time of counted repeats.
     time = rb"DD:DD:DD\.DDDDDD".replace(b"D", b"[0-9]")
     sound = rb"%s%s%s[^ ]++(?<=\]) [^\[]" % (found[1], time, found[2])
-    return re.findall(rb"\n(?!%s)(.++)" % sound, b"\n" + block)
+    odd = re.compile(rb"\n(?!%s)(.++)" % sound)
+    return odd.findall(b"\n" + block[: block.find(b"\n") + 1]) + odd.findall(block)
 
 
 def _may_be_message(line: bytes) -> bool:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from caffelike.errors import InputError
@@ -52,8 +53,12 @@ class Echo:
 def recover(message: bytes, ends_file: bool) -> Echo | None:
     """From a message of glog's, in which other output may have landed."""
     heading, *rest = message.split(b"\n")
-    is_cut = len(message) in _GLOG_LIMIT
+    # Lines that are not the echo's may follow the one that glog cut.
+    sound = sum(1 for _ in takewhile(_PROTOTXT.match, rest))
+    ends = [len(b"\n".join([heading, *rest[:count]])) for count in (sound, sound + 1, len(rest))]
+    is_cut = any(end in _GLOG_LIMIT for end in ends)
     if is_cut or ends_file:  # Either may end it within a number.
+        rest = rest[: sound + 1] if ends[1] in _GLOG_LIMIT else rest
         is_cut, rest = True, [line for line in rest if line.strip()][:-1]
     lines, damage, depth, whole = [], "", 0, 0
     for raw in heading.partition(b"parameters:")[2].strip(), *rest:
@@ -62,7 +67,7 @@ def recover(message: bytes, ends_file: bool) -> Echo | None:
             lines.append(line)
             depth += line.endswith("{") - (line.strip() == "}")
             whole = len(lines) if depth == 0 else whole
-        elif _is_damaged(line):
+        elif _is_damaged(line) or (not lines and line.partition(": ")[0] in _FIELD_NAMES):
             damage = damage or line.strip() or repr(raw)
             if depth or not heading.startswith(b"Initializing solver"):
                 break

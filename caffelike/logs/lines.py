@@ -16,7 +16,7 @@ _EVENT = rb"""(?:Creating\ (?:training|test|Layer)|Top\ shape:|Solving\ |Resumin
 # How each message that we read begins.
 MESSAGE = re.compile(
     rb"""Iteration:?\ [0-9]|(?:Train|Test)\ (?:net\ output|score)\ \#|Batch\ [0-9]++,
-    |Initializing\ (?:solver|net)\ from|"""
+    |Initializing\ (?:solver|net)\ from|Check\ failed:|"""
     + _EVENT,
     re.VERBOSE,
 )

@@ -1,11 +1,12 @@
 """The reader: a file of any kind as two tables and a list of runs."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from caffelike.errors import blame
-from caffelike.logs import tables
+from caffelike.logs import sheets, tables
+from caffelike.logs.blocks import chunks_of
 from caffelike.logs.records import Log, Table
 from caffelike.logs.scanner import Scanner
 
@@ -35,14 +36,22 @@ class Reader:
 
     def __iter__(self) -> Iterator[tuple[Table, Table]]:
         with blame(self.path):
+            content = bytearray()
             if not tables.is_tensorboard(self.path):
-                scanner = Scanner(self.path)
+                scanner: Scanner = Scanner(self._chunks(content, lambda: scanner.from_caffe))
                 yield from scanner
                 if scanner.from_caffe:
-                    self.log = scanner.summary()
+                    self.log = scanner.summary(self.path)
                     return
-            self.log = tables.read(self.path, self._layout)
+            self.log = tables.read(self.path, bytes(content), self._layout)
             yield self.log.train, self.log.test
+
+    def _chunks(self, copy: bytearray, is_log: Callable[[], bool]) -> Iterator[bytes]:
+        """A pipe can be read only once, so what may be a table is kept."""
+        for chunk in chunks_of(self.path):
+            if not is_log() and len(copy) <= sheets.MOST_BYTES:
+                copy += chunk
+            yield chunk
 
     def whole(self) -> Log:
         train, test = zip(*self, strict=True)

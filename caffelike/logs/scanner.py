@@ -38,12 +38,12 @@ class Scanner:
     The batches of `caffe test` and the passes of `caffe time` are displays, and their means a test.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
         self.runs = [Run()]
         self.from_caffe = False
         self._net_init = NetInit(self.runs[0])
         self._ends_mid_line = self._has_trained = self._skips_scores = False
-        self._blocks = Blocks(path)
+        self._blocks = Blocks(chunks)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
         self._rows: dict[bytes, list[Any]] = {b"Train": [], b"Test": []}
         self._unread, self._prints, self._last_print = Unread(), Unread(), -1
@@ -68,12 +68,14 @@ class Scanner:
             self.from_caffe = self.from_caffe or bool(FROM_CAFFE.search(block))
             self._scan(self._without_cut_line(block) if self._blocks.at_end else block)
             self._count_prints()
+            self.from_caffe = self.from_caffe or any(
+                run.first_iteration is not None or run.solver for run in self.runs
+            )
             yield self._finished_rows()
         self._end_run()
-        self.from_caffe |= any(run.first_iteration is not None or run.solver for run in self.runs)
         yield self._finished_rows()
 
-    def summary(self) -> Log:
+    def summary(self, path: str) -> Log:
         """With no rows."""
         read_errors = self._unread.described("lines that look like a display, but cannot be read")
         prints = self._prints.described("displays without glog's prefix, taken for a script's own")
@@ -94,7 +96,6 @@ class Scanner:
             warnings += [f"an echo is damaged at {x.damage[:200]!r}" for x in echoes if x.damage]
         weights = {text_of(name): number(x) or 0 for name, x in self._tabulator.weights.items()}
         rows = self._tabulator.table([])
-        path = self._blocks.path
         return Log(path, self.runs, rows, rows, weights, self._ends_mid_line, warnings, read_errors)
 
     def _without_cut_line(self, block: bytes) -> bytes:
@@ -269,10 +270,20 @@ class Scanner:
 
     def _add_rate(self, iteration: int, rate: float, second: bytes) -> None:
         """Other threads print it too, early or late, so it does not say where the run stands."""
+        if self._blocks.writers.lacks_times and self._lost_its_end(iteration):
+            # No time tells whether the outputs above are of that display or of this rate's.
+            self._tabulator.strays += self._row.outputs.count(b"\n")
+            self._row.outputs.clear()
         self._adopt_outputs(iteration, second)
         around = [*self._printed_rate, (iteration, rate)]
         self._give_rates(around, until=iteration)
         self._printed_rate = [max(around, key=lambda printed: printed[0])]
+
+    def _lost_its_end(self, iteration: int) -> bool:
+        """Whether the rate of `iteration` follows a display that never got its own."""
+        own = self._row.iteration
+        is_earlier = self._phase == b"Train" and own is not None and own < iteration
+        return is_earlier and own not in dict(self._printed_rate)
 
     def _give_rates(self, around: list[rates.Printed], until: float = np.inf) -> None:
         for row in self._without_rate:

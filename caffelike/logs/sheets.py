@@ -12,33 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from caffelike.errors import InputError, require
-from caffelike.logs.blocks import chunks_of
 from caffelike.logs.lines import Unread, text_of
 from caffelike.solvers.tensorboard import local, require_installed
 
 Rows = list[dict[str, Any]]
 
-_MOST_BYTES, _MOST_TITLE_ROWS = 100_000_000, 100
+MOST_BYTES = 100_000_000
+_MOST_TITLE_ROWS = 100
 _EMPTY = ("", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _DECIMAL_MARK = re.compile(r"[-+]?[\d.,]*?([.,])\d+(?:[eE][-+]?\d+)?%?")
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,)]+).*\)")
 
 
-def read_text(path: str, is_header: Callable[[list[str]], bool], unread: Unread) -> Rows | None:
-    """None if the file is no table."""
-    content = bytearray()
-    for chunk in chunks_of(path):
-        content += chunk
-        require(len(content) <= _MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
-    text = (
-        unicodedata.normalize("NFKC", text_of(bytes(content)))
-        .replace("\r\n", "\n")
-        .replace("\r", "\n")
-    )
+def read_text(content: bytes, is_header: Callable[[list[str]], bool], unread: Unread) -> Rows:
+    """No rows if it is no table."""
+    require(len(content) <= MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFKC", text_of(content)))
     if re.search(r'(?m)\A\s*(?:\[\s*)?\{\s*"|^\s*\{"', text[:10_000]):
         return _json_rows(text, unread)
-    try:
+    with suppress(csv.Error):
         for delimiter in ",;\t| ":
             lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             rows = ([cell.strip() for cell in line] for line in lines)
@@ -47,9 +40,7 @@ def read_text(path: str, is_header: Callable[[list[str]], bool], unread: Unread)
             for at, (header, below) in enumerate(pairwise(head)):
                 if sum(map(bool, header)) > 1 and is_header(header) and not is_header(below):
                     return _with_numbers(_by_heading(header, [*head[at + 1 :], *rows]), delimiter)
-    except csv.Error:
-        pass
-    return None
+    return []
 
 
 def _by_heading(header: list[str], lines: list[list[str]]) -> Rows:

@@ -14,6 +14,7 @@ import numpy as np
 
 from caffelike.errors import InputError, require
 from caffelike.logs import sheets
+from caffelike.logs.blocks import chunks_of
 from caffelike.logs.curves import ACCURACY
 from caffelike.logs.lines import Unread
 from caffelike.logs.records import Log, Outputs, Run, Table, empty_matrix
@@ -74,7 +75,7 @@ def _meaning(heading: str) -> tuple[str | None, str]:
     return "train" if found[1] else found[2] or "0", _PHASE.sub("_", name).strip("_")
 
 
-def read(path: str, layout: Layout) -> Log:
+def read(path: str, content: bytes, layout: Layout) -> Log:
     unread = Unread()
 
     def is_header(cells: list[str]) -> bool:
@@ -84,12 +85,12 @@ def read(path: str, layout: Layout) -> Log:
     if is_tensorboard(path):
         rows = sheets.read_events(path, unread)
     else:
-        rows = sheets.read_text(path, is_header, unread) or []
+        rows = sheets.read_text(content, is_header, unread)
         stem, ending = os.path.splitext(path)
         if rows and ending == ".test":
             rows = [row | {"phase": "test"} for row in rows]
         elif rows and ending == ".train" and os.path.isfile(f"{stem}.test"):  # From parse-log.
-            tests = sheets.read_text(f"{stem}.test", is_header, unread) or []
+            tests = sheets.read_text(b"".join(chunks_of(f"{stem}.test")), is_header, unread)
             rows += [row | {"phase": "test"} for row in tests]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
     own = _own_columns(headings, layout)

@@ -12,8 +12,9 @@ from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, REST_OF_DISPLAY, 
 # Intel's Caffe puts the rank in front of the message.
 _GLOG = re.compile(rb"(%s\.?[0-9]{0,9}+) ++([0-9]*+)[^\]]{1,200}+\] (\[[0-9]++\]|)" % STAMP)
 _WORK = re.compile(rb" *+(Iteration [0-9]++(?=[^=]*loss =)|Initializing (?:solver|net))")
+_CLOCK = re.compile(rb"\d++(?:[-/:.]\d++)++(?:,\d++)?")
 _TIME = re.compile(
-    rb"\d++(?:[-/:.]\d++)++(?:,\d++)?|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun"
+    _CLOCK.pattern + rb"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun"
     rb"|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\b *+\d*+"
 )
 _WORD_WITH_DIGIT = rb" *+\b(?=\w*\d)\w++"
@@ -35,7 +36,6 @@ class _Span:
     first: int
     last: int = 0
     echoes: set[bytes] = field(default_factory=set)
-
     displays: set[bytes] = field(default_factory=set)
 
 
@@ -52,6 +52,16 @@ class Writers:
         # An echo's lines have no glog prefix to show where the outer one ends.
         self._shapes: deque[re.Pattern[bytes]] = deque(maxlen=_MOST_SHAPES)
 
+    def without_shared_prefix(self, block: bytes) -> bytes:
+        """The quick way for the bulk of a log, where all lines have one tag and none is an echo."""
+        glog = _GLOG.search(block, 0, 2 * _LONGEST_PREFIX)
+        prefix = block[: glog.start()] if glog else b""
+        if not prefix or b"\n" in prefix or self.left_out or b"Initializing " in block:
+            return block
+        pattern = _CLOCK.pattern.join(map(re.escape, _CLOCK.split(prefix)))
+        rest, count = re.subn(b"\n" + pattern, b"\n", block[len(prefix) :])
+        return rest if count == block.count(b"\n", 0, -1) else block
+
     def demultiplex(self, block: bytes) -> bytes:
         """The lines of the first rank, each with glog's prefix and no other."""
         self.has_glog_displays |= bool(re.search(STAMP + rb".{1,200}\] +Iteration \d", block))
@@ -67,7 +77,7 @@ class Writers:
             _higher_ranks({w: s for w, s in spans.items() if w not in self.left_out})
         )
         kept = (text for writer, _, text in lines if writer not in self.left_out)
-        return b"\n".join(kept) + b"\n" * block.endswith(b"\n")
+        return b"\n".join(kept) + (b"\n" if block.endswith(b"\n") else b"")
 
     def _attributed(self, line: bytes) -> tuple[Writer, bytes, bytes]:
         """Who wrote it, which display or echo it begins, and the line without an outer prefix."""
@@ -96,7 +106,8 @@ class Writers:
         return writer, work, text
 
     def _with_prefix(self, message: bytes) -> bytes:
-        return b"I%s 0 ?] %s" % (self._stamp[1:], message)
+        level = b"F" if message.startswith(b"Check failed:") else b"I"
+        return b"%s%s 0 ?] %s" % (level, self._stamp[1:], message)
 
     def _learn_shape(self, prefix: bytes) -> None:
         fixed = re.split(_WORD_WITH_DIGIT, prefix)

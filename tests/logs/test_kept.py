@@ -9,7 +9,7 @@ import pytest
 
 from caffelike import InputError
 from caffelike.logs import compare, plot_logs
-from tests.logs.made import NET, SOLVER, a_test, display, echo, echoes, line, lines
+from tests.logs.made import NET, SOLVER, a_test, display, echo, echoes, line, lines, training
 
 BODY = a_test(0, accuracy=0.125) + display(0, 2.30259) + display(20, 1.75431) + display(40, 1.20876)
 LOG = echoes(SOLVER, echo(NET)) + BODY
@@ -111,6 +111,51 @@ def test_a_log_without_glog_has_its_numbers_but_no_times(read, prefix):
     assert log.train.seconds.tolist() == [None] * 3
     with pytest.raises(InputError, match="tells no times"):
         plot_logs([log], x="time")
+
+
+def test_a_crash_shows_without_glog(read):
+    log = read(GLOG.sub("", LOG) + "Check failed: out of memory\n")
+    assert log.runs[0].failure == "Check failed: out of memory"
+
+
+def test_without_times_outputs_across_a_cut_are_left_out(read):
+    later = display(900, 0.5).split("\n", 1)[1]
+    log = read(GLOG.sub("", display(0, 3) + line("Iteration 20, loss = 2") + later))
+    assert log.train.outputs["loss"].tolist() == [3, None]
+    assert log.warnings == ["1 outputs with no iteration line are left out"]
+
+
+@pytest.mark.parametrize("prefix", [r"\g<0>", ""])
+@pytest.mark.parametrize("name", ["n" * length for length in range(1, 32, 3)])
+def test_glogs_cut_is_found_whatever_follows_the_echo(read, prefix, name):
+    layer = 'layer {\n  name: "a"\n  top: "b"\n}\n'
+    message = line("Initializing net from parameters: ") + f'name: "{name}"\n' + layer * 1000
+    text = message[:29_998] + "\n" + "A print of some length\n" * 9 + BODY
+    [run] = read(GLOG.sub(prefix, text)).runs
+    assert (run.train_net.is_whole, run.train_net.damage) == (False, "")
+    assert run.train_net.text.count("layer") > 900
+
+
+def test_an_echo_with_text_after_each_line_is_not_passed_over(read):
+    assert verdict(read, echoes().replace("\n", " [pid 3]\n") + BODY, echoes() + BODY) == "none"
+
+
+@pytest.mark.parametrize("width", range(76, 92))
+def test_fold_counts_colour_codes_as_text(read, width):
+    coloured = re.sub(r"\] (.*(?:Iteration|output).*)", "] \x1b[32m\\1\x1b[0m", LOG)
+    assert_is_whole(read(folded(coloured, width)))
+
+
+@pytest.mark.parametrize("prefix", ["0: ", "2024-01-02T03:04:05.{n}Z 0: "])
+def test_an_outer_prefix_spans_blocks_and_a_rank_may_join_late(read, monkeypatch, prefix):
+    monkeypatch.setattr("caffelike.logs.blocks.BLOCK_BYTES", 5000)
+    late = display(2020, 1) + display(2040, 1) + display(2060, 1)
+    ranks = behind(prefix, late), behind(prefix.replace("0: ", "1: "), late.replace("= 1", "= 9"))
+    mixed = chain(*zip(*(text.splitlines(True) for text in ranks), strict=True))
+    start = echoes() + training(1, end=2000)
+    log, plain = read(behind(prefix, start) + "".join(mixed)), read(start + late)
+    assert log.train.loss.tolist() == plain.train.loss.tolist()
+    assert log.train.outputs["loss"].tolist() == plain.train.outputs["loss"].tolist()
 
 
 @pytest.mark.parametrize("at", range(0, 43, 2))

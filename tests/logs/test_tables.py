@@ -1,6 +1,7 @@
 """Runs of other programs, as tables and TensorBoard's events."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,15 @@ def test_epochs_become_iterations(saved, text, first, iterations):
 def test_epoch_0_may_be_the_start_or_the_first_epoch(saved):
     with pytest.raises(InputError, match="--first-epoch"):
         read_log(saved("epoch,loss\n0,3\n1,2\n"), epoch_size=100)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="pipes have no names here")
+def test_a_table_may_come_from_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:
+        pipe.write(CSV)
+        pipe.close()
+        assert_is_whole(read_log(f"/dev/fd/{reading}"))
 
 
 def test_a_table_that_starts_again_keeps_the_later_rows(read):
