@@ -135,8 +135,9 @@ class Net(nn.Module):
     def verify(self) -> None:
         """Raise for faults, such as labels out of range, that passes have met since last time."""
         for step in self.graph.steps:
-            with blame(step.place):
-                step.guard.verify()
+            if step.guard.extremes:
+                with blame(step.place):
+                    step.guard.verify()
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
         """Copy in the layers of a .caffemodel whose names match."""

@@ -37,7 +37,7 @@ class _Record:
 class Passes(Interpreter):
     def __init__(self, net: Net) -> None:
         super().__init__(net.graph, {})
-        self.net, self.aliasing = net, None  # The blobs share their memory as Caffe's do.
+        self.net = net
         self._numbers = {step: number for number, step in enumerate(net.graph.steps)}
         self.weights = Weights(net.graph, net.placement.device)
         self.blobs: dict[Value, ArrayBlob] = {}
@@ -187,9 +187,12 @@ class Passes(Interpreter):
             bottoms.append(tensor.requires_grad_(step.runs_backward and step.propagates[index]))
         return bottoms
 
+    def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """The blobs share their memory as Caffe's do, so aliasing needs no more care."""
+        self.weights.require_sizes(step)
+        return step.run(bottoms)
+
     def _record(self, step: Step) -> _Record:
-        with blame(step.place):
-            self.weights.require_sizes(step)
         # Saved through hooks, a tensor may change before the backward pass, as it may in Caffe.
         as_they_are = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         bottoms = self.read(step)
