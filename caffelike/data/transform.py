@@ -118,4 +118,6 @@ class Transform(ImageTransform):
         return self.apply(images, self._draws(len(images), stream))
 
     def _draws(self, count: int, stream: RandomStream) -> NDArray[Any]:
+        if not self.draws_per_image:
+            return np.empty((count, 0), np.uint32)
         return stream.raw(count * self.draws_per_image).reshape(count, -1)

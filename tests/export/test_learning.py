@@ -50,6 +50,12 @@ def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypa
     assert "layer 'bent': this TanH is the last layer whose gradient" in refusal(project, *PORT)
 
 
+def test_an_infinite_tolerance_does_without_the_check(project):
+    project.write(NET.replace('"TanH"', '"Log" log_param { shift: -99 }'))
+    assert "not finite" in refusal(project, *PORT)
+    succeed(project, *PORT, "--tolerance", "inf")
+
+
 def test_the_command_names_the_layers_whose_gradients_caffe_spoils(project):
     net = data() + dense("h", "data") + in_place("Sigmoid", "h") + in_place("Dropout", "h")
     project.write(net + classify("h"))

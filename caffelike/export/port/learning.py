@@ -57,7 +57,7 @@ def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[
                     f"{module.step.place}: its port drops {1 - share:.3f} of the values and scales "
                     f"by {found.max():g}, for a dropout_ratio of {1 - kept:g}; nothing is written"
                 )
-            if kept < 1 and token in needed:
+            if kept < 1 and token in needed and tolerance < math.inf:
                 unused[dropout] = module.step
                 dropout.register_forward_hook(note_call)
     yield
