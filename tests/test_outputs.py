@@ -13,10 +13,10 @@ from pathlib import Path
 import h5py
 import pytest
 import torch
-from caffelike.export.port.templates.loop import save_new
 
 import caffelike
 from caffelike import files
+from caffelike.export.port.templates.utils import save_new
 from tests.nets import dummy, layer
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs FIFOs and links")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import CaffelikeError
@@ -16,7 +16,6 @@ from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
-from caffelike.nn.recurrent import Recurrent
 
 TOLERANCE = 1e-4
 # An error counts as a share of its blob's largest magnitude, or of this if that is less.
@@ -67,7 +66,7 @@ def check(
     # A choice among NaNs is finite, and means as little.
     chosen_from = [value.name for step in filter(_chooses, plan.steps) for value in step.bottoms]
     for sample in samples:
-        _forget_state(net)
+        forget_state(net)
         inputs = {value.name: tensor for value, tensor in sample.items()}
         expected = net.run(inputs, [*plan.outputs, *chosen_from])
         if not all(tensor.isfinite().all() for tensor in expected.values()):
@@ -91,7 +90,7 @@ def _is_constant(output: Tensor) -> bool:
 
 
 def _not_finite(net: Net, sample: Sample) -> CaffelikeError:
-    places = (step.place for step, _, top in _tops(net, sample, {}) if not top.isfinite().all())
+    places = (step.place for step, _, top in our_tops(net, sample, {}) if not top.isfinite().all())
     return CaffelikeError(
         f"{next(places, net.graph.source)}: results are not finite from here on, for random "
         "inputs, so the check cannot pass and nothing is written. If the weights are sound, "
@@ -107,7 +106,7 @@ def _explain(
     theirs = translation.values(sample)
     borrowed = {v: theirs[v] for operation in choosing for v in operation.bottoms if v in theirs}
     errors = []
-    for step, value, ours in _tops(net, sample, borrowed):
+    for step, value, ours in our_tops(net, sample, borrowed):
         errors.append(own := error_of(theirs[value], ours) if value in theirs else 0)
         if own > tolerance:
             raise CaffelikeError(
@@ -130,11 +129,11 @@ def _chooses(step: Step) -> bool:
     return step.layer.chooses
 
 
-def _tops(
+def our_tops(
     net: Net, sample: Sample, borrowed: Mapping[Value, Tensor]
 ) -> Iterator[tuple[Step, Value, Tensor]]:
     """Run our net step by step, going on from the `borrowed` tensors in place of our own."""
-    _forget_state(net)
+    forget_state(net)
     inputs = {value.name: tensor for value, tensor in sample.items()}
     seen: list[tuple[Step, Value, Tensor]] = []
 
@@ -150,7 +149,8 @@ def _tops(
         seen.clear()
 
 
-def _forget_state(net: Net) -> None:
+def forget_state(net: nn.Module) -> None:
+    """What recurrent modules carry from pass to pass, in our net or in a port's."""
     for module in net.modules():
-        if isinstance(module, Recurrent):
-            module.carried = {}
+        if isinstance(carried := getattr(module, "carried", None), dict):
+            carried.clear()

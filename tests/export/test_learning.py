@@ -29,9 +29,9 @@ SETTINGS = " momentum: 0.9 weight_decay: 0.0005 clip_gradients: 5 iter_size: 2"
     ],
 )
 def test_a_fault_in_the_code_is_named(project, monkeypatch, right, wrong, words):
-    def load(sources, folder, load=checked._load):
+    def load(sources, *rest, load=checked._load):
         assert right in "".join(sources.values())
-        return load({name: text.replace(right, wrong) for name, text in sources.items()}, folder)
+        return load({name: text.replace(right, wrong) for name, text in sources.items()}, *rest)
 
     project.write(NET, project.SOLVER + SETTINGS)
     monkeypatch.setattr(checked, "_load", load)

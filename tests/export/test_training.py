@@ -178,7 +178,7 @@ def test_gradients_where_the_data_is_drawn(project, name):
 
 
 def load_script():
-    return _load({path.name: path.read_text() for path in Path("port").glob("*.py")}, "port")
+    return _load({path.name: path.read_text() for path in Path("port").glob("*.py")}, "port", {})
 
 
 def losses(log):
@@ -316,6 +316,21 @@ def test_a_mean_file_is_stored_beside_the_port_or_else_read_later(project, run_t
     np.testing.assert_allclose(np.float32(stored), np.float32(expected), rtol=1e-4)
     Path("port").rename("early"), Path("late").rename("port")
     assert losses(run_training("--weights", project.folder / "early/weights.pt")) == stored
+
+
+def test_a_large_infogain_matrix_is_stored_beside_the_port(project, run_training):
+    gains = np.random.default_rng(0).random((1, 1, 9, 9), np.float32)
+    blob = BlobProto(shape={"dim": gains.shape}, data=gains.ravel())
+    Path("gains.blob").write_bytes(blob.SerializeToString())
+    block = 'infogain_loss_param { source: "gains.blob" }'
+    net = data() + dense("y", "data", 9) + layer("InfogainLoss", "loss", "y label", rest=block)
+    project.write(net, project.SOLVER + " test_iter: 1 test_interval: 2")
+    expected = losses(project.train())
+    succeed(project, *PORT)
+    Path("gains.blob").unlink()
+    assert [path.name for path in Path("port").glob("*.npy")] == ["gains.npy"]
+    np.testing.assert_allclose(np.float32(losses(run_training())), np.float32(expected), rtol=1e-4)
+    assert_tidy("port")
 
 
 def test_a_port_has_only_the_code_that_its_solver_needs(project):

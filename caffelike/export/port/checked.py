@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import CaffelikeError, blame, require
-from caffelike.export.agreement import TOLERANCE, Agreement, check
+from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.functions import leading_to, spelled
-from caffelike.export.port.learning import LearningCheck, checking_dropout, forget_state
+from caffelike.export.port.learning import LearningCheck, checking_dropout
 from caffelike.export.port.model import Model
 from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
@@ -27,6 +27,7 @@ from caffelike.export.port.training import function_names, require_portable, tra
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.files import write_whole
+from caffelike.formats.blobs import Array
 from caffelike.graph.model import Value
 
 
@@ -53,11 +54,9 @@ def write_port(
     sources, files = {"model.py": model.source()}, {}
     if project.solver and project.phases:
         model.require_tied()
-        scripts, arrays = training_files(
-            project.solver, project.phases, model, sources["model.py"], folder
-        )
+        scripts = training_files(project.solver, project.phases, model, sources["model.py"], folder)
         sources = scripts | sources
-        for name, array in arrays.items():
+        for name, array in model.code.arrays.items():
             np.save(content := io.BytesIO(), array)
             files[name] = content.getvalue()
     files |= {name: text.encode() for name, text in sources.items()}
@@ -66,7 +65,8 @@ def write_port(
     files["weights.pt"] = weights.getvalue()
     require_room(folder, files)
 
-    agreement = _check(project, model.code, _load(sources, folder), is_trained, tolerance)
+    scope = _load(sources, folder, model.code.arrays)
+    agreement = _check(project, model.code, scope, is_trained, tolerance)
     for difference in in_place_differences(project):
         glog.warn(difference)
     with blame(folder):
@@ -118,7 +118,7 @@ def _require_finite_weights(project: Project) -> None:
         )
 
 
-def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
+def _load(sources: Mapping[str, str], folder: str, arrays: Mapping[str, Array]) -> dict[str, Any]:
     """Run the files, which import one another without being on disk. Return all of their names."""
     modules: dict[str, ModuleType] = {}
 
@@ -130,6 +130,8 @@ def _load(sources: Mapping[str, str], folder: str) -> dict[str, Any]:
             module.__file__ = os.path.join(folder, file)
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": importing}
             exec(compile(sources[file], file, "exec"), vars(module))
+            if name == "dataloader":
+                vars(module)["load_tensor"] = lambda path: torch.tensor(arrays[path.name])
         return modules[name]
 
     names = [name for name in ("losses", "model", "train") if f"{name}.py" in sources]

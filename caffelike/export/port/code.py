@@ -7,14 +7,15 @@ The same layer on the same tokens is the same statement, which reveals the nets'
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from caffelike.errors import blame
 from caffelike.export.plan import Operation, Plan
 from caffelike.export.port.ops import is_held, source_of
-from caffelike.export.port.syntax import identifier, literal
-from caffelike.formats.blobs import Shape
+from caffelike.export.port.syntax import Source, identifier, literal
+from caffelike.formats.blobs import Array, Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.base import Blob
 from caffelike.layers.dropout import Dropout
@@ -23,6 +24,7 @@ from caffelike.layers.op import Op
 from caffelike.names import Names
 
 _OWN_DRAWS = "These layers draw their masks from torch's generator, so they are not Caffe's."
+_MOST_INLINE_VALUES = 32
 _MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
 
 
@@ -102,6 +104,8 @@ class Code:
         self.modules: dict[str, Module] = {}
         self.blob_names: dict[str, str] = {}
         self.notes: dict[str, list[str]] = {}
+        # What train.py loads from beside itself, by file name.
+        self.arrays: dict[str, Array] = {}
         self._tokens: dict[object, str] = {}
         # In-place Dropout that only the train net has. Elsewhere it would do nothing.
         self._dropouts: dict[str, Statement] = {}
@@ -109,12 +113,25 @@ class Code:
         self.routines = [self._translate(plan) for plan in plans]
         self.attribute_names = self._name_modules()
 
+    def store(self, stem: str, array: Array) -> Source:
+        """The path of a file that holds the array. Equal arrays share one."""
+        same = [name for name, other in self.arrays.items() if np.array_equal(other, array)]
+        name = same[0] if same else f"{stem}.npy"
+        if not same and name in self.arrays:
+            name = f"{stem}_{len(self.arrays) + 1}.npy"
+        self.arrays[name] = array
+        return Source(f"HERE / {literal(name)}")
+
     def _call(self, operation: Operation, bottoms: list[str]) -> str:
         """The expression of a layer's tops."""
         step = operation.step
         op = step.layer.lower_for_port(*(value.shape for value in operation.bottoms))
         if step.layer.draws:
             self.notes.setdefault(_OWN_DRAWS, []).append(step.name)
+        if self._plan is not self._plans[-1] and not is_held(op):  # model.py loads no file.
+            for key, value in op.kwargs.items():
+                if isinstance(value, Tensor) and value.numel() > _MOST_INLINE_VALUES:
+                    op.kwargs[key] = Source(f"load_tensor({self.store(key, value.numpy())})")
         if op.before:
             bottoms = [source_of(op.before, bottoms)]
         if not is_held(op):

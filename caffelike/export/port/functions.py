@@ -60,7 +60,7 @@ class Body:
         owner: str,
     ) -> None:
         self._code, self._owner = code, owner
-        self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net", "read_blob"}
+        self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net", "load_tensor"}
         self._names = Names(self._reserved)
         statements = leading_to(statements, results)
         self._uses = Counter([*(token for s in statements for token in reads(s)), *results])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import CaffelikeError
-from caffelike.export.agreement import Translation, _tops
+from caffelike.export.agreement import Translation, forget_state, our_tops
 from caffelike.export.port.code import Code, Slot
 from caffelike.export.port.functions import leading_to
 from caffelike.export.samples import Sample
@@ -102,7 +102,7 @@ class LearningCheck:
                 )
 
     def _our_values(self, sample: Sample) -> dict[Value, Tensor]:
-        return {value: tensor for _, value, tensor in _tops(self._net, sample, {})}
+        return {value: tensor for _, value, tensor in our_tops(self._net, sample, {})}
 
     def _loss(self, terms: Iterable[tuple[Tensor, float]]) -> Tensor:
         start = torch.zeros((), requires_grad=True)
@@ -179,12 +179,6 @@ class LearningCheck:
                             f"{slot.step.place}: the port's update of its {slot.blob.name} differs "
                             f"by {error:.2g}, which is past {tolerance:g}; nothing is written"
                         )
-
-
-def forget_state(port: nn.Module) -> None:
-    for module in port.modules():
-        if isinstance(carried := getattr(module, "carried", None), dict):
-            carried.clear()
 
 
 def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:

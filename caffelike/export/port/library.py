@@ -185,6 +185,5 @@ def packages_for(sources: Mapping[str, str]) -> list[str]:
 
 
 TEMPLATES = "export/port/templates"
-LAYER_FILES = ["nn/*.py"]
 # What the layers' code may use.
-LIBRARY = Library(*LAYER_FILES)
+LIBRARY = Library("nn/*.py")

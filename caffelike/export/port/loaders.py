@@ -1,7 +1,7 @@
 """The code that gives a net's endless batches, from what its data layers say of themselves."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from caffelike import glog
@@ -15,7 +15,7 @@ from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
 
-def located(paths: Paths, written: str) -> Code:
+def _located(paths: Paths, written: str) -> Code:
     """Where it is, or else where it would be."""
     path = paths.mapped(written)
     with suppress(InputError):
@@ -24,9 +24,8 @@ def located(paths: Paths, written: str) -> Code:
 
 
 class Loaders:
-    def __init__(self) -> None:
-        # The mean images to store beside the port, by file name.
-        self.arrays: dict[str, Array] = {}
+    def __init__(self, store: Callable[[str, Array], Code]) -> None:
+        self._store = store
 
     def body(self, layers: Iterable[Source]) -> list[str]:
         """The lines of a function that returns the batches of these layers, joined."""
@@ -44,7 +43,7 @@ class Loaders:
                 (shape, Code(f"lambda top: {filler_call(f, 'top')}")) for shape, f in ported or []
             ]
             return [call("filled_batches", *tops)]
-        lines, arguments = [], [located(layer.paths, layer.param.source)]
+        lines, arguments = [], [_located(layer.paths, layer.param.source)]
         options: dict[str, tuple[object, object]] = {
             name: (value, None) for name, value in ported.options.items() if value is not None
         }
@@ -83,11 +82,8 @@ class Loaders:
         param = layer.spec.transform_param
         with suppress(InputError):
             if (mean := Transform(param, False, layer.paths).mean_image) is not None:
-                same = [n for n, other in self.arrays.items() if other.tolist() == mean.tolist()]
-                name = same[0] if same else f"mean{len(self.arrays) or ''}.npy"
-                self.arrays[name] = mean
-                return Code(f"np.load(HERE / {literal(name)})")
-        return call("read_blob", located(layer.paths, param.mean_file))
+                return call("np.load", self._store("mean", mean))
+        return call("read_blob", _located(layer.paths, param.mean_file))
 
 
 def _decoder(layer: Source) -> Code:

@@ -47,9 +47,5 @@ def call(function: str, *arguments: Any, **options: tuple[Any, Any]) -> Source:
     return Source(f"{function}({', '.join([*map(literal, arguments), *named])})")
 
 
-def one_or_all(sizes: Sequence[int]) -> int | tuple[int, ...]:
-    return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
-
-
 def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]

@@ -13,7 +13,6 @@ from caffelike.export.port.code import Routine
 from caffelike.export.port.fillers import filler_call
 from caffelike.export.port.functions import Body
 from caffelike.export.port.library import (
-    LAYER_FILES,
     LIBRARY,
     TEMPLATES,
     Library,
@@ -24,7 +23,6 @@ from caffelike.export.port.loaders import Loaders
 from caffelike.export.port.model import Model
 from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import MODEL_ALONE, Phase
-from caffelike.formats.blobs import Array
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import SolverParameter
 from caffelike.net.weights import tensor_of
@@ -53,7 +51,7 @@ MODULES = {
         "Reads a LevelDB's files directly, since LevelDB's library would lock and rewrite them.",
     ),
 }
-_TRAIN = Library(*LAYER_FILES, f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py")
+_TRAIN = Library("nn/*.py", f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py")
 
 _LR_FACTORS = {
     "fixed": "1",
@@ -132,9 +130,9 @@ def training_files(
     model: Model,
     model_text: str,
     folder: str,
-) -> tuple[dict[str, str], dict[str, Array]]:
-    """The source files, each before those that it imports, and the arrays that they load."""
-    solver, loaders = definition.solver, Loaders()
+) -> dict[str, str]:
+    """The source files, each before those that it imports."""
+    solver, loaders = definition.solver, Loaders(model.code.store)
     constants = _constants(definition, folder) | {
         "NET_NAME": glog.one_line(phases[0].net.graph.name),
         "MULTIPLIERS": _multipliers(phases[0], model),
@@ -167,7 +165,7 @@ def training_files(
             sources[f"{module}.py"] = library.write(
                 docstring, wanted=wanted, beside=imports.get(module, {})
             )
-    return sources, loaders.arrays
+    return sources
 
 
 def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:

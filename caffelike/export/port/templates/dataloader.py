@@ -54,6 +54,11 @@ Datum = message_class(
 BlobProto = message_class("BlobProto", data=(5, "repeated float"), wide=(8, "repeated double"))
 
 
+@cache
+def load_tensor(path: Path) -> Tensor:
+    return torch.from_numpy(np.load(path))
+
+
 def read_blob(path: Path) -> Array:
     """The values of a .binaryproto file, flat."""
     blob = BlobProto.FromString(path.read_bytes())
