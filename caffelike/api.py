@@ -22,7 +22,7 @@ from caffelike.runtime import true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeScheduler, SolverOptimizer
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.options import ExecutionOptions
 
 __all__ = [
     "Net",
@@ -105,7 +105,7 @@ def load_solver(
         replay_dropout=replay_dropout,
         overwrite=overwrite,
         pca_noise=pca_noise,
-        tuning=Tuning(precision, compile, cuda_graph),
+        execution=ExecutionOptions(precision, compile, cuda_graph),
     )
 
 

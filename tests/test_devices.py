@@ -10,12 +10,12 @@ import caffelike
 from caffelike import devices
 from caffelike.errors import MachineError
 from caffelike.formats.schema import SolverParameter
-from caffelike.solvers import replay
+from caffelike.net.capture.cuda_graph import graphed
 from tests.nets import classify, conv, data, dummy, layer
 from tests.parity.cases import CASES
+from tests.test_execution import RESIDUAL
 from tests.test_resume import assert_resumes_exactly
 from tests.test_snapshots import LONG_RUN, RANDOM_NET, results_from
-from tests.test_tuning import RESIDUAL
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 # Parity cases that add nothing here, and those that need values by their nature.
@@ -249,7 +249,7 @@ def test_a_gpu_takes_channels_last_only_for_its_tensor_cores(project, precision)
 @pytest.mark.cuda
 def test_a_function_that_reads_back_is_left_out_of_a_graph():
     one = torch.ones(1, device=devices.demand_device("cuda"))
-    function = replay.cuda_graph(lambda x: [x * 2 if x.sum() > 0 else x * 3], [one], [])
+    function = graphed(lambda x: [x * 2 if x.sum() > 0 else x * 3], [one], [])
     assert [function(x)[0].item() for x in (one, -one)] == [2, -3]
 
 

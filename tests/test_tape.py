@@ -7,14 +7,15 @@ import torch
 import caffelike
 from caffelike.data import datum
 from caffelike.data.database import write_database
-from caffelike.solvers import learner, tape
+from caffelike.net.capture import tape
+from caffelike.solvers import runner
 from tests.forks.cases import FORK_CASES, IMAGES
 from tests.nets import classify, data, dense, dummy, layer
 from tests.parity.cases import CASES, NEED_PYTHON
 from tests.parity.outcome import Outcome, assert_same
+from tests.test_execution import RESIDUAL, SOLVER_CASES_AND_SLOWLY_THE_REST
 from tests.test_resume import weights_in
 from tests.test_snapshots import LONG_RUN, results_from
-from tests.test_tuning import RESIDUAL, SOLVER_CASES_AND_SLOWLY_THE_REST
 
 
 def of_forks(layers, shape=IMAGES):
@@ -50,8 +51,8 @@ def tapes(monkeypatch):
         made.append(tape.taped(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(learner, "taped", taped)
-    monkeypatch.setattr(learner, "_PASSES_BEFORE_TAPING", 1)
+    monkeypatch.setattr(runner, "taped", taped)
+    monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
     return made
 
 
@@ -61,7 +62,7 @@ def test_a_tape_changes_no_bit(project, data_folder, monkeypatch, tapes, name):
     case.write(project.folder, data_folder)
     taped = Outcome.collect(project.folder, project.command(*case.arguments).log)
     assert bool(tapes) == (name not in NEED_PYTHON | WITHOUT_TAPE)
-    monkeypatch.setattr(learner, "_MOST_TAPED_VALUES", 0)
+    monkeypatch.setattr(runner, "_MOST_TAPED_VALUES", 0)
     plain = Outcome.collect(project.folder, project.command(*case.arguments).log)
     assert_same(taped, plain, bit_for_bit=True)
     assert_same(taped.sketched(), Outcome.load(name, case.fingerprint))
@@ -71,7 +72,7 @@ def test_a_tape_changes_no_bit(project, data_folder, monkeypatch, tapes, name):
 def test_the_train_and_test_nets_get_tapes(project, monkeypatch, tapes, precision):
     project.write(RESIDUAL)
     taped = project.train("--precision", precision, **LONG_RUN)
-    monkeypatch.setattr(learner, "_MOST_TAPED_VALUES", 0)
+    monkeypatch.setattr(runner, "_MOST_TAPED_VALUES", 0)
     plain = project.train("--precision", precision, **LONG_RUN)
     assert len(tapes) == 2
     assert results_from(taped, 0) == results_from(plain, 0)
@@ -110,7 +111,7 @@ def test_the_forks_layers_on_a_tape(project, monkeypatch, tapes, name):
     project.write(FORK_NETS[name])
     project.train(snapshot_prefix="taped")
     assert tapes
-    monkeypatch.setattr(learner, "_MOST_TAPED_VALUES", 0)
+    monkeypatch.setattr(runner, "_MOST_TAPED_VALUES", 0)
     project.train()
     assert weights_in("taped_iter_4.caffemodel") == weights_in("run_iter_4.caffemodel")
 

@@ -11,7 +11,7 @@ from caffelike import __version__, glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.errors import MachineError, require
-from caffelike.solvers.tuning import PRECISIONS, Tuning
+from caffelike.solvers.options import PRECISIONS, ExecutionOptions
 
 if TYPE_CHECKING:
     import torch
@@ -48,8 +48,8 @@ def device_names(gpu: str | None, device: str | None) -> list[str]:
     return names
 
 
-def tuning_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags that choose how a step is carried out. The command gets `tuning`."""
+def execution_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that choose how a step is carried out. The command gets `execution`."""
 
     @click.option(
         "--precision",
@@ -60,10 +60,14 @@ def tuning_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--compile", cls=Switch, help="Compile the whole step. Needs a compiler.")
     @click.option("--cuda-graph", cls=Switch, help="Replay the whole step as a CUDA graph.")
     @wraps(command)
-    def with_tuning(precision: str, compile: bool, cuda_graph: bool | None, **others: Any) -> None:
-        command(tuning=Tuning(precision, compile, cuda_graph, owns_process=True), **others)
+    def with_execution(
+        precision: str, compile: bool, cuda_graph: bool | None, **others: Any
+    ) -> None:
+        command(
+            execution=ExecutionOptions(precision, compile, cuda_graph, owns_process=True), **others
+        )
 
-    return with_tuning
+    return with_execution
 
 
 def gpu_numbers(flag: str) -> list[int]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import device_names, device_option, tuning_options
+from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import overrides_option, path_map_option, split_pairs
 from caffelike.cli.progress import progress_bar
@@ -26,7 +26,7 @@ from caffelike.cli.sweep_workers import (
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job, Store
@@ -88,7 +88,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 )
 @click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
 @device_option
-@tuning_options
+@execution_options
 @click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
 @path_map_option
 @plugin_option
@@ -104,7 +104,7 @@ def sweep(
     jobs: int | None,
     gpu: str | None,
     device: str | None,
-    tuning: Tuning,
+    execution: ExecutionOptions,
     dry_run: bool,
     paths: Paths,
 ) -> None:
@@ -113,7 +113,7 @@ def sweep(
     Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
     """
     if task := os.environ.pop(TASK, ""):
-        run_task(task, tuning)
+        run_task(task, execution)
         return
     from caffelike.experiments.sweep.grid import Planner, points_of
     from caffelike.experiments.sweep.outcome import Outcome
@@ -130,7 +130,7 @@ def sweep(
     with locked(folder), stop_requests() as received:
         store = Store(folder)
         with glog.collected_warnings():  # The same again.
-            cells = store.lay_out(setups, tuning.precision)
+            cells = store.lay_out(setups, execution.precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
         glog.note(f"Cells to train: {len(due)} of {len(cells)}")
         if due and not dry_run:
@@ -138,7 +138,7 @@ def sweep(
             with closing(
                 run_apart(due, devices, should_stop)
                 if len(devices) > 1
-                else run_here(due, devices[0], tuning, should_stop)
+                else run_here(due, devices[0], execution, should_stop)
             ) as ended:
                 _follow(ended, cells, len(cells) - len(due), store)
         statuses = _conclude(cells, store)

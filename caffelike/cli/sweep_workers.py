@@ -15,7 +15,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.devices import computing
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job
@@ -50,7 +50,10 @@ def stop_requests() -> Iterator[list[int]]:
 
 
 def run_here(
-    jobs: Sequence["Job"], device: str | None, tuning: Tuning, should_stop: Callable[[], bool]
+    jobs: Sequence["Job"],
+    device: str | None,
+    execution: ExecutionOptions,
+    should_stop: Callable[[], bool],
 ) -> Generator["Job", None, None]:
     """Yields each job as it ends."""
     from caffelike.experiments.sweep.training import Trainer
@@ -59,7 +62,7 @@ def run_here(
         if should_stop():
             return
         glog.note(f"Training {job.folder}")
-        Trainer(computing, tuning, should_stop, device).train(job.folder, job.moves)
+        Trainer(computing, execution, should_stop, device).train(job.folder, job.moves)
         gc.collect()  # A solver's memory, on a GPU too, is held by cycles.
         yield job
 
@@ -107,7 +110,7 @@ def run_apart(
             process.wait()
 
 
-def run_task(task: str, tuning: Tuning) -> None:
+def run_task(task: str, execution: ExecutionOptions) -> None:
     """The other end of `run_apart`. It also stops if the sweep itself is killed."""
     from caffelike.experiments.sweep.store import locked_by_worker
     from caffelike.experiments.sweep.training import Trainer
@@ -115,7 +118,7 @@ def run_task(task: str, tuning: Tuning) -> None:
     folder, moves, device, slot, parent = json.loads(task)
     with locked_by_worker(os.path.dirname(folder), slot), stop_requests() as received:
         trainer = Trainer(
-            computing, tuning, lambda: bool(received) or os.getppid() != parent, device, slot
+            computing, execution, lambda: bool(received) or os.getppid() != parent, device, slot
         )
         if not trainer.should_stop():  # By now another sweep may have the folder.
             trainer.train(folder, moves)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_options, open_log, tuning_options
+from caffelike.cli.devices import computing, device_options, execution_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
@@ -20,7 +20,7 @@ from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import blame, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 @python_path_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
 @click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
-@tuning_options
+@execution_options
 @click.option("--deterministic", cls=Switch, help="On a GPU too, repeat a run to the bit.")
 @click.option("--tensorboard", "board", metavar="DIR", help="Also write TensorBoard events there.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
@@ -61,7 +61,7 @@ def train(
     paths: Paths,
     replay_dropout: bool,
     pca_noise: str | None,
-    tuning: Tuning,
+    execution: ExecutionOptions,
     deterministic: bool,
     board: str | None,
     overwrite: bool,
@@ -98,14 +98,14 @@ def train(
     with computing(), repeatable, ProcessGroup.joined(chosen) as group:
         if group.size > 1:
             glog.note(f"Training on {group.size} ranks, each with the whole batch size")
-        if tuning.precision != "float32":
-            glog.note(f"Computing in {tuning.precision}")
+        if execution.precision != "float32":
+            glog.note(f"Computing in {execution.precision}")
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
             replay_dropout=replay_dropout or None,
             overwrite=overwrite,
-            tuning=tuning,
+            execution=execution,
             group=group,
             pca_noise=pca_noise and paths.mapped(pca_noise),
         )

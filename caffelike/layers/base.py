@@ -83,8 +83,6 @@ class Layer:
     top_count: ClassVar[tuple[int, float]] = (1, 1)
     is_loss: ClassVar[bool] = False
     runs_in_place = False
-    # Whether passes on equal shapes are the same torch operations, and have no other effect.
-    is_recordable = True
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
     # Whether its module can be run again, for the derivative at other bottoms.
@@ -243,7 +241,6 @@ class Layer:
 class Impure(Layer, nn.Module):
     """A layer that reads or writes files, or calls the user's Python. It is its own module."""
 
-    is_recordable = False
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
 

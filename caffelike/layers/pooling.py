@@ -33,7 +33,6 @@ class Pooled(Layer):
     def configure(self) -> None:
         self.method: str = self.param.PoolMethod.Name(self.param.pool)
         self.has_modes = self.draws = self.method == "STOCHASTIC"
-        self.is_recordable = not self.draws
 
     def require_images(self, shape: Shape) -> None:
         require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")

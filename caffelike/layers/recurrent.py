@@ -40,7 +40,6 @@ class Recurrent(Layer):
     blocks = ("recurrent_param",)
     bottom_count, top_count = (2, 5), (1, 3)
     replayable = False
-    is_recordable = False
     module_type: ClassVar[type[recurrent.Recurrent]]
     # Caffe's gates in the order of ONNX's.
     onnx_gates: ClassVar[list[int]]

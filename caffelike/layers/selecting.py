@@ -89,7 +89,6 @@ class Filter(Layer):
     """Keeps the items at which the last bottom is not zero. At set-up, that counts as all."""
 
     bottom_count, top_count = (2, MANY), (1, MANY)
-    is_recordable = False
     varying_axis = 0
 
     def configure(self) -> None:

@@ -40,7 +40,6 @@ class PortedDataset(NamedTuple):
 
 
 class Source(Impure):
-    is_recordable = True  # Its tops are fed to a captured pass.
     bottom_count = (0, 0)
     top_count = (1, MANY)
     # Whether `top_shapes` needs the data.

@@ -123,7 +123,7 @@ class Net(nn.Module):
     @property
     def is_customised(self) -> bool:
         """Whether the user has replaced or hooked a module, which a fusion would pass by."""
-        return any(step.is_replaced or _has_hooks(step.module) for step in self.graph.steps)
+        return any(step.is_replaced or has_hooks(step.module) for step in self.graph.steps)
 
     def run_source(self, step: Step) -> list[Tensor]:
         """A data layer's next tops, without hooks and the checks that only bottoms need."""
@@ -177,7 +177,7 @@ def _require_known(names: Collection[str], known: set[str], role: str) -> None:
             raise InputError(f"{name!r} is not {role} of the net{did_you_mean(name, known)}")
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -185,4 +185,6 @@ def _has_hooks(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or nn.modules.module._global_forward_hooks
         or nn.modules.module._global_forward_pre_hooks
+        or nn.modules.module._global_backward_hooks
+        or nn.modules.module._global_backward_pre_hooks
     )

@@ -28,11 +28,11 @@ from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
-from caffelike.solvers.learner import Learner
 from caffelike.solvers.monitor import Monitor
+from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.report import log_event
 from caffelike.solvers.rules import RULES
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.runner import StepRunner
 from caffelike.solvers.update import Updater
 
 
@@ -48,7 +48,7 @@ class Solver:
         overwrite: bool = False,
         pca_noise: str | os.PathLike[str] | None = None,
         randomness: Randomness | None = None,
-        tuning: Tuning = Tuning(),  # noqa: B008
+        execution: ExecutionOptions = ExecutionOptions(),  # noqa: B008
         group: ProcessGroup | None = None,
     ) -> None:
         """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
@@ -87,9 +87,9 @@ class Solver:
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
         self._cuts = 0
         self.updater = Updater(settings, self.net.graph)
-        self._learner = Learner([self.net, *self.test_nets], self.updater, tuning, group.size)
+        self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
-        self._float32 = "tf32" if tuning.precision == "tf32" else "ieee"
+        self._float32 = "tf32" if execution.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
@@ -190,7 +190,7 @@ class Solver:
         self._debugging = displays and settings.debug_info
         cuts = policies.cuts_at(settings, iteration, self._cuts)
         rate = policies.rate_at(settings, iteration, cuts)
-        if whole_step := None if inputs or self._debugging else self._learner.whole_step:
+        if whole_step := None if inputs or self._debugging else self._runner.whole_step():
             outputs, norm = whole_step(rate, iteration + 1)
             loss = outputs.loss.detach()
         else:
@@ -234,7 +234,7 @@ class Solver:
         """Every pass of the run, of the train net or a test net. A subclass may look inside."""
         if self._debugging if net is self.net else self.settings.debug_info:
             return debug.run(net, inputs, backward=backward)
-        return self._learner.run(net, inputs, backward=backward)
+        return self._runner.run(net, inputs, backward=backward)
 
     def _display(self, outputs: Outputs) -> None:
         self._synchronize()

@@ -19,7 +19,7 @@ from caffelike.paths import Paths
 from caffelike.solvers import events
 from caffelike.solvers.definition import SolverDefinition, read_solver
 from caffelike.solvers.loop import Solver
-from caffelike.solvers.tuning import Tuning
+from caffelike.solvers.options import ExecutionOptions
 from caffelike.strings import for_message
 
 
@@ -27,7 +27,7 @@ from caffelike.strings import for_message
 class Trainer:
     # Surrounds the work, and turns the machine's faults into our errors.
     computing: Callable[[], AbstractContextManager[None]]
-    tuning: Tuning
+    execution: ExecutionOptions
     # Asked at every event. To stop is to snapshot and leave the cell pending.
     should_stop: Callable[[], bool]
     # Without a device, the solver's choice holds. Then several `slot`s take turns at the GPUs.
@@ -56,7 +56,7 @@ class Trainer:
         settings.train_state.stage.append("")
         definition = SolverDefinition(settings, source, paths)
         definition.snapshot_prefix = prefix  # Not subject to the moves.
-        solver = Solver(definition, self._choose_device(settings), tuning=self.tuning)
+        solver = Solver(definition, self._choose_device(settings), execution=self.execution)
         solver.restore_latest()
         settings.snapshot_after_train = True
         tests: dict[int, events.Tested] = {}

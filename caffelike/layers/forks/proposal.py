@@ -44,7 +44,6 @@ class Proposal(Layer):
     blocks = ("python_param",)
     gradient_note = "it passes no gradient back"
     bottom_count, top_count = (3, 3), (1, 2)
-    is_recordable = False
     chooses, varying_axis = True, 0
 
     def configure(self) -> None:

@@ -47,7 +47,6 @@ class RegionPooling(Layer):
 @register
 class ROIPooling(RegionPooling):
     blocks = ("roi_pooling_param",)
-    is_recordable = False
 
     def configure(self) -> None:
         self.bins: Shape = (self.param.pooled_h, self.param.pooled_w)

@@ -82,7 +82,6 @@ class PriorBox(Layer):
 
     blocks = ("prior_box_param",)
     bottom_count = (2, 2)
-    is_recordable = False
 
     def configure(self) -> None:
         param, ratios = self.param, [1.0]
@@ -153,7 +152,6 @@ class DetectionOutput(Layer):
     blocks = ("detection_output_param",)
     gradient_note = "it passes no gradient back"
     bottom_count = (3, 3)
-    is_recordable = False
     chooses, varying_axis = True, 2
 
     def configure(self) -> None:

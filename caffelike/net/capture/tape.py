@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from caffelike.solvers.replay import Function, preserved
-
-aten = torch.ops.aten
+from caffelike.net.capture.backend import Function, preserved, replaying
+from caffelike.net.capture.operations import (
+    aten,
+    intercepting,
+    looks_at_values,
+    map_tensors,
+    tensors_in,
+)
 
 # Common operations that torch.NAME(..., out=) or Tensor.NAME does alike, in half the time.
 _BY_FUNCTION = {
@@ -39,14 +41,8 @@ _WITH_GRAD_INPUT = {
 _COPYING = {aten._to_copy, aten.clone}
 _READING_ONLY_SHAPES = {aten.ones_like, aten.zeros_like, aten.new_zeros, aten.new_full}
 _ONLY_ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
-# After these, another pass may take another way.
-_LOOKING_AT_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
-Buffer = int  # Its address while recording, when nothing is freed.
-
-
-def _tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+Buffer = int  # Its address while capturing, when nothing is freed.
 
 
 def _buffer(tensor: Tensor) -> Buffer:
@@ -54,12 +50,12 @@ def _buffer(tensor: Tensor) -> Buffer:
 
 
 def _buffers(nested: Any) -> set[Buffer]:
-    return set(map(_buffer, _tensors(nested))) - {0}
+    return set(map(_buffer, tensors_in(nested))) - {0}
 
 
 @dataclass(frozen=True)
 class _Call:
-    operation: OpOverload
+    operation: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -127,26 +123,6 @@ def _move_views(anew: Callable[[], object], followers: Sequence[tuple[Any, ...]]
         view.set_(results[index].untyped_storage(), offset, shape, strides)
 
 
-class _Listener(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[_Call] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Telling Dynamo to skip this means importing it, which takes a second.
-
-    def __torch_dispatch__(
-        self, operation: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # Aliases, since a tensor may be given another shape later.
-        aliased = partial(tree_map_only, Tensor, Tensor.detach)
-        given = aliased((args, kwargs or {}))
-        result = operation(*args, **(kwargs or {}))
-        self.calls.append(_Call(operation, given[0], given[1], aliased(result)))
-        return result
-
-
 def _needed(calls: list[_Call], results: Sequence[Tensor]) -> list[_Call]:
     """Without those whose buffers would come out the same on every pass."""
     spoiled = _buffers(results).union(*(call.changed for call in calls))
@@ -164,22 +140,29 @@ def _needed(calls: list[_Call], results: Sequence[Tensor]) -> list[_Call]:
 
 
 def taped(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
-    """The arguments become the tape's own, and each call writes over the last one's results."""
-    with preserved(state), _Listener() as listener:
+    calls: list[_Call] = []
+
+    def note(operation: Any, args: Any, kwargs: Any) -> Any:
+        # Aliases, since a tensor may be given another shape later.
+        given = map_tensors(Tensor.detach, (args, kwargs))
+        result = operation(*args, **kwargs)
+        calls.append(_Call(operation, given[0], given[1], map_tensors(Tensor.detach, result)))
+        return result
+
+    with preserved(state), intercepting(note):
         results = function(*arguments)
-    if any(_LOOKING_AT_VALUES.intersection(call.operation.tags) for call in listener.calls):
+    if any(looks_at_values(call.operation, call.args) for call in calls):
         return function
-    calls = _needed(listener.calls, results)
+    calls = _needed(calls, results)
     views = defaultdict(list)
-    for tensor in _tensors([results, [(call.args, call.kwargs) for call in calls]]):
+    for tensor in tensors_in([results, [(call.args, call.kwargs) for call in calls]]):
         views[_buffer(tensor)].append(tensor)
     tape = [call.again(views) for call in calls]
 
-    def replay(*new: Tensor) -> Sequence[Tensor]:
-        for own, given in zip(arguments, new, strict=True):
-            own.copy_(given)
+    def run() -> None:
         for call in tape:
             call()
-        return results
 
-    return replay
+    with preserved([*arguments, *state]):
+        run()  # A call that torch has changed fails now, while the run can still go on eagerly.
+    return replaying(run, arguments, results)

@@ -6,7 +6,8 @@ import torch
 import caffelike
 from caffelike.data.feeds import ResidentFeed
 from caffelike.layers import lrn, readers
-from caffelike.solvers import learner, replay
+from caffelike.net.capture import compiler
+from caffelike.solvers import runner
 from tests.nets import classify, conv, data, in_place, layer, pool
 from tests.parity.cases import CASES
 from tests.parity.test_captured import needs_compiler
@@ -98,7 +99,7 @@ def test_a_resident_database_gives_the_same_batches(project, monkeypatch, net, d
 )
 def test_a_run_resumes_from_a_resident_database_and_a_tape(project, monkeypatch, net):
     monkeypatch.setattr(readers, "_BATCHES_BEFORE_RESIDING", 3)
-    monkeypatch.setattr(learner, "_PASSES_BEFORE_TAPING", 3)
+    monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 3)
     project.write(net)
     assert_resumes_exactly(project)
 
@@ -128,7 +129,7 @@ def test_compiling_changes_no_number(project, flags, iter_size):
 @needs_compiler
 def test_compiled_kernels_get_the_layout_that_they_expect():
     x = torch.arange(48.0).view(2, 3, 2, 4)
-    function = replay.compiled(lambda x: [x.sum((2, 3))], [x.clone()], [])
+    function = compiler.compiled(lambda x: [x.sum((2, 3))], [x.clone()], [])
     assert torch.equal(function(x.to(memory_format=torch.channels_last))[0], x.sum((2, 3)))
 
 

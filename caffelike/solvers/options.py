@@ -6,9 +6,9 @@ PRECISIONS = ("float32", "tf32", "bf16")
 
 
 @dataclass(frozen=True)
-class Tuning:
+class ExecutionOptions:
     precision: str = "float32"
     compile: bool = False
     cuda_graph: bool | None = False  # None: wherever it suits the net and the device.
-    # No caller hooks into the nets or changes them, which a tape would miss, or needs the threads.
+    # No caller can hook into the nets or change them, or needs the threads.
     owns_process: bool = False

@@ -1,0 +1,36 @@
+"""What the back ends have in common."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+Function = Callable[..., Sequence[Tensor]]
+# Takes a function, arguments like those to come, and all other tensors that it reads or changes.
+# The arguments become the result's own, and each call may write over the last one's results.
+Backend = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Function]
+
+
+@contextmanager
+def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Capturing runs the function, which must leave no trace."""
+    copies = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.detach().copy_(copy)
+
+
+def replaying(
+    run: Callable[[], object], arguments: Sequence[Tensor], results: Sequence[Tensor]
+) -> Function:
+    """`run` works on fixed buffers, from `arguments` to `results`."""
+
+    def replay(*new: Tensor) -> Sequence[Tensor]:
+        for own, given in zip(arguments, new, strict=True):
+            own.copy_(given)
+        run()
+        return results
+
+    return replay

@@ -1,0 +1,185 @@
+"""How an iteration's passes and update are carried out: eagerly, or captured."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from caffelike import glog
+from caffelike.devices import profile
+from caffelike.errors import blame, require, require_choice, require_none
+from caffelike.formats.schema import SolverParameter
+from caffelike.graph.model import Graph
+from caffelike.layers.base import Impure
+from caffelike.layers.sources import Source
+from caffelike.net.capture.backend import Backend, Function
+from caffelike.net.capture.compiler import compiled
+from caffelike.net.capture.cuda_graph import graphed
+from caffelike.net.capture.passes import CapturedPass
+from caffelike.net.capture.purity import obstacles
+from caffelike.net.capture.tape import taped
+from caffelike.net.fusions import find_fusions
+from caffelike.net.interpreter import Outputs
+from caffelike.net.module import Net
+from caffelike.randomness.generators import Randomness
+from caffelike.solvers.memory import memory_of
+from caffelike.solvers.options import PRECISIONS, ExecutionOptions
+from caffelike.solvers.update import Updater
+
+# A short run would not earn back the capture.
+_PASSES_BEFORE_TAPING = 60
+# A tape frees nothing, so a larger net would lose the cache, and it has little overhead to save.
+_MOST_TAPED_VALUES = 1 << 22
+# With less to do in a pass, moving the weights between cores costs more than a second core saves.
+_MOST_FLOPS_ON_ONE_THREAD = 10_000_000
+# A CUDA graph keeps its memory to itself, so by default it is for nets that leave much to spare.
+_BYTES_PER_GRAPHED_VALUE = 32
+
+
+class StepRunner:
+    """The first of `nets` is the train net."""
+
+    def __init__(
+        self, nets: list[Net], updater: Updater, randomness: Randomness, options: ExecutionOptions
+    ) -> None:
+        require_choice("precision", options.precision, PRECISIONS)
+        self._net, self._updater, self._randomness = nets[0], updater, randomness
+        self._bfloat16, self._owns_nets = options.precision == "bf16", options.owns_process
+        device = self._net.placement.device
+        is_on_gpu = profile(device).streams
+        require(options.precision != "tf32" or is_on_gpu, "tf32 needs a GPU")
+        require(not options.cuda_graph or is_on_gpu, "--cuda-graph needs a GPU")
+        require(
+            not (self._bfloat16 and any(net.graph.overwrites for net in nets)),
+            "bf16 is not supported in a net whose in-place layers change other layers' results",
+        )
+        self._net.fusions = find_fusions(self._net.graph, with_winograd=not self._bfloat16)
+        self._accumulates = updater.solver.iter_size > 1
+        # By net, and by whether the pass goes backward too.
+        self._captured: dict[tuple[Net, bool], CapturedPass] = {}
+        self._passes_to_go: dict[tuple[Net, bool], int] = {}
+        self._step: CapturedStep | None = None
+
+        graphs = options.cuda_graph
+        if graphs is None:
+            size = sum(_values(net.graph) for net in nets) * _BYTES_PER_GRAPHED_VALUE
+            graphs = is_on_gpu and randomness.ranks == 1 and size < memory_of(device)
+        if options.compile or options.cuda_graph:
+            with blame(f"{'--cuda-graph' if options.cuda_graph else '--compile'} cannot be used"):
+                require_none(obstacles(self._net, randomness))
+        if options.compile:
+            glog.note("With --compile, the first iteration takes longer")
+            self._capture(self._net, _compiled_and_graphed if graphs else compiled)
+        elif options.cuda_graph:
+            self._capture(self._net, graphed)
+        elif graphs and self._is_pure(self._net):
+            self._capture(self._net, _or_eagerly(graphed))
+        for net in filter(self._is_pure, nets[1:] if graphs and self._owns_nets else ()):
+            self._capture(net, _or_eagerly(graphed))
+        if self._owns_nets and not is_on_gpu:
+            small = [net for net in nets if _values(net.graph) <= _MOST_TAPED_VALUES]
+            kinds = {(net, net is self._net) for net in small} - set(self._captured)
+            self._passes_to_go = dict.fromkeys(kinds, _PASSES_BEFORE_TAPING)
+            most = max(_flops(net.graph) * (3 if net is self._net else 1) for net in nets)
+            if most <= _MOST_FLOPS_ON_ONE_THREAD:
+                torch.set_num_threads(1)
+
+    def _is_pure(self, net: Net) -> bool:
+        return not any(obstacles(net, self._randomness))
+
+    def _capture(self, net: Net, backend: Backend, *, with_update: bool = True) -> None:
+        learns, is_alone = net is self._net, self._randomness.ranks == 1
+        if learns and with_update and is_alone and CapturedStep.suits(self._updater.solver):
+            self._step = CapturedStep(net, backend, self._updater, bfloat16=self._bfloat16)
+        else:
+            captured = CapturedPass(net, backend, learns=learns, bfloat16=self._bfloat16)
+            self._captured[net, learns] = captured
+
+    def whole_step(self) -> "CapturedStep | None":
+        """If there is one, it takes the place of the train net's pass and of the update."""
+        return self._step if self._step and (self._owns_nets or self._step.is_valid) else None
+
+    def run(self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool) -> Outputs:
+        kind = net, backward
+        if self._passes_to_go.get(kind) == 0:
+            del self._passes_to_go[kind]
+            if self._is_pure(net):
+                self._capture(net, _or_eagerly(taped), with_update=False)
+        captured = self._captured.get(kind)
+        if captured and not inputs and (self._owns_nets or captured.is_valid):
+            return captured.run(accumulates=self._accumulates)
+        if kind in self._passes_to_go:
+            self._passes_to_go[kind] -= 1
+        return (net.learn if backward else net.run)(inputs, bfloat16=self._bfloat16)
+
+
+class CapturedStep(CapturedPass):
+    """Forward, backward and the update as one, with the learning rate as a tensor."""
+
+    def __init__(self, net: Net, backend: Backend, updater: Updater, *, bfloat16: bool) -> None:
+        super().__init__(net, backend, learns=True, bfloat16=bfloat16)
+        self._updater = updater
+        self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
+
+    @staticmethod
+    def suits(solver: SolverParameter) -> bool:
+        fixed_momentum = solver.momentum_policy == "fixed"
+        return solver.iter_size == 1 and fixed_momentum and not solver.snapshot_diff
+
+    def __call__(self, rate: float, number: int) -> tuple[Outputs, Tensor | None]:
+        """The outputs, and what `Updater.update` returns."""
+        if (value := self._updater.corrected(rate, number)) != self._rate_value:
+            self._rate.fill_(value)
+            self._rate_value = value
+        outputs, norms = self._run()
+        if norms is None:
+            return outputs, self._updater.update(rate, number)
+        return outputs, norms[0] if norms else None
+
+    def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
+        given: dict[Tensor, Tensor] = dict(zip(self._weights, gradients, strict=True))
+        every = [given[w] if w in given else torch.zeros_like(w) for w in self._updater.weights]
+        norm = self._updater.apply(every, self._rate, 0)
+        return [] if norm is None else [norm]
+
+    def _state(self) -> list[Tensor]:
+        return [*super()._state(), *self._updater.history, self._rate]
+
+
+def _compiled_and_graphed(
+    function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
+) -> Function:
+    return graphed(compiled(function, arguments, state), arguments, state)
+
+
+def _or_eagerly(backend: Backend) -> Backend:
+    """For a capture that nobody asked for, and which so must not end the run."""
+
+    def attempt(
+        function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> Function:
+        try:
+            return backend(function, arguments, state)
+        except Exception as error:  # The back ends rest on calls that torch may change or remove.
+            glog.note(f"The pass cannot be captured, so it runs eagerly: {error!r}")
+            return function
+
+    return attempt
+
+
+def _values(graph: Graph) -> int:
+    shapes = [top.shape for step in graph.steps for top in step.tops]
+    shapes += [parameter.uses[0].blob.shape for parameter in graph.parameters]
+    return sum(map(math.prod, shapes))
+
+
+def _flops(graph: Graph) -> float:
+    """Of a forward pass. There is no telling with the user's code, or with shapes that vary."""
+    steps = [step for step in graph.steps if not isinstance(step.layer, Source)]
+    if any(isinstance(s.layer, Impure) or s.layer.varying_axis is not None for s in steps):
+        return math.inf
+    return sum(
+        step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
+        for step in steps
+    )
