@@ -9,6 +9,8 @@ import torch
 from hypothesis import settings
 
 from caffelike.cli.main import run
+from caffelike.net.capture import tape
+from caffelike.solvers import runner
 from tests import nets, simulated_gpu, without_lmdb, workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -47,6 +49,20 @@ def simulation(request):
         if request.config.getoption("simulate_gpu") and request.node.get_closest_marker("cuda"):
             simulated_gpu.simulate(monkeypatch)
         yield
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    """Those that have been made. Each net gets one for its second pass."""
+    made = []
+
+    def taped(*arguments):
+        made.append(tape.taped(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(runner, "taped", taped)
+    monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
+    return made
 
 
 @pytest.fixture

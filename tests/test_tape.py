@@ -42,20 +42,6 @@ WITHOUT_TAPE = {name for name in CASES if name.startswith("filler-")}
 WITHOUT_TAPE |= {"format-debug-info", "data-mixed-sizes-one-by-one"}
 
 
-@pytest.fixture
-def tapes(monkeypatch):
-    """Those that have been made. Each net gets one for its second pass."""
-    made = []
-
-    def taped(*arguments):
-        made.append(tape.taped(*arguments))
-        return made[-1]
-
-    monkeypatch.setattr(runner, "taped", taped)
-    monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
-    return made
-
-
 @pytest.mark.parametrize("name", SOLVER_CASES_AND_SLOWLY_THE_REST)
 def test_a_tape_changes_no_bit(project, data_folder, monkeypatch, tapes, name):
     case = CASES[name]

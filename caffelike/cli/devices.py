@@ -58,7 +58,12 @@ def execution_options(command: Callable[..., None]) -> Callable[..., None]:
         help="tf32 and bf16 are faster, but no longer match Caffe's results.",
     )
     @click.option("--compile", cls=Switch, help="Compile the whole step. Needs a compiler.")
-    @click.option("--cuda-graph", cls=Switch, help="Replay the whole step as a CUDA graph.")
+    @click.option(
+        "--cuda-graph",
+        cls=Switch,
+        default=False,  # With None, a run takes a CUDA graph wherever one suits it.
+        help="Replay the whole step as a CUDA graph.",
+    )
     @wraps(command)
     def with_execution(
         precision: str, compile: bool, cuda_graph: bool | None, **others: Any

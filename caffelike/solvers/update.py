@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -47,11 +47,7 @@ def update_group(
 ) -> Sequence[Tensor]:
     """Update weights that train alike, spending the gradients. Return what was subtracted."""
     if _suits_fused_sgd(solver, weights, settings):
-        # One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's.
-        torch._fused_sgd_(
-            weights, gradients, history[0], weight_decay=decay, momentum=settings.momentum, lr=1.0,
-            dampening=1 - float(settings.lr), nesterov=False, maximize=False, is_first_step=False,
-        )  # fmt: skip
+        _fused_sgd(weights, gradients, history[0], float(settings.lr), settings.momentum, decay)
         return history[0]
     factors = solver.larc and larc.factors(
         solver, weights, gradients, settings.lr, settings.momentum
@@ -73,7 +69,29 @@ def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: RuleSe
         and isinstance(settings.lr, float)
         and settings.lr > 1e-8
         and profile(weights[0]).fused_sgd
+        and _has_fused_sgd()
     )
+
+
+def _fused_sgd(
+    weights: Tensors, gradients: Tensors, history: Tensors, lr: float, momentum: float, decay: float
+) -> None:
+    """One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's."""
+    torch._fused_sgd_(
+        weights, gradients, history, weight_decay=decay, momentum=momentum, lr=1.0,
+        dampening=1 - lr, nesterov=False, maximize=False, is_first_step=False,
+    )  # fmt: skip
+
+
+@cache
+def _has_fused_sgd() -> bool:
+    """The call is private, so another release of torch may lack it, or mean something else."""
+    weight, gradient, history = (torch.full((1,), x, device="cpu") for x in (8.0, 2.0, 4.0))
+    try:
+        _fused_sgd([weight], [gradient], [history], lr=0.25, momentum=0.75, decay=0.5)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    return (history.item(), weight.item()) == (4.5, 3.5)
 
 
 class _Group(NamedTuple):

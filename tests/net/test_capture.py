@@ -1,0 +1,246 @@
+"""Only pure layers are captured, whoever wrote them, and a capture is never needed."""
+
+import itertools
+import random
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import caffelike
+from caffelike.cli.train import train
+from caffelike.errors import InputError, MachineError
+from caffelike.layers.base import LAYER_TYPES, Layer
+from caffelike.layers.op import Op
+from caffelike.net.capture import tape
+from caffelike.solvers import runner, update
+from tests.nets import classify, data, dense, in_place, layer
+from tests.parity.test_captured import needs_compiler
+from tests.test_resume import weights_in
+
+NET = (
+    data()
+    + dense("hidden", "data", 6)
+    + in_place("BatchNorm", "hidden")
+    + layer("New", "new", "hidden")
+    + in_place("Dropout", "new")
+    + classify("new")
+)
+
+
+class New(nn.Module):
+    def __init__(self, compute, randomness):
+        super().__init__()
+        self.compute, self.randomness, self.draw = compute, randomness, lambda: randomness.stream
+        self.seen, self.last, self.plain = [], None, torch.zeros(())
+        self.own = np.random.RandomState(1)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+class ClipsOnTheHost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + max(gradient.abs().flatten().tolist()))
+
+
+def carries(module, x):
+    last, module.last = module.last, x.detach()
+    return x if last is None else x + last
+
+
+def counts(module, x):
+    module.seen.append(None)
+    return x * 2 if len(module.seen) > 2 else x * 1
+
+
+# What a new layer type computes, and why that cannot be captured.
+IMPURE = {
+    "branch": (lambda m, x: x * 2 if x[0, 0] > 0 else x * 3, "looks at values"),
+    "mask": (lambda m, x: x * x[x > 0].mean(), "looks at values"),
+    "numpy": (lambda m, x: x * float(x.detach().numpy().max()), "out of torch"),
+    "asarray": (lambda m, x: x * float(np.asarray(x.detach()).max()), "out of torch"),
+    "tolist": (lambda m, x: x * max(x[0].tolist()), "out of torch"),
+    "backward": (lambda m, x: ClipsOnTheHost.apply(x), "out of torch"),
+    "host": (lambda m, x: x * torch.from_numpy(m.own.rand(6)).to(x), "from the host"),
+    "torch-draw": (lambda m, x: x * torch.rand_like(x), "draws"),
+    "device-draw": (lambda m, x: x * m.randomness.fill_normal(torch.empty_like(x)), "draws"),
+    "stream-draw": (lambda m, x: x * float(m.draw().uniform(1, 0, 1)[0]), "draws"),
+    "python-draw": (lambda m, x: x * (1 + (random.random() > 0.5)), "draws"),
+    "numpy-draw": (lambda m, x: x * np.random.rand(), "draws"),
+    "own-draw": (lambda m, x: x * m.own.rand(), "its own attributes"),
+    "carried": (carries, "its own attributes"),
+    "list": (counts, "its own attributes"),
+    "plain-tensor": (lambda m, x: x * m.plain.add_(1).clone(), "its own attributes"),
+}
+PURE = {
+    "buffer": lambda m, x: x * m.total.add_(x.detach().abs().mean()).clone(),
+    "index": lambda m, x: x[:, x.argsort(1)[0]],
+}
+
+
+@pytest.fixture
+def define(project, monkeypatch):
+    """Registers a layer type that says nothing of what its module does."""
+
+    def register(compute):
+        class NewType(Layer):
+            def lower(self, x):
+                return Op(nn.Identity)
+
+            def build(self, op, randomness):
+                return New(compute, randomness)
+
+        monkeypatch.setitem(LAYER_TYPES, "New", NewType)
+        project.write(NET)
+
+    return register
+
+
+def trained(project, *flags, **fields):
+    """The last snapshot, and what the process's generators draw next."""
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(3)
+    project.train("--overwrite", *flags, max_iter=6, momentum=0.9, **fields)
+    draws = random.random(), np.random.rand(), torch.rand(()).item()
+    return weights_in("run_iter_6.caffemodel"), draws
+
+
+def assert_trains_as_without_a_tape(project, monkeypatch):
+    found = trained(project)
+    monkeypatch.setattr(runner, "_MOST_TAPED_VALUES", 0)
+    assert found == trained(project)
+
+
+@pytest.mark.parametrize("kind", IMPURE)
+def test_an_impure_type_is_not_captured(project, monkeypatch, define, tapes, kind):
+    compute, reason = IMPURE[kind]
+    define(compute)
+    refusal = project.refusal("--compile")
+    assert "layer 'new' (New) needs Python on every pass" in refusal
+    assert reason in refusal
+    assert_trains_as_without_a_tape(project, monkeypatch)
+    assert not tapes
+
+
+def test_a_number_from_outside_the_module_is_noticed(project, define):
+    clock = itertools.count()
+    define(lambda m, x: x * next(clock))
+    assert "operations differ from pass to pass" in project.refusal("--compile")
+
+
+@pytest.mark.parametrize("kind", PURE)
+def test_a_pure_type_is_captured(project, monkeypatch, define, tapes, kind):
+    define(PURE[kind])
+    assert_trains_as_without_a_tape(project, monkeypatch)
+    assert len(tapes) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["buffer", "index", "carried", "device-draw"])
+def test_a_cuda_graph_by_default_takes_pure_nets(project, monkeypatch, define, graph_replays, kind):
+    define(PURE.get(kind) or IMPURE[kind][0])
+    flags = "--device=cuda", "--deterministic"
+    run = partial(trained, project, *flags, test_iter=2, test_interval=3)
+    eager = run("--nocuda-graph")
+    assert not graph_replays
+    [option] = [option for option in train.params if option.name == "cuda_graph"]
+    monkeypatch.setattr(option, "default", None)
+    assert run() == eager
+    assert len(set(graph_replays)) == (2 if kind in PURE else 0)  # The test net has one too.
+    if kind not in PURE:
+        assert "layer 'new' (New) needs Python" in project.refusal(*flags, "--cuda-graph")
+
+
+def fail(*args, **kwargs):
+    raise TypeError("this torch takes other arguments")
+
+
+PRIVATE = [
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch._log_softmax",
+    "torch._fused_sgd_",
+    "torch._inductor.compile",
+]
+
+
+@pytest.mark.parametrize("is_missing", [True, False], ids=["missing", "failing"])
+@pytest.mark.parametrize("name", PRIVATE)
+def test_a_run_needs_no_private_call(project, monkeypatch, request, name, is_missing):
+    monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
+    request.addfinalizer(update._has_fused_sgd.cache_clear)
+    project.train(momentum=0.9)
+    assert update._has_fused_sgd()
+    monkeypatch.setitem(sys.modules, "torch._inductor", type(sys)("inductor"))
+    monkeypatch.setattr(torch, "_inductor", sys.modules["torch._inductor"], raising=False)
+    monkeypatch.setattr(name, fail, raising=False)
+    if is_missing:
+        monkeypatch.delattr(name)
+    update._has_fused_sgd.cache_clear()
+    project.train(momentum=0.9, snapshot_prefix="without")
+    nets = [
+        caffelike.load_net("net.prototxt", weights=f"{prefix}_iter_4.caffemodel")
+        for prefix in ("run", "without")
+    ]
+    torch.testing.assert_close(*(net.state_dict() for net in nets))
+
+
+def test_a_tape_that_fails_halfway_leaves_no_trace(project, monkeypatch, define, tapes):
+    define(PURE["buffer"])
+    monkeypatch.setattr(tape, "_move_views", fail)
+    assert "so it runs eagerly" in project.train()
+    assert_trains_as_without_a_tape(project, monkeypatch)
+
+
+def test_the_compiler_says_so_if_it_is_gone(project, monkeypatch):
+    monkeypatch.delattr("torch._inductor.compile")
+    assert "--compile failed" in project.refusal("--compile", code=MachineError.exit_code)
+
+
+MODES = [
+    pytest.param({}, id="eager"),
+    pytest.param({"cuda_graph": True, "device": "cuda"}, marks=pytest.mark.cuda, id="graph"),
+    pytest.param({"compile": True}, marks=[pytest.mark.slow, needs_compiler], id="compile"),
+]
+
+
+@pytest.mark.parametrize("iter_size", [1, 2])
+@pytest.mark.parametrize("mode", MODES)
+def test_hooks_fire_whenever_they_are_added(project, mode, iter_size):
+    solver = caffelike.load_solver("solver.prototxt", {"iter_size": iter_size}, **mode)
+    layers = solver.net.layers
+    solver.step()
+    for register in [
+        layers.data.register_forward_hook,
+        layers.hidden.register_forward_pre_hook,
+        layers.scores.register_full_backward_hook,
+        layers.hidden.weight.register_hook,
+        layers.hidden.bias.register_post_accumulate_grad_hook,
+    ]:
+        calls = []
+        with register(lambda *_, calls=calls: calls.append(None)):
+            solver.step(2)
+        solver.step()
+        assert len(calls) == 2 * iter_size
+    plain = caffelike.load_solver(
+        "solver.prototxt", {"iter_size": iter_size}, device=mode.get("device")
+    )
+    plain.step(solver.iteration)
+    torch.testing.assert_close(solver.net.state_dict(), plain.net.state_dict())
+
+
+def test_a_hook_on_every_module_is_refused_by_name(project):
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(InputError, match="--compile cannot be used: the net has hooks"),
+    ):
+        caffelike.load_solver("solver.prototxt", compile=True)
