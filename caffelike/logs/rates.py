@@ -37,7 +37,7 @@ def _solver(echo: Echo) -> SolverParameter | None:
 
 
 def _by_policy(solver: SolverParameter, iteration: int) -> float:
-    cuts = policies.cuts_at(solver, iteration, 0)
+    cuts = policies.current_step_at(solver, iteration, 0)
     if solver.lr_policy == "multistep":
         cuts, earliest = 0, 0
         for step in solver.stepvalue:  # Caffe makes at most one cut in an iteration.

@@ -124,13 +124,13 @@ class _Loop(loop.Solver):
 
     @property
     def rate(self) -> float:
-        cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
+        cuts = policies.current_step_at(self.settings, self.iteration, self._cuts)
         return policies.rate_at(self.settings, self.iteration, cuts)
 
     def apply_update(self) -> None:
         self._hand_over_diffs()
         self.updater.update(self.rate, self.iteration + 1)
-        self._cuts = policies.cuts_at(self.settings, self.iteration, self._cuts)
+        self._cuts = policies.current_step_at(self.settings, self.iteration, self._cuts)
         self.iteration += 1
         self._show_update()
 

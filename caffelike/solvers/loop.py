@@ -188,7 +188,7 @@ class Solver:
         settings, iteration = self.settings, self.iteration
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
-        cuts = policies.cuts_at(settings, iteration, self._cuts)
+        cuts = policies.current_step_at(settings, iteration, self._cuts)
         rate = policies.rate_at(settings, iteration, cuts)
         if whole_step := None if inputs or self._debugging else self._runner.whole_step():
             outputs, norm = whole_step(rate, iteration + 1)

@@ -52,12 +52,12 @@ class CaffeScheduler(LRScheduler):
 
     def __init__(self, solver: SolverParameter, optimizer: Optimizer) -> None:
         self.solver = solver
-        self.cuts = 0
+        self.cuts = 0  # Caffe's current_step, under the name that saved state_dicts have.
         super().__init__(optimizer)
 
     def step(self, epoch: int | None = None) -> None:
         iteration = self.last_epoch + 1 if epoch is None else epoch
-        self.cuts = policies.cuts_at(self.solver, iteration, self.cuts)
+        self.cuts = policies.current_step_at(self.solver, iteration, self.cuts)
         super().step(epoch)
 
     def get_lr(self) -> list[float | Tensor]:

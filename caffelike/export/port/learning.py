@@ -167,7 +167,7 @@ class LearningCheck:
                     if slot.parameter in self._learners:
                         weight.grad = draw() * size
                         slot.parameter.grad = weight.grad.clone()
-                current_step = policies.cuts_at(solver, iteration, current_step)
+                current_step = policies.current_step_at(solver, iteration, current_step)
                 updater.update(policies.rate_at(solver, iteration, current_step), iteration + 1)
                 with redirect_stderr(io.StringIO()):
                     script.get("prepare_gradients", id)(self._port)
