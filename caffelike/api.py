@@ -117,7 +117,7 @@ def load_optimizer(
     settings = read_solver(source, _as_text(overrides))
     with blame(source):
         prepare_update_settings(settings)
-    require(net.graph.parameters, f"{net.graph.source}: the net has no parameters to optimise")
+    require([*net.parameters()], f"{net.graph.source}: the net has no parameters to optimise")
     optimizer = SolverOptimizer(settings, net.graph)
     return optimizer, CaffeScheduler(settings, optimizer)
 

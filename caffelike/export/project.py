@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Request:
-    """Either `model` or `solver` names the file."""
+    """Either `model` or `solver` names the file, or `definition` is a net that has been read."""
 
     model: str | None = None
     solver: str | None = None
@@ -42,6 +42,7 @@ class Request:
     shapes: GivenShapes = field(default_factory=dict)
     outputs: Sequence[str] = ()
     baking: Baking = field(default_factory=Baking)
+    definition: NetDefinition | None = None
 
 
 @dataclass
@@ -90,7 +91,9 @@ class Project:
     def _read(self) -> NetDefinition:
         request = self.request
         state = NetState(level=request.level, stage=request.stages)
-        if request.solver is None:
+        if request.definition:
+            definition = request.definition
+        elif request.solver is None:
             source = request.paths.mapped(request.model or "")
             definition = read_net(source, state, request.paths, "give it as --solver")
         else:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from caffelike.errors import InputError
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.graph.loader import NetDefinition
@@ -61,10 +62,20 @@ class Step:
         self._shapes = [bottom.shape for bottom in self.bottoms]
         self._indices, self.guard = self.layer.indices(*self._shapes), IndexGuard()
         self.has_views = False
+        # The tensors that the net gave the module, by name.
+        self.given: dict[str, Tensor] = {}
+        self._settings = {} if isinstance(module, Impure) else _settings_of(module)
+        self._sizes = _sizes_of(module)
+
+    def hold(self, module: nn.Module) -> None:
+        """For a step that never runs, and only has blobs."""
+        self._layers, self._key = nn.ModuleDict({"blobs": module}), "blobs"
 
     @property
     def module(self) -> nn.Module:
-        return self._layers[self._key]
+        if (module := self._layers._modules.get(self._key)) is None:
+            raise InputError(f"{self.place}: it was deleted; put nn.Identity() in its place")
+        return module
 
     @property
     def is_replaced(self) -> bool:
@@ -81,12 +92,33 @@ class Step:
         finally:
             self._layers, self._built, self.guard = own
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether the module is replaced, or has other settings or parameters than it was given."""
+        module = self.module
+        return not (
+            module is self._built
+            and self._settings.items() <= vars(module).items()
+            and self._sizes == _sizes_of(module)
+        )
+
+    @property
+    def keeps_fields(self) -> bool:
+        """Whether the layer still describes the module, as after pruning."""
+        module = self.module
+        if self.is_replaced or not self._settings.items() <= vars(module).items():
+            return False
+        names = {*self._sizes, *(name.removesuffix("_orig") for name in _sizes_of(module))}
+        sizes = {name: getattr(getattr(module, name, None), "shape", None) for name in names}
+        return sizes == self._sizes
+
     def parameter(self, blob: Blob) -> nn.Parameter:
         tensor: nn.Parameter = getattr(self.module, blob.name)
         return tensor
 
     def set_parameter(self, blob: Blob, tensor: nn.Parameter) -> None:
         setattr(self.module, blob.name, tensor)
+        self.given[blob.name], self._sizes = tensor, _sizes_of(self.module)
         is_view = blob.detached or tensor.shape != blob.shape
         self.has_views |= is_view and not isinstance(self.layer, Impure)
 
@@ -104,13 +136,17 @@ class Step:
 
     def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """Call the module on checked bottoms. `guard.verify` completes the check of indices."""
-        if self.is_replaced:  # The user's module may count on torch's usual layout.
-            return self.call([bottom.contiguous() for bottom in bottoms])
+        if self.is_edited:
+            return self.call_on_copies(bottoms)
         self.check(bottoms)
         arranged = [self.layer.arrange(bottom) for bottom in bottoms]
         if (rule := self._indices) and rule.kind:
             arranged[rule.bottom] = self.guard.admit(arranged[rule.bottom], rule)
         return self.call(arranged)
+
+    def call_on_copies(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """The user's module may work in place, and count on torch's usual layout."""
+        return self.call([x.clone(memory_format=torch.contiguous_format) for x in bottoms])
 
     def adapt(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._before is None:
@@ -130,6 +166,19 @@ class Step:
 
     def restore(self, state: LayerState) -> None:
         self.layer.restore_in(self.module, state)
+
+
+def _settings_of(module: nn.Module) -> dict[str, object]:
+    return {
+        name: copy(value)
+        for name, value in vars(module).items()
+        if isinstance(value, float | int | str | tuple | list | None) or name == "kwargs"
+        if name != "training" and not name.startswith("_")
+    }
+
+
+def _sizes_of(module: nn.Module) -> dict[str, torch.Size]:
+    return {name: x.shape for name, x in module._parameters.items() if x is not None}
 
 
 @dataclass(frozen=True, eq=False)

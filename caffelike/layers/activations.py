@@ -1,5 +1,7 @@
 """Non-linearities."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,7 @@ class Activation(Layer):
 @register
 class ReLU(Activation):
     blocks = ("relu_param",)
+    modules_read = (nn.ReLU, nn.LeakyReLU)
     suits_bfloat16 = True
 
     def reads_bottom(self, index: int) -> Content | None:
@@ -36,6 +39,10 @@ class ReLU(Activation):
         slope = self.param.negative_slope
         return Op(nn.LeakyReLU, slope) if slope else Op(nn.ReLU)
 
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {"negative_slope": module.negative_slope} if type(module) is nn.LeakyReLU else {}
+
     def onnx(self, g: Writer, x: Wire) -> str:
         slope = self.param.negative_slope
         return g.op("LeakyRelu", x, alpha=slope) if slope else g.op("Relu", x)
@@ -44,6 +51,7 @@ class ReLU(Activation):
 @register
 class PReLU(Activation):
     blocks = ("prelu_param",)
+    modules_read = (nn.PReLU,)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -68,6 +76,10 @@ class PReLU(Activation):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.PReLU, *self.declared[0].shape)
 
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {"channel_shared": module.weight.numel() == 1}
+
     def onnx(self, g: Writer, x: Wire) -> str:
         return g.op("PRelu", x, *g.weights(slope=g.blobs[0].reshape(-1, *[1] * (x.rank - 2))))
 
@@ -75,6 +87,7 @@ class PReLU(Activation):
 @register
 class ELU(Activation):
     blocks = ("elu_param",)
+    modules_read = (nn.ELU,)
 
     def reads_bottom(self, index: int) -> Content | None:
         return Content.SIGN
@@ -88,6 +101,10 @@ class ELU(Activation):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.ELU, alpha=self.param.alpha)
 
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {"alpha": module.alpha}
+
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         slope = torch.where(saved.bottoms[0] > 0, 1, self.param.alpha + saved.top)
         return [saved.gradients[0] * slope]
@@ -99,6 +116,7 @@ class ELU(Activation):
 @register
 class Sigmoid(Activation):
     blocks = ("sigmoid_param",)
+    modules_read = (nn.Sigmoid,)
 
     def reads_top(self) -> Content | None:
         return Content.POSITIVE_VALUES
@@ -116,6 +134,7 @@ class Sigmoid(Activation):
 @register
 class TanH(Activation):
     blocks = ("tanh_param",)
+    modules_read = (nn.Tanh,)
 
     def reads_top(self) -> Content | None:
         return Content.VALUES
@@ -136,6 +155,7 @@ class TanH(Activation):
 @register
 class Swish(Activation):
     blocks = ("swish_param",)
+    modules_read = (nn.SiLU,)
 
     def reads_top(self) -> Content | None:
         return Content.VALUES
@@ -153,6 +173,8 @@ class Swish(Activation):
 
 @register
 class BNLL(Activation):
+    modules_read = (nn.Softplus,)
+
     def reads_bottom(self, index: int) -> Content | None:
         return Content.VALUES
 
@@ -166,6 +188,7 @@ class BNLL(Activation):
 @register
 class Softmax(Activation):
     blocks = ("softmax_param",)
+    modules_read = (nn.Softmax,)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         canonical_axis(self.param.axis, bottoms[0], "softmax_param.axis")
@@ -176,6 +199,10 @@ class Softmax(Activation):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softmax, dim=self.param.axis)
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {"axis": module.dim}
 
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         [gradient], y = saved.gradients, saved.top

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
@@ -58,6 +58,7 @@ class Shifted(Activation):
 @register
 class Power(Shifted):
     blocks = ("power_param",)
+    modules_read = (nn.Identity,)  # With its defaults, it is the one such layer that runs in place.
 
     def configure(self) -> None:
         self.needs_positive = self.param.power % 1 != 0

@@ -101,6 +101,8 @@ class Layer:
     has_spare_top = False
     # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.
     suits_bfloat16 = False
+    # The modules that `fields_of` reads. A subclass does not inherit them.
+    modules_read: ClassVar[tuple[type[nn.Module], ...]] = ()
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
@@ -174,6 +176,14 @@ class Layer:
     def lower_for_port(self, *bottoms: Shape) -> Op:
         """For the few types that a port stores as torch does, and not as Caffe does."""
         return self.lower(*bottoms)
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        """The way back: the first block's fields for a module that a user has put in or edited.
+
+        What they cannot express need not be refused, since the results are compared.
+        """
+        return {}
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         """The module. A type may give a subclass that draws from Caffe's stream, or is faster."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -195,6 +196,22 @@ class Filtering(Sliding):
             **options,
         )
 
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        filters, channels, *kernel = module.weight.shape
+        padding = [0] if module.padding == "valid" else module.padding
+        if padding == "same":
+            padding = [
+                gap * (size - 1) // 2 for gap, size in zip(module.dilation, kernel, strict=True)
+            ]
+        sizes = {"stride": module.stride, "pad": padding, "dilation": module.dilation}
+        return {
+            "num_output": channels * module.groups if cls.transposed else filters,
+            "bias_term": None if module.bias is not None else False,
+            "group": module.groups if module.groups > 1 else None,
+            "kernel_size": _once_if_equal(kernel),
+        } | {name: _once_if_equal(each) for name, each in sizes.items()}
+
     @property
     def skips_pixels(self) -> bool:
         return skips_pixels(self.kernel, self.stride, self.pad)
@@ -217,6 +234,8 @@ class Filtering(Sliding):
 
 @register
 class Convolution(Filtering):
+    modules_read = tuple(_CONVOLUTIONS.values())
+
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * math.prod(self.declared[0].shape[1:]) * sum(map(math.prod, tops))
 
@@ -236,6 +255,7 @@ class Convolution(Filtering):
 @register
 class Deconvolution(Filtering):
     transposed = True
+    modules_read = tuple(_DECONVOLUTIONS.values())
 
     def weight_channels(self) -> tuple[int, int]:
         return self.channels, self.param.num_output
@@ -254,6 +274,11 @@ class Deconvolution(Filtering):
 
     def torch_agrees(self, shape: Shape) -> bool:
         return not self.skips_pixels
+
+
+def _once_if_equal(sizes: int | Sequence[int]) -> list[int]:
+    size = sizes if isinstance(sizes, int) else one_or_all(sizes)
+    return [size] if isinstance(size, int) else list(size)
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from caffelike.nn.dense import BiasedEmbedding, Learned, TransposedLinear
 @register
 class InnerProduct(Layer):
     blocks = ("inner_product_param",)
+    modules_read = (nn.Linear, TransposedLinear)
     has_spare_top = suits_bfloat16 = True
 
     def configure(self) -> None:
@@ -64,6 +66,16 @@ class InnerProduct(Layer):
             self._axis(bottoms[0]),
         )
         return op if axis == len(bottoms[0]) - 1 else op.after(Op(Tensor.flatten, axis))
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        is_transposed = isinstance(module, TransposedLinear)
+        return {
+            "num_output": module.weight.shape[int(is_transposed)],
+            "bias_term": None if module.bias is not None else False,
+            "axis": None if len(bottom) == 2 else len(bottom) - 1,
+            "transpose": is_transposed or None,
+        }
 
     def _linear(self, kind: type[nn.Module]) -> Op:
         return Op(kind, self.inputs, self.param.num_output, bias=self.param.bias_term)
@@ -187,6 +199,7 @@ class Broadcasting(Layer):
 @register
 class Scale(Broadcasting):
     blocks = ("scale_param",)
+    modules_read = (dense.Scale,)
     has_spare_top = suits_bfloat16 = True
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
@@ -204,6 +217,14 @@ class Scale(Broadcasting):
         if self.param.bias_term:
             return self.holding(dense.Bias, bottoms[0])
         return Op(dense.scale_by, axis=self.first_axis(bottoms[0]))
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {
+            "axis": module.axis,
+            "num_axes": module.weight.ndim,
+            "bias_term": module.bias is not None,
+        }
 
     def scales_channels(self, shape: Shape) -> bool:
         """Whether it has a learned factor for each channel of such a bottom."""

@@ -1,5 +1,7 @@
 """Dropout, with the masks of the run's own random sources."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,6 +43,7 @@ def _check_ratio(ratio: float) -> None:
 @register
 class Dropout(Activation):
     blocks = ("dropout_param",)
+    modules_read = (nn.Dropout, SeededDropout)
     has_modes = True
     suits_bfloat16 = True
 
@@ -56,6 +59,11 @@ class Dropout(Activation):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Dropout, min(max(self.ratio, 0), 1))  # In TEST, Caffe takes any ratio.
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        _check_ratio(module.p)
+        return {"dropout_ratio": module.p}
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         return SeededDropout(self.ratio, randomness)

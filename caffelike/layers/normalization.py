@@ -1,6 +1,7 @@
 """BatchNorm and MVN."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +21,15 @@ from caffelike.nn.normalization import (
     stored_statistics,
 )
 
+TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
 
 @register
 class BatchNorm(Layer):
     """Its blobs are decaying sums of the batch means, of the variances, and of ones."""
 
     blocks = ("batch_norm_param",)
+    modules_read = (CaffeBatchNorm, *TORCH_NORMS)
     runs_in_place = has_modes = True
     has_spare_top = suits_bfloat16 = True
 
@@ -75,6 +79,15 @@ class BatchNorm(Layer):
             eps=self.param.eps,
             affine=False,
         )
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        if isinstance(module, CaffeBatchNorm):
+            decay, group_size = module.decay, module.group_size or None
+        else:
+            require(module.track_running_stats, "Caffe's BatchNorm always keeps statistics")
+            decay, group_size = 1 - (module.momentum or 0), None
+        return {"eps": module.eps, "moving_average_fraction": decay, "stats_batch_size": group_size}
 
     def channel_map(self, blobs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         mean, variance = stored_statistics(*blobs)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -90,6 +91,14 @@ def _fill_uniform(randomness: Randomness, tensor: Tensor) -> Tensor:
 class Pooling(Pooled):
     blocks = ("pooling_param",)
     top_count = (1, 2)
+    modules_read = (
+        nn.MaxPool2d,
+        nn.AvgPool2d,
+        nn.AdaptiveMaxPool2d,
+        nn.AdaptiveAvgPool2d,
+        CaffeMaxPool2d,
+        CaffeAvgPool2d,
+    )
 
     def configure(self) -> None:
         super().configure()
@@ -161,6 +170,24 @@ class Pooling(Pooled):
             padding=one_or_all(self.pad),
             ceil_mode=self.rounds_up and max(self.stride) > 1,
         )
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        fields: dict[str, Any] = {"pool": "MAX" if "Max" in type(module).__name__ else "AVE"}
+        if (size := getattr(module, "kernel_size", getattr(module, "kernel", None))) is None:
+            return fields | {"global_pooling": True}
+        given = size, module.stride, module.padding
+        kernel, stride, pad = ((n, n) if isinstance(n, int) else tuple(n) for n in given)
+        for name, (height, width) in {"kernel_size": kernel, "stride": stride, "pad": pad}.items():
+            stem = name.removesuffix("_size")
+            fields |= (
+                {name: height} if height == width else {f"{stem}_h": height, f"{stem}_w": width}
+            )
+        # Caffe 1.0 has no round_mode, so it is written only where it matters.
+        counts = [
+            Windows(bottom[-2:], kernel, stride, pad, up).counts for up in (module.ceil_mode, True)
+        ]
+        return fields | {"round_mode": None if counts[0] == counts[1] else "FLOOR"}
 
     def onnx(self, g: Writer, x: Wire) -> str | list[str]:
         is_global, grid = self.param.global_pooling, self.windows(x.shape)

@@ -78,7 +78,9 @@ class Python(Foreign):
     def _import(self) -> object:
         name = self.param.module
         # The module's own `import caffe` needs it. Only a net with such a layer gets here.
-        import_module("caffelike.pycaffe").install()
+        from caffelike import pycaffe
+
+        pycaffe.install()
         with user_code(self.title):
             try:
                 return import_module(name)

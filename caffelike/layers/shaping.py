@@ -2,8 +2,9 @@
 
 import math
 import operator
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
@@ -21,6 +22,11 @@ class View(Layer):
 @register
 class Flatten(View):
     blocks = ("flatten_param",)
+    modules_read = (nn.Flatten,)
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {"axis": module.start_dim, "end_axis": module.end_dim}
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms

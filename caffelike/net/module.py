@@ -12,10 +12,12 @@ from torch import Tensor, fx, nn
 
 from caffelike.errors import InputError, blame, did_you_mean, require
 from caffelike.files import write_whole
+from caffelike.formats import prototxt
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.op import is_tracing
 from caffelike.names import Names
 from caffelike.net import weights
+from caffelike.net.edits import Edits
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Interpreter, Outputs
 from caffelike.net.tracing import Symbolic, Traced
@@ -122,8 +124,9 @@ class Net(nn.Module):
 
     @property
     def is_customised(self) -> bool:
-        """Whether the user has replaced or hooked a module, which a fusion would pass by."""
-        return any(step.is_replaced or has_hooks(step.module) for step in self.graph.steps)
+        """Whether the user has edited or hooked a module, which a fusion would pass by."""
+        steps = self.graph.steps
+        return has_hooks(self) or any(step.is_edited or has_hooks(step.module) for step in steps)
 
     def run_source(self, step: Step) -> list[Tensor]:
         """A data layer's next tops, without hooks and the checks that only bottoms need."""
@@ -145,8 +148,21 @@ class Net(nn.Module):
 
     def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a .caffemodel, or HDF5 for .h5. A file in the way becomes a numbered backup."""
-        chunks = weights.model_chunks(self.graph, as_hdf5=os.fspath(path).endswith(".h5"))
+        chunks = weights.model_chunks(
+            Edits(self.graph).whole(), as_hdf5=os.fspath(path).endswith(".h5")
+        )
         write_whole({os.fspath(path): chunks}, overwrite=overwrite)
+
+    def save_prototxt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the net's whole definition, with the layers as they are now."""
+        text = prototxt.render(Edits(self.graph).definition().net)
+        write_whole({os.fspath(path): [text.encode(errors="surrogateescape")]}, overwrite=overwrite)
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the deploy net as `caffelike export` does: a .prototxt, .caffemodel or .onnx."""
+        from caffelike.export.edited import export_net
+
+        export_net(self, os.fspath(path), overwrite)
 
 
 @cache

@@ -24,6 +24,8 @@ class Traced(Interpreter):
         return tops
 
     def call_module(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        if step.is_replaced:
+            return step.call_on_copies(bottoms)
         if not isinstance(step.module, Impure) or step.module.is_traceable:
             return step.call(bottoms)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -42,7 +44,7 @@ class Symbolic(Traced):
 
     def call_module(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
         if step.is_replaced:
-            return step.call(bottoms)
+            return step.call_on_copies(bottoms)
         arguments = tuple(step.adapt(bottoms))
         if step.has_views:
             views = {blob.name: blob.seen_in(step.module) for blob in step.layer.declared}

@@ -18,6 +18,7 @@ from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import Impure, listed
 from caffelike.layers.op import Op
+from caffelike.net.edits import Edits
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
 
@@ -25,6 +26,19 @@ from caffelike.randomness.generators import Randomness
 def tensor_of(parameter: Parameter) -> nn.Parameter:
     owner = parameter.uses[0]
     return owner.step.parameter(owner.blob)
+
+
+def entries_by_tensor(graph: Graph) -> dict[Tensor, Parameter]:
+    """An edited module's parameter takes the entry of the blob whose name is part of its own."""
+    entries = {id(use.blob): entry for entry in graph.parameters for use in entry.uses}
+    found: dict[Tensor, Parameter] = {}
+    for step in graph.steps:
+        blobs = {blob.name: entries[id(blob)] for blob in step.layer.declared}
+        for name, tensor in step.module.named_parameters():
+            alike = (entry for role, entry in blobs.items() if role in name)
+            found.setdefault(tensor, blobs.get(name) or next(alike, Parameter([])))
+    order = {entry: place for place, entry in enumerate(graph.parameters)}
+    return dict(sorted(found.items(), key=lambda pair: order.get(pair[1], len(order))))
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -120,9 +134,13 @@ def share(train: Graph, test: Graph) -> list[str]:
 def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
     """Copy models into nets by layer name, later files over earlier ones."""
     loaded: set[Step] = set()
+    edits = list(map(Edits, graphs))
+    graphs = [each.graph for each in edits]
     for path in paths:
         model = binary.read_model(path)
         with blame(path):
+            for each in edits:
+                each.require_loadable({layer.name for layer in model if layer.blobs})
             transfers = [Transfer(model, graph) for graph in graphs]
             copied = [step for transfer in transfers for step in transfer.steps]
             require(
@@ -132,6 +150,8 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
         for transfer in transfers:
             transfer.apply()
         loaded.update(copied)
+        for each in edits:
+            each.finish_loading()
     if missing := unloaded(graphs[0], loaded):
         glog.warn(f"No weights were loaded for these layers: {missing}")
 

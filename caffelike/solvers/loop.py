@@ -20,6 +20,7 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
+from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
 from caffelike.net.scoring import Tally
@@ -159,6 +160,7 @@ class Solver:
 
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
+        self._require_unedited()
         self._handle_requests()
         with float32_as(self._float32), torch.enable_grad():
             while self.iteration < end and not self._stopping:
@@ -173,6 +175,10 @@ class Solver:
                 self.iterate(inputs)
                 self._handle_requests(snapshot=self._is_due(settings.snapshot))
         self._synchronize()
+
+    def _require_unedited(self) -> None:
+        for graph in self._graphs:
+            require_unedited(graph)
 
     def _handle_requests(self, *, snapshot: bool = False) -> None:
         """Take up what was requested, on this rank or another."""
@@ -247,6 +253,7 @@ class Solver:
 
     def test(self) -> list[dict[str, Tensor]]:
         """Run every test net for its test_iter batches, and return each one's mean outputs."""
+        self._require_unedited()
         self._synchronize()
         results = []
         for index in range(len(self.test_nets)):
@@ -274,6 +281,7 @@ class Solver:
 
     def snapshot(self) -> tuple[str, str]:
         """Write the .caffemodel and .solverstate of this iteration, and return their paths."""
+        self._require_unedited()
         self._synchronize()
         model, state = self._writer.names(self.iteration)
         self._emit(events.Snapshotting(self.iteration, model, state))

@@ -1,5 +1,6 @@
 """A Caffe solver as a torch optimizer and scheduler, for a loop of the user's own."""
 
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
+from caffelike.net.weights import entries_by_tensor
 from caffelike.nn.optim import CaffeOptimizer, RuleSettings, Tensors
 from caffelike.solvers import fork_policies, policies
 from caffelike.solvers.rules import RULES
@@ -28,6 +30,8 @@ class SolverOptimizer(CaffeOptimizer):
             }
             for (lr_mult, decay_mult), weights in parameter_groups(graph, solver).items()
         ]
+        entries = entries_by_tensor(graph).items()
+        self._learners = {x for x, e in entries if not e.uses or any(use.learns for use in e.uses)}
         settings = solver.momentum, solver.momentum2, solver.rms_decay, solver.delta
         super().__init__(groups, RULES[solver.type], *settings)
         self.defaults.update(lr=solver.base_lr, weight_decay=solver.weight_decay)
@@ -44,7 +48,13 @@ class SolverOptimizer(CaffeOptimizer):
         s = s._replace(
             momentum=fork_policies.momentum_at(self.solver, group["updates"] - 1, s.momentum)
         )
-        update_group(self.solver, group["params"], gradients, history, s, group["weight_decay"])
+        # What the user has frozen must not decay, nor move by its momentum.
+        kept = [x.requires_grad or x not in self._learners for x in group["params"]]
+        weights, gradients, *history = (
+            list(compress(each, kept)) for each in (group["params"], gradients, *history)
+        )
+        if weights:
+            update_group(self.solver, weights, gradients, history, s, group["weight_decay"])
 
 
 class CaffeScheduler(LRScheduler):

@@ -21,7 +21,7 @@ from caffelike.net.capture.purity import obstacles
 from caffelike.net.capture.tape import taped
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Outputs
-from caffelike.net.module import Net
+from caffelike.net.module import Net, has_hooks
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.memory import memory_of
 from caffelike.solvers.options import PRECISIONS, ExecutionOptions
@@ -98,9 +98,16 @@ class StepRunner:
 
     def whole_step(self) -> "CapturedStep | None":
         """If there is one, it takes the place of the train net's pass and of the update."""
+        if has_hooks(self._net):
+            return None
         return self._step if self._step and (self._owns_nets or self._step.is_valid) else None
 
     def run(self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool) -> Outputs:
+        if has_hooks(net):  # Those on the net itself fire only in an ordinary call.
+            outputs: Outputs = net(**inputs)
+            if backward and outputs.loss.requires_grad:
+                outputs.loss.backward()
+            return outputs
         kind = net, backward
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]

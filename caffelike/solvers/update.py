@@ -11,7 +11,7 @@ from torch import Tensor
 from caffelike.devices import profile
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
-from caffelike.net.weights import tensor_of
+from caffelike.net.weights import entries_by_tensor, tensor_of
 from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
 from caffelike.solvers import fork_policies, larc
 from caffelike.solvers.rules import RULES
@@ -20,10 +20,10 @@ from caffelike.solvers.rules import RULES
 def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float, float], Tensors]:
     """All parameters, frozen ones too, by (lr_mult, decay_mult)."""
     groups: dict[tuple[float, float], Tensors] = defaultdict(list)
-    for parameter in graph.parameters:
+    for tensor, parameter in entries_by_tensor(graph).items():
         # LARC's own factor takes the place of lr_mult.
         lr_mult = float(parameter.lr_mult > 0) if solver.larc else parameter.lr_mult
-        groups[lr_mult, parameter.decay_mult].append(tensor_of(parameter))
+        groups[lr_mult, parameter.decay_mult].append(tensor)
     return groups
 
 
