@@ -13,9 +13,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.net.capture.cuda_graph import graphed
 from tests.nets import classify, conv, data, dummy, layer
 from tests.parity.cases import CASES
-from tests.test_execution import RESIDUAL
-from tests.test_resume import assert_resumes_exactly
-from tests.test_snapshots import LONG_RUN, RANDOM_NET, results_from
+from tests.runs import LONG_RUN, RANDOM_NET, RESIDUAL, assert_resumes_exactly, results_from
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 # Parity cases that add nothing here, and those that need values by their nature.

@@ -16,7 +16,7 @@ import caffelike
 from caffelike.data import datum
 from caffelike.formats import lint
 from tests.nets import PERCEPTRON, classify, conv, data, dense, dummy, given, layer
-from tests.test_snapshots import TRAIN
+from tests.runs import TRAIN
 from tests.workspace import write_records
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and rlimits")

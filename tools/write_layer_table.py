@@ -7,8 +7,7 @@ from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter
 from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer, layer_class
 from caffelike.layers.sources import Source
-from tests.forks.cases import FORK_CASES
-from tests.forks.test_layers import BY_FORMULA
+from tests.layers.forks.cases import BY_FORMULA, FORK_CASES
 from tests.parity.cases import CASES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"

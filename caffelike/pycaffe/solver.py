@@ -124,13 +124,15 @@ class _Loop(loop.Solver):
 
     @property
     def rate(self) -> float:
-        cuts = policies.current_step_at(self.settings, self.iteration, self._cuts)
-        return policies.rate_at(self.settings, self.iteration, cuts)
+        current_step = policies.current_step_at(self.settings, self.iteration, self._current_step)
+        return policies.rate_at(self.settings, self.iteration, current_step)
 
     def apply_update(self) -> None:
         self._hand_over_diffs()
         self.updater.update(self.rate, self.iteration + 1)
-        self._cuts = policies.current_step_at(self.settings, self.iteration, self._cuts)
+        self._current_step = policies.current_step_at(
+            self.settings, self.iteration, self._current_step
+        )
         self.iteration += 1
         self._show_update()
 

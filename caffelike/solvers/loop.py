@@ -86,7 +86,7 @@ class Solver:
 
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
-        self._cuts = 0
+        self._current_step = 0
         self.updater = Updater(settings, self.net.graph)
         self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
@@ -194,8 +194,8 @@ class Solver:
         settings, iteration = self.settings, self.iteration
         displays = self._is_due(settings.display)
         self._debugging = displays and settings.debug_info
-        cuts = policies.current_step_at(settings, iteration, self._cuts)
-        rate = policies.rate_at(settings, iteration, cuts)
+        current_step = policies.current_step_at(settings, iteration, self._current_step)
+        rate = policies.rate_at(settings, iteration, current_step)
         if whole_step := None if inputs or self._debugging else self._runner.whole_step():
             outputs, norm = whole_step(rate, iteration + 1)
             loss = outputs.loss.detach()
@@ -206,10 +206,10 @@ class Solver:
             self._display(outputs)
         del outputs
 
-        cuts_before, self._cuts = self._cuts, cuts
-        if cuts != cuts_before and settings.lr_policy == "multistep":
+        step_before, self._current_step = self._current_step, current_step
+        if current_step != step_before and settings.lr_policy == "multistep":
             self._synchronize()
-            self._emit(events.RateCut(iteration, cuts))
+            self._emit(events.RateCut(iteration, current_step))
         if displays:
             self._emit(events.RateDisplayed(iteration, rate))
         if not whole_step:
@@ -287,7 +287,7 @@ class Solver:
         self._emit(events.Snapshotting(self.iteration, model, state))
         first, *others = self.group.gather(self._run_state().SerializeToString())
         if not self.group.rank:
-            head = StoredState(iter=self.iteration, current_step=self._cuts)
+            head = StoredState(iter=self.iteration, current_step=self._current_step)
             head.run.MergeFromString(first)
             head.run.identity.CopyFrom(self._run.identity())
             head.run.other_ranks.extend(map(RunState.FromString, others))
@@ -305,7 +305,7 @@ class Solver:
         snapshot.restore_tensors()
         self._run.resume(snapshot, is_latest=is_latest)
         path, state = snapshot.path, snapshot.state
-        self.iteration, self._cuts = state.iter, max(0, state.current_step)
+        self.iteration, self._current_step = state.iter, max(0, state.current_step)
         self._restored = (os.path.realpath(path), self._progress())
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)

@@ -13,7 +13,7 @@ from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class
 from caffelike.layers.sources import Source
 from caffelike.nn.elementwise import with_gradient_of
 from tests import nets
-from tests.forks.cases import FORK_CASES, one
+from tests.layers.forks.cases import FORK_CASES, one
 from tests.nets import (
     XAVIER,
     classify,

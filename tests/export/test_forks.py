@@ -21,8 +21,8 @@ from tests.export.running import (
     run_port,
     succeed,
 )
-from tests.export.test_training import PORT, log_error, weight_error
-from tests.forks.cases import (
+from tests.export.training import PORT, log_error, weight_error
+from tests.layers.forks.cases import (
     AFFINE,
     FORK_CASES,
     IMAGES,
@@ -35,7 +35,7 @@ from tests.forks.cases import (
     one,
     priors,
 )
-from tests.forks.test_corpus import NETS, seeded
+from tests.layers.forks.corpus import NETS, seeded
 from tests.nets import conv, data, dense, given, in_place, layer, pool, softmax_loss
 from tests.parity.case import Case
 from tests.parity.outcome import Outcome, comparable_lines

@@ -18,8 +18,7 @@ from caffelike.layers.op import Op
 from caffelike.net.capture import tape
 from caffelike.solvers import runner, update
 from tests.nets import classify, data, dense, in_place, layer
-from tests.parity.test_captured import needs_compiler
-from tests.test_resume import weights_in
+from tests.runs import needs_compiler, weights_in
 
 NET = (
     data()

@@ -46,3 +46,7 @@ NAMES = [
 NEED_PYTHON = {name for name in CASES if re.search('type: "(Filter|LSTM|RNN)"', CASES[name].net)}
 # Runs whose snapshots, made by Caffe, some cases start from.
 ORIGINS = solver_cases.ORIGINS | source_cases.ORIGINS
+SOLVER_CASES_AND_SLOWLY_THE_REST = [
+    pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
+    for name in CASES
+]

@@ -160,3 +160,10 @@ def assert_same(ours, caffes, *, bit_for_bit=False):
     if bit_for_bit:
         assert ours.digests == caffes.digests
         assert ours.log == caffes.log
+
+
+def run_ours(project, case, data_folder, flags):
+    case.write(project.folder, data_folder)
+    result = project.command(*case.arguments, *flags.split())
+    assert result.code == 0, result.last_line
+    return Outcome.collect(project.folder, result.log)

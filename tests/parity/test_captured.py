@@ -1,15 +1,12 @@
 """A CUDA graph and the compiler give Caffe's numbers."""
 
-import shutil
-
 import pytest
 
 from tests.parity.cases import CASES, NAMES, NEED_PYTHON
 from tests.parity.merged_cases import MERGED
-from tests.parity.outcome import Outcome, assert_same
-from tests.parity.test_parity import run_ours
+from tests.parity.outcome import Outcome, assert_same, run_ours
+from tests.runs import needs_compiler
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 ON_CUDA = "--device cuda --replay-dropout"
 # One case for each update rule, and each thing that changes what is compiled.
 COMPILED = MERGED | {

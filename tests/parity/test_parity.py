@@ -4,18 +4,11 @@ import pytest
 
 from tests.parity.cases import CASES, NAMES
 from tests.parity.merged_cases import MERGED
-from tests.parity.outcome import RECORDED, Outcome, assert_same
+from tests.parity.outcome import RECORDED, Outcome, assert_same, run_ours
 from tests.workspace import run_caffe
 
 ON_CUDA = pytest.param("--device cuda --replay-dropout", marks=pytest.mark.cuda, id="cuda")
 ON_CPU = pytest.param("--device cpu", id="cpu")
-
-
-def run_ours(project, case, data_folder, flags):
-    case.write(project.folder, data_folder)
-    result = project.command(*case.arguments, *flags.split())
-    assert result.code == 0, result.last_line
-    return Outcome.collect(project.folder, result.log)
 
 
 @pytest.mark.parametrize("flags", [ON_CPU, ON_CUDA])

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from tests.nets import XAVIER, classify, conv, data, layer, pool
 from tests.parity.case import Case
-from tests.parity.outcome import Outcome, assert_same
-from tests.parity.test_parity import run_ours
+from tests.parity.outcome import Outcome, assert_same, run_ours
 from tests.workspace import run_caffe
 
 # Each keeps the shape, and may run in place. No bias stands before a layer that would cancel it.

@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.parity.case import Case
-from tests.parity.outcome import Outcome, assert_same
-from tests.parity.test_parity import run_ours
+from tests.parity.outcome import Outcome, assert_same, run_ours
 from tests.workspace import run_caffe
 
 few_examples = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=8)

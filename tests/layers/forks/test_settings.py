@@ -9,7 +9,7 @@ import torch
 
 import caffelike
 from tests.nets import PERCEPTRON, XAVIER, classify, conv, data, dummy, in_place, layer, pool
-from tests.test_resume import assert_resumes_exactly
+from tests.runs import assert_resumes_exactly
 from tests.workspace import colour_images, run_caffe
 
 STRETCHED = "crop_size: 8 mirror: true img_rand_resize_lower: 9 img_rand_resize_upper: 30 "

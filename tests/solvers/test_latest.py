@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import caffelike
-from tests.test_snapshots import LONG_RUN, RANDOM_NET, results_from
+from tests.runs import LONG_RUN, RANDOM_NET, results_from
 
 LATEST = "--snapshot=latest"
-STORED = Path(__file__).parent / "stored/v1"
+STORED = Path(__file__).parents[1] / "stored/v1"
 
 
 def on_disk():

@@ -17,8 +17,7 @@ import torch
 from caffelike.formats import binary
 from tests.machines import two_machines
 from tests.nets import classify, conv, data, dense, in_place, layer
-from tests.test_resume import assert_resumes_exactly, weights_in
-from tests.test_snapshots import RANDOM_NET, TRAIN
+from tests.runs import RANDOM_NET, TRAIN, assert_resumes_exactly, weights_in
 
 TWO_CPUS = "--device", "cpu,cpu"
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")

@@ -168,3 +168,7 @@ FORK_CASES = {
         pool("y", "x", "pool: MAX kernel_size: 3 stride: 2 ceil_mode: false")
     ),
 }
+BY_FORMULA = {
+    *("upsample-odd", "bn-segnet", "bn-segnet-learning", "bn-pspnet", "interp-shrink"),
+    *("relu6-leaky", "reorg-reverse", "permute-partial", "detection-encoded", "detection-sized"),
+}

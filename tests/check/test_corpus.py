@@ -1,6 +1,5 @@
 """Other people's projects, which lie outside this one."""
 
-import csv
 import json
 import subprocess
 from pathlib import Path
@@ -14,10 +13,10 @@ from caffelike.check.project import check_file
 from caffelike.errors import InputError
 from caffelike.formats import binary, prototxt, schema, upgrade
 from caffelike.paths import Paths
-from tests.workspace import CAFFE_PREFIX, SHARED
+from tests.corpus import CORPUS, VERDICTS
+from tests.workspace import CAFFE_PREFIX
 
 pytestmark = pytest.mark.shared
-CORPUS = SHARED / "corpus"
 MODELS = {
     "slimnet": "Coderx7__SimpleNet/mnist_slim/train_test.prototxt "
     "slimnet_fx_310k_iter_39000.caffemodel",
@@ -34,19 +33,6 @@ import sys, caffe, numpy
 net = caffe.Net("net.prototxt", sys.argv[1], caffe.TEST)
 numpy.savez("outputs", **net.forward(**numpy.load("inputs.npz")))
 """
-
-
-def verdicts():
-    """For each net and solver, what Caffe 1.0 makes of it."""
-    if not CORPUS.is_dir():
-        return {}
-    with (CORPUS / "MANIFEST.tsv").open() as file:
-        rows = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-        found = {row["file"]: row["caffe-1.0 verdict"] for row in rows}
-    return {name: said for name, said in found.items() if said.startswith(("parses", "rejected"))}
-
-
-VERDICTS = verdicts()
 
 
 @pytest.mark.parametrize("name", [name for name in VERDICTS if VERDICTS[name].startswith("parses")])

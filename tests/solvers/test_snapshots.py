@@ -3,7 +3,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,27 +10,8 @@ import pytest
 import caffelike
 from caffelike.formats.schema import NetParameter, StoredState
 from caffelike.solvers import events
-from tests.nets import PERCEPTRON, TEST_ONLY, classify, data, dense, dummy, in_place, layer
-
-RANDOM_NET = (
-    data(transform="crop_size: 7 mirror: true scale: 0.004")
-    + dense("hidden", "data", 8, "bias_term: false")
-    + in_place("BatchNorm", "hidden")
-    + in_place("Dropout", "hidden")
-    + dummy("noise", (4, 8))
-    + layer("Eltwise", "noisy", "hidden noise")
-    + classify("noisy")
-)
-LONG_RUN = {
-    "max_iter": 9, "type": "Adam", "momentum": 0.9, "average_loss": 4, "test_iter": 2,
-    "test_interval": 2, "lr_policy": "multistep", "gamma": 0.5, "stepvalue": "2,7",
-}  # fmt: skip
-TRAIN = [sys.executable, "-m", "caffelike", "train", "-solver=solver.prototxt"]
-
-
-def results_from(log, iteration):
-    tail = log[log.index(f"Iteration {iteration}") :]
-    return re.findall(r"\w+ = \S+", tail)
+from tests.nets import PERCEPTRON, TEST_ONLY, data, dense
+from tests.runs import LONG_RUN, RANDOM_NET, TRAIN, results_from
 
 
 def test_a_resumed_run_equals_an_unbroken_one(project):
@@ -59,7 +39,7 @@ def test_a_stop_during_a_test_resumes_exactly(project):
 def test_the_stored_format_version_1_resumes(project):
     """tests/stored/v1 holds RANDOM_NET at iteration 4 of LONG_RUN, as version 1 wrote it."""
     project.write(RANDOM_NET)
-    stored = Path(__file__).parent / "stored/v1/run_iter_4.solverstate"
+    stored = Path(__file__).parents[1] / "stored/v1/run_iter_4.solverstate"
     unbroken, resumed = project.train(**LONG_RUN), project.train("-snapshot", stored, **LONG_RUN)
     found, expected = (
         [float(r.split()[-1]) for r in results_from(log, 4)] for log in (resumed, unbroken)

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import caffelike
 from caffelike.formats import binary
-from tests.forks.cases import AFFINE, FORK_CASES, PROPOSAL, RANDOM, REGIONS
-from tests.forks.opencv import assert_close, detections, run_opencv
+from tests.layers.forks.cases import AFFINE, BY_FORMULA, FORK_CASES, PROPOSAL, RANDOM, REGIONS
+from tests.layers.forks.opencv import assert_close, detections, run_opencv
 from tests.nets import given, layer
 
 # What OpenCV calls things otherwise.
@@ -24,10 +24,6 @@ OPENCV_SPELLINGS = {
     "pool_stride_w: 2 pool_pad_h: 0 pool_pad_w: 0 }",
     "reorg_param { stride": "reorg_param { reorg_stride",
     '"DepthwiseConvolution"': '"ConvolutionDepthwise"',
-}
-BY_FORMULA = {
-    *("upsample-odd", "bn-segnet", "bn-segnet-learning", "bn-pspnet", "interp-shrink"),
-    *("relu6-leaky", "reorg-reverse", "permute-partial", "detection-encoded", "detection-sized"),
 }
 
 

@@ -9,13 +9,11 @@ from caffelike.data import datum
 from caffelike.data.database import write_database
 from caffelike.net.capture import tape
 from caffelike.solvers import runner
-from tests.forks.cases import FORK_CASES, IMAGES
+from tests.layers.forks.cases import FORK_CASES, IMAGES
 from tests.nets import classify, data, dense, dummy, layer
-from tests.parity.cases import CASES, NEED_PYTHON
+from tests.parity.cases import CASES, NEED_PYTHON, SOLVER_CASES_AND_SLOWLY_THE_REST
 from tests.parity.outcome import Outcome, assert_same
-from tests.test_execution import RESIDUAL, SOLVER_CASES_AND_SLOWLY_THE_REST
-from tests.test_resume import weights_in
-from tests.test_snapshots import LONG_RUN, results_from
+from tests.runs import LONG_RUN, RESIDUAL, results_from, weights_in
 
 
 def of_forks(layers, shape=IMAGES):

@@ -10,8 +10,7 @@ from caffelike.net import winograd
 from caffelike.net.fusions import find_fusions
 from tests.nets import conv, dummy, layer
 from tests.parity.cases import CASES
-from tests.parity.outcome import Outcome, assert_same
-from tests.parity.test_parity import run_ours
+from tests.parity.outcome import Outcome, assert_same, run_ours
 
 SQUARES = layer(
     "Reduction", "loss", "wide", rest="loss_weight: 1 reduction_param { operation: SUMSQ }"

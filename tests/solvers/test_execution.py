@@ -8,30 +8,17 @@ from caffelike.data.feeds import ResidentFeed
 from caffelike.layers import lrn, readers
 from caffelike.net.capture import compiler
 from caffelike.solvers import runner
-from tests.nets import classify, conv, data, in_place, layer, pool
-from tests.parity.cases import CASES
-from tests.parity.test_captured import needs_compiler
-from tests.test_resume import assert_resumes_exactly, weights_in
-from tests.test_snapshots import LONG_RUN, results_from
-
-RESIDUAL = (
-    data(transform="crop_size: 8 mirror: true scale: 0.01 mean_value: 120")
-    + conv("a", "data", options="kernel_size: 3 pad: 1")
-    + in_place("ReLU", "a")
-    + conv("b", "a", options="kernel_size: 3 pad: 1 bias_term: false")
-    + in_place("BatchNorm", "b")
-    + in_place("Scale", "b", "scale_param { bias_term: true }")
-    + layer("Eltwise", "sum", "a b")
-    + in_place("ReLU", "sum")
-    + pool("pooled", "sum", "pool: MAX kernel_size: 3 stride: 2")
-    + in_place("Dropout", "pooled")
-    + classify("pooled")
+from tests.nets import classify, conv, data, layer, pool
+from tests.runs import (
+    LONG_RUN,
+    RESIDUAL,
+    assert_resumes_exactly,
+    needs_compiler,
+    results_from,
+    weights_in,
 )
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-SOLVER_CASES_AND_SLOWLY_THE_REST = [
-    pytest.param(name, marks=() if name.startswith("solver-") else pytest.mark.slow)
-    for name in CASES
-]
 
 
 def losses(log):

@@ -11,26 +11,12 @@ import pytest
 from caffelike.formats import binary
 from tests.nets import PERCEPTRON, classify, conv, data, dense, pool
 from tests.parity.cases import CASES
-from tests.test_snapshots import LONG_RUN, RANDOM_NET, TRAIN, results_from
+from tests.runs import RANDOM_NET, TRAIN, assert_resumes_exactly, results_from, weights_in
 
 STOCHASTIC = data() + conv("c", "data") + pool("p", "c", "pool: STOCHASTIC kernel_size: 2")
 STATEFUL = [name for name in CASES if name.startswith("source-")]
 STATEFUL += ["recurrent-lstm", "recurrent-rnn-static", "in-place-sigmoid-dropout"]
 NETS = {name: CASES[name].net for name in STATEFUL} | {"stochastic": STOCHASTIC + classify("p")}
-
-
-def assert_resumes_exactly(project, *flags, **fields):
-    suffix = ".h5" if fields.get("snapshot_format") else ""
-    unbroken = project.train(*flags, **LONG_RUN, **fields, snapshot=5)
-    state = f"run_iter_5.solverstate{suffix}"
-    resumed = project.train(*flags, "-snapshot", state, **LONG_RUN, **fields)
-    assert results_from(resumed, 5) == results_from(unbroken, 5)
-    name = f"run_iter_9.caffemodel{suffix}"
-    assert weights_in(name) == weights_in(f"{name}.bak1")
-
-
-def weights_in(path):
-    return [[blob.values.tobytes() for blob in layer.blobs] for layer in binary.read_model(path)]
 
 
 @pytest.mark.parametrize("name", NETS)

@@ -12,7 +12,7 @@ from caffelike.data.database import all_records, open_database
 from caffelike.errors import InputError
 from caffelike.formats.schema import Datum
 from tests.parity.cases import CASES
-from tests.test_snapshots import RANDOM_NET
+from tests.runs import RANDOM_NET
 from tests.workspace import colour_images, png
 
 in_one_project = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
