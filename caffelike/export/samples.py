@@ -10,6 +10,7 @@ from caffelike.export.plan import Plan, measures_batches
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.normalization import BatchNorm
+from caffelike.layers.plugin import Plugin
 from caffelike.layers.recurrent import Recurrent
 from caffelike.net.interpreter import Interpreter
 
@@ -80,7 +81,8 @@ def randomise_weights(axes: Axes, sample: Sample) -> None:
 
     class Drawing(Interpreter):
         def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
-            layer, blobs = step.layer, [] if step.spec.blobs else step.blobs()
+            layer = step.layer
+            blobs = [] if step.spec.blobs or isinstance(layer, Plugin) else step.blobs()
             mixes = bool(blobs) and hasattr(layer.param, "weight_filler")
             for blob in blobs:
                 if mixes:

@@ -3,10 +3,12 @@
 import ast
 import inspect
 import json
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, TypeVar, overload
+from copy import deepcopy
+from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import LAYER_TYPES, Blob
 from caffelike.layers.foreign import Foreign
+from caffelike.layers.op import is_tracing
 from caffelike.layers.user_code import user_code
 from caffelike.randomness.generators import Randomness
 
@@ -53,7 +56,10 @@ def register_layer(name: Any = None, *, loss: bool = False) -> Any:
 
 
 def _plugin_type(kind: str, module_type: type[nn.Module], loss: bool) -> type["Plugin"]:
-    return type(kind, (Plugin,), {"module_type": module_type, "is_loss": loss})
+    # A file that --plugin runs is among the modules only while it runs.
+    file = getattr(sys.modules.get(module_type.__module__), "__file__", None)
+    facts = {"module_type": module_type, "is_loss": loss, "source_file": file}
+    return type(kind, (Plugin,), facts)
 
 
 def _blank_plugin(kind: str, module_type: type[nn.Module], loss: bool) -> "Plugin":
@@ -64,6 +70,8 @@ class Plugin(Foreign):
     """The net owns the weights, so that they are shared and stored as any layer's are."""
 
     module_type: ClassVar[type[nn.Module]]
+    source_file: ClassVar[str | None]
+    has_modes = is_traceable = True
     # It may draw random numbers or keep statistics. Its gradient is always the true one.
     replayable = False
     module: nn.Module
@@ -81,7 +89,7 @@ class Plugin(Foreign):
         return [] if "spec" in self._takes else super().ignored_fields()
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
-        self._first_shapes = bottoms
+        self.first_shapes = bottoms
         declared = []
         for index, (name, tensor) in enumerate(self._create().items()):
             declared.append(self.unfilled(index, tensor, statistic=not tensor.requires_grad))
@@ -100,30 +108,46 @@ class Plugin(Foreign):
         )
         params[index].lr_mult = 0
 
+    def arguments(self) -> dict[str, Any]:
+        offered = {"bottom_shapes": list(self.first_shapes), "spec": self.spec}
+        return self._settings | {name: v for name, v in offered.items() if name in self._takes}
+
+    def standalone(self) -> nn.Module:
+        """A copy of the module that holds the blobs itself."""
+        module = deepcopy(self.module)
+        blobs = dict(zip(self.tensor_names, self.blobs(), strict=True))
+        module.load_state_dict(blobs, strict=False)
+        return module
+
     def _create(self) -> dict[str, Tensor]:
         """Make the module, and return the first values of its blobs."""
-        offered = {"bottom_shapes": list(self._first_shapes), "spec": self.spec}
-        extras = {name: value for name, value in offered.items() if name in self._takes}
         with user_code(self.title), self._own_random_numbers(torch.device("cpu")):
-            module = self.module_type(**self._settings, **extras)
+            module = self.module_type(**self.arguments())
             with torch.no_grad():  # Lazy modules get their weights on the first call.
-                result = module.eval()(*map(torch.zeros, self._first_shapes))
-        self._known_shapes = {self._first_shapes: [tuple(top.shape) for top in self._tops(result)]}
+                result = module.eval()(*map(torch.zeros, self.first_shapes))
+        self._known_shapes = {self.first_shapes: [tuple(top.shape) for top in self._tops(result)]}
         # Not as a submodule, whose parameters would count as the net's.
-        vars(self)["module"], self._device = module, torch.device("cpu")
+        vars(self)["module"] = module
         statistics = {
             name: tensor
             for name, tensor in module.named_buffers()
             if tensor.is_floating_point() and name in module.state_dict()
         }
         tensors = {**dict(module.named_parameters()), **statistics}
-        self._names = list(tensors)
+        self.tensor_names = list(tensors)
         return tensors
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
         self._seed = zlib.crc32(f"{randomness.seed} {self.spec.name} {self.training}".encode())
         self.fill(self._create().values())
+        self.module.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """So that `to` and `double` reach the module's other tensors too."""
+        self.module._apply(fn)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if bottoms not in self._known_shapes:
@@ -134,21 +158,24 @@ class Plugin(Foreign):
         return self._known_shapes[bottoms]
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        self._passes += 1
-        # Copies, since the module may work in place on what other layers read too.
-        return self._run([bottom.clone() for bottom in bottoms], self.blobs(), self.in_train_phase)
+        if not is_tracing():
+            self._passes += 1
+        # Copies, since the module may work in place on what other layers read too,
+        # and in torch's usual layout, which `view` needs.
+        copies = [bottom.clone(memory_format=torch.contiguous_format) for bottom in bottoms]
+        return self._run(copies, self.blobs(), self.training)
 
     def _run(self, bottoms: list[Tensor], weights: list[Tensor], training: bool) -> list[Tensor]:
-        if self._device != self.placement.device:
-            self._device = self.placement.device
-            self.module.to(self._device)
-        tensors = dict(zip(self._names, weights, strict=True))
-        with user_code(self.title), self._own_random_numbers(self._device):
-            module = self.module.train(training)
+        tensors = dict(zip(self.tensor_names, weights, strict=True))
+        module = self.module.train(training)
+        if is_tracing():
             result = torch.func.functional_call(module, tensors, tuple(bottoms))
+        else:
+            with user_code(self.title), self._own_random_numbers(self.placement.device):
+                result = torch.func.functional_call(module, tensors, tuple(bottoms))
         for weight, left in zip(weights, tensors.values(), strict=True):
             if left is not weight:  # A buffer that the module has replaced by another.
-                weight.data.copy_(left.detach())
+                (weight if is_tracing() else weight.data).copy_(left.detach())
         return [top.to(self.placement) for top in self._tops(result)]
 
     def _tops(self, result: object) -> list[Tensor]:

@@ -219,21 +219,6 @@ def test_the_forks_losses_leave_a_deploy_net(project):
     assert caffelike.load_net("deploy.prototxt").output_names == ["guess", "prob"]
 
 
-PLUGIN = """
-import caffelike, torch
-caffelike.register_layer("Soft")(torch.nn.Softsign)
-"""
-
-
-def test_a_plugin_is_refused_by_name(project, request):
-    request.addfinalizer(lambda: LAYER_TYPES.pop("Soft", None))
-    project.write(one("Soft").net)
-    model = ("--model", "net.prototxt", "--plugin", "soft.py")
-    Path("soft.py").write_text(PLUGIN)
-    assert "'Soft' has no ONNX form" in refusal(project, "export", *model, "-o", "net.onnx")
-    assert "'Soft' has no form in PyTorch" in refusal(project, "port", *model, "-o", "port")
-
-
 @pytest.mark.slow
 @pytest.mark.shared
 @pytest.mark.parametrize(

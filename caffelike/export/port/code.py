@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import blame
 from caffelike.export.plan import Operation, Plan
+from caffelike.export.port import plugins
 from caffelike.export.port.ops import is_held, source_of
 from caffelike.export.port.syntax import Source, identifier, literal
 from caffelike.formats.blobs import Array, Shape
@@ -21,6 +22,7 @@ from caffelike.layers.base import Blob
 from caffelike.layers.dropout import Dropout
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.op import Op
+from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
 
 _OWN_DRAWS = "These layers draw their masks from torch's generator, so they are not Caffe's."
@@ -125,6 +127,8 @@ class Code:
     def _call(self, operation: Operation, bottoms: list[str]) -> str:
         """The expression of a layer's tops."""
         step = operation.step
+        if isinstance(step.layer, Plugin):
+            return plugins.calling(step.layer, self._hold_plugin(step, step.layer), bottoms)
         op = step.layer.lower_for_port(*(value.shape for value in operation.bottoms))
         if step.layer.draws:
             self.notes.setdefault(_OWN_DRAWS, []).append(step.name)
@@ -155,7 +159,18 @@ class Code:
         new = Module(step, source_of(op), slots, ["{}.bias = None"] if "bias" in shapes else [])
         # How fast statistics decay may differ between the nets.
         kind = op.target if step.layer.has_modes and new.parameters else new.constructor
-        key = (step.name, kind, literal(op.kwargs.get("eps")), *map(id, new.parameters))
+        return self._keep(new, (kind, literal(op.kwargs.get("eps"))))
+
+    def _hold_plugin(self, step: Step, layer: Plugin) -> str:
+        pairs = zip(layer.tensor_names, layer.declared, strict=True)
+        slots = [Slot(name, step, blob, blob.shape) for name, blob in pairs]
+        # The nets' batch sizes may differ.
+        kind = type(layer), layer.param.param_str, *(shape[1:] for shape in layer.first_shapes)
+        return self._keep(Module(step, plugins.constructor(layer), slots, []), kind)
+
+    def _keep(self, new: Module, kind: object) -> str:
+        step = new.step
+        key = (step.name, kind, *map(id, new.parameters))
         token = self._tokens.setdefault(key, f"_m{len(self.modules)}")
         module = self.modules.setdefault(token, new)
         module.is_deployed |= self._plan is self._plans[-1]

@@ -80,12 +80,12 @@ class Library:
         texts |= {name: formatted(text) for name, text in replaced.items()}
         origins = {name: module for module, names in [*beside.items()][::-1] for name in names}
         used: set[str] = set()
-        waiting = {*wanted, *_names_in(ending)}
+        waiting = {*wanted, *names_in(ending)}
         while waiting:
             used.add(name := waiting.pop())
             if name in texts and name not in origins:
                 texts[name] = _decided(texts[name], conditions)
-                waiting |= _names_in(texts[name]) - used
+                waiting |= names_in(texts[name]) - used
 
         imports = [self._imports[name] for name in used - origins.keys() if name in self._imports]
         standard = [(a, b) for a, b in imports if _top_module(a or b) in sys.stdlib_module_names]
@@ -145,7 +145,7 @@ def _joined(text: str, blocks: Iterable[_Definition]) -> str:
 
 
 @cache
-def _names_in(text: str) -> frozenset[str]:
+def names_in(text: str) -> frozenset[str]:
     """The global names that it reads."""
     tables, names = [symtable.symtable(text, "port", "exec")], set[str]()
     for table in tables:

@@ -6,6 +6,7 @@ from caffelike.errors import InputError
 from caffelike.export.port.code import Code, Module, Routine, Slot, Statement
 from caffelike.export.port.functions import OWNER, Body, leading_to, reads
 from caffelike.export.port.library import LIBRARY
+from caffelike.export.port.plugins import with_plugins
 from caffelike.export.port.syntax import identifier, indented
 from caffelike.export.project import MODEL_ALONE
 
@@ -63,7 +64,8 @@ class Model:
                 *indented(["super().train(mode)", *pinning, "return self"]),
             ]
         text = "\n".join(["class Net(nn.Module):", *indented(lines)])
-        return LIBRARY.write(f"{self.title}, ported from Caffe.", text)
+        steps = [module.step for module in self.code.modules.values()]
+        return with_plugins(LIBRARY.write(f"{self.title}, ported from Caffe.", text), steps)
 
     def _method(
         self, name: str, inputs: list[str], statements: Sequence[Statement], results: list[str]

@@ -13,6 +13,7 @@ from caffelike.errors import InputError, blame, require
 from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
+from caffelike.layers.plugin import Plugin
 from caffelike.nn.normalization import stored_statistics
 
 _STATISTICS = ("running_mean", "running_var")
@@ -25,6 +26,8 @@ _MOST_NAMES = 8
 def state_of(code: Code) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for module in code.modules.values():
+        if isinstance(plugin := module.step.layer, Plugin):  # Not all of its tensors are blobs.
+            state |= plugin.standalone().state_dict(prefix=f"{module.name}.")
         state |= {module.key(slot): slot.view().contiguous() for slot in module.slots}
         if module.has_statistics:
             layer = module.step.layer

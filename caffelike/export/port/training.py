@@ -21,10 +21,12 @@ from caffelike.export.port.library import (
 )
 from caffelike.export.port.loaders import Loaders
 from caffelike.export.port.model import Model
+from caffelike.export.port.plugins import refilling
 from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import MODEL_ALONE, Phase
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import SolverParameter
+from caffelike.layers.plugin import Plugin
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies, rules
 from caffelike.solvers.definition import SolverDefinition, setting_faults
@@ -241,14 +243,21 @@ def _multipliers(train: Phase, model: Model) -> Source:
 
 def _filling(model: Model) -> Iterator[str]:
     """Tensors with the same filler are filled in one loop. Inline blobs stay as they are."""
-    targets, norms = defaultdict(list), []
+    targets, norms, refills = defaultdict(list), [], list[str]()
     for module in model.code.modules.values():
+        if isinstance(layer := module.step.layer, Plugin):
+            refills += (
+                refilling(layer, module.name) if module.slots and not layer.spec.blobs else []
+            )
+            continue
         for slot in module.slots:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
                 target = f"net.{module.key(slot)}" + ".T" * (slot.blob.transposed_in_port)
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
         if module.has_statistics and not module.step.spec.blobs:
             norms.append(f"net.{module.name}")
+    if refills:
+        yield from ["fresh = Net()", *refills]
     for filling, tensors in targets.items():
         if len(tensors) == 1:
             yield filling.format(*tensors)

@@ -25,6 +25,7 @@ from caffelike.layers.base import Layer
 from caffelike.layers.convolution import Filtering
 from caffelike.layers.dense import InnerProduct, Scale
 from caffelike.layers.normalization import BatchNorm
+from caffelike.layers.plugin import Plugin
 from caffelike.layers.recurrent import Recurrent
 
 
@@ -49,7 +50,7 @@ def plan_for(project: Project, settings: Settings) -> Plan:
     newest = onnx.defs.onnx_opset_version()
     require(13 <= settings.opset <= newest, f"--opset must be from 13 to {newest}")
     plan = project.plan(absorbs)
-    if lacking := [step for step in plan.steps if step.layer.onnx is None]:
+    if lacking := [s for s in plan.steps if not (s.layer.onnx or isinstance(s.layer, Plugin))]:
         first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
         also = f"; nor has {', '.join(others)}" if others else ""
         raise InputError(f"{lacking[0].place}: type {first} has no ONNX form{also}")

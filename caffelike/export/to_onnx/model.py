@@ -13,8 +13,10 @@ from torch import Tensor
 from caffelike import __version__
 from caffelike.errors import blame
 from caffelike.export.axes import UNNAMED, Axes
+from caffelike.export.to_onnx.plugins import write_plugin
 from caffelike.graph.model import Step, Value
 from caffelike.layers.onnx_writer import FLOAT, Dims, Node, Wire, Writer
+from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
 
 # Protobuf's limit is 2 GiB, less room for the nodes.
@@ -53,6 +55,8 @@ class Model:
             with blame(step.place):
                 if operation.rereads:
                     tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
+                elif isinstance(step.layer, Plugin):
+                    tops = write_plugin(g, step.layer, bottoms)
                 elif step.layer.onnx:
                     tops = step.layer.onnx(g, *bottoms)
             names = [tops] if isinstance(tops, str) else tops
