@@ -79,6 +79,7 @@ class Plugin(Foreign):
     def configure(self) -> None:
         self._settings = _read_settings(self.param.param_str)
         self._takes = set(inspect.signature(self.module_type).parameters)
+        self._top_count = len(self.spec.top) or int(self.is_loss)
         self._seed = self._passes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,7 +146,7 @@ class Plugin(Foreign):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """So that `to` and `double` reach the module's other tensors too."""
-        self.module._apply(fn)  # type: ignore[no-untyped-call]
+        self.module._apply(fn)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -181,7 +182,7 @@ class Plugin(Foreign):
     def _tops(self, result: object) -> list[Tensor]:
         several = isinstance(result, list | tuple)
         tops: list[Any] = list(result) if several else [] if result is None else [result]  # type: ignore[call-overload]
-        count = len(self.spec.top) or int(self.is_loss)
+        count = self._top_count
         require(
             len(tops) == count and all(isinstance(top, Tensor) for top in tops),
             f"it has {count} tops, so {self.module_type.__name__} must return as many tensors, "

@@ -10,7 +10,15 @@ import torch
 import caffelike
 from caffelike.layers.base import LAYER_TYPES
 from tests import nets
-from tests.export.running import TRAINED, assert_close, refusal, run_onnx, run_port, succeed
+from tests.export.running import (
+    TRAINED,
+    assert_close,
+    assert_tidy,
+    refusal,
+    run_onnx,
+    run_port,
+    succeed,
+)
 from tests.net.test_every_net import WAYS
 from tests.nets import conv, dense, given, layer
 
@@ -101,6 +109,7 @@ def test_export_and_port_give_the_nets_outputs(project):
     assert_close(run_onnx(inputs), expected)
     succeed(project, "port", *TRAINED, *PLUGIN, "-o", "port")
     assert_close(run_port(inputs), expected)
+    assert_tidy("port")
     model = Path("port/model.py").read_text()
     assert "# Kept as it is written." in model
     assert not any(word in model for word in ("caffelike", "register_layer", "json"))

@@ -88,10 +88,8 @@ class Library:
                 waiting |= names_in(texts[name]) - used
 
         imports = [self._imports[name] for name in used - origins.keys() if name in self._imports]
-        standard = [(a, b) for a, b in imports if _top_module(a or b) in sys.stdlib_module_names]
         local = _import_lines((origins[name], name) for name in used & origins.keys())
-        sections = [f'"""{docstring}"""', _import_lines(standard)]
-        sections.append(_import_lines(set(imports) - set(standard)))
+        sections = [f'"""{docstring}"""', import_sections(imports)]
         # Whether ruff takes the other files for local ones depends on where it is run.
         sections.append(local and f"# isort: split\n{local}")
         blocks = [
@@ -113,6 +111,14 @@ def _decided(text: str, conditions: Mapping[str, bool]) -> str:
     pattern = rf"(?m)^( +)if ({'|'.join(conditions)}):\n{block}(?:\1else:\n{block})?"
     text, count = re.subn(pattern, branch, text + "\n")
     return _decided(text.rstrip("\n"), conditions) if count else text.rstrip("\n")
+
+
+def import_sections(imports: Collection[tuple[str, str]]) -> str:
+    """Each import is the module that it is from, if any, and what follows `import`."""
+    future = {(a, b) for a, b in imports if a == "__future__"}
+    standard = {(a, b) for a, b in imports if _top_module(a or b) in sys.stdlib_module_names}
+    sections = future, standard - future, set(imports) - standard
+    return "\n\n".join(map(_import_lines, filter(None, sections)))
 
 
 def _import_lines(imports: Iterable[tuple[str, str]]) -> str:

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from tokenize import open as open_source
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
 from caffelike.errors import InputError, blame, require
-from caffelike.export.port.library import defined_in, names_in
+from caffelike.export.port.library import defined_in, import_sections, names_in
 from caffelike.export.port.ops import source_of
 from caffelike.export.port.syntax import Source
 from caffelike.graph.model import Step
@@ -21,6 +22,7 @@ from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin
 from caffelike.layers.user_code import user_code
 
+_Import: TypeAlias = ast.Import | ast.ImportFrom
 _INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
@@ -58,31 +60,38 @@ def refilling(layer: Plugin, name: str) -> Iterator[str]:
 
 def with_plugins(model: str, steps: Iterable[Step]) -> str:
     """Put the classes of those that are plug-ins into model.py, before the net."""
-    statements = [*map(ast.unparse, filter(_is_import, ast.parse(model).body))]
-    taken = {name: text for text in statements for name in _bound(ast.parse(text))}
-    taken |= dict.fromkeys(defined_in(model), "")
-    imports, blocks = list[str](), list[str]()
+    own = [node for node in ast.parse(model).body if isinstance(node, _Import)]
+    # By name: what it is imported as, or the file that defines it.
+    meanings = dict.fromkeys(defined_in(model), "") | {k: v for n in own for k, v in _paths(n)}
+    imports, blocks = list(own), list[str]()
     for step in steps:
-        if isinstance(step.layer, Plugin):
-            with blame(step.place):
-                for text in _needed(step.layer):
-                    [node] = ast.parse(text).body
-                    if text in (*imports, *blocks) or _is_repeated(node, statements):
-                        continue
-                    for name in _bound(node) & taken.keys():
-                        require(
-                            taken[name] == step.layer.source_file,
-                            f"its file's {name!r} has another meaning in the port; rename it",
-                        )
-                    taken |= dict.fromkeys(_bound(node), step.layer.source_file or "")
-                    (imports if _is_import(node) else blocks).append(text)
-    if not imports and not blocks:
+        if not isinstance(layer := step.layer, Plugin):
+            continue
+        with blame(step.place):
+            for text in _needed(layer):
+                [node] = ast.parse(text).body
+                new = dict.fromkeys(_bound(node), str(layer.source_file))
+                if not isinstance(node, _Import):
+                    blocks.append(text)
+                else:
+                    new, alias = dict(_paths(node)), node.names[0]
+                    is_submodule = "." in alias.name and not alias.asname
+                    if is_submodule or not new.items() <= meanings.items():
+                        imports.append(node)
+                for name, meaning in new.items():
+                    require(
+                        meanings.setdefault(name, meaning) == meaning,
+                        f"its file's {name!r} has another meaning in the port; rename it",
+                    )
+    if imports == own and not blocks:
         return model
-    docstring, rest = model.split("\n\n", 1)
-    head, net = rest.rsplit("class Net(nn.Module):", 1)
-    imports.sort(key=lambda text: "__future__" not in text)
-    copied = "".join(f"{block}\n\n\n" for block in blocks)
-    return "\n".join([docstring, "", *imports, f"{head}{copied}class Net(nn.Module):{net}"])
+    lines = model.split("\n")
+    pairs = {(getattr(n, "module", ""), ast.unparse(alias)) for n in imports for alias in n.names}
+    lines[own[0].lineno - 1 : own[-1].end_lineno] = [import_sections(pairs)]
+    head, start, net = "\n".join(lines).rpartition("class Net(nn.Module):")
+    if blocks and not re.match(r"@|def |class ", blocks[0]):
+        head = head.removesuffix("\n")
+    return head + "".join(f"{block}\n\n\n" for block in dict.fromkeys(blocks)) + start + net
 
 
 def _needed(layer: Plugin) -> list[str]:
@@ -103,15 +112,16 @@ def _needed(layer: Plugin) -> list[str]:
         wanted.update(*map(names_in, new))
     require(found, f"{file} does not define {kind.__name__}, so it cannot be copied")
     for node in (part for text in found for part in ast.walk(statements[text])):
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, _Import):
             _require_installed(node)
     return [text for text in statements if text in found or text.startswith("from __future__")]
 
 
 def _statements(source: str) -> Iterator[tuple[str, ast.stmt]]:
     """Each name of an import stands alone, and classes are no longer registered."""
+    lines = source.split("\n")
     for node in ast.parse(source).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, _Import):
             for alias in list(node.names):
                 node.names = [alias]
                 yield (text := ast.unparse(node)), ast.parse(text).body[0]
@@ -122,7 +132,8 @@ def _statements(source: str) -> Iterator[tuple[str, ast.stmt]]:
             if not re.match(r"[\w.]*register_layer\b", ast.unparse(decorator))
         ]
         own = ast.get_source_segment(source, node) or ""
-        yield "\n".join([*decorators, own]), node
+        rest = lines[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
+        yield "\n".join([*decorators, own + (rest if rest.lstrip().startswith("#") else "")]), node
 
 
 def _bound(node: ast.AST) -> set[str]:
@@ -141,29 +152,20 @@ def _bound(node: ast.AST) -> set[str]:
     return set().union(*map(_bound, ast.iter_child_nodes(node)))
 
 
-def _is_import(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Import | ast.ImportFrom)
-
-
-def _meanings(node: ast.stmt) -> set[tuple[str, str]]:
-    """Names with their dotted paths, which are the same however an import is spelled."""
-    if not isinstance(node, ast.Import | ast.ImportFrom):
-        return set()
+def _paths(node: _Import) -> Iterator[tuple[str, str]]:
+    """Its names with their dotted paths, which are the same however an import is spelled."""
     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-    return {(alias.asname or alias.name, prefix + alias.name) for alias in node.names}
-
-
-def _is_repeated(node: ast.stmt, imports: Iterable[str]) -> bool:
-    known = {meaning for text in imports for meaning in _meanings(ast.parse(text).body[0])}
-    return _is_import(node) and _meanings(node) <= known
+    for alias in node.names:
+        [name] = _bound(alias)
+        yield name, prefix + (alias.name if alias.asname else name)
 
 
 def _is_installed(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)
 
 
-def _require_installed(node: ast.Import | ast.ImportFrom) -> None:
-    for _, path in _meanings(node):
+def _require_installed(node: _Import) -> None:
+    for _, path in _paths(node):
         top = path.partition(".")[0]
         if top in sys.stdlib_module_names and not getattr(node, "level", 0):
             continue
