@@ -28,7 +28,7 @@ from tools.measuring import ROOT
 TESTS = {
     "compile": (r"compil", 8),
     "long": (r"^tests/parity/.*\[long-", 1),
-    "cuda-graph": (r"^tests/parity/test_captured", 2),
+    "cuda-graph": (r"/test_captured?\.py", 2),
     "parity": (r"^tests/parity/", 2),
     "pycaffe": (r"^tests/pycaffe/", 1),
     "resuming": (r"resume|moves_between", 1),

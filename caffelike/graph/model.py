@@ -142,7 +142,10 @@ class Step:
         arranged = [self.layer.arrange(bottom) for bottom in bottoms]
         if (rule := self._indices) and rule.kind:
             arranged[rule.bottom] = self.guard.admit(arranged[rule.bottom], rule)
-        return self.call(arranged)
+        tops, found = self.call(arranged), vars(self._built).items()
+        if not self._settings.items() <= found:  # What the module itself changes is no edit.
+            self._settings = dict(pair for pair in self._settings.items() if pair in found)
+        return tops
 
     def call_on_copies(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """The user's module may work in place, and count on torch's usual layout."""

@@ -196,7 +196,10 @@ class Solver:
         self._debugging = displays and settings.debug_info
         current_step = policies.current_step_at(settings, iteration, self._current_step)
         rate = policies.rate_at(settings, iteration, current_step)
-        if whole_step := None if inputs or self._debugging else self._runner.whole_step():
+        whole_step = None if inputs or self._debugging else self._runner.whole_step
+        if whole_step and not self._runner.may_replay(whole_step):
+            whole_step = None
+        if whole_step:
             outputs, norm = whole_step(rate, iteration + 1)
             loss = outputs.loss.detach()
         else:

@@ -59,7 +59,8 @@ class StepRunner:
         # By net, and by whether the pass goes backward too.
         self._captured: dict[tuple[Net, bool], CapturedPass] = {}
         self._passes_to_go: dict[tuple[Net, bool], int] = {}
-        self._step: CapturedStep | None = None
+        # If there is one, it takes the place of the train net's pass and of the update.
+        self.whole_step: CapturedStep | None = None
 
         graphs = options.cuda_graph
         if graphs is None:
@@ -91,23 +92,15 @@ class StepRunner:
     def _capture(self, net: Net, backend: Backend, *, with_update: bool = True) -> None:
         learns, is_alone = net is self._net, self._randomness.ranks == 1
         if learns and with_update and is_alone and CapturedStep.suits(self._updater.solver):
-            self._step = CapturedStep(net, backend, self._updater, bfloat16=self._bfloat16)
+            self.whole_step = CapturedStep(net, backend, self._updater, bfloat16=self._bfloat16)
         else:
             captured = CapturedPass(net, backend, learns=learns, bfloat16=self._bfloat16)
             self._captured[net, learns] = captured
 
-    def whole_step(self) -> "CapturedStep | None":
-        """If there is one, it takes the place of the train net's pass and of the update."""
-        if has_hooks(self._net):
-            return None
-        return self._step if self._step and (self._owns_nets or self._step.is_valid) else None
+    def may_replay(self, captured: CapturedPass) -> bool:
+        return self._owns_nets or captured.is_valid
 
     def run(self, net: Net, inputs: Mapping[str, Tensor], *, backward: bool) -> Outputs:
-        if has_hooks(net):  # Those on the net itself fire only in an ordinary call.
-            outputs: Outputs = net(**inputs)
-            if backward and outputs.loss.requires_grad:
-                outputs.loss.backward()
-            return outputs
         kind = net, backward
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]
@@ -118,6 +111,11 @@ class StepRunner:
             return captured.run(accumulates=self._accumulates)
         if kind in self._passes_to_go:
             self._passes_to_go[kind] -= 1
+        if has_hooks(net):  # Those on the net itself fire only in an ordinary call.
+            outputs: Outputs = net(**inputs)
+            if backward and outputs.loss.requires_grad:
+                outputs.loss.backward()
+            return outputs
         return (net.learn if backward else net.run)(inputs, bfloat16=self._bfloat16)
 
 

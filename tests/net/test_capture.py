@@ -35,7 +35,7 @@ class New(nn.Module):
         super().__init__()
         self.compute, self.randomness, self.draw = compute, randomness, lambda: randomness.stream
         self.seen, self.last, self.plain = [], None, torch.zeros(())
-        self.own = np.random.RandomState(1)
+        self.passes, self.own = 0, np.random.RandomState(1)
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
@@ -55,6 +55,11 @@ class ClipsOnTheHost(torch.autograd.Function):
 def carries(module, x):
     last, module.last = module.last, x.detach()
     return x if last is None else x + last
+
+
+def warms_up(module, x):
+    module.passes += 1
+    return x * min(1, module.passes / 4)
 
 
 def counts(module, x):
@@ -78,6 +83,7 @@ IMPURE = {
     "numpy-draw": (lambda m, x: x * np.random.rand(), "draws"),
     "own-draw": (lambda m, x: x * m.own.rand(), "its own attributes"),
     "carried": (carries, "its own attributes"),
+    "counter": (warms_up, "its own attributes"),
     "list": (counts, "its own attributes"),
     "plain-tensor": (lambda m, x: x * m.plain.add_(1).clone(), "its own attributes"),
 }
@@ -142,6 +148,16 @@ def test_a_pure_type_is_captured(project, monkeypatch, define, tapes, kind):
     define(PURE[kind])
     assert_trains_as_without_a_tape(project, monkeypatch)
     assert len(tapes) == 1
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_pure_type_is_compiled(define):
+    define(lambda m, x: PURE["index"](m, PURE["buffer"](m, x)))
+    solvers = [caffelike.load_solver("solver.prototxt", compile=flag) for flag in (True, False)]
+    for solver in solvers:
+        solver.step(3)
+    torch.testing.assert_close(*(solver.net.state_dict() for solver in solvers))
 
 
 @pytest.mark.cuda
@@ -219,6 +235,7 @@ def test_hooks_fire_whenever_they_are_added(project, mode, iter_size):
     layers = solver.net.layers
     solver.step()
     for register in [
+        solver.net.register_forward_hook,
         layers.data.register_forward_hook,
         layers.hidden.register_forward_pre_hook,
         layers.scores.register_full_backward_hook,
@@ -235,6 +252,15 @@ def test_hooks_fire_whenever_they_are_added(project, mode, iter_size):
     )
     plain.step(solver.iteration)
     torch.testing.assert_close(solver.net.state_dict(), plain.net.state_dict())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_replaced_module_is_refused_by_name(project, mode):
+    solver = caffelike.load_solver("solver.prototxt", **mode)
+    solver.step()
+    solver.net.layers.hidden_tanh = nn.ReLU()
+    with pytest.raises(InputError, match=r"hidden_tanh.*cannot train an edited layer"):
+        solver.step()
 
 
 def test_a_hook_on_every_module_is_refused_by_name(project):

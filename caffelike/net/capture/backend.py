@@ -23,14 +23,15 @@ def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def replaying(
-    run: Callable[[], object], arguments: Sequence[Tensor], results: Sequence[Tensor]
+    calls: Sequence[Callable[[], object]], arguments: Sequence[Tensor], results: Sequence[Tensor]
 ) -> Function:
-    """`run` works on fixed buffers, from `arguments` to `results`."""
+    """`calls` work on fixed buffers, from `arguments` to `results`."""
 
     def replay(*new: Tensor) -> Sequence[Tensor]:
         for own, given in zip(arguments, new, strict=True):
             own.copy_(given)
-        run()
+        for call in calls:
+            call()
         return results
 
     return replay

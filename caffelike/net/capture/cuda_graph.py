@@ -34,7 +34,7 @@ def graphed(function: Function, arguments: Sequence[Tensor], state: Sequence[Ten
     # The prefetch thread goes on copying meanwhile.
     with _collector_off(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         results = function(*arguments)
-    return replaying(graph.replay, arguments, results)
+    return replaying([graph.replay], arguments, results)
 
 
 def _never_waits(function: Function, arguments: Sequence[Tensor]) -> bool:

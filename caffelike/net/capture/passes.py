@@ -60,7 +60,9 @@ class CapturedPass:
 
     def _run(self) -> tuple[Outputs, list[Tensor] | None]:
         """The outputs, and the function's other results. A batch of another shape has none."""
-        feeds = [top for step in self._sources for top in self._net.run_source(step)]
+        feeds = []
+        for step in self._sources:
+            feeds += self._net.run_source(step)
         if [feed.shape for feed in feeds] != self._shapes:
             eager = self._net.learn if self._learns else self._net.run
             return eager(self._named(feeds), bfloat16=self._bfloat16), None

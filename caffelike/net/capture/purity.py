@@ -109,8 +109,9 @@ def _try_out(net: Net, step: Step) -> list[str]:
 def _differentiate(tops: list[Tensor], leaves: list[Tensor]) -> None:
     if tops and leaves:
         # Given tensors, `grad` would switch a TorchFunctionMode off for the backward pass.
-        outputs, inputs = (list(map(get_gradient_edge, group)) for group in (tops, leaves))
-        torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, tops)), allow_unused=True)
+        # Given the tops' gradients, it would take a second to import SymPy.
+        sums = [get_gradient_edge(top.sum()) for top in tops]
+        torch.autograd.grad(sums, list(map(get_gradient_edge, leaves)), allow_unused=True)
 
 
 class _StayingInTorch(TorchFunctionMode):

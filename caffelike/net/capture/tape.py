@@ -157,12 +157,7 @@ def taped(function: Function, arguments: Sequence[Tensor], state: Sequence[Tenso
     views = defaultdict(list)
     for tensor in tensors_in([results, [(call.args, call.kwargs) for call in calls]]):
         views[_buffer(tensor)].append(tensor)
-    tape = [call.again(views) for call in calls]
-
-    def run() -> None:
-        for call in tape:
-            call()
-
+    replay = replaying([call.again(views) for call in calls], arguments, results)
     with preserved([*arguments, *state]):
-        run()  # A call that torch has changed fails now, while the run can still go on eagerly.
-    return replaying(run, arguments, results)
+        replay(*arguments)  # A call that torch has changed fails now, and not in training.
+    return replay
