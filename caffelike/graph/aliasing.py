@@ -110,7 +110,7 @@ class Aliasing:
 
     def run(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
         bottoms = self.read(step, bottoms)
-        stale = None if step.is_replaced else self._overwrites.gradients.get(step)
+        stale = None if step.is_edited else self._overwrites.gradients.get(step)
         if stale and stale.lost:
             tops = [top.detach() for top in step.run(bottoms)]
         elif stale and step.layer.replayable and torch.is_grad_enabled():

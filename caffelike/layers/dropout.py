@@ -43,7 +43,7 @@ def _check_ratio(ratio: float) -> None:
 @register
 class Dropout(Activation):
     blocks = ("dropout_param",)
-    modules_read = (nn.Dropout, SeededDropout)
+    modules_read = (nn.Dropout,)
     has_modes = True
     suits_bfloat16 = True
 

@@ -23,6 +23,7 @@ _VALUES_IN_CACHE = 600_000
 @register
 class LRN(Layer):
     blocks = ("lrn_param",)
+    modules_read = (nn.LocalResponseNorm,)
 
     def configure(self) -> None:
         require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
@@ -50,6 +51,15 @@ class LRN(Layer):
         if self.across:
             return Op(nn.LocalResponseNorm, param.local_size, **options, k=param.k)
         return Op(WithinChannelNorm, param.local_size, **options)
+
+    @classmethod
+    def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
+        return {
+            "local_size": module.size,
+            "alpha": module.alpha,
+            "beta": module.beta,
+            "k": module.k,
+        }
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         return (FusedLRN if self.across else FusedWithinChannelNorm)(*op.args, **op.kwargs)

@@ -240,8 +240,10 @@ def _leaves(
 
 def _spec_of(module: nn.Module, shape: Shape, step: Step) -> LayerParameter:
     kind = type_before_parametrizations(module)
+    # A user's subclass may do anything. Ours are only faster, or draw from Caffe's stream.
+    kinds = set(kind.__mro__) if kind.__module__.startswith("caffelike.layers") else {kind}
     for name, layer_type in LAYER_TYPES.items():
-        if kind in vars(layer_type).get("modules_read", ()):
+        if kinds.intersection(vars(layer_type).get("modules_read", ())):
             block = layer_type.blocks[:1]
             fields = dict.fromkeys(block, layer_type.fields_of(module, shape))
             spec = LayerParameter(type=name, **{key: v for key, v in fields.items() if v})
@@ -253,7 +255,7 @@ def _spec_of(module: nn.Module, shape: Shape, step: Step) -> LayerParameter:
                 elif field.name == "use_global_stats" and not step.is_replaced:
                     spec.batch_norm_param.use_global_stats = value
             return spec
-    raise InputError(f"its module is now a {kind.__name__} that no layer of Caffe's is known for")
+    raise InputError(f"its module, {kind.__name__}, cannot be written as a layer of Caffe's")
 
 
 def _stand_in(step: Step, layer: Layer, tensors: Sequence[Tensor]) -> Step:

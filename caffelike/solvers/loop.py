@@ -302,6 +302,7 @@ class Solver:
         self._restore(self._read_snapshot(os.fspath(path)), is_latest=False)
 
     def _read_snapshot(self, path: str) -> resume.Snapshot:
+        self._require_unedited()
         return resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
 
     def _restore(self, snapshot: resume.Snapshot, *, is_latest: bool) -> None:

@@ -117,6 +117,7 @@ def test_export_and_port_give_the_nets_outputs(project):
     assert_close(run_onnx(inputs, "back.onnx"), expected)
 
 
+@pytest.mark.slow
 def test_a_port_trains_without_caffelike(project, run_training):
     feeds = nets.data(rest=nets.TRAIN_ONLY) + nets.data(batch=2, rest=nets.TEST_ONLY)
     solver = project.SOLVER + " test_iter: 1 test_interval: 2"
@@ -155,7 +156,7 @@ def test_a_class_without_source_is_exported_but_not_ported(project):
     assert "layer 'gate': Gate has no source file" in message
 
 
-@pytest.mark.parametrize("way", ["fx", "export", "compile"])
+@pytest.mark.parametrize("way", ["fx", "export", pytest.param("compile", marks=pytest.mark.slow)])
 def test_the_net_is_traced_whole(way):
     net, twin = (caffelike.load_net("net.prototxt", seed=1) for _ in range(2))
     x = torch.randn(2, 3, 6, 6)

@@ -76,6 +76,7 @@ EDITS = {
     "deconv": replacing(pool=lambda: nn.ConvTranspose2d(4, 4, 1, padding=2, groups=2)),
     "leaky": replacing(relu=lambda: nn.LeakyReLU(0.1, inplace=True)),
     "prelu": replacing(relu=nn.PReLU, drop=lambda: nn.ELU(0.5), norm=nn.Sigmoid),
+    "lrn": replacing(pool=lambda: nn.Sequential(nn.LocalResponseNorm(3, 0.5), nn.MaxPool2d(2))),
     "average": replacing(pool=lambda: nn.AvgPool2d(2)),
     "global": replacing(pool=lambda: nn.AdaptiveAvgPool2d(1), fc=lambda: nn.Linear(4, 2)),
     "norm": replacing(norm=used_norm),
@@ -155,6 +156,16 @@ def test_what_caffe_cannot_express_is_refused_by_name(project, name, make):
         with pytest.raises(InputError, match=f"layer '{name}'"):
             write("out.caffemodel")
     assert not Path("out.caffemodel").exists()
+
+
+def test_settings_of_a_fused_module_and_a_rounding_that_matters_are_written(project):
+    body = layer("LRN", "lrn", "data") + pool("pool", "lrn", "kernel_size: 3 stride: 2")
+    net = load(project, given(data=(2, 3, 8, 8)) + body)
+    net.layers.lrn.alpha, net.layers.pool.ceil_mode = 3, False
+    net.save_prototxt("new.prototxt")
+    expected = nn.functional.max_pool2d(nn.functional.local_response_norm(X, 5, 3), 3, 2)
+    for each in (net, caffelike.load_net("new.prototxt")):
+        torch.testing.assert_close(each(X)["pool"], expected)
 
 
 def test_a_layer_that_no_longer_fits_is_named(project):
