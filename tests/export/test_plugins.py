@@ -60,6 +60,7 @@ class Normed(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.norm, self.drop = nn.LazyConv2d(4, 1), nn.BatchNorm2d(4), nn.Dropout(0.1)
+        self.norm.weight.requires_grad_(False)
 
     def forward(self, x):
         return [self.drop(self.norm(self.conv(F.relu(x, inplace=True))))]
@@ -127,6 +128,9 @@ def test_a_port_trains_without_caffelike(project, run_training):
     log = run_training("--fill")
     assert "Iteration 4" in log
     assert "nan" not in log
+    state = torch.load(max(Path("port/snapshots").glob("*.pt")))
+    assert state["block.norm.weight"].eq(1).all()
+    assert state["block.norm.bias"].ne(0).all()
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,13 @@ class Slot:
     def parameter(self) -> nn.Parameter:
         return self.step.parameter(self.blob)
 
+    @property
+    def is_buffer(self) -> bool:
+        """In the port. A plug-in's frozen parameter is none."""
+        if isinstance(layer := self.step.layer, Plugin):
+            return self.attribute not in dict(layer.module.named_parameters())
+        return self.blob.statistic
+
     def view(self) -> Tensor:
         """The blob's own memory, in the module's layout."""
         tensor = self.parameter.detach().view(self.blob.shape)

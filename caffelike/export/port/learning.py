@@ -76,7 +76,7 @@ class LearningCheck:
             (slot, port.get_parameter(module.key(slot)))
             for module in code.modules.values()
             for slot in module.slots
-            if not slot.blob.statistic
+            if not slot.is_buffer
         ]
 
     @torch.enable_grad()

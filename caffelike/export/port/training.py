@@ -234,7 +234,7 @@ def _multipliers(train: Phase, model: Model) -> Source:
         f"{literal(key)}: {literal(multipliers)}"
         for module in model.code.modules.values()
         for slot in module.slots
-        if not slot.blob.statistic
+        if not slot.is_buffer
         and (multipliers := table.get(slot.parameter, (0, 0))) != (1, 1)
         and (key := module.key(slot)) not in model.owners
     ]
