@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from caffelike.devices import demand_device, preferred_device
-from caffelike.errors import blame, require, require_choice
+from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
@@ -115,7 +115,7 @@ def load_optimizer(
     """A solver file's update rule and rate policy, for `net`'s parameters."""
     source = os.fspath(path)
     settings = read_solver(source, _as_text(overrides))
-    with blame(source):
+    with error_context(source):
         prepare_update_settings(settings)
     require([*net.parameters()], f"{net.graph.source}: the net has no parameters to optimise")
     optimizer = SolverOptimizer(settings, net.graph)

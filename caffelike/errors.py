@@ -46,7 +46,7 @@ def refuse_on_windows(what: str, reason: str) -> None:
 
 
 @contextmanager
-def blame(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Put `place` in front of input errors, so that inner code need not know where it is."""
     try:
         yield
@@ -65,16 +65,16 @@ def did_you_mean(word: str, names: Iterable[str]) -> str:
     return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
 
 
-def choice_faults(field: str, value: str, choices: Iterable[str]) -> Iterator[str]:
+def choice_errors(field: str, value: str, choices: Iterable[str]) -> Iterator[str]:
     known = list(choices)
     if value not in known:
         yield f"{field} {value!r} is not one of {', '.join(known)}{did_you_mean(value, known)}"
 
 
 def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
-    require_none(choice_faults(field, value, choices))
+    require_none(choice_errors(field, value, choices))
 
 
-def require_none(faults: Iterable[str]) -> None:
-    for fault in faults:
-        raise InputError(fault)
+def require_none(problems: Iterable[str]) -> None:
+    for problem in problems:
+        raise InputError(problem)

@@ -9,7 +9,7 @@ from caffelike import glog
 from caffelike.check import traps
 from caffelike.check.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
-from caffelike.errors import InputError, MissingInputError, blame
+from caffelike.errors import InputError, MissingInputError, error_context
 from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
@@ -22,8 +22,8 @@ from caffelike.paths import Paths
 from caffelike.solvers.definition import (
     SolverDefinition,
     lacks_max_iter,
-    net_faults,
-    setting_faults,
+    net_errors,
+    setting_errors,
 )
 
 
@@ -64,11 +64,11 @@ class _Checker:
         lines: dict[str, list[int]] = defaultdict(list)
         for entry in unknown:
             name = entry.value if entry.value in ORIGINS else entry.name
-            fault = f"{name} is not supported; it comes from {ORIGINS.get(name)}"
-            lines[fault if name in ORIGINS else entry.message].append(entry.line)
-        for fault, (first, *others) in lines.items():
+            problem = f"{name} is not supported; it comes from {ORIGINS.get(name)}"
+            lines[problem if name in ORIGINS else entry.message].append(entry.line)
+        for problem, (first, *others) in lines.items():
             more = f" (and on {len(others)} more lines)" if others else ""
-            self.report.problems.append(f"{path}:{first}: {fault}{more}")
+            self.report.problems.append(f"{path}:{first}: {problem}{more}")
         return message
 
     def survey(self, definition: NetDefinition) -> Survey:
@@ -85,14 +85,14 @@ class _Checker:
         report, solver = self.report, self.read(path, SolverParameter)
         state.ClearField("phase")
         solver.train_state.MergeFrom(state)
-        with report.noting(), blame(path):
+        with report.noting(), error_context(path):
             upgrade_solver(solver)
         end = solver.max_iter
         if lacks_max_iter(solver):
             end = math.inf
             report.notes.append(f"{path}: without max_iter, only a script can step this solver")
-        faults = [*setting_faults(solver, end), *(unclear := list(net_faults(solver)))]
-        report.problems += [f"{path}: {fault}" for fault in faults]
+        problems = [*setting_errors(solver, end), *(unclear := list(net_errors(solver)))]
+        report.problems += [f"{path}: {problem}" for problem in problems]
         report.traps += [f"{path}: {trap}" for trap in traps.solver_settings(solver)]
         if not unclear:
             self.nets_of(SolverDefinition(solver, path, paths, self.read))

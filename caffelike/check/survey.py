@@ -1,4 +1,4 @@
-"""A graph built as far as it can be, with every fault noted instead of the first raised."""
+"""A graph built as far as it can be, with every error noted instead of the first raised."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +8,14 @@ from caffelike.check.origins import ORIGINS
 from caffelike.errors import (
     InputError,
     MissingInputError,
-    blame,
     did_you_mean,
+    error_context,
     require,
     require_none,
 )
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, copy_of
-from caffelike.graph.backward import training_faults
+from caffelike.graph.backward import training_errors
 from caffelike.graph.build import Builder, build_graph
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
@@ -63,7 +63,7 @@ class Unknown(Layer):
 def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings) -> Survey:
     net, state, source, _ = definition
     for layer in net.layer:
-        with findings.noting(), blame(source):
+        with findings.noting(), error_context(source):
             is_included(layer, state)
         if layer.include:
             layer.ClearField("exclude")
@@ -73,14 +73,14 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
     surveyor = _Surveyor(definition, given, findings)
     net = surveyor.net
     lacking = dict(unknown_bottoms(net.layer))
-    findings.problems += [f"{source}: {fault}" for fault in lacking.values()]
+    findings.problems += [f"{source}: {problem}" for problem in lacking.values()]
     stand_in = [LayerParameter(top=list(lacking))] if lacking else []
     written = {layer.name for layer in net.layer}
     for spec in insert_splits([*stand_in, *net.layer]):
         surveyor.add(spec, is_stand_in=spec in stand_in)
     graph = surveyor.finish()
     if graph.is_train:
-        findings.problems += training_faults(graph)
+        findings.problems += training_errors(graph)
     added = {step for step in graph.steps if step.name not in written}
     return Survey(graph, surveyor.unknown, added, surveyor.opened)
 
@@ -94,7 +94,7 @@ def build_without_user_code(definition: NetDefinition) -> Graph:
             require_none(findings.problems)
             for step in survey.graph.steps:
                 if isinstance(step.layer, Source) and step.layer not in survey.opened:
-                    with blame(step.place):
+                    with error_context(step.place):
                         step.layer.connect()  # Raises what a survey only notes.
             return survey.graph
     return build_graph(definition)
@@ -146,7 +146,7 @@ class _Surveyor(Builder):
 
     @contextmanager
     def _noting(self, spec: LayerParameter) -> Iterator[None]:
-        with self.findings.noting(), blame(self.place(spec)):
+        with self.findings.noting(), error_context(self.place(spec)):
             yield
 
     def _source_shapes(self, layer: Source) -> list[Shape] | None:
@@ -186,7 +186,7 @@ def _fillers(layer: Layer) -> dict[str, FillerParameter]:
 
 def _check_without_shapes(layer: Layer) -> None:
     for name, filler in _fillers(layer).items():
-        with blame(name):
+        with error_context(name):
             fillers.check_settings(filler)
     if isinstance(layer, Sliding):
         lists = (layer.param.kernel_size, layer.param.stride, layer.param.pad, layer.param.dilation)

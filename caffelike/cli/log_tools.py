@@ -12,7 +12,7 @@ from caffelike.cli.diff import diff
 from caffelike.cli.gflags import Switch
 from caffelike.cli.outputs import overwrite_option, picture_name, spare
 from caffelike.cli.tables import read_logs, require_used, table_options
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.files import write_whole
 
 
@@ -69,7 +69,7 @@ def parse_log(
             _warn(log, gaps if echoes else ["it echoes no solver or net"])
             files |= echoes
         spare([log], files)
-        with blame(folder):
+        with error_context(folder):
             os.makedirs(folder, exist_ok=True)
         write_whole(files, overwrite=overwrite)
     for path in files if verbose else []:

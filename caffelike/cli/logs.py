@@ -16,7 +16,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.gflags import Switch
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.files import LogFile, set_aside
 
 
@@ -66,14 +66,14 @@ class LogFiles:
     def open(self, first_line: str, *, overwrite: bool = False) -> None:
         with glog.collected_warnings() as notices:
             if self.file:
-                with blame(f"--log {self.file}"):
+                with error_context(f"--log {self.file}"):
                     _attach(
                         LogFile(
                             self.file, overwrite=overwrite, append=self.append and not overwrite
                         )
                     )
             if self.folder:
-                with blame(f"-log_dir {self.folder}"):
+                with error_context(f"-log_dir {self.folder}"):
                     _open_glog_file(self.folder)
         glog.note(first_line)
         for notice in notices:

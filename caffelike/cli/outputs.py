@@ -9,7 +9,7 @@ from itertools import product
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.errors import MachineError, blame, require
+from caffelike.errors import MachineError, error_context, require
 from caffelike.files import expand_home
 
 overwrite_option = click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
@@ -48,7 +48,7 @@ def reporting_system_errors() -> Iterator[None]:
         raise
     except OSError as error:
         if error.filename:
-            with blame(error.filename):
+            with error_context(error.filename):
                 raise
         raise MachineError(
             f"cannot write to stdout or to the temporary folder: {error.strerror or error}"

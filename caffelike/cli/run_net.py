@@ -22,7 +22,7 @@ from caffelike.cli.options import (
 )
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.strings import for_message
 
@@ -58,7 +58,7 @@ def _load(
         glog.say(f"caffe.cpp:{lines[0]}", f"Use GPU with device ID {device.index}")
     elif lines:
         glog.say(f"caffe.cpp:{lines[1]}", "Use CPU.")
-    with blame("weights"):
+    with error_context("weights"):
         found = None if weights is None else paths.find(weights)
     return load_net(
         paths.mapped(model),

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from caffelike import glog
-from caffelike.errors import blame, refuse_on_windows
+from caffelike.errors import error_context, refuse_on_windows
 from caffelike.files import write_whole
 
 # Caffe's programs, and our arguments for each, in the shell's words.
@@ -33,7 +33,7 @@ _PROGRAMS = {
 def shim(folder: str) -> None:
     """Write launchers with the names of Caffe's programs, so that old scripts run unedited."""
     refuse_on_windows("shim", "it writes scripts for sh")
-    with blame(folder):
+    with error_context(folder):
         Path(folder).mkdir(parents=True, exist_ok=True)
         for program, arguments in _PROGRAMS.items():
             # -P keeps a project's own files from standing in for modules that we import.

@@ -17,7 +17,7 @@ from caffelike.cli.options import overrides_option, path_map_option, state_optio
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard
 from caffelike.solvers.options import ExecutionOptions
@@ -88,9 +88,9 @@ def train(
     settings.train_state.stage.extend(stage.split(","))
     if snapshot or weights:
         settings.ClearField("weights")
-    with blame("--weights"):
+    with error_context("--weights"):
         weight_files = [paths.find(file.strip()) for file in weights.split(",")] if weights else []
-    with blame("--snapshot"):
+    with error_context("--snapshot"):
         snapshot = snapshot and paths.find(snapshot)
 
     chosen = _announce_device(settings, device_name, logs, overwrite)

@@ -8,7 +8,7 @@ import click
 
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import finite, finite_mean, overrides_option, parse_dims
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.files import write_whole
 
 _COUNT = click.IntRange(1, 2**31 - 1)
@@ -86,7 +86,7 @@ def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
 
     folder = folder or name
     files = generate(name, folder, **choices)
-    with blame(folder):
+    with error_context(folder):
         os.makedirs(folder, exist_ok=True)
     write_whole({path: [text.encode()] for path, text in files.items()}, overwrite=overwrite)
     for path in files:

@@ -11,7 +11,7 @@ import numpy as np
 from caffelike import glog
 from caffelike.data import Record, datum, images, lists
 from caffelike.data.batches import in_parallel
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import Datum
 from caffelike.paths import Paths
@@ -91,7 +91,7 @@ def cifar_records(paths: Sequence[str]) -> list[Record]:
     """From the binary version of CIFAR-10: a byte of label, then an image's three planes."""
     width, records = 1 + int(np.prod(_CIFAR_SHAPE)), list[Record]()
     for path in paths:
-        with blame(path):
+        with error_context(path):
             content = np.fromfile(path, np.uint8)
             require(content.size and content.size % width == 0, "this is no whole CIFAR-10 batch")
         for row in content.reshape(-1, width):

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 from caffelike.data import Record
-from caffelike.errors import MachineError, blame, require
+from caffelike.errors import MachineError, error_context, require
 from caffelike.files import draft_name
 
 # The file by which each kind is known.
@@ -105,7 +105,7 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
         from caffelike.data.leveldb.writer import writing
     draft = draft_name(os.path.normpath(path))
     try:
-        with blame(path):
+        with error_context(path):
             os.makedirs(draft)
         with writing(draft) as put:
             yield put

@@ -31,10 +31,10 @@ def decode(record: Record, database: str, colour: bool | None = None) -> tuple[I
             return images.decode(datum.data, colour, describe_record(database, key)), datum.label
         return _unpack(datum), datum.label
     except DecodeError:
-        fault = "it is not a Datum, or it is cut short"
+        problem = "it is not a Datum, or it is cut short"
     except InputError as error:
-        fault = str(error)
-    raise InputError(f"{describe_record(database, key)}: {fault}")
+        problem = str(error)
+    raise InputError(f"{describe_record(database, key)}: {problem}")
 
 
 def _unpack(datum: Datum) -> Image:

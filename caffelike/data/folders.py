@@ -7,9 +7,9 @@ from pathlib import Path
 from caffelike import glog
 from caffelike.data import images, labels
 from caffelike.data.conversion import Listed
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, did_you_mean, error_context, require
 
-# A file with one of these is meant as an image, so it is a fault if it cannot be read.
+# A file with one of these is meant as an image, so it is an error if it cannot be read.
 _IMAGE_SUFFIXES = {
     ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".jxl",
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
@@ -25,7 +25,7 @@ def list_classes(root: str, label_map: str | None = None) -> tuple[list[Listed],
     classes = names if label_map is None else labels.read_map(label_map)
     counts, numbers = Counter(classes), {name: label for label, name in enumerate(classes)}
     entries = []
-    with blame(label_map or root):
+    with error_context(label_map or root):
         for name, files in zip(names, found.values(), strict=True):
             if name not in numbers:
                 hint = did_you_mean(name, classes)
@@ -72,7 +72,7 @@ class _Survey:
                 yield from self._images(inner, above)
 
     def _visible(self, folder: Path) -> Iterator[Path]:
-        with blame(str(folder)):
+        with error_context(str(folder)):
             paths = sorted(folder.iterdir())
         for path in paths:
             if path.name.startswith("."):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelike.data.batches import Share
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import hdf5
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
@@ -34,7 +34,7 @@ class _Content:
         return self
 
     def load(self) -> None:
-        with blame(self.path), hdf5.opened(self.path) as file:
+        with error_context(self.path), hdf5.opened(self.path) as file:
             datasets = [hdf5.numbers(file, name) for name in self._names]
             require(all(len(each) == self.count for each in datasets), "its rows have changed")
             fits = sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES
@@ -47,7 +47,7 @@ class _Content:
         if self._arrays:
             return [array[rows] for array in self._arrays]
         rising, back = np.unique(rows, return_inverse=True)  # As h5py demands.
-        with blame(self.path):
+        with error_context(self.path):
             require(
                 _stamp(self.path) == self._stamp,
                 "it has changed while it was read, and is too large to be held in memory; "
@@ -75,7 +75,7 @@ class Rows:
         return vars(self) | {"_for_items": {}}
 
     def _survey(self, file: str) -> _Content:
-        with blame(file):
+        with error_context(file):
             with hdf5.opened(file) as content:
                 shapes: list[Shape] = [
                     hdf5.numbers(content, name).shape or () for name in self._datasets

@@ -8,7 +8,7 @@ import numpy as np
 
 from caffelike import glog
 from caffelike.data import Image
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
@@ -17,7 +17,7 @@ def read(
     path: str, colour: bool, size: tuple[int, int] = (0, 0), content: bytes | None = None
 ) -> Image:
     """`content` is that of the file, if it has been read before."""
-    with blame(path):
+    with error_context(path):
         image = decode(content or Path(path).read_bytes(), colour, path)
     return resize(image, *size) if all(size) else image
 

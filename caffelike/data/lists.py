@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 
 _LABEL = re.compile(r"([-+]?\d{1,10})(\.0*)?", re.ASCII)
 
 
 def read_text(path: str) -> str:
-    with blame(path):
+    with error_context(path):
         # Decoded as the system does its own, a name comes back to the same bytes when opened.
         lines = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
         text = b"\n".join(lines).decode(sys.getfilesystemencoding(), "surrogateescape")

@@ -17,7 +17,7 @@ _prefetchers: WeakSet["Prefetcher[Any]"] = WeakSet()
 class Prefetcher(Generic[Sent]):
     """Hands out a reader's batches in order, each with what `send` made of it on the thread.
 
-    A fault is raised when its batch is due.
+    An error is raised when its batch is due.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from caffelike import glog
 from caffelike.data import Image
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import TransformationParameter
@@ -89,7 +89,7 @@ class Transform(ImageTransform):
         self.is_random = self.draws_per_image > 0
         if param.HasField("mean_file"):
             require(not param.mean_value, "transform_param takes mean_file or mean_value, not both")
-            with blame("transform_param.mean_file"):
+            with error_context("transform_param.mean_file"):
                 path = paths.find(param.mean_file)
                 glog.say("data_transformer.cpp:25", f"Loading mean file from: {path}")
                 mean = binary.read_array(path)

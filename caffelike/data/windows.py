@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from caffelike.data import images, lists
 from caffelike.data.batches import Batch, Position, Share, in_parallel
 from caffelike.data.transform import Transform
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, describe
 from caffelike.formats.schema import WindowDataParameter
 from caffelike.randomness.stream import RandomStream
@@ -81,7 +81,7 @@ class WindowReader:
     def prepare(self, share: Share, *, leaves_raw: bool) -> None:
         """Windows are drawn at random, and each rank has its own seed."""
         for file in self._files if self._param.cache_images else ():
-            with blame(file):
+            with error_context(file):
                 self._cached[file] = Path(file).read_bytes()
 
     def seek(self, position: Position) -> None:

@@ -1,6 +1,6 @@
 """Each layer's backward pass, held against finite differences of its forward pass.
 
-A layer is checked alone, at the values that a batch gives it, so that a fault shows where it is
+A layer is checked alone, at the values that a batch gives it, so that an error shows where it is
 made and not in all the layers below. Its tops are summed with random weights to one number.
 """
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import FillerParameter
 from caffelike.randomness import fillers
@@ -18,7 +18,7 @@ def parse_filler(text: str) -> FillerParameter:
     kind, _, rest = text.partition(":")
     pairs = [pair.partition("=") for pair in rest.split(",") if pair]
     filler = FillerParameter()
-    with blame(f"--filler {text}"):
+    with error_context(f"--filler {text}"):
         require(
             kind and all(value for _, _, value in pairs),
             "write it as xavier, or as gaussian:std=0.01",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats.schema import PHASES, LayerParameter, NetState
 from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
@@ -72,7 +72,7 @@ def load_probe(
     randomness = _HostRandomness(seed, replay_dropout=True)
     net = Net(graph, randomness, device)
     if weights:
-        with blame("--weights"):
+        with error_context("--weights"):
             found = paths.find(weights)
         net.load_weights(found)
     inputs = {k: v.to(device, dtype) for k, v in _random_inputs(graph, seed).items()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, product
 
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.export.plan import Plan
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
@@ -54,7 +54,7 @@ class Axes:
         for step in self.plan.graph.steps:
             tops = [shapes.get(top, top.shape) for top in step.tops]
             if step.bottoms:
-                with blame(step.place):
+                with error_context(step.place):
                     tops = step.layer.top_shapes(*(shapes[value] for value in step.bottoms))
             if vary and (axis := step.layer.varying_axis) is not None:
                 tops = [(*top[:axis], top[axis] + 1, *top[axis + 1 :]) for top in tops]
@@ -66,17 +66,17 @@ class Axes:
 
     def _free(self, name: str, places: Places, growths: Sequence[int]) -> str:
         """Free an axis if some growth of it fits. Return what stands in the way otherwise."""
-        self.free[name], faults = places, []
+        self.free[name], problems = places, []
         for growth in growths:
             try:
                 self._trials.append(self.shapes({name: growth}))
                 self._growths.setdefault(name, growth)
             except InputError as error:
-                faults.append(str(error))
+                problems.append(str(error))
         if name in self._growths:
             return ""
         del self.free[name]
-        return faults[0]
+        return problems[0]
 
     def length(self, name: str) -> int:
         value, axis = next(iter(self.free[name].items()))
@@ -88,9 +88,9 @@ class Axes:
                 self.obstacle = f"{step.place}: it takes one image"
                 return
         for length, places in islice(self._batch_guesses(), _MOST_GUESSES):
-            fault = self._free("batch", places, [1, length, 64 * length])
-            self.obstacle = fault and (self.obstacle or fault)
-            if not fault:
+            problem = self._free("batch", places, [1, length, 64 * length])
+            self.obstacle = problem and (self.obstacle or problem)
+            if not problem:
                 return
 
     def _batch_guesses(self) -> Iterator[tuple[int, Places]]:
@@ -119,8 +119,8 @@ class Axes:
         for axis, name in ((2, "height"), (3, "width")):
             length = images[0].shape[axis]
             growths = [*_GROWTHS, length, max(1, length - 1)]
-            if fault := self._free(name, dict.fromkeys(alike, axis), growths):
-                raise InputError(f"{fault}; so --free-size cannot free the {name}")
+            if problem := self._free(name, dict.fromkeys(alike, axis), growths):
+                raise InputError(f"{problem}; so --free-size cannot free the {name}")
 
     def free_time(self) -> None:
         timed = [value for value, axis in self.free.get("batch", {}).items() if axis == 1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from caffelike.data.transform import Transform
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.export.deploy import Deploy
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerParameter, copy_of
@@ -60,7 +60,7 @@ def bake(deploy: Deploy, baking: Baking, paths: Paths) -> list[str]:
 
 
 def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:
-    with blame(f"layer {data.name!r}"):
+    with error_context(f"layer {data.name!r}"):
         transform = Transform(data.transform_param, False, paths)
     mean = transform.channel_means if transform.mean_image is None else transform.mean_image
     scale = data.window_data_param.scale if data.type == "WindowData" else transform.scale

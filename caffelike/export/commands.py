@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import TOLERANCE, Agreement
 from caffelike.export.port.checked import require_room, translate, write_port
 from caffelike.export.port.state import load_state
@@ -83,7 +83,7 @@ def _load(project: Project, files: Sequence[str]) -> str:
     """Return the names of the layers that got no weights."""
     loaded: set[Step] = set()
     for file in files:
-        with blame("weights"):
+        with error_context("weights"):
             path = project.request.paths.find(file)
         if path.endswith(_STATE_DICTS):
             loaded |= load_state(translate(project), path)

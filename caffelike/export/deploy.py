@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from caffelike.check.survey import Findings, survey_net
-from caffelike.errors import InputError, blame, did_you_mean, require, require_none
+from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, NetParameter, copy_of
 from caffelike.graph.inputs import data_layers, is_data
@@ -35,7 +35,7 @@ def derive_deploy(
     The inputs' shapes come from `given`, the data, or the data layers' settings.
     """
     net, source = definition.net, definition.source
-    with blame(source):
+    with error_context(source):
         layers = _select(definition)
         feeds = data_layers(layers)
         is_deploy = not (outputs or any(map(_judges, layers)))
@@ -66,7 +66,7 @@ def _select(definition: NetDefinition) -> Layers:
         if dict(unknown_bottoms(layers)).keys() & set(other.top):
             layers.insert(0, copy_of(other))
     require(layers, "the net has no layers")
-    require_none(fault for _, fault in unknown_bottoms(layers))
+    require_none(problem for _, problem in unknown_bottoms(layers))
     return layers
 
 

@@ -9,7 +9,7 @@ import torch
 
 from caffelike import glog
 from caffelike.check.survey import Findings, build_without_user_code, survey_net
-from caffelike.errors import InputError, blame, require, require_none
+from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake
 from caffelike.export.deploy import derive_deploy
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
@@ -23,7 +23,7 @@ from caffelike.net import weights
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
-from caffelike.solvers.definition import SolverDefinition, net_faults, read_solver
+from caffelike.solvers.definition import SolverDefinition, net_errors, read_solver
 from caffelike.solvers.resume import find_model
 
 MODEL_ALONE = "--model ports the net without training"
@@ -78,7 +78,7 @@ class Project:
         self.phases: list[Phase] = []
         definition = self._read()
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
-        with blame(definition.source):
+        with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
         deployed = definition._replace(net=self.deploy.net, state=NetState(phase=TEST))
         self.graph = build_without_user_code(deployed)
@@ -99,9 +99,9 @@ class Project:
         else:
             source = request.paths.mapped(request.solver)
             self.solver = solver = SolverDefinition(read_solver(source), source, request.paths)
-            with blame(source):
+            with error_context(source):
                 upgrade_solver(solver.solver)
-                require_none(net_faults(solver.solver))
+                require_none(net_errors(solver.solver))
             # As `caffe train` does, whatever level the net file states.
             train_state = solver.solver.train_state
             train_state.MergeFrom(NetState(level=train_state.level))
@@ -164,7 +164,7 @@ class Project:
     def load_model(self, path: str) -> set[Step]:
         """Return the steps that got weights."""
         model = binary.read_model(path)
-        with blame(path):
+        with error_context(path):
             transfers = [weights.Transfer(model, graph) for graph in self.graphs]
             copied = {step for transfer in transfers for step in transfer.steps}
             require(
@@ -182,8 +182,8 @@ class Project:
 
 
 def model_of_snapshot(written: str, paths: Paths) -> str:
-    with blame("snapshot"):
+    with error_context("snapshot"):
         path = paths.find(written)
     state, _ = binary.read_state(path)
-    with blame(f"{path}: learned_net"):
+    with error_context(f"{path}: learned_net"):
         return find_model(path, state.learned_net, paths)

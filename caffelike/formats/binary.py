@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffelike import strings
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import blobs, wire
 from caffelike.formats.blobs import Array, Stored, StoredLayer
 from caffelike.formats.schema import (
@@ -107,7 +107,7 @@ def read_net(path: str) -> NetParameter:
 
 @contextmanager
 def _reading(path: str, kind: str) -> Iterator[None]:
-    with blame(path):
+    with error_context(path):
         try:
             yield
         except DecodeError:

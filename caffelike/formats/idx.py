@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def read(path: str, axes: int) -> NDArray[np.uint8]:
     """Read an array of bytes: images have three axes, labels one. A .gz file is unpacked."""
-    with blame(path):
+    with error_context(path):
         content = Path(path).read_bytes()
         try:
             content = gzip.decompress(content) if path.endswith(".gz") else content

@@ -27,7 +27,7 @@ class UnknownField:
 
 
 def parse(text: str, message_class: Any, source: str) -> tuple[Any, list[UnknownField]]:
-    """The message without its unknown fields, and those. Other faults raise, as they always do."""
+    """The message without its unknown fields, and those. Other errors raise, as they always do."""
     walk = _Walk(text)
     with suppress(IndexError, RecursionError):  # Broken syntax, which the real parser explains.
         walk.block(message_class.DESCRIPTOR, ())

@@ -34,23 +34,23 @@ def check(text: str, source: str) -> None:
         raise InputError(f"{source} is past the limit of {MOST_CHARACTERS >> 20} MB for a prototxt")
     depth, layers, field = 0, 0, ""
     for token in tokens(text):
-        word, fault = token[0], ""
+        word, problem = token[0], ""
         if word in "{<":
             depth += 1
             layers += field in ("layer", "layers") and depth <= 2
             if depth > MOST_NESTING:
-                fault = f"its blocks are nested past the limit of {MOST_NESTING}"
+                problem = f"its blocks are nested past the limit of {MOST_NESTING}"
             elif layers > MOST_LAYERS:
-                fault = f"it has more than the limit of {MOST_LAYERS} layers"
+                problem = f"it has more than the limit of {MOST_LAYERS} layers"
         elif word in "}>":
             depth -= 1
         elif word[0] not in "'\"":
             field = word if word.isidentifier() else field
         elif "\\" in word:
             escapes = _PATH_ESCAPE if field in _PATH_FIELDS else _ESCAPE
-            fault = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
-        if fault and "\0" not in text:  # The parser explains UTF-16.
-            raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {fault}")
+            problem = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
+        if problem and "\0" not in text:  # The parser explains UTF-16.
+            raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {problem}")
 
 
 def describe_backslashes(written: str) -> str:

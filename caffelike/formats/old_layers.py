@@ -4,7 +4,7 @@ from itertools import zip_longest
 from typing import Any
 
 from caffelike import glog
-from caffelike.errors import blame, require, require_choice
+from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.schema import LayerParameter, NetParameter
 
 # A V1 type is its modern name in upper case with underscores, but for these.
@@ -112,7 +112,7 @@ def _fold_padding(old_layers: list[Any]) -> list[Any]:
 
 def _from_v0(old: Any) -> Any:
     v0, v1 = old.layer, type(old)(bottom=old.bottom, top=old.top)
-    with blame(f"layer {v0.name!r}"):
+    with error_context(f"layer {v0.name!r}"):
         require(old.HasField("layer"), "V0 and V1 layers cannot be mixed")
         require_choice("type", v0.type, _V0_TYPES)
     kind, block, settings = _V0_TYPES[v0.type]

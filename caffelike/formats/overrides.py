@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats.prototxt import describe_unknown_field, normalized
 
 
@@ -18,7 +18,7 @@ def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:
     """
     cleared = set()
     for name, value in settings:
-        with blame(f"cannot set {name}={value}"):
+        with error_context(f"cannot set {name}={value}"):
             owner, field = _locate(message, strings.for_message(name))
             if name not in cleared or not value:
                 owner.ClearField(field.name)

@@ -10,7 +10,7 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
-from caffelike.errors import InputError, blame, did_you_mean
+from caffelike.errors import InputError, did_you_mean, error_context
 from caffelike.formats import lint, schema
 
 _UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
@@ -24,7 +24,7 @@ def read(path: str, message_class: Any) -> Any:
 
 def read_text(path: str) -> str:
     # Comments come in any legacy encoding, and Caffe does not mind.
-    with blame(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+    with error_context(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         text = file.read(lint.MOST_CHARACTERS + 1)
     lint.check(text, path)
     return text
@@ -72,8 +72,8 @@ def _explain(error: text_format.ParseError, text: str) -> str:
         return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
     if unknown := _UNKNOWN_FIELD.search(str(error)):
         message, name = unknown.groups()
-        fault = describe_unknown_field(schema.superset.FindMessageTypeByName(message), name)
-        return f"{fault} (caffelike check lists all such fields, and the forks that have them)"
+        problem = describe_unknown_field(schema.superset.FindMessageTypeByName(message), name)
+        return f"{problem} (caffelike check lists all such fields, and the forks that have them)"
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"

@@ -1,7 +1,7 @@
 """Older spellings in nets and solvers, rewritten in place to today's."""
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
@@ -41,7 +41,7 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
         text = prototxt.read_text(path)
         kind = SolverParameter if prototxt.is_solver(text) else NetParameter
         message = prototxt.parse(text, kind, path)
-    with blame(path):
+    with error_context(path):
         require(message.ListFields(), "the file is empty")
         nets = [message]
         if isinstance(message, SolverParameter):

@@ -39,10 +39,10 @@ def force_backward(graph: Graph) -> None:
 
 
 def require_trainable(graph: Graph) -> None:
-    require_none(training_faults(graph))
+    require_none(training_errors(graph))
 
 
-def training_faults(graph: Graph) -> Iterator[str]:
+def training_errors(graph: Graph) -> Iterator[str]:
     for step in graph.steps:
         for index, bottom in enumerate(step.bottoms):
             if step.propagates[index] and not step.layer.has_gradient(index):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.dialect import adapt_net
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
@@ -29,7 +29,7 @@ MOST_AXES = 32
 def build_graph(definition: NetDefinition) -> Graph:
     """Check a net and lay it out. No weights are allocated."""
     builder = Builder(definition)
-    with blame(definition.source):
+    with error_context(definition.source):
         specs = insert_splits(builder.net.layer)
     for spec in specs:
         builder.add(spec)
@@ -56,7 +56,7 @@ class Builder:
         self.definition = definition
         net, state, self.source, self.paths = definition
         self.paths.mention(_named_inputs(net))
-        with blame(self.source):
+        with error_context(self.source):
             self.net = _prepare_layers(net, state)
         self.steps: list[Step] = []
         self.table = ParameterTable(net.force_backward)
@@ -65,7 +65,7 @@ class Builder:
         self.value_count = 0
 
     def add(self, spec: LayerParameter) -> None:
-        with blame(self.place(spec)):
+        with error_context(self.place(spec)):
             layer = self.create(spec)
             layer.connect()
             bottoms = [self.unread.pop(name) for name in spec.bottom]
@@ -193,7 +193,7 @@ def _declare_blobs(layer: Layer, shapes: list[Shape]) -> None:
     for blob in layer.declared:
         _check_size(f"its {blob.name}", blob.shape)
         if not spec.blobs:
-            with blame(blob.filler_field):
+            with error_context(blob.filler_field):
                 fillers.check(blob.filler, blob.shape)
 
 

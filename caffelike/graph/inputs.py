@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, copy_of
 from caffelike.graph.loader import NetDefinition
@@ -33,7 +33,7 @@ def data_layers(layers: Sequence[LayerParameter]) -> list[LayerParameter]:
 def with_inputs(definition: NetDefinition, given: GivenShapes) -> NetDefinition:
     """Opens no data: the shapes are those `given`, and those that the layers' settings tell."""
     net, shapes = copy_of(definition.net), dict(given)
-    with blame(definition.source):
+    with error_context(definition.source):
         layers = data_layers([spec for spec in net.layer if is_included(spec, definition.state)])
         tops = [name for spec in layers for name in spec.top]
         if tops and "" in shapes:
@@ -41,7 +41,7 @@ def with_inputs(definition: NetDefinition, given: GivenShapes) -> NetDefinition:
         for name in shapes:
             require(name in tops, f"shape: there is no input {name!r}{did_you_mean(name, tops)}")
         for spec in layers:
-            with blame(f"layer {spec.name!r}"):
+            with error_context(f"layer {spec.name!r}"):
                 block = {"shape": [{"dim": dims} for dims in _shapes(spec, shapes, definition)]}
             kept = {field: getattr(spec, field) for field in _KEPT_FIELDS}
             spec.CopyFrom(LayerParameter(type="Input", input_param=block, **kept))

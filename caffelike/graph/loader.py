@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, NetState, copy_of
 from caffelike.formats.upgrade import upgrade_net
@@ -30,7 +30,7 @@ def read_net(
 
 def define_net(net: NetParameter, state: NetState, source: str, paths: Paths) -> NetDefinition:
     """Upgrade `net` in place. `state` overrides its phase and level, and adds to its stages."""
-    with blame(source):
+    with error_context(source):
         upgrade_net(net)
     merged = copy_of(net.state)
     merged.MergeFrom(state)

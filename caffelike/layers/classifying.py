@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Content, Layer, canonical_axis, register
@@ -132,7 +132,7 @@ class InfogainLoss(CrossEntropy):
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         if len(self.spec.bottom) > 2:
             return {}
-        with blame("infogain_loss_param.source"):
+        with error_context("infogain_loss_param.source"):
             values = binary.read_array(self.paths.find(self.param.source))
             return {
                 "gains": torch.tensor(values).reshape(self._check_matrix(values.shape, scores), -1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.data import lists
-from caffelike.errors import MachineError, blame, require
+from caffelike.errors import MachineError, error_context, require
 from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
@@ -34,12 +34,12 @@ class HDF5Data(DataLayer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         from caffelike.data.hdf5_rows import Rows
 
-        with blame("hdf5_data_param.source"):
+        with error_context("hdf5_data_param.source"):
             source = self.paths.find(self.param.source)
         glog.say("hdf5_data_layer.cpp:80", f"Loading list of HDF5 filenames from: {source}")
         names = lists.read_text(source).split()
         glog.say("hdf5_data_layer.cpp:94", f"Number of HDF5 files: {len(names)}")
-        with blame(source):
+        with error_context(source):
             files = self.paths.find_all(names, os.path.dirname(source))
         self.rows = Rows(files, self.spec.top)
         return [(self.param.batch_size, *shape) for shape in self.rows.row_shapes]

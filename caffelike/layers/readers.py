@@ -20,7 +20,7 @@ from caffelike.data.labels import require_agreement
 from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
 from caffelike.devices import profile
-from caffelike.errors import blame, require, require_choice
+from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
@@ -68,12 +68,12 @@ class Prefetching(DataLayer):
         return Transform(self.spec.transform_param, self.in_train_phase, self.paths)
 
     def find_source(self) -> str:
-        with blame(f"{self.blocks[0]}.source"):
+        with error_context(f"{self.blocks[0]}.source"):
             return self.paths.find(self.param.source)
 
     def find_images(self, names: list[str], source: str) -> list[str]:
         """Caffe joins root_folder and a name with nothing between."""
-        with blame(source):
+        with error_context(source):
             written = [self.param.root_folder + name for name in names]
             return self.paths.find_all(written, os.path.dirname(source))
 
@@ -193,7 +193,7 @@ class Data(Prefetching):
     def connect(self) -> None:
         backend = self.param.DB.Name(self.param.backend).lower()
         source = self.find_source()
-        with blame("data_param.source"):
+        with error_context("data_param.source"):
             self.database = open_database(source, backend)
         line = "db_lmdb.cpp:35" if backend == "lmdb" else "db_leveldb.cpp:18"
         glog.say(line, f"Opened {backend} {source}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from caffelike.data.batches import Share
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Impure, register
@@ -101,7 +101,7 @@ class DataLayer(Source, Dataset[tuple[Tensor, ...]]):
         count, number = len(self), operator.index(index)
         if not -count <= number < count:
             raise IndexError(f"layer {self.spec.name!r} has {count} items, and so no item {number}")
-        with blame(f"layer {self.spec.name!r}"):
+        with error_context(f"layer {self.spec.name!r}"):
             parts = self.item(number % count)[: len(self.spec.top)]
         kind = self.placement.dtype
         return tuple(torch.as_tensor(part, dtype=kind, device="cpu") for part in parts)
@@ -149,7 +149,7 @@ class DummyData(Source):
         given = param.data_filler or [FillerParameter()]
         self.fillers = self.per_top(given, "dummy_data_param.data_filler")
         for filler, shape in zip(self.fillers, self.shapes, strict=True):
-            with blame("dummy_data_param.data_filler"):
+            with error_context("dummy_data_param.data_filler"):
                 fillers.check(filler, shape)
         self.is_traceable = all(filler.type == "constant" for filler in self.fillers)
         self.values = [filler.value for filler in self.fillers]

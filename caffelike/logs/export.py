@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from google.protobuf.text_encoding import CEscape
 
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.logs.echo import Echo
 from caffelike.logs.records import Column, Log, Outputs, Run, Table, full_names
 from caffelike.logs.wording import json_number, printable
@@ -42,7 +42,7 @@ class Spool:
     def add(self, part: Table) -> None:
         if not len(part):
             return
-        with blame("the folder for temporary files"):
+        with error_context("the folder for temporary files"):
             pickle.dump(part, self.file)
         self.parts, self.rows = self.parts + 1, self.rows + len(part)
         self.names |= dict.fromkeys(part.outputs)

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from caffelike.errors import MissingInputError, blame, require
+from caffelike.errors import MissingInputError, error_context, require
 from caffelike.formats import lenient, prototxt
 from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_net
@@ -87,7 +87,7 @@ def _compare_named_nets(setups: SetUps, paths: tuple[str, str], solvers: tuple[E
     sides, missing = [], []
     for path, solver in zip(paths, solvers, strict=True):
         try:
-            with blame(path):
+            with error_context(path):
                 sides.append(_nets(solver.parse(SolverParameter)[0], Paths().named_by(path)))
         except MissingInputError as error:
             missing.append(f"the nets are not compared: {str(error).partition(';')[0]}")

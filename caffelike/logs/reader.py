@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.logs import sheets, tables
 from caffelike.logs.blocks import chunks_of
 from caffelike.logs.records import Log, Table
@@ -35,7 +35,7 @@ class Reader:
         self.path, self._layout = os.fspath(path), layout or tables.Layout()
 
     def __iter__(self) -> Iterator[tuple[Table, Table]]:
-        with blame(self.path):
+        with error_context(self.path):
             content = bytearray()
             if not tables.is_tensorboard(self.path):
                 scanner: Scanner = Scanner(self._chunks(content, lambda: scanner.from_caffe))
@@ -55,5 +55,5 @@ class Reader:
 
     def whole(self) -> Log:
         train, test = zip(*self, strict=True)
-        with blame(self.path):
+        with error_context(self.path):
             return replace(self.log, train=Table.joined(train), test=Table.joined(test))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances
 from caffelike.logs.wording import (
@@ -106,7 +106,7 @@ def compare_weights(
 def _read(path: str) -> dict[str, list[Any]]:
     layers: dict[str, list[Any]] = {}
     for layer in binary.read_model(path):
-        with blame(f"{path}: layer {layer.name!r}"):
+        with error_context(f"{path}: layer {layer.name!r}"):
             arrays = [_SHARED if blob is None else blobs.to_array(blob) for blob in layer.blobs]
         layers.setdefault(str(layer.name), []).extend(arrays)
     require(any(layers.values()), f"{path}: it holds no weights")

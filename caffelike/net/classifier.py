@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from caffelike.data import images
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.net.module import Net
@@ -17,7 +17,7 @@ from caffelike.net.module import Net
 def read_mean(path: str) -> Array:
     """A .binaryproto or .npy file of a mean image, or of a value for each channel."""
     if path.endswith(".npy"):
-        with blame(path):
+        with error_context(path):
             try:
                 mean: Array = np.load(path).astype(np.float32)
             except (ValueError, EOFError):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import TEST, LayerParameter, copy_of
 from caffelike.graph.loader import NetDefinition
@@ -29,12 +29,12 @@ _WIRING = ("bottom", "top", "loss_weight", "propagate_down", "include", "exclude
 class Edits:
     """`graph` has Caffe's layers for the modules as they are now, on the very same tensors.
 
-    It serves to store and load them, and does not run. It lacks the layers in `faults`.
+    It serves to store and load them, and does not run. It lacks the layers in `problems`.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = self._original = graph
-        self.faults: dict[str, InputError] = {}
+        self.problems: dict[str, InputError] = {}
         self._parts: dict[Step, list[Step]] = {}
         # Stand-ins for torch's batch normalisation, which has no count.
         self._norms: list[Step] = []
@@ -47,18 +47,18 @@ class Edits:
         for step in graph.steps:
             given = [shapes[value] for value in step.bottoms]
             try:
-                with blame(step.place):
+                with error_context(step.place):
                     tops = self._add(step, given, step in split)
                 shapes.update(zip(step.tops, tops, strict=False))
             except InputError as error:
-                self.faults[step.name] = error
+                self.problems[step.name] = error
                 self._parts[step] = []
         steps = [part for step in graph.steps for part in self._parts.get(step, [step])]
         self.graph = replace(graph, steps=steps, parameters=self._share(steps))
 
     def whole(self) -> Graph:
-        for fault in self.faults.values():
-            raise fault
+        for problem in self.problems.values():
+            raise problem
         return self.graph
 
     def definition(self) -> NetDefinition:
@@ -79,8 +79,8 @@ class Edits:
         return definition._replace(net=net)
 
     def require_loadable(self, names: Collection[str]) -> None:
-        for name in self.faults.keys() & names:
-            raise InputError(f"{self.faults[name]}; load the weights before you edit it")
+        for name in self.problems.keys() & names:
+            raise InputError(f"{self.problems[name]}; load the weights before you edit it")
         for step, parts in self._parts.items():
             stored = {id(x) for x in (*step.module.parameters(), *step.module.buffers())}
             for part in (part for part in parts if part.name in names and part not in self._norms):

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import prototxt
 from caffelike.graph.model import Graph, Step, Value
@@ -136,10 +136,10 @@ class Net(nn.Module):
             raise InputError(f"{step.place}: {error}") from None
 
     def verify(self) -> None:
-        """Raise for faults, such as labels out of range, that passes have met since last time."""
+        """Raise for errors, such as labels out of range, that passes have met since last time."""
         for step in self.graph.steps:
             if step.guard.extremes:
-                with blame(step.place):
+                with error_context(step.place):
                     step.guard.verify()
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Array, StoredLayer, describe
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
@@ -59,7 +59,7 @@ def initialise(
     for step in graph.steps:
         # Even a layer that only borrows a blob uses up the draws.
         first = [_first_values(step, at, randomness) for at in range(len(step.layer.declared))]
-        with blame(step.place):
+        with error_context(step.place):
             key = _module_name(step.name, layers, namesakes)
             step.bind(layers, key, *_build(step, randomness, device))
             for blob, values in zip(step.layer.declared, first, strict=True):
@@ -76,7 +76,7 @@ def initialise(
 
 def _first_values(step: Step, index: int, randomness: Randomness) -> Array:
     blob = step.layer.declared[index]
-    with blame(f"{step.place}: its {blob.name}"):
+    with error_context(f"{step.place}: its {blob.name}"):
         if step.spec.blobs:
             return blobs.to_array(step.spec.blobs[index], blob.shape).copy()
         return fillers.fill(blob.filler, blob.shape, randomness.stream)
@@ -138,7 +138,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
     graphs = [each.graph for each in edits]
     for path in paths:
         model = binary.read_model(path)
-        with blame(path):
+        with error_context(path):
             for each in edits:
                 each.require_loadable({layer.name for layer in model if layer.blobs})
             transfers = [Transfer(model, graph) for graph in graphs]
@@ -168,15 +168,15 @@ class Transfer:
             declared, tensors = target.layer.declared, target.blobs()
             stored = list(target.layer.arrange_stored(source.blobs))
             stored += [None] * (len(declared) - len(stored))
-            fault = (
+            problem = (
                 f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
             )
-            require(len(stored) == len(declared), fault)
+            require(len(stored) == len(declared), problem)
             for index, blob in enumerate(stored):
                 if blob is None:
-                    require(id(declared[index]) in borrowed, fault)
+                    require(id(declared[index]) in borrowed, problem)
                     continue
-                with blame(f"layer {target.name!r}, blob {index}"):
+                with error_context(f"layer {target.name!r}, blob {index}"):
                     shape = declared[index].shape
                     require(
                         blobs.fits(blob, shape),

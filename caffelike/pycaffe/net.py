@@ -11,7 +11,7 @@ import numpy as np
 
 from caffelike import glog
 from caffelike.api import load_graph
-from caffelike.errors import InputError, blame, did_you_mean, require
+from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array
@@ -274,10 +274,10 @@ class Net(SetOnce):
         """Unlike the commands, this takes a model that fits few of the layers, or none."""
         path, graph = process.state.find(filename), self.passes.graph
         model = binary.read_model(path)
-        with blame(path), self.passes.weights.in_use():
+        with error_context(path), self.passes.weights.in_use():
             transfer = weights.Transfer(model, graph)
             for step in transfer.steps:
-                with blame(step.place):
+                with error_context(step.place):
                     self.passes.weights.require_sizes(step)
             transfer.apply()
         if missing := weights.unloaded(graph, transfer.steps):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.arrays import ArrayBlob, Store
@@ -130,7 +130,7 @@ class Passes(Interpreter):
                 layer.user.reshape(bottoms, tops)
         elif (shapes := [blob.dims for blob in bottoms]) != self._shapes[step]:
             self._shapes[step] = []
-            with blame(step.place):
+            with error_context(step.place):
                 self._reshape_tops(step, layer.top_shapes(*shapes))
             self._shapes[step] = shapes
 
@@ -253,7 +253,7 @@ class Passes(Interpreter):
 
     def _require_differentiable(self, step: Step, record: _Record) -> None:
         then = [tensor.shape for tensor in (*record.bottoms, *record.tops)]
-        with blame(step.place):
+        with error_context(step.place):
             require(
                 then == [blob.dims for blob in self._of([*step.bottoms, *step.tops])],
                 "its blobs were reshaped after its forward pass; run forward again",

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import DivergenceError, blame, require, require_choice
+from caffelike.errors import DivergenceError, error_context, require, require_choice
 from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition
@@ -235,7 +235,7 @@ _CLASSES |= {kind._type: kind for kind in SGDSolver.__subclasses__()}
 def get_solver(filename: FileName) -> SGDSolver:
     """A solver of the type that the file names."""
     source, settings = _read(filename)
-    with blame(source):
+    with error_context(source):
         require_choice("type", settings.type, _CLASSES)
     return _CLASSES[settings.type](filename)
 
@@ -243,6 +243,6 @@ def get_solver(filename: FileName) -> SGDSolver:
 def _read(filename: FileName) -> tuple[str, SolverParameter]:
     source = process.state.find(filename)
     settings = read_solver(source)
-    with blame(source):
+    with error_context(source):
         upgrade_solver(settings)
     return source, settings

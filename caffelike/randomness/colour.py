@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.errors import InputError, blame
+from caffelike.errors import InputError, error_context
 from caffelike.formats.blobs import Array
 
 _DEVIATION = 0.1
@@ -35,7 +35,7 @@ class ColourStatistics:
 
 def read_axes(path: str) -> Array:
     """A row for each axis: the shift, in levels of 255, for a normal draw of 1."""
-    with blame(path):
+    with error_context(path):
         try:
             found = json.loads(Path(path).read_text(encoding="utf-8-sig"))
             values = np.array(found["eigenvalues"], np.float32)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from caffelike import glog
-from caffelike.errors import blame, require, require_none
+from caffelike.errors import error_context, require, require_none
 from caffelike.files import expand_home
 from caffelike.formats import prototxt
 from caffelike.formats.dialect import note_tuning
@@ -35,7 +35,7 @@ def read_solver(path: str, settings: Iterable[tuple[str, str]] = ()) -> SolverPa
 def prepare_update_settings(solver: SolverParameter) -> None:
     """Upgrade and check the fields that an optimizer and scheduler use."""
     upgrade_solver(solver)
-    require_none([*rules.faults(solver), *policies.faults(solver)])
+    require_none([*rules.problems(solver), *policies.problems(solver)])
 
 
 class SolverDefinition:
@@ -53,11 +53,11 @@ class SolverDefinition:
         self._complete_snapshot_prefix()
 
     def check(self) -> None:
-        with blame(self.source):
+        with error_context(self.source):
             upgrade_solver(self.solver)
             note_tuning(self.solver)
             solver = self.solver
-            require_none([*setting_faults(solver, solver.max_iter), *net_faults(solver)])
+            require_none([*setting_errors(solver, solver.max_iter), *net_errors(solver)])
             is_unread = not (solver.snapshot or solver.snapshot_after_train)
             require(
                 is_unread or os.name == "nt" or not re.match("[A-Za-z]:/", self.snapshot_prefix),
@@ -76,7 +76,7 @@ class SolverDefinition:
         self.snapshot_prefix: str = prefix
 
     def weight_files(self) -> list[str]:
-        with blame(f"{self.source}: weights"):
+        with error_context(f"{self.source}: weights"):
             entries = ",".join(self.solver.weights).split(",") if self.solver.weights else []
             return [self.paths.find(entry.strip()) for entry in entries]
 
@@ -107,7 +107,7 @@ class SolverDefinition:
         self, field: str, content: str | NetParameter, phase: int, extra: NetState
     ) -> NetDefinition:
         if isinstance(content, str):
-            with blame(f"{self.source}: {field}"):
+            with error_context(f"{self.source}: {field}"):
                 source = self.paths.find(content)
             net, paths = self._read(source, NetParameter), self.paths.named_by(source)
         else:
@@ -123,10 +123,10 @@ def lacks_max_iter(solver: SolverParameter) -> bool:
     return bool(solver.lr_policy) and not solver.HasField("max_iter")
 
 
-def setting_faults(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
+def setting_errors(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
     """What is wrong for a run that stops at iteration `end`."""
-    yield from rules.faults(solver)
-    yield from policies.faults(solver, end)
+    yield from rules.problems(solver)
+    yield from policies.problems(solver, end)
     if solver.average_loss <= 0:
         yield "average_loss must be positive"
     if "\0" in solver.snapshot_prefix:
@@ -137,7 +137,7 @@ def setting_faults(solver: SolverParameter, end: float = math.inf) -> Iterator[s
         yield "test_iter must not be negative"
 
 
-def net_faults(solver: SolverParameter) -> Iterator[str]:
+def net_errors(solver: SolverParameter) -> Iterator[str]:
     """What leaves it unclear which nets there are."""
     given = list(filter(solver.HasField, _TRAIN_NET_FIELDS))
     if len(given) != 1:

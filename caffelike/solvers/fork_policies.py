@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from caffelike.errors import choice_faults
+from caffelike.errors import choice_errors
 from caffelike.formats.schema import SolverParameter
 
 
-def faults(solver: SolverParameter) -> Iterator[str]:
-    yield from choice_faults("momentum_policy", solver.momentum_policy, ("fixed", "poly"))
-    yield from choice_faults("larc_policy", solver.larc_policy, ("scale", "clip"))
+def problems(solver: SolverParameter) -> Iterator[str]:
+    yield from choice_errors("momentum_policy", solver.momentum_policy, ("fixed", "poly"))
+    yield from choice_errors("larc_policy", solver.larc_policy, ("scale", "clip"))
     if (solver.larc or solver.momentum_policy != "fixed") and solver.type != "SGD":
         yield "larc and momentum_policy are supported only with SGD"
     if solver.momentum_policy == "poly" and (solver.max_iter <= 0 or solver.momentum_power < 0):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, SolverParameter, StoredState
 from caffelike.graph.backward import require_trainable
@@ -314,7 +314,7 @@ class Solver:
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
         if state.HasField("run"):
-            with blame(path):
+            with error_context(path):
                 runs = [state.run, *state.run.other_ranks]
                 self._restore_run(
                     runs[self.group.rank] if len(runs) == self.group.size else runs[0]
@@ -381,7 +381,7 @@ class Solver:
         return interval != 0 and self.iteration % interval == 0
 
     def _synchronize(self) -> None:
-        """Catch up with the device: raise for its faults, and report what it clipped."""
+        """Catch up with the device: raise for its errors, and report what it clipped."""
         self.net.verify()
         for clipped in self._monitor.read_back():
             self._emit(clipped)

@@ -13,7 +13,7 @@ from caffelike.errors import DivergenceError
 from caffelike.formats.schema import SolverParameter
 from caffelike.solvers.events import Clipped
 
-# Bounds how long a run without displays can go on after a fault.
+# Bounds how long a run without displays can go on after an error.
 _MOST_UNREAD = 100
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from caffelike.errors import choice_faults, require_none
+from caffelike.errors import choice_errors, require_none
 from caffelike.formats.schema import SolverParameter
 from caffelike.nn import schedules
 from caffelike.solvers import fork_policies
@@ -37,17 +37,17 @@ _FIELDS = {
 }
 
 
-def faults(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
+def problems(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
     """What is wrong for the iterations before `end`. A run that makes no update needs no policy."""
-    yield from fork_policies.faults(solver)
+    yield from fork_policies.problems(solver)
     if end > 0:
-        yield from _policy_faults(solver, end)
+        yield from _policy_errors(solver, end)
 
 
-def _policy_faults(solver: SolverParameter, end: float) -> Iterator[str]:
+def _policy_errors(solver: SolverParameter, end: float) -> Iterator[str]:
     policy = solver.lr_policy
     if policy:
-        yield from choice_faults("lr_policy", policy, _POLICIES)
+        yield from choice_errors("lr_policy", policy, _POLICIES)
     else:
         yield f"lr_policy is missing; it is one of {', '.join(_POLICIES)}"
     if policy == "step" and solver.stepsize <= 0:
@@ -68,7 +68,7 @@ def unread_fields(solver: SolverParameter) -> set[str]:
 def current_step_at(solver: SolverParameter, iteration: int, step_before: int) -> int:
     """Caffe's `current_step`. Under multistep it rises by at most one per iteration."""
     if iteration >= solver.max_iter:  # A script steps past what was checked beforehand.
-        require_none(_policy_faults(solver, iteration + 1))
+        require_none(_policy_errors(solver, iteration + 1))
     if solver.lr_policy == "step":
         return int(iteration // solver.stepsize)
     if solver.lr_policy == "multistep" and step_before < len(solver.stepvalue):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.formats.schema import LayerState
 from caffelike.graph.model import Graph, Step
@@ -25,7 +25,7 @@ class Snapshot:
         self.path, self._model, self._history = path, None, updater.history
         try:
             self.state, stored = binary.read_state(path)
-            with blame(f"{path}: learned_net"):
+            with error_context(f"{path}: learned_net"):
                 named = self.state.HasField("learned_net")
                 model_path = find_model(path, self.state.learned_net, paths) if named else ""
             model = binary.read_model(model_path) if model_path else []
@@ -37,7 +37,7 @@ class Snapshot:
             f"{path}: its format version is {version}; upgrade caffelike to resume from it",
         )
         if model_path:
-            with blame(model_path):
+            with error_context(model_path):
                 self._model = weights.Transfer(model, graph)
             if missing := weights.unloaded(graph, self._model.steps):
                 ends_early = [step.name for step in graph.steps[: len(model)]] == [
@@ -55,7 +55,7 @@ class Snapshot:
             )
         self._arrays = []
         for index, (blob, tensor) in enumerate(zip(stored, self._history, strict=True)):
-            with blame(f"{path}: history blob {index}"):
+            with error_context(f"{path}: history blob {index}"):
                 self._arrays.append(blobs.to_array(blob, tuple(tensor.shape)))
 
     def restore_tensors(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffelike.errors import choice_faults
+from caffelike.errors import choice_errors
 from caffelike.formats.schema import SolverParameter
 from caffelike.nn import optim
 
@@ -16,10 +16,10 @@ RULES = {
 }
 
 
-def faults(solver: SolverParameter) -> Iterator[str]:
-    yield from choice_faults("type", solver.type, RULES)
+def problems(solver: SolverParameter) -> Iterator[str]:
+    yield from choice_errors("type", solver.type, RULES)
     if solver.weight_decay:
-        yield from choice_faults("regularization_type", solver.regularization_type, ("L1", "L2"))
+        yield from choice_errors("regularization_type", solver.regularization_type, ("L1", "L2"))
     if solver.iter_size <= 0:
         yield "iter_size must be positive"
     if solver.type in ("AdaGrad", "RMSProp") and solver.momentum:

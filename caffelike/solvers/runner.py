@@ -8,7 +8,7 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.devices import profile
-from caffelike.errors import blame, require, require_choice, require_none
+from caffelike.errors import error_context, require, require_choice, require_none
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.layers.base import Impure
@@ -67,7 +67,9 @@ class StepRunner:
             size = sum(_values(net.graph) for net in nets) * _BYTES_PER_GRAPHED_VALUE
             graphs = is_on_gpu and randomness.ranks == 1 and size < memory_of(device)
         if options.compile or options.cuda_graph:
-            with blame(f"{'--cuda-graph' if options.cuda_graph else '--compile'} cannot be used"):
+            with error_context(
+                f"{'--cuda-graph' if options.cuda_graph else '--compile'} cannot be used"
+            ):
                 require_none(obstacles(self._net, randomness))
         if options.compile:
             glog.note("With --compile, the first iteration takes longer")

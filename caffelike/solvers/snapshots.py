@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from caffelike.errors import DivergenceError, MachineError, blame
+from caffelike.errors import DivergenceError, MachineError, error_context
 from caffelike.files import draft_name, write_whole
 from caffelike.formats import binary, blobs
 from caffelike.formats.schema import StoredState
@@ -28,7 +28,7 @@ class SnapshotWriter:
         if self._as_hdf5:
             from caffelike.formats import hdf5
 
-            with blame(graph.source):
+            with error_context(graph.source):
                 hdf5.check_layer_names([step.name for step in graph.steps])
         probe = draft_name(self._prefix)
         try:

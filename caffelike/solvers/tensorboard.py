@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
-from caffelike.errors import MachineError, blame, require
+from caffelike.errors import MachineError, error_context, require
 from caffelike.solvers import events
 
 
@@ -31,7 +31,7 @@ def writing(
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-    with blame(folder):
+    with error_context(folder):
         writer = EventFileWriter(local(folder), flush_secs=10)
     start = SessionLog(status=SessionLog.START)
     writer.add_event(Event(wall_time=time.time(), step=iteration, session_log=start))

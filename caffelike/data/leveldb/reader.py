@@ -18,7 +18,7 @@ from caffelike.data import Record
 from caffelike.data.leveldb import coding
 from caffelike.data.leveldb.log import Log
 from caffelike.data.leveldb.table import Entry, Table
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 
 _ORDER = itemgetter(0, 1)
 
@@ -126,7 +126,7 @@ class LevelDB:
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        with blame(self.path):
+        with error_context(self.path):
             try:
                 yield
             except (LookupError, ValueError, struct.error, cramjam.DecompressionError):

@@ -54,10 +54,10 @@ class Table:
 
     def _block(self, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
         offset, length = handle.number(), handle.number()
-        fault = f"{os.path.basename(self.path)} is damaged"
-        require(offset + length + _TRAILER <= self.size, fault)
+        problem = f"{os.path.basename(self.path)} is damaged"
+        require(offset + length + _TRAILER <= self.size, problem)
         stored = self._read(offset, length + _TRAILER)
-        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), fault)
+        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), problem)
         block = bytes(_UNPACKERS[stored[length]](stored[:length]))  # type: ignore[call-overload]
         # The block ends in a list of places at which to start reading, and its length.
         end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelike.data import lists
 from caffelike.data.database import open_database
-from caffelike.errors import MissingInputError, blame, require
+from caffelike.errors import MissingInputError, error_context, require
 from caffelike.experiments.sweep.grid import NET_FIELDS, Setup
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, SolverParameter, copy_of
@@ -37,7 +37,7 @@ class Cell:
         for field in (*NET_FIELDS, "weights", "snapshot_prefix"):
             solver.ClearField(field)
         self._digest.update(prototxt.render(solver).encode())
-        with blame(folder):
+        with error_context(folder):
             self._name_nets(solver, setup)
             solver.weights.extend(map(self._pinned, setup.weight_files))
             # The sweep's own snapshots have another prefix, so that a rerun leaves them alone.

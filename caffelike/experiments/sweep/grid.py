@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from caffelike.check.survey import build_without_user_code
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.experiments.notation import parse_filler
 from caffelike.formats import prototxt
 from caffelike.formats.schema import FillerParameter, NetParameter, SolverParameter, copy_of
@@ -79,7 +79,7 @@ def _field(axis: str) -> str:
 
 
 class Planner:
-    """Finds the faults of every cell before the first one trains."""
+    """Finds the errors of every cell before the first one trains."""
 
     def __init__(self, overrides: Pairs, paths: Paths, *, dry_run: bool = False) -> None:
         self._dry_run = dry_run
@@ -114,7 +114,7 @@ class Planner:
         )
         if "net" not in dict(fields):
             return fields
-        with blame("--net"):
+        with error_context("--net"):
             # Not from beside the solver, where a namesake of a mistyped path may lie.
             self._paths.find(dict(fields)["net"])
         return [*((name, "") for name in NET_FIELDS), *fields]

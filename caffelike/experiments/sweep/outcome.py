@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from caffelike.errors import InputError, blame
+from caffelike.errors import InputError, error_context
 from caffelike.files import write_whole
 
 LOG_FILE = "train.log"
@@ -34,7 +34,7 @@ class Outcome:
     @classmethod
     def read(cls, folder: str) -> "Outcome":
         path = Path(folder, OUTCOME_FILE)
-        with blame(str(path)):
+        with error_context(str(path)):
             try:
                 stored = cls(**json.loads(path.read_bytes()))
                 outputs = {k: v if v is None else float(v) for k, v in stored.outputs.items()}

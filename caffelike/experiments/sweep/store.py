@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from caffelike.errors import InputError, MachineError, blame, require
+from caffelike.errors import InputError, MachineError, error_context, require
 from caffelike.experiments.sweep.cell import Cell
 from caffelike.experiments.sweep.grid import Point, Setup
 from caffelike.experiments.sweep.labels import Labels
@@ -50,7 +50,7 @@ class Job:
 @contextmanager
 def locked(folder: str, name: str = _LOCK) -> Iterator[None]:
     """Each worker holds a lock of its own, since it outlasts a killed sweep for a moment."""
-    with blame(folder):
+    with error_context(folder):
         os.makedirs(folder, exist_ok=True)
     lock = FileLock(os.path.join(folder, name), timeout=0)
     try:
@@ -79,7 +79,7 @@ class Store:
         # The digests of the summaries as the sweep wrote them.
         self._summaries: dict[str, str] = {}
         if self._path.exists():
-            with blame(str(self._path)):
+            with error_context(str(self._path)):
                 self._read()
 
     def _read(self) -> None:
@@ -134,7 +134,7 @@ class Store:
         self._entries = entries
         self._save()
         for cell in fresh:
-            with blame(cell.folder):
+            with error_context(cell.folder):
                 os.makedirs(cell.folder, exist_ok=True)
             write_whole({os.path.join(cell.folder, k): [text] for k, text in cell.files.items()})
         return jobs
@@ -147,7 +147,7 @@ class Store:
         """A file that is not as the sweep left it is the user's, and becomes a backup."""
         for name, content in contents.items():
             path = Path(self.folder, name)
-            with blame(str(path)):
+            with error_context(str(path)):
                 present = _digest(path.read_bytes()) if path.exists() else None
             if present != _digest(content):
                 write_whole({str(path): [content]}, overwrite=present == self._summaries.get(name))
@@ -163,7 +163,7 @@ def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
     )
     for name, digest in {} if Outcome.read(folder).is_final else entry.files.items():
         path = Path(folder, name)
-        with blame(str(path)):
+        with error_context(str(path)):
             is_intact = path.exists() and _digest(path.read_bytes()) == digest
         require(is_intact, f"{path} has changed, and its cell is not done; {remedy}")
 

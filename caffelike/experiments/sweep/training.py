@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from caffelike import __version__, devices, glog
-from caffelike.errors import CaffelikeError, DivergenceError, blame
+from caffelike.errors import CaffelikeError, DivergenceError, error_context
 from caffelike.experiments.sweep.cell import SOLVER_FILE
 from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
 from caffelike.files import LogFile
@@ -25,7 +25,7 @@ from caffelike.strings import for_message
 
 @dataclass(frozen=True)
 class Trainer:
-    # Surrounds the work, and turns the machine's faults into our errors.
+    # Surrounds the work, and turns the machine's errors into our errors.
     computing: Callable[[], AbstractContextManager[None]]
     execution: ExecutionOptions
     # Asked at every event. To stop is to snapshot and leave the cell pending.
@@ -114,7 +114,7 @@ def _finished(solver: Solver, tests: Mapping[int, events.Tested]) -> Outcome:
 @contextmanager
 def _logging_to(path: str) -> Iterator[None]:
     """And nowhere else. A resumed cell adds to its log, after any line that was cut short."""
-    with blame(path):
+    with error_context(path):
         handler = LogFile(path, append=True)
     logger = glog.logger
     handlers, level = logger.handlers, logger.level

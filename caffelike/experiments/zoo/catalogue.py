@@ -9,7 +9,7 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.data import labels
-from caffelike.errors import InputError, blame, did_you_mean, require, require_none
+from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
 from caffelike.experiments.zoo.design import Design, Fields, Model
@@ -27,7 +27,7 @@ def find_model(name: str) -> Model:
     name = name.lower().replace("_", "-")
     if name in _CLASSICS:
         return _CLASSICS[name]
-    with blame(name):
+    with error_context(name):
         if match := re.fullmatch(r"(cifar-?)?(resnet|plain)-?([0-9]{1,9})", name):
             depth, plain = _depth(match[3]), match[2] == "plain"
             if depth in residual.IMAGENET_STAGES and not match[1]:
@@ -56,7 +56,7 @@ def generate(
 ) -> dict[str, str]:
     """Texts by their paths in `folder`. `choices` are fields of Design, or None to leave them."""
     model = find_model(name)
-    with blame(model.title):
+    with error_context(model.title):
         require(model.rules or not rules, "--rules is for the perceptron and WRNs")
         design = _choose(model.design, {k: v for k, v in choices.items() if v is not None})
         train_val, deploy = _nets(model, design)
@@ -78,10 +78,10 @@ def generate(
         solver = SolverParameter(**shared, **fields)
         override(solver, [("net", net_file), ("snapshot_prefix", prefix), *overrides])
         if overrides:
-            from caffelike.solvers.definition import setting_faults  # It brings torch.
+            from caffelike.solvers.definition import setting_errors  # It brings torch.
 
-            with blame("--set"):
-                require_none(setting_faults(solver))
+            with error_context("--set"):
+                require_none(setting_errors(solver))
         comment = f"Trains {title}. Paths start from the folder where caffelike zoo was run."
         files[os.path.join(folder, f"{stem}.prototxt")] = readable(solver, comment)
     return files
@@ -119,7 +119,7 @@ def _nets(model: Model, design: Design) -> tuple[NetParameter, NetParameter]:
     train_val, deploy = (
         Stack(design.input_size, parse_filler(design.filler), design.width_scale) for _ in range(2)
     )
-    with blame("the data's paths"):
+    with error_context("the data's paths"):
         paths = design.train + design.test + design.mean
         require(paths.isprintable(), "they must be printable UTF-8")
     train_val.layers += [ends.data_layer(design, phase) for phase in ("TRAIN", "TEST")]

@@ -5,7 +5,7 @@ from typing import Any
 
 from caffelike.data import lists
 from caffelike.data.database import open_database
-from caffelike.errors import blame, require
+from caffelike.errors import error_context, require
 from caffelike.experiments.zoo.design import Design
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.schema import LayerParameter
@@ -58,7 +58,7 @@ def count_test_images(design: Design) -> int:
     """Those in the source if it is there already, and else those of the published set."""
     if not os.path.exists(design.test):
         return design.test_images
-    with blame("--test"):
+    with error_context("--test"):
         if design.backend == "images":
             return len(lists.read_image_list(design.test, labels_optional=True)[0])
         if design.backend == "hdf5":

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
-from caffelike.errors import CaffelikeError, blame, require
+from caffelike.errors import CaffelikeError, error_context, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
@@ -69,7 +69,7 @@ def write_port(
     agreement = _check(project, model.code, scope, is_trained, tolerance)
     for difference in in_place_differences(project):
         glog.warn(difference)
-    with blame(folder):
+    with error_context(folder):
         os.makedirs(folder, exist_ok=True)
     require_room(folder, files)
     write_whole({os.path.join(folder, name): [content] for name, content in files.items()})

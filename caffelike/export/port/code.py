@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.export.plan import Operation, Plan
 from caffelike.export.port import plugins
 from caffelike.export.port.ops import is_held, source_of
@@ -196,7 +196,7 @@ class Code:
             plan, [], {value: self._token(value.name, value) for value in plan.inputs}
         )
         for operation in plan.operations:
-            with blame(operation.step.place):
+            with error_context(operation.step.place):
                 self._add(operation, routine)
         routine.statements = list(dict.fromkeys(routine.statements))
         return routine

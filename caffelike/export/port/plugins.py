@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.library import defined_in, import_sections, names_in
 from caffelike.export.port.ops import source_of
 from caffelike.export.port.syntax import Source
@@ -67,7 +67,7 @@ def with_plugins(model: str, steps: Iterable[Step]) -> str:
     for step in steps:
         if not isinstance(layer := step.layer, Plugin):
             continue
-        with blame(step.place):
+        with error_context(step.place):
             for text in _needed(layer):
                 [node] = ast.parse(text).body
                 new = dict.fromkeys(_bound(node), str(layer.source_file))

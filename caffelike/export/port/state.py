@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import InputError, blame, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
@@ -54,14 +54,14 @@ def _batches(count: float, fraction: float) -> int:
 def load_state(code: Code, path: str) -> set[Step]:
     """Copy a state_dict into the nets that `code` was made of. Return the steps that it filled."""
     loaded, used = set(), set()
-    with blame(path):
+    with error_context(path):
         state = _read(path)
         for module in code.modules.values():
             keys = [module.key(slot) for slot in module.slots]
             keys += [f"{module.name}.{name}" for name in _STATISTICS] * module.has_statistics
             is_optional = module.step.spec.blobs or not module.is_deployed
             if keys and not (is_optional and state.keys().isdisjoint(keys)):
-                with blame(f"layer {module.step.name!r}"):
+                with error_context(f"layer {module.step.name!r}"):
                     _load_module(module, state)
                 loaded.update([module.step, *(slot.step for slot in module.slots)])
                 used.update([*keys, f"{module.name}.{_BATCHES}"])

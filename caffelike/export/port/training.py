@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from caffelike import glog
-from caffelike.errors import blame, require, require_none
+from caffelike.errors import error_context, require, require_none
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine
 from caffelike.export.port.fillers import filler_call
@@ -29,7 +29,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.layers.plugin import Plugin
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies, rules
-from caffelike.solvers.definition import SolverDefinition, setting_faults
+from caffelike.solvers.definition import SolverDefinition, setting_errors
 
 _DATA_FILES = ("errors.py", "formats/blobs.py", "data/__init__.py")
 _LEVELDB_FILES = [f"data/leveldb/{name}.py" for name in ("coding", "table", "log", "reader")]
@@ -96,10 +96,10 @@ def function_names(phases: Sequence[Phase]) -> list[str]:
 
 
 def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> None:
-    with blame(definition.source):
-        require_none(setting_faults(definition.solver))
+    with error_context(definition.source):
+        require_none(setting_errors(definition.solver))
         require(definition.solver.HasField("max_iter"), "max_iter is missing")
-        require_none([*rules.faults(definition.solver), *policies.faults(definition.solver, 1)])
+        require_none([*rules.problems(definition.solver), *policies.problems(definition.solver, 1)])
         foreign = added_fields(definition.solver)
         require(not foreign, f"train.py has no {', '.join(foreign)}; {MODEL_ALONE}")
     graph = phases[0].net.graph
@@ -107,10 +107,10 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
         any(entry.lr_mult for entry in graph.parameters),
         f"{graph.source}: the net has no weights to train; {MODEL_ALONE}",
     )
-    require_none(fault for phase in phases for fault in _faults(phase))
+    require_none(problem for phase in phases for problem in _problems(phase))
 
 
-def _faults(phase: Phase) -> Iterator[str]:
+def _problems(phase: Phase) -> Iterator[str]:
     for step, layer in phase.feeds.items():
         if layer.ported() is None:
             spec = layer.spec

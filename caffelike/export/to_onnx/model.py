@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from caffelike import __version__
-from caffelike.errors import blame
+from caffelike.errors import error_context
 from caffelike.export.axes import UNNAMED, Axes
 from caffelike.export.to_onnx.plugins import write_plugin
 from caffelike.graph.model import Step, Value
@@ -52,7 +52,7 @@ class Model:
             g.begin(step.name, step.blobs(), _channel_map(operation.absorbed))
             bottoms = [Wire(self.tensors[v], self.axes.dims(v), v.shape) for v in operation.bottoms]
             tops: str | list[str]
-            with blame(step.place):
+            with error_context(step.place):
                 if operation.rereads:
                     tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
                 elif isinstance(step.layer, Plugin):
