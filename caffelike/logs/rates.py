@@ -30,7 +30,7 @@ def rate_at(iteration: int, echo: Echo | None, around: list[Printed]) -> float |
 def _solver(echo: Echo) -> SolverParameter | None:
     try:
         solver, _ = echo.parse(SolverParameter)
-        require_none(policies.faults(solver))
+        require_none(policies.problems(solver))
     except InputError:
         return None
     return solver
