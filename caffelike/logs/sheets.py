@@ -13,16 +13,18 @@ from typing import Any
 
 from caffelike.errors import InputError, require
 from caffelike.logs.lines import Unread, text_of
+from caffelike.logs.wording import brief
 from caffelike.solvers.tensorboard import local, require_installed
 
 Rows = list[dict[str, Any]]
 
 MOST_BYTES = 100_000_000
 _MOST_TITLE_ROWS = 100
-_EMPTY = ("", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none")
+_EMPTY = re.compile(r"(?i)\s*(?:[-:\u2013\u2014]*|#?n/?a|null|none)\s*")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _DECIMAL_MARK = re.compile(r"[-+]?[\d.,]*?([.,])\d+(?:[eE][-+]?\d+)?%?")
-_TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,)]+).*\)")
+# As Python prints a tensor, or a scheduler's list of one rate.
+_WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(\[?([^,)\]]+).*\)|^\[([^,]*)\]$")
 
 
 def read_text(content: bytes, is_header: Callable[[list[str]], bool], unread: Unread) -> Rows:
@@ -39,21 +41,31 @@ def read_text(content: bytes, is_header: Callable[[list[str]], bool], unread: Un
             head = list(islice(filter(any, rows), _MOST_TITLE_ROWS))
             for at, (header, below) in enumerate(pairwise(head)):
                 if sum(map(bool, header)) > 1 and is_header(header) and not is_header(below):
-                    return _with_numbers(_by_heading(header, [*head[at + 1 :], *rows]), delimiter)
+                    table = _by_heading([*head[at:], *rows], delimiter)
+                    return _with_numbers(table, delimiter)
     return []
 
 
-def _by_heading(header: list[str], lines: list[list[str]]) -> Rows:
-    header = [name.removeprefix("#").strip() for name in header]
-    for name in filter(None, header):
-        require(header.count(name) == 1, f"two columns are headed {name!r}")
-    rows = []
-    for cells in lines:
-        if any(cells) and cells != header and not cells[0].startswith("#"):
+def _by_heading(lines: list[list[str]], delimiter: str) -> Rows:
+    """The first line is the header. An appended run may bring another, with more columns."""
+    rows, header = [], list[str]()
+    for cells in filter(any, lines):
+        names = [cells[0].removeprefix("#").strip(), *cells[1:]]
+        if set(names) >= set(header):
+            header = names
+            for name in filter(None, header):
+                require(header.count(name) == 1, f"two columns are headed {name!r}")
+        elif not cells[0].startswith("#"):
+            shown = repr(brief(", ".join(cells)))
+            require(
+                delimiter != " " or sum(map(bool, cells)) in (1, sum(map(bool, header))),
+                f"the row {shown} has not one cell for each heading, and spaces do not show "
+                "which is missing; put commas between the columns",
+            )
             require(
                 not any(cells[len(header) :]),
-                f"the row {', '.join(cells)[:200]!r} has more cells than the header; decimal "
-                "commas need quotes, or semicolons between the columns",
+                f"the row {shown} has more cells than the header; decimal commas need quotes, "
+                "or semicolons between the columns",
             )
             rows.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
     return rows
@@ -63,7 +75,7 @@ def _with_numbers(rows: Rows, delimiter: str = ",") -> Rows:
     """Text becomes a number where it is one. The whole table tells which mark is the decimal."""
     texts = {cell for row in rows for cell in row.values() if isinstance(cell, str)}
     bare = {
-        text: _TENSOR.sub(r"\1", re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}|%)", "", text))
+        text: _WRAPPED.sub(r"\1\2", re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}|%)", "", text))
         for text in texts
     }
     unclear = sorted(filter(_GROUPED.fullmatch, bare.values()))
@@ -81,7 +93,7 @@ def _with_numbers(rows: Rows, delimiter: str = ",") -> Rows:
 
 
 def _number(text: str, marks: set[str], otherwise: str) -> float | str | None:
-    if text.strip().lower() in _EMPTY:
+    if _EMPTY.fullmatch(text):
         return None
     own = _DECIMAL_MARK.fullmatch(text)
     mark = min(marks) if _GROUPED.fullmatch(text) else own[1] if own else "."
@@ -133,8 +145,9 @@ def _cells(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if isinstance(value, dict):
             yield from _cells(value, "" if key in ("metrics", "data") else f"{prefix}{key}/")
-        elif not isinstance(value, list | bool):
-            yield prefix + key, value
+        elif not isinstance(value, bool):
+            # As Python prints it, like a cell of a CSV file.
+            yield prefix + key, str(value) if isinstance(value, list) else value
 
 
 def read_events(path: str, unread: Unread) -> Rows:

@@ -53,6 +53,17 @@ FORMS = {
     "tensors": CSV.replace("1.25", '"tensor(1.2500, grad_fn=<NllLossBackward0>)"'),
     "newest first": HEADER + "".join(LINES[::-1]),
     "appended header": CSV.replace("500,", HEADER + "500,"),
+    "appended header in another order": HEADER
+    + "".join(LINES[:2])
+    + "step,lr,loss,val_acc\n1000,0.001,0.5,0.875\n",
+    "Markdown": (HEADER + "---,--:,:-:,---\n" + "".join(LINES)).replace(",", " | "),
+    "camel case": "globalStep,trainLoss,valAcc,learningRate\n" + "".join(LINES),
+    "joined words": "step,trainloss,valacc,lr\n" + "".join(LINES),
+    "phases in brackets": "step,loss (train),accuracy (testing),lr\n" + "".join(LINES),
+    "a loss of another name": CSV.replace("loss", "ce_loss"),
+    "nan in a test's own row": CSV.replace(",0.875,", ",nan,") + "1000,nan,0.875,nan\n",
+    "lists of one": in_json_lines(row | {"loss": [row["loss"]], "lr": [row["lr"]]} for row in ROWS),
+    "the run's mean in a last row": in_json_lines([*ROWS, {"step": 1000, "train_loss": 1.3}]),
     "JSON lines": in_json_lines(ROWS),
     "JSON lines from an old Mac": in_json_lines(ROWS).replace("\n", "\r"),
     "JSON rows": json.dumps(ROWS, indent=1),
@@ -84,6 +95,9 @@ def test_forms_of_one_table_read_alike(read, form):
         ("step,cost\n0,1\n", "--column loss=NAME"),
         ("n,loss\n0,1\n", "--column iteration=NAME"),
         ("step,loss\n0.5,1\n", "is no iteration"),
+        ("run,step,loss\na,0,2\nb,0,3\na,9,1\nb,9,2\n", "several values of train loss"),
+        ("step,part,loss\n0,fit,2\n0,check,3\n", "--column phase=NAME"),
+        ("step loss val_acc lr\n0 2 0.1 0.01\n9 1     0.01\n", "spaces do not show"),
         ("epoch,loss\n1,1\n", "--epoch-size"),
         ("epoch,step,loss\n1,0,1\n1,5,1\n2,0,1\n", "--epoch-size"),
     ],
@@ -101,6 +115,7 @@ def test_an_unclear_table_is_refused_with_the_cause(read, text, cause):
         ("epoch,loss\n0,3\n1,2\n", 0, [100, 200]),
         ("epoch,loss\n0,3\n1,2\n", 1, [0, 100]),
         ("epoch,step,loss\n1,0,3\n1,50,2\n2,0,1\n", None, [0, 50, 100]),
+        ("epoch,batch,loss\n1,64,3\n2,64,2\n", None, [100, 200]),
         ("epoch,step,loss\n0,0,3\n0,50,2\n1,100,1\n", None, [0, 50, 100]),
     ],
 )
@@ -126,6 +141,53 @@ def test_a_table_may_come_from_a_pipe():
 def test_a_table_that_starts_again_keeps_the_later_rows(read):
     log = read("step,loss\n0,3\n10,2\n20,9\n30,9\n20,1\n")
     assert points(Curves(log).loss) == {0: 3, 10: 2, 20: 1}
+    log = read("step,loss\n0,3\n10,2\n20,9\n30,9\n15,1\n")
+    assert points(Curves(log).loss) == {0: 3, 10: 2, 15: 1}
+
+
+def test_a_test_that_counts_its_own_batches_ends_its_epoch(saved):
+    text = (
+        "mode,epoch,iter,loss\ntrain,1,50,3\nval,1,7,2.5\ntrain,1,99,2\ntrain,2,50,1\nval,2,50,2\n"
+    )
+    log = read_log(saved(text), epoch_size=100)
+    assert (log.train.iteration.tolist(), log.test.iteration.tolist()) == (
+        [50, 99, 150],
+        [100, 150],
+    )
+
+
+def test_validation_and_test_stay_apart(saved):
+    path = saved("step,loss,val_acc,test_acc\n9,1,0.5,0.25\n")
+    for columns, expected in ({}, [0.5, 0.25]), ({"val_acc": "test_acc"}, [0.25]):
+        assert read_log(path, columns=columns).test.outputs["acc"].tolist() == expected
+
+
+def test_an_error_is_not_compared_with_an_accuracy(read):
+    errors = (
+        CSV.replace("val_acc", "val_top1_err").replace("0.1,", "0.9,").replace("0.875", "0.125")
+    )
+    result = compare(read(CSV), read(errors))
+    assert (result.consistent, "not judged" in result.notes[-1]) == (True, True)
+
+
+def test_losses_that_end_in_empty_cells_leave_no_verdict(read):
+    assert compare(read(CSV), read(CSV + "1500,,0.9,\n")).consistent
+    with pytest.raises(InputError, match="the loss is empty after iteration 1000"):
+        compare(read(CSV), read(CSV + "1500,,,0.001\n2000,,,0.001\n"))
+
+
+@pytest.mark.parametrize(
+    ("heading", "times", "seconds"),
+    [
+        ("Time (s)", [1, 2, 4, 5], [1, 2, 4, 5]),
+        ("timestamp", [1.7e12 + 1000 * x for x in (1, 2, 4, 5)], [0, 1, 3, 4]),
+        ("Time (min)", [1, 2, 4, 5], [None] * 4),
+        ("time", [0.5, 0.3, 0.4, 0.2], [None] * 4),
+    ],
+)
+def test_only_elapsed_seconds_are_seconds(read, heading, times, seconds):
+    rows = "".join(f"{step},1,{time}\n" for step, time in enumerate(times))
+    assert read(f"step,loss,{heading}\n{rows}").train.seconds.tolist() == seconds
 
 
 def as_table(read, log, header="step,loss", shift=0):
