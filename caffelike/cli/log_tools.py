@@ -58,8 +58,9 @@ def parse_log(
             test.add(test_part)
         found = reader.log
         require_used([found], layout)
-        warnings = found.warnings + ["it has no loss or test line"] * (train.rows + test.rows == 0)
-        _warn(log, warnings + [f"a run failed: {run.failure}" for run in found.runs if run.failure])
+        _warn(log, found.warnings)
+        _warn(log, [] if train.parts or test.parts else ["it has no loss or test line"])
+        _warn(log, (f"a run failed: {run.failure}" for run in found.runs if run.failure))
         files: export.Files = {f"{stem}.json": export.json_chunks(found, train, test)}
         if not as_json:
             tables = {"train": train, "test": test}

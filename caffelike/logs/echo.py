@@ -61,13 +61,15 @@ def recover(message: bytes, ends_file: bool) -> Echo | None:
         rest = rest[: sound + 1] if ends[1] in _GLOG_LIMIT else rest
         is_cut, rest = True, [line for line in rest if line.strip()][:-1]
     lines, damage, depth, whole = [], "", 0, 0
-    for raw in heading.partition(b"parameters:")[2].strip(), *rest:
+    rest.insert(0, heading.partition(b"parameters:")[2].strip())
+    last = max((at for at, raw in enumerate(rest) if _PROTOTXT.match(raw)), default=len(rest))
+    for at, raw in enumerate(rest):
         line = text_of(raw).rstrip()
         if _PROTOTXT.match(raw) and not _ODD_BYTE.search(line):
             lines.append(line)
             depth += line.endswith("{") - (line.strip() == "}")
             whole = len(lines) if depth == 0 else whole
-        elif _is_damaged(line) or (not lines and line.partition(": ")[0] in _FIELD_NAMES):
+        elif _is_damaged(line) or (at < last and line.split(": ")[0].strip() in _FIELD_NAMES):
             damage = damage or line.strip() or repr(raw)
             if depth or not heading.startswith(b"Initializing solver"):
                 break

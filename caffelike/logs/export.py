@@ -32,7 +32,6 @@ class Spool:
 
     file: IO[bytes]
     parts: int = 0
-    rows: int = 0
     names: dict[str, None] = field(default_factory=dict)
     has_several_nets: bool = False
     has_loss: bool = False
@@ -44,7 +43,7 @@ class Spool:
             return
         with error_context("the folder for temporary files"):
             pickle.dump(part, self.file)
-        self.parts, self.rows = self.parts + 1, self.rows + len(part)
+        self.parts += 1
         self.names |= dict.fromkeys(part.outputs)
         self.has_several_nets |= bool(part.net.any())
         self.has_loss |= bool(part.loss.count())
@@ -60,12 +59,15 @@ class Spool:
 def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     """The columns of parse_log.py, and after them what it would lose."""
     adds_loss = table.has_loss and ("loss" not in table.names or table.loss_stands_apart)
-    last = ["SolverLoss" if "loss" in table.names else "loss"] * adds_loss
-    last += ["TestNet"] * table.has_several_nets
-    taken = [*_FIRST_COLUMNS, *last]
+    last: dict[str, str] = {}  # Headings, by their field of a Table.
+    if adds_loss:
+        last["loss"] = "SolverLoss" if "loss" in table.names else "loss"
+    if table.has_several_nets:
+        last["net"] = "TestNet"
+    taken = [*_FIRST_COLUMNS, *last.values()]
     names = [_as_heading(name, taken) for name in full_names(table.names)]
     header = io.StringIO()
-    csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last])
+    csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last.values()])
     yield header.getvalue().encode()
     for part in table:
         outputs = Outputs.stacked([part.outputs], list(table.names))
@@ -73,7 +75,7 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
             gaps = np.ma.getmaskarray(outputs["loss"])
             outputs["loss"][gaps] = part.loss[gaps]
         columns = [part.iteration, part.seconds, part.rate, outputs.matrix]
-        columns += [part.loss] * adds_loss + [part.net] * table.has_several_nets
+        columns += [getattr(part, name) for name in last]
         yield _csv_rows(columns, delimiter).encode()
 
 
@@ -96,7 +98,7 @@ def _as_heading(name: str, taken: list[str]) -> str:
     """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
     if not _PLAIN_NAME.fullmatch(name):
         name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
-    return name + "_" * (name in taken)
+    return f"{name}_" if name in taken else name
 
 
 def json_chunks(log: Log, train: Spool, test: Spool) -> Iterator[bytes]:
@@ -123,7 +125,7 @@ def _run_as_json(run: Run) -> dict[str, Any]:
 
 
 def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
-    keys = ("run", *["net"] * with_net, "iteration", "seconds", "rate", "loss")
+    keys = ("run", *(["net"] if with_net else []), "iteration", "seconds", "rate", "loss")
     own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
     headings = [names[name] for name in part.outputs]
     outputs = Outputs.stacked([part.outputs], list(part.outputs)).matrix.tolist()

@@ -1,6 +1,5 @@
 """The checks of two runs' rates and curves. Curves show how runs differ, and not why."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from caffelike.logs import band
 from caffelike.logs.band import Window
 from caffelike.logs.curves import Curve, Curves, Floats
 from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.records import Integers
 from caffelike.logs.wording import brief
 
 
@@ -129,7 +129,7 @@ def shape_of_gap(
     gap = (worst_test if worst.deviation <= 1 and worst_test else worst).gap
     (worse, better), (high, low) = ("BA", pair[::-1]) if gap > 0 else ("AB", pair)
     start, end = (max(high[0], 1e-30), max(low[0], 1e-30)), (_final(high), _final(low))
-    starts_apart = at[0] == 0 and abs(math.log(start[0]) - math.log(start[1])) > math.log(1.5)
+    starts_apart = is_apart_at_start(at, *pair)
     if starts_apart and np.allclose(high / start[0], low / start[1], 0.3):
         return f"the losses keep one ratio, {start[0] / start[1]:.3g} of {worse} to 1 of {better}"
     if starts_apart:
@@ -151,6 +151,11 @@ def shape_of_gap(
     if slow > 1.8 * fast > 0:
         return f"{worse} learns about {slow / fast:.0f} times more slowly"
     return f"{worse} levels off higher"
+
+
+def is_apart_at_start(at: Integers, x: Floats, y: Floats) -> bool:
+    """Further than two seeds are."""
+    return bool(0 in at[:1] and not 1 / 1.5 <= max(x[0], 1e-30) / max(y[0], 1e-30) <= 1.5)
 
 
 def _final(values: Floats) -> float:

@@ -43,12 +43,9 @@ def follow(a: Curve, b: Curve, tolerance: float) -> Lockstep | None:
         return None
     first, last = int(at[0]), int(at[count - 1])
     has_one_seed = _has_one_seed(x[:count], y[:count])
-    if count == len(at):
-        return Lockstep(first, last, count, None, False, has_one_seed)
-    parting = int(at[count]), float(x[count]), float(y[count])
-    return Lockstep(
-        first, last, count, parting, _is_sudden(at, x, y, count, tolerance), has_one_seed
-    )
+    parting = (int(at[count]), float(x[count]), float(y[count])) if count < len(at) else None
+    is_sudden = parting is not None and _is_sudden(at, x, y, count, tolerance)
+    return Lockstep(first, last, count, parting, is_sudden, has_one_seed)
 
 
 def _has_one_seed(x: Floats, y: Floats) -> bool:

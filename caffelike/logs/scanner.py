@@ -46,7 +46,7 @@ class Scanner:
         self._blocks = Blocks(chunks)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
         self._rows: dict[bytes, list[Any]] = {b"Train": [], b"Test": []}
-        self._unread, self._prints, self._last_print = Unread(), Unread(), -1
+        self._unread = Unread()
         self._tabulator = Tabulator(self._unread)
         self._in_series = False
         self._seconds_so_far = 0.0
@@ -67,7 +67,6 @@ class Scanner:
                 self._clock.year = int(year[1] or year[2])
             self.from_caffe = self.from_caffe or bool(FROM_CAFFE.search(block))
             self._scan(self._without_cut_line(block) if self._blocks.at_end else block)
-            self._count_prints()
             self.from_caffe = self.from_caffe or any(
                 run.first_iteration is not None or run.solver for run in self.runs
             )
@@ -78,11 +77,14 @@ class Scanner:
     def summary(self, path: str) -> Log:
         """With no rows."""
         read_errors = self._unread.described("lines that look like a display, but cannot be read")
-        prints = self._prints.described("displays without glog's prefix, taken for a script's own")
+        writers = self._blocks.writers
+        prints = writers.prints.described(
+            "displays without glog's prefix, taken for a script's own"
+        )
         # A script's prints only repeat the log, unless they go on where that ends.
-        if self._last_print > max(run.last_iteration or 0 for run in self.runs):
+        if writers.last_printed_iteration > max(run.last_iteration or 0 for run in self.runs):
             read_errors, prints = read_errors + prints, []
-        strays, has_ranks = self._tabulator.strays, bool(self._blocks.writers.left_out)
+        strays, has_ranks = self._tabulator.strays, bool(writers.left_out)
         found = {
             "its last line has no end, so the last number may be cut short": self._ends_mid_line,
             "it mixes several ranks or jobs; the first is read": has_ranks,
@@ -108,13 +110,6 @@ class Scanner:
             if self._ends_mid_line and not (found and number(found[1]) is not None):
                 return block[:start]
         return block
-
-    def _count_prints(self) -> None:
-        for text in self._blocks.writers.prints:
-            self._prints.add(text)
-            if at := re.match(rb"Iteration (\d{1,15})", text):
-                self._last_print = max(self._last_print, int(at[1]))
-        self._blocks.writers.prints.clear()
 
     def _scan(self, block: bytes) -> None:
         lines, displays = LINE.findall(block), self._rows[b"Train"]
@@ -265,15 +260,17 @@ class Scanner:
 
     def _drop_stray_row(self) -> None:
         if self._row.iteration is None:
-            self._tabulator.strays += self._row.outputs.count(b"\n")
-            self._row.outputs.clear()
+            self._drop_outputs()
+
+    def _drop_outputs(self) -> None:
+        self._tabulator.strays += self._row.outputs.count(b"\n")
+        self._row.outputs.clear()
 
     def _add_rate(self, iteration: int, rate: float, second: bytes) -> None:
         """Other threads print it too, early or late, so it does not say where the run stands."""
         if self._blocks.writers.lacks_times and self._lost_its_end(iteration):
             # No time tells whether the outputs above are of that display or of this rate's.
-            self._tabulator.strays += self._row.outputs.count(b"\n")
-            self._row.outputs.clear()
+            self._drop_outputs()
         self._adopt_outputs(iteration, second)
         around = [*self._printed_rate, (iteration, rate)]
         self._give_rates(around, until=iteration)

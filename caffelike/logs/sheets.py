@@ -5,7 +5,7 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from caffelike.logs.wording import brief
 from caffelike.solvers.tensorboard import local, require_installed
 
 Rows = list[dict[str, Any]]
+IsHeader = Callable[[Iterable[str]], bool]
 
 MOST_BYTES = 100_000_000
 _MOST_TITLE_ROWS = 100
@@ -27,12 +28,12 @@ _DECIMAL_MARK = re.compile(r"[-+]?[\d.,]*?([.,])\d+(?:[eE][-+]?\d+)?%?")
 _WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(\[?([^,)\]]+).*\)|^\[([^,]*)\]$")
 
 
-def read_text(content: bytes, is_header: Callable[[list[str]], bool], unread: Unread) -> Rows:
+def read_text(content: bytes, is_header: IsHeader, unread: Unread) -> Rows:
     """No rows if it is no table."""
     require(len(content) <= MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
     text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFKC", text_of(content)))
     if re.search(r'(?m)\A\s*(?:\[\s*)?\{\s*"|^\s*\{"', text[:10_000]):
-        return _json_rows(text, unread)
+        return _json_rows(text, is_header, unread)
     with suppress(csv.Error):
         for delimiter in ",;\t| ":
             lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -106,7 +107,7 @@ def _number(text: str, marks: set[str], otherwise: str) -> float | str | None:
     return value / 100 if text.endswith("%") else value
 
 
-def _json_rows(text: str, unread: Unread) -> Rows:
+def _json_rows(text: str, is_header: IsHeader, unread: Unread) -> Rows:
     records = []
     try:
         records = [json.loads(text)]
@@ -118,26 +119,34 @@ def _json_rows(text: str, unread: Unread) -> Rows:
                 if re.search(r'": ?-?\d', line):
                     unread.add(line)
     with suppress(RecursionError):
-        return _with_numbers([row for record in records for row in _flattened(record, {})])
+        return _with_numbers(list(_flattened(records, {}, is_header)))
     raise InputError("its JSON is nested too deeply")
 
 
-def _flattened(node: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The rows in a list of them, in lists under keys such as `train`, or in a list a column."""
+def _flattened(node: Any, given: dict[str, Any], is_header: IsHeader) -> Iterator[dict[str, Any]]:
+    """From a list of rows or a dict of columns, which may stand under keys such as `train`."""
+
+    def columns(child: Any) -> dict[str, list[Any]]:
+        items = child.items() if isinstance(child, dict) else ()
+        lists = {key: value for key, value in items if isinstance(value, list) and value}
+        return lists if is_header(lists) else {}
+
+    def is_table(child: Any) -> bool:
+        has_rows = isinstance(child, list) and child and isinstance(child[0], dict)
+        return bool(has_rows or columns(child))
+
     if isinstance(node, list):
         for item in node:
-            yield from _flattened(item, given)
+            yield from _flattened(item, given, is_header)
     elif isinstance(node, dict):
-        lists = {key: value for key, value in node.items() if isinstance(value, list) and value}
-        nested = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
-        for key, value in nested.items():
-            yield from _flattened(value, {"phase": key})
-        if not nested and lists and len(lists) == len(node):
+        if lists := columns(node):
             require(len(set(map(len, lists.values()))) == 1, "its lists differ in length")
-            yield from (
-                dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
-            )
-        elif not nested:
+            rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+            yield from _flattened(rows, given, is_header)
+        elif tables := [key for key, child in node.items() if is_table(child)]:
+            for key in tables:
+                yield from _flattened(node[key], {"phase": key}, is_header)
+        else:
             yield given | dict(_cells(node, ""))
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, pairwise
 from typing import Any
@@ -88,7 +88,7 @@ def read(path: str, content: bytes, layout: Layout) -> Log:
 def _rows(path: str, content: bytes, layout: Layout, unread: Unread) -> Rows:
     usual = {own: name for name, own in layout.columns.items()}
 
-    def is_header(cells: list[str]) -> bool:
+    def is_header(cells: Iterable[str]) -> bool:
         roles = (ROLES.get(meaning(usual.get(cell, cell)).name) for cell in cells)
         return not {"iteration", "epoch"}.isdisjoint(roles)
 

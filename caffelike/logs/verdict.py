@@ -143,8 +143,7 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
 
 
 def _evidence(result: Comparison, a: Curves, b: Curves) -> causes.Evidence:
-    at, x, y = lockstep.shared_points(a.loss, b.loss)
-    starts_apart = len(at) and at[0] == 0 and not 1 / 1.5 < x[0] / y[0] < 1.5
+    starts_apart = findings.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
     phases = {finding.subject.partition(" ")[0] for finding in result.findings}

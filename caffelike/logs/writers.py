@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, REST_OF_DISPLAY, STAMP
+from caffelike.logs.lines import LOOKS_LIKE_EVIDENCE, MESSAGE, REST_OF_DISPLAY, STAMP, Unread
 
 # Intel's Caffe puts the rank in front of the message.
 _GLOG = re.compile(rb"(%s\.?[0-9]{0,9}+) ++([0-9]*+)[^\]]{1,200}+\] (\[[0-9]++\]|)" % STAMP)
@@ -44,7 +44,7 @@ class Writers:
         self.left_out: set[Writer] = set()
         # If so, a message with no prefix at all is a script's print, and not Caffe's.
         self.has_glog_displays = False
-        self.prints: list[bytes] = []
+        self.prints, self.last_printed_iteration = Unread(), -1
         self.lacks_times = False
         self._stamp = b"I0101 00:00:00"
         self._starts: Counter[tuple[bytes, bytes]] = Counter()
@@ -92,7 +92,7 @@ class Writers:
         if glog:
             self._stamp, thread, rank = glog.groups()
         elif self.has_glog_displays and not _SOURCE_LINE.search(prefix):
-            self.prints += [text] if LOOKS_LIKE_EVIDENCE.search(text) else []
+            self._count_print(text)
             return self._continuation(line)
         else:
             self.lacks_times |= not self.has_glog_displays and text.startswith(b"Iteration")
@@ -104,6 +104,12 @@ class Writers:
             self._learn_shape(prefix)
         writer = self._last[tag] = Writer(tag, rank, thread, self._starts.get((tag, thread), 0))
         return writer, work, text
+
+    def _count_print(self, text: bytes) -> None:
+        if LOOKS_LIKE_EVIDENCE.search(text):
+            self.prints.add(text)
+            if at := re.match(rb"Iteration (\d{1,15})", text):
+                self.last_printed_iteration = max(self.last_printed_iteration, int(at[1]))
 
     def _with_prefix(self, message: bytes) -> bytes:
         level = b"F" if message.startswith(b"Check failed:") else b"I"

@@ -252,6 +252,7 @@ def mutated(changes):
 FIXTURES_ARE_SHARED = [HealthCheck.function_scoped_fixture]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @settings(suppress_health_check=FIXTURES_ARE_SHARED, max_examples=40)
 @given(edits)
@@ -263,6 +264,7 @@ def test_a_damaged_log_gives_a_result_or_our_error(project, saved, changes):
     assert project.command("diff", path, path, "--json").code in (0, 2)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=FIXTURES_ARE_SHARED, max_examples=3)
 @given(edits)
 def test_a_damaged_log_is_drawn_or_refused(saved, tmp_path, changes):

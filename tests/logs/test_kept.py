@@ -236,6 +236,7 @@ def test_no_odd_byte_turns_a_difference_into_consistency(read):
     [
         (b"momentum: 0.9", b"mom\xffntum: 0.9"),
         (b"momentum: 0.9", b"momentum: 0.9x"),
+        (b"max_iter: 1000", b"max_iter: 1000 images loaded"),
         (b"num_output: 5", b"num_output; 5"),
         (b"Initializing net", b"Initiali\xffing net"),
         (b"), loss = 1.75431", b"), loss = 1.7\xff431"),

@@ -68,6 +68,13 @@ FORMS = {
     "JSON lines from an old Mac": in_json_lines(ROWS).replace("\n", "\r"),
     "JSON rows": json.dumps(ROWS, indent=1),
     "JSON columns": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "JSON columns under their phase": json.dumps(
+        {
+            "name": "run 7",
+            "train": {key: [row[key] for row in ROWS] for key in ("step", "loss", "lr")},
+            "val": {"step": [0, 1000], "acc": [0.1, 0.875], "note": "centre crop"},
+        }
+    ),
     "a row for each value": in_json_lines(
         {"step": row["step"], "tag": key, "value": row[key]} for row in ROWS for key in [*row][1:]
     ),
