@@ -114,6 +114,7 @@ class StepRunner:
         if kind in self._passes_to_go:
             self._passes_to_go[kind] -= 1
         if has_hooks(net):  # Those on the net itself fire only in an ordinary call.
+            require(not self._bfloat16, "with precision bf16, hooks must be on single layers")
             outputs: Outputs = net(**inputs)
             if backward and outputs.loss.requires_grad:
                 outputs.loss.backward()

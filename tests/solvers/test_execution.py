@@ -137,6 +137,13 @@ def test_bfloat16_stays_near_float32(project, device):
     assert rough == pytest.approx(exact, rel=8 * 2**-8)  # Eight roundings to eight bits.
 
 
+def test_a_hook_on_the_whole_net_does_not_undo_bfloat16_in_silence(project):
+    solver = caffelike.load_solver("solver.prototxt", precision="bf16")
+    solver.net.register_forward_hook(lambda *_: None)
+    with pytest.raises(caffelike.InputError, match="hooks must be on single layers"):
+        solver.step()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_deterministic_run_repeats_itself(project, device):
     project.write(RESIDUAL)
