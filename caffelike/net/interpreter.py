@@ -1,11 +1,11 @@
 """The one loop that runs a net's steps."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from caffelike.errors import InputError
 from caffelike.graph.aliasing import Aliasing
@@ -42,13 +42,17 @@ def _flatten_with_keys(outputs: Outputs) -> tuple[list[tuple[Any, Tensor]], list
     return list(zip(keys, tensors, strict=False)), names
 
 
-pytree.register_pytree_node(
-    Outputs,
-    _flatten,
-    _unflatten,
-    serialized_type_name="caffelike.Outputs",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+# Only torch.export needs this, so training does not depend on the private module.
+with suppress(ImportError, AttributeError, TypeError):
+    from torch.utils import _pytree as pytree
+
+    pytree.register_pytree_node(
+        Outputs,
+        _flatten,
+        _unflatten,
+        serialized_type_name="caffelike.Outputs",
+        flatten_with_keys_fn=_flatten_with_keys,
+    )
 
 
 class Interpreter:

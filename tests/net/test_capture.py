@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import runpy
 import sys
 from functools import partial
 
@@ -15,6 +16,7 @@ from caffelike.cli.train import train
 from caffelike.errors import InputError, MachineError
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.op import Op
+from caffelike.net import interpreter
 from caffelike.net.capture import tape
 from caffelike.solvers import runner, update
 from tests.nets import classify, data, dense, in_place, layer
@@ -195,18 +197,27 @@ def test_a_run_needs_no_private_call(project, monkeypatch, request, name, is_mis
     request.addfinalizer(update._has_fused_sgd.cache_clear)
     project.train(momentum=0.9)
     assert update._has_fused_sgd()
-    monkeypatch.setitem(sys.modules, "torch._inductor", type(sys)("inductor"))
-    monkeypatch.setattr(torch, "_inductor", sys.modules["torch._inductor"], raising=False)
-    monkeypatch.setattr(name, fail, raising=False)
-    if is_missing:
-        monkeypatch.delattr(name)
     update._has_fused_sgd.cache_clear()
-    project.train(momentum=0.9, snapshot_prefix="without")
+    with monkeypatch.context() as patch:
+        patch.setattr(name, fail)
+        if is_missing:
+            patch.delattr(name)
+        project.train(momentum=0.9, snapshot_prefix="without")
     nets = [
         caffelike.load_net("net.prototxt", weights=f"{prefix}_iter_4.caffemodel")
         for prefix in ("run", "without")
     ]
     torch.testing.assert_close(*(net.state_dict() for net in nets))
+
+
+@pytest.mark.parametrize(
+    "name", ["torch.utils._pytree", "torch.utils._pytree.register_pytree_node"]
+)
+def test_the_interpreter_is_imported_without_pytree(monkeypatch, name):
+    monkeypatch.delattr(name)
+    if name in sys.modules:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "Interpreter" in runpy.run_path(interpreter.__file__)
 
 
 def test_a_tape_that_fails_halfway_leaves_no_trace(project, monkeypatch, define, tapes):
