@@ -1,0 +1,136 @@
+"""Reading Python 2 source into a Python 3 syntax tree, with the lines of the original."""
+
+import ast
+import io
+import re
+import tokenize
+import warnings
+from functools import cache
+from typing import Any
+
+# Only those for the grammar. What the code means is decided as it runs.
+_FIXERS = "except exec metaclass ne paren print raise repr tuple_params"
+_NOW_KEYWORDS = ("async", "await", "nonlocal")
+
+
+def decode(source: str | bytes) -> str:
+    """A byte that is wrong for the declared encoding survives, as it did in a `str`."""
+    if isinstance(source, bytes):
+        lines = io.BytesIO(source.decode("utf-8", "replace").encode())
+        source = source.decode(tokenize.detect_encoding(lines.readline)[0], "surrogateescape")
+    return re.sub(r"\r\n?", "\n", source)
+
+
+def parse3(source: str | bytes, filename: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # Of escapes such as "\d".
+        return ast.parse(source, filename)
+
+
+def parse2(source: str | bytes, filename: str) -> ast.Module:
+    from fissix.pgen2.parse import ParseError
+    from fissix.pgen2.tokenize import TokenError
+
+    text = decode(source)
+    lines = text.split("\n")
+
+    def error_at(line: int, message: str) -> SyntaxError:
+        line = min(line, len(lines))
+        return SyntaxError(message, (filename, line, None, lines[line - 1]))
+
+    try:
+        tree = _fix(text + "\n", filename)
+    except ParseError as error:
+        raise error_at(error.context[1][0], "invalid syntax") from None
+    except TokenError as error:
+        raise error_at(error.args[1][0], error.args[0]) from None
+    except IndentationError as error:
+        raise error_at(error.lineno or 1, error.msg) from None
+    origins = _origins(tree)
+    try:
+        module = parse3(str(tree), filename)
+    except SyntaxError as error:
+        raise error_at(origins[error.lineno or 1], error.msg) from None
+    node: Any
+    for node in ast.walk(module):
+        if hasattr(node, "lineno"):
+            node.lineno = node.end_lineno = origins[node.lineno]
+            node.col_offset = node.end_col_offset = -1  # Columns have moved, so mark none.
+    return module
+
+
+@cache
+def _tool() -> Any:
+    from fissix.refactor import RefactoringTool
+
+    return RefactoringTool([f"fissix.fixes.fix_{name}" for name in _FIXERS.split()])
+
+
+def _fix(text: str, filename: str) -> Any:
+    from fissix import pygram, pytree, refactor
+    from fissix.pgen2 import driver, token
+
+    futures = refactor._detect_future_features(text)
+    grammar = pygram.python_grammar
+    if "print_function" in futures:
+        grammar = pygram.python_grammar_no_print_statement
+    tree = driver.Driver(grammar, convert=pytree.convert).parse_string(text)
+    for leaf in tree.leaves():
+        leaf.prefix = leaf.prefix.expandtabs(8).encode(errors="replace").decode()
+        if leaf.type == token.INDENT:
+            leaf.value = leaf.value.expandtabs(8)
+        elif leaf.type == token.STRING:
+            leaf.value = _literal(leaf.value, "unicode_literals" in futures)
+        elif leaf.type == token.NUMBER:
+            leaf.value = re.sub(r"^0(?=\d+$)", "0o", leaf.value.rstrip("lL"))
+        elif leaf.type == token.NAME and leaf.value in _NOW_KEYWORDS:
+            leaf.value += "_"
+    for node in tree.pre_order():
+        # Python 3 cannot join "\xff" "a", now that the first is bytes.
+        strings = [child for child in node.children if child.type == token.STRING]
+        if len(strings) == len(node.children) and any(s.value[0] == "b" for s in strings):
+            for leaf in strings:
+                value = ast.literal_eval(leaf.value)
+                leaf.value = repr(value.encode() if isinstance(value, str) else value)
+    tree.future_features = futures
+    _tool().refactor_tree(tree, filename)
+    return tree
+
+
+def _literal(token: str, is_unicode: bool) -> str:
+    """A string as Python 3 spells it. One that is not text becomes bytes."""
+    body = token.lstrip("uUbBrR")
+    prefix = token.removesuffix(body).lower()
+    if body[0] in "fF" or (token.isascii() and "\\" not in body and prefix in ("", "u", "r")):
+        return token
+    quote = body[:3] if body[:3] in ('"""', "'''") else body[0]
+    data = body[len(quote) : -len(quote)].encode(errors="surrogateescape")
+    value: str | bytes
+    with warnings.catch_warnings(action="ignore"):
+        if "u" in prefix or (is_unicode and "b" not in prefix):
+            escaped = data.decode(errors="replace").encode("raw_unicode_escape")
+            value = escaped.decode("raw_unicode_escape" if "r" in prefix else "unicode_escape")
+            return "u" + repr(value)
+        if "r" not in prefix:
+            plain = re.sub(rb"\\(.)", _keep_unicode_escape, data, flags=re.DOTALL)
+            data = plain.decode("unicode_escape").encode("latin-1")
+    is_text = "b" not in prefix and not re.search(r"\\(x[89a-fA-F]|[23][0-7]{2})", body)
+    return repr(data.decode(errors="surrogateescape") if is_text or "r" in prefix else data)
+
+
+def _keep_unicode_escape(match: re.Match[bytes]) -> bytes:
+    return b"\\" + match[0] if match[1] in b"uUN" else match[0]
+
+
+def _origins(tree: Any) -> list[int]:
+    """For each line of the fixed source, counted from 1, the line that it came from."""
+    known: dict[int, int] = {}
+    line = 1
+    for leaf in tree.leaves():
+        line += leaf.prefix.count("\n")
+        if leaf.lineno and leaf.value.strip():
+            known.setdefault(line, leaf.lineno)
+        line += leaf.value.count("\n")
+    origins = [1]
+    for number in range(1, line + 2):
+        origins.append(known.get(number, origins[-1]))
+    return origins

@@ -1,0 +1,203 @@
+"""Which Python a project was written for. None of its code is run."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from caffelike.compat.cache import cached
+from caffelike.compat.syntax import parse2, parse3
+
+NAMES_OF_2 = [
+    "basestring",
+    "cmp",
+    "execfile",
+    "long",
+    "raw_input",
+    "reduce",
+    "unichr",
+    "unicode",
+    "xrange",
+]
+MODULES_OF_2 = [
+    "ConfigParser",
+    "Queue",
+    "StringIO",
+    "Tkinter",
+    "__builtin__",
+    "cPickle",
+    "cStringIO",
+    "urllib2",
+]
+ATTRIBUTES_OF_2 = ["has_key", "iteritems", "iterkeys", "itervalues", "maxint"]
+_MODULES_OF_3 = [
+    "asyncio",
+    "configparser",
+    "dataclasses",
+    "pathlib",
+    "queue",
+    "tkinter",
+    "urllib.request",
+]
+_NODES_OF_3 = (
+    *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match, ast.MatMult),
+    *(ast.NamedExpr, ast.Nonlocal, ast.YieldFrom),
+)
+# A project may hold a data set of a million files.
+_MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER = 1000, 30_000, 3000
+
+
+class Choice(NamedTuple):
+    version: int
+    reason: str
+
+
+def find_root(folder: str | Path) -> Path:
+    """The repository that holds the folder, or else the working folder if that holds it."""
+    folder = Path(folder).resolve()
+    above = [path for path in (folder, *folder.parents) if not _is_shared(path)]
+    marked = [path for path in above if os.path.exists(path / ".git")]
+    return (marked or [path for path in above if path == Path.cwd()] or [folder])[0]
+
+
+def decide(folder: str | Path) -> Choice:
+    """Python 2 if any source file in or below the folder shows it."""
+    files = {}
+    for path in _sources(Path(folder)):
+        with suppress(OSError):
+            status = path.stat()
+            files[path] = status.st_mtime_ns, status.st_size
+
+    def search() -> tuple[int, str]:
+        for path in files:
+            with suppress(OSError):
+                if (found := sign(path.read_bytes())) and found.version == 2:
+                    return 2, f"{path.relative_to(folder)} {found.reason}"
+        return 3, "no file shows Python 2"
+
+    return Choice(*cached((os.path.abspath(folder), files), search))
+
+
+def sign(source: str | bytes) -> Choice | None:
+    """The one version that can run this source, with a reason such as "uses xrange (line 3)"."""
+    start = source[:200] if isinstance(source, str) else source[:200].decode("latin-1")
+    try:
+        tree = parse3(source, "")
+    except (SyntaxError, ValueError) as error:
+        with suppress(SyntaxError, ValueError, RecursionError):
+            if not any(map(_is_only_3, ast.walk(parse2(source, "")))):
+                return Choice(2, f"has Python 2 syntax (line {getattr(error, 'lineno', 1)})")
+        return None
+    except RecursionError:
+        return None
+    nodes, certain = list(ast.walk(tree)), list(_unguarded(tree))
+    bound = {name for node in nodes for name in _bound_by(node)}
+    if (
+        any(map(_is_only_3, nodes))
+        or any(name in _MODULES_OF_3 for node in certain for name in _imported_by(node))
+        or ("print_function" not in bound and any(map(_needs_print_function, nodes)))
+    ):
+        return Choice(3, "can be read only by Python 3")
+    if shebang := re.match(r"#!.*python([23])", start):
+        return Choice(int(shebang[1]), f"asks for python{shebang[1]} in its first line")
+    for node in certain:
+        if name := _name_of_2(node, bound):
+            return Choice(2, f"uses {name} (line {getattr(node, 'lineno', 1)})")
+    return None
+
+
+def _is_shared(folder: Path) -> bool:
+    """Whether it holds unrelated projects, as the home folder and /tmp do."""
+    return folder in (Path.home(), *Path.home().parents) or bool(folder.stat().st_mode & 0o1000)
+
+
+def _sources(root: Path) -> Iterator[Path]:
+    """The nearest first, and none of an installed package."""
+    folders, count = [root], 0
+    for folder in islice(folders, _MOST_FOLDERS):
+        with suppress(OSError), os.scandir(folder) as listing:
+            entries = sorted(islice(listing, _MOST_IN_FOLDER), key=lambda entry: entry.name)
+            if {"pyvenv.cfg", "conda-meta"} & {entry.name for entry in entries} and folder != root:
+                continue
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name.endswith("-packages"):
+                    continue
+                if entry.name.endswith(".py") and entry.is_file():
+                    yield Path(entry)
+                elif entry.is_dir(follow_symlinks=False):
+                    folders.append(Path(entry))
+            count += len(entries)
+        if count > _MOST_ENTRIES or _is_shared(root.resolve()):
+            return
+
+
+def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
+    """Leaves out what code for both versions keeps under a `try` or a test of the version."""
+    yield node
+    if isinstance(node, ast.Try):
+        caught = " ".join(ast.unparse(each.type) if each.type else "any" for each in node.handlers)
+        if re.search(r"\bany\b|Import|Module|NameError|AttributeError|\bException", caught):
+            return
+    if isinstance(node, ast.If | ast.IfExp) and re.search(
+        r"(?i)version|py(thon)?_?[23]|hasattr", ast.unparse(node.test)
+    ):
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from _unguarded(child)
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.Attribute(_, name, ast.Store()):
+            return [name]
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return [name]
+        case ast.alias(name, other):
+            return [other or name]
+    return []
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        return [node.module or ""]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _name_of_2(node: ast.AST, bound: set[str]) -> str | None:
+    match node:
+        case ast.Name(name) if name in NAMES_OF_2 and not {name, "*"} & bound:
+            return name
+        case ast.Name("xrange") if "xrange" not in bound:
+            return "xrange"
+        case ast.Attribute(owner, name) if name in ATTRIBUTES_OF_2 and name not in bound:
+            is_portable = "pandas" in bound or "pd" in bound or ast.unparse(owner) == "six"
+            return None if is_portable else name
+        case ast.BinOp(ast.Name("print"), ast.RShift()):
+            return "print >>"
+    return next((name for name in _imported_by(node) if name in MODULES_OF_2), None)
+
+
+def _is_only_3(node: ast.AST) -> bool:
+    match node:
+        case ast.arguments():
+            return bool(node.kwonlyargs or node.posonlyargs)
+        case ast.arg(annotation=extra) | ast.FunctionDef(returns=extra) | ast.Raise(cause=extra):
+            return extra is not None
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return any(isinstance(item, ast.Starred) for item in items)
+        case ast.Dict(keys):
+            return None in keys
+        case ast.Call(ast.Name("super"), []):
+            return True
+    return isinstance(node, _NODES_OF_3)
+
+
+def _needs_print_function(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name("print"), arguments, keywords):
+            return bool(keywords) or any(isinstance(each, ast.Starred) for each in arguments)
+    return False
