@@ -6,6 +6,7 @@ into the same process.
 """
 
 import copyreg
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
@@ -31,15 +32,16 @@ def _merge(ours: Any, theirs: Any) -> None:
 
 def _pools() -> tuple[Any, Any]:
     compiled = files("caffelike.formats").joinpath("schema.binpb").read_bytes()
-    caffe, caffelike, forks = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
+    caffe, caffelike, *forks = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
     plain, extended = descriptor_pool.DescriptorPool(), descriptor_pool.DescriptorPool()
     plain.AddSerializedFile(caffe.SerializeToString())
-    for message in forks.message_type:
-        for field in message.field:
-            if field.type_name:
-                field.type_name = field.type_name.replace(".caffe.forks.", ".caffe.")
-    _merge(caffe.message_type, forks.message_type)
-    _merge(caffe.enum_type, forks.enum_type)
+    for fork in forks:
+        for message in fork.message_type:
+            for field in message.field:
+                if field.type_name:
+                    field.type_name = re.sub(r"^[.a-z_]+\.", ".caffe.", field.type_name)
+        _merge(caffe.message_type, fork.message_type)
+        _merge(caffe.enum_type, fork.enum_type)
     for file in (caffe, caffelike):
         extended.AddSerializedFile(file.SerializeToString())
     return plain, extended
