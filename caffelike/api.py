@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from caffelike.check.deploy import derive_deploy
 from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.schema import PHASES, NetState
@@ -53,12 +54,15 @@ def load_net(
     """Build a net file as a module. With a solver's `seed`, the fillers give its first weights.
 
     With `shape`, no data is opened, and the data layers' tops become the net's inputs.
+    A .caffemodel gives its own weights, and in TEST its deploy net.
     """
     graph = load_graph(path, phase, level, stages, path_map, shape)
     if graph.is_train:
         require_trainable(graph)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
     net = Net(graph, randomness, demand_device(device))
+    if weights is None and graph.definition.is_model:
+        weights = path
     if weights is not None:
         net.load_weights(weights)
     return net
@@ -75,9 +79,12 @@ def load_graph(
     require_choice("phase", phase, PHASES)
     state = NetState(phase=PHASES[phase], level=level, stage=stages)
     definition = read_net(os.fspath(path), state, Paths(path_map or {}))
-    if shape is not None:
-        by_name = shape if isinstance(shape, Mapping) else {"": shape}
-        definition = with_inputs(definition, {name: tuple(dims) for name, dims in by_name.items()})
+    by_name = {} if shape is None else shape if isinstance(shape, Mapping) else {"": shape}
+    given = {name: tuple(dims) for name, dims in by_name.items()}
+    if definition.is_model and phase == "TEST":
+        definition = derive_deploy(definition, given).definition(definition)
+    elif shape is not None:
+        definition = with_inputs(definition, given)
     return build_graph(definition)
 
 

@@ -10,10 +10,10 @@ from caffelike.check import traps
 from caffelike.check.origins import ORIGINS, PLUG_IN_ADVICE
 from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, error_context
-from caffelike.formats import lenient, prototxt
+from caffelike.formats import binary, lenient, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
-from caffelike.graph.loader import NetDefinition, define_net
+from caffelike.graph.loader import NetDefinition, define_net, read_net
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.readers import require_one_label_map
 from caffelike.layers.sources import GivenShapes
@@ -38,7 +38,9 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
     report = Report()
     with glog.collected_warnings() as warnings, report.noting():
         checker = _Checker(report, given)
-        if prototxt.is_solver(prototxt.read_text(path)):
+        if binary.is_model(path):
+            checker.survey(read_net(path, state, paths))
+        elif prototxt.is_solver(prototxt.read_text(path)):
             checker.solver(path, state, paths)
         else:
             checker.net(path, state, paths)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from caffelike import glog
 from caffelike.check.origins import ORIGINS
 from caffelike.errors import (
     InputError,
@@ -17,6 +18,7 @@ from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, copy_of
 from caffelike.graph.backward import training_errors
 from caffelike.graph.build import Builder, build_graph
+from caffelike.graph.fitting import FittedShape
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
@@ -33,6 +35,8 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     traps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The inputs whose shapes come from a model's weights.
+    fitted: dict[str, FittedShape] = field(default_factory=dict)
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -61,7 +65,7 @@ class Unknown(Layer):
 
 
 def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings) -> Survey:
-    net, state, source, _ = definition
+    net, state, source, *_ = definition
     for layer in net.layer:
         with findings.noting(), error_context(source):
             is_included(layer, state)
@@ -116,7 +120,12 @@ class _Surveyor(Builder):
     def add(self, spec: LayerParameter, is_stand_in: bool = False) -> None:
         bottoms = [self.unread.pop(name) for name in spec.bottom]
         if not bottoms and spec.top and not is_stand_in and "" in self.given:
-            self.given.setdefault(spec.top[0], self.given.pop(""))
+            top = next((top for top in spec.top if top in self.definition.fitted), spec.top[0])
+            self.given.setdefault(top, self.given.pop(""))
+        for top in spec.top if spec.type in ("HDF5Data", "Input") else []:
+            fit = self.definition.fitted.get(top)
+            if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
+                self.given[top] = (fit.shape[0], *self.given[top])
         layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
         shapes = None
         if not is_stand_in:
@@ -155,11 +164,25 @@ class _Surveyor(Builder):
             layer.connect()
             found = self.shapes(layer, [])
         except MissingInputError as error:
-            advice = "" if stated else ". Shapes from here on need it, or --shape"
+            if fitted := self._take_fitted(layer):
+                stated = layer.shapes_with(self.given, None)
+            advice = "" if stated or fitted else ". Shapes from here on need it, or --shape"
             self.findings.notes.append(f"{self.place(layer.spec)}: {error}{advice}")
             return stated
         self.opened.append(layer)
+        if not layer.opens_data:
+            self._take_fitted(layer)
         return layer.shapes_with(self.given, found)
+
+    def _take_fitted(self, layer: Source) -> bool:
+        """Take the shapes that a model's weights tell, where none is given."""
+        tops = [top for top in layer.spec.top if top in self.definition.fitted]
+        for top in (top for top in tops if top not in self.given):
+            fit = self.definition.fitted[top]
+            self.given[top], self.findings.fitted[top] = fit.shape, fit
+            if fit.doubt:
+                glog.warn(f"{self.source}: input {top!r}: {fit.doubt}")
+        return bool(tops)
 
     def _guess(self, step: Step) -> None:
         """A shape is still known if it was given, or if the layer runs in place."""

@@ -98,14 +98,23 @@ def draw(report: "Report", main: int, output: str | None, kind: str | None, rank
 @click.argument("file")
 @click.argument("output", required=False)
 def upgrade(file: str, output: str | None) -> None:
-    """Rewrite an old net, solver or .caffemodel in today's format, to OUTPUT or to stdout."""
+    """Rewrite an old net, solver or .caffemodel in today's format, to OUTPUT or to stdout.
+
+    An OUTPUT such as net.prototxt gets a .caffemodel's definitions, without the weights.
+    """
+    from caffelike.formats import binary, prototxt
+    from caffelike.formats.schema import NetState
     from caffelike.formats.upgrade import upgraded_file
 
+    if output and output.lower().endswith(_TEXT_ENDINGS) and binary.is_model(file):
+        from caffelike.graph.loader import read_net
+
+        net = read_net(file, NetState(phase="TRAIN"), Paths()).net
+        _deliver(prototxt.render(net).encode(), output)
+        return
     content, is_text = upgraded_file(file)
     if not (output or is_text):
         raise click.UsageError("a binary file needs an OUTPUT")
-    if output and not is_text and output.lower().endswith(_TEXT_ENDINGS):
-        raise click.UsageError(f"{file} is binary, so name its OUTPUT .caffemodel, not {output}")
     _deliver(content, output)
 
 

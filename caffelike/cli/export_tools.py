@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from caffelike import glog
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import parse_dims, path_map_option, state_options
+from caffelike.cli.options import net_and_weights, parse_dims, path_map_option, state_options
 from caffelike.cli.run_net import read_mean
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.paths import Paths
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def _requesting(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets the `request`, and the `files` of weights."""
 
-    @click.option("--model", metavar="FILE", help="A deploy or train/val net.")
+    @click.option("--model", metavar="FILE", help="A net. By default, that in --weights.")
     @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
     @click.option("--weights", metavar="FILES", help="A .caffemodel or a port's .pt, or a,b.")
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
@@ -61,8 +61,6 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
         paths: Paths,
         **others: Any,
     ) -> None:
-        if (model is None) == (solver is None):
-            raise click.UsageError("give either --model or --solver")
         if weights and snapshot:
             raise click.UsageError("give --weights or --snapshot, not both")
         if math.isnan(others["tolerance"]):
@@ -71,8 +69,9 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
         from caffelike.export.project import Request, model_of_snapshot
 
-        request = Request(model, solver, paths, _split(stage), level, given, _split(outputs))
         files = [model_of_snapshot(snapshot, paths)] if snapshot else _split(weights)
+        model, files = net_and_weights(model, solver, files, paths)
+        request = Request(model, solver, paths, _split(stage), level, given, _split(outputs))
         with computing():
             command(request=request, files=files, **others)
 
@@ -132,7 +131,7 @@ def export(
         return
     _refuse(list(settings), "is only for a .onnx")
     if name.endswith((".prototxt", ".pbtxt")):
-        if files:
+        if files and files != [request.model]:
             glog.warn("A prototxt holds no weights, so they are not read")
         commands.export_prototxt(request, output, overwrite)
     elif name.endswith((".caffemodel", ".h5")):

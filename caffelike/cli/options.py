@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import click
 
+from caffelike.errors import error_context, require
 from caffelike.files import expand_home
 from caffelike.paths import Paths
 from caffelike.strings import for_message
@@ -66,6 +67,23 @@ def state_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option(
         "--stage", metavar="NAMES", type=for_message, default="", help="Its stages (a,b)."
     )(command)
+
+
+def net_and_weights(
+    model: str | None, solver: str | None, weights: list[str], paths: Paths
+) -> tuple[str | None, list[str]]:
+    """A .caffemodel serves as both, whichever flag names it."""
+    from caffelike.formats.binary import is_model
+
+    if (model and solver) or not (model or solver or weights):
+        raise click.UsageError("give either --model or --solver, or a .caffemodel as --weights")
+    if model and not weights and is_model(paths.mapped(model)):
+        return model, [model]
+    if not (model or solver):
+        with error_context("weights"):
+            model = paths.find(weights[0])
+        require(is_model(model), f"{model}: this is not a caffemodel")
+    return model, weights
 
 
 def parse_dims(text: str, flag: str) -> tuple[int, ...]:

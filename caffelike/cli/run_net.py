@@ -72,6 +72,13 @@ def _load(
     )
 
 
+def _require_prototxt(model: str, paths: Paths) -> None:
+    from caffelike.formats.binary import is_model
+
+    problem = f"{model} is a model, which names no test data; give the prototxt of its net"
+    require(not is_model(paths.mapped(model)), problem)
+
+
 @click.command()
 @model_option
 @click.option("--weights", metavar="FILE", required=True, help="The .caffemodel.")
@@ -87,6 +94,7 @@ def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
     """Score a model."""
     from caffelike.net.scoring import log_scores
 
+    _require_prototxt(model, settings["paths"])
     with computing():
         net = _load(model, "TEST", weights, lines=(275, 284), **settings)
         with progress_bar("Testing", iterations) as show:
@@ -154,6 +162,7 @@ def extract_features(
     if not len(names) == len(targets) == len(set(targets)):
         raise click.UsageError("give each blob a database of its own")
     device_name = device or (f"cuda:{gpu}" if mode == "GPU" else "cpu")
+    _require_prototxt(model, paths)
     counts = [0] * len(names)
     with computing(), torch.no_grad(), ExitStack() as stack:
         net = _load(model, "TEST", weights, paths=paths, device_name=device_name, **settings)

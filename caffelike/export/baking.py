@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caffelike.check.deploy import Deploy
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
-from caffelike.export.deploy import Deploy
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerParameter, copy_of
 from caffelike.names import Names

@@ -1,7 +1,7 @@
 """Export and port, from the files that a user names to the files that they get."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
@@ -31,6 +31,7 @@ def export_onnx(
 ) -> Agreement:
     with quietly():
         project = Project(request)
+        settings = replace(settings, free_size=settings.free_size or bool(project.deploy.unsized))
         plan = plan_for(project, settings)
         project.build()
         if not settings.random_weights:
@@ -40,7 +41,9 @@ def export_onnx(
 
 def export_prototxt(request: Request, path: str, overwrite: bool = False) -> None:
     with quietly():
-        text = prototxt.render(Project(request).deploy.net)
+        project = Project(request)
+        project.require_size()
+        text = prototxt.render(project.deploy.net)
     write_whole({path: [text.encode()]}, overwrite=overwrite)
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
+from caffelike.check.deploy import derive_deploy
 from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake
-from caffelike.export.deploy import derive_deploy
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
 from caffelike.formats.schema import TEST, LayerParameter, NetState
@@ -76,12 +76,11 @@ class Project:
         self.request = request
         self.solver: SolverDefinition | None = None
         self.phases: list[Phase] = []
-        definition = self._read()
+        self.definition = definition = self._read()
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
         with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
-        deployed = definition._replace(net=self.deploy.net, state=NetState(phase=TEST))
-        self.graph = build_without_user_code(deployed)
+        self.graph = build_without_user_code(self.deploy.definition(definition))
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
                 f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
@@ -110,6 +109,13 @@ class Project:
             definition.state.MergeFrom(state)
         definition.state.phase = TEST
         return definition
+
+    def require_size(self) -> None:
+        for name in self.deploy.unsized:
+            raise InputError(
+                f"{self.definition.source}: its weights fit images of any size, and its data is "
+                f"not found. Give the input's shape, as in --shape {name}=1,3,224,224"
+            )
 
     def plan(self, absorbs: Absorbs = is_affine_part) -> Plan:
         feeds = [step for step in self.graph.steps if isinstance(step.layer, Input)]

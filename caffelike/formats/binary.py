@@ -6,7 +6,7 @@ times, and cannot pass 2 GB.
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,6 +33,8 @@ from caffelike.formats.wire import Chunk
 BlobArrays = tuple[Array, Array | None]
 
 RUN_STATE_VERSION = 1
+_WEIGHTS_ENDINGS = (".caffemodel", ".npz", ".safetensors", ".pth")
+_LAYER_FIELDS = [wire.number_of(NetParameter, name) for name in ("layer", "layers")]
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -88,7 +90,7 @@ def read_run_state(path: str) -> RunState:
             from caffelike.formats import hdf5
 
             return hdf5.read_run_state(path)
-        for field in wire.fields(np.memmap(path, mode="r").data):
+        for field in wire.fields(_mapped(path)):
             if field.number == wire.number_of(StoredState, "run"):
                 return wire.parse(StoredState, bytes(field.whole)).run
         return RunState()
@@ -97,6 +99,43 @@ def read_run_state(path: str) -> RunState:
 def read_array(path: str) -> Array:
     with _reading(path, "binaryproto"):
         return blobs.to_array(blobs.parse(_content(path)))
+
+
+def is_model(path: str) -> bool:
+    """Whether a file holds weights, and not text. A pipe is left unread."""
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        return False
+    with error_context(path), suppress(DecodeError):
+        if path.endswith(_WEIGHTS_ENDINGS) or _is_hdf5(path):
+            return True
+        for field in wire.fields(_mapped(path)):
+            if field.payload is None or field.number in _LAYER_FIELDS:
+                return field.payload is not None
+    return False
+
+
+def read_definition(path: str) -> NetParameter:
+    """A model without its blobs. It is empty for a format that holds weights alone."""
+    with _reading(path, "caffemodel"):
+        if _is_hdf5(path) or path.endswith(_WEIGHTS_ENDINGS[1:]):
+            return NetParameter()
+        return wire.parse(NetParameter, b"".join(_without_blobs(_mapped(path), NetParameter)))
+
+
+def _without_blobs(content: memoryview, message: Any) -> Iterator[Chunk]:
+    inner = {"layer": LayerParameter, "layers": V1LayerParameter}
+    if message is not NetParameter:
+        inner = {"layer": V0LayerParameter} if message is V1LayerParameter else {}
+    for field in wire.fields(content):
+        name = getattr(message.DESCRIPTOR.fields_by_number.get(field.number), "name", "")
+        if name in inner and field.payload is not None:
+            yield from wire.delimited(message, name, [*_without_blobs(field.payload, inner[name])])
+        elif name != "blobs":
+            yield field.whole
+
+
+def _mapped(path: str) -> memoryview:
+    return np.memmap(path, mode="r").data
 
 
 def read_net(path: str) -> NetParameter:

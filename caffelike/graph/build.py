@@ -54,7 +54,7 @@ def _prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
 class Builder:
     def __init__(self, definition: NetDefinition) -> None:
         self.definition = definition
-        net, state, self.source, self.paths = definition
+        net, state, self.source, self.paths, *_ = definition
         self.paths.mention(_named_inputs(net))
         with error_context(self.source):
             self.net = _prepare_layers(net, state)

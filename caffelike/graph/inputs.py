@@ -40,6 +40,7 @@ def with_inputs(definition: NetDefinition, given: GivenShapes) -> NetDefinition:
             shapes.setdefault(tops[0], shapes.pop(""))
         for name in shapes:
             require(name in tops, f"shape: there is no input {name!r}{did_you_mean(name, tops)}")
+        shapes = {top: fit.shape for top, fit in definition.fitted.items()} | shapes
         for spec in layers:
             with error_context(f"layer {spec.name!r}"):
                 block = {"shape": [{"dim": dims} for dims in _shapes(spec, shapes, definition)]}

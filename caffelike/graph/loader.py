@@ -1,11 +1,14 @@
 """Reading a net: parsed, upgraded, and put into a state."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from caffelike.errors import error_context, require
-from caffelike.formats import prototxt
+from caffelike.formats import binary, prototxt
+from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import NetParameter, NetState, copy_of
 from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.fitting import FittedShape, fit_inputs
 from caffelike.paths import Paths
 
 
@@ -18,14 +21,30 @@ class NetDefinition(NamedTuple):
     # The file, or the solver's field, for messages.
     source: str
     paths: Paths
+    # If `source` is a .caffemodel, and so has the weights too: its inputs' shapes, for absent data.
+    is_model: bool = False
+    fitted: Mapping[str, FittedShape] = {}
 
 
 def read_net(
     path: str, state: NetState, paths: Paths, if_solver: str = "give the file of its net"
 ) -> NetDefinition:
+    """From a prototxt, or from the definitions that a .caffemodel holds."""
+    if binary.is_model(path):
+        return _read_model(path, state, paths.named_by(path))
     text = prototxt.read_text(path)
     require(not prototxt.is_solver(text), f"{path} is a solver; {if_solver}")
     return define_net(prototxt.parse(text, NetParameter, path), state, path, paths.named_by(path))
+
+
+def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
+    net = recover_net(path, state.phase)
+    fitted = fit_inputs(net, binary.read_model(path), paths)
+    for layer in net.layer:
+        if layer.type == "Input" and not layer.input_param.shape and fitted.keys() >= {*layer.top}:
+            for top in layer.top:
+                layer.input_param.shape.add(dim=fitted[top].shape)
+    return NetDefinition(net, copy_of(state), path, paths, True, fitted)
 
 
 def define_net(net: NetParameter, state: NetState, source: str, paths: Paths) -> NetDefinition:

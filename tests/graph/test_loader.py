@@ -18,7 +18,7 @@ def test_a_graph_keeps_the_upgraded_definition_and_its_state(project):
     old = 'input: "x" input_shape { dim: 1 dim: 2 } state { level: 1 stage: "a" }'
     project.write(old + layer("TanH", "y", "x") + layer("ReLU", "z", "x", rest=TEST_ONLY))
     graph = caffelike.load_net("net.prototxt", "TRAIN", level=2, stages=["b"]).graph
-    net, state, source, _ = graph.definition
+    net, state, source, *_ = graph.definition
     assert [spec.type for spec in net.layer] == ["Input", "TanH", "ReLU"]
     assert (state.phase, state.level, state.stage) == (TRAIN, 2, ["a", "b"])
     assert source == "net.prototxt"

@@ -1,0 +1,141 @@
+"""The shapes of a net's inputs, as far as its weights tell them."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from caffelike.errors import InputError
+from caffelike.formats import blobs
+from caffelike.formats.blobs import Shape, StoredLayer
+from caffelike.formats.schema import TEST, NetParameter
+from caffelike.layers.base import Layer, layer_class
+from caffelike.layers.sources import Source
+from caffelike.paths import Paths
+
+_SIDES = range(1, 2049)
+# Stands in for the size of a net that takes any.
+_NOMINAL_SIDE = 64
+_IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
+
+
+class FittedShape(NamedTuple):
+    shape: Shape
+    # The sides of all square images that fit, unless the layer's settings or the weights tell one.
+    sides: range = range(0)
+
+    @property
+    def takes_any_size(self) -> bool:
+        return _SIDES[-1] in self.sides
+
+    @property
+    def doubt(self) -> str | None:
+        if len(self.sides) < 2:
+            return None
+        most = "up" if self.takes_any_size else f"to {self.sides[-1]}"
+        return (
+            f"the weights fit images from {self.sides[0]} pixels a side {most}; "
+            f"taking {self.shape[2]} x {self.shape[3]}, unless --shape says otherwise"
+        )
+
+
+def fit_inputs(
+    net: NetParameter, model: Sequence[StoredLayer], paths: Paths
+) -> dict[str, FittedShape]:
+    """For the tops of the layers that do not state their shapes."""
+    stored = {layer.name: layer for layer in model if layer.blobs}
+    layers = list(_configured(net, paths))
+    fitted = {}
+    for layer in layers:
+        if isinstance(layer, Source) and (layer.opens_data or () in getattr(layer, "shapes", [])):
+            for top in layer.spec.top:
+                if shape := _Search(layers, stored, layer, top).best():
+                    fitted[top] = shape
+    return fitted
+
+
+def _configured(net: NetParameter, paths: Paths) -> Iterator[Layer]:
+    """Those that can be made without running users' code. Building the net reports the others."""
+    for spec in net.layer:
+        try:
+            layer = layer_class(spec)(spec, TEST, paths)
+            if not layer.needs_user_code:
+                layer.configure()
+                yield layer
+        except InputError:
+            continue
+
+
+class _Search:
+    def __init__(
+        self, layers: list[Layer], stored: dict[str, StoredLayer], source: Source, top: str
+    ) -> None:
+        self._layers, self._stored, self._source, self._top = layers, stored, source, top
+        self._batch = getattr(source.param, "batch_size", 1)
+
+    def best(self) -> FittedShape | None:
+        spec = self._source.spec
+        first = next((each for each in self._reached() if each.spec.name in self._stored), None)
+        if first is None or not (weight := self._stored[first.spec.name].blobs[0]):
+            return None
+        if first.spec.type == "InnerProduct" and spec.type not in _IMAGE_LAYERS:
+            flat = (self._batch, weight.values.size // first.param.num_output)
+            return None if self._misfit(flat) else FittedShape(flat)
+        taken = (*weight.shape, 1, 1)[1] * first.spec.convolution_param.group
+        crop, listed = spec.transform_param.crop_size, spec.image_data_param
+        size = (crop, crop) if crop else (listed.new_height, listed.new_width)
+        for channels in dict.fromkeys((1, 3, taken, 2 * taken, weight.values.size)):
+            if not all(size):
+                if square := self._square(channels):
+                    return square
+            elif not self._misfit(shape := (self._batch, channels, *size)):
+                return FittedShape(shape)
+        return None
+
+    def _reached(self) -> Iterator[Layer]:
+        names = {self._top}
+        for layer in self._layers:
+            if names.intersection(layer.spec.bottom):
+                names.update(layer.spec.top)
+                yield layer
+
+    def _square(self, channels: int) -> FittedShape | None:
+        def misfit(side: int) -> int:
+            return self._misfit((self._batch, channels, side, side))
+
+        low = bisect_left(_SIDES, 0, key=misfit)
+        sides = _SIDES[low : bisect_left(_SIDES, 1, low, key=misfit)]
+        if _SIDES[-1] in sides:
+            side = math.ceil(sides[0] / _NOMINAL_SIDE) * _NOMINAL_SIDE
+        else:  # People choose round sizes: 28 of 25 to 28, and 32 of 32 to 39.
+            side = max(sides, key=lambda side: side & -side, default=0)
+        if not side or misfit(side):
+            return None
+        return FittedShape((self._batch, channels, side, side), sides)
+
+    def _misfit(self, shape: Shape) -> int:
+        """-1 if an input of this shape is too small for the weights, 1 if too large, or else 0."""
+        shapes, has_weights = {self._top: shape}, False
+        for layer in self._layers:
+            spec = layer.spec
+            if not spec.bottom or layer.is_loss or not all(name in shapes for name in spec.bottom):
+                continue
+            bottoms = [shapes[name] for name in spec.bottom]
+            try:
+                layer.declared = layer.declare(*bottoms)
+                tops = layer.top_shapes(*bottoms)
+            except (InputError, TypeError):  # The latter for a wrong number of bottoms.
+                return -1
+            if not all(min(top, default=1) > 0 for top in tops):
+                return -1
+            shapes.update(zip(spec.top, tops, strict=False))
+            held = (
+                layer.arrange_stored(self._stored[spec.name].blobs)
+                if spec.name in self._stored
+                else []
+            )
+            for blob, values in zip(layer.declared, held, strict=False):
+                has_weights = True
+                if values and not blobs.fits(values, blob.shape):
+                    return 1 if math.prod(blob.shape) > values.values.size else -1
+        return 0 if has_weights else -1
