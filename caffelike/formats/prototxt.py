@@ -12,6 +12,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from caffelike import strings
 from caffelike.errors import InputError, did_you_mean, error_context
 from caffelike.formats import lint, schema
+from caffelike.formats.recognition import without_needless_marks
 
 _UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
 _STRING_OR_LOOSE_MINUS = re.compile(rf"({lint.COMMENT_OR_STRING})|(?<=-)[ \t]+")
@@ -87,6 +88,8 @@ def _explain(error: text_format.ParseError, text: str) -> str:
 
 def render(message: Any) -> str:
     """The text that C++ protobuf gives, which differs from Python's in how floats look."""
+    if isinstance(message, schema.NetParameter):
+        message = without_needless_marks(message)
     return "".join(line + "\n" for line in _lines(message, ""))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats.blobs import Shape, Stored, describe
+from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
@@ -129,6 +130,10 @@ class Layer:
         return bool(self.spec.top and self.spec.top[:1] == self.spec.bottom[:1])
 
     # Fields and shapes.
+
+    @staticmethod
+    def spell_out(spec: LayerParameter, earlier: Sequence[LayerParameter]) -> None:
+        """Write into a layer the fields that its fork works out from the layers before it."""
 
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
@@ -274,6 +279,8 @@ class Impure(Layer, nn.Module):
 
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
+# The types that each dialect changes.
+CHANGED_TYPES: dict[str, set[str]] = {name: set() for name in NAMES}
 VARIANTS: dict[str, list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = {}
 LayerType = TypeVar("LayerType", bound=type[Layer])
 
@@ -285,12 +292,20 @@ def register(layer_type: LayerType) -> LayerType:
 
 
 def register_variant(
-    name: str, applies: Callable[[LayerParameter], bool]
+    name: str, applies: Callable[[LayerParameter], bool] = lambda spec: True, *, dialect: str = ""
 ) -> Callable[[LayerType], LayerType]:
-    """Let a class take over those layers of type `name` to which it `applies`."""
+    """Let a class take over those layers of type `name` to which it `applies`.
+
+    With `dialect`, a name in formats/recognition.py, it does so only in that fork's nets.
+    """
 
     def add(layer_type: LayerType) -> LayerType:
-        VARIANTS.setdefault(name, []).append((applies, layer_type))
+        variants = VARIANTS.setdefault(name, [])
+        if dialect:
+            CHANGED_TYPES[dialect].add(name)
+            variants.insert(0, (lambda spec: spec.dialect == dialect and applies(spec), layer_type))
+        else:
+            variants.append((applies, layer_type))
         return layer_type
 
     return add

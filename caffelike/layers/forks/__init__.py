@@ -1,6 +1,7 @@
 """The forks' layers, by family. Importing a family registers its types."""
 
 from caffelike.layers.forks import (  # noqa: F401
+    edges,
     mobile,
     normalization,
     proposal,
