@@ -2,9 +2,10 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 logger = logging.getLogger("caffelike")
 
@@ -73,3 +74,18 @@ class Formatter(logging.Formatter):
             f"{letter}{clock}.{microseconds:06d} {record.process:5d} {origin}] "
             f"{record.getMessage()}"
         )
+
+
+class _StderrHandler(logging.Handler):
+    """Looks stderr up for each line, because a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A closed terminal or pipe must not end the training.
+        with suppress(OSError):
+            if sys.stderr:
+                sys.stderr.write(self.format(record) + "\n")
+                sys.stderr.flush()
+
+
+stderr = _StderrHandler()
+stderr.setFormatter(Formatter())

@@ -4,7 +4,6 @@ import getpass
 import logging
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,28 +19,14 @@ from caffelike.errors import error_context
 from caffelike.files import LogFile, set_aside
 
 
-class _StderrHandler(logging.Handler):
-    """Looks stderr up for each line, because a progress bar replaces it while it shows."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # A closed terminal or pipe must not end the training.
-        with suppress(OSError):
-            if sys.stderr:
-                sys.stderr.write(self.format(record) + "\n")
-                sys.stderr.flush()
-
-
-_stderr = _StderrHandler()
-
-
 @contextmanager
 def log_to_stderr() -> Iterator[None]:
     """Also closes the log files that the command opens, after they have got its last error."""
     logger = glog.logger
     handlers, level = list(logger.handlers), logger.level
     logger.setLevel(logging.INFO)
-    _stderr.setLevel(logging.INFO)
-    _attach(_stderr)
+    glog.stderr.setLevel(logging.INFO)
+    _attach(glog.stderr)
     try:
         yield
     finally:
@@ -129,7 +114,7 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         glog.logger.setLevel(glog.SEVERITIES[min(max(minloglevel, 0), len(glog.SEVERITIES) - 1)])
         if not (logtostderr or alsologtostderr):
-            _stderr.setLevel(logging.ERROR)
+            glog.stderr.setLevel(logging.ERROR)
         command(logs=LogFiles(log, None if logtostderr else log_dir), **others)
 
     return with_logs

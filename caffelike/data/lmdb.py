@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from threading import Lock
 from weakref import WeakValueDictionary, finalize
 
@@ -14,7 +15,7 @@ from caffelike.errors import InputError, require
 _BYTES_PER_COMMIT = 1 << 24
 # Pages that have been read count as our memory, until the file is mapped anew.
 _MOST_MAPPED = 1 << 26
-# The lmdb package refuses to open a database twice in one process.
+_opening = Lock()
 _opened: WeakValueDictionary[tuple[int, int], "LMDB"] = WeakValueDictionary()
 
 
@@ -29,6 +30,21 @@ def open_shared(path: str) -> "LMDB":
     return database
 
 
+def _open_unnoticed(file: str) -> lmdb.Environment:
+    """Without the lock file, reading changes nothing and needs no write permission.
+
+    The lmdb package refuses a second opening in one process, since the two would share their
+    locks. Ours has none, so it is left out of that count, and the user's code can open the file.
+    """
+    guard = vars(import_module("lmdb._envid"))
+    with _opening:
+        identify, guard["env_keys"] = guard["env_keys"], lambda path, subdir: ()
+        try:
+            return lmdb.open(os.fsencode(file), subdir=False, readonly=True, lock=False)
+        finally:
+            guard["env_keys"] = identify
+
+
 class LMDB:
     """Holds no cursor, so that any number of layers and threads can share it."""
 
@@ -38,10 +54,7 @@ class LMDB:
             self._descriptor = os.open(_data_file(path), os.O_RDONLY)
             finalize(self, os.close, self._descriptor)
             size = os.fstat(self._descriptor).st_size
-            # Without the lock file, reading changes nothing and needs no write permission.
-            # Given the folder, lmdb would still claim that file's inode, which others may reuse.
-            file = os.fsencode(_data_file(path))
-            self._environment = lmdb.open(file, subdir=False, readonly=True, lock=False)
+            self._environment = _open_unnoticed(_data_file(path))
             info = self._environment.info()
             pages = info["last_pgno"] + 1
             self._version: int | None = info["last_txnid"]  # None once it is closed.

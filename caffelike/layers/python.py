@@ -1,9 +1,11 @@
 """The Python layer: a class of the user's, written against pycaffe, that works on NumPy arrays."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +43,22 @@ class UserLayer:
 
     def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         """Called after `setup`, and before every `forward`."""
+
+
+class NamedPhase(int):
+    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
+
+    def __str__(self) -> str:
+        return "TRAIN" if self == TRAIN else "TEST"
+
+
+def _wants_named_phase(kind: type) -> bool:
+    """BVLC's phase is a plain number, and layers that were moved to it compare with "0" or "1"."""
+    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
+    own = {file for file in files if file and file != __file__ and os.path.isfile(file)}
+    source = b"".join(Path(file).read_bytes() for file in own)
+    is_spelt = re.search(rb"param_str_\b|str\(\s*self\.phase\s*\)", source)
+    return bool(is_spelt) and not re.search(rb"""[=!]=\s*["'][01]["']|["'][01]["']\s*:""", source)
 
 
 @register
@@ -116,7 +134,8 @@ class Python(Foreign):
         """Only when it changes, since some layers keep a value of their own under that name."""
         phase = TRAIN if self.in_train_phase else TEST
         if phase != self._phase:
-            self.user.phase = self._phase = phase
+            self._phase = phase
+            self.user.phase = NamedPhase(phase) if _wants_named_phase(type(self.user)) else phase
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""

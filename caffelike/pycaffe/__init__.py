@@ -2,12 +2,14 @@
 
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.python import UserLayer as Layer
-from caffelike.pycaffe import _caffe, classifier, coord_map, draw, io, net_spec, proto
+from caffelike.pycaffe import _caffe, classifier, coord_map, detector, draw, io, net_spec, proto
 from caffelike.pycaffe import _caffe as pycaffe
 from caffelike.pycaffe.classifier import Classifier
+from caffelike.pycaffe.detector import Detector
 from caffelike.pycaffe.installing import install
 from caffelike.pycaffe.net import Net
 from caffelike.pycaffe.net_spec import NetSpec, layers, params, to_proto
+from caffelike.pycaffe.own_folder import attribute as __getattr__  # noqa: F401
 from caffelike.pycaffe.process import (
     Timer,
     has_nccl,
@@ -18,6 +20,8 @@ from caffelike.pycaffe.process import (
     set_mode_cpu,
     set_mode_gpu,
     set_multiprocess,
+    set_phase_test,
+    set_phase_train,
     set_random_seed,
     set_solver_count,
     set_solver_rank,
@@ -33,7 +37,7 @@ from caffelike.pycaffe.solver import (
     SGDSolver,
     get_solver,
 )
-from caffelike.pycaffe.unsupported import NCCL, Detector
+from caffelike.pycaffe.unsupported import NCCL
 
 __version__ = "1.0.0"
 __all__ = [
@@ -55,6 +59,7 @@ __all__ = [
     "_caffe",
     "classifier",
     "coord_map",
+    "detector",
     "draw",
     "get_solver",
     "has_nccl",
@@ -72,6 +77,8 @@ __all__ = [
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",
+    "set_phase_test",
+    "set_phase_train",
     "set_random_seed",
     "set_solver_count",
     "set_solver_rank",

@@ -1,11 +1,12 @@
-"""`caffe.Classifier`."""
+"""`caffe.Classifier`, and what it has in common with `caffe.Detector`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from caffelike.formats.schema import TEST
-from caffelike.pycaffe import io
+from caffelike.pycaffe import io, process
 from caffelike.pycaffe.io import Numbers
 from caffelike.pycaffe.net import Net
 from caffelike.pycaffe.process import FileName
@@ -13,8 +14,46 @@ from caffelike.pycaffe.process import FileName
 _CROPS, _CENTRE = 10, 4  # As io.oversample gives them.
 
 
-class Classifier(Net):
-    """A deploy net that takes images: resized to `image_dims`, cropped, and then transformed."""
+class TransformingNet(Net):
+    """A deploy net with a `transformer`. `gpu` and `mean_file` are arguments from before 2015."""
+
+    def __init__(
+        self,
+        model_file: FileName,
+        pretrained_file: FileName,
+        mean: Numbers | None,
+        input_scale: float | None,
+        raw_scale: float | None,
+        channel_swap: Sequence[int] | None,
+        *,
+        gpu: bool | None = None,
+        mean_file: FileName | None = None,
+    ) -> None:
+        if gpu is not None:
+            (process.set_mode_gpu if gpu else process.set_mode_cpu)()
+        super().__init__(model_file, TEST, weights=pretrained_file)
+        name = self.inputs[0]
+        self.transformer = self._transformer
+        settings = {
+            "channel_swap": channel_swap,
+            "raw_scale": raw_scale,
+            "input_scale": input_scale,
+            "mean": mean_file or mean,
+        }
+        for setting, value in settings.items():
+            if value is not None:
+                getattr(Net, f"set_{setting}")(self, name, value)
+
+    def _scores(self, images: Iterable[Numbers]) -> Numbers:
+        name = self.inputs[0]
+        if self._scales_before_mean:
+            self._current()
+        items = np.stack([self.transformer.preprocess(name, image) for image in images])
+        return self.forward_all(None, **{name: items})[self.outputs[0]]
+
+
+class Classifier(TransformingNet):
+    """Takes images, which it resizes to `image_dims`, crops, and then transforms."""
 
     def __init__(
         self,
@@ -25,30 +64,17 @@ class Classifier(Net):
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
+        **early: Any,
     ) -> None:
-        super().__init__(model_file, TEST, weights=pretrained_file)
-        name = self.inputs[0]
-        shape = self.blobs[name].dims
-        self.crop_dims = np.array(shape[2:])
+        super().__init__(
+            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early
+        )
+        self.crop_dims = np.array(self.blobs[self.inputs[0]].dims[2:])
         self.image_dims = self.crop_dims if image_dims is None else image_dims
-        self.transformer = io.Transformer({name: shape})
-        settings = {
-            "transpose": (2, 0, 1),
-            "channel_swap": channel_swap,
-            "raw_scale": raw_scale,
-            "mean": mean,
-            "input_scale": input_scale,
-        }
-        for setting, value in settings.items():
-            if value is not None:
-                getattr(self.transformer, f"set_{setting}")(name, value)
 
     def predict(self, inputs: Sequence[Numbers], oversample: bool = True) -> Numbers:
         """The first output for each image: the mean over ten crops, or that of the centre."""
-        name = self.inputs[0]
         resized = [io.resize_image(image, list(self.image_dims)) for image in inputs]
         crops = io.oversample(resized, list(self.crop_dims))
-        chosen = crops if oversample else crops[_CENTRE::_CROPS]
-        items = np.stack([self.transformer.preprocess(name, crop) for crop in chosen])
-        scores = self.forward_all(None, **{name: items})[self.outputs[0]]
+        scores = self._scores(crops if oversample else crops[_CENTRE::_CROPS])
         return scores.reshape(len(resized), _CROPS, -1).mean(1) if oversample else scores

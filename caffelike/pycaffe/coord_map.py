@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffelike.errors import InputError, require
+from caffelike.errors import InputError
 from caffelike.pycaffe.net_spec import Function, Top, layers
 
 # Scripts add their own types to it.
@@ -13,6 +13,22 @@ PASS_THROUGH_LAYERS = [
     "AbsVal", "BNLL", "BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Eltwise", "Exp", "LRN", "Log",
     "MVN", "PReLU", "Power", "ReLU", "Scale", "Sigmoid", "Split", "Swish", "TanH", "Threshold",
 ]  # fmt: skip
+
+
+class NoMapError(InputError, RuntimeError):
+    """Scripts catch pycaffe's as a RuntimeError."""
+
+
+class NoCropError(InputError, AssertionError):
+    """Scripts catch pycaffe's as an AssertionError."""
+
+
+class AxisMismatchException(InputError):  # noqa: N818
+    pass
+
+
+class UndefinedMapException(InputError):  # noqa: N818
+    pass
 
 
 class Map(NamedTuple):
@@ -30,19 +46,18 @@ def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
     into_first, into_second = _maps_into(top_from), _maps_into(top_to)
     common = next((top for top in into_second if top in into_first), None)
     if common is None:
-        raise InputError("the two tops do not stem from one blob through layers that keep places")
-    return _then(_inverse(into_first[common]), into_second[common])
+        raise NoMapError("the two tops do not stem from one blob through layers that keep places")
+    return compose(into_second[common], inverse(into_first[common]))
 
 
 def crop(top_from: Top, top_to: Top) -> Top:
     """A Crop layer that cuts from the first top the part that lies over the second."""
     axis, scale, shift = coord_map_from_to(top_from, top_to)
     offsets = -np.atleast_1d(shift)
-    require(np.allclose(scale, 1), f"the two tops differ in scale, by {scale}")
-    require(
-        np.allclose(offsets, offsets.round().clip(0)),
-        f"a crop cannot begin at {offsets}; change the padding",
-    )
+    if not np.allclose(scale, 1):
+        raise NoCropError(f"the two tops differ in scale, by {scale}")
+    if not np.allclose(offsets, offsets.round().clip(0)):
+        raise NoCropError(f"a crop cannot begin at {offsets}; change the padding")
     settings = {"axis": 2 if axis is None else axis + 1, "offset": offsets.round()}
     cropped: Top = layers.Crop(top_from, top_to, crop_param=settings)
     return cropped
@@ -57,7 +72,7 @@ def _maps_into(end: Top) -> dict[Top, Map]:
             # A Crop's second bottom gives only a shape.
             for bottom in top.fn.inputs[: 1 if top.fn.type_name == "Crop" else None]:
                 if bottom not in maps:
-                    maps[bottom] = _then(step, maps[top])
+                    maps[bottom] = compose(maps[top], step)
                     waiting.append(bottom)
     return maps
 
@@ -81,15 +96,25 @@ def _map_of(layer: Function) -> Map | None:
     middle = Map(
         settings.get("axis", 1), lengths("stride", "stride", 1), reach - lengths("pad", "pad", 0)
     )
-    return middle if kind == "Deconvolution" else _inverse(middle)
+    return middle if kind == "Deconvolution" else inverse(middle)
 
 
-def _then(first: Map, second: Map) -> Map:
+def coord_map(fn: Function) -> Map:
+    if (found := _map_of(fn)) is None:
+        raise UndefinedMapException(f"a {fn.type_name} layer does not keep places")
+    return found
+
+
+def compose(base_map: Map, next_map: Map) -> Map:
+    """`next_map` acts first."""
+    first, second = Map(*next_map), Map(*base_map)
     axes = {first.axis, second.axis} - {None}
-    require(len(axes) < 2, f"the layers between the two tops work on different axes: {axes}")
+    if len(axes) > 1:
+        raise AxisMismatchException(f"the layers between two tops work on different axes: {axes}")
     scale, shift = second.scale * first.scale, second.scale * first.shift + second.shift
     return Map(next(iter(axes), None), scale, shift)
 
 
-def _inverse(forward: Map) -> Map:
-    return Map(forward.axis, 1 / forward.scale, -forward.shift / forward.scale)
+def inverse(coord_map: Map) -> Map:
+    axis, scale, shift = coord_map
+    return Map(axis, 1 / scale, -shift / scale)

@@ -1,13 +1,18 @@
 """Making this process look like the one that a pycaffe script was written for."""
 
 import sys
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from caffelike.compat import cython
+from caffelike.pycaffe import own_folder
+
 _PACKAGE = "caffelike.pycaffe"
 # Modules of pycaffe's that lie elsewhere here.
-_MOVED = {"caffe.pycaffe": "_caffe", "caffe.detector": "unsupported"}
+_MOVED = {"caffe.pycaffe": "_caffe"}
 # What NumPy has dropped since 1.20.
 _FORMER_NUMPY: dict[str, Any] = {
     "float": float, "int": int, "complex": complex, "object": object, "str": str,
@@ -30,6 +35,12 @@ def install(*, replace: bool = False) -> None:
         if f"{name}.".startswith(f"{_PACKAGE}.")
     }
     sys.modules.update(ours | {old: ours[f"caffe.{new}"] for old, new in _MOVED.items()})
+    cython.install()
+    if own_folder.Finder not in sys.meta_path:
+        sys.meta_path.insert(0, own_folder.Finder)
+    # Scripts open a database a second time, which the lmdb package has come to refuse.
+    with suppress(ImportError):
+        vars(import_module("lmdb._envid"))["env_keys"] = lambda path, subdir: ()
     vars(np).update(_FORMER_NUMPY | vars(np) | {"fromstring": _fromstring})
     np.set_printoptions(legacy="1.21")  # 0.5, and not np.float32(0.5), in a list or a param_str.
 

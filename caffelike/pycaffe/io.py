@@ -93,9 +93,16 @@ def resize_image(im: Numbers, new_dims: Sequence[int], interp_order: int = 1) ->
     return resized.astype(np.float32)
 
 
-def oversample(images: Sequence[Numbers], crop_dims: Sequence[int]) -> Numbers:
+def flip_image(im: Numbers, scale: float = 128, is_flow: bool = False) -> Numbers:
+    """LRCN's mirrored view. The first channel of optical flow changes its direction, in place."""
+    if is_flow:
+        im[..., 0] = scale - im[..., 0]
+    return im[:, ::-1]
+
+
+def oversample(images: Sequence[Numbers], crop_dims: Sequence[int], flow: bool = False) -> Numbers:
     """Ten crops of each image: the corners and the centre, and then those five mirrored."""
-    height, width = crop_dims
+    height, width = map(int, crop_dims)
     crops: list[Numbers] = []
     for image in images:
         rows, columns = image.shape[0] - height, image.shape[1] - width
@@ -103,7 +110,7 @@ def oversample(images: Sequence[Numbers], crop_dims: Sequence[int]) -> Numbers:
             raise ShapeError(f"an image of {image.shape} has no crops of {height} x {width}")
         places = [(0, 0), (0, columns), (rows, 0), (rows, columns), (rows // 2, columns // 2)]
         five = [image[top : top + height, left : left + width] for top, left in places]
-        crops += five + [crop[:, ::-1] for crop in five]
+        crops += five + [flip_image(crop.astype(np.float32), 1, flow) for crop in five]
     return np.array(crops, np.float32)
 
 
@@ -118,6 +125,7 @@ class Transformer:
         self.raw_scale: dict[str, float] = {}
         self.mean: dict[str, Numbers] = {}
         self.input_scale: dict[str, float] = {}
+        self.is_flow: dict[str, bool] = {}
 
     def _item_shape(self, name: str) -> tuple[int, ...]:
         require(name in self.inputs, f"{name!r} is not one of the inputs {list(self.inputs)}")
@@ -140,6 +148,11 @@ class Transformer:
     def set_input_scale(self, in_: str, scale: float) -> None:
         self._item_shape(in_)
         self.input_scale[in_] = scale
+
+    def set_is_flow(self, in_: str, is_flow: bool) -> None:
+        """LRCN's, which only notes it."""
+        self._item_shape(in_)
+        self.is_flow[in_] = is_flow
 
     def set_mean(self, in_: str, mean: Numbers) -> None:
         """A value for each channel, or an image, which is resized if need be."""

@@ -15,7 +15,7 @@ from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array
-from caffelike.formats.schema import PHASES, TEST, NetParameter
+from caffelike.formats.schema import PHASES, TRAIN, NetParameter
 from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Step
 from caffelike.layers.arrays import BlobVec
@@ -24,6 +24,7 @@ from caffelike.layers.sources import MemoryData
 from caffelike.layers.user_code import UserCodeError
 from caffelike.net import module, weights
 from caffelike.pycaffe import process
+from caffelike.pycaffe.early import EarlyMethods
 from caffelike.pycaffe.passes import Passes
 from caffelike.pycaffe.process import FileName
 
@@ -61,18 +62,20 @@ def users_own_errors() -> Iterator[None]:
         raise error.original from error.original.__cause__
 
 
-class Net(SetOnce):
+class Net(SetOnce, EarlyMethods):
     """Net(file, phase, level=0, stages=None, weights=None), or Net(file, weights, phase)."""
 
     _read_only = (
         "blobs", "blob_loss_weights", "inputs", "outputs", "layers", "layer_dict", "params",
         "top_names", "bottom_names", "_blobs", "_blob_loss_weights", "_inputs", "_outputs",
     )  # fmt: skip
+    _follows_phase = False
 
     def __init__(self, network_file: FileName, *arguments: Any, **named: Any) -> None:
         if arguments and isinstance(arguments[0], str | bytes | os.PathLike):
-            named = {"weights": arguments[0], **named}
-            arguments = arguments[1:] or (named.pop("phase", TEST),)
+            named, arguments = {"weights": arguments[0], **named}, arguments[1:]
+        if not arguments and "phase" not in named:
+            self._follows_phase, named["phase"] = True, process.state.phase
         self._load(network_file, *arguments, **named)
 
     def _load(
@@ -152,6 +155,8 @@ class Net(SetOnce):
         """A script may choose between the CPU and the GPU after it has made the net."""
         if self.passes.net.placement.device.type != process.state.device.type:
             self.passes.move(process.state.device)
+        if self._follows_phase and self.passes.net.training != (process.state.phase == TRAIN):
+            self.passes.net.train(process.state.phase == TRAIN)
 
     def reshape(self) -> None:
         self.follow_mode()

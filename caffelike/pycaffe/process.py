@@ -11,7 +11,7 @@ import torch
 from caffelike import glog
 from caffelike.devices import preferred_device
 from caffelike.errors import MissingInputError, require
-from caffelike.formats.schema import SolverParameter
+from caffelike.formats.schema import TEST, TRAIN, SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
@@ -35,6 +35,8 @@ class State:
     chosen_device: torch.device = _CPU
     gpu_mode: bool = False
     gpu: int = 0
+    # Of the nets that were made without one, as all were until 2015.
+    phase: int = TEST
     replay_dropout: bool = False
     notices: set[str] = field(default_factory=set)
     heeded_log_level: str | None = field(default_factory=lambda: os.getenv(_LOG_LEVEL))
@@ -61,9 +63,19 @@ class State:
     def heed_log_level(self) -> None:
         """Scripts set the variable ahead of their `import caffe`, which is after our start."""
         level = os.getenv(_LOG_LEVEL)
+        if not glog.logger.hasHandlers():
+            self.print_log()
         if level != self.heeded_log_level and level and level.isdecimal():
             self.heeded_log_level = level
             _log_from(int(level))
+
+    def print_log(self) -> None:
+        """As pycaffe does. A command, or a program that has set up `logging`, does its own."""
+        glog.logger.addHandler(glog.stderr)
+        glog.logger.propagate = False
+        if not glog.logger.level:
+            self.heeded_log_level = None
+            _log_from(0)
 
     def find(self, name: FileName) -> str:
         self.heed_log_level()
@@ -89,6 +101,14 @@ def set_mode_gpu() -> None:
 def set_device(device_id: int) -> None:
     state.gpu = int(device_id)
     state.choose_device()
+
+
+def set_phase_train() -> None:
+    state.phase = TRAIN
+
+
+def set_phase_test() -> None:
+    state.phase = TEST
 
 
 def set_random_seed(seed: int) -> None:

@@ -3,11 +3,6 @@
 from caffelike.errors import InputError
 
 
-class Detector:
-    def __init__(self, *arguments: object, **named: object) -> None:
-        raise InputError("caffe.Detector is not supported; crop the windows, and use forward_all")
-
-
 class NCCL:
     def __init__(self, *arguments: object) -> None:
         raise InputError("caffe.NCCL is not supported: a script trains on one GPU")

@@ -15,12 +15,17 @@ def untouched_process(monkeypatch, tmp_path):
     modules, numpy_names, types = set(sys.modules), dict(vars(np)), dict(base.LAYER_TYPES)
     monkeypatch.setattr(process, "state", process.State())
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    if guard := sys.modules.get("lmdb._envid"):
+        monkeypatch.setattr(guard, "env_keys", guard.env_keys)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(glog.logger, "propagate", True)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    level = glog.logger.level
     with np.printoptions():
         yield
+    glog.logger.setLevel(level)
     for name in set(sys.modules) - modules:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
         is_users = file.startswith((str(tmp_path), str(reference.FOLDER)))

@@ -67,7 +67,7 @@ sys.exit(7)""")
         ("\n[][0]", "IndexError: list index out of range"),
         ("\nprint 'old'", "this is Python 2 syntax"),
         ("import caffe\ncaffe.Net('solver.prototxt', 1)", "solver.prototxt is a solver"),
-        ("import caffe\ncaffe.Detector('a', 'b')", "caffe.Detector is not supported"),
+        ("import caffe\ncaffe.NCCL('a', 'b')", "caffe.NCCL is not supported"),
         ("import caffe\ncaffe.set_solver_count(2)", "set_solver_count(2) is not supported"),
     ],
 )

@@ -1,0 +1,63 @@
+"""The python/caffe folder of a project's own Caffe, which supplies the modules that we lack."""
+
+import ast
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from caffelike.compat.project import is_installed
+from caffelike.compat.syntax import parse2
+from caffelike.compat.version import find_root
+
+
+def folders() -> Iterator[Path]:
+    """Those on Python's path, and then the project's, which PYTHONPATH was meant to name."""
+    root = find_root(os.curdir)
+    on_path = [Path(entry, "caffe") for entry in sys.path]
+    for folder in (*on_path, root / "python/caffe", *sorted(root.glob("*/python/caffe"))):
+        if os.path.isfile(folder / "pycaffe.py") or (
+            os.path.isfile(folder / "__init__.py") and not is_installed(folder)
+        ):
+            yield folder
+
+
+class Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.rpartition(".")[0] != "caffe":
+            return None
+        places = list(map(os.path.abspath, folders()))
+        # Through all finders, since one of them translates Python 2.
+        others = (finder for finder in sys.meta_path if finder is not Finder)
+        specs = (finder.find_spec(name, places, target) for finder in others)
+        return next(filter(None, specs), None) if places else None
+
+
+def attribute(name: str) -> Any:
+    """`caffe.NAME`: a module of the folder, or what its __init__.py takes from such a module."""
+    if Finder in sys.meta_path and not name.startswith("_"):
+        for folder in folders():
+            if PathFinder.find_spec(name, [str(folder)]):
+                return import_module(f"caffe.{name}")
+            for module, original in _imports_of(name, folder / "__init__.py"):
+                if (folder / f"{module}.py").is_file() and module != "pycaffe":
+                    return getattr(import_module(f"caffe.{module}"), original)
+    raise AttributeError(f"module 'caffe' has no attribute {name!r}")
+
+
+def _imports_of(name: str, file: Path) -> Iterator[tuple[str, str]]:
+    with suppress(OSError, SyntaxError):
+        for node in ast.walk(parse2(file.read_bytes(), str(file))):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                module = node.module.removeprefix("caffe.")
+                yield from (
+                    (module, at.name) for at in node.names if name == (at.asname or at.name)
+                )
