@@ -41,7 +41,7 @@ ACTIVATIONS = {
     "exp-base": through(of("Exp", "base: 0.7 shift: 0.5")),
     "log": positive(of("Log", bottoms="p")),
     "log-base": positive(of("Log", "base: 10 scale: 3 shift: 0.5", "p")),
-    "threshold": through(of("Threshold", "threshold: 0.2", "data")),
+    "threshold": through(of("Threshold", "threshold: 0.2", "data"), stem=data()),
     "mvn": unary("MVN"),
     "mvn-across-eps": through(of("MVN", "across_channels: true eps: 0.5")),
     "mvn-mean-only": through(of("MVN", "normalize_variance: false")),
