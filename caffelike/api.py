@@ -9,6 +9,7 @@ import torch
 from caffelike.check.deploy import derive_deploy
 from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import error_context, require, require_choice
+from caffelike.formats.recognition import choosing_dialect
 from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
@@ -50,13 +51,15 @@ def load_net(
     seed: int | None = None,
     device: str | torch.device = "cpu",
     path_map: Mapping[str, str] | None = None,
+    dialect: str | None = None,
 ) -> Net:
     """Build a net file as a module. With a solver's `seed`, the fillers give its first weights.
 
     With `shape`, no data is opened, and the data layers' tops become the net's inputs.
     A .caffemodel gives its own weights, and in TEST its deploy net.
     """
-    graph = load_graph(path, phase, level, stages, path_map, shape)
+    with choosing_dialect(dialect):
+        graph = load_graph(path, phase, level, stages, path_map, shape)
     if graph.is_train:
         require_trainable(graph)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
@@ -100,20 +103,22 @@ def load_solver(
     precision: str = "float32",
     compile: bool = False,
     cuda_graph: bool = False,
+    dialect: str | None = None,
 ) -> Solver:
     """Set up the run that a solver file describes, with `overrides` for some of its fields."""
     source = os.fspath(path)
     settings = read_solver(source, _as_text(overrides))
     chosen = preferred_device(settings)[0] if device is None else demand_device(device)
     definition = SolverDefinition(settings, source, Paths(path_map or {}))
-    return Solver(
-        definition,
-        chosen,
-        replay_dropout=replay_dropout,
-        overwrite=overwrite,
-        pca_noise=pca_noise,
-        execution=ExecutionOptions(precision, compile, cuda_graph),
-    )
+    with choosing_dialect(dialect):
+        return Solver(
+            definition,
+            chosen,
+            replay_dropout=replay_dropout,
+            overwrite=overwrite,
+            pca_noise=pca_noise,
+            execution=ExecutionOptions(precision, compile, cuda_graph),
+        )
 
 
 def load_optimizer(

@@ -7,6 +7,7 @@ from caffelike.check.survey import Findings, survey_net
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState, copy_of
+from caffelike.graph.dialects import spell_out
 from caffelike.graph.inputs import data_layers, is_data
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -59,6 +60,8 @@ def derive_deploy(
         deploy.layer.add(name=name, type="Silence", bottom=strays)
     for layer in deploy.layer:
         _drop_training_fields(layer)
+    with error_context(source):
+        spell_out(deploy)
     data = {feed.top[0]: feed for feed in feeds if feed.type != "Input" and feed.top[0] in needed}
     return Deploy(deploy, list(dict.fromkeys(outputs)), data, unsized)
 

@@ -17,6 +17,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.dialects import dialect_option
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option
@@ -25,7 +26,7 @@ from caffelike.paths import Paths
 
 
 def plugin_option(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --plugin. An error in any code of the user's ends the command with its traceback."""
+    """Add --plugin and --dialect. An error in users' code ends the command with its traceback."""
 
     @click.option(
         "--plugin",
@@ -34,6 +35,7 @@ def plugin_option(command: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         help="Load layer types made with caffelike.register_layer. Repeatable.",
     )
+    @dialect_option
     @wraps(command)
     def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
         with _showing_tracebacks():

@@ -12,6 +12,7 @@ from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetSta
 from caffelike.graph import report
 from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
+from caffelike.graph.dialects import spell_out
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
@@ -48,6 +49,7 @@ def _prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
     require(net.layer, "the net has no layers" + report.describe_state(state))
     report.echo(net)
     adapt_net(net)
+    spell_out(net)
     return net
 
 

@@ -8,6 +8,7 @@ from caffelike.formats import binary, prototxt
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import NetParameter, NetState, copy_of
 from caffelike.formats.upgrade import upgrade_net
+from caffelike.graph.dialects import mark_dialects
 from caffelike.graph.fitting import FittedShape, fit_inputs
 from caffelike.paths import Paths
 
@@ -24,6 +25,8 @@ class NetDefinition(NamedTuple):
     # If `source` is a .caffemodel, and so has the weights too: its inputs' shapes, for absent data.
     is_model: bool = False
     fitted: Mapping[str, FittedShape] = {}
+    # The forks whose meanings its layers have, each with the reason.
+    dialects: Mapping[str, str] = {}
 
 
 def read_net(
@@ -39,18 +42,22 @@ def read_net(
 
 def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
     net = recover_net(path, state.phase)
+    dialects = mark_dialects(net.layer, path)
     fitted = fit_inputs(net, binary.read_model(path), paths)
     for layer in net.layer:
         if layer.type == "Input" and not layer.input_param.shape and fitted.keys() >= {*layer.top}:
             for top in layer.top:
                 layer.input_param.shape.add(dim=fitted[top].shape)
-    return NetDefinition(net, copy_of(state), path, paths, True, fitted)
+    return NetDefinition(net, copy_of(state), path, paths, True, fitted, dialects)
 
 
-def define_net(net: NetParameter, state: NetState, source: str, paths: Paths) -> NetDefinition:
+def define_net(
+    net: NetParameter, state: NetState, source: str, paths: Paths, dialects: Mapping[str, str] = {}
+) -> NetDefinition:
     """Upgrade `net` in place. `state` overrides its phase and level, and adds to its stages."""
     with error_context(source):
         upgrade_net(net)
+        dialects = mark_dialects(net.layer, source, dialects)
     merged = copy_of(net.state)
     merged.MergeFrom(state)
-    return NetDefinition(net, merged, source, paths)
+    return NetDefinition(net, merged, source, paths, dialects=dialects)

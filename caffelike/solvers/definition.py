@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from caffelike import glog
-from caffelike.errors import error_context, require, require_none
+from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.files import expand_home
 from caffelike.formats import prototxt
 from caffelike.formats.dialect import note_tuning
@@ -50,6 +51,7 @@ class SolverDefinition:
     ) -> None:
         self.solver, self.source, self.paths = solver, source, paths.named_by(source)
         self._read = read
+        self._dialects: Mapping[str, str] | None = None
         self._complete_snapshot_prefix()
 
     def check(self) -> None:
@@ -100,6 +102,9 @@ class SolverDefinition:
         )
         whence = f"{field} file: {content}" if isinstance(content, str) else field
         glog.say("solver.cpp:172", f"Creating test net (#{index}) specified by {whence}")
+        if index < len(listed) and self._dialects is None:  # The train net's hold here too.
+            with suppress(InputError), glog.collected_warnings():
+                self.train_net()
         state = solver.test_state[index] if solver.test_state else NetState()
         return self._net(field, content, TEST, state)
 
@@ -112,7 +117,9 @@ class SolverDefinition:
             net, paths = self._read(source, NetParameter), self.paths.named_by(source)
         else:
             net, source, paths = copy_of(content), f"{self.source}: {field}", self.paths
-        definition = define_net(net, extra, source, paths)
+        definition = define_net(net, extra, source, paths, self._dialects or {})
+        if phase == TRAIN:
+            self._dialects = definition.dialects
         if not definition.state.HasField("phase"):
             definition.state.phase = phase
         return definition
