@@ -122,7 +122,7 @@ class Planner:
     def _check(self, nets: list[NetDefinition]) -> None:
         key = b"\0".join(
             os.fsencode(source) + net.SerializePartialToString() + state.SerializeToString()
-            for net, state, source, _ in nets
+            for net, state, source, *_ in nets
         )
         if key not in self._checked:
             build = build_without_user_code if self._dry_run else build_graph
