@@ -2,15 +2,16 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 from caffelike import __version__, glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option, seed_option
+from caffelike.cli.options import finite, path_map_option, seed_option
 from caffelike.cli.progress import progress_bar
 from caffelike.data.database import (
     BACKENDS,
@@ -24,8 +25,12 @@ from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
 
+if TYPE_CHECKING:
+    from caffelike.data.conversion import ImageSettings, Listed
+
 Item = TypeVar("Item")
 
+_VALIDATION_SHARE = 0.2
 _BACKEND = click.Choice(BACKENDS, case_sensitive=False)
 _backend_option = click.option("--backend", type=_BACKEND, default="lmdb", show_default=True)
 
@@ -101,6 +106,14 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
 @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
 @click.option("--encode_type", default="", metavar="png|jpg", help="Encode the images so.")
 @click.option("--labels", metavar="FILE", help="Number the folders as this label map does.")
+@click.option("--validation", metavar="PATH", help="Hold out part of each class in this database.")
+@click.option(
+    "--validation-share",
+    "share",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    callback=finite,
+    help=f"How much of each class. Default: {_VALIDATION_SHARE}.",
+)
 @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
 @_backend_option
 @seed_option
@@ -117,6 +130,8 @@ def convert_imageset(
     encoded: bool,
     encode_type: str,
     labels: str | None,
+    validation: str | None,
+    share: float | None,
     skip_unreadable: bool,
     backend: str,
     seed: int | None,
@@ -127,7 +142,13 @@ def convert_imageset(
 
     Without LIST, each folder of ROOT is a class, and their names go to DATABASE.labels.txt.
     Give the training set's to --labels when you convert a validation set.
+
+    \b
+    Example:
+      caffelike convert-imageset photos train_lmdb --validation val_lmdb
     """
+    if share and not validation:
+        raise click.UsageError("--validation-share needs --validation")
     if len(rest) not in (1, 2):
         raise click.UsageError("give ROOT LIST DATABASE, or ROOT DATABASE")
     if labels is not None and len(rest) == 2:
@@ -139,17 +160,25 @@ def convert_imageset(
 
     from caffelike.data import conversion, folders
     from caffelike.data.labels import map_path
+    from caffelike.data.splitting import held_out
     from caffelike.randomness.stream import RandomStream
 
     logs.open(f"caffelike {__version__}")
     *listing, database = map(paths.mapped, rest)
-    require_absent(database)
+    databases = [database, *([paths.mapped(validation)] if validation else [])]
+    if len(set(map(os.path.realpath, databases))) < len(databases):
+        raise click.UsageError("--validation must name another database than DATABASE")
+    for each in databases:
+        require_absent(each)
     classes: list[str] = []
     if listing:
         entries = conversion.read_list(listing[0], root, paths)
     else:
         label_map = None if labels is None else paths.mapped(labels)
         entries, classes = folders.list_classes(paths.mapped(root), label_map)
+    if validation and seed is None:
+        seed = 1  # Or a second conversion would validate on the first one's training images.
+    held = held_out(entries, share or _VALIDATION_SHARE, seed or 0) if validation else set()
     if shuffle or (shuffle is None and classes):
         glog.say("convert_imageset.cpp:86", "Shuffling data")
         seed = secrets.randbits(31) if seed is None else seed
@@ -160,22 +189,39 @@ def convert_imageset(
     if encode_type and not encoded:
         glog.say("convert_imageset.cpp:92", "encode_type specified, assuming encoded=true.")
     settings = conversion.ImageSettings(not gray, size, encoded, encode_type, check_size)
-    stored = 0
-    with new_database(database, backend) as put:
-        records = settings.records(entries)
-        for record in filter(
-            None, _counted(records, len(entries), "convert_imageset.cpp:147", 1000)
-        ):
-            put(*record)
-            stored += 1
-        require(stored, f"none of the {len(entries)} images can be read")
-        if classes:  # Before the database appears, so that it is never there without its map.
-            write_whole({map_path(database): ["".join(f"{name}\n" for name in classes).encode()]})
+    parts = {
+        each: [entry for entry in entries if (entry in held) == (each != database)]
+        for each in databases
+    }
+    with ExitStack() as stack:  # No database appears before all are whole, and have their maps.
+        counts = {
+            each: _store(settings, part, stack.enter_context(new_database(each, backend)))
+            for each, part in parts.items()
+        }
+        if classes:
+            names = "".join(f"{name}\n" for name in classes).encode()
+            write_whole({map_path(each): [names] for each in databases})
+    stored = sum(counts.values())
     glog.say("convert_imageset.cpp:153", f"Processed {stored} files.")
+    if validation:
+        glog.note(", and ".join(f"{each} has {count} images" for each, count in counts.items()))
     if stored < len(entries):
-        loss = f"{database} lacks {len(entries) - stored} of the {len(entries)} images, named above"
+        subject = f"{' and '.join(databases)} lack" if validation else f"{database} lacks"
+        loss = f"{subject} {len(entries) - stored} of the {len(entries)} images, named above"
         require(skip_unreadable, f"{loss}; --skip-unreadable accepts that")
         glog.warn(loss)
+
+
+def _store(
+    settings: "ImageSettings", entries: list["Listed"], put: Callable[[bytes, bytes], None]
+) -> int:
+    stored = 0
+    records = _counted(settings.records(entries), len(entries), "convert_imageset.cpp:147", 1000)
+    for record in filter(None, records):
+        put(*record)
+        stored += 1
+    require(stored, f"none of the {len(entries)} images can be read")
+    return stored
 
 
 @click.command("compute-image-mean")

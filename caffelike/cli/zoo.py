@@ -30,14 +30,14 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.command()
 @click.argument("name")
 @click.option("--output", "-o", "folder", metavar="DIR", help="By default, NAME.")
-@click.option("--classes", type=_COUNT, metavar="N")
-@click.option("--input-size", metavar="[C,]H,W", callback=_size, help="One number for a square.")
+@click.option("--classes", type=_COUNT, metavar="N", help="By default, the data's.")
+@click.option("--input-size", metavar="[C,]H,W", callback=_size, help="By default, the data's.")
 @click.option("--filler", metavar="TYPE[:FIELD=VALUE,...]", help="Of the weights.")
 @click.option("--train", metavar="PATH", help="The source of the training data.")
 @click.option("--test", metavar="PATH", help="The source of the test data.")
 @click.option("--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="Of both.")
 @click.option("--batch-size", type=_COUNT, metavar="N")
-@click.option("--test-batch-size", type=_COUNT, metavar="N")
+@click.option("--test-batch-size", type=_COUNT, metavar="N", help="By default, it divides the set.")
 @click.option(
     "--mean",
     metavar="FILE|B,G,R",
@@ -81,6 +81,10 @@ def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
       resnet-N, plain-N              ImageNet's, for N of 18, 34, 50, 101 or 152
       cifar-resnet-N, cifar-plain-N  for N = 6n + 2; cifar- may go if N is not above
       wrn-N-K                        depth N = 6n + 4 and width K, such as wrn-28-10
+
+    \b
+    Example:
+      caffelike zoo resnet-20 --train train_lmdb --test val_lmdb
     """
     from caffelike.experiments.zoo.catalogue import generate
 

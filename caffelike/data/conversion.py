@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -47,10 +47,12 @@ class ImageSettings:
     encoded: bool
     encode_type: str
     check_size: bool
+    # That of the first image, which holds for every database that these settings make.
+    _shapes: list[Shape] = field(default_factory=list)
 
     def records(self, entries: Sequence[Listed]) -> Iterator[Record | None]:
         """None stands for an image that cannot be read, which is logged."""
-        shapes: list[Shape] = []
+        shapes = self._shapes
         for start in range(0, len(entries), _IMAGES_AT_ONCE):
             group = entries[start : start + _IMAGES_AT_ONCE]
             results = zip(group, in_parallel(self._convert, group), strict=True)
@@ -61,7 +63,7 @@ class ImageSettings:
                     yield None
                     continue
                 shape, content = result
-                shapes = shapes or [shape]
+                shapes[:] = shapes or [shape]
                 require(
                     not self.check_size or shape == shapes[0],
                     f"{entry.path} is {describe(shape)}, but the first is {describe(shapes[0])}",

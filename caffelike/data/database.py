@@ -44,7 +44,7 @@ class Database:
     def opened(self) -> _Backend:
         """For reading, which changes nothing in the folder and needs no write permission."""
         path = self.path
-        found = [kind for kind, mark in _MARKS.items() if os.path.isfile(os.path.join(path, mark))]
+        found = backends_of(path)
         require(found, f"{path} is no database: it is no folder with a data.mdb or a CURRENT file")
         backend = self._backend or found[0]
         advice = f"set backend to {found[0].upper()}"
@@ -77,6 +77,11 @@ class Database:
         Also returns the key that follows them, and how often the end was passed.
         """
         return self.opened.read(start, count, rank, ranks)
+
+
+def backends_of(path: str) -> list[str]:
+    """Those whose files a folder has."""
+    return [kind for kind, mark in _MARKS.items() if os.path.isfile(os.path.join(path, mark))]
 
 
 def open_database(path: str, backend: str | None = None) -> Database:

@@ -20,6 +20,13 @@ def is_encoded(content: bytes) -> bool:
         return False
 
 
+def label_of(record: Record, database: str) -> int:
+    try:
+        return int(Datum.FromString(record[1]).label)
+    except DecodeError:
+        return decode(record, database)[1]  # It has the message.
+
+
 def decode(record: Record, database: str, colour: bool | None = None) -> tuple[Image, int]:
     """`colour` forces an encoded image into colour or grey."""
     key, content = record

@@ -3,11 +3,14 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import combinations
 
 from caffelike import glog
 from caffelike.data import lists
-from caffelike.errors import require
+from caffelike.errors import InputError, require
+from caffelike.formats.schema import LayerParameter
+from caffelike.paths import Paths
 
 
 def map_path(database: str) -> str:
@@ -33,7 +36,7 @@ def require_agreement(databases: Iterable[tuple[str, str]]) -> None:
     maps = [
         (blob, file, read_map(file))
         for database, blob in dict.fromkeys(databases)
-        if (file := _find_map(database))
+        if (file := find_map(database))
     ]
     for (blob, file, names), (other_blob, other_file, others) in combinations(maps, 2):
         fewer, more = sorted((set(names), set(others)), key=len)
@@ -41,9 +44,14 @@ def require_agreement(databases: Iterable[tuple[str, str]]) -> None:
             _require_same_numbers(file, names, other_file, others)
 
 
-def _find_map(database: str) -> str | None:
+def find_map(database: str) -> str | None:
     places = (database, os.path.realpath(database))
     return next(filter(os.path.isfile, map(map_path, places)), None)
+
+
+def names_for(classes: int, names: Sequence[str]) -> list[str]:
+    """A fine-tuned net often has more scores than its data has classes. Those go by number."""
+    return [*names[:classes], *map(str, range(len(names), classes))]
 
 
 def _require_same_numbers(
@@ -57,3 +65,28 @@ def _require_same_numbers(
             f"{other_file}; make the second database again, with convert-imageset --labels {file}, "
             "or remove a map that does not apply",
         )
+
+
+def sources_of(layers: Iterable[LayerParameter], paths: Paths) -> list[tuple[str, str]]:
+    """The databases and lists that are at hand, each with the blob that gets its labels."""
+    found = []
+    for layer in layers:
+        for block in (layer.data_param, layer.image_data_param, layer.hdf5_data_param):
+            if block.source and len(layer.top) > 1:
+                with suppress(InputError), glog.collected_warnings():
+                    found.append((paths.find(block.source), layer.top[1]))
+    return found
+
+
+def names_beside(sources: Iterable[str]) -> list[str]:
+    """From the longest of their maps, since a map may end early."""
+    return max(map(read_map, filter(None, map(find_map, sources))), key=len, default=[])
+
+
+def read_names(path: str, classes: int) -> list[str]:
+    """A file that the user gives must name every class."""
+    names = [name.strip() for name in lists.read_text(path).strip().split("\n")]
+    require(
+        len(names) == classes, f"{path} has {len(names)} lines, but the net has {classes} classes"
+    )
+    return names

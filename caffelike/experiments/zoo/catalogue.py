@@ -13,6 +13,7 @@ from caffelike.errors import InputError, did_you_mean, error_context, require, r
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
 from caffelike.experiments.zoo.design import Design, Fields, Model
+from caffelike.experiments.zoo.fitting import fit_to_data
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
@@ -58,9 +59,11 @@ def generate(
     model = find_model(name)
     with error_context(model.title):
         require(model.rules or not rules, "--rules is for the perceptron and WRNs")
-        design = _choose(model.design, {k: v for k, v in choices.items() if v is not None})
+        chosen = {name: value for name, value in choices.items() if value is not None}
+        sources = [chosen.get(part, getattr(model.design, part)) for part in ("train", "test")]
+        labels.require_agreement((source, "label") for source in sources)
+        design = _choose(model.design, fit_to_data(model.design, chosen))
         train_val, deploy = _nets(model, design)
-    labels.require_agreement([(design.train, "label"), (design.test, "label")])
     title, net_file = model.title, os.path.join(folder, "train_val.prototxt")
     size = " x ".join(map(str, design.input_size))
     about = f"{title} for inputs of {size} in {design.classes} classes, written by caffelike zoo."
@@ -134,7 +137,7 @@ def _nets(model: Model, design: Design) -> tuple[NetParameter, NetParameter]:
 
 
 def _test_iter(design: Design, is_overridden: bool) -> int:
-    images, batch = ends.count_test_images(design), design.test_batch_size
+    images, batch = design.test_images, design.test_batch_size
     if images % batch and not is_overridden:
         glog.warn(
             f"Batches of {batch} do not divide the {images} test images, so a test counts some "

@@ -21,7 +21,7 @@ class Design:
     test_batch_size: int
     train: str
     test: str
-    # Of the published test set, for when the source is not there to be counted.
+    # Of the test source if it is there, and else of the published set.
     test_images: int
     backend: str = "lmdb"
     mean: str = ""

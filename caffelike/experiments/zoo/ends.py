@@ -1,11 +1,8 @@
 """What surrounds a model's body: data layers before it, and a cost or a prediction after it."""
 
-import os
 from typing import Any
 
-from caffelike.data import lists
-from caffelike.data.database import open_database
-from caffelike.errors import error_context, require
+from caffelike.errors import require
 from caffelike.experiments.zoo.design import Design
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.schema import LayerParameter
@@ -52,20 +49,6 @@ def _transform(design: Design, trains: bool) -> dict[str, Any]:
         f"the mean {design.mean} does not suit {channels} channels; give --mean",
     )
     return transform | ({"mean_value": means} if any(means) else {})
-
-
-def count_test_images(design: Design) -> int:
-    """Those in the source if it is there already, and else those of the published set."""
-    if not os.path.exists(design.test):
-        return design.test_images
-    with error_context("--test"):
-        if design.backend == "images":
-            return len(lists.read_image_list(design.test, labels_optional=True)[0])
-        if design.backend == "hdf5":
-            from caffelike.data.hdf5_rows import Rows
-
-            return sum(Rows(lists.read_text(design.test).split(), ["data", "label"]).counts)
-        return len(open_database(design.test, design.backend))
 
 
 def add_cost(net: Stack, design: Design, scores: str) -> None:

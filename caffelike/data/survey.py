@@ -1,0 +1,62 @@
+"""What a database or a list holds: its records, their shapes and their classes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from caffelike.data import datum, labels, lists
+from caffelike.data.database import Database, all_records, open_database
+from caffelike.formats.blobs import Shape
+
+SAMPLED_IMAGES = 32
+_MOST_BYTES_READ = 1 << 28
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: int
+    # Of the first few records. The images of a list have none, since its layer resizes them.
+    shapes: set[Shape]
+    classes: int
+    # False if the source is too large for all of its labels to be read.
+    has_all_classes: bool = True
+
+
+def survey(source: str, backend: str) -> Contents:
+    """`backend` is lmdb, leveldb, images or hdf5. A label map, if any, tells the classes."""
+    named = len(labels.names_beside([source]))
+    if backend == "images":
+        names, numbers = lists.read_image_list(source, labels_optional=True)
+        return Contents(len(names), set(), named or max(numbers) + 1)
+    if backend == "hdf5":
+        return _survey_rows(lists.read_text(source).split(), named)
+    database = open_database(source, backend)
+    if named:
+        return Contents(len(database), first_shapes(database), named)
+    found = list(_labels(database))
+    count = len(database)
+    return Contents(count, first_shapes(database), max(found) + 1, len(found) == count)
+
+
+def first_shapes(database: Database, colour: bool | None = None) -> set[Shape]:
+    records = islice(all_records(database), SAMPLED_IMAGES)
+    return {datum.decode(record, database.path, colour)[0].shape for record in records}
+
+
+def _labels(database: Database) -> Iterator[int]:
+    size = 0
+    for record in all_records(database):
+        yield datum.label_of(record, database.path)
+        if (size := size + len(record[1])) > _MOST_BYTES_READ:
+            return
+
+
+def _survey_rows(files: list[str], named: int) -> Contents:
+    from caffelike.data.hdf5_rows import Rows
+    from caffelike.formats import hdf5
+
+    rows, highest = Rows(files, ["data", "label"]), 0
+    for file in files:
+        with hdf5.opened(file) as content:
+            highest = max(highest, int(hdf5.numbers(content, "label")[...].max()))
+    return Contents(sum(rows.counts), {rows.row_shapes[0]}, named or highest + 1)
