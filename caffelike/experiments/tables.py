@@ -1,8 +1,14 @@
-"""Tables for a terminal."""
+"""Tables for a terminal, and for a spreadsheet."""
 
-from collections.abc import Iterator, Sequence
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from caffelike.glog import one_line
+from caffelike.logs.wording import printable
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
@@ -11,3 +17,16 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip()
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    return text.getvalue().encode()
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return cell
+    return re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(cell))

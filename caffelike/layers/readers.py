@@ -185,6 +185,8 @@ class Data(Prefetching):
     top_count = (1, 2)
     size_line = "data_layer.cpp:45"
     reads_files = False
+    # Whether a small database may be decoded once, and kept on the device.
+    keeps_records = True
 
     def ignored_fields(self) -> list[str]:
         unread = ("rand_skip", *_MOVED_TO_TRANSFORM, "force_encoded_color")
@@ -211,7 +213,7 @@ class Data(Prefetching):
 
     @property
     def may_reside(self) -> bool:
-        return True
+        return self.keeps_records
 
     def forward(self) -> list[Tensor]:
         feed = self.batches

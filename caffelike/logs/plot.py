@@ -42,7 +42,7 @@ class _Style:
 
 
 @contextmanager
-def _plain_text() -> Iterator[None]:
+def plain_text() -> Iterator[None]:
     """Names from logs are drawn as they are, and a glyph that the font lacks is no fault."""
     with matplotlib.rc_context({"text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -88,7 +88,7 @@ def plot_logs(
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows, legend_columns = -(-len(panels) // columns), min(len(runs), columns)
     height = 3.6 * rows + 0.25 * -(-len(runs) // legend_columns) + 0.4 * bool(title)
-    with _plain_text():
+    with plain_text():
         figure = Figure(figsize=(max(5 * columns, 7), height), layout="constrained")
         first = None
         for number, (name, lines) in enumerate(panels.items(), 1):
@@ -141,7 +141,7 @@ def save_plot(figure: Figure, path: str | os.PathLike[str], *, overwrite: bool =
     kind = os.path.splitext(path)[1].removeprefix(".").lower()
     require(kind in FORMATS, f"{path}: a picture's name must end in .png, .svg or .pdf")
     picture = io.BytesIO()
-    with _plain_text():
+    with plain_text():
         figure.savefig(picture, format=kind, dpi=110)
     write_whole({path: [picture.getvalue()]}, overwrite=overwrite)
 

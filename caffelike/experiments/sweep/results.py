@@ -1,7 +1,5 @@
 """A sweep's results: a row for each cell, and a summary over its seeds."""
 
-import csv
-import io
 import re
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,9 +9,8 @@ from caffelike.experiments.sweep.grid import SEED_AXES, Point
 from caffelike.experiments.sweep.labels import Labels
 from caffelike.experiments.sweep.outcome import Outcome
 from caffelike.experiments.sweep.store import Job
-from caffelike.logs.wording import printable
+from caffelike.experiments.tables import as_csv
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _VECTOR_ELEMENT = re.compile(r".*\[\d+\]", re.DOTALL)
 
 
@@ -68,9 +65,7 @@ class Results:
                 "nan" if v is None else v if isinstance(v, str) else f"{v:g}" for v in values
             ]
             rows.append([*job.point.values(), *numbers, outcome.status, job.name])
-        text = io.StringIO()
-        csv.writer(text).writerows(map(_as_text, row) for row in rows)
-        return text.getvalue().encode()
+        return as_csv(rows)
 
     def summary(self) -> list[list[tuple[str, bool]]]:
         """A heading, and a row for each group. Each entry says whether it is its column's best."""
@@ -108,10 +103,3 @@ def _mean_and_spread(values: list[float]) -> str:
     mean = statistics.fmean(values)
     form = ".4f" if mean == 0 or 0.01 <= abs(mean) < 1e4 else ".3e"
     return f"{mean:{form}}" + (f" ± {statistics.stdev(values):{form}}" if values[1:] else "")
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
-    if _NUMBER.fullmatch(cell):
-        return cell
-    return re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(cell))

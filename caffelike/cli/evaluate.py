@@ -1,0 +1,148 @@
+"""`caffelike evaluate`."""
+
+import json
+import os
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.gflags import Switch
+from caffelike.cli.logs import LogFiles
+from caffelike.cli.options import path_map_option, state_options
+from caffelike.cli.outputs import overwrite_option
+from caffelike.cli.progress import progress_bar
+from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.errors import InputError, error_context, require
+from caffelike.files import write_whole
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.experiments.evaluation.report import Report
+    from caffelike.experiments.evaluation.scorer import Scorer
+
+
+@click.command()
+@click.option("--model", metavar="FILE", help="A train/val net.")
+@click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
+@click.option(
+    "--weights",
+    metavar="PATH",
+    multiple=True,
+    help="A .caffemodel, a snapshot prefix or a folder. Repeatable. Default: the solver's prefix.",
+)
+@click.option("--source", metavar="PATH", help="Score this database or list, and not the net's.")
+@click.option("--labels", metavar="FILE", help="The classes' names. Default: the data's label map.")
+@click.option("--blob", metavar="NAME", help="The scores. Default: those of the last Accuracy.")
+@click.option("--test-net", type=click.IntRange(min=0), metavar="N", help="The solver's, from 0.")
+@click.option("--batch-size", type=click.IntRange(1, 2**31 - 1), metavar="N")
+@click.option("--seed", type=int, default=1, metavar="N", help="For a net that draws in TEST.")
+@click.option("--output", "-o", "folder", metavar="DIR", help="Write tables and pictures here.")
+@click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the tables.")
+@overwrite_option
+@state_options
+@device_options
+@path_map_option
+@plugin_option
+@python_path_option
+def evaluate(
+    model: str | None,
+    solver: str | None,
+    weights: tuple[str, ...],
+    source: str | None,
+    labels: str | None,
+    blob: str | None,
+    test_net: int | None,
+    batch_size: int | None,
+    seed: int,
+    folder: str | None,
+    as_json: bool,
+    overwrite: bool,
+    stage: str,
+    level: int | None,
+    device_name: str | None,
+    paths: Paths,
+) -> None:
+    """Score models on each test record once, class by class, and name the best.
+
+    \b
+    Example:
+      caffelike evaluate --solver solver.prototxt -o scores
+    """
+    if (model and solver) or not (solver or weights):
+        raise click.UsageError("give --solver, or --model and --weights")
+    if test_net is not None and not solver:
+        raise click.UsageError("--test-net needs --solver")
+    from caffelike.data import labels as maps
+    from caffelike.devices import demand_device
+    from caffelike.experiments.evaluation.records import read_in_order
+    from caffelike.experiments.evaluation.report import Report
+    from caffelike.experiments.evaluation.scorer import Scorer
+    from caffelike.experiments.evaluation.snapshots import find_models, snapshots_of
+    from caffelike.formats.binary import is_model
+    from caffelike.formats.schema import NetState
+    from caffelike.graph.build import build_graph
+    from caffelike.net.module import Net
+    from caffelike.randomness.generators import Randomness
+    from caffelike.solvers.tested import read_tested
+
+    glog.logger.setLevel("WARNING")
+    files = [file for written in weights for file in find_models(written, paths)]
+    model = model or (None if solver else files[0])
+    require(
+        source or not (model and is_model(paths.mapped(model))),
+        f"{model} names only its training data; give --model, --solver or --source",
+    )
+    # `test` always sets the level, and a solver's test net keeps its own.
+    stages = stage.split(",") if stage else []
+    state = NetState(level=level if solver else level or 0, stage=stages)
+    definition, owner = read_tested(model, solver, state, paths, test_net or 0)
+    if owner and not files:
+        files = snapshots_of(owner.snapshot_prefix)
+        require(files, f"there is no {owner.snapshot_prefix}_iter_N.caffemodel; give --weights")
+    sources = maps.sources_of(definition.net.layer, definition.paths)
+    read_in_order(definition, source, batch_size)
+    sources += maps.sources_of(definition.net.layer, definition.paths)
+    maps.require_agreement(sources)
+    device = demand_device((device_name or "cpu").partition(",")[0])
+    open_log(LogFiles(None, None), device)
+    with computing():
+        scorer = Scorer(Net(build_graph(definition), Randomness(seed), device), blob)
+        if labels:
+            names = maps.read_names(paths.mapped(labels), scorer.classes)
+        else:
+            task = [path for path, top in sources if top == scorer.label_blob]
+            names = maps.names_for(scorer.classes, maps.names_beside(task))
+        report = Report(scorer.records, scorer.blob, names)
+        unread = _score(scorer, list(dict.fromkeys(files)), report)
+    click.echo(json.dumps(report.as_json()) if as_json else "\n".join(report.lines()))
+    if folder:
+        with error_context(folder):
+            os.makedirs(folder, exist_ok=True)
+        contents = {os.path.join(folder, name): [data] for name, data in report.files().items()}
+        write_whole(contents, overwrite=overwrite)
+    require(not unread, f"these models could not be loaded: {', '.join(unread)}")
+
+
+def _score(scorer: "Scorer", files: list[str], report: "Report") -> list[str]:
+    """Return the files that do not load. A killed run may have left one among sound ones."""
+    unread, net = [], scorer.net
+    # A model that lacks a layer must not get it from the one before.
+    filled = deepcopy(net.state_dict()) if len(files) > 1 else None
+    with progress_bar("Scoring", len(files) * scorer.batches) as show:
+        for at, file in enumerate(files):
+            if filled is not None and at:
+                net.load_state_dict(filled)
+                scorer.rewind()
+            try:
+                net.load_weights(file)
+            except InputError as error:
+                if not report.models and file == files[-1]:
+                    raise
+                glog.warn(str(error))
+                unread.append(file)
+                continue
+            report.add(file, scorer.score(show, at * scorer.batches))
+    return unread

@@ -1,0 +1,1 @@
+"""Scoring models on every record of a test set, class by class."""

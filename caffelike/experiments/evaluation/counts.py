@@ -1,0 +1,99 @@
+"""What is counted while a test set goes by. Its size does not grow with the records."""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+TOP_K = 5
+MOST_MISTAKES = 40
+
+
+class Mistake(NamedTuple):
+    confidence: float
+    record: int
+    label: int
+    predicted: int
+
+
+class ClassScore(NamedTuple):
+    total: int
+    right: int
+    # The class that it is most often taken for, if any, and how often.
+    taken_for: int | None
+    times: int
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.right / self.total if self.total else None
+
+
+@dataclass
+class Counts:
+    classes: int
+    # Otherwise the scores are logits.
+    are_probabilities: bool
+    # By label and predicted class. It is sparse, because nets for faces have 100,000 classes.
+    confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
+    within_top_k: int = 0
+    mistakes: list[Mistake] = field(default_factory=list)
+    # The net's own losses and accuracies.
+    outputs: dict[str, float] = field(default_factory=dict)
+
+    def add(self, scores: Tensor, labels: Tensor, records: Tensor | None) -> None:
+        """A row of `scores` for each label. As in Caffe, ties and NaN count against the label."""
+        own = labels[:, None]
+        ranks = self.classes - (scores < scores.gather(1, own)).sum(1)
+        self.within_top_k += int((ranks <= TOP_K).sum())
+        wrong = (ranks > 1).nonzero()[:, 0]
+        missed, predicted = scores[wrong].double(), labels.clone()
+        lowest = torch.finfo(scores.dtype).min
+        predicted[wrong] = missed.clamp(min=lowest).scatter(1, own[wrong], -torch.inf).argmax(1)
+        pairs, times = (labels * self.classes + predicted).unique(return_counts=True)
+        for pair, count in zip(pairs.tolist(), times.tolist(), strict=True):
+            self.confusion[divmod(pair, self.classes)] += count
+        if records is not None:
+            beliefs = missed if self.are_probabilities else missed.softmax(1)
+            confidence = beliefs.gather(1, predicted[wrong, None])[:, 0].nan_to_num(0)
+            chosen = confidence.argsort(descending=True, stable=True)[:MOST_MISTAKES]
+            rows = wrong[chosen]
+            columns = confidence[chosen], records[rows], labels[rows], predicted[rows]
+            found = [*self.mistakes, *map(Mistake, *(column.tolist() for column in columns))]
+            self.mistakes = heapq.nlargest(MOST_MISTAKES, found, key=lambda m: m.confidence)
+
+    @property
+    def total(self) -> int:
+        return self.confusion.total()
+
+    @property
+    def right(self) -> int:
+        return sum(count for (label, found), count in self.confusion.items() if label == found)
+
+    def matrix(self) -> NDArray[np.int64]:
+        matrix = np.zeros((self.classes, self.classes), np.int64)
+        for pair, count in self.confusion.items():
+            matrix[pair] = count
+        return matrix
+
+    def by_class(self) -> list[ClassScore]:
+        totals: Counter[int] = Counter()
+        rivals: dict[int, tuple[int | None, int]] = {}
+        for (label, found), count in sorted(self.confusion.items()):
+            totals[label] += count
+            if found != label and count > rivals.get(label, (None, 0))[1]:
+                rivals[label] = found, count
+        return [
+            ClassScore(totals[label], self.confusion[label, label], *rivals.get(label, (None, 0)))
+            for label in range(self.classes)
+        ]
+
+    def summary(self) -> dict[str, float]:
+        """Each class that has records weighs the same in `mean_class`."""
+        present = [score.accuracy for score in self.by_class() if score.accuracy is not None]
+        top_k = {"top5": self.within_top_k / self.total} if self.classes > TOP_K else {}
+        return {"top1": self.right / self.total, **top_k, "mean_class": sum(present) / len(present)}

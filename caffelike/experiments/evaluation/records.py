@@ -1,0 +1,81 @@
+"""The records of a test net: their order, their names, and their classes' names."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from caffelike import glog
+from caffelike.data import Image, datum, images
+from caffelike.data.image_list import ListReader
+from caffelike.errors import require
+from caffelike.formats.schema import LayerParameter
+from caffelike.graph.loader import NetDefinition
+from caffelike.graph.model import Graph
+from caffelike.graph.rules import is_included
+from caffelike.layers.readers import Data
+from caffelike.layers.sources import DataLayer
+
+_BLOCKS = {"Data": "data_param", "ImageData": "image_data_param", "HDF5Data": "hdf5_data_param"}
+
+
+def source_block(layer: LayerParameter) -> Any:
+    return getattr(layer, _BLOCKS[layer.type]) if layer.type in _BLOCKS else None
+
+
+def read_in_order(definition: NetDefinition, source: str | None, batch_size: int | None) -> None:
+    """Make the data layers read each record once, from `source` if that is given."""
+    layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
+    blocks = [block for block in map(source_block, layers) if block is not None]
+    require(
+        blocks,
+        f"{definition.source}: it has no Data, ImageData or HDF5Data layer in TEST; "
+        "give a train/val net or a solver",
+    )
+    require(len(blocks) == 1 or not source, "--source: the net has several data layers")
+    for block in blocks:
+        for field in {"shuffle", "rand_skip"}.intersection(block.DESCRIPTOR.fields_by_name):
+            block.ClearField(field)
+        block.source, block.batch_size = source or block.source, batch_size or block.batch_size
+    for layer in layers:
+        if layer.transform_param.mirror:
+            glog.warn(f"{layer.name}: as in Caffe, mirror acts at random in TEST too; see --seed")
+
+
+class Records:
+    """Those of the first data layer. Any other must run in step with it."""
+
+    def __init__(self, graph: Graph) -> None:
+        layers = [step.layer for step in graph.steps if source_block(step.spec) is not None]
+        readers = [layer for layer in layers if isinstance(layer, DataLayer)]
+        self._layer = first = readers[0]
+        self.source: str = first.param.source
+        self.batch_size: int = first.param.batch_size
+        self._count = first.record_count() or 0
+        for layer in readers:
+            require(
+                (layer.record_count(), layer.param.batch_size) == (self._count, self.batch_size),
+                f"{first.spec.name!r} and {layer.spec.name!r} differ in records or in batch_size",
+            )
+            if isinstance(layer, Data):
+                layer.keeps_records = False
+
+    def __len__(self) -> int:
+        return self._count
+
+    def look_up(self, numbers: Iterable[int]) -> dict[int, tuple[str, Image]]:
+        """Each record's key or file, and its content before the transform."""
+        rising = sorted(numbers)
+        return dict(zip(rising, self._read(rising), strict=True))
+
+    def _read(self, numbers: list[int]) -> Iterator[tuple[str, Image]]:
+        layer, key, at = self._layer, b"", 0
+        for number in numbers:
+            if isinstance(layer, Data):
+                gap = number - at
+                [record], key, _ = layer.database.read(key, 1, gap, gap + 1)
+                at = number + 1
+                image, _ = datum.decode(record, layer.database.path, layer.transform.colour)
+                yield record[0].decode(errors="backslashreplace"), image
+            elif isinstance(reader := getattr(layer, "reader", None), ListReader):
+                yield reader.files[number], images.read(reader.files[number], layer.param.is_color)
+            else:
+                yield f"row {number}", layer[number][0].numpy()

@@ -1,0 +1,140 @@
+"""One pass of a test net over each of its records."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.experiments.evaluation.counts import Counts
+from caffelike.experiments.evaluation.records import Records
+from caffelike.graph.model import Step, Value
+from caffelike.layers.classifying import Accuracy, Classifying
+from caffelike.net.interpreter import Interpreter
+from caffelike.net.module import Net
+from caffelike.nn.losses import by_class
+from caffelike.solvers.resume import layer_states, restore_layers
+
+# Small batches are counted together, since counting has a fixed cost.
+_SCORES_AT_ONCE = 1 << 16
+
+
+class Scorer:
+    """Takes the scores and the labels that the net's Accuracy layer, or else its loss, reads."""
+
+    def __init__(self, net: Net, blob: str | None = None) -> None:
+        self.net, graph = net, net.graph
+        writers = {top: step for step in graph.steps for top in step.tops}
+
+        def origin(value: Value) -> Value:
+            step = writers[value]
+            return origin(step.bottoms[0]) if step.spec.type == "Split" else value
+
+        with error_context(graph.source):
+            self.records = Records(graph)
+            judges = {
+                step: (origin(step.bottoms[0]), step.layer)
+                for step in graph.steps
+                if isinstance(step.layer, Classifying)
+            }
+            self._judge = _choose({step: judges[step][0].name for step in judges}, blob)
+        scores, self._layer = judges[self._judge]
+        self.blob, self.label_blob = scores.name, origin(self._judge.bottoms[1]).name
+        self._are_probabilities = writers[scores].spec.type in ("Softmax", "Sigmoid")
+        items, self.classes, _ = self._layer.class_axis(scores.shape)
+        require(
+            scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
+            f"{self._judge.place}: the first axis of {self.blob!r} is not the batch of records",
+        )
+        self._ends = [
+            step
+            for step in graph.steps
+            if step.bottoms and (step in judges or step.layer.is_loss)
+            if step.bottoms[0].shape[:1] == (self.records.batch_size,)
+        ]
+        self._start = layer_states([graph])
+
+    @property
+    def batches(self) -> int:
+        return math.ceil(len(self.records) / self.records.batch_size)
+
+    @torch.no_grad()
+    def score(self, progress: Callable[[int], None], done: int = 0) -> Counts:
+        """With the net's present weights, from the first record."""
+        net, size, total = self.net, self.records.batch_size, len(self.records)
+        counts = Counts(self.classes, self._are_probabilities)
+        ends = {top for step in self._ends for top in step.tops if not top.shape}
+        sums = {value: 0.0 for value in net.graph.outputs if value in ends}
+        waiting: list[list[Tensor]] = []
+        first = 0
+        for batch in range(self.batches):
+            fresh = min(size, total - batch * size)
+            run = _Pass(net, self._ends, self._judge, fresh, size)
+            run.run(net.graph.steps)
+            for value in sums:
+                sums[value] += run.tensors[value].item() * fresh
+            waiting.append(run.judged)
+            end = batch * size + fresh
+            if end == total or len(waiting) * run.judged[0].numel() >= _SCORES_AT_ONCE:
+                net.verify()
+                self._count(counts, waiting, range(first, end))
+                waiting, first = [], end
+            progress(done + batch + 1)
+        require(counts.total, f"{self._judge.place}: every label is its ignore_label")
+        counts.outputs = {value.name: sums[value] / total for value in sums}
+        return counts
+
+    def rewind(self) -> None:
+        restore_layers([self.net.graph], self._start)
+
+    def _count(self, counts: Counts, batches: list[list[Tensor]], numbers: range) -> None:
+        layer, parts = self._layer, []
+        for scores, labels in batches:
+            items, classes, _ = layer.class_axis(tuple(scores.shape))
+            rows = scores.reshape(items, classes, -1).transpose(1, 2).reshape(-1, classes)
+            parts.append((rows, labels.flatten()))
+        scores, labels = map(torch.cat, zip(*parts, strict=True))
+        _, indices, counted = by_class(scores, labels, 1, layer.ignored)
+        kept = slice(None) if counted is None else counted.flatten()
+        # A net that labels each pixel has no one mistake in a record.
+        records = torch.arange(numbers.start, numbers.stop, device=scores.device)
+        is_whole = len(records) == len(scores)
+        counts.add(scores[kept], indices.flatten()[kept], records[kept] if is_whole else None)
+
+
+def _choose(scores: dict[Step, str], blob: str | None) -> Step:
+    """The last one, since side heads come before the main one."""
+    require(
+        scores,
+        "it has no Accuracy layer, and no loss over classes; caffelike test gives its outputs",
+    )
+    steps = [step for step, name in scores.items() if blob in (None, name)]
+    if not steps:
+        hint = did_you_mean(str(blob), scores.values())
+        raise InputError(f"--blob: no Accuracy or loss takes {blob!r} as its scores{hint}")
+    return ([step for step in steps if isinstance(step.layer, Accuracy)] or steps)[-1]
+
+
+class _Pass(Interpreter):
+    """The last batch wraps round. It runs whole, and the `ends` see only its `fresh` records."""
+
+    def __init__(self, net: Net, ends: list[Step], judge: Step, fresh: int, size: int) -> None:
+        super().__init__(net.graph, {}, None, net.fusions)
+        self._ends, self._judge, self._fresh, self._size = ends, judge, fresh, size
+
+    def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        if step not in self._ends:
+            return super().call(step, bottoms)
+        whole = self.aliasing.read(step, bottoms) if self.aliasing else list(bottoms)
+        cut = whole
+        if self._fresh < self._size:
+            by_record = 2 if isinstance(step.layer, Classifying) else len(whole)
+            cut = [x[: len(x) * self._fresh // self._size] for x in whole[:by_record]]
+            cut += whole[by_record:]
+        if step is self._judge:
+            self.judged = cut[:2]
+        tops = step.run(cut)
+        if cut is not whole and len(tops) > 1:  # Later layers may read a loss's probabilities.
+            tops[1:] = step.run(whole)[1:]
+        return tops
