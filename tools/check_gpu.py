@@ -205,7 +205,7 @@ def main(steps: tuple[str, ...], report: Path, rehearse: bool, jobs: int) -> Non
             record({"collection": listing})
             record(run_steps(names, listing.printed, jobs, rehearse, by(TESTED_BY)))
         if "benchmark" in steps:
-            flags = "--tiny lenet resnet-50" if rehearse else "--device cuda --also=--cuda-graph"
+            flags = "--tiny lenet resnet-50" if rehearse else "--device cuda --also=--nocuda-graph"
             command = ["-m", "tools.benchmark", "--rounds=1", *flags.split()]
             record({"benchmark": python(command, by(TIMED_BY), CAFFE_PREFIX="")})
     # The failures' details may be long, and would push the rest off the screen.

@@ -61,8 +61,9 @@ def execution_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--cuda-graph",
         cls=Switch,
-        default=False,  # With None, a run takes a CUDA graph wherever one suits it.
-        help="Replay the whole step as a CUDA graph.",
+        default=None,
+        help="Insist on replaying the step as a CUDA graph, which a GPU does by default wherever "
+        "the net allows it. --nocuda-graph turns that off.",
     )
     @wraps(command)
     def with_execution(

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import caffelike
-from caffelike.cli.train import train
 from caffelike.errors import InputError, MachineError
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.op import Op
@@ -164,14 +163,12 @@ def test_a_pure_type_is_compiled(define):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["buffer", "index", "carried", "device-draw"])
-def test_a_cuda_graph_by_default_takes_pure_nets(project, monkeypatch, define, graph_replays, kind):
+def test_a_cuda_graph_by_default_takes_pure_nets(project, define, graph_replays, kind):
     define(PURE.get(kind) or IMPURE[kind][0])
     flags = "--device=cuda", "--deterministic"
     run = partial(trained, project, *flags, test_iter=2, test_interval=3)
     eager = run("--nocuda-graph")
     assert not graph_replays
-    [option] = [option for option in train.params if option.name == "cuda_graph"]
-    monkeypatch.setattr(option, "default", None)
     assert run() == eager
     assert len(set(graph_replays)) == (2 if kind in PURE else 0)  # The test net has one too.
     if kind not in PURE:

@@ -8,6 +8,7 @@ from caffelike.data.feeds import ResidentFeed
 from caffelike.layers import lrn, readers
 from caffelike.net.capture import compiler
 from caffelike.solvers import runner
+from caffelike.solvers.rules import RULES
 from tests.nets import classify, conv, data, layer, pool
 from tests.runs import (
     LONG_RUN,
@@ -97,7 +98,7 @@ def test_a_run_resumes_from_a_resident_database_and_a_tape(project, monkeypatch,
     "flags",
     [
         "--device cpu",
-        pytest.param("--device cuda", marks=pytest.mark.cuda),
+        pytest.param("--device cuda --nocuda-graph", marks=pytest.mark.cuda),
         pytest.param("--device cuda --cuda-graph", marks=pytest.mark.cuda),
     ],
 )
@@ -118,6 +119,19 @@ def test_compiled_kernels_get_the_layout_that_they_expect():
     x = torch.arange(48.0).view(2, 3, 2, 4)
     function = compiler.compiled(lambda x: [x.sum((2, 3))], [x.clone()], [])
     assert torch.equal(function(x.to(memory_format=torch.channels_last))[0], x.sum((2, 3)))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_compiler_gets_no_lists_to_fuse(project, monkeypatch, rule):
+    """On a GPU, the parts of a fused list race, and BatchNorm's variance came out wrong."""
+    graphs = []
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
+    project.write(RESIDUAL)
+    fields = {"type": rule, "max_iter": 3, "display": 1, "clip_gradients": 1, "base_lr": 1e-3}
+    fields |= {"momentum": 0} if rule in ("AdaGrad", "RMSProp") else {}
+    traced, plain = project.train("--compile", **fields), project.train(**fields)
+    assert losses(traced) == pytest.approx(losses(plain), rel=2e-4)
+    assert "_foreach_" not in graphs[0].code
 
 
 def test_what_cannot_be_done_is_refused_by_name(project):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from caffelike.devices import profile
 from caffelike.errors import MachineError
@@ -27,6 +28,20 @@ def _short_product(left: Tensor, right: Tensor) -> Any:
     return reduce(add, (left[:, term, None] * right[term] for term in range(terms)))
 
 
+class _OneByOne(TorchFunctionMode):
+    """Turns a `torch._foreach_*` call into an ordinary call for each tensor.
+
+    On a GPU, Inductor fuses such a list into one kernel, even if one part reads another's result.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.__name__.startswith("_foreach_"):
+            return func(*args, **kwargs or {})
+        method = getattr(Tensor, func.__name__.removeprefix("_foreach_"))
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * len(args[0]) for arg in args]
+        return [method(*row, **kwargs or {}) for row in zip(*columns, strict=True)]
+
+
 def _trace(
     function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
 ) -> torch.fx.GraphModule:
@@ -36,7 +51,8 @@ def _trace(
     # The function reaches its state by itself. As inputs, those tensors are not taken as constants.
     def with_state(*tensors: Tensor) -> tuple[Tensor, ...]:
         is_traced.set(True)
-        return tuple(function(*tensors[: len(arguments)]))
+        with _OneByOne():
+            return tuple(function(*tensors[: len(arguments)]))
 
     trace = make_fx(with_state, {torch.ops.aten.mm.default: _short_product})
     with preserved([*arguments, *state]):
@@ -61,9 +77,8 @@ def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Te
         with torch.no_grad():
             result = _inductor.compile(graph, [*given, *held], options)
     except Exception as error:  # Inductor has many kinds, and no common base.
-        raise MachineError(
-            f"--compile failed, perhaps for lack of a C++ compiler: {error}"
-        ) from None
+        needed = "a C++ compiler" if given[0].is_cpu else "Triton and a C compiler"
+        raise MachineError(f"--compile failed. It needs {needed}. torch said: {error!r}") from None
 
     def replay(*new: Tensor) -> Sequence[Tensor]:
         # The kernels take the layout that they were compiled for on trust.
