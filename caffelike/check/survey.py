@@ -122,7 +122,7 @@ class _Surveyor(Builder):
         if not bottoms and spec.top and not is_stand_in and "" in self.given:
             top = next((top for top in spec.top if top in self.definition.fitted), spec.top[0])
             self.given.setdefault(top, self.given.pop(""))
-        for top in spec.top if spec.type in ("HDF5Data", "Input") else []:
+        for top in spec.top if spec.type not in ("Data", "ImageData", "WindowData") else []:
             fit = self.definition.fitted.get(top)
             if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
                 self.given[top] = (fit.shape[0], *self.given[top])
@@ -148,6 +148,7 @@ class _Surveyor(Builder):
             self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or layer.is_loss))
         step = self.steps[-1]
         if shapes is None:
+            self._take_fitted(layer)  # For a Python or fork's data layer.
             self._guess(step)
         else:
             with self._noting(spec):
@@ -174,9 +175,10 @@ class _Surveyor(Builder):
             self._take_fitted(layer)
         return layer.shapes_with(self.given, found)
 
-    def _take_fitted(self, layer: Source) -> bool:
+    def _take_fitted(self, layer: Layer) -> bool:
         """Take the shapes that a model's weights tell, where none is given."""
-        tops = [top for top in layer.spec.top if top in self.definition.fitted]
+        spec = layer.spec
+        tops = [top for top in spec.top if top in self.definition.fitted and not spec.bottom]
         for top in (top for top in tops if top not in self.given):
             fit = self.definition.fitted[top]
             self.given[top], self.findings.fitted[top] = fit.shape, fit
