@@ -20,9 +20,9 @@ class Function:
 
     def __init__(self, type_name: str, inputs: Iterable["Top"], params: Mapping[str, Any]) -> None:
         self.type_name, self.inputs, self.params = type_name, tuple(inputs), dict(params)
-        for bottom in self.inputs:
+        for index, bottom in enumerate(self.inputs):
             if not isinstance(bottom, Top):
-                raise TypeError(f"the bottoms of {type_name} are tops of layers, not {bottom!r}")
+                raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")
         self.ntop: int = self.params.pop("ntop", 1)
         self.in_place: bool = self.params.pop("in_place", False)
         self.tops = tuple(Top(self, index) for index in range(self.ntop))
