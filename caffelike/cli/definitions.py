@@ -12,7 +12,7 @@ from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import PHASE, parse_dims, path_map_option, state_options
 from caffelike.cli.user_code import plugin_option
-from caffelike.errors import require
+from caffelike.errors import error_context, require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
 
@@ -36,6 +36,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         help="Stand in for data. C,H,W alone is one record. Repeatable.",
     )
+    @click.option("--weights", metavar="FILE", help="A model that the net should fit.")
     @path_map_option
     @plugin_option
     @wraps(command)
@@ -45,6 +46,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         stage: str,
         level: int | None,
         shapes: tuple[str, ...],
+        weights: str | None,
         paths: Paths,
         **others: Any,
     ) -> None:
@@ -55,6 +57,12 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
 
         state = NetState(phase=phase or "TEST", level=level, stage=stage.split(","))
         report = check_file(paths.mapped(file), state, paths, given)
+        if weights:
+            from caffelike.check.fit import check_fit
+
+            with error_context("weights"):
+                found = paths.find(weights)
+            check_fit(report, found)
         command(report=report, main=int(phase == "TEST" and len(report.nets) > 1), **others)
 
     return with_report
@@ -64,7 +72,12 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
 @_surveying
 @click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
 def check(report: "Report", main: int, as_json: bool) -> None:
-    """Show the shapes, problems and traps of a net or solver, without data or weights."""
+    """Show the shapes, problems and traps of a net, solver or .caffemodel, without data.
+
+    To see how a net differs from the one that trained a model:
+
+    caffelike check deploy.prototxt --weights w.caffemodel
+    """
     from caffelike.check import summary
 
     click.echo(json.dumps(summary.as_json(report, main)) if as_json else summary.as_text(report))
@@ -107,10 +120,13 @@ def upgrade(file: str, output: str | None) -> None:
     from caffelike.formats.upgrade import upgraded_file
 
     if output and output.lower().endswith(_TEXT_ENDINGS) and binary.is_model(file):
+        from caffelike.formats.recovery import FORK_SETTINGS
         from caffelike.graph.loader import read_net
 
-        net = read_net(file, NetState(phase="TRAIN"), Paths()).net
-        _deliver(prototxt.render(net).encode(), output)
+        definition = read_net(file, NetState(phase="TRAIN"), Paths())
+        for name in sorted(definition.incomplete):
+            glog.warn(f"{file}: layer {name!r}: {FORK_SETTINGS}; add them to {output}")
+        _deliver(prototxt.render(definition.net).encode(), output)
         return
     content, is_text = upgraded_file(file)
     if not (output or is_text):

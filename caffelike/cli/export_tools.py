@@ -26,7 +26,7 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--model", metavar="FILE", help="A net. By default, that in --weights.")
     @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
-    @click.option("--weights", metavar="FILES", help="A .caffemodel or a port's .pt, or a,b.")
+    @click.option("--weights", metavar="FILES", help="A model, arrays or state_dict, or a,b.")
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
     @click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
     @click.option("--outputs", metavar="BLOBS", help="Output these blobs (a,b), and no others.")
@@ -90,9 +90,7 @@ def _refuse(names: list[str], reason: str) -> None:
 
 
 @click.command()
-@click.option(
-    "--output", "-o", metavar="FILE", required=True, help="A .onnx, .prototxt or .caffemodel."
-)
+@click.option("--output", "-o", metavar="FILE", required=True, help="Its ending tells the format.")
 @_requesting
 @click.option("--bake-transform", cls=Switch, help="Put in the data layer's mean and scale.")
 @click.option("--mean", metavar="FILE|B,G,R", help="Put in this mean: a file, or channel means.")
@@ -115,7 +113,12 @@ def export(
     overwrite: bool,
     **settings: Any,
 ) -> None:
-    """Write a net as checked ONNX, as a deploy prototxt, or as a .caffemodel."""
+    """Write a net as checked ONNX, as a deploy prototxt, or as weights.
+
+    FILE ends in .onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors. For example:
+
+    caffelike export --weights w.caffemodel -o net.onnx
+    """
     from caffelike.export import commands
     from caffelike.export.baking import Baking
     from caffelike.export.to_onnx.checked import Settings
@@ -134,11 +137,11 @@ def export(
         if files and files != [request.model]:
             glog.warn("A prototxt holds no weights, so they are not read")
         commands.export_prototxt(request, output, overwrite)
-    elif name.endswith((".caffemodel", ".h5")):
+    elif name.endswith(commands.WEIGHTS_ENDINGS):
         _refuse(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
         commands.export_caffemodel(request, model, output, overwrite)
     else:
-        raise click.UsageError(f"{output} must end in .onnx, .prototxt or .caffemodel")
+        raise click.UsageError(f"{output} must end in {commands.ENDINGS}")
     _report(f"Wrote {output}")
 
 

@@ -11,11 +11,13 @@ from caffelike.export.port.state import load_state
 from caffelike.export.project import Project, Request, quietly
 from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
-from caffelike.formats import prototxt
+from caffelike.formats import binary, named, prototxt
+from caffelike.formats.repacking import repack
 from caffelike.graph.model import Step
-from caffelike.net import weights
+from caffelike.net import checkpoints, weights
 
-_STATE_DICTS = (".pt", ".pth")
+WEIGHTS_ENDINGS = (".caffemodel", ".h5", *named.ENDINGS)
+ENDINGS = ".onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors"
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,27 @@ def export_prototxt(request: Request, path: str, overwrite: bool = False) -> Non
 
 def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
     """From a solver, it has the train net's layers, as a snapshot does."""
+    if _needs_no_net(request, model, path):
+        write_whole({path: repack(request.paths.find(model.files[0]), path)}, overwrite=overwrite)
+        return
     with quietly():
         project = Project(request)
         project.build(with_phases=True)
         _require_weights(project, model)
-    chunks = weights.model_chunks(project.graphs[0], as_hdf5=path.endswith(".h5"))
+    chunks = weights.file_chunks(project.graphs[0], path)
     write_whole({path: chunks}, overwrite=overwrite)
+
+
+def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
+    """Arrays are copied as they are, so their layers may be of any type, or have no definition."""
+    if not request.model or request.outputs or len(model.files) != 1:
+        return False
+    with error_context("weights"):
+        source = request.paths.find(model.files[0])
+        kind = binary.format_of(source)
+    if source != request.paths.mapped(request.model) or kind == "torch":
+        return False
+    return kind != "protobuf" or path.lower().endswith(named.ENDINGS)
 
 
 def port(request: Request, model: Weights, folder: str, tolerance: float = TOLERANCE) -> Agreement:
@@ -88,8 +105,11 @@ def _load(project: Project, files: Sequence[str]) -> str:
     for file in files:
         with error_context("weights"):
             path = project.request.paths.find(file)
-        if path.endswith(_STATE_DICTS):
-            loaded |= load_state(translate(project), path)
+        with error_context(path):
+            is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
+            state = checkpoints.read_state_dict(path) if is_state else {}
+        if state and checkpoints.is_ports(state):
+            loaded |= load_state(translate(project), state, path)
         else:
             loaded |= project.load_model(path)
     return project.lacking(loaded)

@@ -28,8 +28,8 @@ def export_net(net: Net, path: str, overwrite: bool) -> None:
     if name.endswith((".prototxt", ".pbtxt")):
         commands.export_prototxt(request, path, overwrite)
         return
-    if not name.endswith((".onnx", ".caffemodel", ".h5")):
-        raise InputError(f"{path} must end in .onnx, .prototxt or .caffemodel")
+    if not name.endswith((".onnx", *commands.WEIGHTS_ENDINGS)):
+        raise InputError(f"{path} must end in {commands.ENDINGS}")
     with TemporaryDirectory(prefix="caffelike-") as folder:
         net.save_weights(file := os.path.join(folder, "net.caffemodel"))
         model = commands.Weights([file] if [*net.state_dict()] else [])

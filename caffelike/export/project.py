@@ -169,8 +169,8 @@ class Project:
 
     def load_model(self, path: str) -> set[Step]:
         """Return the steps that got weights."""
-        model = binary.read_model(path)
-        with error_context(path):
+        model = weights.read(path, self.graphs)
+        with error_context(path), weights.showing_differences(path, self.graphs[0]):
             transfers = [weights.Transfer(model, graph) for graph in self.graphs]
             copied = {step for transfer in transfers for step in transfer.steps}
             require(

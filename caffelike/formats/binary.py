@@ -5,8 +5,10 @@ times, and cannot pass 2 GB.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,18 +35,40 @@ from caffelike.formats.wire import Chunk
 BlobArrays = tuple[Array, Array | None]
 
 RUN_STATE_VERSION = 1
-_WEIGHTS_ENDINGS = (".caffemodel", ".npz", ".safetensors", ".pth")
+_WEIGHTS_ENDINGS = (".caffemodel", ".npz", ".safetensors", ".pth", ".h5")
 _LAYER_FIELDS = [wire.number_of(NetParameter, name) for name in ("layer", "layers")]
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_FIELDS_BEFORE_LAYERS = 1000
+_SIGNATURES = {
+    "hdf5": rb"\x89HDF\r\n\x1a\n",
+    # Both are zip files, and their first members tell them apart.
+    "npz": rb"PK\x03\x04.{26}[^\0]*?\.npy|PK\x05\x06",
+    "torch": rb"PK\x03\x04|\x80[\x02-\x05]",
+    "safetensors": rb".{4}\0{4}{",
+}
+
+
+def format_of(path: str) -> str:
+    """By the content, since a .pt may be a prototxt, and a model may have no ending."""
+    with open(path, "rb") as file:
+        head = file.read(512)
+    known = (name for name, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
+    return next(known, "protobuf")
 
 
 def read_model(path: str) -> list[StoredLayer]:
     """Names and blobs alone, of a model of any age or fork: other fields' numbers collide."""
     with _reading(path, "caffemodel"):
-        if _is_hdf5(path):
+        kind = format_of(path)
+        require(kind != "torch", "this is not a caffemodel, but a pickle or a zip file")
+        if kind == "hdf5":
             from caffelike.formats import hdf5
 
             return hdf5.read_model(path)
+        if kind != "protobuf":
+            from caffelike.formats import named
+
+            read = named.read_npz if kind == "npz" else named.read_safetensors
+            return named.to_layers(read(path))
         content = _content(path)
         layers = [_layer(part, LayerParameter) for part in _parts(content, NetParameter, "layer")]
         for part in _parts(content, NetParameter, "layers"):
@@ -106,20 +130,32 @@ def is_model(path: str) -> bool:
     if not (os.path.isfile(path) and os.path.getsize(path)):
         return False
     with error_context(path), suppress(DecodeError):
-        if path.endswith(_WEIGHTS_ENDINGS) or _is_hdf5(path):
+        if path.endswith(_WEIGHTS_ENDINGS) or format_of(path) != "protobuf":
             return True
-        for field in wire.fields(_mapped(path)):
-            if field.payload is None or field.number in _LAYER_FIELDS:
+        for field in islice(wire.fields(_mapped(path)), _FIELDS_BEFORE_LAYERS):
+            if field.number not in NetParameter.DESCRIPTOR.fields_by_number:
+                break
+            if field.number in _LAYER_FIELDS:
                 return field.payload is not None
     return False
 
 
-def read_definition(path: str) -> NetParameter:
-    """A model without its blobs. It is empty for a format that holds weights alone."""
+def read_definition(path: str, renumber: Callable[[bytes], bytes] = bytes) -> NetParameter:
+    """A model without its blobs, and empty for a format that holds weights alone.
+
+    `renumber` gets the bytes of each layer before they are parsed.
+    """
     with _reading(path, "caffemodel"):
-        if _is_hdf5(path) or path.endswith(_WEIGHTS_ENDINGS[1:]):
+        require(os.path.getsize(path), "the file is empty")
+        if format_of(path) != "protobuf":
             return NetParameter()
-        return wire.parse(NetParameter, b"".join(_without_blobs(_mapped(path), NetParameter)))
+        chunks: list[Chunk] = []
+        for field in wire.fields(memoryview(b"".join(_without_blobs(_mapped(path), NetParameter)))):
+            if field.number == wire.number_of(NetParameter, "layer") and field.payload:
+                chunks += wire.delimited(NetParameter, "layer", [renumber(bytes(field.payload))])
+            else:
+                chunks.append(field.whole)
+        return wire.parse(NetParameter, b"".join(chunks))
 
 
 def _without_blobs(content: memoryview, message: Any) -> Iterator[Chunk]:
@@ -160,8 +196,7 @@ def _content(path: str) -> memoryview:
 
 
 def _is_hdf5(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+    return format_of(path) == "hdf5"
 
 
 def model_chunks(

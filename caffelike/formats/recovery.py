@@ -1,49 +1,100 @@
 """The definition of a net, recovered from a .caffemodel."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from caffelike import glog
 from caffelike.errors import error_context, require
-from caffelike.formats import binary
+from caffelike.formats import binary, wire
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
 from caffelike.formats.upgrade import upgrade_net
 
-_ADVICE = "give the prototxt of its net as well"
+FORK_SETTINGS = "it has settings of a fork, which a model stores without their names"
+# A model stores settings by number, and each fork has its own numbers. For each of these types:
+# its block, and the numbers that it has in the forks whose inner fields are numbered like ours.
+_FORK_BLOCKS = {
+    "BN": ("bn_param", 45),
+    "CenterLoss": ("center_loss_param", 211),
+    "DetectionOutput": ("detection_output_param", 204),
+    "Interp": ("interp_param", 143),
+    "Normalize": ("norm_param", 206),
+    "Permute": ("permute_param", 202, 224),
+    "PriorBox": ("prior_box_param", 203),
+    "PSROIPooling": ("psroi_pooling_param", 148, 149, 220),
+    "Reorg": ("reorg_param", 149),
+    "ROIPooling": ("roi_pooling_param", 147, 204, 8266711),
+    "SmoothL1Loss": ("smooth_l1_loss_param", 148, 150, 8266712),
+    "Upsample": ("upsample_param", 137, 147),
+}
+# No schema has this number, so what is stored under it stays unknown.
+_UNKNOWN_TAG = wire.varint(59999 << 3)
 
 
-def recover_net(path: str, phase: int) -> NetParameter:
+class Recovered(NamedTuple):
+    net: NetParameter
+    # The layers that have lost some settings, which were a fork's.
+    incomplete: set[str]
+
+
+def recover_net(path: str, phase: int) -> Recovered:
     """The layers of the net that saved a model, as they would be written for `phase`."""
-    net = binary.read_definition(path)
+    net = binary.read_definition(path, _renumbered)
     with error_context(path):
+        require(
+            net.layer or net.layers or binary.format_of(path) != "protobuf",
+            "this is not a caffemodel",
+        )
         # Old models name their inputs, but give them no shapes.
         shapeless = [] if net.input_dim or net.input_shape else list(net.input)
-        for old in net.layers:
-            _require_readable(old, old.name or old.layer.name)
+        incomplete = {
+            layer.name or getattr(layer, "layer", layer).name
+            for layer in (*net.layer, *net.layers)
+            if _has_unknown_fields(layer)
+        }
+        net.DiscardUnknownFields()
         upgrade_net(net)
+        for layer in net.layer:
+            if layer.name in incomplete and not layer.type:  # V1 stores the type as a number too.
+                layer.type = "Unknown"
         require(
             net.layer and all(layer.type and (layer.bottom or layer.top) for layer in net.layer),
-            f"it holds no definitions of layers; {_ADVICE}",
+            "it holds weights, but no definitions of layers; give the prototxt of its net as well",
         )
-        layers = _without_splits([copy_of(layer) for layer in net.layer])
-        # Caffe stamps its net's phase on every layer that has none.
-        stamps = [layer.phase if layer.HasField("phase") else TRAIN for layer in layers]
-        stamp = max((TRAIN, TEST), key=stamps.count)
-        for layer in layers:
-            _require_readable(layer, layer.name)
-            _free_of_phase(layer, stamp, phase)
+    layers = _without_splits([copy_of(layer) for layer in net.layer])
+    # Caffe stamps its net's phase on every layer that has none.
+    stamps = [layer.phase if layer.HasField("phase") else TRAIN for layer in layers]
+    stamp = max((TRAIN, TEST), key=stamps.count)
+    for layer in layers:
+        _free_of_phase(layer, stamp, phase)
+        if layer.pooling_param.HasField("round_mode") and not layer.pooling_param.round_mode:
+            glog.warn(
+                f"{path}: layer {layer.name!r}: taking round_mode: CEIL, though some forks store "
+                "ceil_mode: false in the same way; if yours did, give the prototxt of the net"
+            )
     inputs = [LayerParameter(name="input", type="Input", top=shapeless)] if shapeless else []
-    return NetParameter(name=net.name or None, layer=inputs + layers)
+    return Recovered(NetParameter(name=net.name or None, layer=inputs + layers), incomplete)
 
 
-def _require_readable(layer: Any, name: str) -> None:
-    """Each fork numbers its fields in its own way, so only a prototxt tells what they are."""
-    if _has_unknown_fields(layer):
-        problem = f"layer {name!r} has settings of a fork, which a model stores without their names"
-        require(not layer.bottom or "Loss" in str(layer.type), f"{problem}; {_ADVICE}")
-        glog.warn(f"{problem}; they are left out")
+def _renumbered(layer: bytes) -> bytes:
+    """Move a known fork's block to our number, and mark a block that is not what Caffe's is."""
+    fields = list(wire.fields(memoryview(layer)))
+    type_number = wire.number_of(LayerParameter, "type")
+    kind = b"".join(field.payload or b"" for field in fields if field.number == type_number)
+    block, *numbers = _FORK_BLOCKS.get(kind.decode(errors="replace"), ("",))
+    parts = []
+    for field in fields:
+        part = bytes(field.whole)
+        if field.number in numbers and field.payload is not None:
+            part = b"".join(wire.delimited(LayerParameter, str(block), [field.payload]))
+        try:
+            LayerParameter.FromString(part)
+        except DecodeError:
+            part = _UNKNOWN_TAG + wire.varint(0)
+        parts.append(part)
+    return b"".join(parts)
 
 
 def _has_unknown_fields(message: Any) -> bool:

@@ -8,6 +8,7 @@ from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.dialect import adapt_net
+from caffelike.formats.recovery import FORK_SETTINGS
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.graph import report
 from caffelike.graph.aliasing import find_overwrites
@@ -83,6 +84,11 @@ class Builder:
     def create(self, spec: LayerParameter) -> Layer:
         """Check all that needs neither shapes nor data."""
         report.creating(spec)
+        if spec.name in self.definition.incomplete and spec.type != "Input":
+            # What reads the data, or only scores the net, does not change its predictions.
+            is_aside = not spec.bottom or any(spec.loss_weight) or "Loss" in spec.type
+            require(is_aside, f"{FORK_SETTINGS}; give the prototxt of its net as well")
+            glog.warn(f"{self.place(spec)}: {FORK_SETTINGS}; they are left out")
         layer = layer_class(spec)(spec, self.net.state.phase, self.paths)
         _check_counts(layer)
         layer.configure()

@@ -3,14 +3,15 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from caffelike.errors import InputError
-from caffelike.formats import blobs
+from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Shape, StoredLayer
-from caffelike.formats.schema import TEST, NetParameter
-from caffelike.layers.base import Layer, layer_class
-from caffelike.layers.sources import Source
+from caffelike.formats.schema import TEST, LayerParameter, NetParameter
+from caffelike.layers.base import LAYER_TYPES, Layer, layer_class
+from caffelike.layers.sources import Input, Source
 from caffelike.paths import Paths
 
 _SIDES = range(1, 2049)
@@ -21,7 +22,7 @@ _IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
 
 class FittedShape(NamedTuple):
     shape: Shape
-    # The sides of all square images that fit, unless the layer's settings or the weights tell one.
+    # The sides of all square images that fit, if the layer's settings tell no size.
     sides: range = range(0)
 
     @property
@@ -30,11 +31,11 @@ class FittedShape(NamedTuple):
 
     @property
     def doubt(self) -> str | None:
-        if len(self.sides) < 2:
+        if not self.sides:
             return None
-        most = "up" if self.takes_any_size else f"to {self.sides[-1]}"
+        least, most = self.sides[0], "or more" if self.takes_any_size else f"to {self.sides[-1]}"
         return (
-            f"the weights fit images from {self.sides[0]} pixels a side {most}; "
+            f"the weights fit square images of side {least}{f' {most}' if self.sides[1:] else ''}; "
             f"taking {self.shape[2]} x {self.shape[3]}, unless --shape says otherwise"
         )
 
@@ -46,12 +47,28 @@ def fit_inputs(
     stored = {layer.name: layer for layer in model if layer.blobs}
     layers = list(_configured(net, paths))
     fitted = {}
-    for layer in layers:
-        if isinstance(layer, Source) and (layer.opens_data or () in getattr(layer, "shapes", [])):
-            for top in layer.spec.top:
-                if shape := _Search(layers, stored, layer, top).best():
-                    fitted[top] = shape
+    for spec in filter(_lacks_shapes, net.layer):
+        for top in spec.top:
+            if shape := _Search(layers, stored, spec, top).best(_stated_size(spec, paths)):
+                fitted[top] = shape
     return fitted
+
+
+def _lacks_shapes(spec: LayerParameter) -> bool:
+    if spec.bottom or (kind := LAYER_TYPES.get(spec.type)) is Input:
+        return not (spec.bottom or spec.input_param.shape)
+    return kind is None or kind.needs_user_code or (issubclass(kind, Source) and kind.opens_data)
+
+
+def _stated_size(spec: LayerParameter, paths: Paths) -> Shape:
+    """The height and width, or zeros."""
+    transform, listed = spec.transform_param, spec.image_data_param
+    if transform.crop_size:
+        return transform.crop_size, transform.crop_size
+    if transform.mean_file:
+        with suppress(InputError):
+            return (0, 0, *binary.read_array(paths.find(transform.mean_file)).shape)[-2:]
+    return listed.new_height, listed.new_width
 
 
 def _configured(net: NetParameter, paths: Paths) -> Iterator[Layer]:
@@ -68,13 +85,14 @@ def _configured(net: NetParameter, paths: Paths) -> Iterator[Layer]:
 
 class _Search:
     def __init__(
-        self, layers: list[Layer], stored: dict[str, StoredLayer], source: Source, top: str
+        self, layers: list[Layer], stored: dict[str, StoredLayer], source: LayerParameter, top: str
     ) -> None:
         self._layers, self._stored, self._source, self._top = layers, stored, source, top
-        self._batch = getattr(source.param, "batch_size", 1)
+        sizes = (getattr(block, "batch_size", 0) for _, block in source.ListFields())
+        self._batch = max(1, *sizes)
 
-    def best(self) -> FittedShape | None:
-        spec = self._source.spec
+    def best(self, size: Shape) -> FittedShape | None:
+        spec = self._source
         first = next((each for each in self._reached() if each.spec.name in self._stored), None)
         if first is None or not (weight := self._stored[first.spec.name].blobs[0]):
             return None
@@ -82,8 +100,6 @@ class _Search:
             flat = (self._batch, weight.values.size // first.param.num_output)
             return None if self._misfit(flat) else FittedShape(flat)
         taken = (*weight.shape, 1, 1)[1] * first.spec.convolution_param.group
-        crop, listed = spec.transform_param.crop_size, spec.image_data_param
-        size = (crop, crop) if crop else (listed.new_height, listed.new_width)
         for channels in dict.fromkeys((1, 3, taken, 2 * taken, weight.values.size)):
             if not all(size):
                 if square := self._square(channels):

@@ -1,16 +1,20 @@
 """Reading a net: parsed, upgraded, and put into a state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
 from caffelike.formats.recovery import recover_net
-from caffelike.formats.schema import NetParameter, NetState, copy_of
+from caffelike.formats.schema import LayerParameter, NetParameter, NetState, copy_of
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.graph.dialects import mark_dialects
 from caffelike.graph.fitting import FittedShape, fit_inputs
+from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.paths import Paths
+
+# The blocks from here on came after the first forks.
+_FIRST_LATE_BLOCK = 130
 
 
 class NetDefinition(NamedTuple):
@@ -22,6 +26,8 @@ class NetDefinition(NamedTuple):
     # The file, or the solver's field, for messages.
     source: str
     paths: Paths
+    # The layers of a model that have settings of a fork, which cannot be read.
+    incomplete: Collection[str] = ()
     # If `source` is a .caffemodel, and so has the weights too: its inputs' shapes, for absent data.
     is_model: bool = False
     fitted: Mapping[str, FittedShape] = {}
@@ -41,14 +47,22 @@ def read_net(
 
 
 def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
-    net = recover_net(path, state.phase)
+    net, incomplete = recover_net(path, state.phase)
+    incomplete |= {layer.name for layer in net.layer if _has_foreign_block(layer)}
     dialects = mark_dialects(net.layer, path)
     fitted = fit_inputs(net, binary.read_model(path), paths)
     for layer in net.layer:
         if layer.type == "Input" and not layer.input_param.shape and fitted.keys() >= {*layer.top}:
             for top in layer.top:
                 layer.input_param.shape.add(dim=fitted[top].shape)
-    return NetDefinition(net, copy_of(state), path, paths, True, fitted, dialects)
+    return NetDefinition(net, copy_of(state), path, paths, incomplete, True, fitted, dialects)
+
+
+def _has_foreign_block(layer: LayerParameter) -> bool:
+    """A fork's block passes for another type's, if Caffe has since given that one its number."""
+    own = LAYER_TYPES.get(layer.type, Layer).blocks
+    blocks = [field for field, _ in layer.ListFields() if field.number >= _FIRST_LATE_BLOCK]
+    return bool(own and blocks) and not any(field.name in own for field, _ in layer.ListFields())
 
 
 def define_net(

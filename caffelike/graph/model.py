@@ -72,6 +72,11 @@ class Step:
         self._layers, self._key = nn.ModuleDict({"blobs": module}), "blobs"
 
     @property
+    def key(self) -> str:
+        """The name of its module, and so of its entries in a state_dict."""
+        return self._key
+
+    @property
     def module(self) -> nn.Module:
         if (module := self._layers._modules.get(self._key)) is None:
             raise InputError(f"{self.place}: it was deleted; put nn.Identity() in its place")

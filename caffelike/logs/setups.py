@@ -9,13 +9,13 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.errors import InputError
-from caffelike.formats import prototxt
+from caffelike.formats import fields, prototxt
+from caffelike.formats.fields import UNSET, Field
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
 from caffelike.graph.rules import is_included
-from caffelike.logs import fields, meaning
+from caffelike.logs import meaning
 from caffelike.logs.echo import Echo
-from caffelike.logs.fields import UNSET, Field
 from caffelike.logs.records import Run
 
 # Settings that leave the updates alone. The patterns also cover forks' fields.

@@ -143,14 +143,12 @@ class Net(nn.Module):
                     step.guard.verify()
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
-        """Copy in the layers of a .caffemodel whose names match."""
+        """Copy in the layers of a model or a saved state_dict whose names match."""
         weights.load([self.graph], [os.fspath(path)])
 
     def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a .caffemodel, or HDF5 for .h5. A file in the way becomes a numbered backup."""
-        chunks = weights.model_chunks(
-            Edits(self.graph).whole(), as_hdf5=os.fspath(path).endswith(".h5")
-        )
+        """Write a .caffemodel, .h5, .npz or .safetensors. A file in the way becomes a backup."""
+        chunks = weights.file_chunks(Edits(self.graph).whole(), os.fspath(path))
         write_whole({os.fspath(path): chunks}, overwrite=overwrite)
 
     def save_prototxt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -3,6 +3,8 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
-from caffelike.errors import error_context, require
-from caffelike.formats import binary, blobs
+from caffelike.errors import InputError, error_context, require
+from caffelike.formats import binary, blobs, named
 from caffelike.formats.blobs import Array, StoredLayer, describe
+from caffelike.formats.differences import differences
+from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import Impure, listed
 from caffelike.layers.op import Op
+from caffelike.net import checkpoints
 from caffelike.net.edits import Edits
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
+
+STATE_DICT_FORMATS = ("torch", "safetensors")
+_SHOWN = 3
 
 
 def tensor_of(parameter: Parameter) -> nn.Parameter:
@@ -104,7 +112,7 @@ def _module_name(name: str, taken: nn.ModuleDict, namesakes: Counter[str]) -> st
 
 def pair_layers(train: Graph, test: Graph) -> tuple[list[tuple[Step, Step]], list[str]]:
     """The layers that the two nets share, and the names of those that only the train net has."""
-    pairs, unmatched = _match(train.steps, test)
+    pairs, unmatched = pair_by_name(train.steps, test)
     for source, target in pairs:
         theirs, ours = ([blob.shape for blob in step.layer.declared] for step in (source, target))
         require(
@@ -131,14 +139,57 @@ def share(train: Graph, test: Graph) -> list[str]:
     return unmatched
 
 
+def read(path: str, graphs: Sequence[Graph]) -> list[StoredLayer]:
+    """A model, a file of arrays, or the state_dict of a `Net` like one of `graphs`."""
+    with error_context(path):
+        if binary.format_of(path) in STATE_DICT_FORMATS:
+            state = checkpoints.read_state_dict(path)
+            require(
+                not checkpoints.is_ports(state),
+                "this is not the state_dict of a caffelike.Net; if it is a port's, "
+                "`caffelike export -o net.caffemodel` makes a model of it",
+            )
+            if all(key.rpartition(".")[2].isdecimal() for key in state):
+                return named.to_layers({key: to_numpy(tensor) for key, tensor in state.items()})
+            layers: list[StoredLayer] = []
+            for graph in graphs:
+                known = {layer.name for layer in layers if layer.blobs}
+                layers += [x for x in checkpoints.to_layers(state, graph) if x.name not in known]
+            return layers
+    return binary.read_model(path)
+
+
+@contextmanager
+def showing_differences(path: str, graph: Graph) -> Iterator[None]:
+    """Add to a misfit how the net differs from the model's own definition, if it has one."""
+    try:
+        yield
+    except InputError as error:
+        found = differences_from(path, graph)
+        if not found:
+            raise
+        more = "; `caffelike check NET --weights MODEL` lists the rest" if found[_SHOWN:] else ""
+        shown = "; ".join(shorten(line, 160, placeholder=" ...") for line in found[:_SHOWN])
+        text = f"{error}. The net differs from the model's own definition: {shown}{more}"
+        raise InputError(text) from None
+
+
+def differences_from(path: str, graph: Graph) -> list[str] | None:
+    """None if the model holds no definitions."""
+    with suppress(InputError), glog.collected_warnings():
+        stored = recover_net(path, TEST).net
+        return list(differences([step.spec for step in graph.steps], stored.layer))
+    return None
+
+
 def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
     """Copy models into nets by layer name, later files over earlier ones."""
     loaded: set[Step] = set()
     edits = list(map(Edits, graphs))
-    graphs = [each.graph for each in edits]
+    originals, graphs = graphs, [each.graph for each in edits]
     for path in paths:
-        model = binary.read_model(path)
-        with error_context(path):
+        model = read(path, originals)
+        with error_context(path), showing_differences(path, originals[0]):
             for each in edits:
                 each.require_loadable({layer.name for layer in model if layer.blobs})
             transfers = [Transfer(model, graph) for graph in graphs]
@@ -160,30 +211,12 @@ class Transfer:
     """A model's weights, checked against a net, so that `apply` cannot fail half-way."""
 
     def __init__(self, model: Sequence[StoredLayer], graph: Graph) -> None:
-        pairs, self._unmatched = _match(model, graph)
+        pairs, self._unmatched = pair_by_name(model, graph)
         self.steps = [target for source, target in pairs if source.blobs]
         self._copies: list[tuple[Step, Tensor, Array]] = []
-        borrowed = _borrowed(graph)
         for source, target in pairs:
-            declared, tensors = target.layer.declared, target.blobs()
-            stored = list(target.layer.arrange_stored(source.blobs))
-            stored += [None] * (len(declared) - len(stored))
-            problem = (
-                f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
-            )
-            require(len(stored) == len(declared), problem)
-            for index, blob in enumerate(stored):
-                if blob is None:
-                    require(id(declared[index]) in borrowed, problem)
-                    continue
-                with error_context(f"layer {target.name!r}, blob {index}"):
-                    shape = declared[index].shape
-                    require(
-                        blobs.fits(blob, shape),
-                        f"its shape is {describe(blob.shape)}, but the net needs "
-                        f"{describe(shape)}; rename the layer to train it from its fillers",
-                    )
-                    self._copies.append((target, tensors[index], blobs.to_array(blob, shape)))
+            copies = zip(target.blobs(), fitted_arrays(source, target, graph), strict=True)
+            self._copies += [(target, tensor, x) for tensor, x in copies if x is not None]
 
     def apply(self) -> None:
         for name in self._unmatched:
@@ -192,6 +225,29 @@ class Transfer:
             assign(tensor, values)
             if not (np.isfinite(values.min()) and np.isfinite(values.max())):
                 glog.warn(f"The weights loaded for layer {step.name} are not all finite")
+
+
+def fitted_arrays(source: StoredLayer, target: Step, graph: Graph) -> list[Array | None]:
+    """One for each blob of `target`. A model may leave out a blob that another layer owns."""
+    declared = target.layer.declared
+    stored = list(target.layer.arrange_stored(source.blobs))
+    stored += [None] * (len(declared) - len(stored))
+    problem = f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
+    require(len(stored) == len(declared), problem)
+    arrays: list[Array | None] = []
+    for index, (blob, wanted) in enumerate(zip(stored, declared, strict=True)):
+        if blob is None:
+            require(id(wanted) in _borrowed(graph), problem)
+            arrays.append(None)
+            continue
+        with error_context(f"layer {target.name!r}, blob {index}"):
+            require(
+                blobs.fits(blob, wanted.shape),
+                f"its shape is {describe(blob.shape)}, but the net needs "
+                f"{describe(wanted.shape)}; rename the layer to train it from its fillers",
+            )
+            arrays.append(blobs.to_array(blob, wanted.shape))
+    return arrays
 
 
 def _borrowed(graph: Graph) -> set[int]:
@@ -205,7 +261,7 @@ def unloaded(graph: Graph, loaded: Iterable[Step]) -> str:
     return ", ".join(dict.fromkeys(entry.uses[0].step.name for entry in entries))
 
 
-def _match(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]], list[str]]:
+def pair_by_name(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]], list[str]]:
     """Pair layers by name. Namesakes pair off in order, where Caffe would fill only the first."""
     waiting = defaultdict(list)
     for step in graph.steps:
@@ -237,6 +293,14 @@ def model_chunks(
         for step, (_, arrays) in zip(graph.steps, layers, strict=True)
     }
     return [hdf5.model_bytes(by_name)]
+
+
+def file_chunks(graph: Graph, path: str) -> Iterable[Chunk]:
+    """In the format that `path` ends in; a .caffemodel for any other ending."""
+    if path.lower().endswith(named.ENDINGS):
+        layers = ((step.name, [*map(to_numpy, step.blobs())]) for step in graph.steps)
+        return named.chunks(layers, path)
+    return model_chunks(graph, as_hdf5=path.lower().endswith(".h5"))
 
 
 def _stored_layers(

@@ -1,15 +1,13 @@
 """Caffe's blobs as a port's state_dict, and back."""
 
 import math
-import pickle
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import InputError, error_context, require
+from caffelike.errors import error_context, require
 from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
@@ -51,11 +49,10 @@ def _batches(count: float, fraction: float) -> int:
     return max(1, round(math.log(max(_SATURATED, 1 - count * (1 - fraction)), fraction)))
 
 
-def load_state(code: Code, path: str) -> set[Step]:
+def load_state(code: Code, state: Mapping[str, Tensor], path: str) -> set[Step]:
     """Copy a state_dict into the nets that `code` was made of. Return the steps that it filled."""
     loaded, used = set(), set()
     with error_context(path):
-        state = _read(path)
         for module in code.modules.values():
             keys = [module.key(slot) for slot in module.slots]
             keys += [f"{module.name}.{name}" for name in _STATISTICS] * module.has_statistics
@@ -69,20 +66,6 @@ def load_state(code: Code, path: str) -> set[Step]:
         more = ", ..." if unused[_MOST_NAMES:] else ""
         glog.warn(f"{path}: the net has no place for {', '.join(unused[:_MOST_NAMES])}{more}")
     return loaded
-
-
-def _read(path: str) -> dict[str, Tensor]:
-    try:
-        state: Any = torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
-        state = None
-    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
-        raise InputError("this is not a state_dict; use torch.save(net.state_dict(), path)")
-    # As DataParallel and torch.compile leave them.
-    for prefix in ("_orig_mod.", "module."):
-        if all(str(key).startswith(prefix) and str(key).count(".") > 1 for key in state):
-            state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
-    return {str(key): tensor for key, tensor in state.items()}
 
 
 @torch.no_grad()
