@@ -18,6 +18,7 @@ from caffelike.formats.schema import TEST, LayerParameter, NetState
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, read_net
 from caffelike.graph.model import Graph, Step
+from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.sources import GivenShapes, Input, Source
 from caffelike.net import weights
 from caffelike.net.module import Net
@@ -77,6 +78,8 @@ class Project:
         self.solver: SolverDefinition | None = None
         self.phases: list[Phase] = []
         self.definition = definition = self._read()
+        if definition.fitted and not (request.outputs or request.shapes):
+            _require_runnable(definition)
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
         with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
@@ -185,6 +188,25 @@ class Project:
         """The names of the layers that have only their fillers' values."""
         graph = self.graphs[0]
         return weights.unloaded(graph, loaded.union(s for s in graph.steps if s.spec.blobs))
+
+
+def _require_runnable(definition: NetDefinition) -> None:
+    """A train net often has a Python or fork's layer between its predictions and its losses."""
+    computed, ends, first = set(definition.fitted), list[str](), None
+    for spec in definition.net.layer:
+        kind = LAYER_TYPES.get(spec.type)
+        if not spec.bottom or any(spec.loss_weight) or "Loss" in spec.type:
+            continue
+        if computed.issuperset(spec.bottom):
+            computed.update(spec.top)
+        elif (kind is None or kind.needs_user_code) and not spec.type.endswith("Accuracy"):
+            read = [x for x in spec.bottom if x in computed and x not in definition.fitted]
+            ends, first = ends + read, first or (spec if read else None)
+    if first:
+        raise InputError(
+            f"{definition.source}: layer {first.name!r} is a {first.type} layer that needs the "
+            f"training data; end the net before it with --outputs {','.join(dict.fromkeys(ends))}"
+        )
 
 
 def model_of_snapshot(written: str, paths: Paths) -> str:

@@ -53,7 +53,7 @@ def to_layers(arrays: Mapping[str, NDArray[Any]]) -> list[StoredLayer]:
 
 def arrays_of(layer: StoredLayer) -> list[Array | None]:
     """An old model's biases and matrices lose the leading ones that made them up to four axes."""
-    arrays = [blob and blobs.to_array(blob) for blob in layer.blobs]
+    arrays = [blobs.to_array(blob) if blob else None for blob in layer.blobs]
     if [blob and blob.is_legacy for blob in layer.blobs] == [True, True]:
         weight, bias = map(np.asarray, arrays)
         if bias.shape[:3] == (1, 1, 1) and bias.size in (weight.shape[0], weight.shape[2]):

@@ -3,8 +3,11 @@
 import os
 import shutil
 
+import numpy as np
+import onnx
 import pytest
 
+import caffelike
 from tests.export.running import (
     assert_close,
     assert_tidy,
@@ -20,6 +23,7 @@ pytestmark = [pytest.mark.shared, pytest.mark.caffe]
 CORPUS = SHARED / "corpus"
 MTCNN, CIFAR = "kpzhang93__MTCNN_face_detection_alignment", "gujunli__OpenCL-CAFFE-Research"
 # The sixth model does not fit the net beside it, in Caffe either.
+SLIM = "Coderx7__SimpleNet/mnist_slim/slimnet_fx_310k_iter_39000.caffemodel"
 MODELS = {
     **{f"{MTCNN}/det{n}.caffemodel": f"det{n}.prototxt" for n in (1, 2, 3)},
     f"{CIFAR}/examples/cifar10/cifar10_quick_iter_5000": "cifar10_quick.prototxt",
@@ -56,6 +60,24 @@ def test_trained_models(project, real_forward, record_property, name):
     shape = (3, 32, 32) if "svhn" in name else ()
     net = weights.with_name(MODELS[name])
     assert_as_caffe(project, real_forward, record_property, net, weights, shape)
+
+
+@pytest.mark.parametrize("name", [*MODELS, SLIM])
+def test_trained_models_without_their_nets(project, real_forward, record_property, name):
+    """Caffe runs the published net, or the recovered one where the published does not fit."""
+    shutil.copy(CORPUS / "models" / name, "net.caffemodel")
+    succeed(project, "export", "--weights", "net.caffemodel", "-o", "net.onnx")
+    net = (CORPUS / "models" / name).with_name(MODELS[name]) if name in MODELS else "net.caffemodel"
+    shape = ["--shape", "3,32,32"] if "svhn" in name else []
+    succeed(project, "export", "--model", net, *shape, "-o", "deploy.prototxt")
+    (theirs,) = caffelike.load_net("deploy.prototxt").graph.inputs
+    (ours,) = onnx.load("net.onnx").graph.input
+    images = np.random.RandomState(0).uniform(-1, 1, (2, *theirs.shape[1:])).astype(np.float32)
+    expected, found = real_forward([{theirs.name: images}]), run_onnx([{ours.name: images}])
+    # A train net has its own names for the outputs, and det2's has one more. Their sizes differ.
+    by_size = {output.size: output for output in found[0]}
+    matched = [by_size[output.size] for output in expected[0]]
+    record_property("onnx", assert_close([matched], expected))
 
 
 @pytest.mark.slow

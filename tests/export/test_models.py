@@ -124,6 +124,15 @@ def test_the_weights_tell_the_shape_for_any_data_layer(project, kind):
     assert run_onnx(images(1, 2, 8, 8))[0][0].shape == (1, 5)
 
 
+def test_a_python_layer_before_the_loss_is_named_with_the_way_round_it(project):
+    code = 'python_param { module: "absent" layer: "L" }'
+    net = data("absent") + conv("conv", "data") + layer("Python", "valid", "conv label", rest=code)
+    write_model("m", net + softmax_loss("valid"), blobs={"conv": [(4, 3, 3, 3), (4,)]})
+    export = ("export", "--weights", "m", "-o", "net.onnx")
+    assert refusal(project, *export).endswith("--outputs conv")
+    succeed(project, *export, "--outputs", "conv")
+
+
 def test_a_mean_file_tells_the_size(project):
     net = data("absent", transform='mean_file: "data/colour.binaryproto"') + SMALL
     write_model("m", net, blobs={"conv": [(4, 3, 3, 3), (4,)], "scores": [(5, 80), (5,)]})
