@@ -7,7 +7,9 @@ from typing import Any
 from caffelike.check.project import Report
 from caffelike.check.survey import Survey
 from caffelike.formats.blobs import Shape
+from caffelike.formats.recognition import DIALECTS
 from caffelike.glog import one_line
+from caffelike.graph.dialects import describe_dialect
 from caffelike.graph.model import Step
 
 
@@ -32,6 +34,11 @@ def _describe(survey: Survey) -> dict[str, Any]:
     return {
         "source": graph.source,
         "phase": "TRAIN" if graph.is_train else "TEST",
+        "dialects": {
+            name: describe_dialect(name, reason, graph.definition.net.layer)
+            for name, reason in graph.definition.dialects.items()
+            if name in DIALECTS
+        },
         "blobs": {
             top.name: top.shape
             for step in graph.steps
@@ -77,6 +84,7 @@ def _table(net: dict[str, Any]) -> Iterator[str]:
         rows.append([one_line(layer["name"]), one_line(layer["type"]), tops, *shown])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"{net['source']}, phase {net['phase']}"
+    yield from (f"It is read in {dialect}." for dialect in net["dialects"].values())
     for row in rows:
         cells = zip(row, "<<<>>", widths, strict=True)
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()

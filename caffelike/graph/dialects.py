@@ -1,14 +1,16 @@
 """Giving the layers of a net the meaning that they have in its fork."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from caffelike import glog
-from caffelike.errors import error_context
+from caffelike.errors import InputError, error_context
+from caffelike.formats.geometry import aligned_offsets
 from caffelike.formats.recognition import BVLC, DIALECTS, Layers, chosen_dialect, recognise
 from caffelike.formats.schema import LayerParameter, NetParameter
 from caffelike.layers.base import CHANGED_TYPES, LAYER_TYPES, layer_class
 
-_ASKED = "as asked"
+ASKED = "as asked"
 
 
 def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) -> dict[str, str]:
@@ -18,7 +20,7 @@ def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) ->
     """
     found = {**known, **recognise(layers)}
     if chosen := chosen_dialect():
-        found = {chosen: _ASKED} | {name: why for name, why in found.items() if name != chosen}
+        found = {chosen: ASKED} | {name: why for name, why in found.items() if name != chosen}
     dialects = {
         name: found[name] for name in ([BVLC] if chosen == BVLC else _without_rivals(found))
     }
@@ -37,7 +39,7 @@ def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) ->
 def describe_dialect(name: str, reason: str, layers: Layers) -> str:
     types = ", ".join(dict.fromkeys(layer.type for layer in layers if layer.dialect == name))
     effect = f"; that changes {types}" if types else ""
-    cause = reason if reason == _ASKED else f"since {reason}"
+    cause = reason if reason == ASKED else f"since {reason}"
     return f"the dialect {name} ({DIALECTS[name].fork}), {cause}{effect}"
 
 
@@ -57,3 +59,36 @@ def spell_out(net: NetParameter) -> None:
             with error_context(f"layer {layer.name!r}"):
                 layer_class(layer).spell_out(layer, earlier)
         earlier.append(layer)
+
+
+def is_undecided_crop(layer: LayerParameter, dialects: Mapping[str, str]) -> bool:
+    """RCF's Crop is BVLC's."""
+    is_bare = layer.type == "Crop" and len(layer.bottom) == 2 and not layer.HasField("crop_param")
+    return is_bare and not layer.dialect and dialects.keys().isdisjoint({BVLC, "rcf"})
+
+
+def doubts(layers: Layers, dialects: Mapping[str, str], source: str) -> Iterator[str]:
+    """Where the layers of one phase could be of two forks, whose numbers would differ."""
+    loss = next((layer for layer in layers if layer.type == "SigmoidCrossEntropyLoss"), None)
+    if shifted := list(_shifted_crops(layers, dialects)):
+        (name, offsets), more = shifted[0], f" (and {len(shifted) - 1} more)" * (len(shifted) > 1)
+        hed = "--dialect hed" + (", which also balances the loss," if loss else "")
+        yield (
+            f"{source}: layer {name!r}{more}: this Crop has no crop_param, so it cuts at 0, as in "
+            f"BVLC Caffe. The forks of HED and FCN align its bottoms, and cut at {offsets}; "
+            f"choose with --dialect bvlc, {hed} or --dialect fcn"
+        )
+    is_guess = dialects.get("hed", "").endswith("ImageLabelmapData")
+    if loss and is_guess and not any(layer.type == "Crop" for layer in layers):
+        yield (
+            f"{source}: layer {loss.name!r}: the net could be HED's or RCF's, whose losses and "
+            "labels differ, and is read as HED's; choose with --dialect hed or --dialect rcf"
+        )
+
+
+def _shifted_crops(layers: Layers, dialects: Mapping[str, str]) -> Iterator[tuple[str, list[int]]]:
+    for index, layer in enumerate(layers):
+        with suppress(InputError):  # Then the forks could not run it.
+            is_open = is_undecided_crop(layer, dialects)
+            if is_open and any(offsets := aligned_offsets(layer, layers[:index])):
+                yield layer.name, offsets

@@ -13,7 +13,7 @@ from caffelike.layers.base import LAYER_TYPES, VARIANTS, layer_class
 from caffelike.layers.sources import Source
 from caffelike.nn.elementwise import with_gradient_of
 from tests import nets
-from tests.layers.forks.cases import FORK_CASES, one
+from tests.layers.forks.cases import FORK_CASES, IMAGES, ForkCase, one
 from tests.nets import (
     XAVIER,
     classify,
@@ -151,6 +151,13 @@ FORMULAS = {
     + layer("Concat", "info", "size scale")
     + FORK_CASES["proposal"].layers,
     "WeightedSoftmaxWithLoss": SURE + softmax_loss(name="it", rest=WEIGHTED),
+    "MultiLabelSoftmaxWithLoss": SURE
+    + layer("Concat", "labels", "label label", rest="concat_param { axis: 0 }")
+    + layer("SoftmaxWithLoss", "it", "scores labels", rest='dialect: "bottom-up-attention"'),
+    "HEDLoss": PAIRS
+    + soft((8, 3))
+    + dense("scores", "a", 3)
+    + layer("SigmoidCrossEntropyLoss", "it", "scores cont", rest='dialect: "hed"'),
 }
 CLASSES = [*LAYER_TYPES.values(), *(kind for kinds in VARIANTS.values() for _, kind in kinds)]
 CLASSES = {kind.__name__: kind for kind in CLASSES if kind.__module__.startswith("caffelike.")}
@@ -198,6 +205,15 @@ def cases_by_class():
     others = [one("Swish"), one("Clip", "clip_param { min: -1 max: 1 }")]
     others.append(
         one("BatchNorm", "batch_norm_param { stats_batch_size: 1 use_global_stats: false }")
+    )
+    others.append(one("Crop", 'dialect: "hed"', "x x"))
+    others.append(
+        ForkCase(
+            given(z=IMAGES)
+            + layer("Threshold", "edges", "z")
+            + conv("c", "x", IMAGES[1], "kernel_size: 1")
+            + layer("SigmoidCrossEntropyLoss", "y", "c edges", rest='dialect: "rcf"')
+        )
     )
     for case in [*others, *FORK_CASES.values(), *map(CASES.get, NETS)]:
         net = prototxt.parse(case.net, NetParameter, "net")

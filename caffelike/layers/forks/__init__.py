@@ -3,6 +3,7 @@
 from caffelike.layers.forks import (  # noqa: F401
     edges,
     mobile,
+    multi_label,
     normalization,
     proposal,
     rcnn,

@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+from torch.nn import functional as F
+
+from caffelike.formats.blobs import Shape
 from caffelike.formats.geometry import aligned_offsets
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import register_variant
+from caffelike.layers.losses import SigmoidCrossEntropyLoss
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
 from caffelike.layers.shaping import Crop
+from caffelike.nn.fork_losses import balanced_sigmoid_loss
 
 
 @register_variant("Crop", dialect="hed")
@@ -17,3 +25,29 @@ class AlignedCrop(Crop):
     def spell_out(spec: LayerParameter, earlier: Sequence[LayerParameter]) -> None:
         if len(spec.bottom) == 2 and not spec.HasField("crop_param"):
             spec.crop_param.offset[:] = aligned_offsets(spec, earlier)
+
+
+@register_variant("SigmoidCrossEntropyLoss", dialect="hed")
+class HEDLoss(SigmoidCrossEntropyLoss):
+    """Weighs edges and the rest alike, however few the edges are."""
+
+    blocks = ()  # type: ignore[assignment]
+    gradient_note = "HED gives a gradient, but no loss, to targets other than 0 and 1"
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(balanced_sigmoid_loss, pulls_others=True)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        scores, targets = bottoms[0], bottoms[1].reshape(bottoms[0].shape)
+        others = (F.softplus(scores) - targets * scores)[(targets != 0) & (targets != 1)]
+        return [balanced_sigmoid_loss(scores, targets) + others.sum() / len(scores)]
+
+
+@register_variant("SigmoidCrossEntropyLoss", dialect="rcf")
+class RCFLoss(SigmoidCrossEntropyLoss):
+    """Balanced too. It ignores the label 2, which marks where the annotators disagree."""
+
+    blocks = ()  # type: ignore[assignment]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(balanced_sigmoid_loss, negative_weight=1.1)

@@ -23,7 +23,7 @@ from caffelike.formats.blobs import Array
 
 Batches = Iterator[Sequence[Tensor]]
 # An image of (channels, height, width), in BGR order, and its label.
-Example = tuple[Image, np.float32]
+Example = tuple[Image, np.float32 | Array]
 
 
 def warn(text: str) -> None:
@@ -89,6 +89,13 @@ def decode_datum(datum: Any, colour: bool | None = None) -> Image:
     return images.decode(datum.data, colour, "a record") if datum.encoded else unpack_datum(datum)
 
 
+def label_of(datum: Any, float_labels: bool) -> np.float32 | Array:
+    """PoseNet's Caffe takes `float_data` as the label."""
+    if float_labels and datum.float_data:
+        return np.array(datum.float_data, np.float32).reshape(-1, 1, 1)
+    return np.float32(datum.label)
+
+
 @cache
 def open_lmdb(path: Path) -> Any:
     """Cached, because a process may open a database only once."""
@@ -101,8 +108,10 @@ class LMDBDataset(Dataset[Example]):
         source: Path,
         transform: DataTransformer,
         image_of: Callable[[Any], Image] = unpack_datum,
+        float_labels: bool = False,
     ) -> None:
         self.source, self.transform, self.image_of = source.resolve(), transform, image_of
+        self.float_labels = float_labels
         with open_lmdb(self.source).begin() as transaction:
             self.keys = list(transaction.cursor().iternext(values=False))
 
@@ -112,7 +121,7 @@ class LMDBDataset(Dataset[Example]):
     def __getitem__(self, index: int) -> Example:
         with open_lmdb(self.source).begin() as transaction:
             datum = Datum.FromString(transaction.get(self.keys[index]))
-        return self.transform(self.image_of(datum)), np.float32(datum.label)
+        return self.transform(self.image_of(datum)), label_of(datum, self.float_labels)
 
 
 class LevelDBDataset(IterableDataset[Example]):
@@ -123,15 +132,17 @@ class LevelDBDataset(IterableDataset[Example]):
         source: Path,
         transform: DataTransformer,
         image_of: Callable[[Any], Image] = unpack_datum,
+        float_labels: bool = False,
     ) -> None:
         self.source, self.transform, self.image_of = source, transform, image_of
+        self.float_labels = float_labels
 
     def __iter__(self) -> Iterator[Example]:
         database, key = LevelDB(str(self.source)), b""
         while True:
             [(_, content)], key, _ = database.read(key, 1, rank=0, ranks=1)
             datum = Datum.FromString(content)
-            yield self.transform(self.image_of(datum)), np.float32(datum.label)
+            yield self.transform(self.image_of(datum)), label_of(datum, self.float_labels)
 
 
 def locate(names: Iterable[str], root: Path, prefix: str, written_prefix: str) -> list[str]:
