@@ -36,6 +36,10 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
         message = binary.read_net(path)
         is_text = not (message.layer or message.layers or message.input)
     except InputError:
+        if binary.is_model(path):
+            problem = f"{path}: its format has only one version; `caffelike export` converts it"
+            require(binary.format_of(path) == "protobuf", problem)
+            raise
         is_text = True
     if is_text:
         text = prototxt.read_text(path)

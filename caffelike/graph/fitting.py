@@ -15,8 +15,10 @@ from caffelike.layers.sources import Input, Source
 from caffelike.paths import Paths
 
 _SIDES = range(1, 2049)
-# Stands in for the size of a net that takes any.
+# The least multiple of this that fits stands in for the size of a net that takes any.
 _NOMINAL_SIDE = 64
+_MNIST_SIDE = 28
+_JOINS = ("Concat", "Eltwise")
 _IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
 
 
@@ -117,26 +119,32 @@ class _Search:
 
     def _square(self, channels: int) -> FittedShape | None:
         def misfit(side: int) -> int:
-            return self._misfit((self._batch, channels, side, side))
+            return self._misfit((self._batch, channels, side, side), evening=True)
 
         low = bisect_left(_SIDES, 0, key=misfit)
         sides = _SIDES[low : bisect_left(_SIDES, 1, low, key=misfit)]
-        if _SIDES[-1] in sides:
-            side = math.ceil(sides[0] / _NOMINAL_SIDE) * _NOMINAL_SIDE
-        else:  # People choose round sizes: 28 of 25 to 28, and 32 of 32 to 39.
-            side = max(sides, key=lambda side: side & -side, default=0)
-        if not side or misfit(side):
-            return None
-        return FittedShape((self._batch, channels, side, side), sides)
+        # People choose round sizes, such as 32 of 32 to 39, and small grey images are MNIST's.
+        roundest = _NOMINAL_SIDE if _SIDES[-1] in sides else len(_SIDES)
+        usual = _MNIST_SIDE if channels == 1 and _SIDES[-1] not in sides else None
+        for side in sorted(sides, key=lambda side: (side != usual, -math.gcd(side, roundest))):
+            if not self._misfit(shape := (self._batch, channels, side, side)):
+                return FittedShape(shape, sides)
+        return None
 
-    def _misfit(self, shape: Shape) -> int:
-        """-1 if an input of this shape is too small for the weights, 1 if too large, or else 0."""
+    def _misfit(self, shape: Shape, *, evening: bool = False) -> int:
+        """-1 if an input of this shape is too small for the weights, 1 if too large, or else 0.
+
+        Branches meet in one size only at some sides, which would mislead a bisection. With
+        `evening`, they always do.
+        """
         shapes, has_weights = {self._top: shape}, False
         for layer in self._layers:
             spec = layer.spec
             if not spec.bottom or layer.is_loss or not all(name in shapes for name in spec.bottom):
                 continue
             bottoms = [shapes[name] for name in spec.bottom]
+            if evening and spec.type in _JOINS:
+                bottoms = [(*each[:2], *bottoms[0][2:]) for each in bottoms]
             try:
                 layer.declared = layer.declare(*bottoms)
                 tops = layer.top_shapes(*bottoms)

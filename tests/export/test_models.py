@@ -124,6 +124,14 @@ def test_the_weights_tell_the_shape_for_any_data_layer(project, kind):
     assert run_onnx(images(1, 2, 8, 8))[0][0].shape == (1, 5)
 
 
+def test_a_net_with_a_skip_connection_gets_a_small_size_that_fits(project):
+    net = data("absent") + conv("conv", "data") + pool("pool", "conv", "kernel_size: 3 stride: 3")
+    settings = "convolution_param { num_output: 4 kernel_size: 3 stride: 3 bias_term: false }"
+    net += layer("Deconvolution", "up", "pool", rest=settings) + layer("Eltwise", "sum", "conv up")
+    write_model("m", net, blobs={"conv": [(4, 3, 3, 3), (4,)], "up": [(4, 4, 3, 3)]})
+    assert caffelike.load_net("m").graph.inputs[0].shape == (4, 3, 128, 128)
+
+
 def test_a_python_layer_before_the_loss_is_named_with_the_way_round_it(project):
     code = 'python_param { module: "absent" layer: "L" }'
     net = data("absent") + conv("conv", "data") + layer("Python", "valid", "conv label", rest=code)
