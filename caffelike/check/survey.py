@@ -83,6 +83,7 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
     for spec in insert_splits([*stand_in, *net.layer]):
         surveyor.add(spec, is_stand_in=spec in stand_in)
     graph = surveyor.finish()
+    findings.traps += graph.doubts
     if graph.is_train:
         findings.problems += training_errors(graph)
     added = {step for step in graph.steps if step.name not in written}

@@ -21,6 +21,7 @@ from caffelike.graph.model import Graph, Step
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.sources import GivenShapes, Input, Source
 from caffelike.net import weights
+from caffelike.net.dialects import follow_model
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
@@ -180,6 +181,7 @@ class Project:
                 copied or not self.lacking(set()),
                 "none of its layers with weights has the name of one in the net",
             )
+        follow_model(self.graphs, path)
         for transfer in transfers:
             transfer.apply()
         return copied

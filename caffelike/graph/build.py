@@ -13,7 +13,7 @@ from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetSta
 from caffelike.graph import report
 from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
-from caffelike.graph.dialects import spell_out
+from caffelike.graph.dialects import doubts, spell_out
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
@@ -150,6 +150,7 @@ class Builder:
             ],
             outputs=[self.unread[name] for name in sorted(self.unread)],
             debug_info=self.net.debug_info,
+            doubts=list(doubts(list(self.net.layer), self.definition.dialects, self.source)),
         )
         graph.overwrites = find_overwrites(graph)
         mark_backward(graph)

@@ -67,6 +67,11 @@ class Step:
         self._settings = {} if isinstance(module, Impure) else _settings_of(module)
         self._sizes = _sizes_of(module)
 
+    def replace_layer(self, layer: Layer, op: Op) -> None:
+        """For a layer without blobs, whose tops keep their shapes."""
+        self.layer = layer
+        self.bind(self._layers, self._key, op.build(), op.before)
+
     def hold(self, module: nn.Module) -> None:
         """For a step that never runs, and only has blobs."""
         self._layers, self._key = nn.ModuleDict({"blobs": module}), "blobs"
@@ -246,6 +251,8 @@ class Graph:
     outputs: list[Value]
     debug_info: bool = False
     overwrites: Overwrites = field(default_factory=Overwrites)
+    # Where a fork would compute something else. They wait for the first pass, as weights may tell.
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:

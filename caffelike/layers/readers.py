@@ -22,7 +22,8 @@ from caffelike.data.transform import Transform
 from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape
-from caffelike.formats.schema import LayerState
+from caffelike.formats.recognition import BVLC, chosen_dialect
+from caffelike.formats.schema import Datum, LayerState
 from caffelike.layers.base import Layer, register
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness, TorchStream
@@ -209,7 +210,19 @@ class Data(Prefetching):
             not (both and reader.is_encoded),
             "transform_param takes force_color or force_gray, not both",
         )
-        return reader.item_shape()
+        shape = reader.item_shape()
+        self._warn_of_float_labels()
+        return shape
+
+    def _warn_of_float_labels(self) -> None:
+        if len(self.spec.top) == 2 and not self.spec.dialect and chosen_dialect() != BVLC:
+            first = Datum.FromString(self.database.read(b"", 1)[0][0][1])
+            if first.data and first.float_data:
+                glog.warn(
+                    f"layer {self.spec.name!r}: its records have float_data beside their pixels, "
+                    "which BVLC Caffe ignores and PoseNet's fork gives as the label; "
+                    "choose with --dialect bvlc or --dialect posenet"
+                )
 
     @property
     def may_reside(self) -> bool:

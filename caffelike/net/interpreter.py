@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike import glog
 from caffelike.errors import InputError
 from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Graph, Step, Value
@@ -71,6 +72,8 @@ class Interpreter:
         self.aliasing = Aliasing(graph.overwrites) if graph.overwrites else None
         self.tensors: dict[Value, Tensor] = {}
         self.loss: Tensor | None = None
+        while graph.doubts:
+            glog.warn(graph.doubts.pop(0))
 
     def run(self, steps: Sequence[Step]) -> None:
         """All of the graph's steps, or the next range of them."""

@@ -23,6 +23,7 @@ from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import Impure, listed
 from caffelike.layers.op import Op
 from caffelike.net import checkpoints
+from caffelike.net.dialects import follow_model
 from caffelike.net.edits import Edits
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness
@@ -198,6 +199,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
                 copied or not any(graph.parameters for graph in graphs),
                 "none of its layers with weights has the name of one in the net",
             )
+        follow_model(originals, path)
         for transfer in transfers:
             transfer.apply()
         loaded.update(copied)

@@ -23,6 +23,7 @@ from caffelike.layers.python import Python
 from caffelike.layers.sources import MemoryData
 from caffelike.layers.user_code import UserCodeError
 from caffelike.net import module, weights
+from caffelike.net.dialects import follow_model
 from caffelike.pycaffe import process
 from caffelike.pycaffe.early import EarlyMethods
 from caffelike.pycaffe.passes import Passes
@@ -284,6 +285,7 @@ class Net(SetOnce, EarlyMethods):
             for step in transfer.steps:
                 with error_context(step.place):
                     self.passes.weights.require_sizes(step)
+            follow_model([graph], path)
             transfer.apply()
         if missing := weights.unloaded(graph, transfer.steps):
             glog.warn(f"{path} has no weights for these layers: {missing}")

@@ -18,7 +18,7 @@ from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
-from caffelike.net import debug, weights
+from caffelike.net import debug, dialects, weights
 from caffelike.net.colour import add_colour_noise
 from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
@@ -352,9 +352,11 @@ class Solver:
             random=self.randomness.state(),
             recent_losses=self._monitor.recent_losses,
             layers=resume.layer_states(self._graphs),
+            dialects=dialects.marks_of(self.net.graph),
         )
 
     def _restore_run(self, run: RunState) -> None:
+        dialects.follow_snapshot(self._graphs, run)
         self.randomness.restore(run.random, self.device)
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
