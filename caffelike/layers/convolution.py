@@ -48,6 +48,10 @@ class Sliding(Layer):
         self.stride = self._per_axis("stride", "stride", axes, default=1, least=1)
         self.pad = self._per_axis("pad", "pad", axes, default=0, least=0)
         self.dilation = self._per_axis("dilation", None, axes, default=1, least=1)
+        # DeepLab's first version says `hole`.
+        if self.param.hole or self.param.HasField("hole_h") or self.param.HasField("hole_w"):
+            require(not self.param.dilation, "convolution_param takes dilation or hole, not both")
+            self.dilation = self._per_axis("hole", "hole", axes, default=1, least=1)
         self.reach = [
             dilation * (kernel - 1) + 1
             for dilation, kernel in zip(self.dilation, self.kernel, strict=True)

@@ -19,6 +19,7 @@ from caffelike.nn.losses import contrastive_loss, euclidean_loss, sigmoid_loss
 def normalization_of(block: Any, default: str) -> str:
     """What a loss_param divides the sum of a loss's terms by."""
     if block.HasField("normalization"):
+        require(block.normalization != block.PRE_FIXED, "only SmoothL1LossOHEM has PRE_FIXED")
         return str(block.NormalizationMode.Name(block.normalization))
     if block.HasField("normalize"):
         return "VALID" if block.normalize else "BATCH_SIZE"

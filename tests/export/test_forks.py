@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import caffelike
-from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer
-from caffelike.layers.sources import Source
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, Impure, Layer
 from tests.export.running import (
     TRAINED,
     assert_close,
@@ -87,10 +86,11 @@ def test_export_and_port_give_our_outputs(project, record_property, name):
 def test_every_type_of_the_forks_has_its_forms():
     kinds = [*LAYER_TYPES.values(), *(kind for each in VARIANTS.values() for _, kind in each)]
     forks = [k for k in kinds if k.__module__.startswith("caffelike.layers.forks")]
-    layers = [kind for kind in forks if not issubclass(kind, Source)]
+    layers = [kind for kind in forks if not issubclass(kind, Impure)]
     assert len(layers) > 20
     assert all(kind.lower is not Layer.lower for kind in layers)
-    assert all(kind.onnx for kind in layers if not kind.is_loss)
+    deployed = [kind for kind in layers if not kind.__name__.endswith(("Accuracy", "OHEM"))]
+    assert all(kind.onnx for kind in deployed if not kind.is_loss)
 
 
 def detector(step=""):

@@ -7,12 +7,14 @@ from caffelike.data.batches import DatabaseReader, Position
 from caffelike.data.database import Database
 from caffelike.data.epochs import Epochs, shuffled_start
 from caffelike.data.transform import Transform
+from caffelike.errors import require
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import register_variant
 from caffelike.layers.readers import Data, ImageData, Prefetching
 from caffelike.layers.sources import Source
 
+_DEEPLABS = {"scale_factors", "crop_height", "crop_width"}
 _NO_RESIZING = {"allow_upscale", "interpolation_algo_down", "interpolation_algo_up"}
 
 
@@ -23,6 +25,11 @@ def _resizes(spec: LayerParameter) -> bool:
 class Resizing(Prefetching):
     # A port neither resizes images nor shuffles a database.
     ported: Any = Source.ported
+
+    def configure(self) -> None:
+        super().configure()
+        names = ", ".join(sorted(_DEEPLABS.intersection(added_fields(self.spec.transform_param))))
+        require(not names, f"{self.spec.type} does not support {names}")
 
     def make_transform(self) -> Transform:
         if not _resizes(self.spec):

@@ -1,4 +1,4 @@
-"""SegNet's unpooling and class weights, and DeepLab's interpolation."""
+"""SegNet's unpooling and class weights, and DeepLab's interpolation and scores."""
 
 import math
 
@@ -7,11 +7,13 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.base import Content, Layer, four_axes, listed, register, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
+from caffelike.layers.forks.counts import Counting
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
 from caffelike.layers.op import Op
+from caffelike.nn import segmentation
 from caffelike.nn.shaping import interpolate, unpool, unpooled_size, zoomed_size
 
 
@@ -131,3 +133,52 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
 
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         return {"class_weights": torch.tensor(list(self.spec.loss_param.class_weighting))}
+
+
+@register_variant("SoftmaxWithLoss", lambda spec: spec.HasField("softmaxloss_param"))
+class DeepLabSoftmaxWithLoss(SoftmaxWithLoss):
+    """The first DeepLab has a block of its own for ignore_label."""
+
+    blocks = (*SoftmaxWithLoss.blocks, "softmaxloss_param")  # type: ignore[assignment]
+
+    def configure(self) -> None:
+        super().configure()
+        labels = set(self.spec.softmaxloss_param.ignore_label)
+        require(not self.spec.HasField("loss_param"), "give loss_param or softmaxloss_param")
+        require(len(labels) < 2, "softmaxloss_param.ignore_label may name only one label")
+        self.ignored = min(labels, default=None)
+
+
+@register
+class SegAccuracy(Counting):
+    """Its top has the pixel accuracy, the classes' mean recall and their mean IoU."""
+
+    blocks = ("seg_accuracy_param",)
+    bottom_count = (2, 2)
+    chooses = True
+
+    def ignored_fields(self) -> list[str]:
+        unread = ["seg_accuracy_param.metric"] if self.param.HasField("metric") else []
+        return super().ignored_fields() + unread
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        scores, labels = map(four_axes, bottoms)
+        require(
+            len(bottoms[0]) > 1 and labels == (scores[0], 1, *scores[2:]),
+            f"it takes scores and a label for each pixel, not {listed(bottoms)}",
+        )
+        return [(1, 1, 1, 3)]
+
+    def has_gradient(self, bottom: int) -> bool:
+        return False
+
+    def indices(self, *bottoms: Shape) -> Indices | None:
+        classes = bottoms[0][1]
+        beyond = {label for label in self.param.ignore_label if not 0 <= label < classes}
+        of = f"classes of {self.spec.bottom[0]!r}; check num_output, or set ignore_label"
+        rule = Indices(1, classes, "label", of, min(beyond, default=None))
+        return rule if len(beyond) < 2 else None
+
+    def lower(self, *bottoms: Shape) -> Op:
+        ignored, resets = tuple(self.param.ignore_label), self.param.reset
+        return Op(segmentation.SegAccuracy, bottoms[0][1], ignored=ignored, resets=resets)

@@ -1,0 +1,160 @@
+"""AMSoftmax's layers, from happynear/caffe-windows."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from caffelike.errors import require, require_choice
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.base import (
+    Content,
+    Layer,
+    four_axes,
+    listed,
+    register,
+    register_variant,
+)
+from caffelike.layers.dense import InnerProduct
+from caffelike.layers.forks.counts import Counting
+from caffelike.layers.forks.sequences import Reverse
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
+from caffelike.nn.faces import UNIT_EPS, Margin, UnitLinear, scale_vectors, to_unit, unit_features
+
+
+@register
+class Flip(Reverse):
+    blocks = ("flip_param",)
+
+    def axes(self, shape: Shape) -> list[int]:
+        four_axes(shape)
+        flips = {2: self.param.flip_height, 3: self.param.flip_width}
+        return [axis for axis in range(2, len(shape)) if flips[axis]]
+
+
+@register_variant("Normalize", lambda spec: spec.HasField("normalize_param"))
+@register_variant("Normalize", lambda spec: not spec.HasField("norm_param"), dialect="amsoftmax")
+class UnitNormalize(Layer):
+    """To unit length along the channels. Unlike SSD's, it learns no scale. A second top has the
+    lengths."""
+
+    blocks = ("normalize_param",)
+    gradient_note = "without bp_norm, its second top passes no gradient"
+    top_count = (1, 2)
+
+    def configure(self) -> None:
+        require_choice("normalize_param.normalize_type", self.param.normalize_type, ("L1", "L2"))
+        self.order = int(self.param.normalize_type[1])
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require(len(bottoms[0]) > 1, f"a bottom of {describe(bottoms[0])} has no channels")
+        items, _, *sizes = shape = four_axes(bottoms[0])
+        return [shape, (items, 1, *sizes)][: len(self.spec.top)]
+
+    def reads_top(self) -> Content | None:
+        return Content.EVERY_VALUE
+
+    def lower(self, *bottoms: Shape) -> Op:
+        lengths = {
+            "with_lengths": len(self.spec.top) == 2,
+            "detach_lengths": not self.param.bp_norm,
+        }
+        return Op(unit_features, order=self.order, **lengths)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        tops = unit_features(bottoms[0], self.order, with_lengths=True)
+        return list(tops[: len(self.spec.top) if self.param.bp_norm else 1])
+
+    def onnx(self, g: Writer, x: Wire) -> list[str]:
+        y = g.with_four_axes(x)
+        sums = g.reduce("ReduceL1" if self.order == 1 else "ReduceSumSquare", y, [1])
+        sums = g.affine(sums, 1, UNIT_EPS)
+        lengths = sums if self.order == 1 else g.op("Sqrt", sums)
+        return [g.op("Div", y, lengths), lengths][: len(self.spec.top)]
+
+
+@register
+class ChannelScale(Layer):
+    """Multiplies each vector along the channels by its own factor, such as its earlier length."""
+
+    bottom_count = (2, 2)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        shape, factors = bottoms
+        require(
+            len(shape) > 1 and math.prod(factors) * shape[1] == math.prod(shape),
+            f"it takes vectors along the channels, and a factor for each, not {listed(bottoms)}",
+        )
+        return [shape]
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(scale_vectors)
+
+    def onnx(self, g: Writer, x: Wire, factors: Wire) -> str:
+        return g.op("Mul", x, g.reshape(factors, [g.length(x, 0), 1, *g.lengths(x, 2)]))
+
+
+@register_variant("InnerProduct", lambda spec: spec.inner_product_param.normalize)
+class UnitInnerProduct(InnerProduct):
+    gradient_note = "its weights are scaled to length 1, which their gradient does not see"
+    replayable = suits_bfloat16 = False
+
+    def configure(self) -> None:
+        super().configure()
+        require(not self.param.transpose, "inner_product_param.normalize cannot go with transpose")
+
+    def _linear(self, kind: type) -> Op:
+        return super()._linear(UnitLinear)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        weight = point.module.weight
+        rows = weight + point.hold(to_unit(weight) - weight)
+        return [F.linear(bottoms[0].flatten(self.param.axis), rows, point.module.bias)]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        g.blobs[0] = to_unit(g.blobs[0])
+        return super().onnx(g, x)
+
+
+@register
+class LabelSpecificAdd(Counting):
+    """In TRAIN, it adds the margin to each label's score. A second top shows the margin."""
+
+    blocks = ("label_specific_add_param",)
+    bottom_count, top_count = (2, 2), (1, 2)
+    runs_in_place = has_modes = chooses = True
+    replayable = False
+
+    def ignored_fields(self) -> list[str]:
+        unread = ["label_specific_add_param.transform_test"] if self.param.transform_test else []
+        return super().ignored_fields() + unread
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        scores, labels = bottoms
+        require(
+            len(scores) > 1 and math.prod(labels) == scores[0],
+            f"it takes scores and a label for each item, not {listed(bottoms)}",
+        )
+        return [scores, (1,)][: len(self.spec.top)]
+
+    def indices(self, *bottoms: Shape) -> Indices | None:
+        of = f"classes of {self.spec.bottom[0]!r}; check num_output"
+        return Indices(1, math.prod(bottoms[0][1:]), "label", of) if self.in_train_phase else None
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param, with_bias = self.param, len(self.spec.top) == 2
+        if not param.HasField("bias_base"):
+            return Op(Margin, param.bias, with_bias=with_bias)
+        annealing = param.bias_gamma, param.bias_power, param.bias_min, param.bias_max
+        return Op(Margin, param.bias_base, annealing, param.iteration, with_bias=with_bias)
+
+    def onnx(self, g: Writer, scores: Wire, labels: Wire) -> list[str]:
+        require(not self.in_train_phase, "with phase: TRAIN it has no ONNX form")
+        return [scores.name, *(g.op("Identity", g.floats([0])) for _ in self.spec.top[1:])]

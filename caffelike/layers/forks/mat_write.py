@@ -1,0 +1,56 @@
+"""DeepLab's MatWrite, which hands scores to its MATLAB scripts and its CRF."""
+
+import torch
+from torch import Tensor
+
+from caffelike.data import lists
+from caffelike.errors import error_context, require
+from caffelike.files import expand_home, write_whole
+from caffelike.formats import matlab
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import MANY, Impure, four_axes, register
+from caffelike.randomness.generators import Randomness
+
+
+@register
+class MatWrite(Impure):
+    """Writes each bottom to PREFIX + NAME_blob_N.mat. `source` has a NAME for each pass."""
+
+    blocks = ("mat_write_param",)
+    bottom_count, top_count = (1, MANY), (0, 0)
+
+    def configure(self) -> None:
+        require(self.param.period > 0, "mat_write_param.period must be positive")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        for shape in bottoms:
+            four_axes(shape)
+        return []
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        require(
+            randomness.ranks == 1 or not self.training, "MatWrite cannot train on several ranks"
+        )
+        self.passes, self.names = 0, list[str]()
+        if self.param.HasField("source"):
+            with error_context("mat_write_param.source"):
+                lines = lists.read_text(self.paths.find(self.param.source)).split("\n")
+            words = (line.split()[0] for line in lines if line.strip())
+            self.names = [word[: -self.param.strip or None] for word in words]
+            require(all(self.names), "mat_write_param.strip leaves nothing of a name")
+
+    def forward(self, *bottoms: Tensor) -> list[Tensor]:
+        number, self.passes = self.passes, self.passes + 1
+        if number % self.param.period:
+            return []
+        require(
+            number < len(self.names) or not self.names,
+            f"mat_write_param.source has names for only {len(self.names)} passes",
+        )
+        stem = expand_home(self.param.prefix) + (
+            self.names[number] if self.names else f"iter_{number}"
+        )
+        for index, bottom in enumerate(bottoms):
+            values = bottom.detach().reshape(four_axes(tuple(bottom.shape))).float().cpu().numpy()
+            write_whole({f"{stem}_blob_{index}.mat": matlab.chunks("data", values.T)})
+        return []

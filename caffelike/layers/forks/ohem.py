@@ -1,0 +1,89 @@
+"""R-FCN's online hard example mining."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Layer, four_axes, listed, register
+from caffelike.layers.classifying import SoftmaxWithLoss
+from caffelike.layers.losses import normalization_of
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
+from caffelike.nn.ohem import hardest_regions, smooth_l1_losses, softmax_losses
+
+
+@register
+class SoftmaxWithLossOHEM(SoftmaxWithLoss):
+    """A third top has each label's own loss."""
+
+    top_count = (1, 3)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return super().top_shapes(*bottoms) + ([bottoms[1]] if self.spec.top[2:] else [])
+
+    def lower(self, *bottoms: Shape) -> Op:
+        op = super().lower(*bottoms)
+        if len(self.spec.top) < 3:
+            return op
+        del op.kwargs["with_probabilities"]
+        return Op(softmax_losses, **op.kwargs)
+
+
+@register
+class SmoothL1LossOHEM(Layer):
+    """A third bottom weighs the differences. A second top has each region's own loss."""
+
+    blocks = ("loss_param",)
+    gradient_note = "its gradient leaves out the weights' factor, and only the loss passes one"
+    bottom_count, top_count = (2, 3), (1, 2)
+    is_loss = True
+
+    def configure(self) -> None:
+        param = self.param
+        require(not param.weight_by_label_freqs, "it does not support weight_by_label_freqs")
+        is_fixed = param.normalization == param.PRE_FIXED
+        self.divisor = param.pre_fixed_normalizer if is_fixed else normalization_of(param, "VALID")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        items, _, *sizes = shape = four_axes(bottoms[0])
+        require(
+            all(four_axes(other) == shape for other in bottoms),
+            f"the bottoms must have one shape, but are {listed(bottoms)}",
+        )
+        return [(), (items, 1, *sizes)][: max(1, len(self.spec.top))]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(smooth_l1_losses, normalization=self.divisor, with_terms=len(self.spec.top) == 2)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        found, wanted, *weights = (bottom.reshape(bottoms[0].shape) for bottom in bottoms)
+        errors = found - wanted
+        if weights:
+            errors = errors + point.hold(errors * (weights[0] - 1))
+        return [smooth_l1_losses(errors, 0 * errors, None, self.divisor, with_terms=True)[0]]
+
+
+@register
+class BoxAnnotatorOHEM(Layer):
+    """Of regions, losses, labels and box weights, it keeps the last two where the loss is high."""
+
+    blocks = ("box_annotator_ohem_param",)
+    bottom_count, top_count = (4, 4), (2, 2)
+    chooses = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require(self.param.roi_per_img, "box_annotator_ohem_param.roi_per_img must be positive")
+        regions, losses, labels, weights = map(four_axes, bottoms)
+        each = (weights[0], 1, *weights[2:])
+        require(
+            losses == labels == each and regions == (each[0], 5, *each[2:]),
+            f"it takes regions of five values, each with a loss, a label and box weights, "
+            f"not {listed(bottoms)}",
+        )
+        return [each, weights]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        return Op(hardest_regions, most=param.roi_per_img, ignore_label=param.ignore_label)

@@ -1,0 +1,196 @@
+"""Reading text: CRNN's CTC, and CTPN's LSTM with the layers that turn its sequences round."""
+
+import math
+from collections.abc import Sequence
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import END, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.layers.point import Point
+from caffelike.layers.recurrent import LSTM
+from caffelike.nn.sequences import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
+
+
+@register
+class ContinuationIndicator(Layer):
+    blocks = ("continuation_indicator_param",)
+    bottom_count = (0, 0)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        shape = self.param.time_step, self.param.batch_size
+        require(all(shape), "continuation_indicator_param needs time_step and batch_size")
+        return [shape]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(Continuation, *self.top_shapes()[0])
+
+    def onnx(self, g: Writer) -> str:
+        return g.op("Identity", self.lower().build()())
+
+
+@register
+class CtcLoss(Layer):
+    """Takes scores of (time, items, classes), and a row of labels for each item."""
+
+    blocks = ("ctc_loss_param",)
+    gradient_note = "its loss is divided by the batch size, but its gradient is not"
+    bottom_count = (2, 2)
+    is_loss = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        (scores, labels), param = bottoms, self.param
+        require(
+            len(scores) > 2 and len(labels) > 1 and labels[0] == scores[1],
+            f"it takes time x items x classes, and items x labels, not {listed(bottoms)}",
+        )
+        require(
+            0 < param.time_step <= scores[0] and param.alphabet_size == math.prod(scores[2:]),
+            f"ctc_loss_param's time_step and alphabet_size must fit scores of {describe(scores)}",
+        )
+        require(
+            0 <= param.blank_label < param.alphabet_size,
+            f"ctc_loss_param.blank_label {param.blank_label} is outside the alphabet",
+        )
+        return [()]
+
+    def has_gradient(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        return Indices(1, self.param.alphabet_size, "label", "classes of alphabet_size")
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(warp_ctc_loss, steps=self.param.time_step, blank=self.param.blank_label)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        return [point.module(*bottoms) * len(bottoms[1])]
+
+
+@register
+class LabelsequenceAccuracy(Layer):
+    """Takes scores of (items, time, classes), where CtcLoss has time first."""
+
+    blocks = ("labelsequence_accuracy_param",)
+    bottom_count = (2, 2)
+    chooses = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        scores, labels = bottoms
+        require(
+            len(scores) > 2 and len(labels) > 1 and labels[0] == scores[0],
+            f"it takes items x time x classes, and items x labels, not {listed(bottoms)}",
+        )
+        return [()]
+
+    def has_gradient(self, bottom: int) -> bool:
+        return False
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(sequence_accuracy, blank=self.param.blank_label)
+
+
+@register
+class Lstm(Layer):
+    """Each pass has whole sequences, as (time, streams, ...)."""
+
+    blocks = ("lstm_param",)
+    gradient_note = "clipping_threshold limits the gates' gradients"
+
+    def declare(self, *bottoms: Shape) -> list[Blob]:
+        param, gates = self.param, 4 * self.param.num_output
+        require(gates, "lstm_param.num_output must be positive")
+        self.inputs = math.prod(bottoms[0][2:])
+        return [
+            Blob("weight", (gates, self.inputs), param.weight_filler, "weight_filler"),
+            Blob("hidden_weight", (gates, param.num_output), param.weight_filler, "weight_filler"),
+            Blob("bias", (gates,), param.bias_filler, "bias_filler"),
+        ]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape] = bottoms
+        require(
+            len(shape) > 2 and math.prod(shape[2:]) == self.inputs,
+            f"it takes time x streams x {self.inputs} values, not {describe(shape)}",
+        )
+        return [(*shape[:2], self.param.num_output)]
+
+    def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
+        return 8 * (self.inputs + tops[0][2]) * math.prod(tops[0])
+
+    def reads_bottom(self, index: int) -> Content | None:
+        return Content.EVERY_VALUE
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        return Op(ClippedLSTM, self.inputs, param.num_output, clip=param.clipping_threshold)
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """Each step's gates pass on the share of their gradient that the clipping leaves."""
+        twin, steps = copy(point.module), list[Tensor]()
+
+        def watched(gates: Tensor) -> Tensor:
+            steps.append(point.module.limit(gates.requires_grad_()))
+            return steps[-1]
+
+        twin.limit = watched
+        with torch.enable_grad():
+            arriving = torch.autograd.grad(twin(bottoms[0]), steps, point.gradients[0])
+        limit = self.param.clipping_threshold or math.inf
+        shares = ((limit / gradient.abs()).clamp(max=1) for gradient in arriving)
+        twin.limit = lambda gates: point.scale_gradient(gates, next(shares))
+        return [twin(bottoms[0])]
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        weight, hidden_weight, bias = (
+            blob.unflatten(0, (4, -1))[LSTM.onnx_gates].flatten(0, 1)[None] for blob in g.blobs
+        )
+        biases = torch.cat([bias, torch.zeros_like(bias)], 1)
+        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=biases)
+        y = g.op("LSTM", g.flatten(x, 2), *weights, hidden_size=self.param.num_output)
+        return g.op("Squeeze", y, [1])
+
+
+@register
+class Transpose(Layer):
+    blocks = ("transpose_param",)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape], order = bottoms, list(self.param.dim)
+        require(
+            sorted(order) == list(range(len(shape))),
+            f"transpose_param.dim {order} must name each axis of {describe(shape)} once",
+        )
+        return [tuple(shape[axis] for axis in order)]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(Tensor.permute, *self.param.dim)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        return g.op("Transpose", x, perm=list(self.param.dim))
+
+
+@register
+class Reverse(Layer):
+    blocks = ("reverse_param",)
+
+    def axes(self, shape: Shape) -> list[int]:
+        return [canonical_axis(self.param.axis, shape, "reverse_param.axis")]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        self.axes(bottoms[0])
+        return [bottoms[0]]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(Tensor.flip, self.axes(bottoms[0]))
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        axes = self.axes(x.shape)
+        back = [-1] * len(axes)
+        return g.op("Slice", x, back, [-END] * len(axes), axes, back) if axes else x.name

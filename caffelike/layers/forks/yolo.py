@@ -1,0 +1,143 @@
+"""The layers of darknet's conversions and of MobileNet-YOLO, for inference."""
+
+import numpy as np
+from torch import nn
+
+from caffelike.errors import require
+from caffelike.formats.blobs import Shape, describe
+from caffelike.layers.base import MANY, Layer, listed, register, register_variant
+from caffelike.layers.forks import onnx_boxes
+from caffelike.layers.onnx_writer import END, Wire, Writer
+from caffelike.layers.op import Op
+from caffelike.nn.yolo import YoloOutput
+
+
+@register_variant("Upsample", lambda spec: len(spec.bottom) == 1)
+class NearestUpsample(Layer):
+    """Without SegNet's mask, it repeats each pixel."""
+
+    blocks = ("upsample_param",)
+    suits_bfloat16 = True
+
+    def configure(self) -> None:
+        given = [field.name for field, _ in self.param.ListFields()]
+        require(
+            given == ["scale"] and self.param.scale,
+            "with one bottom it repeats pixels, and takes only a positive upsample_param.scale",
+        )
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        [shape] = bottoms
+        require(len(shape) == 4, f"it needs images, not {describe(shape)}")
+        return [(*shape[:2], *(size * self.param.scale for size in shape[2:]))]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(nn.Upsample, scale_factor=self.param.scale)
+
+    def onnx(self, g: Writer, x: Wire) -> str:
+        scales = g.floats([1, 1, self.param.scale, self.param.scale])
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return g.op("Resize", x, None, scales, mode="nearest", **modes)
+
+
+class YoloDetections(Layer):
+    """Rows of (image, class from 1, score, box). Each bottom has one scale's boxes."""
+
+    gradient_note = "it passes no gradient back"
+    bottom_count = (1, MANY)
+    chooses, varying_axis = True, 2
+    softmax = False
+    # The widths and heights, in cells, for each bottom.
+    anchors: list[list[list[float]]]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        param = self.param
+        require(param.nms_threshold < 1, f"{self.blocks[0]}.nms_threshold must be below 1")
+        channels = param.num_box * (5 + param.num_classes)
+        require(
+            param.num_classes
+            and all(
+                len(shape) == 4 and shape[:2] == (bottoms[0][0], channels) for shape in bottoms
+            ),
+            f"num_box x (5 + num_classes) is {channels} channels, "
+            f"but the bottoms are {listed(bottoms)}",
+        )
+        return [(1, 1, 1, 7)]  # The number of rows is known only after a pass.
+
+    def anchor(self, index: int, stride: int = 1) -> list[float]:
+        pair = self.param.biases[2 * index : 2 * index + 2]
+        require(len(pair) == 2, f"{self.blocks[0]}.biases has no width and height {index}")
+        return [side / stride for side in pair]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        limits = self.param.confidence_threshold, self.param.nms_threshold
+        return Op(YoloOutput, self.anchors, *limits, softmax=self.softmax)
+
+    def onnx(self, g: Writer, *maps: Wire) -> str:
+        table = g.op("Concat", *map(self._decoded, [g] * len(maps), maps, self.anchors), axis=1)
+        selected = g.op(
+            "NonMaxSuppression",
+            onnx_boxes.part(g, table, 2, 6),
+            g.op("Transpose", onnx_boxes.part(g, table, 1, 2), perm=[0, 2, 1]),
+            [2**31 - 1],
+            g.floats([self.param.nms_threshold]),
+            g.floats([self.param.confidence_threshold]),
+        )
+        images = g.cast(onnx_boxes.part(g, selected, 0, 1))
+        found = g.op("GatherND", table, g.op("Gather", selected, [0, 2], axis=1))
+        rows = g.op("Concat", images, found, axis=1)
+        # If nothing is found at all, each image gets a row that says so.
+        items = g.length(maps[0], 0)
+        blanks = g.op("Pad", g.reshape(onnx_boxes.counting(g, items), [-1, 1]), [0, 0, 0, 6], -1)
+        is_empty = g.op("Equal", g.op("Size", selected), [0])
+        blanks = g.op("Compress", blanks, g.op("Expand", is_empty, [items]), axis=0)
+        return g.op("Unsqueeze", g.op("Concat", rows, blanks, axis=0), [0, 1])
+
+    def _decoded(self, g: Writer, x: Wire, anchors: list[list[float]]) -> str:
+        cells = g.op("Reshape", x, [0, len(anchors), 5 + self.param.num_classes, -1])
+        cells = g.op("Transpose", cells, perm=[0, 3, 1, 2])
+        shifts, growths, presence, classes = (
+            onnx_boxes.part(g, cells, *ends) for ends in ((0, 2), (2, 4), (4, 5), (5, END))
+        )
+        grid = g.cast(g.tensor(g.lengths(x, 2)[::-1]))
+        centres = g.op("Div", g.op("Add", onnx_boxes.cells(g, x), g.op("Sigmoid", shifts)), grid)
+        halves = g.op(
+            "Div", g.op("Mul", g.op("Exp", growths), g.floats(np.divide(anchors, 2))), grid
+        )
+        best = g.reduce("ReduceMax", g.op("Softmax" if self.softmax else "Sigmoid", classes), [3])
+        labels = g.affine(g.cast(g.op("ArgMax", classes, axis=3)), 1, 1)
+        scores = g.op("Mul", best, g.op("Sigmoid", presence))
+        corners = (g.op(kind, centres, halves) for kind in ("Sub", "Add"))
+        return g.op("Reshape", g.op("Concat", labels, scores, *corners, axis=3), [0, -1, 6])
+
+
+@register
+class YoloDetectionOutput(YoloDetections):
+    """YOLOv2's, whose classes exclude each other."""
+
+    blocks = ("yolo_detection_output_param",)
+    bottom_count = (1, 2)
+    softmax = True
+
+    def configure(self) -> None:
+        self.anchors = [list(map(self.anchor, range(self.param.num_box)))] * len(self.spec.bottom)
+
+
+@register
+class Yolov3DetectionOutput(YoloDetections):
+    blocks = ("yolov3_detection_output_param",)
+
+    def configure(self) -> None:
+        param, count = self.param, len(self.spec.bottom)
+        strides, each = param.anchors_scale[:count], len(param.mask) // count
+        require(
+            param.mask_group_num == count == len(strides)
+            and all(strides)
+            and each >= param.num_box,
+            f"mask_group_num must be its {count} bottoms, "
+            f"each with an anchors_scale and {param.num_box} values of mask",
+        )
+        self.anchors = [
+            [self.anchor(index, stride) for index in param.mask[at * each :][: param.num_box]]
+            for at, stride in enumerate(strides)
+        ]
