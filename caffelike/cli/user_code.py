@@ -53,6 +53,19 @@ def python_path_option(command: Callable[..., None]) -> Callable[..., None]:
             require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
         sys.path[:0] = map(os.path.abspath, folders)
 
+    def choose(context: click.Context, option: click.Parameter, version: str | None) -> None:
+        if version:
+            from caffelike.compat.project import choosing
+
+            context.with_resource(choosing(version))
+
+    command = click.option(
+        "--python",
+        type=click.Choice(["2", "3"]),
+        expose_value=False,
+        callback=choose,
+        help="The Python that the project's code is written for. By default its files decide.",
+    )(command)
     return click.option(
         "--python-path",
         metavar="DIR",
@@ -133,13 +146,19 @@ def run(
 
 def _become(script: str, arguments: Sequence[str]) -> None:
     """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
+    from caffelike.compat.project import open_script
+
     # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.modules["__main__"] = main = ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
-    exec(compile(Path(script).read_bytes(), main.__file__, "exec"), vars(main))
+    source = Path(script).read_bytes()
+    project = open_script(script, source)
+    project.execute(project.compile(source, main.__file__), vars(main))
+    if getattr(sys.stdout, "softspace", 0):  # Python 2 ended the line of a last `print x,`.
+        print()
 
 
 COMMANDS = [run]

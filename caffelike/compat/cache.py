@@ -37,5 +37,5 @@ def cached(key: tuple[object, ...], compute: Callable[[], T]) -> T:
 @cache
 def _translator() -> str:
     """Changes whenever the same source could give another result."""
-    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
     return f"{sys.version} {sys.flags.optimize} {hashlib.sha256(sources).hexdigest()}"

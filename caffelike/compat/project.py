@@ -1,24 +1,36 @@
 """A project's own code, compiled for the Python that it was written for."""
 
+import ast
+import importlib.util
 import logging
 import os
+import site
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from caffelike import glog
 from caffelike.compat.cache import cached
-from caffelike.compat.syntax import parse2, parse3
+from caffelike.compat.rewrite import Rewriter
+from caffelike.compat.syntax import RUNTIME
 from caffelike.compat.version import Choice, decide, find_root, sign
 
 VERSION_VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
+_FUTURES = ("absolute_import", "division", "print_function", "unicode_literals")
 _opened: dict[Path, "Project"] = {}
+
+
+@dataclass(frozen=True)
+class Code:
+    version: int
+    code: CodeType
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,42 @@ class Project:
     root: Path
     choice: Choice
 
-    def compile(self, source: str | bytes, filename: str) -> CodeType:
-        """Run the result with `execute`."""
+    def compile(
+        self, source: str | bytes, filename: str, mode: str = "exec", after: Collection[str] = ()
+    ) -> Code:
+        """Run the result with `execute`.
 
-        def translate() -> CodeType:
-            is_2 = self.choice.version == 2 and getattr(sign(source), "version", 2) == 2
-            tree = (parse2 if is_2 else parse3)(source, filename)
-            return compile(tree, filename, "exec", dont_inherit=True)
+        For a notebook's cell, `after` is the namespace, where earlier cells left their `__future__`
+        imports. `mode` is that of Python's `compile`.
+        """
+        futures = [name for name in _FUTURES if name in after]
 
-        return cached((self.choice.version, filename, source), translate)
+        def translate() -> tuple[int, CodeType]:
+            if self.choice.version == 2 and getattr(sign(source), "version", 2) == 2:
+                from caffelike.compat.python2.rewrite import translate
 
-    def execute(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        exec(code, namespace)
+                return 2, translate(source, filename, mode, futures)
+            from caffelike.compat.runtime import names
+
+            tree = ast.fix_missing_locations(
+                Rewriter(names).visit(ast.parse(source, filename, mode))
+            )
+            return 3, compile(tree, filename, mode, dont_inherit=True)
+
+        return Code(*cached((self.choice.version, filename, mode, futures, source), translate))
+
+    def execute(self, code: Code, namespace: dict[str, Any]) -> Any:
+        """Return the value, if it was compiled as an expression."""
+        if code.version == 2:
+            runtime = importlib.import_module("caffelike.compat.python2.runtime")
+            builtins = runtime.builtin.module
+        else:
+            runtime = importlib.import_module("caffelike.compat.runtime")
+            builtins = sys.modules["builtins"]
+        is_main = namespace.get("__name__") == "__main__"
+        namespace["__builtins__"] = builtins if is_main else vars(builtins)
+        namespace[RUNTIME] = runtime
+        return eval(code.code, namespace)
 
 
 def open_project(folder: str | Path, known: Choice | None = None) -> Project:
@@ -59,18 +95,66 @@ def open_project(folder: str | Path, known: Choice | None = None) -> Project:
     return project
 
 
+def open_script(path: str, source: bytes) -> Project:
+    """The script itself may have any name, and lie where the search for signs does not reach."""
+    folder = Path(path).resolve().parent
+    own = cached(("sign", source), lambda: tuple(sign(source) or ()))
+    if own[:1] == (2,):
+        return open_project(folder, Choice(2, f"{path} {own[1]}"))
+    return open_project(folder)
+
+
+@contextmanager
+def choosing(version: str) -> Iterator[None]:
+    before = os.environ.get(VERSION_VARIABLE, "")
+    os.environ[VERSION_VARIABLE] = version
+    try:
+        yield
+    finally:
+        os.environ[VERSION_VARIABLE] = before
+
+
+def import_users_module(name: str) -> ModuleType:
+    """Import a module that a prototxt names, as a part of the project that holds it."""
+    top = name.partition(".")[0]
+    spec = None if top in sys.modules else PathFinder.find_spec(top)
+    for place in spec.submodule_search_locations or [spec.origin or ""] if spec else []:
+        if not is_installed(Path(place)) and not _owner(Path(place)):
+            _adopt(Path(place).parent, sys.modules["__main__"].__dict__)
+    return importlib.import_module(name)
+
+
+def load_source(name: str, path: str) -> ModuleType:
+    """`imp.load_source`."""
+    loader = _Loader(name, path, _owner(Path(path)) or open_project(Path(path).parent))
+    sys.modules[name] = module = ModuleType(name)
+    module.__file__ = path
+    loader.exec_module(module)
+    return module
+
+
 class _Finder:
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            project = _owner(Path(spec.origin))
-            if project:
-                spec.loader = _Loader(name, spec.origin, project)
-                return spec
-        return None
+        if not (spec and spec.origin and type(spec.loader) is SourceFileLoader):
+            return None
+        file = Path(spec.origin)
+        # The folder on the import path.
+        folder = file.parents[
+            min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)
+        ]
+        if is_installed(file) or _has_distributions(folder):
+            return None
+        project = _owner(file)
+        if project is None and RUNTIME in (importer := _importer()) and not _is_editable(folder):
+            project = _adopt(folder, importer)
+        if project is None:
+            return None
+        spec.loader = _Loader(name, spec.origin, project)
+        return spec
 
 
 class _Loader(SourceFileLoader):
@@ -80,18 +164,36 @@ class _Loader(SourceFileLoader):
         super().__init__(name, path)
         self.project = project
 
-    def get_code(self, fullname: str) -> CodeType:
-        return self.project.compile(self.get_data(self.path), self.path)
-
     def exec_module(self, module: ModuleType) -> None:
-        self.project.execute(self.get_code(self.name), vars(module))
+        self.project.execute(
+            self.project.compile(self.get_data(self.path), self.path), vars(module)
+        )
+
+
+def _importer() -> dict[str, Any]:
+    """The namespace of the code whose import is being served."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_IMPORTING):
+        frame = frame.f_back
+    return frame.f_globals if frame else {}
+
+
+_IMPORTING = ("importlib", "_frozen_importlib", "caffelike.compat.")
+
+
+def _adopt(folder: Path, importer: dict[str, Any]) -> Project:
+    """Open a folder outside the project. What Python 2 code imports was Python 2 as well."""
+    is_2 = version_of(importer) == 2
+    return open_project(folder, Choice(2, "Python 2 code imports it") if is_2 else None)
+
+
+def version_of(namespace: dict[str, Any]) -> int | None:
+    """The Python that a module's code runs as, if it was translated."""
+    return getattr(namespace.get(RUNTIME), "VERSION", None)
 
 
 def _owner(file: Path) -> Project | None:
-    if is_installed(file):
-        return None
-    parents = file.resolve().parents
-    return next((_opened[folder] for folder in parents if folder in _opened), None)
+    return next((_opened[folder] for folder in file.resolve().parents if folder in _opened), None)
 
 
 def is_installed(file: Path) -> bool:
@@ -102,3 +204,20 @@ def is_installed(file: Path) -> bool:
 @cache
 def _own_folders() -> tuple[str, str]:
     return sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
+
+
+@cache
+def _has_distributions(folder: Path) -> bool:
+    """As after `pip install --target`."""
+    return any(folder.glob("*.dist-info"))
+
+
+@cache
+def _is_editable(folder: Path) -> bool:
+    """As after `pip install --editable`."""
+    lines = []
+    for packages in (*site.getsitepackages(), site.getusersitepackages()):
+        for listing in Path(packages).glob("*.pth"):
+            with suppress(OSError):
+                lines += listing.read_bytes().splitlines()
+    return os.fsencode(folder) in lines

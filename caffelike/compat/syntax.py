@@ -5,11 +5,14 @@ import io
 import re
 import tokenize
 import warnings
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 # Only those for the grammar. What the code means is decided as it runs.
-_FIXERS = "except exec metaclass ne paren print raise repr tuple_params"
+_FIXERS = "exec metaclass ne paren print repr tuple_params"
+RUNTIME = "__caffelike__"  # The name under which translated code finds its runtime module.
+CATCHING = "__catching__"
 _NOW_KEYWORDS = ("async", "await", "nonlocal")
 
 
@@ -26,7 +29,7 @@ def parse3(source: str | bytes, filename: str) -> ast.Module:
         return ast.parse(source, filename)
 
 
-def parse2(source: str | bytes, filename: str) -> ast.Module:
+def parse2(source: str | bytes, filename: str, futures: Collection[str] = ()) -> ast.Module:
     from fissix.pgen2.parse import ParseError
     from fissix.pgen2.tokenize import TokenError
 
@@ -38,7 +41,7 @@ def parse2(source: str | bytes, filename: str) -> ast.Module:
         return SyntaxError(message, (filename, line, None, lines[line - 1]))
 
     try:
-        tree = _fix(text + "\n", filename)
+        tree = _fix(text + "\n", filename, futures)
     except ParseError as error:
         raise error_at(error.context[1][0], "invalid syntax") from None
     except TokenError as error:
@@ -65,15 +68,18 @@ def _tool() -> Any:
     return RefactoringTool([f"fissix.fixes.fix_{name}" for name in _FIXERS.split()])
 
 
-def _fix(text: str, filename: str) -> Any:
+def _fix(text: str, filename: str, inherited: Collection[str]) -> Any:
     from fissix import pygram, pytree, refactor
-    from fissix.pgen2 import driver, token
+    from fissix.pgen2 import driver, token, tokenize
 
-    futures = refactor._detect_future_features(text)
+    futures = refactor._detect_future_features(text) | set(inherited)
     grammar = pygram.python_grammar
     if "print_function" in futures:
         grammar = pygram.python_grammar_no_print_statement
-    tree = driver.Driver(grammar, convert=pytree.convert).parse_string(text)
+    tree = driver.Driver(grammar, convert=pytree.convert).parse_tokens(
+        (token.NAME, each[1] + "_", *each[2:]) if each[1] in _NOW_KEYWORDS else each
+        for each in tokenize.generate_tokens(io.StringIO(text).readline)
+    )
     for leaf in tree.leaves():
         leaf.prefix = leaf.prefix.expandtabs(8).encode(errors="replace").decode()
         if leaf.type == token.INDENT:
@@ -82,8 +88,6 @@ def _fix(text: str, filename: str) -> Any:
             leaf.value = _literal(leaf.value, "unicode_literals" in futures)
         elif leaf.type == token.NUMBER:
             leaf.value = re.sub(r"^0(?=\d+$)", "0o", leaf.value.rstrip("lL"))
-        elif leaf.type == token.NAME and leaf.value in _NOW_KEYWORDS:
-            leaf.value += "_"
     for node in tree.pre_order():
         # Python 3 cannot join "\xff" "a", now that the first is bytes.
         strings = [child for child in node.children if child.type == token.STRING]
@@ -91,6 +95,17 @@ def _fix(text: str, filename: str) -> Any:
             for leaf in strings:
                 value = ast.literal_eval(leaf.value)
                 leaf.value = repr(value.encode() if isinstance(value, str) else value)
+        elif node.type == pygram.python_symbols.except_clause and len(node.children) == 4:
+            # The target could be anything that can be assigned to. See `scopes.py`.
+            keyword, _, separator, _ = node.children
+            keyword.value, separator.value = f"except {CATCHING}(", ","
+            node.append_child(pytree.Leaf(token.RPAR, ")"))
+        elif node.type == pygram.python_symbols.raise_stmt and len(node.children) > 2:
+            if node.children[2].type == token.COMMA:
+                node.children[0].value = f"raise {RUNTIME}.exception("
+                node.append_child(pytree.Leaf(token.RPAR, ")"))
+        elif node.type == pygram.python_symbols.print_stmt and str(node.children[1]) == "()":
+            node.children[1].replace(pytree.Leaf(token.STRING, "'()'"))
     tree.future_features = futures
     _tool().refactor_tree(tree, filename)
     return tree
@@ -113,7 +128,7 @@ def _literal(token: str, is_unicode: bool) -> str:
         if "r" not in prefix:
             plain = re.sub(rb"\\(.)", _keep_unicode_escape, data, flags=re.DOTALL)
             data = plain.decode("unicode_escape").encode("latin-1")
-    is_text = "b" not in prefix and not re.search(r"\\(x[89a-fA-F]|[23][0-7]{2})", body)
+    is_text = not re.search(r"\\(x[89a-fA-F]|[23][0-7]{2})", body)
     return repr(data.decode(errors="surrogateescape") if is_text or "r" in prefix else data)
 
 

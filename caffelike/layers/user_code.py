@@ -3,36 +3,24 @@
 import contextlib
 import importlib
 import os
-import re
 import traceback
 from collections.abc import Iterator
 from importlib.machinery import SOURCE_SUFFIXES
 
 import torch
 
+from caffelike import compat
+from caffelike.compat.advice import advice
 from caffelike.errors import CaffelikeError
 from caffelike.runtime import flushing_denormals
 
+_COMPAT = os.path.dirname(compat.__file__) + os.sep
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
     importlib.__file__,
     "<frozen ",
-)
-_PYTHON_2_SYNTAX = re.compile(
-    r"""(^|[:;])\s*(print|exec)\s+[^\s(=]    # Statements that are now functions.
-    | (^|[:;])\s*print["']
-    | ^\s*except\b.*,\s*\w+\s*:
-    | \braise\s+[\w.]+\s*,
-    | \blambda\s*\( | \bdef\s+\w+\s*\(([^()=]*,)?\s*\(    # Tuples as parameters.
-    | <> | `.+` | \b\d+L\b | (?<![\w.])0\d+\b | \bur["']""",
-    re.VERBOSE,
-)
-_PYTHON_2_NAMES = re.compile(
-    r"name '(xrange|unicode|basestring|long|raw_input|reduce|execfile|unichr|cmp)' is not defined"
-    r"|No module named '(cPickle|cStringIO|StringIO|Queue|ConfigParser|urllib2|Tkinter)'"
-    r"|has no attribute '(iteritems|itervalues|iterkeys|has_key|maxint)'"
 )
 
 
@@ -43,13 +31,14 @@ class UserCodeError(CaffelikeError):
         self.place, self.original = place, original
         self.exit_code = getattr(original, "exit_code", 1) if _is_ours(original) else 1
         kind = "" if _is_ours(original) else f"{type(original).__name__}: "
-        super().__init__(f"{place}: {kind}{original}{_last_line(original)}{_advice(original)}")
+        super().__init__(f"{place}: {kind}{original}{_last_line(original)}{advice(original)}")
 
     def traceback(self) -> str:
         """From the first of the user's frames on."""
         report = traceback.TracebackException.from_exception(self.original)
         while report.stack and report.stack[0].filename.startswith(_NOT_THE_USERS):
             del report.stack[0]
+        report.stack[:] = [each for each in report.stack if not each.filename.startswith(_COMPAT)]
         if _is_ours(self.original):
             report.stack[:] = _users_frames(self.original)
         return "".join(report.format())
@@ -88,11 +77,3 @@ def _users_frames(error: Exception) -> list[traceback.FrameSummary]:
 def _last_line(error: Exception) -> str:
     frames = [] if isinstance(error, SyntaxError) else _users_frames(error)
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-
-
-def _advice(error: Exception) -> str:
-    if isinstance(error, SyntaxError):
-        is_old = isinstance(error, TabError) or _PYTHON_2_SYNTAX.search(error.text or "")
-        return "; this is Python 2 syntax, and the code must be ported to Python 3" * bool(is_old)
-    is_old = _PYTHON_2_NAMES.search(str(error))
-    return "; this is a Python 2 name, and the code must be ported to Python 3" * bool(is_old)

@@ -1,0 +1,109 @@
+"""Calls that libraries have removed or changed, for code in either Python.
+
+A row belongs here if Caffe projects use it and it has an exact equal today.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from caffelike.compat import arrays, display
+
+
+def _load_yaml(load: Callable[..., Any], stream: Any, *others: Any, **keywords: Any) -> Any:
+    import yaml
+
+    return load(stream, *others, **keywords) if others or keywords else load(stream, yaml.Loader)
+
+
+def _rescale(
+    rescale: Callable[..., Any], image: Any, scale: Any, *others: Any, **named: Any
+) -> Any:
+    """A third axis was taken for channels."""
+    has_channels = np.ndim(image) == 3 and np.size(scale) < 3
+    if named.pop("multichannel", has_channels):
+        named.setdefault("channel_axis", -1)
+    return rescale(image, scale, *others, **named)
+
+
+def _draw(draw: Callable[..., Any], image: Any = None, *others: Any, **named: Any) -> Any:
+    """OpenCV took NumPy's floats as coordinates."""
+    import cv2
+
+    def point(value: Any) -> Any:
+        return arrays.whole(value) if isinstance(value, tuple | list | np.floating) else value
+
+    arguments = others if image is None else (image, *others)
+    try:
+        return draw(*arguments, **named)
+    except (cv2.error, TypeError):
+        pass
+    return draw(*map(point, arguments), **{key: point(value) for key, value in named.items()})
+
+
+def _text_size(font: Any, text: str) -> tuple[int, int]:
+    return font.getbbox(text)[2:]  # type: ignore[no-any-return]
+
+
+def _load_source(name: str, path: str, file: object = None) -> Any:
+    from caffelike.compat.project import load_source
+
+    return load_source(name, path)
+
+
+_IMAGES = "caffelike.compat.images"
+_IMAGE_FUNCTIONS = "bytescale fromimage imread imresize imrotate imsave toimage"
+_CONTAINERS = "Callable Iterable Iterator Mapping MutableMapping MutableSet Sequence Set Sized"
+REMOVED: dict[str, Any] = {
+    **arrays.REMOVED,
+    **{f"scipy.misc.{name}": f"{_IMAGES}:{name}" for name in _IMAGE_FUNCTIONS.split()},
+    **{f"collections.{name}": f"collections.abc:{name}" for name in _CONTAINERS.split()},
+    "scipy.misc.comb": "scipy.special:comb",
+    "scipy.misc.logsumexp": "scipy.special:logsumexp",
+    "scipy.ndimage.imread": f"{_IMAGES}:imread",
+    "PIL.Image.ANTIALIAS": "PIL.Image:LANCZOS",
+    "PIL.Image.CUBIC": "PIL.Image:BICUBIC",
+    "PIL.Image.LINEAR": "PIL.Image:BILINEAR",
+    "PIL.Image.fromstring": "PIL.Image:frombytes",
+    "PIL.Image:Image.tostring": lambda image, *arguments: image.tobytes(*arguments),
+    "PIL.ImageFont:FreeTypeFont.getsize": _text_size,
+    "PIL.ImageFont:ImageFont.getsize": _text_size,
+    "PIL.ImageDraw:ImageDraw.textsize": lambda draw, text, font=None: _text_size(
+        font or draw.getfont(), text
+    ),
+    "cv2.CV_AA": "cv2:LINE_AA",
+    "cv2.CV_LOAD_IMAGE_COLOR": "cv2:IMREAD_COLOR",
+    "cv2.CV_LOAD_IMAGE_GRAYSCALE": "cv2:IMREAD_GRAYSCALE",
+    "cv2.CV_LOAD_IMAGE_UNCHANGED": "cv2:IMREAD_UNCHANGED",
+    "h5py:Dataset.value": property(lambda dataset: dataset[()]),
+    "matplotlib.cm.get_cmap": "matplotlib.pyplot:get_cmap",
+    "imp.load_source": _load_source,
+    "imp.reload": "importlib:reload",
+    "inspect.getargspec": "inspect:getfullargspec",
+    "time.clock": "time:process_time",
+    "threading:Thread.isAlive": lambda thread: thread.is_alive(),
+    "xml.etree.ElementTree:Element.getchildren": lambda element: list(element),
+    "xml.etree.ElementTree:Element.getiterator": lambda element, tag=None: list(element.iter(tag)),
+    "xml.etree.ElementTree:ElementTree.getiterator": lambda tree, tag=None: list(tree.iter(tag)),
+}
+CHANGED: dict[str, Callable[..., Any]] = {
+    **arrays.CHANGED,
+    **display.CHANGED,
+    **{f"cv2.{name}": _draw for name in ("circle", "ellipse", "line", "putText", "rectangle")},
+    "imp.load_source": lambda present, *arguments: _load_source(*arguments),
+    "lmdb.Environment": arrays.with_sizes(1, "map_size"),
+    "lmdb.open": arrays.with_sizes(1, "map_size"),
+    "skimage.transform.rescale": _rescale,
+    "yaml.load": _load_yaml,
+    "yaml.load_all": _load_yaml,
+}
+MOVED = {
+    **{name: f"PIL.{name}" for name in ("Image", "ImageDraw", "ImageFilter", "ImageFont")},
+    "imp": "",
+    "scipy.misc": "",
+    "skimage.filter": "skimage.filters",
+    "sklearn.cross_validation": "sklearn.model_selection",
+    "sklearn.externals.joblib": "joblib",
+    "sklearn.grid_search": "sklearn.model_selection",
+}

@@ -1,0 +1,134 @@
+"""A project's view of other modules: the names that they have removed, moved or changed since.
+
+Its code asks here for the attributes and imports in these tables, so no library is patched.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from importlib import import_module
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+IMPLICIT = -1  # Python 2's level for an import that looks in its own package first.
+
+
+class Names:
+    """The keys of `removed` and `changed` are "module.name" or "module:Class.name".
+
+    removed: what stands in for a missing name. A string is a dotted name, imported when needed.
+    changed: a function that is called with the present function and then the arguments, or a
+        class to use instead.
+    moved: for a missing module, the modules that now hold its names, or the module to use.
+    """
+
+    def __init__(
+        self,
+        removed: Mapping[str, Any],
+        changed: Mapping[str, Callable[..., Any]],
+        moved: Mapping[str, str | ModuleType],
+    ) -> None:
+        self.removed, self.changed, self.moved = removed, changed, moved
+        self.attributes = {key.rpartition(".")[2] for key in (*removed, *changed, *moved)}
+        self._keys = cache(self._find_keys)
+        self._stand_in = cache(self._make_stand_in)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        keys = self._keys(owner.__name__ if isinstance(owner, ModuleType) else type(owner), name)
+        if not keys:
+            return getattr(owner, name)
+        try:
+            found = getattr(owner, name)
+        except AttributeError:
+            if keys[0] in self.moved:
+                return self._module(keys[0])
+            if keys[0] not in self.removed:
+                raise
+            former = self.removed[keys[0]]
+            former = resolve_name(former) if type(former) is str else former
+            return former if isinstance(owner, ModuleType) else former.__get__(owner)
+        adapter = self.changed.get(keys[0])
+        if adapter is None:
+            return found
+        return adapter if isinstance(adapter, type) else partial(adapter, found)
+
+    def import_module(self, name: str, level: int, is_renamed: bool) -> ModuleType:
+        """What `import a.b` binds, or `import a.b as c`."""
+        full = _absolute(name, level, sys._getframe(1).f_globals)
+        module = self._module(full)
+        if is_renamed or "." not in name:
+            return module
+        top = full.removesuffix(name) + name.partition(".")[0]
+        return sys.modules.get(top) or self._stand_in(top)
+
+    def import_from(self, name: str, level: int, wanted: Sequence[str]) -> list[Any]:
+        namespace = sys._getframe(1).f_globals
+        module = self._module(_absolute(name, level, namespace))
+        if wanted[0] != "*":
+            return [self._member(module, each) for each in wanted]
+        public = [each for each in dir(module) if not each.startswith("_")]
+        own = f"{module.__name__}."
+        former = [key.removeprefix(own) for key in self.removed if key.startswith(own)]
+        for each in (*getattr(module, "__all__", public), *filter(str.isidentifier, former)):
+            namespace[each] = self._member(module, each)
+        return []
+
+    def _member(self, module: ModuleType, name: str) -> Any:
+        try:
+            return self.attribute(module, name)
+        except AttributeError:
+            full = f"{module.__name__}.{name}"
+        if full in sys.modules or (hasattr(module, "__path__") and importlib.util.find_spec(full)):
+            return import_module(full)
+        place = getattr(module, "__file__", None)
+        message = f"cannot import name {name!r} from {module.__name__!r} ({place})"
+        raise ImportError(message, name=module.__name__, path=place)
+
+    def _module(self, name: str) -> ModuleType:
+        try:
+            return import_module(name)
+        except ModuleNotFoundError as error:
+            if name not in self.moved or not f"{name}.".startswith(f"{error.name}."):
+                raise
+        return self._stand_in(name)
+
+    def _make_stand_in(self, name: str) -> ModuleType:
+        sources = self.moved.get(name, "")
+        if isinstance(sources, ModuleType):
+            return sources
+        module = ModuleType(name)
+        for source in map(import_module, sources.split()):
+            members = [each for each in dir(source) if not each.startswith("__")]
+            vars(module).update({each: self.attribute(source, each) for each in members})
+        return module
+
+    def _find_keys(self, owner: str | type, name: str) -> list[str]:
+        if name not in self.attributes:
+            return []
+        keys = [*self.removed, *self.changed, *self.moved]
+        if isinstance(owner, str):
+            return [key for key in keys if key == f"{owner}.{name}"]
+        return [key for key in keys if key.endswith(f".{name}") and _is_about(key, owner)]
+
+
+def _is_about(key: str, kind: type) -> bool:
+    module, _, name = key.rpartition(".")[0].partition(":")
+    base = getattr(sys.modules.get(module), name, None) if name else None
+    return isinstance(base, type) and issubclass(kind, base)
+
+
+def _absolute(name: str, level: int, namespace: dict[str, Any]) -> str:
+    package = namespace.get("__package__")
+    if level != IMPLICIT:
+        return importlib.util.resolve_name("." * level + name, package)
+    return f"{package}.{name}" if package and _holds(package, name.partition(".")[0]) else name
+
+
+def _holds(package: str, name: str) -> bool:
+    if f"{package}.{name}" in sys.modules:
+        return True
+    spec = importlib.util.find_spec(f"{package}.{name}")
+    # A folder without __init__.py was no package.
+    return spec is not None and (spec.has_location or spec.submodule_search_locations is None)

@@ -1,0 +1,303 @@
+"""What Python 2's standard library had, and where its `str` met other libraries.
+
+`Names` says how to read the tables.
+"""
+
+import hashlib
+import itertools
+import math
+import operator
+import string
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from caffelike.compat import arrays
+from caffelike.compat.python2 import files, operators, ordering, pickles, printing, randomness, text
+from caffelike.compat.python2.text import as_binary, as_bytes, as_str, as_text, on_bytes, on_text
+
+
+def _each(owner: str, names: str, value: Any) -> dict[str, Any]:
+    return {f"{owner}.{name}": value for name in names.split()}
+
+
+def _listed(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> list[Any]:
+    return list(method(*arguments, **keywords))
+
+
+def _as_float(function: Callable[[float], int], number: Any) -> float:
+    value = float(arrays.number(number))
+    return math.copysign(function(value), value) if math.isfinite(value) else value
+
+
+def _named_first(function: Callable[..., Any], name: Any, *others: Any, **keywords: Any) -> Any:
+    """For `struct.pack` and its kin, whose first argument is text."""
+    return on_bytes(partial(function, as_text(name)), *others, **keywords)
+
+
+def _pack(function: Callable[..., Any], *arguments: Any) -> Any:
+    return on_bytes(function, *map(arrays.number, arguments))
+
+
+def _to_ascii(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return as_text(on_bytes(function, *arguments, **keywords))
+
+
+def _from_buffer(function: Callable[..., Any], buffer: Any, *others: Any, **keywords: Any) -> Any:
+    return arrays.with_sizes(2, "count")(function, as_bytes(buffer), *others, **keywords)
+
+
+def _divide(function: Any, a: Any, b: Any, *others: Any, **keywords: Any) -> Any:
+    is_whole = all(np.asarray(each).dtype.kind in "biu" for each in (a, b))
+    return (np.floor_divide if is_whole else function)(a, b, *others, **keywords)
+
+
+def _save_text(function: Callable[..., None], fname: Any, *others: Any, **keywords: Any) -> None:
+    """NumPy now holds on to a file, which the script expects to be closed when it lets go."""
+    function(fname, *others, **keywords)
+    if isinstance(fname, files.File):
+        fname.flush()
+
+
+def _resize(method: Any, size: Any, resample: int = 0, *others: Any, **keywords: Any) -> Any:
+    """Every Pillow for Python 2 took the nearest pixel by default, which keeps labels intact."""
+    return method(size, resample, *others, **keywords)
+
+
+def _translate(method: Any, table: Any, deleted: str = "") -> Any:
+    if table is None or isinstance(table, bytes):
+        return as_str(as_bytes(method.__self__).translate(table, as_bytes(deleted)))
+    return method(table)
+
+
+def _without_encoding(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    keywords.pop("encoding", None)
+    return function(*arguments, **keywords)
+
+
+def _descriptor(function: Any, descriptor: int, *arguments: Any) -> files.File:
+    return files.File(descriptor, *arguments)
+
+
+def _status_and_output(command: str) -> tuple[int, str]:
+    code, output = subprocess.getstatusoutput(command)
+    return code << 8 if code > 0 else -code, output
+
+
+class _Cursor:
+    """An LMDB cursor, or an iterator of one, whose keys are text."""
+
+    def __init__(self, cursor: Any) -> None:
+        self._cursor = cursor
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(_on_records, getattr(self._cursor, name))
+
+    def __enter__(self) -> "_Cursor":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cursor.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_record, self._cursor)
+
+    def key(self) -> Any:
+        return as_str(self._cursor.key())
+
+
+def _cursor(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> _Cursor:
+    return _Cursor(method(*arguments, **keywords))
+
+
+def _on_records(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    found = on_bytes(method, *arguments, **keywords)
+    if isinstance(found, Iterator):
+        return map(_record, found)
+    return _record(found) if isinstance(found, tuple) else found
+
+
+def _record(found: Any) -> Any:
+    return (as_str(found[0]), as_binary(found[1])) if isinstance(found, tuple) else as_str(found)
+
+
+def _put_many(method: Callable[..., Any], items: Any, *others: Any, **keywords: Any) -> Any:
+    return method([tuple(map(as_bytes, item)) for item in items], *others, **keywords)
+
+
+class Fields:
+    """Stands for `owner` in `owner.data = ...`, since a Datum's field now refuses text."""
+
+    def __init__(self, owner: Any) -> None:
+        vars(self)["owner"] = owner
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = getattr(getattr(type(self.owner), "DESCRIPTOR", None), "fields_by_name", {})
+        is_bytes = name in fields and fields[name].type == fields[name].TYPE_BYTES
+        setattr(self.owner, name, as_bytes(value) if is_bytes else value)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """A function of the old `string` module."""
+    return lambda text, *arguments: getattr(text, name)(*arguments)
+
+
+def _viewing(name: str, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda mapping: convert(getattr(mapping, name)())
+
+
+class _Text(str):
+    """A value, where a plain string in the table would be a dotted name."""
+
+
+_MAPPING, _STREAM = "collections.abc:Mapping", "io:IOBase"
+_MESSAGE = "google.protobuf.message:Message"
+_VIEWS = ("keys", "values", "items")
+_TYPES = {
+    "Boolean": bool, "Class": type, "Dict": dict, "Dictionary": dict, "File": files.File,
+    "Float": float, "Int": int, "List": list, "Long": int, "Object": object, "Slice": slice,
+    "String": str, "Tuple": tuple, "Type": type, "Unicode": str,
+}  # fmt: skip
+_STRING_METHODS = "count find index ljust lower lstrip replace rfind rjust rstrip split strip upper"
+_URLS = {
+    "request": "FancyURLopener URLopener pathname2url urlopen urlretrieve",
+    "parse": "quote quote_plus unquote unquote_plus urlencode",
+}
+REMOVED: dict[str, Any] = {
+    **{f"{_MAPPING}.iter{name}": _viewing(name, iter) for name in _VIEWS},
+    **{f"{_MAPPING}.view{name}": _viewing(name, lambda view: view) for name in _VIEWS},
+    **{f"types.{name}Type": kind for name, kind in _TYPES.items()},
+    **{f"string.{name}": _method(name) for name in (*_STRING_METHODS.split(), "zfill")},
+    **{
+        f"urllib.{name}": f"urllib.{module}:{name}"
+        for module, names in _URLS.items()
+        for name in names.split()
+    },
+    **{
+        f"types:FunctionType.func_{name}": property(operator.attrgetter(f"__{name}__"))
+        for name in ("closure", "code", "defaults", "dict", "doc", "globals", "name")
+    },
+    **{f"{module}.StringIO": files.StringIO for module in ("StringIO", "cStringIO")},
+    f"{_MAPPING}.has_key": lambda mapping, key: key in mapping,
+    f"{_STREAM}.xreadlines": lambda file: file,
+    "collections.abc:Iterator.next": lambda iterator: next(iterator),
+    "builtins:str.decode": text.decode,
+    "builtins:bytes.encode": lambda data, *arguments: text.Bytes(data).encode(*arguments),
+    "builtins:BaseException.message": property(lambda e: e.args[0] if len(e.args) == 1 else ""),
+    "types:MethodType.im_func": property(lambda method: method.__func__),
+    "types:MethodType.im_self": property(lambda method: method.__self__),
+    "types:MethodType.im_class": property(lambda method: type(method.__self__)),
+    "numpy:ndarray.tostring": lambda array, order="C": text.Bytes(array.tobytes(order)),
+    "numpy.getbuffer": lambda array: text.Bytes(array.tobytes()),
+    "array:array.tostring": lambda array: text.Bytes(array.tobytes()),
+    "array:array.fromstring": lambda array, data: array.frombytes(as_bytes(data)),
+    "base64.decodestring": lambda data: text.decode(data, "base64"),
+    "base64.encodestring": lambda data: text.Bytes(as_bytes(data)).encode("base64"),
+    "commands.getoutput": "subprocess:getoutput",
+    "commands.getstatusoutput": _status_and_output,
+    "ConfigParser.SafeConfigParser": "configparser:ConfigParser",
+    "configparser:RawConfigParser.readfp": lambda parser, file: parser.read_file(file),
+    "fractions.gcd": math.gcd,
+    "itertools.ifilter": filter,
+    "itertools.ifilterfalse": itertools.filterfalse,
+    "itertools.imap": map,
+    "itertools.izip": zip,
+    "itertools.izip_longest": itertools.zip_longest,
+    "md5.md5": lambda data=b"": on_bytes(hashlib.md5, data),
+    "md5.new": lambda data=b"": on_bytes(hashlib.md5, data),
+    "operator.div": operators.div,
+    "operator.idiv": operators.idiv,
+    "os.errno": "errno",
+    "os.getcwdu": "os:getcwd",
+    "sets.Set": set,
+    "string.atof": float,
+    "string.atoi": int,
+    "string.atol": int,
+    "string.join": lambda words, sep=" ": sep.join(words),
+    "string.letters": _Text(string.ascii_letters),
+    "string.lowercase": _Text(string.ascii_lowercase),
+    "string.uppercase": _Text(string.ascii_uppercase),
+    "string.maketrans": partial(on_bytes, bytes.maketrans),
+    "sys.exc_clear": lambda: None,
+    "sys.maxint": sys.maxsize,
+    "sys.setdefaultencoding": lambda encoding: None,
+    "types.StringTypes": (str, bytes),
+}
+CHANGED: dict[str, Callable[..., Any]] = {
+    **_each(_MAPPING, "keys values items", _listed),
+    **_each(_STREAM, "readline readlines", files.read_text),
+    **_each(_MESSAGE, "ParseFromString MergeFromString SerializeToString", on_bytes),
+    **_each("lmdb:Transaction", "delete get pop put replace", on_bytes),
+    **_each("struct", "unpack unpack_from", on_bytes),
+    **_each("struct:Struct", "unpack unpack_from", on_bytes),
+    **_each("hashlib", "md5 sha1 sha224 sha256 sha384 sha512", on_bytes),
+    **_each("_hashlib:HASH", "digest update", on_bytes),
+    **_each("zlib", "adler32 compress crc32 decompress", on_bytes),
+    **_each("base64", "b64encode urlsafe_b64encode", _to_ascii),
+    **_each("base64", "b64decode urlsafe_b64decode", on_bytes),
+    **_each("binascii", "b2a_hex hexlify", _to_ascii),
+    **_each("binascii", "a2b_hex crc32 unhexlify", on_bytes),
+    **_each("socket:socket", "recv send sendall", on_bytes),
+    **_each("os", "read write", on_bytes),
+    **_each("posixpath", "join", on_text),
+    **_each("re", "findall finditer match search split sub", on_text),
+    **_each("re:Pattern", "findall finditer match search split sub", on_text),
+    **_each("tempfile", "NamedTemporaryFile TemporaryFile", files.opening),
+    **_each("json", "dump dumps load loads", _without_encoding),
+    **_each("math", "ceil floor", _as_float),
+    **{
+        f"{owner}.{name}": getattr(randomness, name)
+        for owner in ("random", "random:Random")
+        for name in ("choice", "randint", "randrange", "sample", "shuffle")
+    },
+    f"{_STREAM}.getvalue": files.giving_str,
+    f"{_STREAM}.read": files.read,
+    f"{_STREAM}.write": files.write,
+    f"{_STREAM}.writelines": files.write_lines,
+    "builtins:list.sort": ordering.sort,
+    "builtins:str.encode": text.encode,
+    "builtins:str.format": printing.format_method,
+    "builtins:str.join": text.join,
+    "builtins:str.translate": _translate,
+    "gzip.open": files.opening,
+    "hashlib.new": _named_first,
+    "lmdb:Cursor.putmulti": _put_many,
+    "lmdb:Transaction.cursor": _cursor,
+    "numpy.divide": _divide,
+    "numpy.frombuffer": _from_buffer,
+    "numpy.load": pickles.load_array,
+    "numpy.savetxt": _save_text,
+    "PIL.Image:Image.resize": _resize,
+    "builtins:type.FromString": on_bytes,
+    "numpy:ndarray.tobytes": on_bytes,
+    "os.fdopen": _descriptor,
+    "pickle.dumps": files.giving_str,
+    "pickle.load": pickles.load,
+    "pickle.loads": pickles.loads,
+    "struct.pack": _pack,
+    "struct:Struct.pack": _pack,
+    "subprocess.Popen": files.Popen,
+    "subprocess.check_output": files.giving_str,
+}
+MOVED = {
+    **dict.fromkeys(("StringIO", "cStringIO", "commands", "md5", "sets"), ""),
+    "BaseHTTPServer": "http.server",
+    "ConfigParser": "configparser",
+    "HTMLParser": "html.parser",
+    "Queue": "queue",
+    "SimpleHTTPServer": "http.server",
+    "SocketServer": "socketserver",
+    "Tkinter": "tkinter",
+    "UserDict": "collections",
+    "cPickle": "pickle",
+    "copy_reg": "copyreg",
+    "exceptions": "builtins",
+    "httplib": "http.client",
+    "thread": "_thread",
+    "urllib2": "urllib.parse urllib.error urllib.request",
+    "urlparse": "urllib.parse",
+}

@@ -1,0 +1,47 @@
+"""What rewritten Python 2 code calls."""
+
+import sys
+from builtins import slice
+from typing import Any
+
+from caffelike.compat import arrays, libraries
+from caffelike.compat.arrays import Items, set_item, with_numbers
+from caffelike.compat.names import Names
+from caffelike.compat.python2 import builtin, library, operators, ordering
+from caffelike.compat.python2.builtin import constructor
+from caffelike.compat.python2.library import Fields
+from caffelike.compat.python2.ordering import Ordered
+from caffelike.compat.python2.printing import print_statement
+from caffelike.compat.python2.text import Bytes
+
+__all__ = ["Bytes", "Fields", "Items", "constructor", "operators", "ordering", "print_statement"]
+__all__ += ["Ordered", "set_item", "slice", "with_numbers"]
+
+VERSION = 2
+names = Names(
+    libraries.REMOVED | library.REMOVED,
+    libraries.CHANGED | library.CHANGED,
+    {**libraries.MOVED, **library.MOVED, "__builtin__": builtin.module},
+)
+attribute, import_module, import_from = names.attribute, names.import_module, names.import_from
+get_item = arrays.get_item
+builtin.module.__caffelike__ = sys.modules[__name__]
+
+
+def exception(kind: Any, value: Any, traceback: Any = None) -> Any:
+    """What `raise kind, value, traceback` raised."""
+    if isinstance(kind, BaseException):
+        value = kind
+    elif not isinstance(value, kind):
+        value = kind(*value if isinstance(value, tuple) else () if value is None else [value])
+    return value.with_traceback(traceback)
+
+
+def indexable(error: Any) -> Any:
+    """An exception was a sequence of its arguments."""
+    is_plain = isinstance(error, BaseException) and not hasattr(error, "__getitem__")
+    return error.args if is_plain else error
+
+
+def is_text(value: Any) -> bool:
+    return type(value) is str
