@@ -1,0 +1,231 @@
+"""`caffelike compare`."""
+
+import inspect
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import reduce, wraps
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from caffelike.cli.devices import computing
+from caffelike.cli.gflags import Switch
+from caffelike.cli.options import (
+    finite_mean,
+    net_and_weights,
+    parse_dims,
+    path_map_option,
+    state_options,
+)
+from caffelike.cli.outputs import overwrite_option, reporting_system_errors, spare
+from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.errors import CaffelikeError, did_you_mean, require
+from caffelike.paths import Paths
+
+
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    """As in diff(1), 1 is kept for a difference."""
+
+    @wraps(command)
+    def wrapped(**options: Any) -> None:
+        try:
+            with reporting_system_errors():
+                command(**options)
+        except CaffelikeError as error:
+            error.exit_code = 2
+            raise
+
+    return wrapped
+
+
+@click.command()
+@click.argument("port", metavar="FILE:NAME|FILE.onnx")
+@click.option("--model", metavar="FILE", help="Caffe's net. By default, that in --weights.")
+@click.option("--solver", metavar="FILE", help="A solver, to compare the training too.")
+@click.option("--weights", metavar="FILES", help="A .caffemodel, or a,b. By default, random ones.")
+@click.option("--state", metavar="FILE", help="A state_dict for the port, which is then judged.")
+@click.option("--own-weights", cls=Switch, help="Judge the weights that the port comes with.")
+@click.option("--loss", metavar="FILE:NAME", help="Takes the port's output and the labels.")
+@click.option(
+    "--optimizer",
+    metavar="FILE:NAME",
+    help="Takes the port, and returns an optimizer, or that and a scheduler.",
+)
+@click.option(
+    "--save", metavar="FILE", help="Caffe's weights as a .pt, or the port's as a .caffemodel."
+)
+@click.option("--rgb", cls=Switch, help="The port takes the channels in reverse order.")
+@click.option(
+    "--mean", metavar="FILE|B,G,R", callback=finite_mean, help="The port subtracts this itself."
+)
+@click.option(
+    "--scale",
+    metavar="X|B,G,R",
+    callback=finite_mean,
+    help="The port then multiplies by this itself.",
+)
+@click.option("--outputs", metavar="BLOBS", help="The port ends at these blobs (a,b).")
+@click.option(
+    "--shape",
+    "shapes",
+    metavar="[BLOB=]N,C,H,W",
+    multiple=True,
+    help="An input's shape. Repeatable.",
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    default=1e-4,
+    show_default=True,
+    help="The largest error of one layer.",
+)
+@click.option("--json", "as_json", cls=Switch, help="Report in JSON.")
+@_with_exit_codes
+@state_options
+@path_map_option
+@plugin_option
+@python_path_option
+@overwrite_option
+def compare(
+    port: str,
+    model: str | None,
+    solver: str | None,
+    weights: str | None,
+    loss: str | None,
+    optimizer: str | None,
+    mean: str | None,
+    scale: str | None,
+    outputs: str | None,
+    shapes: tuple[str, ...],
+    as_json: bool,
+    stage: str,
+    paths: Paths,
+    **others: Any,
+) -> None:
+    """Find the first layer in which a PyTorch port or an ONNX file differs from Caffe's net.
+
+    NAME is a module, its class, or a function that returns one. The exit code is 0 if the two
+    agree, 1 if they differ, and 2 on trouble.
+
+    \b
+    caffelike compare --model deploy.prototxt --weights w.caffemodel mine.py:Net
+    caffelike compare --solver solver.prototxt mine.py:Net --loss mine.py:loss
+    """
+    if not 0 <= others["tolerance"] < math.inf:
+        raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
+    named, files = net_and_weights(model, solver, _split(weights), paths)
+    parts = [shape.rpartition("=") for shape in shapes]
+    given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
+    spare(filter(None, [named, others["state"], *files]), filter(None, [others["save"]]))
+    from caffelike import compare as library
+
+    # What the user's code prints must not get into the report.
+    with computing(for_script=True), redirect_stdout(sys.stderr), _importing() as load:
+        result = library.compare(
+            port if port.lower().endswith(".onnx") else _module(port, load(port)),
+            model=None if named in files else named,
+            solver=solver,
+            weights=files,
+            loss=_instance(load(loss)) if loss else None,
+            optimizer=load(optimizer) if optimizer else None,
+            mean=_numbers(mean, paths),
+            scale=_numbers(scale, paths),
+            shape=given,
+            outputs=_split(outputs),
+            stages=_split(stage),
+            path_map=paths,
+            **others,
+        )
+    click.echo(json.dumps(result.as_json(), indent=2) if as_json else result.as_text().rstrip("\n"))
+    click.get_current_context().exit(0 if result.consistent else 1)
+
+
+def _split(names: str | None) -> list[str]:
+    return names.split(",") if names else []
+
+
+def _numbers(flag: str | None, paths: Paths) -> Any:
+    from caffelike.cli.run_net import read_mean
+
+    return read_mean(flag, paths).copy() if flag else None
+
+
+@contextmanager
+def _importing() -> Iterator[Callable[[str], Any]]:
+    """Gives a function from FILE:NAME or MODULE:NAME to the object. Each file is run once."""
+    from caffelike.layers.user_code import user_code
+
+    files: dict[str, ModuleType] = {}
+    search_path = list(sys.path)
+
+    def load(text: str) -> Any:
+        source, _, name = text.rpartition(":")
+        require(source and name, f"{text}: give FILE:NAME, as in mine.py:Net, or a .onnx file")
+        is_file = source.endswith(".py") or os.sep in source or os.path.isfile(source)
+        require(not is_file or os.path.isfile(source), f"{source}: there is no such file")
+        key = os.path.abspath(source) if is_file else source
+        if key not in files:
+            sys.path.append(os.getcwd())
+            with user_code(source):
+                files[key] = _run_file(key) if is_file else import_module(source)
+        first = name.partition(".")[0]
+        require(
+            hasattr(files[key], first),
+            f"{source} has no {first!r}{did_you_mean(first, vars(files[key]))}",
+        )
+        with user_code(text):
+            return reduce(getattr, name.split("."), files[key])
+
+    try:
+        yield load
+    finally:
+        sys.path[:] = search_path
+
+
+def _run_file(path: str) -> ModuleType:
+    """A file inside a package is run as part of it, so that its relative imports work."""
+    folder, packages = os.path.dirname(path), list[str]()
+    sys.path.insert(0, folder)
+    while os.path.isfile(os.path.join(folder, "__init__.py")):
+        folder, package = os.path.split(folder)
+        packages.insert(0, package)
+    sys.path.append(folder)
+    module = ModuleType(".".join([*packages, "_compared_" + Path(path).stem]))
+    module.__file__, module.__package__ = path, ".".join(packages)
+    sys.modules[module.__name__] = module
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _instance(given: Any) -> Any:
+    from caffelike.layers.user_code import user_code
+
+    with user_code("the loss"):
+        return given() if inspect.isclass(given) else given
+
+
+def _module(text: str, given: Any) -> Any:
+    from torch import nn
+
+    from caffelike.layers.user_code import user_code
+
+    if callable(given) and not isinstance(given, nn.Module):
+        parameters = inspect.signature(given).parameters.values()
+        needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+        require(
+            not needed,
+            f"{text} needs the arguments {', '.join(needed)}; name a function that passes them",
+        )
+        with user_code(text):
+            given = given()
+    require(
+        isinstance(given, nn.Module), f"{text} gives a {type(given).__name__}, not a torch module"
+    )
+    return given

@@ -1,0 +1,198 @@
+"""Finding each of Caffe's blobs among the tensors of a port's pass."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from caffelike.compare.trace import Call, Trace
+from caffelike.errors import InputError
+from caffelike.export.agreement import forget_state
+from caffelike.graph.model import Step, Value
+from caffelike.net.interpreter import Interpreter
+from caffelike.net.module import Net
+
+# How many layers a changed result is followed through, to see whether the port has it too.
+_REACH = 12
+
+
+def gap(found: Tensor, expected: Tensor) -> float:
+    """The largest error, as a share of the largest magnitude."""
+    if found.shape != expected.shape:
+        return math.inf
+    if not expected.numel():
+        return 0
+    error, size = float((found - expected).abs().max()), float(expected.abs().max())
+    return error / size if error and size and math.isfinite(error) else math.inf if error else 0
+
+
+class Alignment:
+    """Each of Caffe's layers goes on from the port's own tensors, so rounding does not add up.
+
+    A blob that the port lacks is no difference if all that follows from it is there. So a port may
+    fold layers together, or swap a ReLU with a pooling.
+    """
+
+    def __init__(
+        self,
+        net: Net,
+        inputs: Mapping[str, Tensor],
+        trace: Trace,
+        tolerance: float,
+        outputs: Sequence[Value],
+    ) -> None:
+        self.steps, self.trace, self.tolerance = net.graph.steps, trace, tolerance
+        self.outputs = outputs
+        self.tensors: dict[Value, Tensor] = {}
+        self.found: dict[Value, list[Call]] = {}
+        self.largest_error = 0.0
+        self.readers = {value: step for step in self.steps for value in step.bottoms}
+        self.writers = {value: step for step in self.steps for value in step.tops}
+        self._by_count: dict[int, list[tuple[Call, float]]] = defaultdict(list)
+        self.softmaxes = self._omitted_softmaxes()
+        self.returned = {*trace.returned, *self.softmaxes}
+        for call in (*trace.calls, *self.softmaxes):
+            self._by_count[call.output.numel()].append((call, _magnitude(call.output)))
+        forget_state(net)
+        interpreter = Interpreter(net.graph, inputs, self._borrow)
+        interpreter.run(self.steps)
+        self.loss = interpreter.loss
+        self.explained = {call for calls in self.found.values() for call in calls}
+
+    def _omitted_softmaxes(self) -> list[Call]:
+        """A port may end in scores or their log_softmax, where Caffe's net ends in a Softmax."""
+        calls = []
+        for value in self.outputs:
+            step = self.writers[value]
+            for call in self.trace.returned if step.spec.type == "Softmax" else []:
+                axis = step.spec.softmax_param.axis % len(value.shape)
+                scores, others = call.output, math.prod(value.shape[1:])
+                if others and scores.numel() % others == 0 and axis:
+                    scores = scores.reshape(-1, *value.shape[1:])
+                if axis < scores.ndim:
+                    calls.append(Call("softmax", [call], scores.softmax(axis), place=call.place))
+        return calls
+
+    def _borrow(self, step: Step, tops: list[Tensor]) -> None:
+        for index, (value, ours) in enumerate(zip(step.tops, tops, strict=True)):
+            if step.spec.type == "Split":
+                self.found[value] = self.found[step.bottoms[0]]
+            else:
+                matches = self._matches(ours.detach(), self.tolerance)
+                self.found[value] = [call for _, call, _ in matches]
+                if matches and step.bottoms:
+                    error, _, theirs = min(matches, key=lambda match: match[0])
+                    self.largest_error = max(self.largest_error, error)
+                    tops[index] = ours - ours.detach() + theirs if ours.requires_grad else theirs
+            self.tensors[value] = tops[index].detach()
+
+    def _matches(self, ours: Tensor, tolerance: float) -> list[tuple[float, Call, Tensor]]:
+        matches, magnitude = [], _magnitude(ours)
+        for call, theirs in self._by_count[ours.numel()]:
+            if abs(theirs - magnitude) <= tolerance * magnitude:
+                for layout in layouts(call.output, ours):
+                    if (error := gap(layout, ours)) <= tolerance:
+                        matches.append((error, call, layout))
+                        break
+        return matches
+
+    def find(self, tensor: Tensor, tolerance: float = math.inf) -> list[Call]:
+        return [call for _, call, _ in self._matches(tensor, min(tolerance, self.tolerance))]
+
+    def find_new(self, tensor: Tensor, tolerance: float = math.inf) -> list[Call]:
+        """Among the calls that give none of Caffe's blobs."""
+        return [call for call in self.find(tensor, tolerance) if call not in self.explained]
+
+    def has_size(self, count: int) -> bool:
+        return bool(self._by_count[count])
+
+    def is_finite(self, value: Value) -> bool:
+        return math.isfinite(_magnitude(self.tensors[value]))
+
+    def lacks_before(self, name: str) -> bool:
+        """Whether a layer differs before the one of this name."""
+        names = [step.name for step in self.steps]
+        return any(self.steps.index(step) < names.index(name) for step in self.missing()[:1])
+
+    def missing(self, needed: Sequence[Value] = ()) -> list[Step]:
+        """The steps whose results the port lacks, from an output or a `needed` blob back."""
+        lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
+        # Two saturated Softmaxes agree on scores that do not.
+        scores = (step.bottoms[0] for step in self.steps if step.spec.type == "Softmax")
+        wanted = self._ancestry([*self.outputs, *needed])
+        lacking.update(value for value in scores if value in wanted and not self.found[value])
+        steps = []
+        for step in reversed(self.steps):
+            if step.bottoms and lacking.intersection(step.tops):
+                steps.append(step)
+                lacking.update(value for value in step.bottoms if not self.found[value])
+        return [step for step in reversed(steps) if step.spec.type != "Split"]
+
+    def _ancestry(self, values: Sequence[Value]) -> set[Value]:
+        wanted = set(values)
+        for step in reversed(self.steps):
+            wanted.update(step.bottoms if wanted.intersection(step.tops) else [])
+        return wanted
+
+    def calls_after(self, step: Step) -> list[Call]:
+        """What the port does with the last blobs before `step` that it has, and Caffe does not."""
+        starts: list[Call] = []
+        waiting = list(step.bottoms)
+        while waiting and len(starts) < 100:
+            starts += self.found[value := waiting.pop()]
+            waiting += [] if self.found[value] else self.writers[value].bottoms
+            waiting = list(dict.fromkeys(waiting))
+        starts = starts or [call for call in self.trace.calls if not call.inputs]
+        return [call for call in self.trace.after(starts) if call not in self.explained]
+
+    def try_out(self, tops: Mapping[Step, Tensor]) -> tuple[Call | None, bool]:
+        """Put `tops` in the place of their steps', and follow them to the next layer with weights.
+
+        Return the first of the port's calls that only this explains, and whether the port agrees
+        all the way.
+        """
+        changed: dict[Value, Tensor] = {}
+        first, count = None, 0
+        for step in self.steps:
+            if step in tops:
+                changed[step.tops[0]] = tops[step]
+            elif step.tops and not changed.keys().isdisjoint(step.bottoms) and count < _REACH:
+                bottoms = [changed.get(value, self.tensors[value]) for value in step.bottoms]
+                if mixes(step) and not self.find(bottoms[0]):
+                    continue
+                try:
+                    changed.update(zip(step.tops, step.run(bottoms), strict=True))
+                except (InputError, RuntimeError):  # The port cannot go on from that shape either.
+                    return first, first is not None
+            else:
+                continue
+            if step.spec.type != "Split":
+                count += step not in tops
+                top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
+                # Where the gap is small, a wrong slip would also come within the tolerance.
+                news = self.find_new(top, gap(top, own) / 20)
+                first = first or next(iter(news), None)
+                is_end = step.tops[0] in self.outputs and self.returned.intersection(news)
+                if is_end or (news and step.layer.declared):
+                    return first, True
+        return first, False
+
+
+def mixes(step: Step) -> bool:
+    return bool(step.layer.declared) and hasattr(step.layer.param, "num_output")
+
+
+def layouts(theirs: Tensor, ours: Tensor) -> list[Tensor]:
+    """The port's tensor in the shape of Caffe's: as it is, and from channels last."""
+    found = [theirs.reshape(ours.shape)]
+    if theirs.ndim == ours.ndim > 2 and theirs.movedim(-1, 1).shape == ours.shape:
+        found.append(theirs.movedim(-1, 1))
+    return found
+
+
+def _magnitude(tensor: Tensor) -> float:
+    if not tensor.numel():
+        return 0
+    least, most = tensor.aminmax()
+    return max(-float(least), float(most))

@@ -1,0 +1,351 @@
+"""From the blobs that a port lacks to the first layer that differs, and why."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import permutations
+
+import torch
+from torch import Tensor
+
+from caffelike.compare import slips
+from caffelike.compare.alignment import Alignment, gap, layouts, mixes
+from caffelike.compare.blocks import Block, CaffeSlot, converted
+from caffelike.compare.matching import Matching, Pair, is_close
+from caffelike.compare.report import Difference
+from caffelike.compare.slips import Scene, Slip
+from caffelike.compare.trace import Call
+from caffelike.errors import InputError
+from caffelike.formats.blobs import describe
+from caffelike.graph.model import Step, Value
+
+# A slip may lie this many layers behind the first blob that the port lacks, as where it has
+# folded or swapped layers.
+_SUSPECTS = 6
+INPUT_CAUSES = ("input mean", "input scale", "channel order")
+
+
+@torch.no_grad()
+def first_difference(
+    alignment: Alignment, matching: Matching, needed: Sequence[Value] = ()
+) -> Difference | None:
+    """The port must return the alignment's outputs, and have the `needed` blobs somewhere."""
+    missing = alignment.missing(needed)
+    end = alignment.steps.index(missing[0]) if missing else len(alignment.steps)
+    for pair in matching.pairs:  # These count even where this batch hardly shows them.
+        if alignment.steps.index(pair.caffe.first.step) <= end and (found := _in_norm(pair)):
+            is_first = not missing or pair.caffe is matching.block_of(missing[0])
+            if is_first or alignment.steps.index(pair.caffe.first.step) < end:
+                return found
+    if missing:
+        return _explain(alignment, matching, missing)
+    for value in alignment.outputs:
+        if alignment.returned.isdisjoint(alignment.found[value]):
+            return _after_the_end(alignment, value)
+    return None
+
+
+def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> Difference:
+    scenes = [_scene(alignment, step) for step in missing[:_SUSPECTS] if step.tops]
+    partly = None
+    for scene, slip, tops in _candidates(alignment, scenes):
+        call, is_whole = alignment.try_out(tops)
+        if call:
+            found = _difference(alignment, scene, slip, call)
+            if is_whole:
+                return found
+            partly = partly or found
+    if read := _in_dropout(alignment, scenes[0]) or _in_weights(alignment, matching, missing[0]):
+        return read
+    if partly:
+        return replace(partly, explanation=f"{partly.explanation} More differs after that.")
+    return _unexplained(alignment, matching, scenes[0])
+
+
+def _scene(alignment: Alignment, step: Step) -> Scene:
+    bottoms = [alignment.tensors[value] for value in step.bottoms]
+    names = [_maker(alignment, value).name for value in step.bottoms]
+    return Scene(step, bottoms, names, alignment.calls_after(step), alignment.has_size)
+
+
+def _maker(alignment: Alignment, value: Value) -> Step:
+    step = alignment.writers[value]
+    return _maker(alignment, step.bottoms[0]) if step.spec.type == "Split" else step
+
+
+def _candidates(
+    alignment: Alignment, scenes: list[Scene]
+) -> Iterator[tuple[Scene, Slip, dict[Step, Tensor]]]:
+    """The more specific come first."""
+    scenes = [
+        s for s in scenes if s is scenes[0] or not mixes(s.step) or alignment.find(s.bottoms[0])
+    ]
+    for source in (slips.in_layer, partial(_before_layer, alignment)):
+        for scene in scenes:
+            for slip in source(scene):
+                with suppress(InputError, RuntimeError):  # The slip does not fit these shapes.
+                    yield scene, slip, {scene.step: slip.result()}
+    # One activation after a Concat stands for those of all its branches.
+    alike = [s for s in scenes if s.step.spec.type == scenes[0].step.spec.type == "ReLU"]
+    alike = [scene for scene in alike if alignment.found[scene.step.bottoms[0]]]
+    for row in zip(*map(slips.in_layer, alike), strict=False) if len(alike) > 1 else []:
+        yield alike[0], row[0], {s.step: slip.result() for s, slip in zip(alike, row, strict=True)}
+    for slip in _other_bottoms(alignment, scenes[0]):
+        with suppress(InputError, RuntimeError):
+            yield scenes[0], slip, {scenes[0].step: slip.result()}
+
+
+def _feeding(scene: Scene, at: int, bottom: Tensor) -> Callable[[], Tensor]:
+    return lambda: scene.step.run([*scene.bottoms[:at], bottom, *scene.bottoms[at + 1 :]])[0]
+
+
+def _before_layer(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
+    """What a port may do to a bottom before a layer that is itself right."""
+    for at, (x, name) in enumerate(zip(scene.bottoms, scene.names, strict=True)):
+        if not alignment.found[scene.step.bottoms[at]]:
+            continue
+        for title, function in _extras(scene, x).items():
+            y = function(x)
+            if calls := alignment.find_new(y):
+                is_second = "softmax" in title and scene.step.spec.type.startswith("Softmax")
+                text = f"The port applies {title} to the output of {name}, and Caffe does not."
+                cause = "second softmax" if is_second else "extra activation"
+                yield Slip(cause, text, "Remove it.", _feeding(scene, at, y), calls[0])
+        image = _unflattened(alignment, scene.step.bottoms[at])
+        for order in list(
+            permutations(range(1, 4)) if image.ndim == 4 and mixes(scene.step) else []
+        )[1:]:
+            axes = ", ".join(["", "channel", "height", "width"][axis] for axis in order)
+            if calls := alignment.find(y := image.permute(0, *order).reshape(x.shape)):
+                text = f"The port flattens {name} by {axes}, and Caffe by channel, height, width."
+                remedy = "Flatten it as N x C x H x W."
+                yield Slip("flattening order", text, remedy, _feeding(scene, at, y), calls[0])
+        yield from _rescaled(alignment, scene, at)
+
+
+def _extras(scene: Scene, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+    axis = min(1, x.ndim - 1)
+    softmaxes = {f.__name__: partial(f, dim=axis) for f in (torch.softmax, torch.log_softmax)}
+    return softmaxes | slips.activations(scene)
+
+
+def _unflattened(alignment: Alignment, value: Value) -> Tensor:
+    step = alignment.writers[value]
+    is_flat = len(value.shape) < 4 and (step.layer.shares_memory() or step.spec.type == "Dropout")
+    return _unflattened(alignment, step.bottoms[0]) if is_flat else alignment.tensors[value]
+
+
+def _rescaled(alignment: Alignment, scene: Scene, at: int) -> Iterator[Slip]:
+    """A factor and a shift for each channel, fitted to the port's tensors."""
+    x = scene.bottoms[at]
+    is_input = not _maker(alignment, scene.step.bottoms[at]).bottoms
+    calls = [call for call in scene.calls if call.output.numel() == x.numel() and not call.mixes]
+    for call in reversed(calls[:12] if x.ndim > 1 else []):
+        for y in layouts(call.output, x):
+            for flips in [False, True][: 1 + (is_input and x.shape[1] > 1)]:
+                if fit := _fit(x.flip(1) if flips else x, y, alignment.tolerance):
+                    words = (
+                        _input_slip(flips, *fit) if is_input else _inner_slip(scene.names[at], *fit)
+                    )
+                    yield Slip(*words, _feeding(scene, at, y), call)
+
+
+def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
+    """One line for all channels if that fits, and otherwise one for each."""
+    for count in (1, x.shape[1]):
+        xs, ys = (z.transpose(0, 1).reshape(count, -1).double() for z in (x, y))
+        centred = xs - xs.mean(1, keepdim=True)
+        factor = ((centred * ys).sum(1) / centred.square().sum(1)).nan_to_num(1)
+        shift = ys.mean(1) - factor * xs.mean(1)
+        if xs.shape[1] > 8 and gap(factor[:, None] * xs + shift[:, None], ys) <= tolerance:
+            return factor, torch.where(shift.abs() > 1e-6 * ys.abs().max(), shift, 0)
+    return None
+
+
+def _listed(values: Tensor) -> str:
+    numbers = [f"{x:.6g}" for x in values.tolist()]
+    return ",".join(
+        numbers[:1] if len(set(numbers)) == 1 else numbers[:4] + ["..."] * (len(numbers) > 4)
+    )
+
+
+def _input_slip(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+    mean, scale = _listed(-shift / factor), _listed(factor)
+    parts = [
+        ("channel order", "reverses the channels, as from RGB to BGR", "--rgb", flips),
+        ("input mean", f"subtracts {mean}", f"--mean {mean}", bool(shift.any())),
+        ("input scale", f"multiplies by {scale}", f"--scale {scale}", scale != "1"),
+    ]
+    found = [part for part in parts if part[3]] or parts[-1:]
+    return (
+        found[0][0],
+        f"Before this layer the port {', then '.join(part[1] for part in found)}. Caffe's net "
+        "takes its input as it comes.",
+        f"Remove that, or if the port is meant to take raw images, give "
+        f"{' '.join(part[2] for part in found)}.",
+    )
+
+
+def _inner_slip(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+    added = f" and adds {_listed(shift)}" if shift.any() else ""
+    text = (
+        f"The port multiplies the output of {name} by {_listed(factor)}{added}, and Caffe does not."
+    )
+    return "extra scaling", text, "Remove that."
+
+
+def _other_bottoms(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
+    """The layer is right, but is given another of the port's tensors."""
+    earlier = alignment.steps[: alignment.steps.index(scene.step)]
+    for at, (x, name) in enumerate(zip(scene.bottoms, scene.names, strict=True)):
+        values = [v for step in earlier if step.spec.type != "Split" for v in step.tops]
+        values = [v for v in values if alignment.tensors[v].shape == x.shape and alignment.found[v]]
+        for value in values[:-9:-1]:
+            text = f"The port gives it the output of {alignment.writers[value].name}."
+            feeding = _feeding(scene, at, alignment.tensors[value])
+            yield Slip("wrong bottom", text, f"Give it that of {name}.", feeding)
+        calls = [call for call in scene.calls if call.output.numel() == x.numel()]
+        for call in reversed(calls[:8]):
+            text = f"The layer is right, but the port changes the output of {name} before it."
+            feeding = _feeding(scene, at, call.output.reshape(x.shape))
+            if not call.drops:
+                yield Slip("extra operation", text, "Caffe has no such step.", feeding, call)
+
+
+def _difference(alignment: Alignment, scene: Scene, slip: Slip, call: Call) -> Difference:
+    ours, theirs = alignment.tensors[scene.step.tops[0]], slip.result()
+    error = gap(theirs, ours)
+    place = (slip.call or call).place
+    if slip.cause.startswith("missing") or "lacks" in slip.explanation:
+        place = f"before {place}"
+    return Difference.at(scene.step, slip.cause, slip.explanation, slip.remedy, place, error)
+
+
+def _in_dropout(alignment: Alignment, scene: Scene) -> Difference | None:
+    for call in scene.calls:
+        if call.drops and call.inputs[0] in alignment.explained:
+            before = _maker(alignment, scene.step.bottoms[0])
+            return Difference.at(
+                before if before.spec.type == "Dropout" else scene.step,
+                "Dropout at test time",
+                "The port drops values even after eval().",
+                "Pass training=self.training, or use nn.Dropout.",
+                call.place,
+            )
+    return None
+
+
+def _in_norm(pair: Pair) -> Difference | None:
+    caffe, port = pair.caffe, pair.port
+    if "variance" not in caffe.slots or port.eps is None or caffe.eps is None or not pair.fits:
+        return None
+    step, place = caffe.slots["variance"].step, list(port.slots.values())[-1].place
+    if caffe.by_batch != port.by_batch:
+        kinds = ["its stored statistics", "the batch's own statistics"]
+        text = f"The port uses {kinds[port.by_batch]}, and Caffe {kinds[caffe.by_batch]}."
+        remedy = f"Keep this module in {'train' if caffe.by_batch else 'eval'}() mode."
+        return Difference.at(step, "BatchNorm mode", text, remedy, place)
+    if math.isclose(port.eps, caffe.eps, rel_tol=0.01):
+        return None
+    if "variance" in port.slots and not caffe.by_batch:  # A converter may move eps into it.
+        ours, theirs = caffe.read()["variance"], port.read()["variance"]
+        if not torch.allclose(theirs, ours, 1e-6, 0) and is_close(
+            theirs + port.eps, ours + caffe.eps
+        ):
+            return None
+    text = f"The port's eps is {port.eps:g}, and Caffe's {caffe.eps:g}."
+    return Difference.at(step, "BatchNorm eps", text, f"Give it eps={caffe.eps:g}.", place)
+
+
+def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Difference | None:
+    block = matching.block_of(step)
+    if block is None:
+        return None
+    if (partner := matching.partners.get(block)) is None:
+        text = "The port has no weights of its shape here."
+        return (
+            None if alignment.trace.error else Difference.at(step, "missing layer", text, "Add it.")
+        )
+    first = partner.first
+    if not Pair(block, partner).fits:
+        theirs, ours = describe(first.tensor.shape), describe(block.first.tensor.shape)
+        text = f"{first.name} is {theirs}, and Caffe's weights are {ours}."
+        return Difference.at(
+            step, "weight shape", text, f"Use {slips.module_of(step)}.", first.place
+        )
+    expected, lost = converted(block, partner)
+    if lost:
+        cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
+        text = f"The port has no place for its {lost[0]}."
+        return Difference.at(block.slots[lost[0]].step, cause, text, "Add it.", first.place)
+    for role, found in partner.read().items():
+        if not is_close(found, expected[role]):
+            slot = partner.slots[role]
+            owner = block.slots.get(role, block.first).step
+            words = _miscopied(alignment, block, role, found, expected[role])
+            return Difference.at(owner, words[0], f"{slot.name} {words[1]}.", words[2], slot.place)
+    return None
+
+
+def _miscopied(
+    alignment: Alignment, block: Block[CaffeSlot], role: str, found: Tensor, expected: Tensor
+) -> tuple[str, str, str]:
+    count = block.slots.get("count")
+    if count and role in ("mean", "variance") and is_close(found, block.slots[role].tensor):
+        text = f"holds the blob as stored, which is {float(count.tensor):g} times the {role}"
+        return "BatchNorm scale factor", text, "Divide the first two blobs by the third."
+    if role == "weight":
+        image = _unflattened(alignment, block.first.step.bottoms[0])
+        if expected.ndim == 4 and is_close(found, expected.flip(1)):
+            text = "has its input channels reversed, as for RGB"
+            return "channel order", text, "If the port is meant to take RGB, give --rgb."
+        flattens = expected.ndim == 2 and image.ndim == 4 and image[0].numel() == expected.shape[1]
+        if flattens and is_close(found, expected.reshape(-1, *image.shape[1:]).movedim(1, -1)):
+            text = "is ordered by height, width, channel, but the port flattens as Caffe does"
+            return "flattening order", text, "Copy the blob as it is."
+        forms = {"transposed": expected.mT, "flipped": expected.flip(-1, -2)}
+        for word, form in forms.items():
+            if is_close(found, form):
+                return "weights", f"holds Caffe's weights {word}", "Copy the blob as it is."
+    for other, values in block.read().items():
+        if other != role and is_close(found, values):
+            return "weights", f"holds Caffe's {other}, and not its {role}", "Swap them."
+    return "weights", f"does not hold Caffe's {role}", "--save writes the right ones."
+
+
+def _after_the_end(alignment: Alignment, value: Value) -> Difference:
+    """The port has an output, but returns something else."""
+    step, x = alignment.writers[value], alignment.tensors[value]
+    calls = [
+        c for c in alignment.trace.after(alignment.found[value]) if c not in alignment.explained
+    ]
+    scene = Scene(step, [x], [step.name], calls, alignment.has_size)
+    for title, function in _extras(scene, x).items():
+        if set(found := alignment.find(function(x))).intersection(alignment.trace.returned):
+            is_second = "softmax" in title and step.spec.type == "Softmax"
+            cause = "second softmax" if is_second else "extra activation"
+            text = f"The port applies {title} to this output, and Caffe does not."
+            return Difference.at(step, cause, text, "Remove it.", found[0].place)
+    error = alignment.trace.error
+    text = f"It then fails in {error}" if error else "It returns something else."
+    place = (calls or alignment.found[value])[0].place
+    return Difference.at(step, None, f"The port computes this output. {text}", "", place)
+
+
+def _unexplained(alignment: Alignment, matching: Matching, scene: Scene) -> Difference:
+    ours = alignment.tensors[scene.step.tops[0]]
+    alike = [
+        (gap(y, ours), c)
+        for c in scene.calls
+        if c.output.numel() == ours.numel()
+        for y in layouts(c.output, ours)
+    ]
+    error, call = min(
+        alike, key=lambda pair: pair[0], default=(None, next(iter(scene.calls), None))
+    )
+    text = f"Its bottoms agree, but the port has nothing like its top of {describe(ours.shape)}."
+    if failure := alignment.trace.error:
+        text += f" The pass fails in {failure}"
+    return Difference.at(scene.step, None, text, "", call.place if call else "", error)

@@ -1,0 +1,111 @@
+"""The batch that both nets get, in the form that the port takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike.compare.trace import Port, Trace
+from caffelike.errors import require
+from caffelike.export.axes import Axes
+from caffelike.export.samples import samples
+from caffelike.formats.blobs import describe
+
+# Pixels less their mean are about so large. LRN's slips hardly show on smaller values.
+_PIXELS = 64
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What the port does to its first input, and Caffe's net expects done. In this order."""
+
+    rgb: bool = False
+    mean: Tensor | None = None
+    scale: Tensor | None = None
+
+    def undo(self, x: Tensor) -> Tensor:
+        x = x if self.scale is None else x / _fitted(self.scale, x, "scale")
+        x = x if self.mean is None else x + _fitted(self.mean, x, "mean")
+        return x.flip(1) if self.rgb else x
+
+
+def _fitted(values: Tensor, x: Tensor, name: str) -> Tensor:
+    """A value for each channel, or the centre of an image."""
+    misfit = f"the {name} is {describe(values.shape)}, but the input is {describe(x.shape)}"
+    require(x.ndim > 1 and len(values) in (1, x.shape[1]), misfit)
+    if values[0].numel() == 1:
+        return values.reshape(-1, *[1] * (x.ndim - 2))
+    require(values.ndim == x.ndim - 1, misfit)
+    for axis, size in enumerate(x.shape[2:], 1):
+        require(values.shape[axis] >= size, misfit)
+        values = values.narrow(axis, (values.shape[axis] - size) // 2, size)
+    return values
+
+
+@dataclass(frozen=True)
+class Batch:
+    # Caffe's inputs, of which the port takes those in `names`. The others are labels.
+    tensors: dict[str, Tensor]
+    names: list[str]
+    preparation: Preparation
+    layout: str = ""
+
+    def for_port(self) -> list[Tensor]:
+        first = next(name for name in self.tensors if name in self.names)
+        tensors = self.tensors | {first: self.preparation.undo(self.tensors[first])}
+        return [self._arranged(tensors[name]) for name in self.names]
+
+    def _arranged(self, x: Tensor) -> Tensor:
+        if x.ndim < 3 or not self.layout:
+            return x
+        return x.flatten(1) if self.layout == "flat" else x.movedim(1, -1).contiguous()
+
+    def enlarged(self) -> "Batch":
+        """With values as large as pixels. Whole numbers are labels or indices, and stay."""
+        larger = {name: x if _is_whole(x) else x * _PIXELS for name, x in self.tensors.items()}
+        return replace(self, tensors=larger)
+
+    def redrawn(self) -> "Batch":
+        other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
+        return replace(self, tensors=other)
+
+    def labels(self) -> list[list[Tensor]]:
+        """As torch's losses take class numbers, and as Caffe has them."""
+        given = [x for name, x in self.tensors.items() if name not in self.names]
+        flat = [x.reshape(len(x), *(n for n in x.shape[1:] if n > 1)) for x in given]
+        return [
+            [x.long() if _is_whole(x) else y for x, y in zip(flat, given, strict=True)],
+            given,
+            flat,
+        ]
+
+
+def _is_whole(x: Tensor) -> bool:
+    return bool((x == x.round()).all())
+
+
+def find_batch(
+    port: Port, axes: Axes, names: Sequence[str], preparation: Preparation
+) -> tuple[Batch, Trace]:
+    """The first batch that the port takes, or else the one with which it gets furthest."""
+    tried = []
+    for batch in _batches(axes, port.input_order(names), preparation):
+        trace = port.trace(batch.for_port())
+        if trace.error is None:
+            return batch, trace
+        tried.append((sum(bool(call.weights) for call in trace.calls), batch))
+    batch = max(tried, key=lambda pair: pair[0])[1]
+    return batch, port.trace(batch.for_port())
+
+
+def _batches(axes: Axes, names: list[str], preparation: Preparation) -> Iterator[Batch]:
+    """A port may be written for one batch size, for channels last, or for flat rows."""
+    drawn = samples(axes)[::-1]
+    declared = {v: torch.from_numpy(np.resize(x.numpy(), v.shape)) for v, x in drawn[0].items()}
+    is_new = all(any(x.shape != v.shape for v, x in sample.items()) for sample in drawn)
+    for sample in [*drawn, *([declared] if is_new else [])]:
+        tensors = {value.name: x for value, x in sample.items()}
+        for layout in ("", "channels last", "flat"):
+            yield Batch(tensors, names, preparation, layout)

@@ -1,0 +1,213 @@
+"""Following a module's pass, call by call."""
+
+import inspect
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from caffelike import glog
+from caffelike.compare.trace import MIXING, Call, Trace, Weight, in_order_of, leaves
+from caffelike.errors import InputError, error_context, require
+from caffelike.layers.user_code import user_code
+from caffelike.logs.wording import brief
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Of the functions that are written in C++, and so have no signature.
+_ARGUMENTS = {
+    "conv": "input weight bias stride padding dilation groups",
+    "conv_transpose": "input weight bias stride padding",
+    "linear": "input weight bias",
+    "addmm": "bias input weight",
+    "matmul": "input weight",
+    "mm": "input weight",
+    "embedding": "weight input",
+    "batch_norm": "input weight bias running_mean running_var training momentum eps",
+    "prelu": "input weight",
+    "dropout": "input p training",
+}
+
+
+class TorchPort:
+    def __init__(self, module: nn.Module) -> None:
+        require(
+            not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()),
+            "the calls inside TorchScript cannot be followed; give the module as it was before "
+            "scripting, or an ONNX file of it",
+        )
+        self.module: nn.Module = getattr(module, "_orig_mod", module)  # Inside torch.compile.
+        self.dtype = next((x.dtype for x in module.parameters() if x.is_floating_point()), None)
+        self.device = next((x.device for x in module.parameters()), None)
+
+    def input_order(self, names: Sequence[str]) -> list[str]:
+        return in_order_of(names, list(inspect.signature(self.module.forward).parameters))
+
+    def trace(self, inputs: Sequence[Tensor]) -> Trace:
+        """In training mode Dropout is recorded but not done, as its masks cannot be Caffe's."""
+        given = [x.to(self.device, self.dtype, copy=True) for x in inputs]
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            with suppress(Exception):  # The traced pass will meet it again.
+                self.module(*(x.clone() for x in given))
+        recorder = _Recorder(self.module, given)
+        trace = recorder.trace
+        try:
+            with user_code("the port"), recorder:
+                trace.result = self.module(*given)
+        except Exception as error:
+            trace.error = error
+        trace.returned = [recorder.call_of(x) for x in _tensors(trace.result)]
+        return trace
+
+    def load(self, state: Mapping[str, Tensor] | str | os.PathLike[str]) -> None:
+        with error_context("state" if isinstance(state, Mapping) else os.fspath(state)):
+            given = dict(state) if isinstance(state, Mapping) else _read_state(os.fspath(state))
+            if not given.keys() & self.module.state_dict().keys():  # As DataParallel leaves them.
+                given = {re.sub(r"^(module|_orig_mod)\.", "", key): x for key, x in given.items()}
+            try:
+                missing, unused = self.module.load_state_dict(given, strict=False)
+            except RuntimeError as error:
+                raise InputError(" ".join(str(error).split())) from None
+            missing = [key for key in missing if not key.endswith("num_batches_tracked")]
+            require(not missing, f"it lacks {brief(', '.join(missing))}")
+            if unused:
+                glog.warn(f"The port has no place for {brief(', '.join(unused))}")
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The module gets its weights, gradients and modes back."""
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        saved = [(x, x.detach().clone(), x.grad) for x in tensors if not nn.parameter.is_lazy(x)]
+        modes = {part: part.training for part in self.module.modules()}
+        try:
+            yield
+        finally:
+            for tensor, values, gradient in saved:
+                tensor.detach().copy_(values)
+                tensor.grad = gradient
+            for part, mode in modes.items():
+                part.training = mode
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, module: nn.Module, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.trace, self._is_training = Trace(), module.training
+        self._names = {id(part): name for name, part in module.named_modules()}
+        stored = chain(module.named_parameters(), module.named_buffers())
+        self._stored = {_memory(x): {name: x} for name, x in stored if x.is_floating_point()}
+        self._stored.pop(0, None)
+        # For each living tensor, the call that wrote it last, or the weights that it is made of.
+        self._calls: Any = WeakIdKeyDictionary()
+        self._derived: Any = WeakIdKeyDictionary()
+        for tensor in inputs:
+            self._add(Call("input", [], tensor, place="the input"))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = re.sub(r"(?<=conv)\dd$|(?<=transpose)\dd$", "", func.__name__.strip("_"))
+        skips = self._is_training and "dropout" in name and args
+        result = args[0] if skips else func(*args, **kwargs)
+        outputs = _tensors(args[0] if name == "setitem" else result)
+        if outputs:
+            self._record(name, _bind(func, name, args, kwargs), outputs)
+        return result
+
+    def _record(self, name: str, arguments: dict[str, Any], outputs: list[Tensor]) -> None:
+        given = [(key, x) for key, value in arguments.items() for x in _tensors(value)]
+        weights = {key: weight for key, x in given if (weight := self._weight(x))}
+        inputs = [self._calls[x] for _, x in given if x in self._calls]
+        if name in MIXING and not inputs and "input" in arguments.keys() - weights.keys():
+            inputs = [self.call_of(arguments["input"])]
+        if not inputs:
+            sources = {key: x for weight in weights.values() for key, x in weight.sources.items()}
+            self._derived.update((x, sources) for x in outputs)
+            return
+        settings = {key: value for key, value in arguments.items() if not _tensors(value)}
+        place = self._place(name)
+        for tensor in outputs:
+            if _memory(tensor) not in self._stored:  # As from weight.expand_as(x).
+                call = self._add(Call(name, inputs, tensor, weights, settings, place))
+                if tensor._base is not None and tensor is given[0][1]:  # In place, on a slice.
+                    whole = [self._calls[tensor._base]] if tensor._base in self._calls else []
+                    self._add(Call("copy", [*whole, call], tensor._base, place=place))
+
+    def _add(self, call: Call) -> Call:
+        self._calls[call.output] = call
+        self._derived.pop(call.output, None)
+        call.output = call.output.detach().to("cpu", torch.float32, copy=True)
+        self.trace.calls.append(call)
+        return call
+
+    def call_of(self, tensor: Tensor) -> Call:
+        """A tensor that has been through NumPy comes from no call that we saw."""
+        call: Call | None = self._calls.get(tensor)
+        return call or self._add(Call("tensor", self.trace.calls[-1:], tensor, place="a tensor"))
+
+    def _weight(self, tensor: Tensor) -> Weight | None:
+        if sources := self._stored.get(_memory(tensor)):
+            return Weight(tensor.detach(), sources)
+        sources = self._derived.get(tensor)
+        return Weight(tensor.detach(), sources, is_view=False) if sources else None
+
+    def _place(self, name: str) -> str:
+        """The innermost module that is running, and the innermost line of the user's."""
+        frame: Any = sys._getframe()
+        what, line = "", ""
+        while frame and not (what and line) and frame.f_code is not TorchPort.trace.__code__:
+            path, owner = frame.f_code.co_filename, frame.f_locals.get("self")
+            is_users = not path.startswith((_OURS, _TORCH))
+            if not what and id(owner) in self._names:
+                label = self._names[id(owner)]
+                if is_users or line:
+                    what = f"{name} in {label}" if label else name
+                else:
+                    what = f"{label}: {type(owner).__name__}({owner.extra_repr()})".lstrip(": ")
+            if is_users and not line:
+                line = f", at {_shortened(path)}:{frame.f_lineno}"
+            frame = frame.f_back
+        return (what or name) + line
+
+
+def _read_state(path: str) -> dict[str, Tensor]:
+    """A checkpoint may hold the state_dict under a key of its own."""
+    try:
+        content = torch.load(path, "cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
+        content = None
+    for state in [content, *content.values()] if isinstance(content, Mapping) else []:
+        if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
+            return dict(state)
+    raise InputError("this is not a state_dict; use torch.save(net.state_dict(), path)")
+
+
+def _bind(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if inspect.isfunction(func) and name != "matmul":
+        names = list(func.__code__.co_varnames[: func.__code__.co_argcount])
+    else:
+        names = _ARGUMENTS.get(name, "").split()
+    names += map(str, range(len(names), len(args)))
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _memory(tensor: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) else tensor.untyped_storage().data_ptr()
+
+
+def _shortened(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,87 @@
+"""One pass of a port: the calls that it made, with their results and their weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+# The calls that mix channels with a weight, by their names less "1d", "2d" or "3d".
+MIXING = {"conv", "conv_transpose", "linear", "addmm", "matmul", "mm", "embedding"}
+
+
+@dataclass(eq=False)
+class Weight:
+    """A tensor that does not depend on the input, as a call sees it."""
+
+    tensor: Tensor
+    # The parameters and buffers that it is made of, by name.
+    sources: dict[str, Tensor]
+    # Whether it is its one source's own memory, so that it can be written.
+    is_view: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """A function of torch's or a node of ONNX's, in torch's words, with one of its results."""
+
+    name: str
+    inputs: list["Call"]
+    output: Tensor
+    # These two go by the names of the arguments, where those are known.
+    weights: dict[str, Weight] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    place: str = ""
+
+    @property
+    def mixes(self) -> bool:
+        return self.name in MIXING and "weight" in self.weights
+
+    @property
+    def drops(self) -> bool:
+        return "dropout" in self.name and bool(self.settings.get("training", True))
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    returned: list[Call] = field(default_factory=list)
+    # What ended the pass early. A slip often shows only as a shape that a later layer refuses.
+    error: Exception | None = None
+    # What a module returned, for its loss.
+    result: Any = None
+
+    def after(self, starts: Iterable[Call]) -> list[Call]:
+        """The calls that follow from `starts`, up to and with the next ones that mix."""
+        reached, found = set(starts), []
+        for call in self.calls:
+            if call not in reached and reached.intersection(call.inputs):
+                found.append(call)
+                reached.update([] if call.mixes else [call])
+        return found
+
+
+class Port(Protocol):
+    def trace(self, inputs: Sequence[Tensor]) -> Trace:
+        """One pass."""
+
+    def input_order(self, names: Sequence[str]) -> list[str]:
+        """Caffe's inputs, in the order in which the port takes them."""
+
+
+def in_order_of(names: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    """Names decide only if the port has them all."""
+    return sorted(names, key=theirs.index) if set(names) <= set(theirs) else list(names)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """What nested tuples, lists, dicts and dataclasses hold."""
+    if isinstance(tree, dict):
+        yield from leaves(list(tree.values()))
+    elif isinstance(tree, list | tuple):
+        for item in tree:
+            yield from leaves(item)
+    elif hasattr(tree, "__dataclass_fields__") and not isinstance(tree, type):
+        yield from leaves(vars(tree))
+    else:
+        yield tree

@@ -1,0 +1,27 @@
+import pytest
+
+from tests.compare import originals, planting, slips
+
+WAYS = [
+    (planting.forward, slips.FORWARD, originals.NETS),
+    (planting.state, slips.STATE, ["lenet", "resnet"]),
+    (planting.training, slips.TRAINING, originals.SOLVERS),
+]
+
+
+@pytest.mark.parametrize(("way", "name"), [(way, name) for way, _, names in WAYS for name in names])
+def test_a_right_port_passes(tmp_path, way, name):
+    assert way(tmp_path, name).differences == []
+
+
+@pytest.mark.parametrize(
+    ("way", "name", "old", "new", "layer", "cause"),
+    [
+        pytest.param(way, *row, id=f"{row[0]}-{row[3]}-{row[4]}")
+        for way, rows, _ in WAYS
+        for row in rows
+    ],
+)
+def test_a_slip_is_named(tmp_path, way, name, old, new, layer, cause):
+    [found] = way(tmp_path, name, old, new).differences
+    assert (found.layer, found.cause) == (layer, cause)
