@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, wire
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
@@ -69,11 +68,10 @@ def recover_net(path: str, phase: int) -> Recovered:
     stamp = max((TRAIN, TEST), key=stamps.count)
     for layer in layers:
         _free_of_phase(layer, stamp, phase)
+        # Few write this default, and forks store its opposite, `ceil_mode: false`, the same way.
         if layer.pooling_param.HasField("round_mode") and not layer.pooling_param.round_mode:
-            glog.warn(
-                f"{path}: layer {layer.name!r}: taking round_mode: CEIL, though some forks store "
-                "ceil_mode: false in the same way; if yours did, give the prototxt of the net"
-            )
+            layer.pooling_param.ClearField("round_mode")
+            incomplete.add(layer.name)
     inputs = [LayerParameter(name="input", type="Input", top=shapeless)] if shapeless else []
     return Recovered(NetParameter(name=net.name or None, layer=inputs + layers), incomplete)
 

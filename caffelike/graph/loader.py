@@ -6,15 +6,21 @@ from typing import NamedTuple
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
 from caffelike.formats.recovery import recover_net
-from caffelike.formats.schema import LayerParameter, NetParameter, NetState, copy_of
+from caffelike.formats.schema import (
+    FIRST_FORK_FIELD,
+    LayerParameter,
+    NetParameter,
+    NetState,
+    copy_of,
+)
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.graph.dialects import mark_dialects
 from caffelike.graph.fitting import FittedShape, fit_inputs
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.paths import Paths
 
-# The blocks from here on came after the first forks.
-_FIRST_LATE_BLOCK = 130
+# The numbers of the blocks that Caffe added after its first forks.
+_LATE_BLOCKS = range(130, FIRST_FORK_FIELD)
 
 
 class NetDefinition(NamedTuple):
@@ -61,7 +67,7 @@ def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
 def _has_foreign_block(layer: LayerParameter) -> bool:
     """A fork's block passes for another type's, if Caffe has since given that one its number."""
     own = LAYER_TYPES.get(layer.type, Layer).blocks
-    blocks = [field for field, _ in layer.ListFields() if field.number >= _FIRST_LATE_BLOCK]
+    blocks = [field for field, _ in layer.ListFields() if field.number in _LATE_BLOCKS]
     return bool(own and blocks) and not any(field.name in own for field, _ in layer.ListFields())
 
 

@@ -197,6 +197,19 @@ def test_another_forks_settings_are_never_dropped_in_silence(project, raw):
     assert "'mixed'" in succeed(project, "upgrade", "m", "found.prototxt").log
 
 
+def test_a_rounding_that_has_two_readings_is_not_guessed(project):
+    write_model(
+        "m", given(data=(1, 1, 5, 5)) + pool("p", "data", "kernel_size: 2 round_mode: CEIL")
+    )
+    assert "layer 'p'" in refusal(project, "export", "--weights", "m", "-o", "net.onnx")
+
+
+def test_our_own_fork_fields_are_kept(project):
+    net = given(data=(1, 1, 5, 5)) + layer("ReLU", "r", "data", rest="forward_type: FLOAT")
+    write_model("m", net + pool("p", "r", "kernel_size: 2 stride: 2 ceil_mode: false"))
+    assert caffelike.load_net("m").graph.outputs[0].shape == (1, 1, 2, 2)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
