@@ -21,6 +21,7 @@ from caffelike.cli import (
     run_net,
     user_code,
 )
+from caffelike.cli.compare import compare
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
@@ -35,6 +36,7 @@ from caffelike.files import own_files
 @click.group(
     commands=[
         train,
+        compare,
         device_query,
         shim,
         *convert.COMMANDS,
