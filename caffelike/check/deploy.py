@@ -83,9 +83,8 @@ def _judges(layer: LayerParameter) -> bool:
     if layer.type == "Python":
         return any(layer.loss_weight)
     known = LAYER_TYPES.get(layer.type, Layer)
-    return bool(layer.bottom) and (
-        known.is_loss or "Loss" in layer.type or layer.type.endswith(("Accuracy", "HDF5Output"))
-    )
+    is_last = layer.type.endswith(("Accuracy", "HDF5Output", "MatWrite"))
+    return bool(layer.bottom) and (known.is_loss or "Loss" in layer.type or is_last)
 
 
 def _predicting(

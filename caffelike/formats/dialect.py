@@ -9,9 +9,9 @@ from caffelike.formats.schema import FIRST_FORK_FIELD, FIRST_TUNING_FIELD, NetPa
 
 # Blocks that several layer types have, and those types that honour the forks' fields in them.
 _HONOURED_BY = {
-    "transform_param": ("Data", "ImageData"),
+    "transform_param": ("Data", "ImageData", "ImageSegData"),
     "data_param": ("Data",),
-    "loss_param": ("SoftmaxWithLoss",),
+    "loss_param": ("SoftmaxWithLoss", "SmoothL1LossOHEM"),
 }
 
 

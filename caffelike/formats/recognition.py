@@ -109,6 +109,12 @@ def _bottom_up_attention(layer: "LayerParameter", net: Layers) -> str | None:
     return "gives attr_labels" if samples_regions and "attr_labels" in layer.top else None
 
 
+def _amsoftmax(layer: "LayerParameter", net: Layers) -> str | None:
+    if layer.inner_product_param.normalize or layer.HasField("normalize_param"):
+        return "normalizes as only this fork does"
+    return f"is a {layer.type}" if layer.type in ("Flip", "LabelSpecificAdd") else None
+
+
 # Of two that change the same type, the first wins.
 DIALECTS = {
     "rcf": Dialect("yun-liu/RCF", _rcf),
@@ -117,6 +123,7 @@ DIALECTS = {
     "textboxes": Dialect("MhLiao/TextBoxes", _textboxes),
     "refinedet": Dialect("sfzhang15/RefineDet", _refinedet),
     "darknet": Dialect("conversions from darknet", _darknet),
+    "amsoftmax": Dialect("happynear/caffe-windows", _amsoftmax),
     "posenet": Dialect("alexgkendall/caffe-posenet", _posenet),
     "bottom-up-attention": Dialect("peteanderson80/bottom-up-attention", _bottom_up_attention),
 }

@@ -14,7 +14,8 @@ _KEPT_FIELDS = ("name", "top", "loss_weight", "include", "exclude")
 
 
 def is_data(layer: LayerParameter) -> bool:
-    return bool(layer.top and not layer.bottom and layer.type != "Parameter")
+    is_own = layer.type in ("Parameter", "ContinuationIndicator")
+    return bool(layer.top and not layer.bottom and not is_own)
 
 
 def data_layers(layers: Sequence[LayerParameter]) -> list[LayerParameter]:

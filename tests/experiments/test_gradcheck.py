@@ -14,6 +14,7 @@ from caffelike.layers.sources import Source
 from caffelike.nn.elementwise import with_gradient_of
 from tests import nets
 from tests.layers.forks.cases import FORK_CASES, IMAGES, ForkCase, one
+from tests.layers.forks.recorded_cases import GRADIENT_NETS, RECORDED_CASES
 from tests.nets import (
     XAVIER,
     classify,
@@ -159,6 +160,7 @@ FORMULAS = {
     + dense("scores", "a", 3)
     + layer("SigmoidCrossEntropyLoss", "it", "scores cont", rest='dialect: "hed"'),
 }
+FORMULAS |= GRADIENT_NETS
 CLASSES = [*LAYER_TYPES.values(), *(kind for kinds in VARIANTS.values() for _, kind in kinds)]
 CLASSES = {kind.__name__: kind for kind in CLASSES if kind.__module__.startswith("caffelike.")}
 
@@ -215,6 +217,7 @@ def cases_by_class():
             + layer("SigmoidCrossEntropyLoss", "y", "c edges", rest='dialect: "rcf"')
         )
     )
+    others += [one("AutoCrop", "", "x x"), *RECORDED_CASES.values()]
     for case in [*others, *FORK_CASES.values(), *map(CASES.get, NETS)]:
         net = prototxt.parse(case.net, NetParameter, "net")
         adapt_net(net)
@@ -225,6 +228,8 @@ def cases_by_class():
 
 
 NO_GRADIENT = {"Accuracy", "ArgMax", "HDF5Output", "Silence", "Threshold"}
+NO_GRADIENT |= {"BoxAnnotatorOHEM", "ContinuationIndicator", "LabelsequenceAccuracy", "MatWrite"}
+NO_GRADIENT |= {"SegAccuracy"}
 TESTED_APART = {"Python", *FORMULAS}
 
 

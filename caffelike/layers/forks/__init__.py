@@ -2,12 +2,19 @@
 
 from caffelike.layers.forks import (  # noqa: F401
     edges,
+    faces,
+    label_maps,
+    mat_write,
     mobile,
     multi_label,
     normalization,
+    ohem,
     proposal,
     rcnn,
     readers,
     segmentation,
+    sequences,
     ssd,
+    volumes,
+    yolo,
 )
