@@ -83,6 +83,8 @@ def _judges(layer: LayerParameter) -> bool:
     if layer.type == "Python":
         return any(layer.loss_weight)
     known = LAYER_TYPES.get(layer.type, Layer)
+    if known is Layer and any(layer.loss_weight):  # Caffe stores one with each loss in a model.
+        return True
     is_last = layer.type.endswith(("Accuracy", "HDF5Output", "MatWrite"))
     return bool(layer.bottom) and (known.is_loss or "Loss" in layer.type or is_last)
 
