@@ -4,13 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from caffelike.compat.project import import_users_module
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
@@ -101,7 +101,7 @@ class Python(Foreign):
         pycaffe.install()
         with user_code(self.title):
             try:
-                return import_module(name)
+                return import_users_module(name)
             except ModuleNotFoundError as error:
                 if not f"{name}.".startswith(f"{error.name}."):
                     raise

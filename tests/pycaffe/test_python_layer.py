@@ -160,7 +160,7 @@ def test_an_error_shows_the_users_traceback(project, old, new, line, error):
 )
 def test_python_2_is_called_so(project, line):
     write(project, f"{line}\n{DOUBLING}")
-    assert "Python 2" in project.refusal("--python-path", "code")
+    assert "Python 2" in project.refusal("--python-path", "code", "--python", "3")
 
 
 def test_a_plain_slip_is_not_called_python_2(project):
