@@ -1,6 +1,5 @@
-"""Commands that run one net: test, time, extract-features and predict."""
+"""Commands that run one net: test, time and extract-features."""
 
-import json
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -8,18 +7,15 @@ import click
 
 from caffelike import glog
 from caffelike.cli.devices import computing, device_option, device_options, open_log
-from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import (
     PHASE,
-    finite,
-    finite_mean,
     model_option,
-    parse_dims,
     path_map_option,
     seed_option,
     state_options,
 )
+from caffelike.cli.predict import read_mean as read_mean
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import error_context, require
@@ -27,7 +23,6 @@ from caffelike.paths import Paths
 from caffelike.strings import for_message
 
 if TYPE_CHECKING:
-    from caffelike.formats.blobs import Array
     from caffelike.net.module import Net
 
 _iterations_option = click.option(
@@ -186,99 +181,4 @@ def extract_features(
     glog.say("extract_features.cpp:181", "Successfully extracted the features!")
 
 
-@click.command()
-@click.argument("images", nargs=-1, required=True)
-@model_option
-@click.option("--weights", metavar="FILE", required=True, help="The .caffemodel.")
-@click.option(
-    "--mean",
-    metavar="FILE|B,G,R",
-    callback=finite_mean,
-    help="A .binaryproto or .npy, or channel means.",
-)
-@click.option(
-    "--scale", default=1.0, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
-)
-@click.option("--resize", metavar="H,W", help="The size before cropping. Default: the mean's.")
-@click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
-@click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
-@click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, metavar="K")
-@click.option("--blob", metavar="NAME", help="The scores, if they are not the last output.")
-@click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
-@device_options
-@path_map_option
-@plugin_option
-@python_path_option
-def predict(
-    images: tuple[str, ...],
-    model: str,
-    weights: str,
-    mean: str | None,
-    scale: float,
-    resize: str | None,
-    oversample: bool,
-    labels: str | None,
-    top_k: int,
-    blob: str | None,
-    as_json: bool,
-    paths: Paths,
-    device_name: str | None,
-) -> None:
-    """Print the likeliest classes of IMAGES under a deploy net."""
-    from caffelike.data.lists import read_text
-    from caffelike.net.classifier import Classifier
-
-    size = parse_dims(resize, "--resize") if resize else None
-    if size and len(size) > 2:
-        raise click.UsageError("--resize takes a height and a width")
-    names = read_text(paths.mapped(labels)).strip().split("\n") if labels else []
-    glog.logger.setLevel("WARNING")
-    with computing():
-        no_files = LogFiles(None, None)
-        net = _load(model, "TEST", weights, paths=paths, device_name=device_name, logs=no_files)
-        size = size and (size * 2)[:2]
-        classifier = Classifier(net, read_mean(mean, paths), scale, size, oversample, blob)
-        if oversample and not any(classifier.slack):
-            glog.warn(
-                "The images have the input's size, so the crops coincide; --resize parts them"
-            )
-        with progress_bar("Predicting", len(images)) as show:
-            for done, image in enumerate(images, start=1):
-                scores = classifier.scores(paths.mapped(image))
-                require(
-                    len(names) in (0, len(scores)),
-                    f"{labels} has {len(names)} lines, but the net has {len(scores)} classes",
-                )
-                best = [
-                    {
-                        "index": at,
-                        "label": names[at].strip() if names else str(at),
-                        "score": float(scores[at]),
-                    }
-                    for at in (-scores).argsort(stable=True)[:top_k].tolist()
-                ]
-                _print_prediction(image, best, as_json)
-                show(done)
-
-
-def read_mean(flag: str | None, paths: Paths) -> "Array":
-    import numpy as np
-
-    from caffelike.net.classifier import read_mean
-
-    try:
-        return np.array((flag or "0").split(","), np.float32).reshape(-1, 1, 1)
-    except ValueError:
-        return read_mean(paths.mapped(flag or ""))
-
-
-def _print_prediction(image: str, best: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps({"image": image, "predictions": best}))
-        return
-    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
-    for entry in best:
-        click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}"'))
-
-
-COMMANDS = [test, time, extract_features, predict]
+COMMANDS = [test, time, extract_features]

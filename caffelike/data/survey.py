@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from caffelike.data import datum, labels, lists
+from caffelike.data import Image, datum, labels, lists
 from caffelike.data.database import Database, all_records, open_database
 from caffelike.formats.blobs import Shape
 
@@ -31,16 +31,16 @@ def survey(source: str, backend: str) -> Contents:
     if backend == "hdf5":
         return _survey_rows(lists.read_text(source).split(), named)
     database = open_database(source, backend)
+    count, shapes = len(database), {image.shape for image in first_images(database)}
     if named:
-        return Contents(len(database), first_shapes(database), named)
+        return Contents(count, shapes, named)
     found = list(_labels(database))
-    count = len(database)
-    return Contents(count, first_shapes(database), max(found) + 1, len(found) == count)
+    return Contents(count, shapes, max(found) + 1, len(found) == count)
 
 
-def first_shapes(database: Database, colour: bool | None = None) -> set[Shape]:
-    records = islice(all_records(database), SAMPLED_IMAGES)
-    return {datum.decode(record, database.path, colour)[0].shape for record in records}
+def first_images(database: Database, count: int = SAMPLED_IMAGES) -> list[Image]:
+    records = islice(all_records(database), count)
+    return [datum.decode(record, database.path)[0] for record in records]
 
 
 def _labels(database: Database) -> Iterator[int]:

@@ -9,14 +9,18 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.data import labels
+from caffelike.data.layer_preprocessing import of_layer
+from caffelike.data.preprocessing import is_image_input
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
 from caffelike.experiments.zoo.design import Design, Fields, Model
 from caffelike.experiments.zoo.fitting import fit_to_data
 from caffelike.experiments.zoo.stack import Stack
+from caffelike.formats.metadata import as_comments
 from caffelike.formats.overrides import override
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
+from caffelike.paths import Paths
 
 NAMES = "lenet, perceptron, alexnet, resnet-N, plain-N, cifar-resnet-N, cifar-plain-N, wrn-N-K"
 _CLASSICS = {"lenet": classic.LENET, "perceptron": classic.PERCEPTRON, "alexnet": classic.ALEXNET}
@@ -67,9 +71,14 @@ def generate(
     title, net_file = model.title, os.path.join(folder, "train_val.prototxt")
     size = " x ".join(map(str, design.input_size))
     about = f"{title} for inputs of {size} in {design.classes} classes, written by caffelike zoo."
+    data = [layer for layer in train_val.layer if layer.name == "data"]
+    recorded = {}
+    if is_image_input((1, *design.input_size)):
+        known = replace(of_layer(data[-1], data, Paths()), is_draft=True)
+        recorded = known.entries(design.input_size)
     files = {
         net_file: readable(train_val, about),
-        os.path.join(folder, "deploy.prototxt"): readable(deploy, about),
+        os.path.join(folder, "deploy.prototxt"): readable(deploy, about) + as_comments(recorded),
     }
     overrides = list(overrides)
     shared = {"test_iter": [_test_iter(design, "test_iter" in dict(overrides))]}

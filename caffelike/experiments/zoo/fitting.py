@@ -28,7 +28,8 @@ def fit_to_data(published: Design, choices: dict[str, Any]) -> dict[str, Any]:
     if not found:
         return choices
     fitted = choices | {"backend": backend, "classes": _classes(published, choices, found)}
-    if shapes := {shape for each in found.values() for shape in each.shapes if len(shape) == 3}:
+    shapes: set[Shape] = {x for each in found.values() for x in each.shapes if len(x) == 3}
+    if shapes:
         crops = choices.get("crop", published.crop) and backend != "hdf5"
         fitted["input_size"] = _input_size(published, choices.get("input_size"), crops, shapes)
     if "test" in found:

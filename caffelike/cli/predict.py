@@ -1,0 +1,208 @@
+"""`caffelike predict`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.gflags import Switch
+from caffelike.cli.logs import LogFiles
+from caffelike.cli.options import finite, finite_mean, net_and_weights, parse_dims, path_map_option
+from caffelike.cli.progress import progress_bar
+from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.errors import InputError, error_context, require
+from caffelike.paths import Paths
+
+if TYPE_CHECKING:
+    from caffelike.data.preprocessing import Preprocessing
+    from caffelike.export.to_onnx.classifier import OnnxClassifier
+    from caffelike.formats.blobs import Array, Shape
+    from caffelike.net.classifier import Classifier
+
+
+@click.command()
+@click.argument("images", nargs=-1, required=True)
+@click.option("--model", metavar="FILE", help="A net or a .onnx. By default, that in --weights.")
+@click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
+@click.option("--weights", metavar="FILE", help="The .caffemodel.")
+@click.option(
+    "--mean",
+    metavar="FILE|B,G,R",
+    callback=finite_mean,
+    help="A .binaryproto or .npy, or channel means; 0 for none.",
+)
+@click.option(
+    "--scale", type=float, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
+)
+@click.option("--resize", metavar="H,W", help="The size before cropping.")
+@click.option("--shape", metavar="C,H,W", help="The input's, if neither net nor data tells it.")
+@click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
+@click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
+@click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, metavar="K")
+@click.option("--blob", metavar="NAME", help="The scores, if they are not the last output.")
+@click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
+@device_options
+@path_map_option
+@plugin_option
+@python_path_option
+def predict(
+    images: tuple[str, ...],
+    model: str | None,
+    solver: str | None,
+    weights: str | None,
+    mean: str | None,
+    scale: float | None,
+    resize: str | None,
+    shape: str | None,
+    oversample: bool,
+    labels: str | None,
+    top_k: int,
+    blob: str | None,
+    as_json: bool,
+    paths: Paths,
+    device_name: str | None,
+) -> None:
+    """Print the likeliest classes of IMAGES, prepared as the model's data was.
+
+    The mean, scale, size and labels come from the data layer, or from what export and zoo
+    recorded of it. The flags replace them.
+
+    \b
+    Example:
+      caffelike predict --weights lenet_iter_10000.caffemodel shoe.png
+    """
+    from caffelike.data.labels import names_for, read_names
+    from caffelike.data.preprocessing import Preprocessing
+    from caffelike.formats.blobs import describe
+
+    size = parse_dims(resize, "--resize") if resize else None
+    if size and len(size) > 2:
+        raise click.UsageError("--resize takes a height and a width")
+    typed = Preprocessing(read_mean(mean, paths) if mean else None, scale, size and (size * 2)[:2])
+    glog.logger.setLevel("WARNING")
+    with ExitStack() as stack:
+        classifier: Classifier | OnnxClassifier
+        if model and model.lower().endswith(".onnx"):
+            if solver or weights or shape or (device_name or "cpu") != "cpu":
+                raise click.UsageError("a .onnx takes no --solver, --weights, --shape or GPU")
+            classifier, found = _load_onnx(paths.mapped(model), blob)
+        else:
+            stack.enter_context(computing())
+            given = {"": parse_dims(shape, "--shape")} if shape else {}
+            classifier, found = _load(model, solver, weights, given, blob, paths, device_name)
+        # A mean image that is typed brings its own size.
+        preprocessing = typed.over(replace(found, resize=None) if typed.mean_size else found)
+        preparation = preprocessing.preparation(classifier.shape)
+        _announce(preprocessing, classifier.shape, oversample)
+        show, names = stack.enter_context(progress_bar("Predicting", len(images))), list[str]()
+        for done, image in enumerate(images, start=1):
+            crops = preparation.crops(paths.mapped(image), oversample)
+            result = classifier(crops)
+            require(
+                result.ndim > 1 and result.size == len(crops) * result.shape[1],
+                f"{classifier.blob!r} is {describe(result.shape)}, not one score for each class",
+            )
+            scores = result.reshape(len(crops), -1).mean(0)
+            if labels and not names:
+                names = read_names(paths.mapped(labels), len(scores))
+            # The scores of another blob than the last need not be those of the classes.
+            is_named = not blob or len(found.labels or ()) == len(scores)
+            names = names or names_for(len(scores), found.labels or () if is_named else ())
+            _print_prediction(image, scores, names, top_k, as_json)
+            show(done)
+
+
+def _load_onnx(path: str, blob: str | None) -> tuple["OnnxClassifier", "Preprocessing"]:
+    from caffelike.export.to_onnx.classifier import OnnxClassifier
+
+    classifier = OnnxClassifier(path, blob)
+    return classifier, classifier.preprocessing
+
+
+def _load(
+    model: str | None,
+    solver: str | None,
+    weights: str | None,
+    given: dict[str, "Shape"],
+    blob: str | None,
+    paths: Paths,
+    device_name: str | None,
+) -> tuple["Classifier", "Preprocessing"]:
+    from caffelike.check.deploy import derive_deploy
+    from caffelike.check.preprocessing import find_preprocessing
+    from caffelike.devices import demand_device
+    from caffelike.formats import binary
+    from caffelike.formats.schema import NetState
+    from caffelike.graph.build import build_graph
+    from caffelike.graph.fitting import fit_inputs
+    from caffelike.net.classifier import Classifier
+    from caffelike.net.module import Net
+    from caffelike.randomness.generators import Randomness
+    from caffelike.solvers.tested import read_tested
+
+    model, files = net_and_weights(model, solver, [weights] if weights else [], paths)
+    if not files:
+        raise click.UsageError("give the .caffemodel as --weights")
+    with error_context("weights"):
+        file = paths.find(files[0])
+    device = demand_device((device_name or "cpu").partition(",")[0])
+    open_log(LogFiles(None, None), device)
+    definition, _ = read_tested(model, solver, NetState(level=None if solver else 0), paths)
+    try:
+        deploy = derive_deploy(definition, given)
+    except InputError:  # Where the data is absent, the weights may tell the input's shape.
+        fitted = fit_inputs(definition.net, binary.read_model(file), definition.paths)
+        deploy = derive_deploy(definition._replace(fitted=fitted), given)
+    require(
+        not deploy.unsized,
+        f"{file} fits images of any size, and its data is not found; give --shape C,H,W",
+    )
+    net = Net(build_graph(deploy.definition(definition)), Randomness(0), device)
+    net.load_weights(file)
+    return Classifier(net, blob), find_preprocessing(definition, deploy, [file])
+
+
+def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) -> None:
+    text = preprocessing.describe(shape)
+    if preprocessing.is_known:
+        click.echo(f"The net gets {text}.", err=True)
+    else:
+        glog.warn(
+            f"No preprocessing is known, so the net gets {text}. If its data had a mean or a "
+            "scale, give --mean and --scale, or the train/val net as --model"
+        )
+    for doubt in preprocessing.doubts():
+        glog.warn(doubt)
+    if oversample and preprocessing.size_for(shape) == shape[1:]:
+        glog.warn("The images have the input's size, so the crops coincide; --resize parts them")
+
+
+def read_mean(flag: str, paths: Paths) -> "Array":
+    import numpy as np
+
+    from caffelike.data.preprocessing import read_mean
+
+    try:
+        return np.array(flag.split(","), np.float32).reshape(-1, 1, 1)
+    except ValueError:
+        return read_mean(paths.mapped(flag))
+
+
+def _print_prediction(
+    image: str, scores: "Array", names: Sequence[str], top_k: int, as_json: bool
+) -> None:
+    best: list[dict[str, Any]] = [
+        {"index": at, "label": names[at], "score": float(scores[at])}
+        for at in (-scores).argsort(stable=True)[:top_k].tolist()
+    ]
+    if as_json:
+        click.echo(json.dumps({"image": image, "predictions": best}))
+        return
+    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
+    for entry in best:
+        click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}"'))

@@ -1,0 +1,200 @@
+"""What is known of the images and the classes that a net was trained on, and how it is recorded."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from caffelike.errors import InputError, error_context, require
+from caffelike.formats import binary
+from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.metadata import PREFIX
+
+if TYPE_CHECKING:
+    from caffelike.data.preparation import Preparation
+
+SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
+NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """None stands for what is not known."""
+
+    # Of (channels, height, width), where an axis may be 1; or the name of a file that is missing.
+    mean: Array | str | None = None
+    scale: float | None = None
+    # Before the crop: see `Preparation`.
+    resize: Shape | None = None
+    labels: Sequence[str] | None = None
+    # Whether the data layer crops, so that `resize` matters.
+    crops: bool | None = None
+    # A fork's fields of transform_param, which are not applied.
+    omitted: Sequence[str] | None = None
+    # Whether it was recorded before training, so that the weights know the mean and scale better.
+    is_draft: bool | None = None
+
+    def over(self, other: "Preprocessing") -> "Preprocessing":
+        """`other` fills the gaps."""
+        gaps = [field.name for field in fields(self) if getattr(self, field.name) is None]
+        if isinstance(self.mean, str) and other.mean_size:
+            gaps.append("mean")
+        if self.crops is False and "resize" in gaps:  # The images have the input's size.
+            gaps.remove("resize")
+        return replace(self, **{name: getattr(other, name) for name in gaps})
+
+    @property
+    def is_known(self) -> bool:
+        return self.mean is not None or self.scale is not None
+
+    @property
+    def mean_size(self) -> Shape:
+        """The height and width of a mean image. Other means have none."""
+        mean = self.mean
+        return mean.shape[1:] if isinstance(mean, np.ndarray) and mean[0].size > 1 else ()
+
+    @property
+    def lacks_size(self) -> bool:
+        return bool(self.crops) and self.resize is None and not self.mean_size
+
+    def size_for(self, shape: Shape) -> Shape:
+        """What images are resized to, for an input of (channels, height, width)."""
+        if self.resize is not None:
+            return self.resize
+        return self.mean_size or shape[1:]
+
+    def mean_values(self) -> Array:
+        if isinstance(self.mean, str):
+            raise InputError(
+                f"the model was trained with the mean image {self.mean}, which is not found; "
+                "give it, or its channels' means, as --mean"
+            )
+        return NO_MEAN if self.mean is None else self.mean
+
+    def preparation(self, shape: Shape) -> "Preparation":
+        from caffelike.data.preparation import Preparation  # OpenCV takes a while to import.
+
+        mean, size = self.mean_values(), self.size_for(shape)
+        require(
+            len(mean) in (1, shape[0]) and mean.shape[1:] in ((1, 1), size),
+            f"the mean is {describe(mean.shape)}, but the images are {describe((shape[0], *size))}",
+        )
+        require(
+            all(side >= crop for side, crop in zip(size, shape[1:], strict=False)),
+            f"images of {describe(size)} are smaller than the input, {describe(shape[1:])}",
+        )
+        return Preparation(shape, size, mean, 1 if self.scale is None else self.scale)
+
+    def describe(self, shape: Shape) -> str:
+        size, crop = self.size_for(shape), shape[1:]
+        steps = [f"{_colours(shape)} pixels of 0 to 255"]
+        if size:
+            target = describe(size) if len(size) == 2 else f"a shorter side of {size[0]}"
+            steps.append(f"resized to {target}")
+        if isinstance(self.mean, str) or self.mean_size:
+            steps.append("less the mean image")
+        elif self.mean is not None and self.mean.any():
+            steps.append(f"less {','.join(f'{value:g}' for value in self.mean.ravel())}")
+        if self.scale not in (None, 1):
+            steps.append(f"times {self.scale:g}")
+        if size != crop:
+            steps.append(f"cropped to the central {describe(crop)}")
+        return ", ".join(steps)
+
+    def doubts(self) -> Iterator[str]:
+        if isinstance(self.mean, str):
+            yield f"The mean image {self.mean} is not found, so only its name is recorded"
+        elif self.lacks_size:
+            yield "The data is not found, so the size of its images before the crop is not known"
+        if self.omitted:
+            yield f"The preprocessing leaves out transform_param's {', '.join(self.omitted)}"
+
+    def entries(self, shape: Shape) -> dict[str, str]:
+        """Lines of ASCII by their keys, for comments or for ONNX's metadata."""
+        entries = {LABELS: json.dumps(list(self.labels))} if self.labels else {}
+        if not self.is_known:
+            return entries
+        settings: dict[str, Any] = {
+            "channels": _colours(shape),
+            "resize": None if self.lacks_size else self.size_for(shape),
+            "scale": _short(1 if self.scale is None else self.scale),
+            "crop": shape[1:],
+        }
+        mean = NO_MEAN if self.mean is None else self.mean
+        if isinstance(mean, str):
+            settings["mean_file"] = mean
+        elif self.mean_size:
+            settings["mean_shape"] = mean.shape
+            entries[MEAN_IMAGE] = base64.b64encode(mean.astype("<f4").tobytes()).decode()
+        else:
+            settings["mean"] = list(map(_short, mean.ravel().tolist()))
+        if self.omitted:
+            settings["omitted"] = list(self.omitted)
+        if self.is_draft:
+            settings["draft"] = True
+        return {SETTINGS: json.dumps(settings), **entries}
+
+
+def from_entries(entries: Mapping[str, str]) -> Preprocessing:
+    """The reverse of `entries`. People may have edited them."""
+    try:
+        names = json.loads(entries.get(LABELS, "[]"))
+        labels = [name.strip() for name in list.copy(names)] or None
+        if SETTINGS not in entries:
+            return Preprocessing(labels=labels)
+        settings = json.loads(entries[SETTINGS])
+        size, omitted = settings["resize"], list(map(str, settings.get("omitted", [])))
+        # Images that were not cropped follow the input, if its size has been edited.
+        crops = size != settings["crop"]
+        resize = tuple(map(int, size)) if crops and size is not None else None
+        mean, scale = _recorded_mean(settings, entries), float(settings["scale"])
+        is_sound = math.isfinite(scale) and len(resize or ()) < 3 and min(resize or [1]) > 0
+        if is_sound and (isinstance(mean, str) or (mean.size and np.isfinite(mean).all())):
+            return Preprocessing(mean, scale, resize, labels, crops, omitted, "draft" in settings)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        pass
+    raise InputError(f"its {PREFIX}* lines are damaged; export it again, or remove them")
+
+
+def _recorded_mean(settings: dict[str, Any], entries: Mapping[str, str]) -> Array | str:
+    if "mean_file" in settings:
+        return str(settings["mean_file"])
+    if "mean" in settings:
+        return np.array(settings["mean"], np.float32).reshape(-1, 1, 1)
+    channels, height, width = settings["mean_shape"]
+    values = np.frombuffer(base64.b64decode(entries[MEAN_IMAGE]), "<f4")
+    return values.reshape(channels, height, width)
+
+
+def read_mean(path: str) -> Array:
+    """A .binaryproto or .npy file of a mean image, or of a value for each channel."""
+    if path.endswith(".npy"):
+        with error_context(path):
+            try:
+                mean: Array = np.load(path).astype(np.float32)
+            except (ValueError, EOFError):
+                raise InputError("this is not a NumPy array of numbers") from None
+    else:
+        mean = binary.read_array(path)
+    require(
+        mean.ndim and mean.size == math.prod(mean.shape[-3:]) > 0,
+        f"{path} is {describe(mean.shape)}, which is not one image",
+    )
+    return mean.reshape(-1, 1, 1) if mean.ndim == 1 else mean.reshape(-1, *mean.shape[-2:])
+
+
+def is_image_input(shape: Shape) -> bool:
+    return len(shape) == 4 and shape[1] in (1, 3)
+
+
+def _colours(shape: Shape) -> str:
+    return "BGR" if shape[0] == 3 else "grey"
+
+
+def _short(value: float) -> float:
+    """With the fewest digits that give the same float32."""
+    return float(str(np.float32(value)))

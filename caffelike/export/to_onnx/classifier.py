@@ -1,0 +1,46 @@
+"""An exported ONNX model as a function from images to scores."""
+
+import json
+import os
+
+import onnxruntime
+
+from caffelike.data.preprocessing import SETTINGS, from_entries, is_image_input
+from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.formats.blobs import Array
+
+
+class OnnxClassifier:
+    """The scores are `blob`, or else the last output."""
+
+    def __init__(self, path: str, blob: str | None = None) -> None:
+        self._path, options = path, onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        with error_context(path):
+            os.stat(path)
+            try:
+                session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            except Exception as error:  # Its errors have no base class but this.
+                raise InputError(f"onnxruntime cannot load it: {error}") from None
+            entries = session.get_modelmeta().custom_metadata_map
+            self.preprocessing = from_entries(entries)
+            inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
+            require(
+                len(inputs) == 1 and is_image_input(inputs[0].shape),
+                "it needs one input, of grey or colour images",
+            )
+            _, channels, *size = inputs[0].shape
+            if not all(isinstance(side, int) for side in size):
+                require(SETTINGS in entries, "its input has a free size, and it records none")
+                size = json.loads(entries[SETTINGS])["crop"]
+            self.blob = blob or outputs[-1]
+            hint = did_you_mean(self.blob, outputs)
+            require(self.blob in outputs, f"it has no output {blob!r}{hint}")
+        self._session, self._input, self.shape = session, inputs[0].name, (channels, *size)
+
+    def __call__(self, images: Array) -> Array:
+        try:
+            scores: Array = self._session.run([self.blob], {self._input: images})[0]
+        except Exception as error:
+            raise InputError(f"{self._path}: onnxruntime cannot run it: {error}") from None
+        return scores
