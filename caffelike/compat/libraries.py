@@ -3,6 +3,7 @@
 A row belongs here if Caffe projects use it and it has an exact equal today.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,7 @@ from caffelike.compat import arrays, display
 
 
 def _load_yaml(load: Callable[..., Any], stream: Any, *others: Any, **keywords: Any) -> Any:
-    import yaml
-
+    yaml = sys.modules["yaml"]
     return load(stream, *others, **keywords) if others or keywords else load(stream, yaml.Loader)
 
 

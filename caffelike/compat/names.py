@@ -36,7 +36,8 @@ class Names:
         self._stand_in = cache(self._make_stand_in)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        keys = self._keys(owner.__name__ if isinstance(owner, ModuleType) else type(owner), name)
+        kind: Any = owner.__name__ if isinstance(owner, ModuleType) else type(owner)
+        keys = self._keys(kind, name)
         if not keys:
             return getattr(owner, name)
         try:

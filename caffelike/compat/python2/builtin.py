@@ -27,7 +27,9 @@ def _range(*bounds: Any) -> list[int]:
 
 def _xrange(*bounds: Any) -> range:
     """Only Python's own float was refused."""
-    return range(*(each if isinstance(each, float) else arrays.whole(each) for each in bounds))
+    if any(isinstance(each, float) for each in bounds):
+        raise TypeError("integer argument expected, got float")
+    return range(*map(arrays.whole, bounds))
 
 
 def _map(function: Any, *sequences: Iterable[Any]) -> list[Any]:

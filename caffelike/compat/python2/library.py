@@ -132,6 +132,8 @@ def _put_many(method: Callable[..., Any], items: Any, *others: Any, **keywords: 
 class Fields:
     """Stands for `owner` in `owner.data = ...`, since a Datum's field now refuses text."""
 
+    owner: Any
+
     def __init__(self, owner: Any) -> None:
         vars(self)["owner"] = owner
 

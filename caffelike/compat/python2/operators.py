@@ -14,10 +14,8 @@ Operator = Callable[[Any, Any], Any]
 
 _PLAIN = frozenset((int, float, str, list, tuple))
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
-_SCALARS: dict[type, np.dtype[Any]] = {
-    kind: np.dtype(kind)
-    for kind in (bool, int, float, *(np.dtype(c).type for c in "?bhilqBHILQefd"))
-}
+_SCALARS: dict[type, np.dtype[Any]] = {np.dtype(c).type: np.dtype(c) for c in "?bhilqBHILQefd"}
+_SCALARS |= {bool: np.dtype(bool), int: np.dtype(int), float: np.dtype(float)}
 
 
 def promote(a: Any, b: Any) -> tuple[Any, Any]:
@@ -82,9 +80,8 @@ def _is_classic(owner: Any) -> bool:
 
 def _divide_in_place(a: Any, b: Any) -> Any:
     if isinstance(a, np.ndarray):
-        return (operator.ifloordiv if _is_integer(a) and _is_integer(b) else operator.itruediv)(
-            a, b
-        )
+        is_whole = _is_integer(a) and _is_integer(b)
+        return (np.floor_divide if is_whole else np.true_divide)(a, b, out=a)
     return a.__idiv__(b) if _is_classic(a) and hasattr(a, "__idiv__") else _divide(a, b)
 
 
@@ -141,7 +138,7 @@ def mod(a: Any, b: Any) -> Any:
 
 
 def imod(a: Any, b: Any) -> Any:
-    return operator.imod(a, b) if isinstance(a, np.ndarray) else mod(a, b)
+    return np.mod(a, b, out=a) if isinstance(a, np.ndarray) else mod(a, b)
 
 
 iadd, isub = _in_place(operator.iadd, add), _in_place(operator.isub, sub)

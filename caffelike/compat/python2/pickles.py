@@ -28,10 +28,11 @@ codecs.register(lambda name: _INFO if name == _CODEC else None)
 
 
 def load(function: Any, file: Any, **keywords: Any) -> Any:
-    _loading.strings = strings = {}
+    keywords.setdefault("encoding", _CODEC)
+    _loading.strings = {}
     try:
         stream = file.buffer if isinstance(file, io.TextIOWrapper) else file
-        return _restore(pickle.load(stream, **{"encoding": _CODEC} | keywords), strings, {})
+        return _restore(pickle.load(stream, **keywords), _loading.strings, {})
     finally:
         _loading.strings = {}
 

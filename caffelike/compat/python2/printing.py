@@ -13,7 +13,7 @@ from caffelike.compat.python2 import files
 from caffelike.compat.python2.text import as_bytes, as_text, decode
 
 _CONVERSION = re.compile(r"%(?:\(([^)]*)\))?([-#0 +]*(?:\*|\d*)(?:\.(?:\*|\d*))?)[hlL]?(.)", re.S)
-_BRACKETS = {list: "[]", tuple: "()", dict: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 
 def to_str(value: Any = "", *encoding: str, **keywords: str) -> Any:
@@ -131,9 +131,8 @@ def format_value(value: Any, spec: str = "") -> str:
     value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
     if isinstance(value, float | np.floating) and not re.search(r"[.a-zA-Z%]\d*$", spec):
         return format(float(value), spec + ".12")
-    if isinstance(value, bytes) or type(value).__format__ is object.__format__:
-        return format(to_str(value), spec)
-    if isinstance(value, np.ndarray):
+    kind: Any = type(value)
+    if isinstance(value, bytes | np.ndarray) or kind.__format__ is object.__format__:
         return format(to_str(value), spec)
     return format(value, spec)
 

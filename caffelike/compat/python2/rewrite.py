@@ -70,7 +70,7 @@ class _Rewriter(Rewriter):
         target, before = node.target, []
         if not isinstance(target, ast.Name):  # Its parts are to be evaluated once.
             for field in ("value", "slice"):
-                if _has_call(part := getattr(target, field, None)):
+                if (part := getattr(target, field, None)) and _has_call(part):
                     before.append(ast.Assign([store(f"__{field}__")], as_value(part)))
                     setattr(target, field, load(f"__{field}__"))
         present = copy.deepcopy(target)
@@ -89,7 +89,8 @@ class _Rewriter(Rewriter):
             return node
         if len(node.ops) == 1:
             return _apply("ordering", _COMPARISONS[type(node.ops[0])], node.left, *node.comparators)
-        node.left, *node.comparators = (call("Ordered", x) for x in (node.left, *node.comparators))
+        node.left = call("Ordered", node.left)
+        node.comparators = [call("Ordered", each) for each in node.comparators]
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -123,5 +124,5 @@ def _apply(module: str, name: str, left: ast.expr, right: ast.expr) -> ast.expr:
     return ast.Call(ast.Attribute(hook(module), name, ast.Load()), [left, right], [])
 
 
-def _has_call(node: ast.AST | None) -> bool:
-    return node is not None and any(isinstance(n, ast.Call | ast.Yield) for n in ast.walk(node))
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Call | ast.Yield) for each in ast.walk(node))
