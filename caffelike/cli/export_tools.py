@@ -13,7 +13,7 @@ from caffelike import glog
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import net_and_weights, parse_dims, path_map_option, state_options
-from caffelike.cli.run_net import read_mean
+from caffelike.cli.predict import read_mean
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.paths import Paths
 
@@ -73,7 +73,7 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
         model, files = net_and_weights(model, solver, files, paths)
         request = Request(model, solver, paths, _split(stage), level, given, _split(outputs))
         with computing():
-            command(request=request, files=files, **others)
+            command(request=replace(request, weights=files), files=files, **others)
 
     return with_request
 

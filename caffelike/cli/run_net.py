@@ -15,7 +15,6 @@ from caffelike.cli.options import (
     seed_option,
     state_options,
 )
-from caffelike.cli.predict import read_mean as read_mean
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import error_context, require

@@ -1,10 +1,12 @@
 """Putting the subtraction of the mean, and the scaling, into a deploy net as layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from caffelike import glog
 from caffelike.check.deploy import Deploy
+from caffelike.data.preprocessing import NO_MEAN, Preprocessing
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
@@ -22,8 +24,11 @@ class Baking:
     scale: float | None = None
 
 
-def bake(deploy: Deploy, baking: Baking, paths: Paths) -> list[str]:
-    """Add the layers to `deploy`, and return the inputs that now take raw pixels."""
+def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> list[str]:
+    """Add the layers to `deploy`, and return the inputs that now take raw pixels.
+
+    `known` is the first input's preprocessing, for when it has no data layer.
+    """
     inputs = [layer for layer in deploy.net.layer if layer.type == "Input"]
     shapes = {
         name: tuple(shape.dim)
@@ -31,13 +36,16 @@ def bake(deploy: Deploy, baking: Baking, paths: Paths) -> list[str]:
         for name, shape in zip(layer.top, layer.input_param.shape, strict=True)
     }
     require(
-        deploy.data_layers or not baking.transforms,
+        deploy.data_layers or known.is_known or not baking.transforms,
         "--bake-transform: the net has no data layer; give --mean or --scale",
     )
     names, added = Names(layer.name for layer in deploy.net.layer), []
     for position, (name, shape) in enumerate(shapes.items()):
         mean, scale = None, 1.0
-        if baking.transforms and name in deploy.data_layers:
+        if baking.transforms and position == 0 and known.is_known:
+            own = known if baking.mean is None else replace(known, mean=baking.mean)
+            mean, scale = own.mean_values(), 1 if known.scale is None else known.scale
+        elif baking.transforms and name in deploy.data_layers:
             mean, scale = _transform_of(deploy.data_layers[name], paths)
         if position == 0:
             mean = mean if baking.mean is None else baking.mean
@@ -57,6 +65,16 @@ def bake(deploy: Deploy, baking: Baking, paths: Paths) -> list[str]:
     del deploy.net.layer[:]
     deploy.net.layer.extend(layers[: len(inputs)] + added + layers[len(inputs) :])
     return [layer.top[0] for layer in added]
+
+
+def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
+    """The preprocessing of the first input once `bake` has done part of it."""
+    if baking.mean is None and not baking.transforms:
+        return known if baking.scale is None else replace(known, scale=1)
+    if not baking.transforms and baking.scale is None and known.scale not in (None, 1):
+        glog.warn(f"The net lacks its data's scale of {known.scale:g}; --bake-transform adds it")
+    size = Preprocessing(baking.mean).mean_size or known.mean_size
+    return replace(known, mean=NO_MEAN, scale=1, resize=size or known.resize)
 
 
 def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
@@ -12,6 +13,7 @@ from caffelike.export.project import Project, Request, quietly
 from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
+from caffelike.formats.metadata import as_comments, as_model_field
 from caffelike.formats.repacking import repack
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
@@ -38,15 +40,18 @@ def export_onnx(
         project.build()
         if not settings.random_weights:
             _require_weights(project, model, "; --random-weights exports the architecture alone")
-    return write_onnx(project, plan, path, settings, overwrite=overwrite)
+    agreement = write_onnx(project, plan, path, settings, overwrite=overwrite)
+    project.expected.report()
+    return agreement
 
 
 def export_prototxt(request: Request, path: str, overwrite: bool = False) -> None:
     with quietly():
         project = Project(request)
         project.require_size()
-        text = prototxt.render(project.deploy.net)
+        text = prototxt.render(project.deploy.net) + as_comments(project.expected.entries)
     write_whole({path: [text.encode()]}, overwrite=overwrite)
+    project.expected.report()
 
 
 def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
@@ -59,7 +64,10 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
         project.build(with_phases=True)
         _require_weights(project, model)
     chunks = weights.file_chunks(project.graphs[0], path)
+    if path.lower().endswith(".caffemodel"):
+        chunks = chain(chunks, [as_model_field(project.expected.entries)])
     write_whole({path: chunks}, overwrite=overwrite)
+    project.expected.report()
 
 
 def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
@@ -84,7 +92,9 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
         lacking = _require_weights(project, model) if model.files else _load(project, files)
         if lacking and files:
             glog.warn(f"No weights were loaded for these layers: {lacking}")
-        return write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
+        agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
+    project.expected.report()
+    return agreement
 
 
 def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:

@@ -9,14 +9,15 @@ import torch
 
 from caffelike import glog
 from caffelike.check.deploy import derive_deploy
+from caffelike.check.preprocessing import find_preprocessing
 from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, error_context, require, require_none
-from caffelike.export.baking import Baking, bake
+from caffelike.export.baking import Baking, bake, left_to_do
+from caffelike.export.expected import ExpectedInput
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
 from caffelike.formats.schema import TEST, LayerParameter, NetState
-from caffelike.formats.upgrade import upgrade_solver
-from caffelike.graph.loader import NetDefinition, read_net
+from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.sources import GivenShapes, Input, Source
@@ -25,8 +26,9 @@ from caffelike.net.dialects import follow_model
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
-from caffelike.solvers.definition import SolverDefinition, net_errors, read_solver
+from caffelike.solvers.definition import SolverDefinition
 from caffelike.solvers.resume import find_model
+from caffelike.solvers.tested import read_tested
 
 MODEL_ALONE = "--model ports the net without training"
 _CPU = torch.device("cpu")
@@ -45,6 +47,8 @@ class Request:
     outputs: Sequence[str] = ()
     baking: Baking = field(default_factory=Baking)
     definition: NetDefinition | None = None
+    # The models that will be loaded, which may tell the preprocessing.
+    weights: Sequence[str] = ()
 
 
 @dataclass
@@ -82,9 +86,13 @@ class Project:
         if definition.fitted and not (request.outputs or request.shapes):
             _require_runnable(definition)
         self.deploy = derive_deploy(definition, request.shapes, request.outputs)
+        known = find_preprocessing(definition, self.deploy, request.weights)
         with error_context(definition.source):
-            self.pixel_inputs = bake(self.deploy, request.baking, definition.paths)
+            self.pixel_inputs = bake(self.deploy, request.baking, known, definition.paths)
         self.graph = build_without_user_code(self.deploy.definition(definition))
+        self.expected = ExpectedInput(
+            self.graph, left_to_do(known, request.baking), request.outputs
+        )
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
                 f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
@@ -93,25 +101,11 @@ class Project:
 
     def _read(self) -> NetDefinition:
         request = self.request
-        state = NetState(level=request.level, stage=request.stages)
         if request.definition:
-            definition = request.definition
-        elif request.solver is None:
-            source = request.paths.mapped(request.model or "")
-            definition = read_net(source, state, request.paths, "give it as --solver")
-        else:
-            source = request.paths.mapped(request.solver)
-            self.solver = solver = SolverDefinition(read_solver(source), source, request.paths)
-            with error_context(source):
-                upgrade_solver(solver.solver)
-                require_none(net_errors(solver.solver))
-            # As `caffe train` does, whatever level the net file states.
-            train_state = solver.solver.train_state
-            train_state.MergeFrom(NetState(level=train_state.level))
-            train_state.MergeFrom(state)
-            definition = solver.test_net(0) if solver.solver.test_iter else solver.train_net()
-            definition.state.MergeFrom(state)
-        definition.state.phase = TEST
+            request.definition.state.phase = TEST
+            return request.definition
+        state = NetState(level=request.level, stage=request.stages)
+        definition, self.solver = read_tested(request.model, request.solver, state, request.paths)
         return definition
 
     def require_size(self) -> None:

@@ -58,7 +58,7 @@ def test_a_residual_net_is_standard_modules_under_its_layers_names(project):
     assert {"a1": nn.Conv2d, "mid1": nn.BatchNorm2d, "scores": nn.Linear}.items() <= modules.items()
     tree = ast.parse(Path("port/model.py").read_text())
     assert [node.name for node in tree.body if hasattr(node, "name")] == ["Net"]
-    assert sorted(os.listdir("port")) == ["README.md", "model.py", "weights.pt"]
+    assert sorted(os.listdir("port")) == ["README.md", "model.py", "preprocess.py", "weights.pt"]
     assert_tidy("port")
 
 

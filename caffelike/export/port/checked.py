@@ -21,6 +21,7 @@ from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.functions import leading_to, spelled
 from caffelike.export.port.learning import LearningCheck, checking_dropout
 from caffelike.export.port.model import Model
+from caffelike.export.port.preprocess import preprocess_files
 from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
 from caffelike.export.port.training import function_names, require_portable, training_files
@@ -60,7 +61,10 @@ def write_port(
             np.save(content := io.BytesIO(), array)
             files[name] = content.getvalue()
     files |= {name: text.encode() for name, text in sources.items()}
-    files["README.md"] = readme(project, model, sources, is_trained).encode()
+    if project.expected.is_known:
+        files |= preprocess_files(project.expected.preprocessing, project.expected.shape)
+    texts = {name: text.decode() for name, text in files.items() if name.endswith(".py")}
+    files["README.md"] = readme(project, model, texts, is_trained).encode()
     torch.save(state_of(model.code), weights := io.BytesIO())
     files["weights.pt"] = weights.getvalue()
     require_room(folder, files)

@@ -20,6 +20,12 @@ from model import Net
 net = Net().eval()
 net.load_state_dict(torch.load("weights.pt", weights_only=True))
 ```"""
+_PREDICTING = """\
+```python
+from preprocess import LABELS, preprocess
+
+scores = net(preprocess("a.jpg", "b.jpg"))
+```"""
 _TRAINING = """\
 ```sh
 python train.py                          # from weights.pt
@@ -47,6 +53,12 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
             + " ".join(_transforms(project))
         ),
     ]
+    if (expected := project.expected).is_known:
+        text = f"`preprocess` gives {expected.preprocessing.describe(expected.shape)}."
+        if isinstance(mean := expected.preprocessing.mean, str):
+            text += f" Save the mean image {_quoted(mean)}, which was not found, as mean_image.npy."
+        text += " `LABELS` has the names of the classes, if they are known."
+        parts += ["## Image files", _wrapped(text), _PREDICTING]
     if project.phases:
         advice = _wrapped(
             "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`, and "

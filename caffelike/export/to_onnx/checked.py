@@ -84,7 +84,7 @@ def write_onnx(
         folder = (os.path.dirname(link_target(path)) or ".") if is_plain(path) else None
         with TemporaryDirectory(prefix=".caffelike-", dir=folder) as drafts:
             draft = os.path.join(drafts, os.path.basename(path))
-            model.save(draft, external=external)
+            model.save(draft, project.expected.entries, external=external)
             with _refusals("onnx.checker"):
                 onnx.checker.check_model(draft, full_check=True)
             agreement = check(project.net, plan, _Runner(model, draft), inputs, settings.tolerance)

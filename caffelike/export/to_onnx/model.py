@@ -1,7 +1,7 @@
 """A plan as an ONNX graph under Caffe's blob names, and that graph as files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -84,7 +84,7 @@ class Model:
         self.tensors = {value: renamed.get(name, name) for value, name in self.tensors.items()}
         return outputs
 
-    def save(self, path: str, *, external: bool) -> None:
+    def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
         graph = helper.make_graph(
             [
@@ -103,6 +103,7 @@ class Model:
             producer_name="caffelike",
             producer_version=__version__,
         )
+        helper.set_model_props(model, dict(metadata))
         self._add_constants(model.graph, path + ".data" if external else None)
         with open(path, "wb") as file:
             file.write(model.SerializeToString())
