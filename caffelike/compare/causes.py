@@ -52,16 +52,23 @@ def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> D
     partly = None
     for scene, slip, tops in _candidates(alignment, scenes):
         call, is_whole = alignment.try_out(tops)
+        # A changed bottom that the port's own weights get is a slip, whatever else differs.
+        if not call and scene is scenes[0] and mixes(scene.step):
+            call = next((x for x in scene.calls if x.mixes and slip.call in x.inputs), None)
+            call = call if slip.cause != "extra operation" else None
         if call:
             found = _difference(alignment, scene, slip, call)
             if is_whole:
                 return found
-            partly = partly or found
+            # Almost any pooling nearby is this one with another window.
+            partly = partly or (None if slip.cause == "pooling window" else found)
     if read := _in_dropout(alignment, scenes[0]) or _in_weights(alignment, matching, missing[0]):
         return read
     if partly:
-        return replace(partly, explanation=f"{partly.explanation} More differs after that.")
-    return _unexplained(alignment, matching, scenes[0])
+        return replace(
+            partly, explanation=f"{partly.explanation} That is not all that differs here."
+        )
+    return _unexplained(alignment, matching, scenes[0], missing)
 
 
 def _scene(alignment: Alignment, step: Step) -> Scene:
@@ -218,8 +225,8 @@ def _difference(alignment: Alignment, scene: Scene, slip: Slip, call: Call) -> D
     ours, theirs = alignment.tensors[scene.step.tops[0]], slip.result()
     error = gap(theirs, ours)
     place = (slip.call or call).place
-    if slip.cause.startswith("missing") or "lacks" in slip.explanation:
-        place = f"before {place}"
+    if not slip.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
+        place = f"after {before[0].place}"  # The port does nothing here.
     return Difference.at(scene.step, slip.cause, slip.explanation, slip.remedy, place, error)
 
 
@@ -334,7 +341,9 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     return Difference.at(step, None, f"The port computes this output. {text}", "", place)
 
 
-def _unexplained(alignment: Alignment, matching: Matching, scene: Scene) -> Difference:
+def _unexplained(
+    alignment: Alignment, matching: Matching, scene: Scene, missing: list[Step]
+) -> Difference:
     ours = alignment.tensors[scene.step.tops[0]]
     alike = [
         (gap(y, ours), c)
@@ -348,4 +357,8 @@ def _unexplained(alignment: Alignment, matching: Matching, scene: Scene) -> Diff
     text = f"Its bottoms agree, but the port has nothing like its top of {describe(ours.shape)}."
     if failure := alignment.trace.error:
         text += f" The pass fails in {failure}"
+    elif (
+        block := next(filter(None, map(matching.block_of, missing)), None)
+    ) and block not in matching.partners:
+        text += f" Nor has it weights for {block.first.name}, which follows."
     return Difference.at(scene.step, None, text, "", call.place if call else "", error)
