@@ -1,10 +1,11 @@
 """Faults that users can mend. Each carries one complete message, shown without a traceback."""
 
 import errno
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -61,8 +62,19 @@ def error_context(place: str) -> Iterator[None]:
 
 def did_you_mean(word: str, names: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in names}
-    matches = get_close_matches(word.lower(), by_lower_case, n=1)
+    likely = [name for name in by_lower_case if _is_slip(word.lower(), name)]
+    matches = get_close_matches(word.lower(), likely, n=1, cutoff=0)
     return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
+
+
+def _is_slip(word: str, name: str) -> bool:
+    """A letter or two apart, or cut short. Flip is no slip for Clip, nor Pooling3D for Pooling."""
+    word, name = word.replace("_", ""), name.replace("_", "")
+    if word[:1] != name[:1] or re.sub(r"\D", "", word) != re.sub(r"\D", "", name):
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, word, name).get_matching_blocks())
+    is_cut_short = len(word) >= 4 and name.startswith(word)
+    return is_cut_short or len(word) + len(name) - 2 * shared <= (2 if len(name) > 3 else 1)
 
 
 def choice_errors(field: str, value: str, choices: Iterable[str]) -> Iterator[str]:

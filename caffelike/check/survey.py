@@ -1,21 +1,21 @@
 """A graph built as far as it can be, with every error noted instead of the first raised."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from caffelike import glog
-from caffelike.check.origins import ORIGINS
 from caffelike.errors import (
     InputError,
     MissingInputError,
     did_you_mean,
     error_context,
-    require,
     require_none,
 )
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import FillerParameter, LayerParameter, copy_of
+from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, NetStateRule, copy_of
+from caffelike.formats.unknown_fields import old_type
 from caffelike.graph.backward import training_errors
 from caffelike.graph.build import Builder, build_graph
 from caffelike.graph.fitting import FittedShape
@@ -23,7 +23,7 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
-from caffelike.layers.base import LAYER_TYPES, Blob, Layer
+from caffelike.layers.base import LAYER_TYPES, Blob, Layer, describe_unknown_type
 from caffelike.layers.convolution import Sliding
 from caffelike.layers.sources import GivenShapes, Source
 from caffelike.randomness import fillers
@@ -63,6 +63,8 @@ class Survey:
 class Unknown(Layer):
     """Stands in for a layer that could not be made."""
 
+    takes_fork_fields = True
+
 
 def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings) -> Survey:
     net, state, source, *_ = definition
@@ -77,7 +79,9 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
     surveyor = _Surveyor(definition, given, findings)
     net = surveyor.net
     lacking = dict(unknown_bottoms(net.layer))
-    findings.problems += [f"{source}: {problem}" for problem in lacking.values()]
+    for blob, problem in lacking.items():
+        findings.problems.append(f"{source}: {problem}{_where_written(blob, definition)}")
+    findings.problems += _unknown_types(net.layer, source)
     stand_in = [LayerParameter(top=list(lacking))] if lacking else []
     written = {layer.name for layer in net.layer}
     for spec in insert_splits([*stand_in, *net.layer]):
@@ -88,6 +92,29 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
         findings.problems += training_errors(graph)
     added = {step for step in graph.steps if step.name not in written}
     return Survey(graph, surveyor.unknown, added, surveyor.opened)
+
+
+def _where_written(blob: str, definition: NetDefinition) -> str:
+    for layer in definition.net.layer:
+        if blob in layer.top and not is_included(layer, definition.state):
+            rule = layer.include[0] if layer.include else NetStateRule()
+            is_phase = rule.HasField("phase") and rule.phase != definition.state.phase
+            phase = ["--phase TRAIN" if rule.phase == TRAIN else "--phase TEST"] * is_phase
+            stages = [f"--stage {','.join(rule.stage)}"] * bool(rule.stage)
+            flags = f" {' '.join(phase + stages)} includes" if phase + stages else " is left out"
+            return f", but of layer {layer.name!r}, which{flags}"
+    return ""
+
+
+def _unknown_types(layers: Iterable[LayerParameter], source: str) -> Iterator[str]:
+    """Each once. Reading has noted those of `layers` blocks."""
+    unknown = defaultdict(list)
+    for layer in layers:
+        if layer.type not in LAYER_TYPES and not old_type(layer):
+            unknown[layer.type].append(layer.name)
+    for kind, (first, *others) in unknown.items():
+        more = f" (and {len(others)} more)" if others else ""
+        yield f"{source}: layer {first!r}{more}: {describe_unknown_type(kind)}"
 
 
 def build_without_user_code(definition: NetDefinition) -> Graph:
@@ -129,12 +156,8 @@ class _Surveyor(Builder):
                 self.given[top] = (fit.shape[0], *self.given[top])
         layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
         shapes = None
-        if not is_stand_in:
+        if _can_be_made(spec):
             with self._noting(spec):
-                require(
-                    spec.type in LAYER_TYPES or spec.type not in ORIGINS,
-                    f"type {spec.type!r} is not supported; it comes from {ORIGINS.get(spec.type)}",
-                )
                 layer = self.create(spec)
                 if layer.needs_user_code:
                     note = "its code is not imported, so its tops' shapes need --shape"
@@ -168,6 +191,8 @@ class _Surveyor(Builder):
         except MissingInputError as error:
             if fitted := self._take_fitted(layer):
                 stated = layer.shapes_with(self.given, None)
+            if not stated and (first := layer.spec.top[0]) in self.given:
+                self.given[first] = layer.stated_shape(self.given[first]) or self.given[first]
             advice = "" if stated or fitted else ". Shapes from here on need it, or --shape"
             self.findings.notes.append(f"{self.place(layer.spec)}: {error}{advice}")
             return stated
@@ -199,6 +224,12 @@ class _Surveyor(Builder):
                 self.unknown.add(top)
         if _fillers(step.layer):  # So that the backward pass is known to reach it.
             step.layer.declared = [Blob("weight", ())]
+
+
+def _can_be_made(spec: LayerParameter) -> bool:
+    """Without a fork's fields, which reading has noted, its shapes and problems would be false."""
+    kind = LAYER_TYPES.get(spec.type)
+    return kind is not None and (kind.takes_fork_fields or not spec.fork_field)
 
 
 def _fillers(layer: Layer) -> dict[str, FillerParameter]:

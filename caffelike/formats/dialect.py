@@ -6,6 +6,7 @@ from typing import Any
 from caffelike import glog
 from caffelike.errors import require
 from caffelike.formats.schema import FIRST_FORK_FIELD, FIRST_TUNING_FIELD, NetParameter
+from caffelike.formats.unknown_fields import PLUGIN_TYPES
 
 # Blocks that several layer types have, and those types that honour the forks' fields in them.
 _HONOURED_BY = {
@@ -23,7 +24,7 @@ def added_fields(message: Any) -> list[str]:
 
 def adapt_net(net: NetParameter) -> None:
     note_tuning(net)
-    for layer in net.layer:
+    for layer in (layer for layer in net.layer if layer.type not in PLUGIN_TYPES):
         pooling, normalization = layer.pooling_param, layer.batch_norm_param
         if pooling.HasField("ceil_mode"):
             mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR

@@ -11,6 +11,10 @@ MOST_LAYERS = 50_000
 
 COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
 _TOKEN = re.compile(rf"{COMMENT_OR_STRING}|[\w.+-]+|\S")
+# What a project's scripts replace before Caffe reads the file.
+TEMPLATE = re.compile(
+    r"\$\{[^}\n]*\}|\$[A-Za-z_]\w*|\{\{ *\w.*?\}\}|\{%.*?%\}|%(\(\w+\))?[dsf]\b|@\w+@"
+)
 _PATH_FIELDS = {
     *("net", "train_net", "test_net", "weights", "snapshot_prefix"),
     *("source", "mean_file", "meanfile", "root_folder", "file_name"),
@@ -51,6 +55,18 @@ def check(text: str, source: str) -> None:
             problem = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
         if problem and "\0" not in text:  # The parser explains UTF-16.
             raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {problem}")
+
+
+def describe_template(written: str) -> str:
+    return f"{written[:200]} is a template that is not filled in; the project's script does that"
+
+
+def templates_in_strings(text: str) -> Iterator[re.Match[str]]:
+    """Caffe takes them as they stand, so they are no error until a file is not found."""
+    for token in tokens(text):
+        found = token[0][0] in "'\"" and TEMPLATE.search(text, *token.span())
+        if found and found[0][0] != "%":  # A data layer's pattern for the names of its files.
+            yield found
 
 
 def describe_backslashes(written: str) -> str:

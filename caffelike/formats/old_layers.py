@@ -6,6 +6,7 @@ from typing import Any
 from caffelike import glog
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.schema import LayerParameter, NetParameter
+from caffelike.formats.unknown_fields import old_type, plugin_type
 
 # A V1 type is its modern name in upper case with underscores, but for these.
 _IRREGULAR_V1_TYPES = {
@@ -140,6 +141,12 @@ def _from_v1(old: Any, layer: LayerParameter) -> None:
             layer.type = _IRREGULAR_V1_TYPES.get(kind, kind.title().replace("_", ""))
         elif field.name not in _PARAM_LISTS:
             _put(layer, field.name, value)
+    if fork_type := old_type(old):
+        layer.type = plugin_type(old) or fork_type
+        if plugin_type(old):
+            layer.fork_field[:] = [text for text in old.fork_field if not text.startswith("type:")]
+    elif layer.type == "Crop":  # Only the fork of FCN had it before `layer` blocks.
+        layer.dialect = "fcn"
     for settings in zip_longest(*(getattr(old, name) for name in _PARAM_LISTS)):
         layer.param.add(**dict(zip(_PARAM_LISTS.values(), settings, strict=True)))
     if layer.type in _BLOCKS_WITH_TRANSFORM:

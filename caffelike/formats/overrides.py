@@ -8,7 +8,8 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
 from caffelike.errors import InputError, error_context, require
-from caffelike.formats.prototxt import describe_unknown_field, normalized
+from caffelike.formats.prototxt import normalized
+from caffelike.formats.unknown_fields import describe_unknown_field
 
 
 def override(message: Any, settings: Iterable[tuple[str, str]]) -> None:

@@ -1,7 +1,7 @@
 """Reading text files, and printing messages as Caffe prints them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,11 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
-from caffelike.errors import InputError, did_you_mean, error_context
-from caffelike.formats import lint, schema
+from caffelike.errors import InputError, error_context, require
+from caffelike.formats import lint, origins, schema, unknown_fields
 from caffelike.formats.recognition import without_needless_marks
+from caffelike.formats.unknown_fields import UnknownField
 
-_UNKNOWN_FIELD = re.compile(r'Message type "(\S+)" has no field named "(\w+)"')
 _STRING_OR_LOOSE_MINUS = re.compile(rf"({lint.COMMENT_OR_STRING})|(?<=-)[ \t]+")
 _LONGEST_QUOTE = 200
 
@@ -24,6 +24,7 @@ def read(path: str, message_class: Any) -> Any:
 
 
 def read_text(path: str) -> str:
+    require(not path.endswith(".m"), f"{path} is for MATLAB: {origins.MATCAFFE}")
     # Comments come in any legacy encoding, and Caffe does not mind.
     with error_context(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         text = file.read(lint.MOST_CHARACTERS + 1)
@@ -43,11 +44,61 @@ def is_solver(text: str) -> bool:
 
 
 def parse(text: str, message_class: Any, source: str) -> Any:
-    try:
+    with suppress(text_format.ParseError):
         return text_format.Parse(normalized(text), message_class())
+    unknown = unknown_fields.find(text, message_class)
+    try:
+        message = parse_around(unknown, text, message_class, source)
+    except _SyntaxError as error:
+        if not unknown or error.line <= unknown[0].line:
+            raise
+    else:
+        unknown = untaken(unknown, message)
+    if unknown:
+        more = " (caffelike check lists all that is not supported)" if len(unknown) > 1 else ""
+        raise InputError(f"{source}:{unknown[0].line}: {unknown[0].message}{more}")
+    return message
+
+
+def parse_around(
+    unknown: Sequence[UnknownField], text: str, message_class: Any, source: str
+) -> Any:
+    """Without the `unknown` fields. A layer keeps the text of its blocks that have any."""
+    spans = (entry.holder[1] if entry.holder else entry.span for entry in unknown)
+    try:
+        rest = unknown_fields.without(text, spans)
+        message = text_format.Parse(normalized(rest), message_class())
     except text_format.ParseError as error:
         place = f"{source}:{error.GetLine()}" if error.GetLine() else source
-        raise InputError(f"{place}: {_explain(error, text)}") from None
+        failure = _SyntaxError(f"{place}: {_explain(error, text)}")
+        failure.line = error.GetLine() or 0
+        raise failure from None
+    for blocks, span in dict.fromkeys(entry.holder for entry in unknown if entry.holder):
+        words = (token[0] for token in lint.tokens(normalized(text[slice(*span)])))
+        _block_at(message, blocks).fork_field.append(
+            "".join(w if w == ":" else f" {w}" for w in words).strip(",; ")
+        )
+    return message
+
+
+class _SyntaxError(InputError):
+    line = 0
+
+
+def _block_at(message: Any, blocks: unknown_fields.Blocks) -> Any:
+    for name, index in blocks:
+        content = getattr(message, name)
+        message = content[index] if message.DESCRIPTOR.fields_by_name[name].is_repeated else content
+    return message
+
+
+def untaken(unknown: Sequence[UnknownField], message: Any) -> list[UnknownField]:
+    """Those that are not the settings of a plug-in."""
+    return [
+        entry
+        for entry in unknown
+        if not (entry.holder and unknown_fields.plugin_type(_block_at(message, entry.holder[0])))
+    ]
 
 
 def normalized(text: str) -> str:
@@ -64,20 +115,14 @@ def _normalized_token(match: re.Match[str]) -> str:
     return token
 
 
-def describe_unknown_field(descriptor: Any, name: str) -> str:
-    return f"{descriptor.name} has no field {name!r}{did_you_mean(name, descriptor.fields_by_name)}"
-
-
 def _explain(error: text_format.ParseError, text: str) -> str:
     if "\0" in text:
         return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
-    if unknown := _UNKNOWN_FIELD.search(str(error)):
-        message, name = unknown.groups()
-        problem = describe_unknown_field(schema.superset.FindMessageTypeByName(message), name)
-        return f"{problem} (caffelike check lists all such fields, and the forks that have them)"
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
+    if template := lint.TEMPLATE.search(re.sub(lint.COMMENT_OR_STRING, "", line)):
+        return lint.describe_template(template[0])
     if "\\" in line:
         return lint.describe_backslashes(line.strip())
     detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
@@ -100,6 +145,8 @@ def _lines(message: Any, indent: str) -> Iterator[str]:
                 yield f"{indent}{field.name} {{"
                 yield from _lines(value, indent + "  ")
                 yield f"{indent}}}"
+            elif field.name == "fork_field":
+                yield indent + value
             else:
                 yield f"{indent}{field.name}: {_scalar(field, value)}"
 

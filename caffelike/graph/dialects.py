@@ -64,7 +64,8 @@ def spell_out(net: NetParameter) -> None:
 def is_undecided_crop(layer: LayerParameter, dialects: Mapping[str, str]) -> bool:
     """RCF's Crop is BVLC's."""
     is_bare = layer.type == "Crop" and len(layer.bottom) == 2 and not layer.HasField("crop_param")
-    return is_bare and not layer.dialect and dialects.keys().isdisjoint({BVLC, "rcf"})
+    is_open = is_bare and not layer.dialect and not LAYER_TYPES["Crop"].takes_fork_fields
+    return is_open and dialects.keys().isdisjoint({BVLC, "rcf"})
 
 
 def doubts(layers: Layers, dialects: Mapping[str, str], source: str) -> Iterator[str]:

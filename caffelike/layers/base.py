@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import InputError, did_you_mean, require
+from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
@@ -86,6 +87,8 @@ class Layer:
     runs_in_place = False
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
+    # It is a plug-in, and so takes the fields that the schema lacks.
+    takes_fork_fields: ClassVar[bool] = False
     # Whether its module can be run again, for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
     # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
@@ -107,6 +110,8 @@ class Layer:
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
+        if spec.fork_field and not self.takes_fork_fields:
+            raise InputError(f"only a plug-in can take {spec.fork_field[0][:200]}")
         self.spec, self.paths = spec, paths
         self.declared: list[Blob] = []
         self.stated_params = len(spec.param)
@@ -312,13 +317,18 @@ def register_variant(
 
 
 def layer_class(spec: LayerParameter) -> type[Layer]:
-    for applies, variant in VARIANTS.get(spec.type, []):
+    is_replaced = LAYER_TYPES.get(spec.type, Layer).takes_fork_fields
+    for applies, variant in [] if is_replaced else VARIANTS.get(spec.type, []):
         if applies(spec):
             return variant
     if spec.type not in LAYER_TYPES:
-        hint = did_you_mean(spec.type, LAYER_TYPES)
-        raise InputError(f"type {spec.type!r} is not supported{hint}")
+        raise InputError(describe_unknown_type(spec.type))
     return LAYER_TYPES[spec.type]
+
+
+def describe_unknown_type(kind: str) -> str:
+    hint = did_you_mean(kind, LAYER_TYPES)
+    return origins.refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
 
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:

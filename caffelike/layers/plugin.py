@@ -1,102 +1,132 @@
 """A torch.nn.Module of the user's as a layer type."""
 
-import ast
-import inspect
-import json
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from caffelike import glog
 from caffelike.errors import InputError, require
-from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import LayerState
-from caffelike.layers.base import LAYER_TYPES, Blob
-from caffelike.layers.foreign import Foreign
+from caffelike.formats.blobs import Shape, Stored
+from caffelike.formats.schema import FillerParameter, LayerState
+from caffelike.formats.unknown_fields import PLUGIN_TYPES
+from caffelike.layers.base import LAYER_TYPES, Blob, Layer
+from caffelike.layers.foreign import Foreign, Registered
 from caffelike.layers.op import is_tracing
+from caffelike.layers.plugin_data import DataPlugin
 from caffelike.layers.user_code import user_code
 from caffelike.randomness.generators import Randomness
 
-ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
+UsersClass = TypeVar("UsersClass", bound=type[nn.Module] | type[Dataset[Any]])
+# The graph itself makes and reads these.
+_IRREPLACEABLE = ("Input", "Split", "Silence")
+_BUILT_IN = dict(LAYER_TYPES)
 
 
 @overload
-def register_layer(name: ModuleType, /) -> ModuleType: ...
+def register_layer(name: UsersClass, /) -> UsersClass: ...
 @overload
 def register_layer(
-    name: str | None = None, *, loss: bool = False
-) -> Callable[[ModuleType], ModuleType]: ...
-def register_layer(name: Any = None, *, loss: bool = False) -> Any:
-    """Let nets use a torch.nn.Module as the layer type `name`, by default that of its class.
+    name: str | None = None, *, loss: bool | None = None, replace: bool = False
+) -> Callable[[UsersClass], UsersClass]: ...
+def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool = False) -> Any:
+    """Let nets use a torch.nn.Module or a Dataset as the layer type `name`, by default its own.
 
     With `loss`, its first top counts towards the loss unless the net gives another loss_weight.
+    With `replace`, it takes the place of one of BVLC Caffe's types.
     """
     if not isinstance(name, str | None):
         return register_layer()(name)
 
-    def add(module_type: ModuleType) -> ModuleType:
+    def add(users_class: UsersClass) -> UsersClass:
+        base = _base_for(users_class)
+        kind = name or users_class.__name__
+        require(kind not in _IRREPLACEABLE, f"the layer type {kind!r} cannot be replaced")
         require(
-            isinstance(module_type, type) and issubclass(module_type, nn.Module),
-            f"register_layer takes a subclass of torch.nn.Module, not {module_type!r}",
+            replace or not is_caffes_own(kind),
+            f"the layer type {kind!r} is built in; register yours under another name, "
+            "or with replace=True",
         )
-        kind = name or module_type.__name__
-        require(
-            issubclass(LAYER_TYPES.get(kind, Plugin), Plugin),
-            f"the layer type {kind!r} is built in; register yours under another name",
+        built_in = _BUILT_IN.get(kind, Layer)
+        if kind in _BUILT_IN:
+            glog.note(f"The plug-in {users_class.__name__} replaces the built-in type {kind}")
+        LAYER_TYPES[kind] = base.named(
+            kind,
+            module_type=users_class,
+            is_loss=built_in.is_loss if loss is None else loss,
+            built_in_blocks=built_in.blocks,
+            # A file that --plugin runs is among the modules only while it runs.
+            source_file=getattr(sys.modules.get(users_class.__module__), "__file__", None),
         )
-        LAYER_TYPES[kind] = _plugin_type(kind, module_type, loss)
-        return module_type
+        PLUGIN_TYPES.add(kind)
+        return users_class
 
     return add
 
 
-def _plugin_type(kind: str, module_type: type[nn.Module], loss: bool) -> type["Plugin"]:
-    # A file that --plugin runs is among the modules only while it runs.
-    file = getattr(sys.modules.get(module_type.__module__), "__file__", None)
-    facts = {"module_type": module_type, "is_loss": loss, "source_file": file}
-    return type(kind, (Plugin,), facts)
+def is_caffes_own(kind: str) -> bool:
+    """A fork's type may be replaced freely, since other forks use its name for other things."""
+    return kind in _BUILT_IN and ".forks." not in _BUILT_IN[kind].__module__
 
 
-def _blank_plugin(kind: str, module_type: type[nn.Module], loss: bool) -> "Plugin":
-    return object.__new__(_plugin_type(kind, module_type, loss))
+def _base_for(users_class: Any) -> type[Registered]:
+    is_class = isinstance(users_class, type)
+    if is_class and issubclass(users_class, nn.Module):
+        return Plugin
+    require(
+        is_class and issubclass(users_class, Dataset) and hasattr(users_class, "__len__"),
+        "register_layer takes a subclass of torch.nn.Module, or of Dataset with __len__, "
+        f"not {users_class!r}",
+    )
+    return DataPlugin
 
 
-class Plugin(Foreign):
+class Plugin(Registered, Foreign):
     """The net owns the weights, so that they are shared and stored as any layer's are."""
 
     module_type: ClassVar[type[nn.Module]]
-    source_file: ClassVar[str | None]
+    own_fields = r"\w+_filler"
     has_modes = is_traceable = True
     # It may draw random numbers or keep statistics. Its gradient is always the true one.
     replayable = False
     module: nn.Module
 
     def configure(self) -> None:
-        self._settings = _read_settings(self.param.param_str)
-        self._takes = set(inspect.signature(self.module_type).parameters)
+        super().configure()
         self._top_count = len(self.spec.top) or int(self.is_loss)
         self._seed = self._passes = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Its class is made by `register_layer`, so pickle cannot find it by name."""
-        return _blank_plugin, (type(self).__name__, self.module_type, self.is_loss), vars(self)
-
-    def ignored_fields(self) -> list[str]:
-        return [] if "spec" in self._takes else super().ignored_fields()
-
     def declare(self, *bottoms: Shape) -> list[Blob]:
         self.first_shapes = bottoms
-        declared = []
+        declared, fillers = [], dict(self.fields.left)
         for index, (name, tensor) in enumerate(self._create().items()):
-            declared.append(self.unfilled(index, tensor, statistic=not tensor.requires_grad))
+            declared.append(
+                blob := self.unfilled(index, tensor, statistic=not tensor.requires_grad)
+            )
+            if (field := f"{name.rpartition('.')[2]}_filler") in fillers:
+                blob.filler, blob.filler_field = _filler(field, fillers.pop(field)), field
             if not tensor.requires_grad:
                 self._freeze(index, name)
+        for field in fillers:
+            raise InputError(
+                f"{field} is not supported: {self.module_type.__name__} has neither an argument "
+                f"of that name nor a blob {field.removesuffix('_filler')}"
+            )
         return declared
+
+    def arrange_stored(self, stored: Sequence[Stored | None]) -> Sequence[Stored | None]:
+        """Forks pad their blobs with axes of length 1, each in its own way."""
+        arranged = list(stored)
+        for index, (blob, wanted) in enumerate(zip(stored, self.declared, strict=False)):
+            if blob and [n for n in blob.shape if n != 1] == [n for n in wanted.shape if n != 1]:
+                arranged[index] = Stored(wanted.shape, blob.values)
+        return arranged
 
     def _freeze(self, index: int, name: str) -> None:
         """Or the solver would decay it."""
@@ -110,8 +140,7 @@ class Plugin(Foreign):
         params[index].lr_mult = 0
 
     def arguments(self) -> dict[str, Any]:
-        offered = {"bottom_shapes": list(self.first_shapes), "spec": self.spec}
-        return self._settings | {name: v for name, v in offered.items() if name in self._takes}
+        return self.fields.offer(bottom_shapes=list(self.first_shapes), spec=self.spec)
 
     def standalone(self) -> nn.Module:
         """A copy of the module that holds the blobs itself."""
@@ -135,8 +164,12 @@ class Plugin(Foreign):
             if tensor.is_floating_point() and name in module.state_dict()
         }
         tensors = {**dict(module.named_parameters()), **statistics}
-        self.tensor_names = list(tensors)
-        return tensors
+        self.tensor_names = list(getattr(module, "blob_order", tensors))
+        require(
+            sorted(self.tensor_names) == sorted(tensors),
+            f"blob_order must name each of these once: {', '.join(tensors)}",
+        )
+        return {name: tensors[name] for name in self.tensor_names}
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
@@ -209,10 +242,8 @@ class Plugin(Foreign):
         [self._passes] = state.indices
 
 
-def _read_settings(text: str) -> dict[str, Any]:
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            settings = parse(text.strip() or "{}")
-            if isinstance(settings, dict):
-                return settings
-    raise InputError("python_param.param_str must be a dict of the module's arguments, as in JSON")
+def _filler(field: str, settings: Any) -> FillerParameter:
+    try:
+        return FillerParameter(**settings)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{field} is not one of Caffe's fillers: {error}") from None

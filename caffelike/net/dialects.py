@@ -1,6 +1,6 @@
 """A net that is already built follows the dialect of a model or snapshot that it is given."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from caffelike import glog
@@ -20,18 +20,22 @@ def follow_model(graphs: Iterable[Graph], path: str) -> None:
     Only Crop follows. A loss does not, since weights are also the start of other forks' nets.
     """
     for graph in graphs:
-        dialects = graph.definition.dialects
-        names = {step.name for step in graph.steps if is_undecided_crop(step.spec, dialects)}
-        layers: Sequence[LayerParameter] = []
-        found: Mapping[str, str] = {}
-        with suppress(InputError):  # A fork's fields may have the numbers of Caffe's.
-            layers = binary.read_definition(path).layer if names else []
-            found = recognise(layers)
-        has_them = any(layer.type == "Crop" and layer.name in names for layer in layers)
-        name = next(iter(found), BVLC)
-        if has_them and "Crop" in CHANGED_TYPES[name]:
+        if shown := dialect_of_model(graph, path):
             graph.doubts.clear()
-            _adopt(graph, {"Crop": name}, f"in {path} {found[name]}")
+            _adopt(graph, {"Crop": shown[0]}, f"in {path} {shown[1]}")
+
+
+def dialect_of_model(graph: Graph, path: str) -> tuple[str, str] | None:
+    """A dialect and its reason, if the net's own text leaves a Crop of the model undecided."""
+    dialects = graph.definition.dialects
+    if names := {step.name for step in graph.steps if is_undecided_crop(step.spec, dialects)}:
+        with suppress(InputError):  # A fork's fields may have the numbers of Caffe's.
+            layers = binary.read_definition(path).layer
+            name, reason = next(iter(recognise(layers).items()), (BVLC, ""))
+            has_them = any(layer.type == "Crop" and layer.name in names for layer in layers)
+            if has_them and "Crop" in CHANGED_TYPES[name]:
+                return name, reason
+    return None
 
 
 def marks_of(graph: Graph) -> list[dict[str, str]]:

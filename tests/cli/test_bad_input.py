@@ -70,12 +70,12 @@ def test_set_faults(project, fields, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"\n\nlayer { trt_param { } }", ":3: LayerParameter has no field 'trt_param'"),
+        (b"\n\nlayer { trt_param { } }", ":3: trt_param is not supported; it comes from NVCaffe"),
         (
             b"layer {\n botom: 'a' }",
             ":2: LayerParameter has no field 'botom'; did you mean 'bottom'",
         ),
-        (b"layer {\n loss_weight: heavy }", ":2: ' loss_weight: heavy }'"),
+        (b"layer {\n loss_weight: heavy }", ":2: loss_weight takes a number, not heavy"),
         ("name: \u201cnet\u201d".encode(), ":1: curly quotes"),
         (PERCEPTRON.encode("utf-16"), "UTF-16"),
         (b"layer { name: 'a'", ":1: "),

@@ -1,0 +1,133 @@
+"""A torch Dataset of the user's as a data layer."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike.data.batches import Position
+from caffelike.data.epochs import Epochs, shuffled_start
+from caffelike.errors import error_context, require
+from caffelike.formats.blobs import Shape
+from caffelike.formats.schema import LayerState
+from caffelike.layers.base import listed
+from caffelike.layers.foreign import Registered
+from caffelike.layers.sources import DataLayer, GivenShapes
+from caffelike.layers.user_code import user_code
+from caffelike.randomness.generators import Randomness
+from caffelike.randomness.stream import stored_orders
+
+_PATH_FIELDS = ("source", "root_folder", "mean_file")
+
+
+class DataPlugin(Registered, DataLayer):
+    """The layer makes the batches and keeps the position, so that a run resumes exactly."""
+
+    blocks = ("python_param",)
+    own_fields = "batch_size|shuffle"
+    opens_data = True
+
+    def configure(self) -> None:
+        super().configure()
+        self.batch_size = (self.fields.left | self.fields.given).get("batch_size", 1)
+        require(type(self.batch_size) is int and self.batch_size > 0, "batch_size must be positive")
+        self._title = f"layer {self.spec.name!r}"
+
+    def connect(self) -> None:
+        phase = "TRAIN" if self.in_train_phase else "TEST"
+        arguments = self.fields.offer(phase=phase, spec=self.spec)
+        for name in _PATH_FIELDS:
+            if (written := arguments.get(name)) and isinstance(written, str):
+                with error_context(name):
+                    found = self.paths.find(written)
+                # A root_folder is joined to a name with nothing between.
+                arguments[name] = found.rstrip("/") + "/" if written.endswith("/") else found
+        with user_code(self._title), _seeded(0):
+            # Not as a submodule, in case it is a module too.
+            vars(self)["dataset"] = dataset = self.module_type(**arguments)
+            self._count = len(dataset)
+        require(self._count, f"{self.module_type.__name__} has no items")
+        with _seeded(0):
+            self._shapes = [(self.batch_size, *part.shape) for part in self.item(0)]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self._shapes
+
+    def shapes_with(self, given: GivenShapes, found: list[Shape] | None) -> list[Shape] | None:
+        """No setting tells the shape of a top."""
+        is_known = found is not None or given.keys() >= set(self.spec.top)
+        return super().shapes_with(given, found) if is_known else None
+
+    def stated_shape(self, given: Shape | None) -> Shape | None:
+        return (self.batch_size, *given) if given and len(given) == 3 else given
+
+    def __len__(self) -> int:
+        return self._count
+
+    def item(self, index: int) -> list[Tensor]:
+        with user_code(f"{self._title}, item {index}"):
+            found: Any = vars(self)["dataset"][index]
+            parts = found if isinstance(found, tuple) else (found,)
+            tensors = [torch.from_numpy(np.array(np.asarray(part), np.float32)) for part in parts]
+        require(
+            len(tensors) >= len(self.spec.top),
+            f"it has {len(self.spec.top)} tops, so an item of {self.module_type.__name__} "
+            f"must be a tuple of as many arrays, not of {len(tensors)}",
+        )
+        return tensors[: len(self.spec.top)]
+
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        super().start(randomness, device)
+        run = f"{randomness.seed} {self.share.rank} {self.spec.name} {self.training}"
+        self._seed, self._passes = zlib.crc32(run.encode()), 0
+        shuffles = bool(self.fields.left.get("shuffle"))
+        self._epochs = Epochs(len(self), shuffles)
+        if shuffles:
+            self._epochs.seek(shuffled_start(len(self), self.stream))
+
+    def forward(self) -> list[Tensor]:
+        self._passes += 1
+        chosen = self._epochs.take(self.batch_size, self.share)
+        with _seeded(zlib.crc32(b"%d" % self._passes, self._seed)):
+            items = list(map(self.item, chosen))
+        first, *others = ([tuple(part.shape) for part in item] for item in items)
+        for index, shapes in zip(chosen[1:], others, strict=True):
+            require(
+                shapes == first,
+                f"item {index} is {listed(shapes)}, but item {chosen[0]} of its batch "
+                f"is {listed(first)}",
+            )
+        return [torch.stack(parts).to(self.placement) for parts in zip(*items, strict=True)]
+
+    def state(self) -> LayerState:
+        at = self._epochs.position
+        orders = [] if at.order is None else [at.order.astype("<u4").tobytes()]
+        return LayerState(indices=[at.index, self._passes], orders=orders, picker=at.picker)
+
+    def restore(self, state: LayerState) -> None:
+        orders, now = stored_orders(state), self._epochs.position
+        is_alike = len(state.indices) == 2 and bool(orders) == (now.order is not None)
+        require(is_alike, "it had another type, or another setting of shuffle")
+        order, picker = (orders[0], state.picker) if orders else (None, None)
+        self._epochs.seek(Position(index=state.indices[0], order=order, picker=picker))
+        self._passes = state.indices[1]
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The three generators that augmentation uses. The caller's draws go on as they would."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed ^ 1)  # It has NumPy's algorithm.
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
