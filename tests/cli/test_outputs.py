@@ -182,8 +182,9 @@ def test_a_lock_left_by_a_kill_is_broken(project, monkeypatch):
 def test_upgrade_writes_no_binary_under_a_text_name(project, name):
     project.train()
     result = project.command("upgrade", "run_iter_4.caffemodel", name)
-    assert (result.code, Path(name).exists()) == (2, False)
-    assert "run_iter_4.caffemodel is binary" in result.last_line
+    assert result.code == 0
+    assert 'type: "InnerProduct"' in Path(name).read_text()
+    assert "blobs" not in Path(name).read_text()
 
 
 class TestAFullDisk:
