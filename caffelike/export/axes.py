@@ -135,6 +135,18 @@ class Axes:
         found = [lengths(value, axis) for axis in range(len(value.shape))]
         return tuple(seen[0] if len(set(seen)) == 1 else names.get(seen, UNNAMED) for seen in found)
 
+    def shapes_from(self, inputs: Shapes) -> Shapes:
+        """Those of all values. Only free axes may differ from the declared ones."""
+        lengths: dict[str, int] = {}
+        for value, shape in inputs.items():
+            dims = self.dims(value)
+            fitting = [
+                dim if isinstance(dim, int) else lengths.setdefault(dim, length)
+                for dim, length in zip(dims, shape, strict=False)
+            ]
+            require(len(dims) == len(shape) and shape == tuple(fitting), f"{shape} is not {dims}")
+        return self._propagate(dict(inputs), vary=False)
+
     def examples(self, least_batch: int = 1) -> list[Shapes]:
         """Two small batches that leave no blob empty, the second with the other free axes grown."""
         grown = {name: growth for name, growth in self._growths.items() if name != "batch"}

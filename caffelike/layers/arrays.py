@@ -3,7 +3,7 @@
 import math
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,11 +32,16 @@ class Store:
         self._tensor: Tensor | None = None
         self._host: Tensor | None = None
         self._lent: weakref.ref[Array] | None = None
+        # Each is called once, before the memory is next read or written.
+        self.watchers: set[Callable[[], None]] = set()
+        # Set whenever the user takes a view.
+        self.was_seen = False
 
     def __getstate__(self) -> dict[str, object]:
         """The views that the user holds stay with the original."""
+        self.touch()
         self.push()
-        return vars(self) | {"_host": None, "_lent": None}
+        return vars(self) | {"_host": None, "_lent": None, "watchers": set()}
 
     @property
     def tensor(self) -> Tensor:
@@ -45,12 +50,18 @@ class Store:
                 self._tensor = torch.zeros(self.capacity, dtype=torch.float32, device=self.device)
         return self._tensor
 
+    def touch(self) -> None:
+        while self.watchers:
+            self.watchers.pop()()
+
     def reserve(self, count: int) -> None:
         """As in Caffe, memory never shrinks, and is zeros again once it has grown."""
         if count > self.capacity:
             self.capacity, self._tensor, self._host, self._lent = count, None, None, None
 
     def array(self) -> Array:
+        self.touch()
+        self.was_seen = True
         if self._host is None:
             self._host = on_host(self.tensor)
         array = self._held()
@@ -58,6 +69,10 @@ class Store:
             array = self._host.numpy()
             self._lent = weakref.ref(array)
         return array
+
+    @property
+    def is_lent(self) -> bool:
+        return self._held() is not None
 
     def _held(self) -> Array | None:
         """Every view keeps alive the array that it stems from."""
@@ -155,6 +170,7 @@ class ArrayBlob:
         self.diff_store.pull()
 
     def _read(self, store: Store) -> Tensor:
+        store.touch()
         store.push()
         return store.tensor[: self.count].view(self.dims)
 

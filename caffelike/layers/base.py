@@ -105,6 +105,8 @@ class Layer:
     has_spare_top = False
     # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.
     suits_bfloat16 = False
+    # Whether its ONNX form may take its module's place in inference, for speed.
+    suits_onnxruntime = True
     # The modules that `fields_of` reads. A subclass does not inherit them.
     modules_read: ClassVar[tuple[type[nn.Module], ...]] = ()
 

@@ -20,6 +20,7 @@ from caffelike.net import weights
 from caffelike.net.edits import Edits
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Interpreter, Outputs
+from caffelike.net.segments import Segment
 from caffelike.net.tracing import Symbolic, Traced
 from caffelike.randomness.generators import Randomness
 from caffelike.runtime import true_float32
@@ -39,6 +40,7 @@ class Net(nn.Module):
         weights.initialise(graph, self.layers, randomness, device)
         self.train(graph.is_train)
         self.fusions = find_fusions(graph)
+        self.segments = [Segment(graph, graph.steps, None)]
         self._blob_names = {top.name for step in graph.steps for top in step.tops}
         self._source_names = {
             top.name for step in graph.steps if not step.bottoms for top in step.tops
@@ -119,7 +121,9 @@ class Net(nn.Module):
 
         fusions = {} if blobs or self.is_customised else self.fusions
         interpreter = Interpreter(self.graph, inputs, keep if blobs else None, fusions, bfloat16)
-        interpreter.run(self.graph.steps)
+        for segment in self.segments:
+            if segment.opener is None or not _run_at_once(segment, interpreter, blobs, kept):
+                interpreter.run(segment.steps)
         return interpreter.outputs(self.placement, kept)
 
     @property
@@ -161,6 +165,18 @@ class Net(nn.Module):
         from caffelike.export.edited import export_net
 
         export_net(self, os.fspath(path), overwrite)
+
+
+def _run_at_once(
+    segment: Segment, interpreter: Interpreter, blobs: Collection[str], kept: dict[Value, Tensor]
+) -> bool:
+    named = {value.name: value for value in segment.values if value.name in blobs}.values()
+    tensors = interpreter.tensors
+    found = segment.run({v: tensors[v] for v in segment.inputs}, {*segment.outputs, *named})
+    if found is not None:
+        kept.update((value, found[value]) for value in named)
+        tensors.update((value, found[value]) for value in segment.outputs)
+    return found is not None
 
 
 @cache

@@ -157,6 +157,7 @@ class Net(SetOnce, EarlyMethods):
         if self.passes.net.placement.device.type != process.state.device.type:
             self.passes.move(process.state.device)
         if self._follows_phase and self.passes.net.training != (process.state.phase == TRAIN):
+            self.passes.weights.touch()
             self.passes.net.train(process.state.phase == TRAIN)
 
     def reshape(self) -> None:
@@ -286,6 +287,7 @@ class Net(SetOnce, EarlyMethods):
                 with error_context(step.place):
                     self.passes.weights.require_sizes(step)
             follow_model([graph], path)
+            self.passes.weights.touch()
             transfer.apply()
         if missing := weights.unloaded(graph, transfer.steps):
             glog.warn(f"{path} has no weights for these layers: {missing}")

@@ -22,6 +22,7 @@ from caffelike.layers.python import Python
 from caffelike.layers.sources import DummyData, Input
 from caffelike.net.interpreter import Interpreter, weighted_loss
 from caffelike.net.module import Net
+from caffelike.pycaffe.lazy import LazySegment, lazy_segments
 from caffelike.pycaffe.weights import Weights
 from caffelike.runtime import true_float32
 
@@ -43,6 +44,7 @@ class Passes(Interpreter):
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
         self.callbacks: dict[str, list[Callable[[int], object]]] = defaultdict(list)
+        self._segments: dict[tuple[int, int, bool], list[LazySegment]] = {}
         self._records: dict[Step, _Record] = {}
         self._shapes = {step: [value.shape for value in step.bottoms] for step in net.graph.steps}
         self._read = {value for step in net.graph.steps for value in step.bottoms}
@@ -79,6 +81,7 @@ class Passes(Interpreter):
 
     def move(self, device: torch.device) -> None:
         self._records.clear()
+        self.weights.touch()
         self.weights.move(device)
         self.net.to(device)
         for blob in self.blobs.values():
@@ -90,11 +93,23 @@ class Passes(Interpreter):
             for step in self.graph.steps:
                 self._reshape(step)
 
+    def reshape_anew(self, steps: Sequence[Step]) -> None:
+        """Also the tops that a script has reshaped itself."""
+        for step in steps:
+            self._shapes[step] = []
+            self._reshape(step)
+
     def forward(self, first: int, last: int) -> Tensor:
         """Run these layers and those between. Return their part of the loss."""
         self.loss = self.net.placement.new_zeros(())
         with self.weights.in_use(), true_float32():
-            self.run(self.graph.steps[first : last + 1])
+            if any(self.callbacks.values()) or not self.net.placement.is_cpu:
+                self.run(self.graph.steps[first : last + 1])
+                return self.loss
+            if (span := (first, last, self.net.training)) not in self._segments:
+                self._segments[span] = lazy_segments(self, self.graph.steps[first : last + 1])
+            for segment in self._segments[span]:
+                segment.forward()
         return self.loss
 
     def visit(self, step: Step) -> None:
@@ -153,6 +168,9 @@ class Passes(Interpreter):
                     blob.write_data(tensor)
         elif not isinstance(layer, Input):
             self._records.pop(step, None)
+            if step.module.training:  # It may keep statistics.
+                for blob in self.weights.of_step[step]:
+                    blob.data_store.touch()
             record = self._record(step)
             if isinstance(layer, Parameter):
                 self._show_weights(step)
@@ -191,6 +209,10 @@ class Passes(Interpreter):
         """The blobs share their memory as Caffe's do, so aliasing needs no more care."""
         self.weights.require_sizes(step)
         return step.run(bottoms)
+
+    def require_weights(self, step: Step) -> None:
+        with error_context(step.place):
+            self.weights.require_sizes(step)
 
     def _record(self, step: Step) -> _Record:
         # Saved through hooks, a tensor may change before the backward pass, as it may in Caffe.

@@ -102,6 +102,7 @@ class _Loop(loop.Solver):
 
     def _hand_over_diffs(self) -> None:
         self.weights.push()
+        self.weights.touch()
         for weight in self.updater.weights:
             weight.grad = self.weights.diff_of(weight)
 
@@ -192,6 +193,7 @@ class Solver(SetOnce):
 
     def restore(self, filename: FileName) -> None:
         with self._loop.weights.in_use():
+            self._loop.weights.touch()
             self._loop.restore(process.state.find(filename))
 
     def share_weights(self, net: Net) -> None:

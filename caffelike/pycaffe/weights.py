@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import torch
@@ -22,6 +22,7 @@ _ADVICE = "save the net, and load that into one that fits"
 class _WeightBlob(ArrayBlob):
     def reshape(self, *dims: int) -> None:
         """As in Caffe, a blob that outgrows shared memory leaves it to the others."""
+        self.data_store.touch()
         if math.prod(dims) > self.data_store.capacity:
             self.data_store, self.diff_store = Store(), Store()
         super().reshape(*dims)
@@ -35,6 +36,7 @@ class _Entry:
     blob: ArrayBlob
     # The memory that `tensor` was last pointed at.
     attached: Tensor | None = None
+    store: Store = field(default_factory=Store)
 
     def attach(self, device: torch.device) -> None:
         for store in (self.blob.data_store, self.blob.diff_store):
@@ -44,7 +46,8 @@ class _Entry:
         store.push()
         # Memory that is too small can still be saved, and a pass refuses it.
         if self.attached is not store.tensor and store.capacity >= count:
-            self.attached = store.tensor
+            self.store.touch()
+            self.attached, self.store = store.tensor, store
             self.tensor.data = self.attached[:count].view(self.tensor.shape)
 
     def is_in(self, blob: ArrayBlob) -> bool:
@@ -65,6 +68,7 @@ class _Slot:
 
     def follow(self, blobs: BlobVec) -> None:
         if self.index < len(blobs) and not self.current.is_in(blob := blobs[self.index]):
+            self.current.store.touch()
             if self.first.is_in(blob):
                 self.current = self.first
             else:
@@ -104,6 +108,11 @@ class Weights:
         """Let the script's views have what the layers or the solver have written."""
         for entry in self._entries.values():
             entry.blob.data_store.pull()
+
+    def touch(self) -> None:
+        """Before the weights change in another way than through their blobs."""
+        for entry in self._entries.values():
+            entry.store.touch()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

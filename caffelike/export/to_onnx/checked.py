@@ -15,7 +15,7 @@ from caffelike import glog
 from caffelike.errors import CaffelikeError, InputError, MachineError, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check
 from caffelike.export.axes import Axes
-from caffelike.export.plan import Operation, Plan, is_affine_part
+from caffelike.export.plan import Absorbs, Operation, Plan, is_affine_part
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
@@ -42,19 +42,21 @@ class Settings:
 
 def plan_for(project: Project, settings: Settings) -> Plan:
     """Refuses what cannot be exported, before any weights are read."""
-
-    def absorbs(operation: Operation, step: Step) -> bool:
-        folds = settings.fold_batch_norm and _folds_into(operation, step.layer)
-        return folds or is_affine_part(operation, step)
-
     newest = onnx.defs.onnx_opset_version()
     require(13 <= settings.opset <= newest, f"--opset must be from 13 to {newest}")
-    plan = project.plan(absorbs)
+    plan = project.plan(absorber(folds=settings.fold_batch_norm))
     if lacking := [s for s in plan.steps if not (s.layer.onnx or isinstance(s.layer, Plugin))]:
         first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
         also = f"; nor has {', '.join(others)}" if others else ""
         raise InputError(f"{lacking[0].place}: type {first} has no ONNX form{also}")
     return plan
+
+
+def absorber(*, folds: bool) -> Absorbs:
+    """With `folds`, BatchNorm and Scale become part of the weights before them."""
+    return lambda operation, step: (
+        (folds and _folds_into(operation, step.layer)) or is_affine_part(operation, step)
+    )
 
 
 def _folds_into(operation: Operation, layer: Layer) -> bool:
@@ -128,17 +130,23 @@ def _refusals(judge: str) -> Iterator[None]:
         raise CaffelikeError(f"{judge} refuses the model, so nothing is written: {error}") from None
 
 
+def open_session(model: str | bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Between runs, its threads would spin on the cores that torch needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 class _Runner:
     def __init__(self, model: Model, path: str) -> None:
         self._model, self._path = model, path
         self._session = self._open(path)
 
     def _open(self, path: str) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = torch.get_num_threads()
         with _refusals("onnxruntime"):
-            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            return open_session(path)
 
     def _run(
         self, session: onnxruntime.InferenceSession, names: list[str], sample: Sample

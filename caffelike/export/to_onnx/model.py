@@ -86,6 +86,12 @@ class Model:
 
     def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
+        model = self.proto(path + ".data" if external else None)
+        helper.set_model_props(model, dict(metadata))
+        with open(path, "wb") as file:
+            file.write(model.SerializeToString())
+
+    def proto(self, data_path: str | None = None) -> onnx.ModelProto:
         graph = helper.make_graph(
             [
                 helper.make_node(n.kind, n.input, n.output, n.name, **n.attributes)
@@ -103,10 +109,8 @@ class Model:
             producer_name="caffelike",
             producer_version=__version__,
         )
-        helper.set_model_props(model, dict(metadata))
-        self._add_constants(model.graph, path + ".data" if external else None)
-        with open(path, "wb") as file:
-            file.write(model.SerializeToString())
+        self._add_constants(model.graph, data_path)
+        return model
 
     def _add_constants(self, graph: onnx.GraphProto, data_path: str | None) -> None:
         with ExitStack() as stack:

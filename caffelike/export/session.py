@@ -1,0 +1,60 @@
+"""Some of a net's steps in onnxruntime, whose CPU kernels are the fastest for inference."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from caffelike.errors import InputError
+from caffelike.export.axes import Axes
+from caffelike.export.plan import make_plan
+from caffelike.graph.model import Graph, Step, Value
+from caffelike.net.module import Net
+from caffelike.net.segments import Tensors, find_segments
+
+_OPSET = 13
+
+
+def accelerate(net: Net) -> None:
+    """For a net that nobody changes or trains. Call it again after loading other weights."""
+    if net.placement.is_cpu:
+        net.segments = list(find_segments(net.graph, net.graph.steps, OnnxSession))
+
+
+class OnnxSession:
+    @torch.no_grad()
+    def __init__(
+        self, graph: Graph, steps: Sequence[Step], example: Tensors, outputs: Collection[Value]
+    ) -> None:
+        # Importing these takes as long as a few passes, so a short run does without.
+        from caffelike.export.to_onnx.checked import absorber, open_session
+        from caffelike.export.to_onnx.model import Model
+
+        self.outputs = [top for step in steps for top in step.tops if top in outputs]
+        names = [value.name for value in self.outputs]
+        plan = make_plan(replace(graph, steps=list(steps)), [], names, absorber(folds=True))
+        plan.inputs = list(example)
+        axes = Axes(plan)
+        if any(x.shape[2:] != value.shape[2:] for value, x in example.items()):
+            axes.free_image_size()
+        model = Model(axes, _OPSET)
+        self._axes, self._shapes = axes, axes.declared
+        self._inputs = {value: model.tensors[value] for value in example}
+        self._names = [model.tensors[plan.outputs[name]] for name in names]
+        try:
+            self._session = open_session(model.proto().SerializeToString())
+        except Exception as error:  # Their errors have no base class but this.
+            raise InputError(str(error)) from None
+
+    def __call__(self, inputs: Tensors) -> Tensors | None:
+        """None for shapes that the model was not written for."""
+        shapes = {value: tuple(x.shape) for value, x in inputs.items()}
+        feed = {name: inputs[value].contiguous().numpy() for value, name in self._inputs.items()}
+        try:
+            if not shapes.items() <= self._shapes.items():
+                self._shapes = self._axes.shapes_from(shapes)
+            results = map(torch.from_numpy, self._session.run(self._names, feed))
+        except Exception:  # The modules will name the layer.
+            return None
+        found = dict(zip(self.outputs, results, strict=True))
+        return found if all(x.shape == self._shapes[v] for v, x in found.items()) else None
