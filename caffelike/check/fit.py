@@ -3,12 +3,17 @@
 from caffelike.check.project import Report
 from caffelike.errors import error_context
 from caffelike.formats import binary
+from caffelike.net.dialects import dialect_of_model
 from caffelike.net.weights import differences_from, fitted_arrays, pair_by_name
 
 
 def check_fit(report: Report, path: str) -> None:
     """A misfit is a problem. A difference that Caffe would load in silence is a trap."""
     model = binary.read_model(path)
+    for survey in report.nets:
+        if shown := dialect_of_model(survey.graph, path):
+            report.traps[:] = [trap for trap in report.traps if trap not in survey.graph.doubts]
+            report.notes.append(f"{path}: with it, Crop is read in the dialect {shown[0]}")
     for survey in report.nets[:1]:
         pairs, _ = pair_by_name(model, survey.graph)
         for source, step in pairs:

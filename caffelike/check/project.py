@@ -1,16 +1,15 @@
 """Checking a net or solver file, with all that it names."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from caffelike import glog
 from caffelike.check import traps
-from caffelike.check.origins import ORIGINS, PLUG_IN_ADVICE
+from caffelike.check.reading import PLUG_IN_ADVICE, read_noting
 from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, error_context
-from caffelike.formats import binary, lenient, prototxt
+from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, define_net, read_net
@@ -31,6 +30,8 @@ from caffelike.solvers.definition import (
 class Report(Findings):
     # A solver's train net comes first.
     nets: list[Survey] = field(default_factory=list)
+    # The weights that they were checked against.
+    model: str | None = None
 
 
 def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> Report:
@@ -62,16 +63,7 @@ class _Checker:
         self.report, self.given = report, given
 
     def read(self, path: str, message_class: Any) -> Any:
-        message, unknown = lenient.parse(prototxt.read_text(path), message_class, path)
-        lines: dict[str, list[int]] = defaultdict(list)
-        for entry in unknown:
-            name = entry.value if entry.value in ORIGINS else entry.name
-            problem = f"{name} is not supported; it comes from {ORIGINS.get(name)}"
-            lines[problem if name in ORIGINS else entry.message].append(entry.line)
-        for problem, (first, *others) in lines.items():
-            more = f" (and on {len(others)} more lines)" if others else ""
-            self.report.problems.append(f"{path}:{first}: {problem}{more}")
-        return message
+        return read_noting(path, message_class, self.report)
 
     def survey(self, definition: NetDefinition) -> Survey:
         survey = survey_net(definition, self.given, self.report)

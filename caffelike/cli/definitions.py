@@ -63,6 +63,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
             with error_context("weights"):
                 found = paths.find(weights)
             check_fit(report, found)
+            report.model = found
         command(report=report, main=int(phase == "TEST" and len(report.nets) > 1), **others)
 
     return with_report
@@ -71,7 +72,8 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @_surveying
 @click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
-def check(report: "Report", main: int, as_json: bool) -> None:
+@click.option("--stubs", metavar="FILE", help="Write a plug-in's skeleton for the unknown types.")
+def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None:
     """Show the shapes, problems and traps of a net, solver or .caffemodel, without data.
 
     To see how a net differs from the one that trained a model:
@@ -81,6 +83,10 @@ def check(report: "Report", main: int, as_json: bool) -> None:
     from caffelike.check import summary
 
     click.echo(json.dumps(summary.as_json(report, main)) if as_json else summary.as_text(report))
+    if stubs:
+        from caffelike.check.stubs import write_stubs
+
+        write_stubs(report, stubs)
     click.get_current_context().exit(1 if report.problems else 0)
 
 

@@ -22,6 +22,7 @@ from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option
 from caffelike.errors import CaffelikeError, require
+from caffelike.formats.origins import MATCAFFE
 from caffelike.paths import Paths
 
 
@@ -126,6 +127,7 @@ def run(
     overrule the script's own choice.
     """
     require(os.path.isfile(script), f"{script}: there is no such file")
+    require(not script.endswith(".m"), f"{script} is for MATLAB: {MATCAFFE}")
     from caffelike import pycaffe
     from caffelike.devices import demand_device
     from caffelike.layers.user_code import user_code
