@@ -14,7 +14,7 @@ from caffelike.errors import InputError, require
 
 _BYTES_PER_COMMIT = 1 << 24
 # Pages that have been read count as our memory, until the file is mapped anew.
-_MOST_MAPPED = 1 << 26
+_MOST_MAPPED = 1 << 23
 _opening = Lock()
 _opened: WeakValueDictionary[tuple[int, int], "LMDB"] = WeakValueDictionary()
 
