@@ -1,6 +1,7 @@
 """Write docs/layers.md from the registries and the tests: python -m tools.write_layer_table"""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from caffelike.formats import prototxt
@@ -8,6 +9,7 @@ from caffelike.formats.schema import NetParameter
 from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer, layer_class
 from caffelike.layers.sources import Source
 from tests.layers.forks.cases import BY_FORMULA, FORK_CASES
+from tests.layers.forks.recorded_cases import RECORDED_CASES
 from tests.parity.cases import CASES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"
@@ -17,8 +19,9 @@ Every type below runs forward and, where it has a gradient, backward. `python -m
 tools.write_layer_table` writes this page.
 
 - **Held against**: *Caffe* means that nets with the layer are [trained in both](testing.md);
-  *OpenCV* that its forward pass equals that of OpenCV 4's `cv2.dnn`; *formula* that the tests work
-  the result out. The gradients of the forks' layers are also held against finite differences.
+  *its fork* that its results and gradients equal recordings of the fork's own code; *OpenCV* that
+  its forward pass equals that of OpenCV 4's `cv2.dnn`; *formula* that the tests work the result
+  out. The gradients of the forks' layers are also held against finite differences.
 - **ONNX** and **Port**: whether [`export`](export.md) and [`port`](port.md) can write it. A dash
   marks what a deploy net leaves out or takes as an input.
 """
@@ -32,19 +35,32 @@ VARIANT_NAMES = {
     "ForkData": "Data with shuffling or resizing",
     "ForkImageData": "ImageData with resizing",
     "WeightedSoftmaxWithLoss": "SoftmaxWithLoss with `class_weighting`",
+    "DeepLabSoftmaxWithLoss": "SoftmaxWithLoss with `softmaxloss_param`",
+    "NearestUpsample": "Upsample with one bottom",
+    "RcfLabelmapData": "ImageLabelmapData, as in RCF",
+    "UnitInnerProduct": "InnerProduct with `normalize`",
+    "UnitNormalize": "Normalize, as in AMSoftmax",
+    "AlignedCrop": "Crop, as in HED and the first FCN",
+    "HEDLoss": "SigmoidCrossEntropyLoss, as in HED",
+    "RCFLoss": "SigmoidCrossEntropyLoss, as in RCF",
+    "MultiLabelSoftmaxWithLoss": "SoftmaxWithLoss, as in bottom-up-attention",
 }
 # Compared with real Caffe outside the parity table: in scripts, or as what Caffe inserts.
 ALSO_IN_CAFFE = {"Python", "MemoryData", "Split"}
+# Compared with their forks outside RECORDED_CASES' own types.
+ALSO_IN_FORK = {"RcfLabelmapData"}
 LEFT_OUT = {"Accuracy", "HDF5Output", "Silence", "Split"}
+LEFT_OUT |= {"BoxAnnotatorOHEM", "LabelsequenceAccuracy", "MatWrite", "SegAccuracy"}
 
 
-def classes_in(text: str) -> set[type]:
-    return {layer_class(spec) for spec in prototxt.parse(text, NetParameter, "case").layer}
+def classes_in(texts: Iterable[str]) -> set[str]:
+    nets = (prototxt.parse(text, NetParameter, "case") for text in texts)
+    return {layer_class(spec).__name__ for net in nets for spec in net.layer}
 
 
-def row(kind: type[Layer], in_caffe: set[str], in_opencv: set[type]) -> str:
+def row(kind: type[Layer], references: dict[str, set[str]]) -> str:
     name = kind.__name__
-    reference = "Caffe" if name in in_caffe else "OpenCV" if kind in in_opencv else "formula"
+    reference = next((title for title, names in references.items() if name in names), "formula")
     is_absent = issubclass(kind, Source) or name in LEFT_OUT
     onnx = "yes" if kind.onnx else "-" if is_absent or kind.is_loss else "no"
     is_lowered = kind.lower is not Layer.lower and name not in ("Silence", "Split")
@@ -56,7 +72,11 @@ def row(kind: type[Layer], in_caffe: set[str], in_opencv: set[type]) -> str:
 def page() -> str:
     in_caffe = {name for case in CASES.values() for name in re.findall(r'type: "(\w+)"', case.net)}
     by_opencv = [case.net for name, case in FORK_CASES.items() if name not in BY_FORMULA]
-    in_opencv = set().union(*map(classes_in, by_opencv))
+    references = {
+        "Caffe": in_caffe | ALSO_IN_CAFFE,
+        "its fork": classes_in(case.net for case in RECORDED_CASES.values()) | ALSO_IN_FORK,
+        "OpenCV": classes_in(by_opencv),
+    }
     kinds = [*LAYER_TYPES.values(), *(kind for listed in VARIANTS.values() for _, kind in listed)]
     lines = [INTRODUCTION]
     for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.layers.forks")):
@@ -67,7 +87,7 @@ def page() -> str:
             and not kind.__module__.endswith("plugin")
         ]
         lines += [f"## {title}\n", "| Type | Held against | ONNX | Port |", "|---|---|---|---|"]
-        lines += [*sorted(row(kind, in_caffe | ALSO_IN_CAFFE, in_opencv) for kind in own), ""]
+        lines += [*sorted(row(kind, references) for kind in own), ""]
     return "\n".join(lines)
 
 
