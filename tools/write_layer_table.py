@@ -41,6 +41,7 @@ VARIANT_NAMES = {
     "UnitInnerProduct": "InnerProduct with `normalize`",
     "UnitNormalize": "Normalize, as in AMSoftmax",
     "AlignedCrop": "Crop, as in HED and the first FCN",
+    "PoseData": "Data, as in PoseNet",
     "HEDLoss": "SigmoidCrossEntropyLoss, as in HED",
     "RCFLoss": "SigmoidCrossEntropyLoss, as in RCF",
     "MultiLabelSoftmaxWithLoss": "SoftmaxWithLoss, as in bottom-up-attention",
@@ -48,7 +49,7 @@ VARIANT_NAMES = {
 # Compared with real Caffe outside the parity table: in scripts, or as what Caffe inserts.
 ALSO_IN_CAFFE = {"Python", "MemoryData", "Split"}
 # Compared with their forks outside RECORDED_CASES' own types.
-ALSO_IN_FORK = {"RcfLabelmapData"}
+ALSO_IN_FORK = {"RcfLabelmapData", "HEDLoss", "RCFLoss", "MultiLabelSoftmaxWithLoss"}
 LEFT_OUT = {"Accuracy", "HDF5Output", "Silence", "Split"}
 LEFT_OUT |= {"BoxAnnotatorOHEM", "LabelsequenceAccuracy", "MatWrite", "SegAccuracy"}
 
@@ -87,7 +88,7 @@ def page() -> str:
             and not kind.__module__.endswith("plugin")
         ]
         lines += [f"## {title}\n", "| Type | Held against | ONNX | Port |", "|---|---|---|---|"]
-        lines += [*sorted(row(kind, references) for kind in own), ""]
+        lines += [*sorted({row(kind, references) for kind in own}), ""]
     return "\n".join(lines)
 
 

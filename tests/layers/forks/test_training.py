@@ -13,7 +13,8 @@ from tests.nets import XAVIER, conv, data, dense, dummy, given, layer, softmax_l
 
 SEG_DATA = (
     'image_data_param { source: "uneven_classes.txt" label_type: PIXEL batch_size: 2'
-    " shuffle: true } transform_param { crop_size: 7 mirror: true scale: 0.01 scale_factors: [0.8, 1.2] }"
+    " shuffle: true } transform_param { crop_size: 7 mirror: true scale: 0.01"
+    " scale_factors: [0.8, 1.2] }"
 )
 SCORED = conv("scores", "data", 4, "kernel_size: 3 pad: 2 hole: 2")
 DEEPLAB = (
