@@ -152,7 +152,7 @@ def _split(names: str | None) -> list[str]:
 
 
 def _numbers(flag: str | None, paths: Paths) -> Any:
-    from caffelike.cli.run_net import read_mean
+    from caffelike.cli.predict import read_mean
 
     return read_mean(flag, paths).copy() if flag else None
 

@@ -81,6 +81,7 @@ def compare(
         level,
         {name: tuple(dims) for name, dims in shapes.items()},
         outputs,
+        weights=files,
     )
     preparation = Preparation(rgb, _values(mean), _values(scale))
     require(preparation.scale is None or preparation.scale.all(), "the scale must not be 0")

@@ -112,7 +112,7 @@ class Comparer:
         self._copy(matching)
         self._describe(matching, batch)
         found = self._forward_on(batch, matching)
-        if found and found.cause in INPUT_CAUSES and (usual := self._data_layers_preparation()):
+        if found and found.cause in INPUT_CAUSES and (usual := self._known_preparation()):
             other = self._forward_on(replace(batch, preparation=usual), matching)
             if not other or other.layer != found.layer:
                 self.result.notes.append("The port does the data layer's mean and scale itself.")
@@ -173,19 +173,21 @@ class Comparer:
         if batch.layout:
             self._note(f"The port takes its input {batch.layout}.")
 
-    def _data_layers_preparation(self) -> Preparation | None:
-        layer = self.project.deploy.data_layers.get(self.names[0])
-        if layer is None or self.preparation.mean is not None or self.preparation.scale is not None:
+    def _known_preparation(self) -> Preparation | None:
+        """The data layer's, or that which an export has recorded."""
+        known, given = self.project.expected.preprocessing, self.preparation
+        if not known.is_known or isinstance(known.mean, str):
             return None
-        param = layer.transform_param
-        mean = torch.tensor(param.mean_value) if param.mean_value else None
-        return replace(self.preparation, mean=mean, scale=torch.tensor([param.scale]))
+        if given.mean is not None or given.scale is not None:
+            return None
+        mean, scale = torch.tensor(known.mean_values()), torch.tensor([known.scale or 1.0])
+        return replace(given, mean=mean, scale=scale)
 
     def _save(self) -> None:
         if (path := self.settings.save) is None:
             return
         if path.endswith(CAFFEMODELS):
-            chunks = weights.model_chunks(self.project.graphs[0], as_hdf5=path.endswith(".h5"))
+            chunks = weights.file_chunks(self.project.graphs[0], path)
         else:
             assert isinstance(self.port, TorchPort)
             torch.save(self.port.module.state_dict(), file := io.BytesIO())

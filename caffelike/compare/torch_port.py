@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from caffelike.compare.trace import MIXING, Call, Trace, Weight, in_order_of, le
 from caffelike.errors import InputError, error_context, require
 from caffelike.layers.user_code import user_code
 from caffelike.logs.wording import brief
+from caffelike.net.checkpoints import read_state_dict
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -46,6 +46,8 @@ class TorchPort:
             "scripting, or an ONNX file of it",
         )
         self.module: nn.Module = getattr(module, "_orig_mod", module)  # Inside torch.compile.
+        if isinstance(self.module, nn.DataParallel):
+            self.module = self.module.module
         self.dtype = next((x.dtype for x in module.parameters() if x.is_floating_point()), None)
         self.device = next((x.device for x in module.parameters()), None)
 
@@ -70,9 +72,7 @@ class TorchPort:
 
     def load(self, state: Mapping[str, Tensor] | str | os.PathLike[str]) -> None:
         with error_context("state" if isinstance(state, Mapping) else os.fspath(state)):
-            given = dict(state) if isinstance(state, Mapping) else _read_state(os.fspath(state))
-            if not given.keys() & self.module.state_dict().keys():  # As DataParallel leaves them.
-                given = {re.sub(r"^(module|_orig_mod)\.", "", key): x for key, x in given.items()}
+            given = state if isinstance(state, Mapping) else read_state_dict(os.fspath(state))
             try:
                 missing, unused = self.module.load_state_dict(given, strict=False)
             except RuntimeError as error:
@@ -178,18 +178,6 @@ class _Recorder(TorchFunctionMode):
                 line = f", at {_shortened(path)}:{frame.f_lineno}"
             frame = frame.f_back
         return (what or name) + line
-
-
-def _read_state(path: str) -> dict[str, Tensor]:
-    """A checkpoint may hold the state_dict under a key of its own."""
-    try:
-        content = torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
-        content = None
-    for state in [content, *content.values()] if isinstance(content, Mapping) else []:
-        if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
-            return dict(state)
-    raise InputError("this is not a state_dict; use torch.save(net.state_dict(), path)")
 
 
 def _bind(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
