@@ -136,6 +136,7 @@ def _load(
     from caffelike.check.deploy import derive_deploy
     from caffelike.check.preprocessing import find_preprocessing
     from caffelike.devices import demand_device
+    from caffelike.export.session import accelerate
     from caffelike.formats import binary
     from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
@@ -164,6 +165,7 @@ def _load(
     )
     net = Net(build_graph(deploy.definition(definition)), Randomness(0), device)
     net.load_weights(file)
+    accelerate(net)
     return Classifier(net, blob), find_preprocessing(definition, deploy, [file])
 
 

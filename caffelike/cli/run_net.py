@@ -86,11 +86,13 @@ def _require_prototxt(model: str, paths: Paths) -> None:
 @log_options
 def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
     """Score a model."""
+    from caffelike.export.session import accelerate
     from caffelike.net.scoring import log_scores
 
     _require_prototxt(model, settings["paths"])
     with computing():
         net = _load(model, "TEST", weights, lines=(275, 284), **settings)
+        accelerate(net)
         with progress_bar("Testing", iterations) as show:
             log_scores(net, iterations, show)
 
@@ -150,6 +152,7 @@ def extract_features(
 
     from caffelike.data import datum
     from caffelike.data.database import new_database
+    from caffelike.export.session import accelerate
     from caffelike.layers.base import four_axes
 
     names, targets = blobs.split(","), databases.split(",")
@@ -160,6 +163,7 @@ def extract_features(
     counts = [0] * len(names)
     with computing(), torch.no_grad(), ExitStack() as stack:
         net = _load(model, "TEST", weights, paths=paths, device_name=device_name, **settings)
+        accelerate(net)
         writers = []
         for target in targets:
             glog.say("extract_features.cpp:125", f"Opening dataset {target}")

@@ -16,7 +16,7 @@ _OPSET = 13
 
 
 def accelerate(net: Net) -> None:
-    """For a net that nobody changes or trains. Call it again after loading other weights."""
+    """For a net whose weights change only through `load_weights`, and that nobody hooks."""
     if net.placement.is_cpu:
         net.segments = list(find_segments(net.graph, net.graph.steps, OnnxSession))
 

@@ -122,8 +122,7 @@ class Net(nn.Module):
         fusions = {} if blobs or self.is_customised else self.fusions
         interpreter = Interpreter(self.graph, inputs, keep if blobs else None, fusions, bfloat16)
         for segment in self.segments:
-            if segment.opener is None or not _run_at_once(segment, interpreter, blobs, kept):
-                interpreter.run(segment.steps)
+            kept |= segment.run_in(interpreter, blobs)
         return interpreter.outputs(self.placement, kept)
 
     @property
@@ -148,6 +147,8 @@ class Net(nn.Module):
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
         """Copy in the layers of a model or a saved state_dict whose names match."""
+        for segment in self.segments:
+            segment.reset()
         weights.load([self.graph], [os.fspath(path)])
 
     def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -165,18 +166,6 @@ class Net(nn.Module):
         from caffelike.export.edited import export_net
 
         export_net(self, os.fspath(path), overwrite)
-
-
-def _run_at_once(
-    segment: Segment, interpreter: Interpreter, blobs: Collection[str], kept: dict[Value, Tensor]
-) -> bool:
-    named = {value.name: value for value in segment.values if value.name in blobs}.values()
-    tensors = interpreter.tensors
-    found = segment.run({v: tensors[v] for v in segment.inputs}, {*segment.outputs, *named})
-    if found is not None:
-        kept.update((value, found[value]) for value in named)
-        tensors.update((value, found[value]) for value in segment.outputs)
-    return found is not None
 
 
 @cache

@@ -67,6 +67,17 @@ class Segment:
         self._price *= 2  # A script that keeps changing its net soon stops paying for sessions.
         return self._open(self.opener, inputs, {*wanted, *(session.outputs if session else ())})
 
+    def run_in(self, interpreter: Interpreter, blobs: Collection[str] = ()) -> Tensors:
+        """As part of a pass. Return those of the `blobs` that its observer has not seen."""
+        if self.opener:
+            named = {value.name: value for value in self.values if value.name in blobs}.values()
+            inputs = {value: interpreter.tensors[value] for value in self.inputs}
+            if found := self.run(inputs, {*self.outputs, *named}):
+                interpreter.tensors.update((value, found[value]) for value in self.outputs)
+                return {value: found[value] for value in named}
+        interpreter.run(self.steps)
+        return {}
+
     def one_by_one(self, inputs: Tensors, observer: Observer) -> None:
         interpreter = Interpreter(self.graph, {}, observer)
         interpreter.tensors.update(inputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.experiments.evaluation.counts import Counts
 from caffelike.experiments.evaluation.records import Records
+from caffelike.export.session import accelerate
 from caffelike.graph.model import Step, Value
 from caffelike.layers.classifying import Accuracy, Classifying
 from caffelike.net.interpreter import Interpreter
@@ -54,6 +55,7 @@ class Scorer:
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
         ]
         self._start = layer_states([graph])
+        accelerate(net)
 
     @property
     def batches(self) -> int:
@@ -71,7 +73,8 @@ class Scorer:
         for batch in range(self.batches):
             fresh = min(size, total - batch * size)
             run = _Pass(net, self._ends, self._judge, fresh, size)
-            run.run(net.graph.steps)
+            for segment in net.segments:
+                segment.run_in(run)
             for value in sums:
                 sums[value] += run.tensors[value].item() * fresh
             waiting.append(run.judged)

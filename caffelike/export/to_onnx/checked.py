@@ -20,7 +20,7 @@ from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
 from caffelike.files import is_plain, link_target, write_whole
-from caffelike.graph.model import Step, Value
+from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
 from caffelike.layers.convolution import Filtering
 from caffelike.layers.dense import InnerProduct, Scale
