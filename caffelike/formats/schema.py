@@ -72,10 +72,12 @@ def _make_picklable(descriptors: Iterable[Any]) -> None:
 for _name in ("caffe.NetParameter", "caffelike.RunState"):
     _make_picklable(superset.FindFileContainingSymbol(_name).message_types_by_name.values())
 
+AnnotatedDatum: Any = _message("caffe.AnnotatedDatum")
 BlobProto: Any = _message("caffe.BlobProto")
 Datum: Any = _message("caffe.Datum")
 FillerParameter: Any = _message("caffe.FillerParameter")
 ImageDataParameter: Any = _message("caffe.ImageDataParameter")
+LabelMap: Any = _message("caffe.LabelMap")
 LayerParameter: Any = _message("caffe.LayerParameter")
 NetParameter: Any = _message("caffe.NetParameter")
 NetState: Any = _message("caffe.NetState")

@@ -64,6 +64,19 @@ class NetSpec:
 
     __getitem__, __setitem__, __delitem__ = __getattr__, __setattr__, __delattr__
 
+    # These three are SSD's, and its model_libs relies on them.
+
+    def keys(self) -> list[str]:
+        return list(self.tops)
+
+    def vals(self) -> list[Top | Function]:
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Set more fields of the layer that makes a top."""
+        top = self[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
+
     def to_proto(self) -> Any:
         return _write(self.tops.values(), {top: name for name, top in self.tops.items()})
 

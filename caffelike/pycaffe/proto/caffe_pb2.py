@@ -1,4 +1,4 @@
-"""The messages and enums of BVLC's caffe.proto, under the names that protoc would give them."""
+"""The messages and enums of BVLC's caffe.proto and the forks', under protoc's names for them."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +7,7 @@ from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 from caffelike.formats import schema
 
-DESCRIPTOR = schema.pool.FindMessageTypeByName("caffe.NetParameter").file
+DESCRIPTOR = schema.superset.FindMessageTypeByName("caffe.NetParameter").file
 
 for _name, _descriptor in DESCRIPTOR.message_types_by_name.items():
     globals()[_name] = message_factory.GetMessageClass(_descriptor)
