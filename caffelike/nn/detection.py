@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+BOXES_AT_ONCE = 200
+
 
 def cell_positions(x: Tensor) -> Tensor:
     """Each pixel's column and row, as (pixel, 1, 2)."""
@@ -23,33 +25,57 @@ def move_boxes(boxes: Tensor, deltas: Tensor) -> Tensor:
     return torch.cat([centres - halves, centres + halves], dim=-1)
 
 
+def decode_boxes(priors: Tensor, deltas: Tensor, coding: str) -> Tensor:
+    if coding == "CENTER_SIZE":
+        return move_boxes(priors, deltas)
+    if coding == "CORNER_SIZE":
+        deltas = deltas * (priors[..., 2:] - priors[..., :2]).tile(2)
+    return priors + deltas
+
+
+def box_areas(boxes: Tensor) -> Tensor:
+    left, top, right, bottom = boxes.unbind(-1)
+    return (right - left).clamp_(min=0) * (bottom - top).clamp_(min=0)
+
+
+def box_overlaps(first: Tensor, second: Tensor) -> Tensor:
+    """Intersection over union, of boxes that broadcast against each other."""
+    near, far = first[..., :2].unbind(-1), first[..., 2:].unbind(-1)
+    widths, heights = (
+        far[at].minimum(second[..., 2 + at]).sub_(near[at].maximum(second[..., at])).clamp_(min=0)
+        for at in (0, 1)
+    )
+    common = widths.mul_(heights)
+    return common.div_((box_areas(first) + box_areas(second)).sub_(common)).nan_to_num_(0)
+
+
 def best_first(scores: Tensor, most: int | None) -> Tensor:
     return scores.argsort(descending=True, stable=True)[:most]
 
 
 def suppress(boxes: Tensor, overlap: float, eta: float = 1, most: int | None = None) -> list[int]:
     """Go down the boxes, and keep each that overlaps no kept one by more than `overlap`."""
-    left, top, right, bottom = boxes.cpu().T.contiguous()
-    areas = (right - left).clamp(min=0) * (bottom - top).clamp(min=0)
-    worst, kept = torch.zeros_like(areas), list[int]()
-    # An array over the same memory: looking at one value of a tensor takes microseconds.
-    for index, so_far in enumerate(worst.numpy()):
-        if len(kept) == most:
-            break
-        if so_far <= overlap:
-            kept.append(index)
-            overlap *= eta if overlap > 0.5 else 1
-            widths = right.clamp(max=right[index]) - left.clamp(min=left[index])
-            heights = bottom.clamp(max=bottom[index]) - top.clamp(min=top[index])
-            common = widths.clamp_(min=0) * heights.clamp_(min=0)
-            torch.fmax(worst, common / (areas[index] + areas - common), out=worst)
+    boxes, kept = boxes.cpu().T.contiguous().T, list[int]()
+    for start in range(0, len(boxes), BOXES_AT_ONCE):
+        block = boxes[start : start + BOXES_AT_ONCE]
+        # As arrays, since each call on a tensor takes microseconds.
+        table = box_overlaps(torch.cat([block, boxes[kept]])[:, None], block).numpy()
+        worst = table[len(block) :].max(0, initial=0)
+        for index in (worst <= overlap).nonzero()[0].tolist():
+            if len(kept) == most:
+                return kept
+            if worst[index] <= overlap:
+                kept.append(start + index)
+                overlap *= eta if overlap > 0.5 else 1
+                worst.clip(table[index], None, out=worst)
     return kept
 
 
 class PriorBox(nn.Module):
     """Boxes around each cell, as shares of the image, and then their variances.
 
-    Sizes and steps are pairs of a width and a height, in pixels.
+    Sizes and steps are pairs of a width and a height, in pixels. With `doubled`, as in TextBoxes,
+    each box is followed by one that lies half a cell lower.
     """
 
     def __init__(
@@ -60,27 +86,32 @@ class PriorBox(nn.Module):
         clip: bool = False,
         image_size: Sequence[float] | None = None,
         step: Sequence[float] | None = None,
+        doubled: bool = False,
     ) -> None:
         super().__init__()
         self.sizes, self.variances, self.offset = sizes, variances, offset
-        self.clip, self.image_size, self.step = clip, image_size, step
+        self.clip, self.image_size, self.step, self.doubled = clip, image_size, step, doubled
 
     def forward(self, cells: Tensor, image: Tensor) -> Tensor:
-        floats = partial(torch.tensor, dtype=torch.float64, device=cells.device)
+        # Rounded where the fork rounds: the last bit decides between priors that fit equally well.
+        floats = partial(torch.tensor, dtype=torch.float32, device=cells.device)
         extent = floats(self.image_size or image.shape[:1:-1])
         step = floats(self.step) if self.step else extent / floats(cells.shape[:1:-1])
-        centres = (cell_positions(cells).double() + self.offset) * step
-        halves = floats(self.sizes) / 2
-        boxes = torch.cat([centres - halves, centres + halves], 2) / extent.repeat(2)
+        shifts = floats([[0, 0], [0, 0.5]] if self.doubled else [[0, 0]]) + self.offset
+        centres = ((cell_positions(cells).float() + shifts) * step).double()[:, None]
+        halves = floats(self.sizes).double()[:, None] / 2
+        boxes = torch.cat([centres - halves, centres + halves], 3) / extent.repeat(2)
         boxes = boxes.clamp(0, 1) if self.clip else boxes
-        variances = floats(self.variances).expand_as(boxes)
+        variances = floats(self.variances).double().expand_as(boxes)
         return torch.stack([boxes, variances]).reshape(1, 2, -1).to(cells.dtype)
 
 
 class DetectionOutput(nn.Module):
     """Rows of (image, class, score, box), by image, class and falling score.
 
-    If nothing is found at all, each image gets one row that is filled up with -1.
+    If nothing is found at all, each image gets one row that is filled up with -1. With `clip`, as
+    in TextBoxes, boxes end at the image's edge, and there is one such row for all. RefineDet adds
+    its first stage's probabilities and offsets, of which the first count only with `objectness`.
     """
 
     def __init__(
@@ -94,32 +125,40 @@ class DetectionOutput(nn.Module):
         top_k: int | None = None,
         keep_top_k: int | None = None,
         use_variances: bool = True,
+        clip: bool = False,
+        objectness: float | None = None,
     ) -> None:
         super().__init__()
         self.classes, self.coding, self.background = classes, coding, background
         self.overlap, self.eta, self.threshold = overlap, eta, threshold
         self.top_k, self.keep_top_k = top_k, keep_top_k
-        self.use_variances = use_variances
+        self.use_variances, self.clip, self.objectness = use_variances, clip, objectness
 
-    def forward(self, offsets: Tensor, scores: Tensor, priors: Tensor) -> Tensor:
-        boxes = self.decode(offsets.detach(), priors.detach()).float().cpu()
-        tables = scores.detach().reshape(len(boxes), -1, self.classes).float().cpu()
-        images = range(len(boxes))
+    def forward(
+        self, offsets: Tensor, scores: Tensor, priors: Tensor, *first_stage: Tensor
+    ) -> Tensor:
+        boxes = self.decode(priors, *first_stage[1:], offsets).detach().float().cpu()
+        tables = scores.detach().reshape(len(boxes), -1, self.classes)
+        if self.objectness is not None:
+            is_empty = first_stage[0].reshape(len(boxes), -1, 2)[:, :, 1:] < self.objectness
+            only_first = torch.arange(self.classes, device=scores.device) == 0
+            tables = torch.where(is_empty, only_first, tables)
+        tables, images = tables.float().cpu(), range(len(boxes))
         rows = torch.cat([self.detect(n, boxes[n], tables[n]) for n in images])
+        if self.clip:
+            rows[:, 3:].clamp_(0, 1)
         if not len(rows):
-            rows = boxes.new_tensor([[n] + [-1] * 6 for n in images])
+            rows = boxes.new_tensor([[n] + [-1] * 6 for n in ([-1] if self.clip else images)])
         return rows.to(offsets)[None, None]
 
-    def decode(self, offsets: Tensor, priors: Tensor) -> Tensor:
-        """As (image, prior, class or 1, 4)."""
-        corners, variances = priors[0].reshape(2, -1, 1, 4).unbind()
-        deltas = offsets.reshape(len(offsets), len(corners), -1, 4)
-        deltas = deltas * variances if self.use_variances else deltas
-        if self.coding == "CENTER_SIZE":
-            return move_boxes(corners, deltas)
-        if self.coding == "CORNER_SIZE":
-            deltas = deltas * (corners[..., 2:] - corners[..., :2]).repeat(1, 1, 2)
-        return corners + deltas
+    def decode(self, priors: Tensor, *stages: Tensor) -> Tensor:
+        """The priors, moved by each stage's offsets, as (image, prior, class or 1, 4)."""
+        boxes, variances = priors[0].reshape(2, -1, 1, 4).unbind()
+        for offsets in stages:
+            deltas = offsets.reshape(len(offsets), len(variances), -1, 4)
+            deltas = deltas * variances if self.use_variances else deltas
+            boxes = decode_boxes(boxes, deltas, self.coding)
+        return boxes
 
     def detect(self, image: int, boxes: Tensor, table: Tensor) -> Tensor:
         found = [boxes.new_zeros(0, 7)]

@@ -1,22 +1,44 @@
 """SSD's layers for inference."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from caffelike import glog
+from caffelike.data.annotated.results import ResultWriter, writer_for
 from caffelike.errors import require
+from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
-from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, listed, register
+from caffelike.formats.schema import FillerParameter, LayerState
+from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
 from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn import detection, normalization
+from caffelike.randomness.generators import Randomness
 
-_UNWRITTEN = ("save_output_param", "visualize", "save_file")
+f32 = np.float32
+
+
+def enum_name(param: Any, field: str) -> str:
+    values = param.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    return str(values[getattr(param, field)].name)
+
+
+def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> None:
+    """Offsets, scores and priors; and perhaps the scores and offsets of RefineDet's first stage."""
+    offsets, scores, priors, *first_stage = bottoms
+    count = math.prod(priors[2:]) // 4
+    widths = zip([offsets, scores, *first_stage], [4 * box_sets, classes, 2, 4], strict=False)
+    require(
+        priors[1:] == (2, 4 * count)
+        and all(s[:1] == offsets[:1] and math.prod(s[1:]) == count * width for s, width in widths),
+        f"offsets, scores and priors of {listed(bottoms)} do not fit num_classes",
+    )
 
 
 @register
@@ -82,6 +104,11 @@ class PriorBox(Layer):
 
     blocks = ("prior_box_param",)
     bottom_count = (2, 2)
+    doubled = False
+
+    @property
+    def clips(self) -> bool:
+        return bool(self.param.clip)
 
     def configure(self) -> None:
         param, ratios = self.param, [1.0]
@@ -102,13 +129,16 @@ class PriorBox(Layer):
         for index, small in enumerate(map(int, param.min_size)):
             squares = [small, *(math.sqrt(small * int(big)) for big in param.max_size[index:][:1])]
             self.sizes += [(side, side) for side in squares]
-            self.sizes += [(small * root, small / root) for root in map(math.sqrt, ratios[1:])]
+            self.sizes += [
+                (float(small * r), float(small / r)) for r in np.sqrt(np.array(ratios[1:], f32))
+            ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require(
             all(len(shape) == 4 for shape in bottoms), f"it needs images, not {listed(bottoms)}"
         )
-        return [(1, 2, 4 * math.prod(bottoms[0][2:]) * len(self.sizes))]
+        each = len(self.sizes) * (2 if self.doubled else 1)
+        return [(1, 2, 4 * math.prod(bottoms[0][2:]) * each)]
 
     def stated(self, both: str, stem: str) -> tuple[float, ...] | None:
         """A width and a height, given as one number or as two."""
@@ -122,9 +152,10 @@ class PriorBox(Layer):
             sizes=self.sizes,
             variances=list(self.param.variance) or [0.1],
             offset=self.param.offset,
-            clip=self.param.clip,
+            clip=self.clips,
             image_size=self.stated("img_size", "img"),
             step=self.stated("step", "step"),
+            doubled=self.doubled,
         )
 
     def onnx(self, g: Writer, cells: Wire, image: Wire) -> str:
@@ -136,13 +167,24 @@ class PriorBox(Layer):
         extent = g.floats(size) if size else g.cast(g.tensor(g.lengths(image, 2)[::-1]))
         counts = g.cast(g.tensor(g.lengths(cells, 2)[::-1]))
         steps = g.floats(step) if step else g.op("Div", extent, counts)
-        centres = g.op("Mul", g.affine(onnx_boxes.cells(g, cells), 1, param.offset), steps)
-        halves = g.floats(np.array(self.sizes) / 2)
+        lower = [0, 0.5] if self.doubled else [0]
+        shifts = np.array([(0, down) for _ in self.sizes for down in lower]) + param.offset
+        centres = g.op("Mul", g.op("Add", onnx_boxes.cells(g, cells), g.floats(shifts)), steps)
+        halves = g.floats(np.repeat(self.sizes, len(lower), axis=0) / 2)
         corners = [g.op("Div", g.op(kind, centres, halves), extent) for kind in ("Sub", "Add")]
         boxes = g.op("Concat", *corners, axis=2)
         variances = g.op("Expand", g.floats(list(param.variance) or [0.1]), g.op("Shape", boxes))
-        both = g.op("Concat", g.op("Clip", boxes, 0, 1) if param.clip else boxes, variances, axis=0)
+        both = g.op("Concat", g.op("Clip", boxes, 0, 1) if self.clips else boxes, variances, axis=0)
         return g.reshape(both, [1, 2, -1])
+
+
+@register_variant("PriorBox", dialect="textboxes")
+class TextBoxesPriorBox(PriorBox):
+    doubled = True
+
+    @property
+    def clips(self) -> bool:
+        return super().clips or not self.param.HasField("clip")
 
 
 @register
@@ -151,8 +193,9 @@ class DetectionOutput(Layer):
 
     blocks = ("detection_output_param",)
     gradient_note = "it passes no gradient back"
-    bottom_count = (3, 3)
+    bottom_count = (3, 4)  # The fourth is the image, which the fork draws on.
     chooses, varying_axis = True, 2
+    is_refined = clips = False
 
     def configure(self) -> None:
         param = self.param
@@ -162,28 +205,21 @@ class DetectionOutput(Layer):
         self.threshold = (
             param.confidence_threshold if param.HasField("confidence_threshold") else -math.inf
         )
-        for name in filter(param.HasField, _UNWRITTEN):
-            glog.warn(f"{self.spec.name}: {name} writes nothing here; the detections are the top")
+        self.labels = [c for c in range(param.num_classes) if c != param.background_label_id]
+        if param.visualize:
+            glog.warn(f"{self.spec.name}: visualize shows and writes nothing here")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        offsets, scores, priors = bottoms
-        count = math.prod(priors[2:]) // 4
-        require(
-            priors[1:] == (2, 4 * count)
-            and offsets[:1] == scores[:1]
-            and math.prod(offsets[1:]) == 4 * count * self.box_sets
-            and math.prod(scores[1:]) == count * self.param.num_classes,
-            f"offsets, scores and priors of {listed(bottoms)} do not fit num_classes",
-        )
+        read = bottoms if self.is_refined else bottoms[:3]
+        require_fitting(read, self.param.num_classes, self.box_sets)
         return [(1, 1, 1, 7)]  # The number of rows is known only after a pass.
 
     def lower(self, *bottoms: Shape) -> Op:
         param, nms = self.param, self.param.nms_param
-        codings = param.DESCRIPTOR.fields_by_name["code_type"].enum_type.values_by_number
         return Op(
             detection.DetectionOutput,
             classes=param.num_classes,
-            coding=codings[param.code_type].name,
+            coding=enum_name(param, "code_type"),
             overlap=nms.nms_threshold,
             eta=nms.eta,
             background=param.background_label_id,
@@ -191,28 +227,55 @@ class DetectionOutput(Layer):
             top_k=None if nms.top_k < 0 else nms.top_k,
             keep_top_k=None if param.keep_top_k < 0 else param.keep_top_k,
             use_variances=not param.variance_encoded_in_target,
+            clip=self.clips,
+            objectness=param.objectness_score if self.is_refined and bottoms[3:] else None,
         )
 
-    def onnx(self, g: Writer, offsets: Wire, scores: Wire, priors: Wire) -> str:
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        saving = self.param.save_output_param
+        if self.param.HasField("save_output_param") and (
+            writer := writer_for(saving, self.labels, self.paths, self.spec.name)
+        ):
+            return _SavingDetectionOutput(writer, **op.kwargs)
+        return op.build()
+
+    def state_in(self, module: nn.Module) -> LayerState | None:
+        if not isinstance(module, _SavingDetectionOutput):
+            return None
+        source = self.param.save_output_param.name_size_file
+        return LayerState(source=source, carried=map(blobs.packed, module.writer.waiting))
+
+    def restore_in(self, module: Any, state: LayerState) -> None:
+        require(len(state.carried) < len(module.writer.images), "there were more test images")
+        module.writer.waiting = [blobs.to_array(blob).reshape(-1, 6) for blob in state.carried]
+
+    def onnx(self, g: Writer, offsets: Wire, scores: Wire, priors: Wire, *others: Wire) -> str:
         """Each class of each image has a row for each of its best boxes. A mask picks some."""
         param, nms = self.param, self.param.nms_param
         require(
             nms.eta == 1 or nms.nms_threshold <= 0.5,
             "nms_param.eta lowers the threshold box by box, which ONNX's suppression cannot",
         )
-        labels = [label for label in range(param.num_classes) if label != param.background_label_id]
+        labels, first_stage = self.labels, others if self.is_refined else ()
         require(labels, "its only class is the background, so it detects nothing")
         items, count = g.length(offsets, 0), g.length(priors, 2) // 4
-        table = g.op(
-            "Transpose", g.reshape(scores, [items, count, param.num_classes]), perm=[0, 2, 1]
-        )
+        table = g.reshape(scores, [items, count, param.num_classes])
+        if first_stage:
+            objectness = onnx_boxes.part(g, g.reshape(first_stage[0], [items, count, 2]), 1, 2)
+            is_background = g.op("Less", objectness, g.floats([param.objectness_score]))
+            table = g.op("Where", is_background, g.floats(np.arange(param.num_classes) == 0), table)
+        table = g.op("Transpose", table, perm=[0, 2, 1])
         best, order, depth = onnx_boxes.best(
             g, g.op("Gather", table, labels, axis=1), count, nms.top_k
         )
         if self.box_sets > 1:
             own = np.array(labels, np.int64)[:, None]
             order = g.op("Add", g.op("Mul", order, [self.box_sets]), own)
-        decoded = g.op("Reshape", self._decoded(g, offsets, priors, count), [0, -1, 4])
+        first = g.op("Reshape", g.op("Slice", priors, [0], [1], [0]), [2, -1, 1, 4])
+        moved, variances = (g.op("Gather", first, [index]) for index in (0, 1))
+        for stage, sets in [*((stage, 1) for stage in first_stage[1:]), (offsets, self.box_sets)]:
+            moved = self._moved(g, moved, g.reshape(stage, [items, count, sets, 4]), variances)
+        decoded = g.op("Reshape", moved, [0, -1, 4])
         boxes = g.op("GatherND", decoded, g.op("Unsqueeze", order, [3]), batch_dims=1)
 
         kept = self._surviving(g, boxes, best, depth)
@@ -226,21 +289,20 @@ class DetectionOutput(Layer):
         images, column = onnx_boxes.counting(g, items), g.op("Unsqueeze", best, [3])
         indices = g.reshape(images, [-1, 1, 1, 1]), g.floats(np.reshape(labels, (-1, 1, 1)))
         columns = [g.op("Expand", index, g.op("Shape", column)) for index in indices]
+        boxes = g.op("Clip", boxes, 0, 1) if self.clips else boxes
         rows = g.reshape(g.op("Concat", *columns, column, boxes, axis=3), [-1, 7])
         # If nothing is found at all, each image gets a row that says so.
         blanks = g.op("Pad", g.reshape(images, [-1, 1]), [0, 0, 0, 6], -1)
+        blanks = g.floats(np.full((1, 7), -1)) if self.clips else blanks
         kept = g.reshape(kept, [-1])
         is_empty = g.op("Not", g.cast(g.reduce("ReduceMax", g.cast(kept), [0]), BOOL))
-        mask = g.op("Concat", kept, g.op("Expand", is_empty, [items]), axis=0)
+        mask = g.op("Concat", kept, g.op("Expand", is_empty, [1 if self.clips else items]), axis=0)
         found = g.op("Compress", g.op("Concat", rows, blanks, axis=0), mask, axis=0)
         return g.op("Unsqueeze", found, [0, 1])
 
-    def _decoded(self, g: Writer, offsets: Wire, priors: Wire, count: Length) -> str:
+    def _moved(self, g: Writer, corners: str, deltas: str, variances: str) -> str:
         """As (image, prior, class or 1, 4)."""
         param = self.param
-        first = g.op("Reshape", g.op("Slice", priors, [0], [1], [0]), [2, -1, 1, 4])
-        corners, variances = (g.op("Gather", first, [index]) for index in (0, 1))
-        deltas = g.reshape(offsets, [g.length(offsets, 0), count, self.box_sets, 4])
         deltas = deltas if param.variance_encoded_in_target else g.op("Mul", deltas, variances)
         if param.code_type == param.CENTER_SIZE:
             return onnx_boxes.moved(g, corners, deltas)
@@ -270,3 +332,30 @@ class DetectionOutput(Layer):
         marks = g.op("Expand", 1, g.op("Gather", g.op("Shape", selected), [0]))
         mask = g.op("ScatterND", g.op("ConstantOfShape", g.op("Shape", lists)), selected, marks)
         return g.cast(g.op("Reshape", mask, g.op("Shape", g.op("Flatten", scores))), BOOL)
+
+
+class _SavingDetectionOutput(detection.DetectionOutput):
+    def __init__(self, writer: ResultWriter, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.writer = writer
+
+    def forward(self, offsets: Tensor, scores: Tensor, priors: Tensor, *others: Tensor) -> Tensor:
+        top = super().forward(offsets, scores, priors, *others)
+        rows = top[0, 0].float().cpu().numpy()
+        for image in range(len(offsets)):
+            self.writer.add(rows[(rows[:, 0] == image) & (rows[:, 1] != -1), 1:])
+        return top
+
+
+@register_variant(
+    "DetectionOutput",
+    lambda spec: len(spec.bottom) > 4 or spec.detection_output_param.HasField("objectness_score"),
+)
+@register_variant("DetectionOutput", dialect="refinedet")
+class RefineDetDetectionOutput(DetectionOutput):
+    bottom_count, is_refined = (3, 5), True
+
+
+@register_variant("DetectionOutput", dialect="textboxes")
+class TextBoxesDetectionOutput(DetectionOutput):
+    clips = True

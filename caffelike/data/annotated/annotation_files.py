@@ -1,0 +1,131 @@
+"""An image's annotation file: PASCAL VOC's XML, COCO's JSON for one image, or lines of numbers."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from caffelike.data.annotated import boxes
+from caffelike.data.annotated.label_maps import whole_number
+from caffelike.data.annotated.records import lost_boxes
+from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.formats.blobs import describe
+from caffelike.formats.schema import AnnotatedDatum
+
+
+class Object(NamedTuple):
+    # A name in the label map, or the label itself.
+    name: str | int
+    pixels: list[float]
+    is_difficult: bool = False
+
+
+# The height and width that a file states, if it does, and its objects.
+Content = tuple[list[float], list[Object]]
+
+
+def _numbers(words: Any, what: str) -> list[float]:
+    try:
+        numbers = [float(word) for word in words]
+    except (TypeError, ValueError, OverflowError):
+        numbers = [math.nan]
+    require(
+        all(abs(number) < 2**31 for number in numbers), f"{what} must be numbers, not {words!r}"
+    )
+    return numbers
+
+
+def _from_xml(content: bytes) -> Content:
+    try:
+        root = ElementTree.fromstring(content.strip())
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"it cannot be read as XML: {error}") from None
+    require(root.tag == "annotation", f"its outermost element is <{root.tag}>, not <annotation>")
+    objects = []
+    for element in root.iterfind("object"):
+        name = element.findtext("name", "").strip()
+        corners = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+        pixels = _numbers(corners, f"xmin, ymin, xmax and ymax in the bndbox of {name!r}")
+        objects.append(Object(name, pixels, element.findtext("difficult", "").strip() == "1"))
+    sides = [root.findtext(f"size/{tag}") for tag in ("height", "width")]
+    return _numbers(sides, "the height and width") if all(sides) else [], objects
+
+
+def _from_json(content: bytes) -> Content:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it cannot be read as JSON: {error}") from None
+    objects = []
+    try:
+        for item in document["annotation"]:
+            left, top, width, height = np.array(_numbers(item["bbox"], "a bbox"), np.float32)
+            pixels = [left, top, left + width, top + height]
+            objects.append(Object(str(item["category_id"]), pixels, bool(item.get("iscrowd"))))
+        sides = [document.get("image", {}).get(side) for side in ("height", "width")]
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError(
+            'it needs a list "annotation" of one image\'s objects, each with a "category_id" '
+            'and a "bbox" of four numbers'
+        ) from None
+    return _numbers(sides, "the height and width") if all(sides) else [], objects
+
+
+def _from_text(content: bytes) -> Content:
+    objects = []
+    for number, line in enumerate(content.decode("utf-8-sig", "replace").splitlines(), start=1):
+        if words := line.split():
+            place = f"line {number}"
+            require("\0" not in line, "this is UTF-16 or a binary file; save it as UTF-8 text")
+            require(len(words) == 5, f"{place}: {line!r} is not a label, xmin, ymin, xmax and ymax")
+            pixels = _numbers(words[1:], f"{place}: the corners")
+            objects.append(Object(whole_number(words[0], place), pixels))
+    return [], objects
+
+
+READERS: dict[str, Callable[[bytes], Content]] = {
+    "xml": _from_xml,
+    "json": _from_json,
+    "txt": _from_text,
+}
+
+
+def annotate(
+    record: AnnotatedDatum, path: str, kind: str, size: boxes.Size, labels: Mapping[str, int]
+) -> list[str]:
+    """Add a file's objects to the record of an image of this `size`. Return what is doubtful."""
+    with error_context(path):
+        stated, objects = READERS[kind](Path(path).read_bytes())
+        height, width = stated if min(stated, default=0) > 0 else size
+        pixels = np.array([item.pixels for item in objects], np.float32).reshape(-1, 4)
+        shares, groups = pixels / boxes.extent(height, width), dict[int, Any]()
+        for item, (xmin, ymin, xmax, ymax) in zip(objects, shares.tolist(), strict=True):
+            label = item.name if isinstance(item.name, int) else _label(item.name, labels)
+            if label not in groups:
+                groups[label] = record.annotation_group.add(group_label=label).annotation
+            box = {"xmin": xmin, "ymin": ymin, "xmax": xmax, "ymax": ymax}
+            groups[label].add(
+                instance_id=len(groups[label]), bbox={**box, "difficult": item.is_difficult}
+            )
+    return [f"{path}: {doubt}" for doubt in _doubts(shares, (height, width), size)]
+
+
+def _label(name: str, labels: Mapping[str, int]) -> int:
+    if name not in labels:
+        raise InputError(f"the label map has no item {name!r}{did_you_mean(name, labels)}")
+    return labels[name]
+
+
+def _doubts(shares: Any, stated: tuple[float, float], size: boxes.Size) -> Iterator[str]:
+    if stated != size:
+        yield f"it states {stated[0]:g} x {stated[1]:g} pixels, but the image is {describe(size)}"
+    if lost := list(lost_boxes(shares)):
+        yield from (f"{problem}, so training leaves it out" for problem in lost)
+    elif ((shares < 0) | (shares > 1)).any():
+        yield "a box reaches past the image, so training clips it"
+    elif len(shares) and (shares * boxes.extent(*size) <= 1).all():
+        yield "its boxes lie within one pixel; corners are given in pixels, not as shares"

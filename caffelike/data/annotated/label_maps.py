@@ -1,0 +1,85 @@
+"""The text files that go with detections: label maps, and lists of images' names and sizes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from caffelike.data.annotated.boxes import Size
+from caffelike.data.lists import read_text
+from caffelike.errors import InputError, require
+from caffelike.formats import prototxt
+from caffelike.formats.schema import LabelMap
+
+
+class NamedSize(NamedTuple):
+    name: str
+    size: Size
+
+
+def numbered_lines(path: str) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place for a message."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            yield f"{path}:{number}", line.strip()
+
+
+def whole_number(word: str, place: str) -> int:
+    digits = word.removeprefix("-")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 11 and int(digits) < 2**31):
+        raise InputError(f"{place}: {word!r} is not a whole number of 32 bits")
+    return int(word)
+
+
+def read_sizes(path: str) -> list[NamedSize]:
+    found = []
+    for place, line in numbered_lines(path):
+        name, *sides = line.rsplit(maxsplit=2)
+        require(len(sides) == 2, f"{place}: {line!r} is not a name, a height and a width")
+        height, width = (whole_number(side, place) for side in sides)
+        require(min(height, width) > 0, f"{place}: the height and width must be positive")
+        found.append(NamedSize(name, (height, width)))
+    return found
+
+
+def _items(path: str) -> LabelMap:
+    items = prototxt.read(path, LabelMap).item
+    require(items, f"{path}: the label map has no items")
+    for item in items:
+        require(item.HasField("label"), f"{path}: the item {item.name!r} has no label")
+    return items
+
+
+def labels_by_name(path: str, *, unique: bool) -> dict[str, int]:
+    """Of two items with one name, the later counts, unless names must be `unique`."""
+    labels: dict[str, int] = {}
+    for item in _items(path):
+        require(not (unique and item.name in labels), f"{path}: two items are named {item.name!r}")
+        labels[item.name] = item.label
+    return labels
+
+
+def names_by_label(path: str) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for item in _items(path):
+        if item.label in names:
+            both = f"{names[item.label]!r} and {item.name!r}"
+            raise InputError(f"{path}: {both} both have label {item.label}")
+        names[item.label] = item.name
+    return names
+
+
+def from_list(path: str, delimiters: str, with_background: bool) -> LabelMap:
+    """Each line is a name, or a name and a label, or those and a name for display."""
+    label_map, width = LabelMap(), 0
+    if with_background:
+        label_map.item.add(name="none_of_the_above", label=0, display_name="background")
+    for place, line in numbered_lines(path):
+        fields = line.translate(dict.fromkeys(map(ord, delimiters), "\n")).split("\n")
+        width = width or len(fields)
+        require(len(fields) <= 3, f"{place}: it has {len(fields)} fields, and at most 3 are read")
+        require(
+            len(fields) == width, f"{place}: it has {len(fields)} fields, but line 1 has {width}"
+        )
+        require(line.encode(errors="ignore").decode() == line, f"{place}: it is not UTF-8")
+        label = whole_number(fields[1].strip(), place) if width > 1 else len(label_map.item)
+        label_map.item.add(name=fields[0], label=label, display_name=fields[2 if width > 2 else 0])
+    return label_map
