@@ -160,7 +160,10 @@ def test_a_session_that_computes_something_else_is_dropped(project, monkeypatch,
 
 def test_the_commands_give_the_same_numbers(project, monkeypatch, session_runs):
     project.write(
-        nets.data() + NET.partition("\n")[2].replace('"x"', '"data"') + nets.classify("y")
+        nets.data()
+        + NET.partition("\n")[2].replace('"x"', '"data"')
+        + nets.classify("y")
+        + layer("Silence", "quiet", "aside", "")
     )
     caffe.Net("net.prototxt", caffe.TEST).save("w.caffemodel")
 
