@@ -34,6 +34,15 @@ VARIANT_NAMES = {
     "ForkDropout": "Dropout with `scale_train` or `sample_weights_test`",
     "ForkData": "Data with shuffling or resizing",
     "ForkImageData": "ImageData with resizing",
+    "SSDData": "Data with SSD's `resize_param` or `noise_param`",
+    "SSDImageData": "ImageData with SSD's `resize_param` or `noise_param`",
+    "RefineDetDetectionEvaluate": "DetectionEvaluate, as in RefineDet",
+    "RefineDetDetectionOutput": "DetectionOutput, as in RefineDet",
+    "RefineDetMultiBoxLoss": "MultiBoxLoss, as in RefineDet",
+    "TextBoxesAnnotatedData": "AnnotatedData, as in TextBoxes",
+    "TextBoxesDetectionOutput": "DetectionOutput, as in TextBoxes",
+    "TextBoxesMultiBoxLoss": "MultiBoxLoss, as in TextBoxes",
+    "TextBoxesPriorBox": "PriorBox, as in TextBoxes",
     "WeightedSoftmaxWithLoss": "SoftmaxWithLoss with `class_weighting`",
     "DeepLabSoftmaxWithLoss": "SoftmaxWithLoss with `softmaxloss_param`",
     "NearestUpsample": "Upsample with one bottom",
@@ -50,8 +59,18 @@ VARIANT_NAMES = {
 ALSO_IN_CAFFE = {"Python", "MemoryData", "Split"}
 # Compared with their forks outside RECORDED_CASES' own types.
 ALSO_IN_FORK = {"RcfLabelmapData", "HEDLoss", "RCFLoss", "MultiLabelSoftmaxWithLoss"}
+# And in tests/ssd.
+ALSO_IN_FORK |= {
+    "AnnotatedData",
+    "DetectionEvaluate",
+    "DetectionOutput",
+    "MultiBoxLoss",
+    "PriorBox",
+}
+ALSO_IN_FORK |= {name for name in VARIANT_NAMES if name.startswith(("RefineDet", "TextBoxes"))}
 LEFT_OUT = {"Accuracy", "HDF5Output", "Silence", "Split"}
 LEFT_OUT |= {"BoxAnnotatorOHEM", "LabelsequenceAccuracy", "MatWrite", "SegAccuracy"}
+LEFT_OUT |= {"DetectionEvaluate", "RefineDetDetectionEvaluate"}
 
 
 def classes_in(texts: Iterable[str]) -> set[str]:

@@ -85,7 +85,7 @@ def _judges(layer: LayerParameter) -> bool:
     known = LAYER_TYPES.get(layer.type, Layer)
     if known is Layer and any(layer.loss_weight):  # Caffe stores one with each loss in a model.
         return True
-    is_last = layer.type.endswith(("Accuracy", "HDF5Output", "MatWrite"))
+    is_last = layer.type.endswith(("Accuracy", "HDF5Output", "MatWrite", "DetectionEvaluate"))
     return bool(layer.bottom) and (known.is_loss or "Loss" in layer.type or is_last)
 
 
@@ -232,5 +232,7 @@ def _drop_training_fields(layer: LayerParameter) -> None:
     if layer.type == "BatchNorm" and layer.include and layer.batch_norm_param.use_global_stats:
         # The TEST half of a pair, which says what that phase does anyway.
         layer.batch_norm_param.ClearField("use_global_stats")
+    if layer.detection_output_param.HasField("save_output_param"):
+        layer.detection_output_param.ClearField("save_output_param")  # It is for the test set.
     for field in ("include", "exclude", "loss_weight"):
         layer.ClearField(field)

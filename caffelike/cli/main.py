@@ -13,6 +13,7 @@ import click
 
 from caffelike import __version__, glog
 from caffelike.cli import (
+    annoset,
     convert,
     definitions,
     experiment_tools,
@@ -39,6 +40,7 @@ from caffelike.files import own_files
         compare,
         device_query,
         shim,
+        *annoset.COMMANDS,
         *convert.COMMANDS,
         *definitions.COMMANDS,
         *experiment_tools.COMMANDS,

@@ -22,6 +22,10 @@ _PROGRAMS = {
     "upgrade_net_proto_binary": 'upgrade "$@"',
     "upgrade_net_proto_text": 'upgrade "$@"',
     "upgrade_solver_proto_text": 'upgrade "$@"',
+    # SSD's.
+    "convert_annoset": 'convert-annoset --skip-unreadable "$@"',
+    "create_label_map": 'create-label-map "$@"',
+    "get_image_size": 'get-image-size "$@"',
     # From before the caffe program.
     "train_net": 'train --solver "$1" ${2:+--snapshot "$2"}',
     "finetune_net": 'train --solver "$1" --weights "$2"',

@@ -10,7 +10,7 @@ from caffelike.formats.unknown_fields import PLUGIN_TYPES
 
 # Blocks that several layer types have, and those types that honour the forks' fields in them.
 _HONOURED_BY = {
-    "transform_param": ("Data", "ImageData", "ImageSegData"),
+    "transform_param": ("AnnotatedData", "Data", "ImageData", "ImageSegData"),
     "data_param": ("Data",),
     "loss_param": ("SoftmaxWithLoss", "SmoothL1LossOHEM"),
 }

@@ -14,10 +14,7 @@ _OUT_OF_SCOPE = {
 }
 # A name that several forks use is left out.
 _FORKS = {
-    "SSD (weiliu89/caffe)": """
-        AnnotatedData MultiBoxLoss DetectionEvaluate annotated_data_param multibox_loss_param
-        detection_evaluate_param resize_param distort_param expand_param emit_constraint
-        noise_param eval_type ap_version show_per_class_result plateau_winsize""",
+    "SSD (weiliu89/caffe)": "plateau_winsize",
     "NVCaffe (NVIDIA/caffe)": """
         TRT trt_param DetectNetTransformation detectnet_groundtruth_param
         detectnet_augmentation_param CudnnDropout larc_turbo weight_decay_policy

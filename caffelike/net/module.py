@@ -14,6 +14,7 @@ from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import prototxt
 from caffelike.graph.model import Graph, Step, Value
+from caffelike.layers.forks.annotated import check_labels_when_read
 from caffelike.layers.op import is_tracing
 from caffelike.names import Names
 from caffelike.net import weights
@@ -38,6 +39,7 @@ class Net(nn.Module):
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = nn.ModuleDict()
         weights.initialise(graph, self.layers, randomness, device)
+        check_labels_when_read([step.layer for step in graph.steps])
         self.train(graph.is_train)
         self.fusions = find_fusions(graph)
         self.segments = [Segment(graph, graph.steps, None)]

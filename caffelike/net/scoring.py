@@ -8,13 +8,17 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.glog import say
 from caffelike.net import debug
+from caffelike.net.detections import MeanPrecision, evaluations
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
 
 
 class Tally:
-    def __init__(self, net: Net) -> None:
-        self._net, self._batches = net, 0
+    """DetectionEvaluate's rows are gathered instead, and come to their mAP."""
+
+    def __init__(self, net: Net, precision: MeanPrecision = MeanPrecision()) -> None:  # noqa: B008
+        self._net, self._batches, self._precision = net, 0, precision
+        self._rows: dict[str, list[Tensor]] = {name: [] for name in evaluations(net.graph)}
         self._sums: dict[str, Tensor] = {}
         self._loss = net.placement.new_zeros(())
 
@@ -23,6 +27,9 @@ class Tally:
         self._batches += 1
         self._loss += outputs.loss
         for name, tensor in outputs.items():
+            if name in self._rows:
+                self._rows[name].append(tensor.reshape(-1, 5).float().cpu())
+                continue
             require(
                 name not in sums or sums[name].shape == tensor.shape,
                 f"{self._net.graph.source}: output {name!r} changes its shape between test batches",
@@ -34,6 +41,9 @@ class Tally:
     def means(self) -> Outputs:
         self._net.verify()
         means = Outputs({name: total / self._batches for name, total in self._sums.items()})
+        for name, rows in self._rows.items():
+            if rows:
+                means[name] = self._loss.new_tensor(self._precision(torch.cat(rows).numpy()))
         means.loss = self._loss / self._batches
         return means
 

@@ -20,6 +20,7 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
 from caffelike.net import debug, dialects, weights
 from caffelike.net.colour import add_colour_noise
+from caffelike.net.detections import MeanPrecision, require_eval_type
 from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
@@ -76,6 +77,7 @@ class Solver:
         with self._rank_0_only():
             for index in range(0 if group.rank else len(settings.test_iter)):
                 self.test_nets.append(net := self._build(definition.test_net(index)))
+                require_eval_type(net.graph, settings.eval_type)
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
         randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
@@ -272,9 +274,9 @@ class Solver:
         return results
 
     def _test_one(self, index: int) -> dict[str, Tensor] | None:
-        net, batches = self.test_nets[index], self.settings.test_iter[index]
-        tally = Tally(net)
-        for _ in range(batches):
+        net, settings = self.test_nets[index], self.settings
+        tally = Tally(net, MeanPrecision(settings.ap_version, settings.show_per_class_result))
+        for _ in range(settings.test_iter[index]):
             if self._stop_requested:
                 return None
             tally.add(self.run_pass(net, {}))

@@ -30,6 +30,7 @@ from tests.nets import (
 )
 from tests.parity.cases import CASES
 from tests.pycaffe.conftest import untouched_process  # noqa: F401
+from tests.ssd.layer_cases import DEPLOYED_CASES, SSD_GRADIENT_NETS
 
 STEM = data() + conv("x", "data")
 
@@ -160,7 +161,7 @@ FORMULAS = {
     + dense("scores", "a", 3)
     + layer("SigmoidCrossEntropyLoss", "it", "scores cont", rest='dialect: "hed"'),
 }
-FORMULAS |= GRADIENT_NETS
+FORMULAS |= GRADIENT_NETS | SSD_GRADIENT_NETS
 CLASSES = [*LAYER_TYPES.values(), *(kind for kinds in VARIANTS.values() for _, kind in kinds)]
 CLASSES = {kind.__name__: kind for kind in CLASSES if kind.__module__.startswith("caffelike.")}
 
@@ -217,7 +218,7 @@ def cases_by_class():
             + layer("SigmoidCrossEntropyLoss", "y", "c edges", rest='dialect: "rcf"')
         )
     )
-    others += [one("AutoCrop", "", "x x"), *RECORDED_CASES.values()]
+    others += [one("AutoCrop", "", "x x"), *RECORDED_CASES.values(), *DEPLOYED_CASES.values()]
     for case in [*others, *FORK_CASES.values(), *map(CASES.get, NETS)]:
         net = prototxt.parse(case.net, NetParameter, "net")
         adapt_net(net)
@@ -229,7 +230,7 @@ def cases_by_class():
 
 NO_GRADIENT = {"Accuracy", "ArgMax", "HDF5Output", "Silence", "Threshold"}
 NO_GRADIENT |= {"BoxAnnotatorOHEM", "ContinuationIndicator", "LabelsequenceAccuracy", "MatWrite"}
-NO_GRADIENT |= {"SegAccuracy"}
+NO_GRADIENT |= {"SegAccuracy", "DetectionEvaluate", "RefineDetDetectionEvaluate"}
 TESTED_APART = {"Python", *FORMULAS}
 
 

@@ -38,6 +38,7 @@ from tests.layers.forks.corpus import NETS, seeded
 from tests.nets import conv, data, dense, given, in_place, layer, pool, softmax_loss
 from tests.parity.case import Case
 from tests.parity.outcome import Outcome, comparable_lines
+from tests.ssd.layer_cases import DEPLOYED_CASES
 
 FLAT = {"x": (6, 4)}
 PROPOSED = FORK_CASES["proposal"]
@@ -65,6 +66,7 @@ CASES = FORK_CASES | {
     "bn-pspnet-pinned": one("BN", "phase: TRAIN bn_param { momentum: 0.9 }"),
     "batch-norm-flat": one("BatchNorm", "batch_norm_param { scale_bias: true }", shapes=FLAT),
     "batch-norm-grouped": one("BatchNorm", "batch_norm_param { stats_batch_size: 1 }"),
+    **DEPLOYED_CASES,
 }
 
 

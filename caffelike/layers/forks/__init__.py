@@ -1,6 +1,7 @@
 """The forks' layers, by family. Importing a family registers its types."""
 
 from caffelike.layers.forks import (  # noqa: F401
+    annotated,
     edges,
     faces,
     label_maps,
@@ -15,6 +16,7 @@ from caffelike.layers.forks import (  # noqa: F401
     segmentation,
     sequences,
     ssd,
+    ssd_training,
     volumes,
     yolo,
 )

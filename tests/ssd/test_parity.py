@@ -1,0 +1,37 @@
+"""Six iterations and three tests, against what the forks themselves gave."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.parity.outcome import BLOB_FLOOR, BLOB_TOLERANCE, assert_same_log
+from tests.ssd import outcome
+from tests.ssd.cases import CASES
+
+
+def rows_of(name, text):
+    if name.endswith(".json"):
+        entries = json.loads(text)
+        return [[e["image_id"], len(e["category_id"]), e["score"], *e["bbox"]] for e in entries]
+    return [list(map(float, line.split())) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_run_is_the_forks(project, data_folder, name):
+    case, expected = CASES[name], outcome.load(name)
+    assert expected["fingerprint"] == case.fingerprint, "run tools/record_ssd.py again"
+    case.write(project.folder, data_folder)
+    found = outcome.collect(project.folder, project.train())
+    assert_same_log(found["log"], expected["log"])
+    assert found["blobs"].keys() == expected["blobs"].keys()
+    for key, values in expected["blobs"].items():
+        error = np.linalg.norm(np.subtract(found["blobs"][key], values))
+        assert error <= BLOB_TOLERANCE * np.linalg.norm(values) + BLOB_FLOOR, key
+    assert found["files"].keys() == expected["files"].keys()
+    for file, text in expected["files"].items():
+        # COCO's boxes are rounded to hundredths of a pixel, and the others' to whole ones.
+        slack = 0.011 if file.endswith(".json") else 1e-5
+        np.testing.assert_allclose(
+            rows_of(file, found["files"][file]), rows_of(file, text), atol=slack
+        )
