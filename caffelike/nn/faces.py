@@ -18,7 +18,8 @@ def lengths_of(x: Tensor, order: int = 2) -> Tensor:
 
 
 def to_unit(x: Tensor) -> Tensor:
-    return x / lengths_of(x)
+    """With the epsilon of the fork's GPU code, so that a second time changes nothing."""
+    return x * (x.square().sum(1, keepdim=True) + 1e-12).rsqrt()
 
 
 def unit_features(
@@ -52,8 +53,6 @@ class Margin(nn.Module):
     With `annealing`, which is (gamma, power, least, most), the bias moves from pass to pass.
     """
 
-    passes: Tensor
-
     def __init__(
         self,
         bias: float,
@@ -63,15 +62,21 @@ class Margin(nn.Module):
     ) -> None:
         super().__init__()
         self.base, self.annealing, self.with_bias = bias, annealing, with_bias
-        self.register_buffer("passes", torch.tensor([passes]), persistent=False)
+        self.first_pass = passes
+        self.carried: dict[bool, Tensor] = {}  # The number of training passes so far.
+
+    def next_bias(self) -> float:
+        if not self.annealing:
+            return self.base
+        gamma, power, least, most = self.annealing
+        passes = self.carried.get(True, torch.tensor([0]))
+        self.carried = {True: passes + 1}
+        growth = (1 + gamma * (self.first_pass + passes.double())) ** power
+        return float((self.base + growth - 1).clamp(least, most))
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        bias = scores.new_full((1,), self.base if self.training else 0)
+        bias = scores.new_full((1,), self.next_bias() if self.training else 0)
         if self.training:
-            if self.annealing:
-                gamma, power, least, most = self.annealing
-                bias = (bias + (1 + gamma * self.passes) ** power - 1).clamp(least, most)
-                self.passes += 1
             rows, own = scores.flatten(1), labels.reshape(-1, 1).long()
             shifts = torch.where(rows.detach().gather(1, own) > -bias, bias, 0)
             scores = rows.scatter_add(1, own, shifts).reshape(scores.shape)

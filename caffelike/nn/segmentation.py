@@ -13,12 +13,11 @@ class SegAccuracy(nn.Module):
     passes so far count.
     """
 
-    confusion: Tensor
-
     def __init__(self, classes: int, ignored: Sequence[int] = (), resets: bool = True) -> None:
         super().__init__()
         self.classes, self.ignored, self.resets = classes, ignored, resets
-        self.register_buffer("confusion", torch.zeros(classes**2).long(), persistent=False)
+        # The counts so far, for training and for evaluation.
+        self.carried: dict[bool, Tensor] = {}
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
         classes, wanted = self.classes, labels.flatten().long()
@@ -27,10 +26,11 @@ class SegAccuracy(nn.Module):
         counted = (wanted >= 0) & (wanted < classes)
         for label in self.ignored:
             counted = counted & (wanted != label)
-        if self.resets:
-            self.confusion.zero_()
-        self.confusion.index_add_(0, wanted * counted * classes + found, counted.long())
-        table = self.confusion.view(classes, classes).to(scores.dtype)
+        before = self.carried.get(self.training, wanted.new_zeros(classes**2)).to(wanted.device)
+        counts = before.index_add(0, wanted * counted * classes + found, counted.long())
+        if not self.resets:
+            self.carried = {**self.carried, self.training: counts}
+        table = counts.view(classes, classes).to(scores.dtype)
         hits, sizes = table.diagonal(), table.sum(1)
         unions = sizes + table.sum(0) - hits
         accuracy = hits.sum() / sizes.sum().clamp(min=1)

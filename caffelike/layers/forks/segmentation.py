@@ -1,6 +1,7 @@
 """SegNet's unpooling and class weights, and DeepLab's interpolation and scores."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -171,6 +172,9 @@ class SegAccuracy(Counting):
 
     def has_gradient(self, bottom: int) -> bool:
         return False
+
+    def carried_size(self, module: Any) -> int:
+        return int(module.classes**2)
 
     def indices(self, *bottoms: Shape) -> Indices | None:
         classes = bottoms[0][1]

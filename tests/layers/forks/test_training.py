@@ -74,6 +74,19 @@ def test_a_resumed_run_equals_an_unbroken_one(project, pairs, name):
     assert project.bytes_of("run_iter_8.caffemodel") == model
 
 
+@pytest.mark.parametrize("name", ["deeplab", "faces"])
+def test_gradcheck_finds_nothing_wrong(project, pairs, name):
+    project.write(NETS[name])
+    assert project.command("gradcheck", "--model", "net.prototxt", "--samples", 3).code == 0
+
+
+@pytest.mark.slow
+def test_a_port_trains_with_an_annealed_margin(project):
+    project.write(FACES, SOLVER)
+    result = project.command("port", "--solver", "solver.prototxt", "-o", "port")
+    assert result.code == 0, result.last_line
+
+
 def test_deeplabs_first_format_means_the_same(project, pairs):
     old = DEEPLAB.replace("layer {", "layers {").replace("loss_param", "softmaxloss_param")
     for kind in ("ImageSegData IMAGE_SEG_DATA", "SegAccuracy SEG_ACCURACY"):
