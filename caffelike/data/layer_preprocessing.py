@@ -75,6 +75,8 @@ def _size_before_crop(layer: LayerParameter, sample: list[Image]) -> Shape | Non
     listed, sizes = layer.image_data_param, {image.shape[1:] for image in sample}
     if listed.new_height:
         return listed.new_height, listed.new_width
+    if layer.type in ("ImageSegData", "ImageLabelmapData"):  # They crop images of any size.
+        return ()
     if len(sizes) < 2:
         return next(iter(sizes), None)
     sides = set(map(min, sizes))
