@@ -115,6 +115,7 @@ def test_a_prefix_scores_every_snapshot_and_names_the_best(project):
     assert result.last_line.endswith(" ./run_iter_8.caffemodel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "block", "count"),
     [

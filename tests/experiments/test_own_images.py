@@ -11,7 +11,7 @@ from tests.workspace import ROOT
 from tools.sample_images import write_images
 
 GUIDE = (ROOT / "docs/guides/own-images.md").read_text()
-TINY = {"=200": "=4", "_200": "_4", "--seed 1,2": "--seed 1", " -o scores": ""}
+TINY = {"=200": "=4", "_200": "_4", "--filler msra --seed 1,2": "--seed 1", " -o scores": ""}
 
 
 @pytest.mark.parametrize("images", [100, pytest.param(3000, marks=pytest.mark.slow)])

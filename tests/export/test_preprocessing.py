@@ -4,6 +4,7 @@ import base64
 import json
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -25,6 +26,7 @@ MEAN_IMAGE = 'scale: 0.02 crop_size: 8 mean_file: "mean.binaryproto"'
 CHANNEL_MEANS = "scale: 0.02 crop_size: 8 mean_value: [100, 120, 140]"
 RESIZED = "--resize_height 12 --resize_width 11"
 BODY = conv("conv", "data") + classify("conv", 3)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def reading(transform):
@@ -88,10 +90,10 @@ def ported(folder="port"):
     ("transform", "flags", "sizes"),
     [
         (MEAN_IMAGE, RESIZED, [(20, 17), (15, 23)]),
-        (CHANNEL_MEANS, RESIZED, [(20, 17), (15, 23)]),
-        ("scale: 0.01", f"--gray {RESIZED}", [(20, 17), (15, 23)]),
+        slow(CHANNEL_MEANS, RESIZED, [(20, 17), (15, 23)]),
+        slow("scale: 0.01", f"--gray {RESIZED}", [(20, 17), (15, 23)]),
         (CHANNEL_MEANS, "--encoded", [(20, 17), (15, 23)]),
-        (CHANNEL_MEANS, "", [(10, 17), (15, 10)]),
+        slow(CHANNEL_MEANS, "", [(10, 17), (15, 10)]),
     ],
     ids=["mean image", "channel means", "grey", "own sizes", "one shorter side"],
 )
@@ -129,9 +131,9 @@ def test_a_list_gives_its_size(project):
     ("exports", "line"),
     [
         ([f"{NET} -o a.onnx"], "--model a.onnx"),
-        ([f"{WEIGHTS} -o a.onnx"], "--model a.onnx"),
-        ([f"--solver solver.prototxt {WEIGHTS} -o a.onnx --bake-transform"], "--model a.onnx"),
-        ([f"{NET} -o a.onnx --scale 0.02"], "--model a.onnx"),
+        slow([f"{WEIGHTS} -o a.onnx"], "--model a.onnx"),
+        slow([f"--solver solver.prototxt {WEIGHTS} -o a.onnx --bake-transform"], "--model a.onnx"),
+        slow([f"{NET} -o a.onnx --scale 0.02"], "--model a.onnx"),
         ([f"{NET} -o a.caffemodel"], "--weights a.caffemodel"),
         ([f"{WEIGHTS} -o a.prototxt"], f"--model a.prototxt {WEIGHTS}"),
         ([f"{NET} -o a.prototxt --bake-transform"], f"--model a.prototxt {WEIGHTS}"),
@@ -175,8 +177,8 @@ def test_the_onnx_metadata_is_enough_for_another_program(project):
     ("transform", "line"),
     [
         (MEAN_IMAGE, NET),
-        (CHANNEL_MEANS, WEIGHTS),
-        pytest.param(MEAN_IMAGE, f"--solver solver.prototxt {WEIGHTS}", marks=pytest.mark.slow),
+        slow(CHANNEL_MEANS, WEIGHTS),
+        slow(MEAN_IMAGE, f"--solver solver.prototxt {WEIGHTS}"),
     ],
 )
 def test_a_port_has_a_preprocess_function(project, transform, line):
@@ -188,7 +190,7 @@ def test_a_port_has_a_preprocess_function(project, transform, line):
     assert_tidy("port")
 
 
-@pytest.mark.parametrize("data_first", [True, False])
+@pytest.mark.parametrize("data_first", [True, slow(False)])
 def test_zoos_deploy_net_has_it(project, data_first):
     zoo = "zoo resnet-8 --train db --test db -o m --set max_iter=4 --set snapshot_prefix=zoo "
     zoo += "--width-scale 0.25 --batch-size 6 --test-batch-size 6 --set test_iter=1 "
