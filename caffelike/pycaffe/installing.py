@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from caffelike.compat import cython
-from caffelike.pycaffe import own_folder
+from caffelike.pycaffe import children, own_folder
 
 _PACKAGE = "caffelike.pycaffe"
 # Modules of pycaffe's that lie elsewhere here.
 _MOVED = {"caffe.pycaffe": "_caffe"}
 # What NumPy has dropped since 1.20.
-_FORMER_NUMPY: dict[str, Any] = {
+FORMER_NUMPY: dict[str, Any] = {
     "float": float, "int": int, "complex": complex, "object": object, "str": str,
     "float_": np.float64, "string_": np.bytes_, "unicode_": np.str_, "bool8": np.bool_,
     "int0": np.intp, "NaN": np.nan, "NAN": np.nan, "Inf": np.inf, "Infinity": np.inf,
@@ -35,13 +35,14 @@ def install(*, replace: bool = False) -> None:
         if f"{name}.".startswith(f"{_PACKAGE}.")
     }
     sys.modules.update(ours | {old: ours[f"caffe.{new}"] for old, new in _MOVED.items()})
+    children.provide()
     cython.install()
     if own_folder.Finder not in sys.meta_path:
         sys.meta_path.insert(0, own_folder.Finder)
     # Scripts open a database a second time, which the lmdb package has come to refuse.
     with suppress(ImportError):
         vars(import_module("lmdb._envid"))["env_keys"] = lambda path, subdir: ()
-    vars(np).update(_FORMER_NUMPY | vars(np) | {"fromstring": _fromstring})
+    vars(np).update(FORMER_NUMPY | vars(np) | {"fromstring": _fromstring})
     np.set_printoptions(legacy="1.21")  # 0.5, and not np.float32(0.5), in a list or a param_str.
 
 

@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -42,15 +42,21 @@ class Finder:
 
 
 def attribute(name: str) -> Any:
-    """`caffe.NAME`: a module of the folder, or what its __init__.py takes from such a module."""
-    if Finder in sys.meta_path and not name.startswith("_"):
-        for folder in folders():
-            if PathFinder.find_spec(name, [str(folder)]):
-                return import_module(f"caffe.{name}")
-            for module, original in _imports_of(name, folder / "__init__.py"):
-                if (folder / f"{module}.py").is_file() and module != "pycaffe":
-                    return getattr(import_module(f"caffe.{module}"), original)
+    """`caffe.NAME`, for a name that we lack."""
+    if Finder in sys.meta_path and (found := supplier(name)):
+        return resolve_name(found)
     raise AttributeError(f"module 'caffe' has no attribute {name!r}")
+
+
+def supplier(name: str) -> str | None:
+    """A module of the folder, or "module:name" for what its __init__.py takes from such a one."""
+    for folder in () if name.startswith("_") else folders():
+        if PathFinder.find_spec(name, [str(folder.absolute())]):
+            return f"caffe.{name}:"
+        for module, original in _imports_of(name, folder / "__init__.py"):
+            if (folder / f"{module}.py").is_file() and module != "pycaffe":
+                return f"caffe.{module}:{original}"
+    return None
 
 
 def _imports_of(name: str, file: Path) -> Iterator[tuple[str, str]]:

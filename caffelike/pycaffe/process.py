@@ -19,6 +19,8 @@ from caffelike.randomness.stream import RandomStream
 
 _CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"
+# The fields of State that the command line sets.
+FROM_FLAGS = ("paths", "overwrite", "forced_device", "replay_dropout")
 FileName = str | bytes | os.PathLike[str]
 
 
@@ -122,6 +124,11 @@ def set_random_seed(seed: int) -> None:
 def init_log(level: int = 0, stderr: bool = False) -> None:
     """Without `stderr` Caffe moves its log to files, and the terminal gets only errors."""
     _log_from(level if stderr else max(level, glog.SEVERITIES.index(logging.ERROR)))
+
+
+def set_logging_disabled() -> None:
+    """FlowNet's."""
+    init_log()
 
 
 def _log_from(level: int) -> None:

@@ -1,4 +1,6 @@
+import os
 import sys
+from multiprocessing import spawn
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ def untouched_process(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     if guard := sys.modules.get("lmdb._envid"):
         monkeypatch.setattr(guard, "env_keys", guard.env_keys)
+    monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+    monkeypatch.setattr(spawn, "get_preparation_data", spawn.get_preparation_data)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(glog.logger, "propagate", True)
