@@ -37,3 +37,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(import_module("caffelike.api"), name)
     raise AttributeError(f"module 'caffelike' has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext caffelike`."""
+    import_module("caffelike.projects.extension").load(shell)

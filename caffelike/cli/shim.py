@@ -2,50 +2,63 @@
 
 import os
 import shlex
-import sys
 from pathlib import Path
 
 import click
 
 from caffelike import glog
-from caffelike.errors import error_context, refuse_on_windows
-from caffelike.files import write_whole
-
-# Caffe's programs, and our arguments for each, in the shell's words.
-_PROGRAMS = {
-    "caffe": '"$@"',
-    "compute_image_mean": 'compute-image-mean "$@"',
-    "convert_cifar_data": 'convert-cifar "$@"',
-    "convert_imageset": 'convert-imageset --skip-unreadable "$@"',
-    "convert_mnist_data": 'convert-mnist "$@"',
-    "extract_features": 'extract-features "$@"',
-    "upgrade_net_proto_binary": 'upgrade "$@"',
-    "upgrade_net_proto_text": 'upgrade "$@"',
-    "upgrade_solver_proto_text": 'upgrade "$@"',
-    # SSD's.
-    "convert_annoset": 'convert-annoset --skip-unreadable "$@"',
-    "create_label_map": 'create-label-map "$@"',
-    "get_image_size": 'get-image-size "$@"',
-    # From before the caffe program.
-    "train_net": 'train --solver "$1" ${2:+--snapshot "$2"}',
-    "finetune_net": 'train --solver "$1" --weights "$2"',
-}
+from caffelike.errors import refuse_on_windows
+from caffelike.projects.calls import calls_in, may_call
+from caffelike.projects.launchers import PROGRAMS, write_launcher
+from caffelike.projects.listing import list_files
 
 
 @click.command()
-@click.argument("folder")
-def shim(folder: str) -> None:
-    """Write launchers with the names of Caffe's programs, so that old scripts run unedited."""
+@click.argument("folder", required=False)
+def shim(folder: str | None) -> None:
+    """Write launchers with the names of Caffe's programs, so that old scripts run unedited.
+
+    Run it in a project's root, and it puts them where the project's scripts look. Given a
+    FOLDER, it puts all of them there.
+
+    \b
+    caffelike shim && examples/mnist/train_lenet.sh
+    """
     refuse_on_windows("shim", "it writes scripts for sh")
-    with error_context(folder):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for program, arguments in _PROGRAMS.items():
-            # -P keeps a project's own files from standing in for modules that we import.
-            line = f"exec {shlex.quote(sys.executable)} -P -m caffelike {arguments}"
-            script = os.fsencode(f"#!/bin/sh\n{line}\n")
-            for path in (Path(folder, program), Path(folder, f"{program}.bin")):
-                if not (path.is_file() and path.read_bytes() == script):
-                    write_whole({str(path): [script]})
-                if path.is_file():
-                    path.chmod(0o755)
-    glog.note(f"Wrote {', '.join(_PROGRAMS)} into {folder}, each also with .bin")
+    if folder is None:
+        _follow_scripts(Path.cwd())
+        return
+    for program in PROGRAMS:
+        write_launcher(Path(folder, program))
+        write_launcher(Path(folder, f"{program}.bin"))
+    glog.note(f"Wrote {', '.join(PROGRAMS)} into {folder}, each also with .bin")
+
+
+def _follow_scripts(root: Path) -> None:
+    """Nothing is written outside the root, wherever a script or a link points."""
+    written: set[Path] = set()
+    notices: dict[str, str] = {}
+    for file in filter(may_call, list_files(root)):
+        name = file.relative_to(root)
+        for program, place, variable in calls_in(file, root):
+            if program not in PROGRAMS:
+                notice = f"calls {program}, a program that caffelike does not have"
+            elif not Path(os.path.realpath(place)).is_relative_to(root):
+                command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
+                notice = f"calls {place}, outside this folder; to put a launcher there: {command}"
+            elif os.path.isdir(place):
+                continue
+            else:
+                if place not in written:
+                    written.add(place)
+                    write_launcher(place)
+                    glog.note(f"Wrote {os.path.relpath(place)}, which {name} calls")
+                notice = (
+                    f"needs ${variable} to name the folder that holds build" if variable else ""
+                )
+            if notice and file.suffix != ".md":
+                notices.setdefault(notice, str(name))
+    for notice, script in notices.items():
+        glog.warn(f"{script} {notice}")
+    if not written:
+        glog.note("No script here calls one of Caffe's programs by a path inside this folder")

@@ -3,7 +3,6 @@
 import logging
 import sys
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,17 +12,12 @@ from caffelike import pycaffe as caffe
 from caffelike.compat import cython
 from caffelike.data.database import write_database
 from tests import nets
+from tests.projects.files import write
 
 IMAGE = np.random.RandomState(0).rand(4, 4, 3).astype(np.float32)
 MEAN = np.random.RandomState(1).rand(3, 4, 4) * 100
 BGR = IMAGE.transpose(2, 0, 1)[::-1]
 DROPOUT = 'layer { name: "drop" type: "Dropout" bottom: "x" top: "y" }'
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
 
 
 def printed(project, files):

@@ -1,0 +1,153 @@
+"""What a project's Python code imports and names. It is parsed, and never run."""
+
+import ast
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from caffelike.compat.syntax import parse2, parse3
+from caffelike.errors import InputError
+from caffelike.projects.cells import read_notebook
+
+
+@dataclass
+class Source:
+    file: Path
+    errors: list[str] = field(default_factory=list)
+    # Those that are imported whenever the file is, and those under a `def`, `try` or `if`.
+    imports: set[str] = field(default_factory=set)
+    possible_imports: set[str] = field(default_factory=set)
+    # Such as caffe.io.load_image, however the file has imported it.
+    names: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
+    classes: set[str] = field(default_factory=set)
+    # Whether running the file does more than to define things.
+    acts: bool = False
+
+    def add(self, tree: ast.Module, aliases: dict[str, str]) -> None:
+        for node in ast.walk(tree):
+            for alias, name in _imported(node):
+                aliases[alias] = name if alias != name.partition(".")[0] else alias
+                self.possible_imports.add(name)
+                self.names.add(name)
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self.strings.add(node.value)
+            elif isinstance(node, ast.ClassDef):
+                self.classes.add(node.name)
+        self.imports.update(name for node in tree.body for _, name in _imported(node))
+        self.names.update(filter(None, (_full_name(node, aliases) for node in ast.walk(tree))))
+        self.acts |= any(map(_acts, tree.body))
+
+
+def _imported(node: ast.AST) -> list[tuple[str, str]]:
+    """Each name that the statement binds, and the full name of what it stands for."""
+    if isinstance(node, ast.Import):
+        return [(each.asname or each.name.partition(".")[0], each.name) for each in node.names]
+    if isinstance(node, ast.ImportFrom):
+        start = "." * node.level + (f"{node.module}." if node.module else "")
+        return [(each.asname or each.name, start + each.name) for each in node.names]
+    return []
+
+
+def _full_name(node: ast.AST, aliases: dict[str, str]) -> str | None:
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+        owner = _full_name(node.value, aliases)
+        return owner and f"{owner}.{node.attr}"
+    return aliases.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _acts(node: ast.stmt) -> bool:
+    match node:
+        case ast.If(test):
+            return "__name__" in ast.unparse(test) or "argv" in ast.unparse(test)
+        case ast.Assign(value=ast.Call(function)):
+            return ast.unparse(function).endswith(("Net", "Solver", "get_solver", "Classifier"))
+        case ast.Expr(ast.Call(function)):
+            return not ast.unparse(function).startswith(("sys.path", "matplotlib", "warnings"))
+    return isinstance(node, ast.For | ast.While | ast.With)
+
+
+def read_source(file: Path) -> Source:
+    source, aliases = Source(file), dict[str, str]()
+    parts: dict[str, str | bytes]
+    try:
+        if file.suffix == ".ipynb":
+            parts = {f"cell {cell.number}, ": cell.code for cell in read_notebook(file).cells}
+        else:
+            parts = {"": file.read_bytes()}
+    except (InputError, OSError) as error:
+        return Source(file, [str(error)])
+    for place, code in parts.items():
+        try:
+            source.add(_parse(code), aliases)
+        except (SyntaxError, ValueError, RecursionError) as error:
+            line = getattr(error, "lineno", 1)
+            source.errors.append(f"{file} ({place}line {line}) is neither Python 2 nor 3")
+    return source
+
+
+def _parse(code: str | bytes) -> ast.Module:
+    try:
+        return parse3(code, "")
+    except (SyntaxError, ValueError):
+        return parse2(code, "")
+
+
+class Modules:
+    """Scripts extend `sys.path` as they run, so a module is looked for in the whole project."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._by_name: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            if file.suffix in (".py", ".pyx"):
+                parts = (
+                    file.parent.parts
+                    if file.stem == "__init__"
+                    else (*file.parent.parts, file.stem)
+                )
+                for start in range(len(parts)):
+                    self._by_name[".".join(parts[start:])].append(file)
+        self.read, self.along = cache(read_source), cache(self._along)
+
+    def find(self, name: str, user: Path) -> Path | None:
+        """The nearest module of that name."""
+        if name.startswith("."):
+            rest = name.lstrip(".")
+            package = user.parts[: len(rest) - len(name)]
+            name = ".".join(filter(None, (*package, rest)))
+        elif name.partition(".")[0] in ("caffe", *sys.stdlib_module_names):
+            return None
+        found = self._by_name.get(name, [])
+        return min(found, key=lambda file: _distance(file, user), default=None)
+
+    def _along(self, name: str, user: Path) -> list[Path]:
+        """For a.b.c, those of a, a.b and a.b.c that are modules of the project."""
+        ends = [
+            at for at, letter in enumerate(f"{name}.") if letter == "." and name[:at].strip(".")
+        ]
+        return [file for end in ends if (file := self.find(name[:end], user))]
+
+    def reached(self, start: Path) -> Iterator[Source]:
+        """The file, and the project's modules that importing it imports."""
+        waiting = [start]
+        for file in waiting:
+            if file.suffix != ".pyx":
+                yield (source := self.read(file))
+                found = (each for name in sorted(source.imports) for each in self.along(name, file))
+                waiting += [each for each in dict.fromkeys(found) if each not in waiting]
+
+
+def _distance(file: Path, user: Path) -> tuple[int, int]:
+    steps = Path(os.path.relpath(file.parent, user.parent)).parts
+    return steps.count(".."), len(steps)
+
+
+@cache
+def is_installed(package: str) -> bool:
+    """Only a top-level name, since looking for a submodule would import its package."""
+    return package in sys.modules or find_spec(package) is not None

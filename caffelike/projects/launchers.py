@@ -1,0 +1,72 @@
+"""Shell scripts with the names of Caffe's programs, and of Python, that start caffelike."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from caffelike.errors import error_context
+from caffelike.files import write_whole
+
+# Caffe's programs, and the module and arguments for each, in the shell's words.
+PROGRAMS = {
+    "caffe": 'caffelike "$@"',
+    "classification": 'caffelike.cli.examples classification "$@"',
+    "compute_image_mean": 'caffelike compute-image-mean "$@"',
+    "convert_cifar_data": 'caffelike convert-cifar "$@"',
+    "convert_imageset": 'caffelike convert-imageset --skip-unreadable "$@"',
+    "convert_mnist_data": 'caffelike convert-mnist "$@"',
+    "convert_mnist_siamese_data": 'caffelike.cli.examples convert-mnist-pairs "$@"',
+    "extract_features": 'caffelike extract-features "$@"',
+    "upgrade_net_proto_binary": 'caffelike upgrade "$@"',
+    "upgrade_net_proto_text": 'caffelike upgrade "$@"',
+    "upgrade_solver_proto_text": 'caffelike upgrade "$@"',
+    # From before the caffe program.
+    "train_net": 'caffelike train --solver "$1" ${2:+--snapshot "$2"}',
+    "finetune_net": 'caffelike train --solver "$1" --weights "$2"',
+    "test_net": 'caffelike test --model "$1" --weights "$2" --iterations "$3"'
+    ' $([ "$4" = GPU ] && echo --gpu "${5:-0}")',
+}
+PYTHONS = ("python", "python2", "python2.7", "python3")
+
+
+def launcher(program: str) -> bytes:
+    python = shlex.quote(sys.executable)
+    # -P keeps a project's own files from standing in for modules that we import.
+    start = f"exec {python} -P -m"
+    if program in PROGRAMS:
+        return os.fsencode(f"#!/bin/sh\n{start} {PROGRAMS[program]}\n")
+    return os.fsencode(f"""#!/bin/sh
+if [ "$1" = -u ]; then shift; export PYTHONUNBUFFERED=1; fi
+case $1 in -* | "") exec {python} "$@" ;; esac
+{start} caffelike run "$@"
+""")
+
+
+def write_launcher(path: Path) -> None:
+    """A file that is there already goes to a backup."""
+    script = launcher(path.name.removesuffix(".bin"))
+    with error_context(str(path.parent)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (path.is_file() and path.read_bytes() == script):
+            write_whole({str(path): [script]})
+        if path.is_file():
+            path.chmod(0o755)
+
+
+@contextmanager
+def on_path() -> Iterator[None]:
+    """For the processes that start meanwhile, `python` means `caffelike run`, and `caffe` us."""
+    before = os.environ.get("PATH", os.defpath)
+    with TemporaryDirectory(prefix="caffelike-") as folder:
+        for name in (*PROGRAMS, *PYTHONS):
+            Path(folder, name).write_bytes(launcher(name))
+            Path(folder, name).chmod(0o755)
+        os.environ["PATH"] = folder + os.pathsep + before
+        try:
+            yield
+        finally:
+            os.environ["PATH"] = before
