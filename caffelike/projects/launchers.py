@@ -24,6 +24,10 @@ PROGRAMS = {
     "upgrade_net_proto_binary": 'caffelike upgrade "$@"',
     "upgrade_net_proto_text": 'caffelike upgrade "$@"',
     "upgrade_solver_proto_text": 'caffelike upgrade "$@"',
+    # SSD's.
+    "convert_annoset": 'caffelike convert-annoset --skip-unreadable "$@"',
+    "create_label_map": 'caffelike create-label-map "$@"',
+    "get_image_size": 'caffelike get-image-size "$@"',
     # From before the caffe program.
     "train_net": 'caffelike train --solver "$1" ${2:+--snapshot "$2"}',
     "finetune_net": 'caffelike train --solver "$1" --weights "$2"',
