@@ -73,7 +73,7 @@ def _is_slip(word: str, name: str) -> bool:
     if word[:1] != name[:1] or re.sub(r"\D", "", word) != re.sub(r"\D", "", name):
         return False
     shared = sum(block.size for block in SequenceMatcher(None, word, name).get_matching_blocks())
-    is_cut_short = len(word) >= 4 and name.startswith(word)
+    is_cut_short = len(word) >= 4 and name.startswith(word) and len(name) - len(word) < 8
     return is_cut_short or len(word) + len(name) - 2 * shared <= (2 if len(name) > 3 else 1)
 
 

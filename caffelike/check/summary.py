@@ -1,6 +1,8 @@
 """A check's report, as a table and as JSON."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,10 +70,20 @@ def as_text(report: Report) -> str:
     found = {"Problems": report.problems, "Traps": report.traps, "Not checked": report.notes}
     for title, entries in found.items():
         if entries:
-            lines += [f"{title}:", *(f"  {entry}" for entry in entries), ""]
+            lines += [f"{title}:", *(f"  {entry}" for entry in _gathered(entries)), ""]
     count = len(report.problems)
     verdict = f"It cannot run: {count} problem{'s' * (count > 1)}." if count else "No problems."
     return "\n".join(map(one_line, [*lines, verdict]))
+
+
+def _gathered(entries: list[str]) -> Iterator[str]:
+    """What is said of several layers is shown once."""
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for entry in entries:
+        alike[tuple(re.split(r": layer '[^']*': ", entry, maxsplit=1))].append(entry)
+    for first, *others in alike.values():
+        more = f" (and in {len(others)} more layer{'s' * (len(others) > 1)})"
+        yield first + (more if others else "")
 
 
 def _table(net: dict[str, Any]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from caffelike import glog
@@ -13,8 +13,11 @@ from caffelike.errors import (
     error_context,
     require_none,
 )
+from caffelike.formats import prototxt
 from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, NetStateRule, copy_of
+from caffelike.formats.dialect import unhonoured_blocks
+from caffelike.formats.fork_fields import fork_blocks, known_blocks
+from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, copy_of
 from caffelike.formats.unknown_fields import old_type
 from caffelike.graph.backward import training_errors
 from caffelike.graph.build import Builder, build_graph
@@ -26,6 +29,7 @@ from caffelike.graph.splits import insert_splits, unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer, describe_unknown_type
 from caffelike.layers.convolution import Sliding
 from caffelike.layers.sources import GivenShapes, Source
+from caffelike.layers.user_code import UserCodeError
 from caffelike.randomness import fillers
 
 
@@ -73,6 +77,10 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
             is_included(layer, state)
         if layer.include:
             layer.ClearField("exclude")
+        for block, problem in unhonoured_blocks(layer).items():
+            findings.problems += [f"{source}: {problem}"] * is_included(layer, state)
+            layer.fork_field.append(f"{block} {{ {prototxt.render(getattr(layer, block))} }}")
+            layer.ClearField(block)
     stages = {stage for layer in net.layer for rule in layer.include for stage in rule.stage}
     if others := sorted(stages.difference(state.stage)):
         findings.notes.append(f"{source}: layers of the stages {', '.join(others)}; see --stage")
@@ -95,15 +103,16 @@ def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings
 
 
 def _where_written(blob: str, definition: NetDefinition) -> str:
+    """A layer of this phase comes first."""
+    state, found = definition.state, []
     for layer in definition.net.layer:
-        if blob in layer.top and not is_included(layer, definition.state):
-            rule = layer.include[0] if layer.include else NetStateRule()
-            is_phase = rule.HasField("phase") and rule.phase != definition.state.phase
-            phase = ["--phase TRAIN" if rule.phase == TRAIN else "--phase TEST"] * is_phase
-            stages = [f"--stage {','.join(rule.stage)}"] * bool(rule.stage)
-            flags = f" {' '.join(phase + stages)} includes" if phase + stages else " is left out"
-            return f", but of layer {layer.name!r}, which{flags}"
-    return ""
+        for rule in layer.include if blob in layer.top and not is_included(layer, state) else []:
+            is_other = rule.HasField("phase") and rule.phase != state.phase
+            flags = ["--phase TRAIN" if rule.phase == TRAIN else "--phase TEST"] if is_other else []
+            flags += [f"--stage {','.join(rule.stage)}"] if rule.stage else []
+            advice = f"{' '.join(flags) or 'another --level or --stage'} includes"
+            found.append((is_other, f", but of layer {layer.name!r}, which {advice}"))
+    return min(found)[1] if found else ""
 
 
 def _unknown_types(layers: Iterable[LayerParameter], source: str) -> Iterator[str]:
@@ -156,7 +165,9 @@ class _Surveyor(Builder):
                 self.given[top] = (fit.shape[0], *self.given[top])
         layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
         shapes = None
-        if _can_be_made(spec):
+        if not _can_be_made(spec):
+            self._give_batch(spec)
+        else:
             with self._noting(spec):
                 layer = self.create(spec)
                 if layer.needs_user_code:
@@ -181,7 +192,24 @@ class _Surveyor(Builder):
     @contextmanager
     def _noting(self, spec: LayerParameter) -> Iterator[None]:
         with self.findings.noting(), error_context(self.place(spec)):
-            yield
+            try:
+                yield
+            except UserCodeError as error:  # Skeletons are filled in one at a time.
+                if not isinstance(error.original, NotImplementedError):
+                    raise
+                raise InputError(str(error).removeprefix(f"{error.place}: ")) from None
+
+    def _give_batch(self, spec: LayerParameter) -> None:
+        """A fork's data layer turns one record into a batch, by fields with the usual names."""
+        if spec.bottom or not spec.top or len(item := self.given.get(spec.top[0], ())) != 3:
+            return
+        with suppress(InputError):
+            blocks = known_blocks(spec) | fork_blocks(spec)
+            fields = {name: value for block in blocks.values() for name, value in block.items()}
+            size, crop = fields.get("batch_size"), fields.get("crop_size")
+            if isinstance(size, int):
+                sides = (crop, crop) if crop and isinstance(crop, int) else item[1:]
+                self.given[spec.top[0]] = (size, item[0], *sides)
 
     def _source_shapes(self, layer: Source) -> list[Shape] | None:
         stated = layer.shapes_with(self.given, None)

@@ -4,8 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from caffelike import glog
-from caffelike.errors import require
-from caffelike.formats.schema import FIRST_FORK_FIELD, FIRST_TUNING_FIELD, NetParameter
+from caffelike.errors import require, require_none
+from caffelike.formats.schema import (
+    FIRST_FORK_FIELD,
+    FIRST_TUNING_FIELD,
+    LayerParameter,
+    NetParameter,
+)
 from caffelike.formats.unknown_fields import PLUGIN_TYPES
 
 # Blocks that several layer types have, and those types that honour the forks' fields in them.
@@ -37,10 +42,17 @@ def adapt_net(net: NetParameter) -> None:
             normalization.stats_batch_size = (
                 normalization.stats_batch_size or net.bn_stats_batch_size
             )
-        for block, types in _HONOURED_BY.items():
-            if layer.HasField(block) and layer.type not in types:
-                names = ", ".join(added_fields(getattr(layer, block)))
-                require(not names, f"layer {layer.name!r}: {layer.type} does not support {names}")
+        require_none(unhonoured_blocks(layer).values())
+
+
+def unhonoured_blocks(layer: LayerParameter) -> dict[str, str]:
+    """Those with a fork's field that only other types honour, each with its message."""
+    return {
+        block: f"layer {layer.name!r}: {layer.type} does not support {', '.join(names)}"
+        for block, types in _HONOURED_BY.items()
+        if layer.HasField(block) and layer.type not in types and layer.type not in PLUGIN_TYPES
+        if (names := added_fields(getattr(layer, block)))
+    }
 
 
 def note_tuning(message: Any) -> None:

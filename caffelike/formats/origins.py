@@ -28,6 +28,8 @@ _FORKS = {
         richness fix_crop more_fix_crop multi_scale max_distort scale_ratios is_flow""",
     "OpenPose's training fork (CMU-Perceptual-Computing-Lab/caffe_train)": """
         CPMData cpm_transform_param""",
+    "MobileNet-YOLO's training (eric612/MobileNet-YOLO)": """
+        Yolov3 yolov3_param yolo_data_type yolo_data_jitter""",
     "HashNet (thuml/HashNet)": "ScaleTanH scale_tanh_param",
     "U-Net (lmb-freiburg/Unet-Segmentation)": """
         CreateDeformation ApplyDeformation ValueAugmentation ValueTransformation""",

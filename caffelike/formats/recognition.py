@@ -45,9 +45,8 @@ def _hed(layer: "LayerParameter", net: Layers) -> str | None:
 def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
     if layer.type not in ("DetectionOutput", "MultiBoxLoss") or len(layer.bottom) < 3:
         return None
-    settings = layer.multibox_loss_param if hasattr(layer, "multibox_loss_param") else None
-    shared = layer.detection_output_param.share_location and (
-        settings is None or settings.share_location
+    shared = (
+        layer.detection_output_param.share_location and layer.multibox_loss_param.share_location
     )
     offsets = sum(_outputs(head) for head in _origins(layer.bottom[0], net))
     boxes = sum(map(_box_count, _origins(layer.bottom[2], net)))

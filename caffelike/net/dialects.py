@@ -25,6 +25,19 @@ def follow_model(graphs: Iterable[Graph], path: str) -> None:
             _adopt(graph, {"Crop": shown[0]}, f"in {path} {shown[1]}")
 
 
+def spell_out_for_models(graph: Graph, paths: Iterable[str]) -> None:
+    """`follow_model`, for a deploy net that is only written as text, and so has no first pass."""
+    net = graph.definition.net
+    for shown in filter(None, (dialect_of_model(graph, path) for path in paths)):
+        graph.doubts.clear()
+        for layer in (layer for layer in net.layer if layer.type == "Crop"):
+            layer.dialect = shown[0]
+        with error_context(graph.source):
+            spell_out(net)
+    for doubt in graph.doubts:
+        glog.warn(doubt)
+
+
 def dialect_of_model(graph: Graph, path: str) -> tuple[str, str] | None:
     """A dialect and its reason, if the net's own text leaves a Crop of the model undecided."""
     dialects = graph.definition.dialects

@@ -72,8 +72,6 @@ class Interpreter:
         self.aliasing = Aliasing(graph.overwrites) if graph.overwrites else None
         self.tensors: dict[Value, Tensor] = {}
         self.loss: Tensor | None = None
-        while graph.doubts:
-            glog.warn(graph.doubts.pop(0))
 
     def run(self, steps: Sequence[Step]) -> None:
         """All of the graph's steps, or the next range of them."""
@@ -107,6 +105,8 @@ class Interpreter:
         return self._compute(step, bottoms)
 
     def _compute(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        while self.graph.doubts:
+            glog.warn(self.graph.doubts.pop(0))
         try:
             if self.bfloat16 and bottoms:
                 return in_bfloat16(step, self.call, bottoms)

@@ -67,6 +67,26 @@ def test_a_list_of_devices_hides_no_other_problem(project):
     assert "layer 'y' (and 1 more): type 'Odd' is not supported" in odd
 
 
+def test_a_forks_data_layer_takes_one_record_as_its_shape(project):
+    project.write(data(transform="crop_size: 6 jitter: 2") + conv("y", "data"))
+    report = project.command("check", "net.prototxt", "--shape=3,9,9", "--json").printed
+    assert json.loads(report)["blobs"]["y"] == [4, 4, 4, 4]
+
+
+def test_what_holds_for_several_layers_is_shown_once(project):
+    project.write(X + layer("Eltwise", "y", "x") + layer("Eltwise", "z", "y"))
+    printed = project.command("check", "net.prototxt").printed
+    assert printed.count("takes at least 2") == printed.count("(and in 1 more layer)") == 1
+
+
+def test_a_field_of_another_type_hides_no_other_problem(project):
+    loss = layer("EuclideanLoss", "y", "x x", rest="loss_param { class_weighting: 1 }")
+    project.write(X + loss + layer("Odd", "z", "x"))
+    weighting, odd = check(project)["problems"]
+    assert "EuclideanLoss does not support class_weighting" in weighting
+    assert "type 'Odd'" in odd
+
+
 def test_a_template_in_a_string_is_a_trap(project):
     project.write(data("${SET}"))
     assert "net.prototxt:1: ${SET} is a template" in check(project)["traps"][0]

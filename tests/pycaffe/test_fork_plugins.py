@@ -187,7 +187,8 @@ def test_a_skeleton_loads_and_raises_until_it_is_filled_in(project):
     text = Path("mine.py").read_text()
     assert "bottoms 2x3, 2; blobs 3x5" in text
     assert "is there already" in project.command(*command).last_line
-    runpy.run_path("mine.py")
+    report = project.command("check", "net.prototxt", "--plugin=mine.py").printed
+    assert report.count("is not written yet") == 2
     with pytest.raises(caffelike.CaffelikeError, match="Margin-2 is not written yet"):
         caffelike.load_net("net.prototxt")
     for body in ("return x @ self.blob0 * self.lambda_", "return 1", "return self.length"):

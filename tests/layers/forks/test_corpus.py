@@ -78,6 +78,10 @@ def problems_of(project, name):
         f"--stage={stage}" for part, stage in STAGES.items() if part in name and "nets/" in name
     ]
     report = json.loads(project.command("check", CORPUS / name, "--json", *stages).printed)
+    if any("--phase TRAIN includes" in problem for problem in report["problems"]):
+        report = json.loads(
+            project.command("check", CORPUS / name, "--json", "--phase=TRAIN").printed
+        )
     return [problem for problem in report["problems"] if not EXCUSED.search(problem)]
 
 
