@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from caffelike import glog, strings
 from caffelike.errors import InputError, MissingInputError, require
+from caffelike.lazily import Lazily
 
+# Of a longer list, files from all over it are looked for at the start, and the rest when read.
+_MOST_CHECKED = 100_000
 _ADVICE = "say where each is with --path-map OLD=NEW"
 
 
@@ -15,13 +18,23 @@ class _Lookup(NamedTuple):
     """Paths, and the places to which they lead."""
 
     paths: Sequence[str]
-    places: Sequence[str]
-    # Whether leading folders were dropped.
-    dropped: bool = False
+    # If they are not where they say, the leading folders that are dropped, and what replaces them.
+    root: list[str] = []  # noqa: RUF012
+    folder: str | None = None
+
+    @property
+    def places(self) -> list[str]:
+        return list(map(self.place, self.paths))
+
+    def place(self, path: str) -> str:
+        if self.folder is None:
+            return _as_written(path)
+        parts, count = _parts(path), len(self.root)
+        return os.path.join(self.folder, *parts[count:]) if parts[:count] == self.root else path
 
     def move(self) -> tuple[list[str], list[str]]:
         """The old root and the new one, without the folders in which both end."""
-        old, new = _parts(self.paths[0]), _parts(os.path.abspath(self.places[0]))
+        old, new = _parts(self.paths[0]), _parts(os.path.abspath(self.place(self.paths[0])))
         while old and new and old[-1] == new[-1]:
             del old[-1], new[-1]
         return old, new
@@ -66,11 +79,12 @@ class Paths:
         """Locate an input: from the working folder, or else beside the file that names it."""
         return self.find_all([written])[0]
 
-    def find_all(self, written: Sequence[str], list_folder: str | None = None) -> list[str]:
+    def find_all(self, written: Sequence[str], list_folder: str | None = None) -> Sequence[str]:
         """Locate the files of a list, all in one way: a namesake elsewhere is another file."""
+        whole, written = written, written[:: len(written) // _MOST_CHECKED + 1]
         require(all(written), "the path is empty")
         lookup = self._look_up([self.mapped(entry) for entry in written], list_folder)
-        paths, places, _ = lookup
+        paths, places = lookup.paths, lookup.places
         for entry, path, place in zip(written, paths, places, strict=True):
             if not os.path.exists(place):
                 origin = "" if path == strings.native(entry) else f" (mapped from {entry!r})"
@@ -89,43 +103,38 @@ class Paths:
                 )
             self._found.append(lookup)
         if places[0] not in (paths[0], _forward_slashes(paths[0])):
-            likewise = f", and likewise for {len(places) - 1} more" if len(places) > 1 else ""
+            likewise = f", and likewise for {len(whole) - 1} more" if len(whole) > 1 else ""
             glog.warn(f"{paths[0]} is not there; using {places[0]}{likewise}")
-        return list(places)
+        return (
+            places
+            if len(places) == len(whole)
+            else Lazily(lookup.place, Lazily(self.mapped, whole))
+        )
 
     def _look_up(self, paths: list[str], list_folder: str | None = None) -> _Lookup:
         """For a/b/c: a/b/c, b/c and c in each folder, since projects get lifted out of trees."""
         folders = [folder for folder in (list_folder, self.folder) if folder is not None]
         parts = _parts(paths[0])
         guesses = [
-            (folder, parts[:count])
+            (parts[:count], folder)
             for count in range(parts[:1] == ["/"], len(parts))
             for folder in folders
             if os.path.exists(os.path.join(folder, *parts[count:]))
         ]
         if not guesses or os.path.exists(_as_written(paths[0])):
-            return _Lookup(paths, list(map(_as_written, paths)))
+            return _Lookup(paths)
         # The project's old root comes first, and then the longest path.
-        best = min(guesses, key=lambda guess: bool(self._disagreeing(_moved(paths[:1], *guess))))
-        return _moved(paths, *best)
+        best = min(guesses, key=lambda guess: bool(self._disagreeing(_Lookup(paths[:1], *guess))))
+        return _Lookup(paths, *best)
 
     def _disagreeing(self, lookup: _Lookup) -> _Lookup | None:
         """An earlier lookup that took the project to have another old root."""
-        earlier = (other for other in self._found if other.dropped and lookup.dropped)
+        earlier = (other for other in self._found if other.root and lookup.root)
         return next((other for other in earlier if other.move() != lookup.move()), None)
 
 
-def _moved(paths: list[str], folder: str, root: list[str]) -> _Lookup:
-    """Paths that do not begin with `root` stay as they are."""
-    places = [
-        os.path.join(folder, *parts[len(root) :]) if parts[: len(root)] == root else path
-        for path, parts in zip(paths, map(_parts, paths), strict=True)
-    ]
-    return _Lookup(paths, places, bool(root))
-
-
 def _require_apart(ours: _Lookup, theirs: _Lookup) -> None:
-    if ours.dropped or theirs.dropped:
+    if ours.root or theirs.root:
         taken = dict(zip(map(os.path.abspath, theirs.places), theirs.paths, strict=True))
         for path, place in zip(ours.paths, ours.places, strict=True):
             other = taken.get(os.path.abspath(place), path)

@@ -130,3 +130,15 @@ def test_no_phase_takes_the_data_of_another(project):
     assert "would both be db" in project.command(*test).last_line
     assert "would both be db" in project.command("check", "net.prototxt").printed
     project.train("--path-map=data/train=.", "--path-map=data/val=.", test_iter=1, test_interval=2)
+
+
+def test_a_long_list_is_sampled_and_moved_as_a_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("caffelike.paths._MOST_CHECKED", 3)
+    written = [f"/old/{number}.png" for number in range(8)]
+    for number in (0, 3, 6):
+        (tmp_path / f"{number}.png").touch()
+    found = Paths().find_all(written, str(tmp_path))
+    assert list(found) == [str(tmp_path / f"{number}.png") for number in range(8)]
+    (tmp_path / "6.png").unlink()
+    with pytest.raises(InputError, match=r"6\.png"):
+        Paths().find_all(written, str(tmp_path))

@@ -1,9 +1,10 @@
 """Layers that read labelled images ahead of the net: Data, ImageData and WindowData."""
 
+import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from caffelike.formats.recognition import BVLC, chosen_dialect
 from caffelike.formats.schema import Datum, LayerState
 from caffelike.layers.base import Layer, register
 from caffelike.layers.sources import DataLayer, PortedDataset
+from caffelike.lazily import Lazily
 from caffelike.randomness.generators import Randomness, TorchStream
 from caffelike.randomness.stream import stored_orders
 
@@ -72,10 +74,10 @@ class Prefetching(DataLayer):
         with error_context(f"{self.blocks[0]}.source"):
             return self.paths.find(self.param.source)
 
-    def find_images(self, names: list[str], source: str) -> list[str]:
+    def find_images(self, names: Sequence[str], source: str) -> Sequence[str]:
         """Caffe joins root_folder and a name with nothing between."""
         with error_context(source):
-            written = [self.param.root_folder + name for name in names]
+            written = Lazily(partial(operator.add, self.param.root_folder), names)
             return self.paths.find_all(written, os.path.dirname(source))
 
     def stated_shape(self, given: Shape | None) -> Shape | None:

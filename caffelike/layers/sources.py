@@ -35,7 +35,7 @@ class PortedDataset(NamedTuple):
     sampling: Mapping[str, Any] | None = None
     decodes: bool = False  # Whether records may hold image files.
     # If `source` lists files: what reads their names, and the folder that goes before each.
-    listed: Callable[[str], list[str]] | None = None
+    listed: Callable[[str], Sequence[str]] | None = None
     folder: str = ""
 
 

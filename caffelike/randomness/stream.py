@@ -14,6 +14,7 @@ from caffelike.randomness import ziggurat
 Order = NDArray[np.uint32]
 
 _CHUNK = 1 << 17  # Keeps the temporaries of a large fill in the cache.
+_DRAWS_AT_ONCE = 1 << 11  # A rejected draw spoils the work on those after it.
 _STATE_WORDS = 624
 
 
@@ -32,14 +33,17 @@ class RandomStream:
         self._generator.seed(seed % 2**32)
 
     def shuffled(self, order: Order) -> Order:
-        items, last = order.tolist(), len(order) - 1
+        """Caffe swaps each item, from the last to the second, with one that is not behind it."""
+        partners, last = np.zeros(len(order), np.int64), len(order) - 1
+        draws = self.raw(0)
         while last > 0:
-            for draw in self.raw(last).tolist():
-                other = draw // (2**32 // (last + 1))
-                if other <= last:  # Otherwise it is drawn again.
-                    items[last], items[other] = items[other], items[last]
-                    last -= 1
-        return np.array(items, np.uint32)
+            draws = draws if len(draws) else self.raw(min(last, _DRAWS_AT_ONCE))
+            places = np.arange(last, last - len(draws), -1)
+            others = draws // (2**32 // (places + 1))
+            good = int(np.append(others > places, True).argmax())  # The next is drawn again.
+            partners[places[:good]] = others[:good]
+            draws, last = draws[good + 1 :], last - good
+        return order[_after_swaps(partners)]
 
     def uniform(self, count: int, low: float, high: float) -> Array:
         """Values in [low, high], both ends included."""
@@ -87,6 +91,25 @@ class RandomStream:
         )
         words = np.array(state.words, np.uint32)
         self._generator.set_state(("MT19937", words, state.position, 0, 0.0))
+
+
+def _after_swaps(partners: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each item was before all swaps. A loop would take seconds for millions of them.
+
+    A place keeps what its partner held: the partner's own item, or whatever the latest earlier
+    swap with that partner brought there.
+    """
+    origins = np.arange(len(partners))
+    partners, places = np.divmod(np.sort(partners << 32 | origins), 1 << 32)
+    is_shared = partners[1:] == partners[:-1]
+    # What each place holds when its turn comes, by following the swaps that led there.
+    is_latest = np.append(True, ~is_shared | (places == partners)[:-1])[: len(places)]
+    origins[partners[is_latest]] = places[is_latest]
+    while not np.array_equal(origins, further := origins[origins]):
+        origins = further
+    partners[:-1][is_shared] = origins[places[1:][is_shared]]
+    origins[places] = partners
+    return origins
 
 
 def stored_orders(state: LayerState) -> list[Order]:

@@ -1,6 +1,7 @@
 """The parity suite holds the values to Caffe's; these hold the vectorised code to itself."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,3 +29,16 @@ def test_a_fraction_that_rounds_to_one_is_drawn_again():
     )
     values, used = ziggurat.normals(draws)
     assert (len(values), used) == (1, 3)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 17, 200_000])  # The last has rejected draws.
+def test_a_shuffle_is_its_swaps(count):
+    ours, plain = RandomStream(count), RandomStream(count)
+    items, last = list(range(count)), count - 1
+    while last > 0:
+        for draw in plain.raw(last).tolist():
+            if (other := draw // (2**32 // (last + 1))) <= last:
+                items[last], items[other] = items[other], items[last]
+                last -= 1
+    assert ours.shuffled(np.arange(count, dtype=np.uint32)).tolist() == items
+    assert ours.raw(1) == plain.raw(1)

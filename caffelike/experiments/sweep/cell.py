@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -120,7 +121,7 @@ def _stamp(path: str) -> int:
 
 
 @lru_cache(maxsize=4)
-def _image_list(path: str, stamp: int) -> tuple[list[str], list[int]]:
+def _image_list(path: str, stamp: int) -> tuple[Sequence[str], list[int]]:
     return lists.read_image_list(path, labels_optional=True)
 
 

@@ -39,6 +39,7 @@ _DATA = Library(
     *_DATA_FILES,
     "data/images.py",
     "data/lists.py",
+    "lazily.py",
     "data/transform.py",
     f"{TEMPLATES}/dataloader.py",
 )
