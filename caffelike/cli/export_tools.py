@@ -136,7 +136,7 @@ def export(
     if name.endswith((".prototxt", ".pbtxt")):
         if files and files != [request.model]:
             glog.warn("A prototxt holds no weights, so they are not read")
-        commands.export_prototxt(request, output, overwrite)
+        commands.export_prototxt(request, output, overwrite, files)
     elif name.endswith(commands.WEIGHTS_ENDINGS):
         _refuse(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
         commands.export_caffemodel(request, model, output, overwrite)

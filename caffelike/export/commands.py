@@ -17,6 +17,7 @@ from caffelike.formats.metadata import as_comments, as_model_field
 from caffelike.formats.repacking import repack
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
+from caffelike.net.dialects import spell_out_for_models
 
 WEIGHTS_ENDINGS = (".caffemodel", ".h5", *named.ENDINGS)
 ENDINGS = ".onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors"
@@ -45,10 +46,14 @@ def export_onnx(
     return agreement
 
 
-def export_prototxt(request: Request, path: str, overwrite: bool = False) -> None:
+def export_prototxt(
+    request: Request, path: str, overwrite: bool = False, models: Sequence[str] = ()
+) -> None:
+    """Of `models`, only the dialect is read."""
     with quietly():
         project = Project(request)
         project.require_size()
+        spell_out_for_models(project.graph, map(request.paths.mapped, models))
         text = prototxt.render(project.deploy.net) + as_comments(project.expected.entries)
     write_whole({path: [text.encode()]}, overwrite=overwrite)
     project.expected.report()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import caffelike
+from caffelike import glog
 from caffelike.errors import InputError
 from caffelike.formats import prototxt
 from caffelike.formats.recognition import recognise
@@ -202,15 +203,21 @@ def test_a_deploy_net_takes_the_dialect_of_its_weights(project, untouched_proces
 
     from caffelike import pycaffe
 
+    with glog.collected_warnings() as warnings:
+        pycaffe.Net("deploy.prototxt", model, pycaffe.TEST).forward()
+        assert not warnings
+        pycaffe.Net("deploy.prototxt", pycaffe.TEST).forward()
+        assert len(warnings) == 1
     old = pycaffe.Net("deploy.prototxt", pycaffe.TEST)
     old.forward(x=x.numpy())
     old.copy_from(model)
     assert_close([[old.forward(x=x.numpy())["cut"]]], expected)
 
     # What we write needs neither the flag nor the weights to say so, and BVLC Caffe reads it.
-    succeed(project, "export", "--model=net.prototxt", "--dialect=hed", "-o", "ours.prototxt")
-    assert "dialect" not in Path("ours.prototxt").read_text()
-    assert_close(forward("ours.prototxt", dialect="bvlc"), expected)
+    for source in (("--model=net.prototxt", "--dialect=hed"), trained):
+        succeed(project, "export", *source, "-o", "ours.prototxt")
+        assert "dialect:" not in Path("ours.prototxt").read_text()
+        assert_close(forward("ours.prototxt", dialect="bvlc"), expected)
 
 
 def test_a_test_net_has_the_dialect_of_its_solvers_train_net(project):
