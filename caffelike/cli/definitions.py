@@ -50,6 +50,10 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         paths: Paths,
         **others: Any,
     ) -> None:
+        if command.__name__ == "check" and os.path.isdir(folder := paths.mapped(file)):
+            if phase or stage or level is not None or shapes or weights or others.pop("stubs"):
+                raise click.UsageError("the flags that describe one net need a FILE, not a folder")
+            _check_folder(folder, paths, **others)
         parts = [shape.rpartition("=") for shape in shapes]
         given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
         from caffelike.check.project import check_file
@@ -69,12 +73,22 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
     return with_report
 
 
+def _check_folder(folder: str, paths: Paths, as_json: bool) -> None:
+    from caffelike.projects.report import check_folder
+
+    report = check_folder(folder, paths)
+    click.echo(json.dumps(report.as_json()) if as_json else report.as_text())
+    click.get_current_context().exit(1 if report.problems else 0)
+
+
 @click.command()
 @_surveying
 @click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
 @click.option("--stubs", metavar="FILE", help="Write a plug-in's skeleton for the unknown types.")
 def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None:
     """Show the shapes, problems and traps of a net, solver or .caffemodel, without data.
+
+    Given a project's folder, it lists what is there, what will run, and the commands to type.
 
     To see how a net differs from the one that trained a model:
 

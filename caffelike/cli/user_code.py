@@ -6,7 +6,7 @@ import runpy
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
@@ -21,9 +21,12 @@ from caffelike.cli.dialects import dialect_option
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option
+from caffelike.cli.shell_script import run_shell_script
 from caffelike.errors import CaffelikeError, require
 from caffelike.formats.origins import MATCAFFE
 from caffelike.paths import Paths
+from caffelike.projects.launchers import on_path
+from caffelike.projects.listing import is_shell_script
 
 
 def plugin_option(command: Callable[..., None]) -> Callable[..., None]:
@@ -110,6 +113,7 @@ def _showing_tracebacks() -> Iterator[None]:
 @plugin_option
 @python_path_option
 @click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
+@click.option("--shell", cls=Switch, help="Run a notebook's shell lines, which are else skipped.")
 @click.option("--overwrite", cls=Switch, help="Replace models and logs without a backup.")
 @log_options
 def run(
@@ -118,16 +122,22 @@ def run(
     device_name: str | None,
     paths: Paths,
     replay_dropout: bool,
+    shell: bool,
     overwrite: bool,
     logs: LogFiles,
 ) -> None:
-    """Run a pycaffe script, in which `import caffe` gives caffelike.pycaffe.
+    """Run a pycaffe script, notebook or shell script, in which `import caffe` gives ours.
 
     Flags before SCRIPT are ours, and all that follows it is the script's. --gpu and --device
     overrule the script's own choice.
     """
     require(os.path.isfile(script), f"{script}: there is no such file")
     require(not script.endswith(".m"), f"{script} is for MATLAB: {MATCAFFE}")
+    if is_shell_script(Path(script)):
+        click.get_current_context().exit(run_shell_script(script, arguments))
+    is_notebook = script.lower().endswith(".ipynb")
+    require(is_notebook or not shell, "--shell is for notebooks")
+    require(not (is_notebook and arguments), "a notebook takes no arguments; flags go before it")
     from caffelike import pycaffe
     from caffelike.devices import demand_device
     from caffelike.layers.user_code import user_code
@@ -142,23 +152,30 @@ def run(
     pycaffe.install(replace=True)
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
-    with computing(for_script=True), user_code(script):
-        _become(script, arguments)
+    # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with computing(for_script=True):
+        if is_notebook:
+            from caffelike.projects.notebook import run_notebook
+
+            run_notebook(script, shell=shell, overwrite=overwrite)
+        else:
+            with user_code(script):
+                _become(script, arguments)
 
 
 def _become(script: str, arguments: Sequence[str]) -> None:
     """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
     from caffelike.compat.project import open_script
 
-    # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.modules["__main__"] = main = ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
     source = Path(script).read_bytes()
     project = open_script(script, source)
-    project.execute(project.compile(source, main.__file__), vars(main))
+    with on_path() if project.choice.version == 2 else nullcontext():
+        project.execute(project.compile(source, main.__file__), vars(main))
     if getattr(sys.stdout, "softspace", 0):  # Python 2 ended the line of a last `print x,`.
         print()
 

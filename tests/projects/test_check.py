@@ -1,0 +1,79 @@
+import json
+import os
+
+import pytest
+
+from tests import nets
+from tests.projects.files import notebook, write
+
+DEPLOY = nets.given(x=[2, 3]) + nets.dense("y", "x")
+LAYER = 'layer { name: "d" type: "Python" top: "x" python_param { module: "own" layer: "L" } }'
+FILES = {
+    "deploy.prototxt": DEPLOY,
+    "odd.prototxt": DEPLOY + 'layer { name: "o" type: "Odd" bottom: "y" top: "z" }',
+    "labelmap.prototxt": "item { label: 1 }",
+    "template.prototxt": DEPLOY.replace("num_output: 5", "num_output: ${CLASSES}"),
+    "layered.prototxt": LAYER,
+    "lib/own.py": "import caffe, absent_package\nopen('ran', 'w').close()",
+    "lib/fast.pyx": "",
+    "lib/nms/cpu_nms.pyx": "",
+    "other/solver.prototxt": 'net: "other/net.prototxt" base_lr: 1 lr_policy: "fixed" max_iter: 1',
+    "other/net.prototxt": nets.PERCEPTRON.replace("data/colour", "gone_lmdb"),
+    "good.py": "import caffe, cPickle, numpy, nms.cpu_nms\nprint numpy.float, caffe.io.resize",
+    "compiled.py": "import fast\nfast.run()",
+    "doubtful.py": "import caffe, numpy as np\ncaffe.NCCL(np.no_such_name, caffe.layers.Odd)",
+    "stopped.py": "from caffe import no_such_name\nno_such_name()",
+    "naming.py": "import caffe\nnet = caffe.Net('odd.prototxt', 1)",
+    "broken.py": "def f(:",
+    "book.ipynb": notebook("%matplotlib inline\nfrom IPython.display import Image"),
+    "train.sh": "build/tools/caffe train -solver solver.prototxt",
+    "demo.m": "caffe.set_mode_gpu();",
+    "main.cpp": "#include <caffe/caffe.hpp>\nint main() {}",
+    "pointer.caffemodel": "version https://git-lfs.github.com/spec/v1\n",
+}
+
+
+def check(project):
+    result = project.command("check", ".", "--json")
+    return result.code, {entry["file"]: entry for entry in json.loads(result.printed)["entries"]}
+
+
+def test_each_file_gets_its_verdict_and_no_code_is_run(project):
+    project.train("--log", "run.log")
+    write(FILES)
+    before = sorted(os.listdir())
+    code, entries = check(project)
+    verdicts = {
+        "ready": "solver.prototxt deploy.prototxt good.py book.ipynb run.log "
+        "run_iter_4.caffemodel run_iter_4.solverstate",
+        "needs": "template.prototxt layered.prototxt other/solver.prototxt compiled.py train.sh "
+        "lib/own.py",
+        "may fail": "doubtful.py",
+        "cannot run": "odd.prototxt stopped.py naming.py broken.py demo.m main.cpp",
+        "unreadable": "pointer.caffemodel",
+    }
+    expected = {file: verdict for verdict, files in verdicts.items() for file in files.split()}
+    assert {file: entry["verdict"] for file, entry in entries.items()} == expected
+    assert (code, sorted(os.listdir())) == (1, before)
+    assert entries["other/solver.prototxt"]["needs"] == ["gone_lmdb"]
+    assert entries["layered.prototxt"]["needs"] == ["the module absent_package"]
+    assert entries["layered.prototxt"]["command"].endswith("--python-path lib")
+    assert len(entries["doubtful.py"]["doubts"]) == 3
+    assert not entries["odd.prototxt"]["command"]
+    project.command("shim")
+    assert check(project)[1]["train.sh"]["verdict"] == "ready"
+
+
+def test_the_command_that_it_prints_runs(project):
+    result = project.command("check", ".")
+    (line,) = (line for line in result.printed.splitlines() if "$ caffelike" in line)
+    assert result.code == project.command(*line.split()[2:]).code == 0
+    assert os.path.exists("run_iter_4.caffemodel")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["empty"], "holds no solver"), ([".", "--level=1"], "need a FILE")]
+)
+def test_refusals(project, arguments, message):
+    os.mkdir("empty")
+    assert message in project.command("check", *arguments).log

@@ -1,0 +1,117 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from caffelike import pycaffe as caffe
+from caffelike.cli import examples
+from caffelike.cli.main import caffelike
+from caffelike.data.database import open_database
+from caffelike.formats import idx
+from caffelike.projects.launchers import launcher
+from caffelike.pycaffe import io
+from tests import nets
+from tests.projects.files import write
+from tests.pycaffe.reference import run_real
+from tests.workspace import ROOT
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the launchers are shell scripts")
+
+
+def launchers():
+    return {str(path) for path in Path().rglob("*") if path.is_file() and os.access(path, os.X_OK)}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "places"),
+    [
+        ("a/t.sh", "./build/tools/caffe train --solver=a/s", ["build/tools/caffe"]),
+        ("a/t.sh", "T=out/bin\r\n$T/convert_imageset x\r\n", ["out/bin/convert_imageset"]),
+        ("a/b/t.sh", "../../build/tools/train_net.bin s", ["build/tools/train_net.bin"]),
+        ("a/t.sh", 'cd "$(dirname "$0")"\n./bin/caffe test', ["a/bin/caffe"]),
+        ("a/t.sh", 'B=${B:-code/caffe.bin}\n"$B" train', ["code/caffe.bin"]),
+        ("t.sh", "$CAFFE_ROOT/build/tools/caffe train", ["build/tools/caffe"]),
+        ("t.py", "run(root + '/build/tools/caffe train')", ["build/tools/caffe"]),
+        ("t.py", "os.path.join(root, 'build', 'tools', 'caffe')", ["build/tools/caffe"]),
+        ("README.md", "build/tools/classification.bin x", ["build/tools/classification.bin"]),
+        ("t.sh", "# build/tools/caffe train\ncd ../caffe\nls data/classification", []),
+    ],
+)  # fmt: skip
+def test_shim_follows_the_scripts(project, name, text, places):
+    write({name: text})
+    assert project.command("shim").code == 0
+    assert launchers() == set(places)
+    for place in map(Path, places):
+        assert place.read_bytes() == launcher(place.stem)
+
+
+def test_shim_writes_nothing_outside_the_project(project, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    Path("linked").symlink_to(outside)
+    calls = [f"{outside}/caffe train", "linked/tools/caffe train", "build/tools/own_tool x"]
+    write({"t.sh": "\n".join(calls)})
+    log = project.command("shim").log
+    assert os.listdir(outside) == []
+    assert f"caffelike shim {outside}\n" in log
+    assert "t.sh calls own_tool, a program that caffelike does not have" in log
+
+
+@pytest.fixture
+def example_commands(monkeypatch):
+    for command in examples.COMMANDS:
+        monkeypatch.setitem(caffelike.commands, command.name, command)
+
+
+def test_pairs_have_the_label_1_where_their_classes_agree(project, example_commands):
+    parts = ("images-idx3", "labels-idx1")
+    files = [ROOT / f"prototxt/fashion-mnist-sample/test-{part}-ubyte.gz" for part in parts]
+    assert project.command("convert-mnist-pairs", *files, "db").code == 0
+    images, labels = idx.read(str(files[0]), 3), idx.read(str(files[1]), 1)
+    class_of = {image.tobytes(): label for image, label in zip(images, labels, strict=True)}
+    database, found = open_database("db", "leveldb"), set()
+    for _, value in database.read(b"", len(images))[0]:
+        datum = io.caffe_pb2.Datum.FromString(value)
+        first, second = (class_of[image.tobytes()] for image in io.datum_to_array(datum))
+        found.add((first == second, datum.label))
+    assert (len(database), found) == (len(images), {(True, 1), (False, 0)})
+
+
+@pytest.mark.caffe
+def test_classification_prints_what_caffes_does(project, example_commands):
+    project.write(nets.given(x=[2, 3, 9, 9]) + nets.dense("y", "x"))
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    net.params["y"][0].data[...] = np.random.RandomState(0).randn(5, 243) / 1000
+    net.save("model")
+    write({"labels": "a\nb b\nc\nd\ne\n"})
+    files = ["net.prototxt", "model", "data/large.binaryproto", "labels", "data/images/even0.png"]
+    theirs = run_real(project.folder, "classification", *files).stdout
+    assert project.command("classification", *files).printed == theirs
+
+
+def test_a_shell_script_finds_python_and_caffe(project):
+    write({"t.sh": 'grep -q "caffelike run" $(which python) && which caffe && exit $1'})
+    assert project.command("run", "t.sh", "7").code == 7
+    assert "--overwrite cannot reach" in project.command("run", "--overwrite", "t.sh").log
+
+
+@pytest.mark.slow
+def test_children_import_caffe_and_keep_their_python(project):
+    main = """import multiprocessing, os, subprocess, sys
+sys.path.insert(0, "python")
+import caffe
+def work(n):
+    return n / 2, caffe.Net("/old/net.prototxt", 1).outputs[-1]
+if __name__ == "__main__":
+    print multiprocessing.get_context("spawn").Pool(1).map(work, [7])
+    sys.stdout.flush()
+    subprocess.check_call([sys.executable, "-c", "import caffe; print(caffe.TEST)"])
+    os.system("python -u other.py")
+"""
+    other = "import caffe\nprint 9 / 2"
+    write({"main.py": main, "other.py": other, "python/caffe/__init__.py": "import _caffe"})
+    command = [sys.executable, "-m", "caffelike", "run", "--path-map=/old=.", "main.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stdout == "[(3, 'loss')]\n1\n4\n", done.stderr
