@@ -38,6 +38,8 @@ _RESHAPING = (
     "dropout",
 )
 
+_LANDMARKS = ("pool", "sigmoid", "softmax", "tanh")
+
 Values = dict[str, Tensor]
 Node = Value | Call
 
@@ -77,8 +79,11 @@ class Block(Generic[S]):
     eps: float | None = None
     # Whether it normalises by the batch's own statistics.
     by_batch: bool = False
-    # Stride and dilation, which tell branches of one shape apart.
+    # These tell branches of one shape apart: the stride and dilation, and the landmarks between
+    # it and the blocks before and after.
     geometry: tuple[object, ...] = ()
+    before: frozenset[str] = frozenset()
+    after: frozenset[str] = frozenset()
     is_transposed: bool = False
 
     @property
@@ -150,6 +155,7 @@ class Blocks(Generic[S]):
     def __init__(self) -> None:
         self.all: list[Block[S]] = []
         self.parents: dict[Node, list[Block[S]]] = {}
+        self._passed: dict[Node, frozenset[str]] = {}
         # The nodes that are a block's result, with the number of slots that it then had.
         self._ends: dict[Node, tuple[Block[S], int]] = {}
 
@@ -158,20 +164,29 @@ class Blocks(Generic[S]):
         return block if block and len(block.slots) == count else None
 
     def add(
-        self, inputs: Sequence[Node], outputs: Sequence[Node], slots: dict[str, S], reshapes: bool
+        self,
+        kind: str,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        slots: dict[str, S],
+        reshapes: bool,
     ) -> Block[S] | None:
         """Return the block that the `slots` went into."""
         parents = list(dict.fromkeys(block for node in inputs for block in self.parents[node]))
         block = self.ending_in(inputs[0]) if len(inputs) == 1 or (inputs and reshapes) else None
+        landmarks = frozenset(word for word in _LANDMARKS if word in kind.lower())
+        passed = landmarks.union(*(self._passed[node] for node in inputs))
+        if len(parents) == 1:
+            parents[0].after |= landmarks
         if slots:
             if not (block and _goes_on(block.slots, slots)):
-                self.all.append(block := Block(parents))
+                self.all.append(block := Block(parents, before=passed))
             if list(block.slots) == ["weight"] and list(slots) == ["shift"]:
                 slots = {"bias": slots["shift"]}
             block.slots |= slots
-            parents = [block] if block.mixes else parents
+            parents, passed = ([block], frozenset()) if block.mixes else (parents, passed)
         for node in outputs:
-            self.parents[node] = parents
+            self.parents[node], self._passed[node] = parents, passed
             if block and (slots or reshapes):
                 self._ends[node] = block, len(block.slots)
         return block if slots else None
@@ -182,7 +197,7 @@ def blocks_of_graph(graph: Graph) -> Blocks[CaffeSlot]:
     for step in graph.steps:
         reshapes = step.layer.shares_memory() or step.spec.type == "Dropout"
         slots = _slots_of_step(step)
-        if block := blocks.add(step.bottoms, step.tops, slots, reshapes):
+        if block := blocks.add(step.spec.type, step.bottoms, step.tops, slots, reshapes):
             if "variance" in slots:
                 block.eps, block.by_batch = getattr(step.module, "eps", None), step.module.training
             if "weight" in slots:
@@ -197,7 +212,7 @@ def blocks_of_trace(trace: Trace) -> Blocks[Slot]:
         reshapes = any(word in call.name for word in _RESHAPING)
         before = blocks.ending_in(call.inputs[0]) if call.inputs else None
         slots = dict(_slots_of_call(call, before.slots if before else {}))
-        if block := blocks.add(call.inputs, [call], slots, reshapes):
+        if block := blocks.add(call.name, call.inputs, [call], slots, reshapes):
             if call.name == "batch_norm":
                 block.eps = call.settings.get("eps")
                 block.by_batch = bool(call.settings.get("training"))
@@ -272,6 +287,8 @@ def _role(call: Call, key: str, name: str, stored: Tensor) -> str | None:
         is_count = is_single and len(call.weights[key].sources) > 1 and "count" in name
         return "count" if is_count else _BY_CHANNEL.get(key)
     role = _ARITHMETIC.get(call.name.removeprefix("r"))
+    if call.name == "addcmul":
+        role = "shift" if key == "0" else "scale"
     if role is None or (is_single and not stored.requires_grad):
         return None
     return "variance" if "var" in name else "mean" if "mean" in name else role

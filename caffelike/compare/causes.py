@@ -212,7 +212,8 @@ def _other_bottoms(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
         for value in values[:-9:-1]:
             text = f"The port gives it the output of {alignment.writers[value].name}."
             feeding = _feeding(scene, at, alignment.tensors[value])
-            yield Slip("wrong bottom", text, f"Give it that of {name}.", feeding)
+            if not torch.equal(alignment.tensors[value], x):
+                yield Slip("wrong bottom", text, f"Give it that of {name}.", feeding)
         calls = [call for call in scene.calls if call.output.numel() == x.numel()]
         for call in reversed(calls[:8]):
             text = f"The layer is right, but the port changes the output of {name} before it."
@@ -268,7 +269,7 @@ def _in_norm(pair: Pair) -> Difference | None:
 
 def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Difference | None:
     block = matching.block_of(step)
-    if block is None:
+    if block is None or step in matching.loose_steps:
         return None
     if (partner := matching.partners.get(block)) is None:
         text = "The port has no weights of its shape here."

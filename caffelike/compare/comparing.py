@@ -117,7 +117,9 @@ class Comparer:
             if not other or other.layer != found.layer:
                 self.result.notes.append("The port does the data layer's mean and scale itself.")
                 self.preparation, found = usual, other
-        loose = {step.name for step, *_ in matching.loose}
+        known = {slot.step for block in matching.caffe.all for slot in block.slots.values()}
+        others = (step for step in net.graph.steps if step.layer.declared and step not in known)
+        loose = {step.name for step in (*others, *matching.loose_steps)}
         if found and found.layer in loose and not found.cause and not self.judges:
             raise InputError(
                 f"layer {found.layer!r} differs, but the port may lay out the weights of a "
@@ -129,8 +131,10 @@ class Comparer:
     def _forward_on(self, batch: Batch, matching: Matching) -> Difference | None:
         """Small values show a wrong bias, and large ones a wrong LRN. The earlier layer counts."""
         net, found, errors = self.project.net, list[Difference](), []
-        outputs = list(self.axes.plan.outputs.values())
-        for each in (batch, batch.enlarged()):
+        # An output that a later layer writes over is what that layer leaves.
+        written = {x.tops[0]: x.bottoms[0] for x in self.axes.plan.operations if x.rereads}
+        outputs = [written.get(value, value) for value in self.axes.plan.outputs.values()]
+        for each in (batch, batch.like_pixels()):
             trace = self.port.trace(each.for_port())
             alignment = Alignment(net, each.tensors, trace, self.settings.tolerance, outputs)
             broken = (x for x in net.graph.steps for top in x.tops if not alignment.is_finite(top))

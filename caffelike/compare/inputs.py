@@ -62,10 +62,17 @@ class Batch:
             return x
         return x.flatten(1) if self.layout == "flat" else x.movedim(1, -1).contiguous()
 
-    def enlarged(self) -> "Batch":
-        """With values as large as pixels. Whole numbers are labels or indices, and stay."""
-        larger = {name: x if _is_whole(x) else x * _PIXELS for name, x in self.tensors.items()}
-        return replace(self, tensors=larger)
+    def like_pixels(self) -> "Batch":
+        """Large values, with little change across a plane.
+
+        On noise, the maximum of a window is nearly always positive, which hides a ReLU's slips.
+        """
+
+        def changed(x: Tensor) -> Tensor:
+            corner = x[:, :, *[slice(1)] * (x.ndim - 2)] if x.ndim > 2 else 0
+            return x if _is_whole(x) else (x / 4 + corner) * _PIXELS
+
+        return replace(self, tensors={name: changed(x) for name, x in self.tensors.items()})
 
     def redrawn(self) -> "Batch":
         other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
@@ -83,6 +90,7 @@ class Batch:
 
 
 def _is_whole(x: Tensor) -> bool:
+    """Whole numbers are labels or indices."""
     return bool((x == x.round()).all())
 
 

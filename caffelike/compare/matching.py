@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,16 +51,26 @@ class Matching:
         self._outlooks = _outlooks(self.caffe) | _outlooks(self.port)
         self._positions = _positions(self.caffe) | _positions(self.port)
         self.partners: dict[Block[CaffeSlot], Block[Slot]] = {}
+        used = {
+            id(x): x
+            for call in trace.calls
+            for w in call.weights.values()
+            for x in w.sources.values()
+        }
+        in_blocks = {id(slot.stored) for block in self.port.all for slot in block.slots.values()}
+        # Those of calls that we do not know, such as einsum.
+        self._spare_shapes = {x.shape for key, x in used.items() if key not in in_blocks}
         free = list(self.port.all)
         for block in self.caffe.all:
             if partner := self._choose(block, [x for x in free if x.mixes == block.mixes]):
                 self.partners[block] = partner
                 free.remove(partner)
         self.pairs = [Pair(*pair) for pair in self.partners.items()]
-        self.loose = list(self._pair_loose(graph, trace))
+        self.loose = list(self._pair_loose(graph, used))
+        self.loose_steps = {step for step, *_ in self.loose}
 
     def _choose(self, block: Block[CaffeSlot], free: list[Block[Slot]]) -> Block[Slot] | None:
-        parents = {self.partners.get(parent) for parent in block.parents}
+        parents = self.partners_of(block.parents)
 
         def kinship(other: Block[Slot]) -> float:
             either = parents.union(other.parents)
@@ -73,33 +83,44 @@ class Matching:
                 self._by_value and _holds_the_same(Pair(block, other)),
                 sum(ours == theirs for ours, theirs in outlooks),
                 block.geometry == other.geometry,
+                (block.before == other.before) + (block.after == other.after),
                 _letters(other.first.name.rpartition(".")[0]).endswith(_letters(block.first.name)),
                 self._positions.get(block) == self._positions.get(other),
             )
 
         alike = [other for other in free if _size(other) == _size(block)]
         nearest = max(map(kinship, alike), default=0)
-        if nearest < 1 and not block.mixes:
+        if nearest < 1 and (not block.mixes or block.first.tensor.shape in self._spare_shapes):
             return None
         if not nearest and (misfits := [other for other in free if kinship(other) == 1]):
             return max(misfits, key=likeness)
         return max((x for x in alike if kinship(x) == nearest), key=likeness, default=None)
 
+    def partners_of(self, parents: Sequence[Block[CaffeSlot]]) -> set[Block[Slot]]:
+        """A block without a partner is passed over."""
+        found, waiting, seen = set(), list(parents), set(parents)
+        while waiting:
+            if (block := waiting.pop()) in self.partners:
+                found.add(self.partners[block])
+            else:
+                waiting += [parent for parent in block.parents if parent not in seen]
+                seen.update(block.parents)
+        return found
+
     def _pair_loose(
-        self, graph: Graph, trace: Trace
-    ) -> Iterator[tuple[Step, Tensor, Tensor | None]]:
-        """The blobs that are in no block go by order and shape alone."""
-        known = {slot.step for block in self.caffe.all for slot in block.slots.values()}
+        self, graph: Graph, used: dict[int, Tensor]
+    ) -> Iterator[tuple[Step, Tensor, Tensor]]:
+        """The blobs that are in no pair of blocks go by order and shape alone."""
+        paired = {slot.step for pair in self.pairs for slot in pair.caffe.slots.values()}
         taken = {id(slot.stored) for pair in self.pairs for slot in pair.port.slots.values()}
-        used = (
-            x for call in trace.calls for w in call.weights.values() for x in w.sources.values()
-        )
-        free = {id(x): x.detach() for x in used if id(x) not in taken}
+        free = {key: tensor.detach() for key, tensor in used.items() if key not in taken}
         for step in graph.steps:
-            for blob in [] if step in known else step.blobs():
+            for blob in [] if step in paired else step.blobs():
                 shape = blob.squeeze().shape
                 key = next((key for key, x in free.items() if x.squeeze().shape == shape), None)
-                yield step, blob.detach(), free.pop(key) if key else None
+                if key is None:
+                    break
+                yield step, blob.detach(), free.pop(key)
 
     def copy_to_port(self) -> None:
         for pair in self.pairs:
@@ -112,16 +133,14 @@ class Matching:
             if pair.fits:
                 pair.port.write(converted(pair.caffe, pair.port)[0])
         for _, blob, tensor in self.loose:
-            if tensor is not None:
-                tensor.copy_(blob.view(tensor.shape))
+            tensor.copy_(blob.view(tensor.shape))
 
     def copy_to_caffe(self) -> None:
         for pair in self.pairs:
             if pair.fits:
                 pair.caffe.write(converted(pair.port, pair.caffe)[0])
         for _, blob, tensor in self.loose:
-            if tensor is not None:
-                blob.copy_(tensor.view(blob.shape))
+            blob.copy_(tensor.view(blob.shape))
 
     def slots(self) -> Iterator[tuple[CaffeSlot, Slot]]:
         """Caffe's and the port's, for the arrays that both nets have and may learn."""

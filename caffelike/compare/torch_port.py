@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from caffelike import glog
 from caffelike.compare.trace import MIXING, Call, Trace, Weight, in_order_of, leaves
 from caffelike.errors import InputError, error_context, require
+from caffelike.export.agreement import forget_state
 from caffelike.layers.user_code import user_code
 from caffelike.logs.wording import brief
 from caffelike.net.checkpoints import read_state_dict
@@ -60,10 +62,12 @@ class TorchPort:
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             with suppress(Exception):  # The traced pass will meet it again.
                 self.module(*(x.clone() for x in given))
+        forget_state(self.module)
         recorder = _Recorder(self.module, given)
         trace = recorder.trace
         try:
-            with user_code("the port"), recorder:
+            # torch's warnings would name our own line as the caller.
+            with user_code("the port"), warnings.catch_warnings(action="ignore"), recorder:
                 trace.result = self.module(*given)
         except Exception as error:
             trace.error = error

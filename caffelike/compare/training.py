@@ -80,7 +80,7 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
         if step.spec.type != "Dropout" or not step.layer.draws or not step.layer.in_train_phase:
             continue
         ratio = step.layer.param.dropout_ratio
-        parents = {matching.partners.get(block) for block in matching.caffe.parents[step.tops[0]]}
+        parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
         alike = [call for call in calls if set(matching.port.parents[call]) == parents]
         remedy = f"Use nn.Dropout({ratio:g})."
         if not alike:
