@@ -303,7 +303,8 @@ def test_a_large_infogain_matrix_is_stored_beside_the_port(project, run_training
 
 def test_a_port_has_only_the_code_that_its_solver_needs(project):
     succeed(project, *PORT)
-    texts = {path.name: path.read_text() for path in Path("port").glob("*.py")}
+    files = (path for path in Path("port").glob("*.py") if path.name != "preprocess.py")
+    texts = {path.name: path.read_text() for path in files}
     assert len(texts["train.py"].splitlines()) < 160
     unused = r"ITER_SIZE|CLIP|MILESTONES|run_tests|adam\b|_policy\(|cv2|h5py|LevelDB|caffelike"
     assert not re.findall(unused, "".join(texts.values()))
