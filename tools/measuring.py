@@ -28,10 +28,10 @@ class Run:
     megabytes: float
 
 
-def real_caffe(prefix: Path) -> list[object]:
+def real_caffe(prefix: Path, program: str = "caffe") -> list[object]:
     """Its command. These variables would hold OpenBLAS to a kernel that may not be its best."""
     unset = "-u", "OPENBLAS_CORETYPE", "-u", "OPENBLAS_L2_SIZE"
-    return ["env", *unset, prefix.resolve() / "bin" / "caffe"]
+    return ["env", *unset, prefix.resolve() / "bin" / program]
 
 
 def describe_blas(caffe: list[object]) -> str:
