@@ -26,7 +26,7 @@ WORK = {
     "lenet": [
         ("caffe", f"test {NET} -iterations 100"),
         ("caffe", f"test {NET} -iterations 2000"),
-        ("extract_features", FEATURES.format("ip1", 1000)),
+        ("extract_features", FEATURES.format("hidden", 1000)),
         ("compute_image_mean", "source out"),
         (None, f"evaluate {NET}"),
         (None, "check train_val.prototxt"),
@@ -35,7 +35,7 @@ WORK = {
     "resnet-50": [
         ("caffe", f"test {NET} -iterations 3"),
         ("caffe", f"test {NET} -iterations 30"),
-        ("extract_features", FEATURES.format("pool5", 30)),
+        ("extract_features", FEATURES.format("average", 30)),
         ("compute_image_mean", "source out"),
         ("upgrade_net_proto_text", "train_val.prototxt out"),
         (None, "check train_val.prototxt"),
