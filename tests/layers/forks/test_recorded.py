@@ -1,5 +1,6 @@
 """The forks' layers, against what their own forks gave."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -48,3 +49,11 @@ def test_against_the_fork(project, name):
     for key, values in expected.items():
         assert found[key].shape == values.shape, key
         np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("name", [name for name, case in RECORDED_CASES.items() if case.backward])
+def test_against_finite_differences(project, name):
+    project.write(RECORDED_CASES[name].net)
+    result = project.command("gradcheck", "--model", "net.prototxt", "--samples", 4, "--json")
+    verdicts = {row["verdict"] for row in json.loads(result.printed)["gradients"]}
+    assert set() < verdicts <= {"ok", "caffe"}
