@@ -9,13 +9,16 @@ from types import ModuleType
 from caffelike.compat import version
 from caffelike.compat.project import is_installed, version_of
 
-_OF_2 = "|".join((*version.NAMES_OF_2, *version.MODULES_OF_2, *version.ATTRIBUTES_OF_2))
 _POINTS_TO_2 = re.compile(
-    rf"(name|named|attribute) '({_OF_2}|file|next|reload)'"
+    rf"(name|named|attribute) '({version.WORDS_OF_2}|file|next|reload)'"
     r"|'float' object cannot be interpreted as an integer|indices must be integers.*not float"
     r"|'(dict_\w+|map|zip|filter)' object (is not subscriptable|has no)|type '(map|zip|filter)'"
     r"|'range' (and 'list'|object does not support)|multiply sequence by non-int of type 'float'"
     r"|not supported between instances of|'ascii' codec can't decode"
+)
+_POINTS_TO_3 = re.compile(
+    r"integer argument expected, got float|indices must be integers.*not float"
+    r"|'list' object is not an iterator|_(map|zip|round|raw_input)\(\) got an unexpected"
 )
 
 
@@ -27,6 +30,8 @@ def advice(error: BaseException) -> str:
         return _other_syntax(error)
     if ran_as == 3 and _POINTS_TO_2.search(str(error)):
         return "; this ran as Python 3. If it was written for Python 2, add --python 2"
+    if ran_as == 2 and _POINTS_TO_3.search(str(error)):
+        return "; this ran as Python 2. If it was written for Python 3, add --python 3"
     return _missing_name(error)
 
 

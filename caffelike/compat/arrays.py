@@ -5,9 +5,12 @@ Only what today's NumPy refuses is changed, so code that works today is not affe
 
 from collections.abc import Callable
 from functools import partial
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
+
+from caffelike.compat.names import rows
 
 
 def number(value: Any) -> Any:
@@ -37,10 +40,14 @@ def set_item(value: Any, owner: Any, index: Any) -> None:
     try:
         owner[index] = value
         return
-    except (IndexError, TypeError, ValueError):
+    except (IndexError, OverflowError, TypeError, ValueError):
         if not _is_sequence(owner):
             raise
-    owner[_former_index(owner, index)] = number(value) if isinstance(owner, np.ndarray) else value
+    if isinstance(owner, np.ndarray):
+        # An integer that did not fit, such as -1 for a byte, wrapped round.
+        is_wrapped = isinstance(value, int) and owner.dtype.kind in "iu"
+        value = np.int64(value).astype(owner.dtype) if is_wrapped else number(value)
+    owner[_former_index(owner, index)] = value
 
 
 class Items:
@@ -102,6 +109,16 @@ def percent(left: Any, right: Any) -> Any:
     return left % (tuple(map(number, right)) if isinstance(right, tuple) else number(right))
 
 
+def against_empty(value: Any, is_equal: bool) -> Any:
+    """`value == []` or `value != []`.
+
+    An array that could not be broadcast was just unequal, and an empty result was false.
+    """
+    if isinstance(value, np.ndarray):
+        return not is_equal and value.shape[-1:] not in ((), (0,), (1,))
+    return value == [] if is_equal else value != []
+
+
 def with_sizes(*places: int | str) -> Callable[..., Any]:
     """For a function that has integers at these positions and keywords, or else everywhere."""
     return partial(_call_with_sizes, places)
@@ -134,9 +151,15 @@ def _array(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
     try:
         return function(*arguments, **keywords)
     except ValueError as error:
-        if "inhomogeneous" not in str(error) or len(arguments) != 1 or keywords:
+        if "inhomogeneous" not in str(error) or not arguments:
             raise
-    return function(*arguments, dtype=object)
+    if len(arguments) == 1 and not keywords:
+        return function(*arguments, dtype=object)
+    return function(_numbers(arguments[0]), *arguments[1:], **keywords)
+
+
+def _numbers(nested: Any) -> Any:
+    return list(map(_numbers, nested)) if isinstance(nested, list | tuple) else number(nested)
 
 
 def _set_element(array: Any, *arguments: Any) -> None:
@@ -147,18 +170,8 @@ def _set_element(array: Any, *arguments: Any) -> None:
         array[index[0] if len(index) == 1 else tuple(index)] = value
 
 
-def _from_bytes(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    def read(string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
-        if sep:
-            return function(string, dtype, count, sep=sep)
-        data = string.encode(errors="surrogateescape") if isinstance(string, str) else string
-        return np.frombuffer(data, dtype, whole(count)).copy()
-
-    return read(*arguments, **keywords)
-
-
-def _each(prefix: str, names: str, value: Any) -> dict[str, Any]:
-    return {f"{prefix}.{name}": value for name in names.split()}
+def _sum(function: Callable[..., Any], a: Any, *others: Any, **keywords: Any) -> Any:
+    return sum(a) if isinstance(a, GeneratorType) else function(a, *others, **keywords)
 
 
 REMOVED: dict[str, Any] = {
@@ -177,18 +190,18 @@ REMOVED: dict[str, Any] = {
     "numpy.lib.pad": np.pad,
 }
 CHANGED: dict[str, Callable[..., Any]] = {
-    **_each("numpy", "zeros ones empty full identity", with_sizes(0, "shape", "n")),
-    **_each("numpy", "tile repeat resize roll pad", with_sizes(1, "reps", "repeats", "pad_width")),
-    **_each("numpy", "hstack vstack dstack column_stack stack concatenate", _stack),
-    **_each("numpy:ndarray", "reshape repeat", with_sizes()),
-    **_each("numpy.random", "rand randn random random_sample", with_sizes()),
-    **_each("numpy.random", "randint uniform normal", with_sizes(2, "size")),
-    **_each("numpy:generic", "reshape", with_sizes()),
-    **_each("math", "ceil cos exp fabs floor isinf isnan log log10 pow sin sqrt", with_numbers),
+    **rows("numpy", "zeros ones empty full identity", with_sizes(0, "shape", "n")),
+    **rows("numpy", "tile repeat resize roll pad", with_sizes(1, "reps", "repeats", "pad_width")),
+    **rows("numpy", "hstack vstack dstack column_stack stack concatenate", _stack),
+    **rows("numpy:ndarray", "reshape repeat", with_sizes()),
+    **rows("numpy.random", "rand randn random random_sample", with_sizes()),
+    **rows("numpy.random", "randint uniform normal", with_sizes(2, "size")),
+    **rows("numpy:generic", "reshape", with_sizes()),
+    **rows("math", "ceil cos exp fabs floor isinf isnan log log10 pow sin sqrt", with_numbers),
     "numpy.array": _array,
     "numpy.eye": with_sizes(0, 1, "N", "M"),
     "numpy.fromfile": with_sizes(2, "count"),
-    "numpy.fromstring": _from_bytes,
+    "numpy.sum": _sum,
     "numpy.linspace": with_sizes(2, "num"),
     "numpy.random.choice": with_sizes(1, "size"),
     "numpy.reshape": _reshape,

@@ -9,33 +9,54 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def cached(key: tuple[object, ...], compute: Callable[[], T]) -> T:
-    """The cache only saves time, so one that is damaged or cannot be written is no error."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = hashlib.sha256(repr((_translator(), key)).encode()).hexdigest()
-    path = Path(home, "caffelike", "python", name)
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            found: T = marshal.loads(stored[32:])
-            return found
-    value = compute()
-    data = marshal.dumps(value)  # type: ignore[arg-type]
-    with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(data).digest() + data)
-        os.replace(file.name, path)
+def cached(slot: object, key: object, compute: Callable[[], T]) -> T:
+    """A slot, such as a file's name, holds the value for one key, so that edits add no entries."""
+    digest, stored = _digest(key), load(slot)
+    if stored and stored[0] == digest:
+        found: T = stored[1]
+        return found
+    save(slot, (digest, value := compute()))
     return value
 
 
+def load(slot: object) -> Any:
+    """The cache only saves time, so one that is damaged or cannot be written is no error."""
+    with suppress(OSError):
+        stored = _path(slot).read_bytes()
+        if stored[:32] == _checksum(stored[32:]):
+            return marshal.loads(stored[32:])
+    return None
+
+
+def save(slot: object, value: Any) -> None:
+    path, data = _path(slot), marshal.dumps(value)
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_checksum(data) + data)
+        os.replace(file.name, path)
+
+
+def _path(slot: object) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "caffelike", "python", _digest((sys.version, slot)))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _checksum(data: bytes) -> bytes:
+    """What another version of the translator stored counts as damaged."""
+    return hashlib.sha256(_translator() + data).digest()
+
+
 @cache
-def _translator() -> str:
-    """Changes whenever the same source could give another result."""
+def _translator() -> bytes:
     sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
-    return f"{sys.version} {sys.flags.optimize} {hashlib.sha256(sources).hexdigest()}"
+    return hashlib.sha256(sources + bytes([sys.flags.optimize])).digest()

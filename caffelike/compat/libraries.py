@@ -3,6 +3,7 @@
 A row belongs here if Caffe projects use it and it has an exact equal today.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,11 +21,29 @@ def _load_yaml(load: Callable[..., Any], stream: Any, *others: Any, **keywords: 
 def _rescale(
     rescale: Callable[..., Any], image: Any, scale: Any, *others: Any, **named: Any
 ) -> Any:
-    """A third axis was taken for channels."""
-    has_channels = np.ndim(image) == 3 and np.size(scale) < 3
-    if named.pop("multichannel", has_channels):
-        named.setdefault("channel_axis", -1)
+    """A call that does not name the channels was written for scikit-image 0.14 or before."""
+    has_channels = np.ndim(image) == 3 and np.shape(image)[2] <= 4 and np.size(scale) < 3
+    if has_channels and not {"channel_axis", "multichannel"} & set(named):
+        named["channel_axis"] = -1
+        return resize_plainly(rescale, image, scale, *others, **named)
+    if named.pop("multichannel", False):
+        named["channel_axis"] = -1
     return rescale(image, scale, *others, **named)
+
+
+def resize_plainly(resize: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Until 0.15, scikit-image did not blur before it shrank, and padded with zeros."""
+    if len(arguments) < 4:
+        named = {"anti_aliasing": False, "mode": "constant"} | named
+    return resize(*arguments, **named)
+
+
+class _OldOpenCV:
+    """The constants of `cv2.cv`."""
+
+    def __getattr__(self, name: str) -> Any:
+        name = {"CV_FOURCC": "VideoWriter_fourcc"}.get(name, name.removeprefix("CV_"))
+        return getattr(sys.modules["cv2"], name)
 
 
 def _draw(draw: Callable[..., Any], image: Any = None, *others: Any, **named: Any) -> Any:
@@ -72,12 +91,17 @@ REMOVED: dict[str, Any] = {
     "PIL.ImageDraw:ImageDraw.textsize": lambda draw, text, font=None: _text_size(
         font or draw.getfont(), text
     ),
+    "cv2.cv": _OldOpenCV(),
     "cv2.CV_AA": "cv2:LINE_AA",
     "cv2.CV_LOAD_IMAGE_COLOR": "cv2:IMREAD_COLOR",
     "cv2.CV_LOAD_IMAGE_GRAYSCALE": "cv2:IMREAD_GRAYSCALE",
     "cv2.CV_LOAD_IMAGE_UNCHANGED": "cv2:IMREAD_UNCHANGED",
     "h5py:Dataset.value": property(lambda dataset: dataset[()]),
     "matplotlib.cm.get_cmap": "matplotlib.pyplot:get_cmap",
+    "pandas:DataFrame.as_matrix": lambda table: table.to_numpy(),
+    "pandas:DataFrame.iteritems": lambda table: table.items(),
+    "pandas:Series.as_matrix": lambda table: table.to_numpy(),
+    "pandas:Series.iteritems": lambda table: table.items(),
     "imp.load_source": _load_source,
     "imp.reload": "importlib:reload",
     "inspect.getargspec": "inspect:getfullargspec",
@@ -90,9 +114,10 @@ REMOVED: dict[str, Any] = {
 CHANGED: dict[str, Callable[..., Any]] = {
     **arrays.CHANGED,
     **display.CHANGED,
+    **{re.sub(r"^numpy(\.random)?\.", "pylab.", key): row for key, row in arrays.CHANGED.items()},
     **{f"cv2.{name}": _draw for name in ("circle", "ellipse", "line", "putText", "rectangle")},
     "imp.load_source": lambda present, *arguments: _load_source(*arguments),
-    "lmdb.Environment": arrays.with_sizes(1, "map_size"),
+    "cv2.resize": arrays.with_sizes(1, "dsize"),
     "lmdb.open": arrays.with_sizes(1, "map_size"),
     "skimage.transform.rescale": _rescale,
     "yaml.load": _load_yaml,

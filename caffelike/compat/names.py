@@ -12,7 +12,16 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+from caffelike.compat.syntax import RUNTIME
+
+# NumPy has come to export these, which would replace the built-in functions.
+_NOT_FROM_NUMPY = ("abs", "bool", "bytes", "long", "max", "min", "pow", "round")
 IMPLICIT = -1  # Python 2's level for an import that looks in its own package first.
+
+
+def rows(owner: str, names: str, value: Any) -> dict[str, Any]:
+    """Rows of a table that have one value."""
+    return {f"{owner}.{name}": value for name in names.split()}
 
 
 class Names:
@@ -40,18 +49,20 @@ class Names:
         keys = self._keys(kind, name)
         if not keys:
             return getattr(owner, name)
+        key = keys[0]
+        if key in self.removed and kind is type(owner) and not _defines(owner, name):
+            return self.removed[key].__get__(owner)
         try:
             found = getattr(owner, name)
         except AttributeError:
-            if keys[0] in self.moved:
-                return self._module(keys[0])
-            if keys[0] not in self.removed:
+            if key in self.moved:
+                return self._module(key)
+            if key not in self.removed:
                 raise
-            former = self.removed[keys[0]]
-            former = resolve_name(former) if type(former) is str else former
-            return former if isinstance(owner, ModuleType) else former.__get__(owner)
-        adapter = self.changed.get(keys[0])
-        if adapter is None:
+            former = self.removed[key]
+            return resolve_name(former) if type(former) is str else former
+        adapter = self.changed.get(key)
+        if adapter is None or not callable(found) or _is_the_projects(found):
             return found
         return adapter if isinstance(adapter, type) else partial(adapter, found)
 
@@ -69,11 +80,12 @@ class Names:
         module = self._module(_absolute(name, level, namespace))
         if wanted[0] != "*":
             return [self._member(module, each) for each in wanted]
-        public = [each for each in dir(module) if not each.startswith("_")]
+        public = [each for each in vars(module) if not each.startswith("_")]
         own = f"{module.__name__}."
         former = [key.removeprefix(own) for key in self.removed if key.startswith(own)]
         for each in (*getattr(module, "__all__", public), *filter(str.isidentifier, former)):
-            namespace[each] = self._member(module, each)
+            if each not in _NOT_FROM_NUMPY or module.__name__ not in ("numpy", "pylab"):
+                namespace[each] = self._member(module, each)
         return []
 
     def _member(self, module: ModuleType, name: str) -> Any:
@@ -112,6 +124,15 @@ class Names:
         if isinstance(owner, str):
             return [key for key in keys if key == f"{owner}.{name}"]
         return [key for key in keys if key.endswith(f".{name}") and _is_about(key, owner)]
+
+
+def _defines(owner: Any, name: str) -> bool:
+    """Unlike `hasattr`, this does not ask the `__getattr__` of a dictionary of settings."""
+    return hasattr(type(owner), name) or name in getattr(owner, "__dict__", ())
+
+
+def _is_the_projects(function: Any) -> bool:
+    return RUNTIME in getattr(function, "__globals__", ())
 
 
 def _is_about(key: str, kind: type) -> bool:

@@ -18,9 +18,9 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.compat.cache import cached
-from caffelike.compat.rewrite import Rewriter
+from caffelike.compat.rewrite import Rewriter, uses_compiler
 from caffelike.compat.syntax import RUNTIME
-from caffelike.compat.version import Choice, decide, find_root, sign
+from caffelike.compat.version import Choice, decide, find_root, is_only_3, is_separate, sign_of_2
 
 VERSION_VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
 _FUTURES = ("absolute_import", "division", "print_function", "unicode_literals")
@@ -49,18 +49,24 @@ class Project:
         futures = [name for name in _FUTURES if name in after]
 
         def translate() -> tuple[int, CodeType]:
-            if self.choice.version == 2 and getattr(sign(source), "version", 2) == 2:
-                from caffelike.compat.python2.rewrite import translate
+            with _deep_recursion():
+                return self._translate(source, filename, mode, futures)
 
-                return 2, translate(source, filename, mode, futures)
-            from caffelike.compat.runtime import names
+        return Code(*cached(filename, (self.choice.version, mode, futures, source), translate))
 
-            tree = ast.fix_missing_locations(
-                Rewriter(names).visit(ast.parse(source, filename, mode))
-            )
-            return 3, compile(tree, filename, mode, dont_inherit=True)
+    def _translate(
+        self, source: str | bytes, filename: str, mode: str, futures: list[str]
+    ) -> tuple[int, CodeType]:
+        if self.choice.version == 2 and not is_only_3(source):
+            from caffelike.compat.python2.rewrite import translate
 
-        return Code(*cached((self.choice.version, filename, mode, futures, source), translate))
+            return 2, translate(source, filename, mode, futures)
+        from caffelike.compat.runtime import names
+
+        tree = ast.parse(source, filename, mode)
+        if not uses_compiler(tree):
+            tree = ast.fix_missing_locations(Rewriter(names).visit(tree))
+        return 3, compile(tree, filename, mode, dont_inherit=True)
 
     def execute(self, code: Code, namespace: dict[str, Any]) -> Any:
         """Return the value, if it was compiled as an expression."""
@@ -97,11 +103,20 @@ def open_project(folder: str | Path, known: Choice | None = None) -> Project:
 
 def open_script(path: str, source: bytes) -> Project:
     """The script itself may have any name, and lie where the search for signs does not reach."""
-    folder = Path(path).resolve().parent
-    own = cached(("sign", source), lambda: tuple(sign(source) or ()))
-    if own[:1] == (2,):
-        return open_project(folder, Choice(2, f"{path} {own[1]}"))
-    return open_project(folder)
+    file = Path(path).resolve()
+    reason = cached(("sign", file), source, lambda: sign_of_2(source))
+    return open_project(file.parent, Choice(2, f"{path} {reason}") if reason else None)
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """A sum of several hundred terms is a tree of that depth."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 5000)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 @contextmanager
@@ -120,7 +135,7 @@ def import_users_module(name: str) -> ModuleType:
     spec = None if top in sys.modules else PathFinder.find_spec(top)
     for place in spec.submodule_search_locations or [spec.origin or ""] if spec else []:
         if not is_installed(Path(place)) and not _owner(Path(place)):
-            _adopt(Path(place).parent, sys.modules["__main__"].__dict__)
+            _adopt(Path(place), vars(sys.modules["__main__"]))
     return importlib.import_module(name)
 
 
@@ -150,7 +165,7 @@ class _Finder:
             return None
         project = _owner(file)
         if project is None and RUNTIME in (importer := _importer()) and not _is_editable(folder):
-            project = _adopt(folder, importer)
+            project = _adopt(file, importer)
         if project is None:
             return None
         spec.loader = _Loader(name, spec.origin, project)
@@ -181,10 +196,10 @@ def _importer() -> dict[str, Any]:
 _IMPORTING = ("importlib", "_frozen_importlib", "caffelike.compat.")
 
 
-def _adopt(folder: Path, importer: dict[str, Any]) -> Project:
-    """Open a folder outside the project. What Python 2 code imports was Python 2 as well."""
-    is_2 = version_of(importer) == 2
-    return open_project(folder, Choice(2, "Python 2 code imports it") if is_2 else None)
+def _adopt(module: Path, importer: dict[str, Any]) -> Project:
+    """Open the project of a module outside the open ones. Python 2 imported only Python 2."""
+    known = Choice(2, "Python 2 code imports it") if version_of(importer) == 2 else None
+    return open_project(module.resolve().parent, known)
 
 
 def version_of(namespace: dict[str, Any]) -> int | None:
@@ -193,7 +208,10 @@ def version_of(namespace: dict[str, Any]) -> int | None:
 
 
 def _owner(file: Path) -> Project | None:
-    return next((_opened[folder] for folder in file.resolve().parents if folder in _opened), None)
+    for folder in file.resolve().parents:
+        if folder in _opened or is_separate(folder):
+            return _opened.get(folder)
+    return None
 
 
 def is_installed(file: Path) -> bool:

@@ -9,7 +9,7 @@ from caffelike.compat.names import Names
 from caffelike.compat.syntax import RUNTIME
 
 # These read a function's bytecode or source, and know nothing of our calls.
-_COMPILERS = re.compile(r"jit|numba|vectorize|compile|cython|script")
+_COMPILERS = re.compile(r"\b(n?jit|autojit|numba|(gu)?vectorize|compile|cython)\b")
 _TAKE_NUMBERS = ("float", "int", "range", "round", "xrange")
 
 
@@ -28,6 +28,12 @@ def load(name: str) -> ast.Name:
 
 def store(name: str) -> ast.Name:
     return ast.Name(name, ast.Store())
+
+
+def uses_compiler(tree: ast.AST) -> bool:
+    """Whether any function here may be handed to Numba."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    return any("numba" in ast.unparse(node) for node in imports)
 
 
 class Rewriter(ast.NodeTransformer):
@@ -51,6 +57,8 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         node.returns = returns
         return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef  # type: ignore[assignment]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         node.value = node.value and self.visit(node.value)
@@ -86,6 +94,13 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         is_format = isinstance(node.op, ast.Mod) and not isinstance(node.right, ast.Constant)
         return call("percent", node.left, node.right) if is_format else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        match node:
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as test], [ast.List([])]):
+                return call("against_empty", left, isinstance(test, ast.Eq))
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

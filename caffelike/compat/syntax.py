@@ -19,9 +19,15 @@ _NOW_KEYWORDS = ("async", "await", "nonlocal")
 def decode(source: str | bytes) -> str:
     """A byte that is wrong for the declared encoding survives, as it did in a `str`."""
     if isinstance(source, bytes):
-        lines = io.BytesIO(source.decode("utf-8", "replace").encode())
-        source = source.decode(tokenize.detect_encoding(lines.readline)[0], "surrogateescape")
-    return re.sub(r"\r\n?", "\n", source)
+        source = source.decode(_encoding(source), "surrogateescape")
+    return re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
+
+
+def _encoding(source: str | bytes) -> str:
+    if isinstance(source, str):
+        return "utf-8"
+    lines = io.BytesIO(source.decode("utf-8", "replace").encode())
+    return tokenize.detect_encoding(lines.readline)[0].removesuffix("-sig")
 
 
 def parse3(source: str | bytes, filename: str) -> ast.Module:
@@ -41,7 +47,7 @@ def parse2(source: str | bytes, filename: str, futures: Collection[str] = ()) ->
         return SyntaxError(message, (filename, line, None, lines[line - 1]))
 
     try:
-        tree = _fix(text + "\n", filename, futures)
+        tree = _fix(text + "\n", filename, futures, _encoding(source))
     except ParseError as error:
         raise error_at(error.context[1][0], "invalid syntax") from None
     except TokenError as error:
@@ -68,7 +74,7 @@ def _tool() -> Any:
     return RefactoringTool([f"fissix.fixes.fix_{name}" for name in _FIXERS.split()])
 
 
-def _fix(text: str, filename: str, inherited: Collection[str]) -> Any:
+def _fix(text: str, filename: str, inherited: Collection[str], encoding: str) -> Any:
     from fissix import pygram, pytree, refactor
     from fissix.pgen2 import driver, token, tokenize
 
@@ -85,7 +91,7 @@ def _fix(text: str, filename: str, inherited: Collection[str]) -> Any:
         if leaf.type == token.INDENT:
             leaf.value = leaf.value.expandtabs(8)
         elif leaf.type == token.STRING:
-            leaf.value = _literal(leaf.value, "unicode_literals" in futures)
+            leaf.value = _literal(leaf.value, "unicode_literals" in futures, encoding)
         elif leaf.type == token.NUMBER:
             leaf.value = re.sub(r"^0(?=\d+$)", "0o", leaf.value.rstrip("lL"))
     for node in tree.pre_order():
@@ -111,18 +117,18 @@ def _fix(text: str, filename: str, inherited: Collection[str]) -> Any:
     return tree
 
 
-def _literal(token: str, is_unicode: bool) -> str:
+def _literal(token: str, is_unicode: bool, encoding: str) -> str:
     """A string as Python 3 spells it. One that is not text becomes bytes."""
     body = token.lstrip("uUbBrR")
     prefix = token.removesuffix(body).lower()
     if body[0] in "fF" or (token.isascii() and "\\" not in body and prefix in ("", "u", "r")):
         return token
     quote = body[:3] if body[:3] in ('"""', "'''") else body[0]
-    data = body[len(quote) : -len(quote)].encode(errors="surrogateescape")
+    data = body[len(quote) : -len(quote)].encode(encoding, "surrogateescape")
     value: str | bytes
     with warnings.catch_warnings(action="ignore"):
         if "u" in prefix or (is_unicode and "b" not in prefix):
-            escaped = data.decode(errors="replace").encode("raw_unicode_escape")
+            escaped = data.decode(encoding, "replace").encode("raw_unicode_escape")
             value = escaped.decode("raw_unicode_escape" if "r" in prefix else "unicode_escape")
             return "u" + repr(value)
         if "r" not in prefix:

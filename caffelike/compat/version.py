@@ -3,46 +3,32 @@
 import ast
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from caffelike.compat.cache import cached
-from caffelike.compat.syntax import parse2, parse3
+from caffelike.compat import cache
+from caffelike.compat.syntax import decode, parse2, parse3
 
 NAMES_OF_2 = [
-    "basestring",
-    "cmp",
-    "execfile",
-    "long",
-    "raw_input",
-    "reduce",
-    "unichr",
-    "unicode",
-    "xrange",
-]
+    "basestring", "cmp", "execfile", "long", "raw_input", "reduce", "unichr", "unicode", "xrange",
+]  # fmt: skip
 MODULES_OF_2 = [
-    "ConfigParser",
-    "Queue",
-    "StringIO",
-    "Tkinter",
-    "__builtin__",
-    "cPickle",
-    "cStringIO",
-    "urllib2",
-]
-ATTRIBUTES_OF_2 = ["has_key", "iteritems", "iterkeys", "itervalues", "maxint"]
+    "ConfigParser", "Queue", "StringIO", "Tkinter", "__builtin__", "cPickle", "cStringIO",
+    "copy_reg", "urllib2", "urlparse",
+]  # fmt: skip
+ATTRIBUTES_OF_2 = [
+    "has_key", "ifilter", "imap", "iteritems", "iterkeys", "itervalues", "izip", "izip_longest",
+    "maxint", "setdefaultencoding", "xreadlines",
+]  # fmt: skip
 _MODULES_OF_3 = [
-    "asyncio",
-    "configparser",
-    "dataclasses",
-    "pathlib",
-    "queue",
-    "tkinter",
-    "urllib.request",
-]
+    "asyncio", "configparser", "dataclasses", "pathlib", "queue", "tkinter", "urllib.request",
+]  # fmt: skip
+WORDS_OF_2 = "|".join(NAMES_OF_2 + MODULES_OF_2 + ATTRIBUTES_OF_2)
+_MAY_SHOW_2 = re.compile(rf"\b({WORDS_OF_2}|python2|print\s*>>|reload|file\s*\()")
 _NODES_OF_3 = (
     *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match, ast.MatMult),
     *(ast.NamedExpr, ast.Nonlocal, ast.YieldFrom),
@@ -57,29 +43,63 @@ class Choice(NamedTuple):
 
 
 def find_root(folder: str | Path) -> Path:
-    """The repository that holds the folder, or else the working folder if that holds it."""
+    """The top of the project that holds the folder."""
     folder = Path(folder).resolve()
     above = [path for path in (folder, *folder.parents) if not _is_shared(path)]
-    marked = [path for path in above if os.path.exists(path / ".git")]
-    return (marked or [path for path in above if path == Path.cwd()] or [folder])[0]
+    in_use = {Path(path).resolve() for path in (os.curdir, *sys.path)}
+    candidates = chain(
+        filter(is_separate, above),
+        (path for path in above if _has(path, "LICENSE", "LICENSE.md", "LICENSE.txt")),
+        (path for path in reversed(above[1:]) if path in in_use),
+        (path for path in above[:2] if _has(path, "README", "README.md", "README.txt")),
+    )
+    return next(candidates, folder)
+
+
+def is_separate(folder: Path) -> bool:
+    """Whether a project starts here, even inside another: a repository, or a copy of Caffe."""
+    return _has(folder, ".git", "Makefile.config.example")
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in names)
 
 
 def decide(folder: str | Path) -> Choice:
     """Python 2 if any source file in or below the folder shows it."""
-    files = {}
+    slot = "signs", os.path.abspath(folder)
+    before, seen = cache.load(slot) or {}, {}
+    choice = Choice(3, "no file shows Python 2")
     for path in _sources(Path(folder)):
         with suppress(OSError):
             status = path.stat()
-            files[path] = status.st_mtime_ns, status.st_size
+            key = str(path), status.st_mtime_ns, status.st_size
+            seen[key] = before[key] if key in before else sign_of_2(path.read_bytes())
+            if seen[key]:
+                choice = Choice(2, f"{path.relative_to(folder)} {seen[key]}")
+                break
+    if seen != before:
+        cache.save(slot, seen)
+    return choice
 
-    def search() -> tuple[int, str]:
-        for path in files:
-            with suppress(OSError):
-                if (found := sign(path.read_bytes())) and found.version == 2:
-                    return 2, f"{path.relative_to(folder)} {found.reason}"
-        return 3, "no file shows Python 2"
 
-    return Choice(*cached((os.path.abspath(folder), files), search))
+def sign_of_2(source: str | bytes) -> str:
+    """Why only Python 2 can run this source, or nothing. Most Python 3 is told by one parse."""
+    text = source if isinstance(source, str) else source.decode("latin-1")
+    if not _MAY_SHOW_2.search(text):
+        with suppress(SyntaxError, ValueError, RecursionError):
+            parse3(source, "")
+            return ""
+    found = sign(source)
+    return found.reason if found and found.version == 2 else ""
+
+
+def is_only_3(source: str | bytes) -> bool:
+    try:
+        parse3(source, "")
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return getattr(sign(source), "version", 2) == 3
 
 
 def sign(source: str | bytes) -> Choice | None:
@@ -88,40 +108,50 @@ def sign(source: str | bytes) -> Choice | None:
     try:
         tree = parse3(source, "")
     except (SyntaxError, ValueError) as error:
-        with suppress(SyntaxError, ValueError, RecursionError):
-            if not any(map(_is_only_3, ast.walk(parse2(source, "")))):
-                return Choice(2, f"has Python 2 syntax (line {getattr(error, 'lineno', 1)})")
-        return None
+        line = getattr(error, "lineno", None) or 1
+        return Choice(2, f"has Python 2 syntax (line {line})") if _reads_on(source, line) else None
     except RecursionError:
         return None
     nodes, certain = list(ast.walk(tree)), list(_unguarded(tree))
     bound = {name for node in nodes for name in _bound_by(node)}
-    if (
-        any(map(_is_only_3, nodes))
-        or any(name in _MODULES_OF_3 for node in certain for name in _imported_by(node))
-        or ("print_function" not in bound and any(map(_needs_print_function, nodes)))
+    if any(map(_is_only_3, nodes)) or (
+        "print_function" not in bound and any(map(_needs_print_function, nodes))
     ):
         return Choice(3, "can be read only by Python 3")
     if shebang := re.match(r"#!.*python([23])", start):
         return Choice(int(shebang[1]), f"asks for python{shebang[1]} in its first line")
-    for node in certain:
-        if name := _name_of_2(node, bound):
-            return Choice(2, f"uses {name} (line {getattr(node, 'lineno', 1)})")
+    for version, find in ((2, _name_of_2), (3, _name_of_3)):
+        for node in certain:
+            if name := find(node, bound):
+                return Choice(version, f"uses {name} (line {getattr(node, 'lineno', 1)})")
     return None
+
+
+def _reads_on(source: str | bytes, line: int) -> bool:
+    """Whether Python 2 gets past the line at which Python 3 stopped."""
+    try:
+        return not any(map(_is_only_3, ast.walk(parse2(source, ""))))
+    except SyntaxError as error:
+        return (error.lineno or 0) > line and "print " in decode(source).split("\n")[line - 1]
+    except (ValueError, RecursionError):
+        return False
 
 
 def _is_shared(folder: Path) -> bool:
     """Whether it holds unrelated projects, as the home folder and /tmp do."""
-    return folder in (Path.home(), *Path.home().parents) or bool(folder.stat().st_mode & 0o1000)
+    is_sticky = folder.exists() and bool(folder.stat().st_mode & 0o1000)
+    return is_sticky or folder in (Path.home(), *Path.home().parents)
 
 
 def _sources(root: Path) -> Iterator[Path]:
-    """The nearest first, and none of an installed package."""
+    """The nearest first, and none of an installed package or of another project."""
     folders, count = [root], 0
     for folder in islice(folders, _MOST_FOLDERS):
         with suppress(OSError), os.scandir(folder) as listing:
             entries = sorted(islice(listing, _MOST_IN_FOLDER), key=lambda entry: entry.name)
-            if {"pyvenv.cfg", "conda-meta"} & {entry.name for entry in entries} and folder != root:
+            if folder != root and (_has(folder, "pyvenv.cfg", "conda-meta") or is_separate(folder)):
+                continue
+            if any(entry.name.endswith(".dist-info") for entry in entries) and folder != root:
                 continue
             for entry in entries:
                 if entry.name.startswith(".") or entry.name.endswith("-packages"):
@@ -176,9 +206,22 @@ def _name_of_2(node: ast.AST, bound: set[str]) -> str | None:
         case ast.Attribute(owner, name) if name in ATTRIBUTES_OF_2 and name not in bound:
             is_portable = "pandas" in bound or "pd" in bound or ast.unparse(owner) == "six"
             return None if is_portable else name
+        case ast.Call(ast.Name("file" | "reload" as name)) if not {name, "*"} & bound:
+            return name
+        case ast.ImportFrom("itertools", aliases):
+            return next((each.name for each in aliases if each.name in ATTRIBUTES_OF_2), None)
         case ast.BinOp(ast.Name("print"), ast.RShift()):
             return "print >>"
     return next((name for name in _imported_by(node) if name in MODULES_OF_2), None)
+
+
+def _name_of_3(node: ast.AST, bound: set[str]) -> str | None:
+    match node:
+        case ast.keyword("exist_ok"):
+            return "exist_ok"
+        case ast.Call(ast.Name("open"), _, keywords) if "open" not in bound:
+            return next((k.arg for k in keywords if k.arg in ("encoding", "newline")), None)
+    return next((name for name in _imported_by(node) if name in _MODULES_OF_3), None)
 
 
 def _is_only_3(node: ast.AST) -> bool:
@@ -193,6 +236,10 @@ def _is_only_3(node: ast.AST) -> bool:
             return None in keys
         case ast.Call(ast.Name("super"), []):
             return True
+        case ast.Call(_, arguments):
+            return any(isinstance(each, ast.Starred) for each in arguments[:-1])
+        case ast.ClassDef(keywords=keywords):
+            return bool(keywords)
     return isinstance(node, _NODES_OF_3)
 
 

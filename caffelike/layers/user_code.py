@@ -14,7 +14,7 @@ from caffelike.compat.advice import advice
 from caffelike.errors import CaffelikeError
 from caffelike.runtime import flushing_denormals
 
-_COMPAT = os.path.dirname(compat.__file__) + os.sep
+_HIDDEN = (os.path.dirname(compat.__file__) + os.sep, importlib.__file__, "<frozen importlib")
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
@@ -38,7 +38,7 @@ class UserCodeError(CaffelikeError):
         report = traceback.TracebackException.from_exception(self.original)
         while report.stack and report.stack[0].filename.startswith(_NOT_THE_USERS):
             del report.stack[0]
-        report.stack[:] = [each for each in report.stack if not each.filename.startswith(_COMPAT)]
+        report.stack[:] = [each for each in report.stack if not each.filename.startswith(_HIDDEN)]
         if _is_ours(self.original):
             report.stack[:] = _users_frames(self.original)
         return "".join(report.format())

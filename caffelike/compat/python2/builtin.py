@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -67,7 +68,9 @@ def _round(number: Any, ndigits: int = 0) -> float:
 
 def _sum(values: Iterable[Any], start: Any = 0) -> Any:
     """Plain additions: Python 3.12 compensates for rounding, and pixels now wrap round."""
-    return functools.reduce(operators.add, values, start)
+    values = list(values)
+    is_plain = {type(start), *map(type, values)} <= {bool, int, float}
+    return functools.reduce(operator.add if is_plain else operators.add, values, start)
 
 
 def _chr(code: int) -> Any:
@@ -87,7 +90,9 @@ def _oct(number: int) -> str:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    return isinstance(value, kinds) or (type(value) is Bytes and isinstance("", kinds))
+    """Binary data was a `str`, and NumPy's int64 an `int`."""
+    kind = type(value)
+    return isinstance(value, kinds) or (kind in _ALSO and isinstance(_ALSO[kind], kinds))
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
@@ -199,6 +204,7 @@ CONSTRUCTORS: dict[str, tuple[type, Callable[..., Any]]] = {
     "bytearray": (bytearray, _to_bytearray),
     "long": (int, _to_int),
 }
+_ALSO: dict[type, object] = {Bytes: "", np.bytes_: "", np.int64: 0}
 _FUTURES = ("division", "print_function", "unicode_literals")
 
 

@@ -15,8 +15,8 @@ _RENAMED = {
 
 
 def build_class(*arguments: Any, **keywords: Any) -> Any:
-    made = builtins.__build_class__(*arguments, **keywords)
-    if not isinstance(made, type):
+    made: Any = builtins.__build_class__(*arguments, **keywords)
+    if not hasattr(made, "__mro__"):  # A metaclass can return anything.
         return made
     own = vars(made)
     added: dict[str, Any] = {"__python2__": True}
@@ -26,11 +26,11 @@ def build_class(*arguments: Any, **keywords: Any) -> Any:
             added[name] = _by_cmp(getattr(operator, name))
     for name, value in added.items():
         if name not in own:
-            type.__setattr__(made, name, value)
+            setattr(made, name, value)
     if "__getslice__" in own:
-        type.__setattr__(made, "__getitem__", _slicing(getattr(made, "__getitem__", None)))
+        made.__getitem__ = _slicing(getattr(made, "__getitem__", None))
     if "__eq__" in own and own.get("__hash__", 0) is None:  # Python 3 has just removed it.
-        type.__setattr__(made, "__hash__", made.__mro__[1].__hash__)
+        made.__hash__ = made.__mro__[1].__hash__
     return made
 
 

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import math
 import operator
+import os
 import string
 import subprocess
 import sys
@@ -16,13 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.compat import arrays
+from caffelike.compat import arrays, libraries
+from caffelike.compat.names import rows
 from caffelike.compat.python2 import files, operators, ordering, pickles, printing, randomness, text
 from caffelike.compat.python2.text import as_binary, as_bytes, as_str, as_text, on_bytes, on_text
-
-
-def _each(owner: str, names: str, value: Any) -> dict[str, Any]:
-    return {f"{owner}.{name}": value for name in names.split()}
 
 
 def _listed(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> list[Any]:
@@ -77,6 +75,28 @@ def _translate(method: Any, table: Any, deleted: str = "") -> Any:
 def _without_encoding(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     keywords.pop("encoding", None)
     return function(*arguments, **keywords)
+
+
+def _dump_json(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, bytes | np.int64):  # The second was a subclass of int.
+            raise TypeError(f"{value!r} is not JSON serializable")
+        return as_text(value) if isinstance(value, bytes) else int(value)
+
+    if "cls" not in keywords:
+        keywords.setdefault("default", convert)
+    return _without_encoding(function, *arguments, **keywords)
+
+
+def _get_writer(function: Callable[[str], Any], encoding: str) -> Callable[..., Any]:
+    """For `sys.stdout = codecs.getwriter("utf8")(sys.stdout)`."""
+    return lambda stream, *rest: function(encoding)(getattr(stream, "buffer", stream), *rest)
+
+
+def _open_hdf5(function: Any, name: Any, mode: str | None = None, **keywords: Any) -> Any:
+    """Without a mode, it was opened for writing if it could be."""
+    is_read_only = mode is None and os.path.exists(name) and not os.access(name, os.W_OK)
+    return function(name, mode or ("r" if is_read_only else "a"), **keywords)
 
 
 def _descriptor(function: Any, descriptor: int, *arguments: Any) -> files.File:
@@ -230,27 +250,28 @@ REMOVED: dict[str, Any] = {
     "types.StringTypes": (str, bytes),
 }
 CHANGED: dict[str, Callable[..., Any]] = {
-    **_each(_MAPPING, "keys values items", _listed),
-    **_each(_STREAM, "readline readlines", files.read_text),
-    **_each(_MESSAGE, "ParseFromString MergeFromString SerializeToString", on_bytes),
-    **_each("lmdb:Transaction", "delete get pop put replace", on_bytes),
-    **_each("struct", "unpack unpack_from", on_bytes),
-    **_each("struct:Struct", "unpack unpack_from", on_bytes),
-    **_each("hashlib", "md5 sha1 sha224 sha256 sha384 sha512", on_bytes),
-    **_each("_hashlib:HASH", "digest update", on_bytes),
-    **_each("zlib", "adler32 compress crc32 decompress", on_bytes),
-    **_each("base64", "b64encode urlsafe_b64encode", _to_ascii),
-    **_each("base64", "b64decode urlsafe_b64decode", on_bytes),
-    **_each("binascii", "b2a_hex hexlify", _to_ascii),
-    **_each("binascii", "a2b_hex crc32 unhexlify", on_bytes),
-    **_each("socket:socket", "recv send sendall", on_bytes),
-    **_each("os", "read write", on_bytes),
-    **_each("posixpath", "join", on_text),
-    **_each("re", "findall finditer match search split sub", on_text),
-    **_each("re:Pattern", "findall finditer match search split sub", on_text),
-    **_each("tempfile", "NamedTemporaryFile TemporaryFile", files.opening),
-    **_each("json", "dump dumps load loads", _without_encoding),
-    **_each("math", "ceil floor", _as_float),
+    **rows(_MAPPING, "keys values items", _listed),
+    **rows(_STREAM, "readline readlines", files.read_text),
+    **rows(_MESSAGE, "ParseFromString MergeFromString SerializeToString", on_bytes),
+    **rows("lmdb:Transaction", "delete get pop put replace", on_bytes),
+    **rows("struct", "unpack unpack_from", on_bytes),
+    **rows("struct:Struct", "unpack unpack_from", on_bytes),
+    **rows("hashlib", "md5 sha1 sha224 sha256 sha384 sha512", on_bytes),
+    **rows("_hashlib:HASH", "digest update", on_bytes),
+    **rows("zlib", "adler32 compress crc32 decompress", on_bytes),
+    **rows("base64", "b64encode urlsafe_b64encode", _to_ascii),
+    **rows("base64", "b64decode urlsafe_b64decode", on_bytes),
+    **rows("binascii", "b2a_hex hexlify", _to_ascii),
+    **rows("binascii", "a2b_hex crc32 unhexlify", on_bytes),
+    **rows("socket:socket", "recv send sendall", on_bytes),
+    **rows("os", "read write", on_bytes),
+    **rows("posixpath", "join", on_text),
+    **rows("re", "findall finditer match search split sub", on_text),
+    **rows("re:Pattern", "findall finditer match search split sub", on_text),
+    **rows("tempfile", "NamedTemporaryFile TemporaryFile", files.opening),
+    **rows("json", "dump dumps", _dump_json),
+    **rows("json", "load loads", _without_encoding),
+    **rows("math", "ceil floor", _as_float),
     **{
         f"{owner}.{name}": getattr(randomness, name)
         for owner in ("random", "random:Random")
@@ -271,6 +292,10 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "lmdb:Transaction.cursor": _cursor,
     "numpy.divide": _divide,
     "numpy.frombuffer": _from_buffer,
+    "numpy.fromstring": _from_buffer,
+    "codecs.getwriter": _get_writer,
+    "h5py.File": _open_hdf5,
+    "skimage.transform.resize": libraries.resize_plainly,
     "numpy.load": pickles.load_array,
     "numpy.savetxt": _save_text,
     "PIL.Image:Image.resize": _resize,

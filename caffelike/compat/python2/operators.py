@@ -38,7 +38,7 @@ def promote(a: Any, b: Any) -> tuple[Any, Any]:
             return _beside(b, a, a_type), b
     except OverflowError:  # A long.
         return tuple(each.item() if isinstance(each, np.generic) else each for each in (a, b))
-    if type(a) is bytes or type(b) is bytes:
+    if isinstance(a, bytes) or isinstance(b, bytes):
         return as_binary(a), as_binary(b)
     return a, b
 

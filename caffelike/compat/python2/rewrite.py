@@ -52,9 +52,6 @@ class _Rewriter(Rewriter):
         self.operators = _OPERATORS | ({ast.Div: "truediv"} if "division" in futures else {})
         self.errors: set[str] = set()
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return self.generic_visit(node)
-
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return call("Bytes", node) if isinstance(node.value, bytes) else node
 
@@ -84,7 +81,11 @@ class _Rewriter(Rewriter):
         return [*map(self.visit, before), update]
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
+        if (rewritten := super().visit_Compare(node)) is not node:
+            return rewritten
+        match node:
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant(None)]):
+                node.left = call("beside_none", left)
         if not all(type(op) in _COMPARISONS for op in node.ops):
             return node
         if len(node.ops) == 1:

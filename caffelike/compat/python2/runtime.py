@@ -1,11 +1,14 @@
 """What rewritten Python 2 code calls."""
+# ruff: noqa: F401
 
 import sys
 from builtins import slice
 from typing import Any
 
-from caffelike.compat import arrays, libraries
-from caffelike.compat.arrays import Items, set_item, with_numbers
+import numpy as np
+
+from caffelike.compat import libraries
+from caffelike.compat.arrays import Items, against_empty, get_item, set_item, with_numbers
 from caffelike.compat.names import Names
 from caffelike.compat.python2 import builtin, library, operators, ordering
 from caffelike.compat.python2.builtin import constructor
@@ -14,9 +17,6 @@ from caffelike.compat.python2.ordering import Ordered
 from caffelike.compat.python2.printing import print_statement
 from caffelike.compat.python2.text import Bytes
 
-__all__ = ["Bytes", "Fields", "Items", "constructor", "operators", "ordering", "print_statement"]
-__all__ += ["Ordered", "set_item", "slice", "with_numbers"]
-
 VERSION = 2
 names = Names(
     libraries.REMOVED | library.REMOVED,
@@ -24,7 +24,6 @@ names = Names(
     {**libraries.MOVED, **library.MOVED, "__builtin__": builtin.module},
 )
 attribute, import_module, import_from = names.attribute, names.import_module, names.import_from
-get_item = arrays.get_item
 builtin.module.__caffelike__ = sys.modules[__name__]
 
 
@@ -41,6 +40,11 @@ def indexable(error: Any) -> Any:
     """An exception was a sequence of its arguments."""
     is_plain = isinstance(error, BaseException) and not hasattr(error, "__getitem__")
     return error.args if is_plain else error
+
+
+def beside_none(value: Any) -> Any:
+    """An array was unequal to None as a whole."""
+    return True if isinstance(value, np.ndarray) else value
 
 
 def is_text(value: Any) -> bool:

@@ -23,7 +23,7 @@ def as_binary(value: Any) -> Any:
     """A library's bytes, alone or in a tuple or list, as the project should get them."""
     if type(value) in (tuple, list):
         return type(value)(map(as_binary, value))
-    return Bytes(value) if type(value) is bytes else value
+    return Bytes(value) if isinstance(value, bytes) and type(value) is not Bytes else value
 
 
 def as_str(value: Any) -> Any:
