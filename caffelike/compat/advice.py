@@ -3,11 +3,13 @@
 import re
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from caffelike.compat import version
 from caffelike.compat.project import is_installed, version_of
+from caffelike.compat.syntax import parse2
 
 _POINTS_TO_2 = re.compile(
     rf"(name|named|attribute) '({version.WORDS_OF_2}|file|next|reload)'"
@@ -36,13 +38,11 @@ def advice(error: BaseException) -> str:
 
 
 def _other_syntax(error: SyntaxError) -> str:
-    try:
-        found = version.sign(Path(error.filename or "").read_bytes())
-    except OSError:
-        return ""
-    if found is None:
-        return ""
-    return f"; this is Python {found.version} syntax, which needs --python {found.version}"
+    with suppress(OSError, SyntaxError, ValueError):
+        source = Path(error.filename or "").read_bytes()
+        if parse2(source, "") and version.sign_of_2(source).startswith("has"):
+            return "; this is Python 2 syntax, which needs --python 2"
+    return ""
 
 
 def _missing_name(error: BaseException) -> str:

@@ -20,6 +20,8 @@ def number(value: Any) -> Any:
 
 def whole(value: Any) -> Any:
     """A size or a shape, with its floats cut to integers."""
+    if type(value) is int:
+        return value
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         return value.astype(int)
     if type(value) in (tuple, list):
@@ -127,11 +129,22 @@ def with_sizes(*places: int | str) -> Callable[..., Any]:
 def _call_with_sizes(
     places: tuple[int | str, ...], function: Callable[..., Any], /, *arguments: Any, **keywords: Any
 ) -> Any:
-    def fix(place: int | str, value: Any) -> Any:
-        return whole(number(value)) if place in places or not places else value
+    if keywords or not _has_only_ints(arguments):
+        arguments = tuple(_size_at(places, *each) for each in enumerate(arguments))
+        keywords = {key: _size_at(places, key, value) for key, value in keywords.items()}
+    return function(*arguments, **keywords)
 
-    arguments = tuple(fix(*each) for each in enumerate(arguments))
-    return function(*arguments, **{key: fix(key, value) for key, value in keywords.items()})
+
+def _size_at(places: tuple[int | str, ...], place: int | str, value: Any) -> Any:
+    is_size = place in places or not places
+    return whole(number(value)) if is_size and not _has_only_ints([value]) else value
+
+
+def _has_only_ints(values: Any) -> bool:
+    for each in values:
+        if type(each) is not int and not (type(each) is tuple and _has_only_ints(each)):
+            return False
+    return True
 
 
 def _stack(function: Callable[..., Any], arrays: Any, *others: Any, **keywords: Any) -> Any:

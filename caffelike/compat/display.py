@@ -108,7 +108,7 @@ def _draws_to_files() -> bool:
     import matplotlib
     from matplotlib.backends.registry import BackendFilter, backend_registry
 
-    builtin = backend_registry.list_builtin(BackendFilter.NON_INTERACTIVE)
+    builtin = backend_registry.list_builtin(BackendFilter.NON_INTERACTIVE)  # type: ignore[no-untyped-call]
     return matplotlib.get_backend().lower() in builtin
 
 

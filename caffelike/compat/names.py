@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from pkgutil import resolve_name
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from caffelike.compat.syntax import RUNTIME
@@ -41,15 +41,14 @@ class Names:
     ) -> None:
         self.removed, self.changed, self.moved = removed, changed, moved
         self.attributes = {key.rpartition(".")[2] for key in (*removed, *changed, *moved)}
-        self._keys = cache(self._find_keys)
+        self._key = cache(self._find_key)
         self._stand_in = cache(self._make_stand_in)
 
     def attribute(self, owner: Any, name: str) -> Any:
         kind: Any = owner.__name__ if isinstance(owner, ModuleType) else type(owner)
-        keys = self._keys(kind, name)
-        if not keys:
+        key = self._key(kind, name)
+        if key is None:
             return getattr(owner, name)
-        key = keys[0]
         if key in self.removed and kind is type(owner) and not _defines(owner, name):
             return self.removed[key].__get__(owner)
         try:
@@ -117,13 +116,11 @@ class Names:
             vars(module).update({each: self.attribute(source, each) for each in members})
         return module
 
-    def _find_keys(self, owner: str | type, name: str) -> list[str]:
-        if name not in self.attributes:
-            return []
-        keys = [*self.removed, *self.changed, *self.moved]
+    def _find_key(self, owner: str | type, name: str) -> str | None:
+        keys = [*self.removed, *self.changed, *self.moved] if name in self.attributes else []
         if isinstance(owner, str):
-            return [key for key in keys if key == f"{owner}.{name}"]
-        return [key for key in keys if key.endswith(f".{name}") and _is_about(key, owner)]
+            return f"{owner}.{name}" if f"{owner}.{name}" in keys else None
+        return next((k for k in keys if k.endswith(f".{name}") and _is_about(k, owner)), None)
 
 
 def _defines(owner: Any, name: str) -> bool:
@@ -132,7 +129,9 @@ def _defines(owner: Any, name: str) -> bool:
 
 
 def _is_the_projects(function: Any) -> bool:
-    return RUNTIME in getattr(function, "__globals__", ())
+    return type(function) in (FunctionType, MethodType) and (
+        RUNTIME in getattr(function, "__globals__", ())
+    )
 
 
 def _is_about(key: str, kind: type) -> bool:

@@ -63,7 +63,7 @@ class Project:
             return 2, translate(source, filename, mode, futures)
         from caffelike.compat.runtime import names
 
-        tree = ast.parse(source, filename, mode)
+        tree: Any = ast.parse(source, filename, mode)
         if not uses_compiler(tree):
             tree = ast.fix_missing_locations(Rewriter(names).visit(tree))
         return 3, compile(tree, filename, mode, dont_inherit=True)

@@ -126,7 +126,10 @@ def write(method: Any, data: Any) -> None:
     stream = getattr(method, "__self__", None)
     if getattr(stream, "softspace", 0):
         set_softspace(stream, False)
-    if isinstance(stream, io.TextIOWrapper) and not (type(data) is str and data.isascii()):
+    is_plain = type(data) is str and data.isascii()
+    if type(stream) is File or (is_plain and type(stream) is io.TextIOWrapper):
+        method(data)
+    elif isinstance(stream, io.TextIOWrapper):
         stream.flush()
         stream.buffer.write(as_bytes(data))
     elif isinstance(stream, io.BufferedIOBase | io.RawIOBase):

@@ -267,7 +267,7 @@ CHANGED: dict[str, Callable[..., Any]] = {
     **rows("os", "read write", on_bytes),
     **rows("posixpath", "join", on_text),
     **rows("re", "findall finditer match search split sub", on_text),
-    **rows("re:Pattern", "findall finditer match search split sub", on_text),
+    **rows("re:Pattern", "findall finditer match search sub", on_text),
     **rows("tempfile", "NamedTemporaryFile TemporaryFile", files.opening),
     **rows("json", "dump dumps", _dump_json),
     **rows("json", "load loads", _without_encoding),

@@ -50,10 +50,11 @@ def _common(a: np.dtype[Any], b: np.dtype[Any]) -> Any:
 
 def _beside(array: Any, scalar: Any, own: np.dtype[Any]) -> Any:
     """Beside an array of its kind or a higher one, a scalar counted by its value."""
-    if array.dtype.kind not in _KINDS:
+    kind = array.dtype.kind
+    if kind not in _KINDS or (kind == "f" and type(scalar) in _PLAIN and -128 < scalar < 128):
         return scalar
-    if _KINDS[own.kind] <= _KINDS[array.dtype.kind]:
-        is_signed = array.dtype.kind == "i" and own.kind != "b" and scalar >= 0
+    if _KINDS[own.kind] <= _KINDS[kind]:
+        is_signed = kind == "i" and own.kind != "b" and scalar >= 0
         own = np.min_scalar_type(-int(scalar) - 1 if is_signed else scalar)
     return _common(array.dtype, own)(scalar)
 
@@ -134,6 +135,8 @@ _mod = _binary(operator.mod)
 
 
 def mod(a: Any, b: Any) -> Any:
+    if type(a) is int and type(b) is int:
+        return a % b
     return printing.percent(a, b) if isinstance(a, str) else _mod(a, b)
 
 

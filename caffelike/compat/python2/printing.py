@@ -1,9 +1,8 @@
 """How Python 2 and NumPy 1.11 wrote values out."""
 
 import re
-import string
 import sys
-from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from caffelike.compat.python2 import files
 from caffelike.compat.python2.text import as_bytes, as_text, decode
 
 _CONVERSION = re.compile(r"%(?:\(([^)]*)\))?([-#0 +]*(?:\*|\d*)(?:\.(?:\*|\d*))?)[hlL]?(.)", re.S)
+_HAS_PRECISION = re.compile(r"[.a-zA-Z%]\d*$")
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 
@@ -101,9 +101,21 @@ def print_function(
         stream.flush()
 
 
+@lru_cache(1000)
+def _kinds_as_today(template: str) -> set[type]:
+    """The types of value that Python 3 puts into this template as Python 2 did."""
+    conversions = {kind for _, _, kind in _CONVERSION.findall(template)}
+    if "r" in conversions:
+        return set()
+    return {str, int} if conversions & set("soxX") else {str, int, float, np.float32, np.float64}
+
+
 def percent(template: str, values: Any) -> Any:
     """`template % values`. Each value is prepared, and Python 3 does the rest."""
     given = list(values) if isinstance(values, tuple) else [values]
+    kinds = set(map(type, given))
+    if kinds <= _kinds_as_today(template):
+        return template % values
     prepared: list[Any] = []
 
     def prepare(match: re.Match[str]) -> str:
@@ -129,7 +141,7 @@ def percent(template: str, values: Any) -> Any:
 
 def format_value(value: Any, spec: str = "") -> str:
     value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
-    if isinstance(value, float | np.floating) and not re.search(r"[.a-zA-Z%]\d*$", spec):
+    if isinstance(value, float | np.floating) and not (spec and _HAS_PRECISION.search(spec)):
         return format(float(value), spec + ".12")
     kind: Any = type(value)
     if isinstance(value, bytes | np.ndarray) or kind.__format__ is object.__format__:
@@ -137,22 +149,33 @@ def format_value(value: Any, spec: str = "") -> str:
     return format(value, spec)
 
 
-class _Formatter(string.Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
-        return format_value(value, format_spec)
+class _Field:
+    """An argument of `str.format`."""
 
-    def convert_field(self, value: Any, conversion: str | None) -> Any:
-        converters: dict[str | None, Callable[[Any], str]] = {"s": to_str, "r": to_repr}
-        return converters[conversion](value) if conversion in converters else value
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __getattr__(self, name: str) -> Any:
+        return _field(getattr(self._value, name))
+
+    def __getitem__(self, index: Any) -> Any:
+        return _field(self._value[index])
+
+    def __format__(self, spec: str) -> str:
+        return format_value(self._value, spec)
+
+    def __str__(self) -> str:
+        return str(to_str(self._value))
+
+    def __repr__(self) -> str:
+        return to_repr(self._value)
+
+
+def _field(value: Any) -> Any:
+    return value if type(value) is str or type(value) is int else _Field(value)
 
 
 def format_method(method: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    if all(type(each) in (str, int) for each in (*arguments, *keywords.values())):
-        return method(*arguments, **keywords)
-    # string.Formatter cannot number a field such as {.shape} or {[0]}.
-    count = iter(range(sys.maxsize))
-    template = method.__self__
-    if re.search(r"\{[.\[]", template.replace("{{", "")):
-        number = r"\{\{|\{(?=[}.\[:!])"
-        template = re.sub(number, lambda m: m[0] if m[0] == "{{" else f"{{{next(count)}", template)
-    return _Formatter().vformat(template, arguments, keywords)
+    return method(*map(_field, arguments), **{key: _field(each) for key, each in keywords.items()})

@@ -77,7 +77,8 @@ class _Rewriter(Rewriter):
         if isinstance(target, ast.Name) and name == "add":
             # Only a plain += lets a long string grow without being copied each time.
             node.value = self.visit(node.value)
-            return ast.If(call("is_text", load(target.id)), [node], [update])
+            is_text = ast.Compare(call("type", load(target.id)), [ast.Is()], [hook("str")])
+            return ast.If(is_text, [node], [update])
         return [*map(self.visit, before), update]
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

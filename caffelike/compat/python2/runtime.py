@@ -1,8 +1,8 @@
 """What rewritten Python 2 code calls."""
-# ruff: noqa: F401
+# ruff: noqa: F401, UP029
 
 import sys
-from builtins import slice
+from builtins import slice, str, type
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,3 @@ def indexable(error: Any) -> Any:
 def beside_none(value: Any) -> Any:
     """An array was unequal to None as a whole."""
     return True if isinstance(value, np.ndarray) else value
-
-
-def is_text(value: Any) -> bool:
-    return type(value) is str
