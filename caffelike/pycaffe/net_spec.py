@@ -101,6 +101,7 @@ def _write(ends: Iterable[Top | Function], names: dict[Top | Function, str]) -> 
         bottoms = [written[top.fn].top[top.n] for top in function.inputs]
         tops = bottoms if function.in_place else [name_of(top, kind) for top in function.tops]
         name = name_of(function.tops[0] if function.tops else function, kind)
+        tops = [] if kind == "Silence" else tops  # RefineDet's scripts leave out its ntop=0.
         written[function] = layer = net.layer.add(name=name, type=kind, bottom=bottoms, top=tops)
         for field, value in function.params.items():
             assign_proto(_holder(layer, kind, field), field, value)
@@ -132,7 +133,7 @@ def param_name_dict() -> dict[str, str]:
     }
 
 
-_BLOCKS = param_name_dict()
+_BLOCKS = param_name_dict() | {"Deconvolution": "convolution"}  # As RefineDet has it.
 
 
 def _holder(layer: Any, kind: str, field: str) -> Any:

@@ -17,12 +17,13 @@ def rows_of(name, text):
     return [list(map(float, line.split())) for line in text.splitlines()]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", CASES)
-def test_a_run_is_the_forks(project, data_folder, name):
+def test_a_run_is_the_forks(project, data_folder, name, device):
     case, expected = CASES[name], outcome.load(name)
     assert expected["fingerprint"] == case.fingerprint, "run tools/record_ssd.py again"
     case.write(project.folder, data_folder)
-    found = outcome.collect(project.folder, project.train())
+    found = outcome.collect(project.folder, project.train("--device", device))
     assert_same_log(found["log"], expected["log"])
     assert found["blobs"].keys() == expected["blobs"].keys()
     for key, values in expected["blobs"].items():

@@ -27,6 +27,15 @@ def test_net_spec_writes_the_forks_layers():
     assert "multibox_loss_param { code_type: CENTER_SIZE mining_type: HARD_EXAMPLE }" in text
 
 
+def test_net_spec_takes_refinedets_shorthands():
+    data = layers.Input()
+    assert (
+        layers.Deconvolution(data, num_output=3).to_proto().layer[1].convolution_param.num_output
+        == 3
+    )
+    assert not layers.Silence(data).to_proto().layer[1].top
+
+
 @pytest.mark.parametrize("kind", ["BatchNorm", "Pooling", "Data", "Dropout", "SoftmaxWithLoss"])
 def test_bvlcs_layers_stay_in_bvlcs_schema(kind):
     bvlc = message_factory.GetMessageClass(schema.pool.FindMessageTypeByName("caffe.NetParameter"))

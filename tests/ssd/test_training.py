@@ -135,8 +135,7 @@ def test_check_knows_the_shapes_without_the_data(project):
     project.write(CASES["augmented"].net.replace("data/", "elsewhere/"))
     result = project.command("check", "net.prototxt")
     assert result.code == 0, result.printed
-    assert "3 x 3 x 32 x 32" in result.printed
-    assert "1 x 1 x 1 x 8" in result.printed
+    assert "3x3x32x32, 1x1x1x8" in result.printed
 
 
 def test_the_data_layer_is_a_dataset_and_a_copy_goes_on_alike(project):
