@@ -25,6 +25,7 @@ from caffelike.cli import (
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import device_query
 from caffelike.cli.gflags import to_click_arguments
+from caffelike.cli.help import GroupByJob
 from caffelike.cli.logs import log_to_stderr
 from caffelike.cli.outputs import expand_homes, reporting_system_errors
 from caffelike.cli.shim import shim
@@ -35,6 +36,7 @@ from caffelike.files import own_files
 
 
 @click.group(
+    cls=GroupByJob,
     commands=[
         train,
         compare,
@@ -48,7 +50,7 @@ from caffelike.files import own_files
         *log_tools.COMMANDS,
         *run_net.COMMANDS,
         *user_code.COMMANDS,
-    ]
+    ],
 )
 @click.version_option(__version__, message="caffelike %(version)s")
 def caffelike() -> None:
