@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from caffelike.api import FilePath, Shapes
-from caffelike.compare.comparing import CAFFEMODELS, Comparer, Settings
+from caffelike.compare.forward import CAFFEMODELS, Comparer, Settings
 from caffelike.compare.inputs import Preparation
 from caffelike.compare.onnx_port import OnnxPort
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
+from caffelike.compare.training import TrainedProject, TrainingComparer
 from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE
-from caffelike.export.project import Request
+from caffelike.export.project import Project, Request, quietly
 from caffelike.paths import Paths
 from caffelike.runtime import true_float32
 
@@ -95,16 +95,18 @@ def compare(
         target or None,
         overwrite,
     )
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([]))
-        stack.enter_context(true_float32())
+    trains = bool(solver) and is_module
+    with quietly():
+        project = (TrainedProject if trains else Project)(request)
+    with torch.random.fork_rng([]), true_float32():
         if not isinstance(port, nn.Module):
-            return Comparer(request, OnnxPort(os.fspath(port)), settings).run()
-        module = TorchPort(port)
-        stack.enter_context(module.borrowed())
-        if state is not None:
-            module.load(state)
-        return Comparer(request, module, settings).run()
+            return Comparer(project, OnnxPort(os.fspath(port)), settings).run()
+        wrapped = TorchPort(port)
+        with wrapped.borrowed():
+            wrapped.module.eval()
+            if state is not None:
+                wrapped.load(state)
+            return (TrainingComparer if trains else Comparer)(project, wrapped, settings).run()
 
 
 def _values(given: Any) -> Tensor | None:

@@ -107,8 +107,9 @@ class Alignment:
     def has_size(self, count: int) -> bool:
         return bool(self._by_count[count])
 
-    def is_finite(self, value: Value) -> bool:
-        return math.isfinite(_magnitude(self.tensors[value]))
+    def first_not_finite(self) -> Step | None:
+        broken = (x for x, tensor in self.tensors.items() if not math.isfinite(_magnitude(tensor)))
+        return next((self.writers[value] for value in broken), None)
 
     def lacks_before(self, name: str) -> bool:
         """Whether a layer differs before the one of this name."""
@@ -118,22 +119,14 @@ class Alignment:
     def missing(self, needed: Sequence[Value] = ()) -> list[Step]:
         """The steps whose results the port lacks, from an output or a `needed` blob back."""
         lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
-        # Two saturated Softmaxes agree on scores that do not.
-        scores = (step.bottoms[0] for step in self.steps if step.spec.type == "Softmax")
-        wanted = self._ancestry([*self.outputs, *needed])
-        lacking.update(value for value in scores if value in wanted and not self.found[value])
+        wanted = leading_to(self.steps, [*self.outputs, *needed])
+        lacking.update(x.bottoms[0] for x in wanted if _hides(x) and not self.found[x.bottoms[0]])
         steps = []
         for step in reversed(self.steps):
             if step.bottoms and lacking.intersection(step.tops):
                 steps.append(step)
                 lacking.update(value for value in step.bottoms if not self.found[value])
         return [step for step in reversed(steps) if step.spec.type != "Split"]
-
-    def _ancestry(self, values: Sequence[Value]) -> set[Value]:
-        wanted = set(values)
-        for step in reversed(self.steps):
-            wanted.update(step.bottoms if wanted.intersection(step.tops) else [])
-        return wanted
 
     def calls_after(self, step: Step) -> list[Call]:
         """What the port does with the last blobs before `step` that it has, and Caffe does not."""
@@ -177,6 +170,20 @@ class Alignment:
                 if is_end or (news and step.layer.declared):
                     return first, True
         return first, False
+
+
+def leading_to(steps: Sequence[Step], values: Sequence[Value]) -> list[Step]:
+    wanted, found = set(values), []
+    for step in reversed(steps):
+        if wanted.intersection(step.tops):
+            wanted.update(step.bottoms)
+            found.append(step)
+    return found[::-1]
+
+
+def _hides(step: Step) -> bool:
+    """A saturated Softmax, or weights of zero, give the same top for other bottoms."""
+    return step.spec.type == "Softmax" or (mixes(step) and not step.blobs()[0].any())
 
 
 def mixes(step: Step) -> bool:

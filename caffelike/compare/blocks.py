@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from caffelike.compare.trace import Call, Trace, Weight
-from caffelike.graph.model import Graph, Step, Value
+from caffelike.graph.model import Step, Value
 from caffelike.layers.activations import PReLU
 from caffelike.layers.base import Blob
 
@@ -77,6 +77,8 @@ class Block(Generic[S]):
     parents: list["Block[S]"]
     slots: dict[str, S] = field(default_factory=dict)
     eps: float | None = None
+    # The share of a running mean that each batch replaces.
+    momentum: float | None = None
     # Whether it normalises by the batch's own statistics.
     by_batch: bool = False
     # These tell branches of one shape apart: the stride and dilation, and the landmarks between
@@ -192,14 +194,15 @@ class Blocks(Generic[S]):
         return block if slots else None
 
 
-def blocks_of_graph(graph: Graph) -> Blocks[CaffeSlot]:
+def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
     blocks = Blocks[CaffeSlot]()
-    for step in graph.steps:
+    for step in steps:
         reshapes = step.layer.shares_memory() or step.spec.type == "Dropout"
         slots = _slots_of_step(step)
         if block := blocks.add(step.spec.type, step.bottoms, step.tops, slots, reshapes):
             if "variance" in slots:
                 block.eps, block.by_batch = getattr(step.module, "eps", None), step.module.training
+                block.momentum = 1 - getattr(step.module, "decay", 1)
             if "weight" in slots:
                 block.is_transposed = step.spec.type == "Deconvolution"
                 block.geometry = _geometry(vars(step.layer))
@@ -214,7 +217,7 @@ def blocks_of_trace(trace: Trace) -> Blocks[Slot]:
         slots = dict(_slots_of_call(call, before.slots if before else {}))
         if block := blocks.add(call.name, call.inputs, [call], slots, reshapes):
             if call.name == "batch_norm":
-                block.eps = call.settings.get("eps")
+                block.eps, block.momentum = call.settings.get("eps"), call.settings.get("momentum")
                 block.by_batch = bool(call.settings.get("training"))
             if call.mixes:
                 block.is_transposed = call.name == "conv_transpose"

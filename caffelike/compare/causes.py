@@ -12,8 +12,8 @@ from torch import Tensor
 
 from caffelike.compare import slips
 from caffelike.compare.alignment import Alignment, gap, layouts, mixes
-from caffelike.compare.blocks import Block, CaffeSlot, converted
-from caffelike.compare.matching import Matching, Pair, is_close
+from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
+from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
 from caffelike.compare.report import Difference
 from caffelike.compare.slips import Scene, Slip
 from caffelike.compare.trace import Call
@@ -24,6 +24,7 @@ from caffelike.graph.model import Step, Value
 # A slip may lie this many layers behind the first blob that the port lacks, as where it has
 # folded or swapped layers.
 _SUSPECTS = 6
+_DIVIDE = "Divide the first two blobs by the third."
 INPUT_CAUSES = ("input mean", "input scale", "channel order")
 
 
@@ -269,7 +270,7 @@ def _in_norm(pair: Pair) -> Difference | None:
 
 def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Difference | None:
     block = matching.block_of(step)
-    if block is None or step in matching.loose_steps:
+    if block is None or step.name in matching.unsure_layers:
         return None
     if (partner := matching.partners.get(block)) is None:
         text = "The port has no weights of its shape here."
@@ -283,17 +284,42 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         return Difference.at(
             step, "weight shape", text, f"Use {slips.module_of(step)}.", first.place
         )
+    if (
+        "mean" in block.slots
+        and "mean" not in partner.slots
+        and (found := _in_folded(block, partner))
+    ):
+        return found
     expected, lost = converted(block, partner)
     if lost:
         cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
         text = f"The port has no place for its {lost[0]}."
         return Difference.at(block.slots[lost[0]].step, cause, text, "Add it.", first.place)
-    for role, found in partner.read().items():
-        if not is_close(found, expected[role]):
+    for role, values in partner.read().items():
+        if not is_close(values, expected[role]):
             slot = partner.slots[role]
             owner = block.slots.get(role, block.first).step
-            words = _miscopied(alignment, block, role, found, expected[role])
+            words = _miscopied(alignment, block, role, values, expected[role])
             return Difference.at(owner, words[0], f"{slot.name} {words[1]}.", words[2], slot.place)
+    return None
+
+
+def _in_folded(block: Block[CaffeSlot], partner: Block[Slot]) -> Difference | None:
+    """The port has no BatchNorm where Caffe has one."""
+    step, place = block.slots["mean"].step, partner.first.place
+    if block.by_batch and not partner.by_batch:
+        text = "It uses the batch's own statistics, so it cannot be folded."
+        return Difference.at(step, "missing layer", text, "Add it.", place)
+    if holds_the_same(Pair(block, partner)):
+        return None
+    for eps in (1e-5, 1e-3, 1e-4, 2e-5, 0):
+        if holds_the_same(Pair(replace(block, eps=eps), partner)):
+            text = f"It was folded with an eps of {eps:g}, and Caffe's is {block.eps or 0:g}."
+            return Difference.at(step, "BatchNorm eps", text, "Fold it again.", place)
+    as_stored = {role: slot for role, slot in block.slots.items() if role != "count"}
+    if holds_the_same(Pair(replace(block, slots=as_stored), partner)):
+        text = "It was folded into the port with its blobs as stored."
+        return Difference.at(step, "BatchNorm scale factor", text, _DIVIDE, place)
     return None
 
 
@@ -303,7 +329,7 @@ def _miscopied(
     count = block.slots.get("count")
     if count and role in ("mean", "variance") and is_close(found, block.slots[role].tensor):
         text = f"holds the blob as stored, which is {float(count.tensor):g} times the {role}"
-        return "BatchNorm scale factor", text, "Divide the first two blobs by the third."
+        return "BatchNorm scale factor", text, _DIVIDE
     if role == "weight":
         image = _unflattened(alignment, block.first.step.bottoms[0])
         if expected.ndim == 4 and is_close(found, expected.flip(1)):
@@ -320,7 +346,7 @@ def _miscopied(
     for other, values in block.read().items():
         if other != role and is_close(found, values):
             return "weights", f"holds Caffe's {other}, and not its {role}", "Swap them."
-    return "weights", f"does not hold Caffe's {role}", "--save writes the right ones."
+    return "weights", f"does not hold Caffe's {role}", "Copy it from Caffe's model again."
 
 
 def _after_the_end(alignment: Alignment, value: Value) -> Difference:

@@ -15,6 +15,8 @@ from caffelike.formats.blobs import describe
 
 # Pixels less their mean are about so large. LRN's slips hardly show on smaller values.
 _PIXELS = 64
+# torch's losses take class numbers as integers, without axes of length 1.
+LABEL_FORMS = ("classes", "as in Caffe", "squeezed")
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,19 @@ class Batch:
         other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
         return replace(self, tensors=other)
 
-    def labels(self) -> list[list[Tensor]]:
-        """As torch's losses take class numbers, and as Caffe has them."""
-        given = [x for name, x in self.tensors.items() if name not in self.names]
+    def joined(self, other: "Batch") -> "Batch":
+        both = {name: torch.cat([x, other.tensors[name]]) for name, x in self.tensors.items()}
+        return replace(self, tensors=both)
+
+    @property
+    def label_names(self) -> list[str]:
+        return [name for name in self.tensors if name not in self.names]
+
+    def labels(self, form: str) -> list[Tensor]:
+        given = [self.tensors[name] for name in self.label_names]
         flat = [x.reshape(len(x), *(n for n in x.shape[1:] if n > 1)) for x in given]
-        return [
-            [x.long() if _is_whole(x) else y for x, y in zip(flat, given, strict=True)],
-            given,
-            flat,
-        ]
+        classes = [x.long() if _is_whole(x) else y for x, y in zip(flat, given, strict=True)]
+        return {"classes": classes, "as in Caffe": given, "squeezed": flat}[form]
 
 
 def _is_whole(x: Tensor) -> bool:

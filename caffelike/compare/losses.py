@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from caffelike.compare.alignment import Alignment, gap
 from caffelike.compare.report import Difference
 from caffelike.graph.model import Step, Value
-from caffelike.layers.user_code import UserCodeError, user_code
 
 _SQUASHES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "SoftmaxWithLoss": ("softmax", lambda scores: scores.softmax(1)),
@@ -26,6 +25,8 @@ class _Slip(NamedTuple):
     # What the port multiplies some of Caffe's losses by, and does to the scores of `step`.
     factors: Mapping[Step, float] = {}
     squash: Callable[[Tensor], Tensor] = torch.clone
+    # Whether it is multiplied by the batch size too.
+    sums: bool = False
 
 
 def loss_steps(steps: Sequence[Step]) -> list[Step]:
@@ -41,50 +42,39 @@ def predictions(steps: Sequence[Step]) -> list[Value]:
     return [value for step in loss_steps(steps) for value in step.bottoms if value in learned]
 
 
-def loss_of(
-    function: Callable[..., Any], result: Any, labels: Sequence[Sequence[Tensor]]
-) -> Tensor:
-    """`labels` are the forms in which the function may take them. The first that works counts."""
-    errors = []
-    for form in labels:
-        try:
-            with user_code("the loss"):
-                loss = function(result, *form)
-                if not isinstance(loss, Tensor) or loss.numel() != 1:
-                    raise TypeError("it must return a tensor of one number")
-                return loss.sum()
-        except UserCodeError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def compare_losses(passes: Sequence[tuple[Alignment, Tensor]], place: str) -> Difference | None:
+def compare_losses(passes: Sequence[tuple[Alignment, Tensor]]) -> Difference | None:
     """Each pass comes with the port's loss. A slip must explain them all."""
 
-    def explains(slip: _Slip | None) -> bool:
+    def explains(slip: _Slip) -> bool:
         return all(gap(loss.detach().cpu(), _total(each, slip)) <= 1e-4 for each, loss in passes)
 
-    if explains(None):
-        return None
     alignment, loss = passes[0]
-    ours, theirs = float(_total(alignment, None)), loss.item()
-    text = f"The port's loss is {theirs:.6g}, and Caffe's {ours:.6g}."
-    for slip in filter(explains, _slips(alignment, theirs / ours if ours else 0)):
-        text = f"{text} {slip.explanation}"
-        return Difference.at(slip.step, slip.cause, text, slip.remedy, place, stage="loss")
-    return Difference.at(loss_steps(alignment.steps)[-1], None, text, "", place, stage="loss")
+    steps = loss_steps(alignment.steps)
+    none = _Slip(steps[-1], "", "", "")
+    # A port may divide by the prototxt's batch size, which ours is not.
+    share = 1 / math.prod(steps[-1].bottoms[0].shape[:1])
+    if explains(none) or explains(none._replace(factors=dict.fromkeys(steps, share), sums=True)):
+        return None
+    ours, theirs = float(_total(alignment, none)), loss.item()
+    slip = next(filter(explains, _slips(alignment, theirs / ours if ours else 0)), none)
+    text = f"The port's loss is {theirs:.6g}, and Caffe's {ours:.6g}. {slip.explanation}"
+    return Difference.at(slip.step, slip.cause or None, text.strip(), slip.remedy)
+
+
+def _batch_size(alignment: Alignment) -> int:
+    return math.prod(alignment.tensors[loss_steps(alignment.steps)[-1].bottoms[0]].shape[:1])
 
 
 @torch.no_grad()
-def _total(alignment: Alignment, slip: _Slip | None) -> Tensor:
+def _total(alignment: Alignment, slip: _Slip) -> Tensor:
     total = torch.zeros(())
     for step in loss_steps(alignment.steps):
         bottoms = [alignment.tensors[value] for value in step.bottoms]
-        if slip and slip.step is step:
+        if slip.step is step:
             bottoms[0] = slip.squash(bottoms[0])
         for value, top in zip(step.tops, step.run(bottoms), strict=True):
-            total += top.sum() * value.loss_weight * (slip.factors.get(step, 1) if slip else 1)
-    return total
+            total += top.sum() * value.loss_weight * slip.factors.get(step, 1)
+    return total * _batch_size(alignment) if slip.sums else total
 
 
 def _slips(alignment: Alignment, ratio: float) -> Iterator[_Slip]:
@@ -102,9 +92,12 @@ def _slips(alignment: Alignment, ratio: float) -> Iterator[_Slip]:
         name, squash = _SQUASHES[step.spec.type]
         text = f"The port applies {name} to the scores, and its loss does so again."
         yield _Slip(step, f"second {name}", text, "Give the loss the scores.", squash=squash)
-    text, remedy = f"It is {ratio:.6g} times Caffe's on both batches.", "Divide it by that."
+    cause, remedy = "loss normalization", "Divide as Caffe's layer does."
     if main.spec.type == "EuclideanLoss":
         remedy = "Take half the sum of squares, over the batch size."
-    elif math.isclose(ratio, len(alignment.tensors[main.bottoms[0]]), rel_tol=1e-3):
-        text, remedy = f"{text} That is their size.", "Take the mean over the batch."
-    yield _Slip(main, "loss normalization", text, remedy, dict.fromkeys(steps, ratio))
+    yield _Slip(main, cause, "The port sums over the batch.", remedy, sums=True)
+    text = f"It is {ratio:.6g} times Caffe's on both batches."
+    yield _Slip(main, cause, text, remedy, dict.fromkeys(steps, ratio))
+    each = ratio / _batch_size(alignment)
+    text = f"It is Caffe's times the batch size, times {each:.6g}."
+    yield _Slip(main, cause, text, remedy, dict.fromkeys(steps, each), sums=True)

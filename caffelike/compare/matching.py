@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from caffelike.compare.blocks import (
     Blocks,
     CaffeSlot,
     Slot,
-    blocks_of_graph,
+    blocks_of_steps,
     blocks_of_trace,
     converted,
 )
 from caffelike.compare.trace import Trace
 from caffelike.errors import require
-from caffelike.graph.model import Graph, Step
+from caffelike.graph.model import Step
 
 # How many layers ahead two branches of one shape are told apart.
 _DEPTH = 4
@@ -45,8 +46,8 @@ class Matching:
     With `by_value`, the port already holds Caffe's weights, and they help.
     """
 
-    def __init__(self, graph: Graph, trace: Trace, *, by_value: bool = False) -> None:
-        self.caffe, self.port = blocks_of_graph(graph), blocks_of_trace(trace)
+    def __init__(self, steps: Sequence[Step], trace: Trace, *, by_value: bool = False) -> None:
+        self.caffe, self.port = blocks_of_steps(steps), blocks_of_trace(trace)
         self._by_value = by_value
         self._outlooks = _outlooks(self.caffe) | _outlooks(self.port)
         self._positions = _positions(self.caffe) | _positions(self.port)
@@ -61,15 +62,22 @@ class Matching:
         # Those of calls that we do not know, such as einsum.
         self._spare_shapes = {x.shape for key, x in used.items() if key not in in_blocks}
         free = list(self.port.all)
-        for block in self.caffe.all:
-            if partner := self._choose(block, [x for x in free if x.mixes == block.mixes]):
+        # The sure pairs come first, lest a layer that the port lacks take another's partner.
+        for is_sure, block in product((True, False), self.caffe.all):
+            alike = [other for other in free if other.mixes == block.mixes]
+            if block not in self.partners and (partner := self._choose(block, alike, is_sure)):
                 self.partners[block] = partner
                 free.remove(partner)
-        self.pairs = [Pair(*pair) for pair in self.partners.items()]
-        self.loose = list(self._pair_loose(graph, used))
-        self.loose_steps = {step for step, *_ in self.loose}
+        self.pairs = [Pair(x, self.partners[x]) for x in self.caffe.all if x in self.partners]
+        self.loose = list(self._pair_loose(steps, used))
+        known = {slot.step for block in self.caffe.all for slot in block.slots.values()}
+        others = (step for step in steps if step.layer.declared and step not in known)
+        # Those for whose weights we cannot tell the port's layout.
+        self.unsure_layers = {step.name for step in (*others, *(x[0] for x in self.loose))}
 
-    def _choose(self, block: Block[CaffeSlot], free: list[Block[Slot]]) -> Block[Slot] | None:
+    def _choose(
+        self, block: Block[CaffeSlot], free: list[Block[Slot]], is_sure: bool
+    ) -> Block[Slot] | None:
         parents = self.partners_of(block.parents)
 
         def kinship(other: Block[Slot]) -> float:
@@ -80,7 +88,7 @@ class Matching:
             outlooks = zip(self._outlooks[block], self._outlooks[other], strict=True)
             return (
                 Pair(block, other).fits,
-                self._by_value and _holds_the_same(Pair(block, other)),
+                self._by_value and holds_the_same(Pair(block, other)),
                 sum(ours == theirs for ours, theirs in outlooks),
                 block.geometry == other.geometry,
                 (block.before == other.before) + (block.after == other.after),
@@ -90,7 +98,8 @@ class Matching:
 
         alike = [other for other in free if _size(other) == _size(block)]
         nearest = max(map(kinship, alike), default=0)
-        if nearest < 1 and (not block.mixes or block.first.tensor.shape in self._spare_shapes):
+        is_spare = block.first.tensor.shape in self._spare_shapes
+        if nearest < 1 and (is_sure or is_spare or not block.mixes):
             return None
         if not nearest and (misfits := [other for other in free if kinship(other) == 1]):
             return max(misfits, key=likeness)
@@ -108,39 +117,40 @@ class Matching:
         return found
 
     def _pair_loose(
-        self, graph: Graph, used: dict[int, Tensor]
+        self, steps: Sequence[Step], used: dict[int, Tensor]
     ) -> Iterator[tuple[Step, Tensor, Tensor]]:
         """The blobs that are in no pair of blocks go by order and shape alone."""
         paired = {slot.step for pair in self.pairs for slot in pair.caffe.slots.values()}
         taken = {id(slot.stored) for pair in self.pairs for slot in pair.port.slots.values()}
-        free = {key: tensor.detach() for key, tensor in used.items() if key not in taken}
-        for step in graph.steps:
-            for blob in [] if step in paired else step.blobs():
+        free = {key: tensor for key, tensor in used.items() if key not in taken}
+        for step in steps:
+            for blob in [] if step in paired else map(step.parameter, step.layer.declared):
                 shape = blob.squeeze().shape
                 key = next((key for key, x in free.items() if x.squeeze().shape == shape), None)
                 if key is None:
                     break
-                yield step, blob.detach(), free.pop(key)
+                yield step, blob, free.pop(key)
 
-    def copy_to_port(self) -> None:
+    def copy(self, *, to_caffe: bool) -> list[Tensor | None]:
+        """Return the parameters and buffers that were filled."""
+        filled: list[Tensor | None] = []
         for pair in self.pairs:
-            for slot in pair.port.slots.values():
+            source: Block[Any] = pair.port if to_caffe else pair.caffe
+            target: Block[Any] = pair.caffe if to_caffe else pair.port
+            for slot in target.slots.values():
                 require(
                     slot.stored is not None,
                     f"{slot.place}: its weights are computed from others, so Caffe's cannot be "
                     "copied in; convert them yourself, and give the result as --state",
                 )
+                filled.append(slot.stored)
             if pair.fits:
-                pair.port.write(converted(pair.caffe, pair.port)[0])
-        for _, blob, tensor in self.loose:
-            tensor.copy_(blob.view(tensor.shape))
-
-    def copy_to_caffe(self) -> None:
-        for pair in self.pairs:
-            if pair.fits:
-                pair.caffe.write(converted(pair.port, pair.caffe)[0])
-        for _, blob, tensor in self.loose:
-            blob.copy_(tensor.view(blob.shape))
+                target.write(converted(source, target)[0])
+        for _, *tensors in self.loose:
+            given, taking = tensors[::-1] if to_caffe else tensors
+            taking.detach().copy_(given.detach().reshape(taking.shape))
+            filled.append(taking)
+        return filled
 
     def slots(self) -> Iterator[tuple[CaffeSlot, Slot]]:
         """Caffe's and the port's, for the arrays that both nets have and may learn."""
@@ -162,7 +172,7 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
     return torch.allclose(found.flatten(), expected.flatten(), rtol=1e-4, atol=least)
 
 
-def _holds_the_same(pair: Pair) -> bool:
+def holds_the_same(pair: Pair) -> bool:
     if not pair.fits:
         return False
     role, found = next(iter(pair.port.read().items()))

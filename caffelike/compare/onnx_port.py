@@ -24,11 +24,12 @@ _NODES = {
     "PRelu": "prelu input weight",
     "LRN": "local_response_norm",
     "Transpose": "permute",
-    "Dropout": "identity",
+    "Dropout": "dropout input p training",
 }
 _SETTINGS = {"epsilon": "eps", "bias": "k", "strides": "stride", "dilations": "dilation"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "BatchNormalization": {"eps": 1e-5},
+    "Dropout": {"training": False},
     "LRN": {"alpha": 1e-4, "beta": 0.75, "k": 1},
 }
 
@@ -117,7 +118,8 @@ class OnnxPort:
             if source and source not in calls and _is_float(arrays[source]):
                 tensor = torch.from_numpy(arrays[source])
                 weights[key] = Weight(tensor, {source: tensor})
-                settings |= {key: tensor.item()} if tensor.numel() == 1 else {}
+            if source and source not in calls and getattr(arrays[source], "size", 0) == 1:
+                settings[key] = arrays[source].item()
         name = "linear" if settings.get("transB") else name
         return {
             top: Call(

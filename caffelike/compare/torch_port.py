@@ -56,8 +56,11 @@ class TorchPort:
     def input_order(self, names: Sequence[str]) -> list[str]:
         return in_order_of(names, list(inspect.signature(self.module.forward).parameters))
 
-    def trace(self, inputs: Sequence[Tensor]) -> Trace:
-        """In training mode Dropout is recorded but not done, as its masks cannot be Caffe's."""
+    def trace(self, inputs: Sequence[Tensor], through: Callable[..., Any] | None = None) -> Trace:
+        """`through` is called in the module's place.
+
+        In training mode Dropout is recorded but not done, as its masks cannot be Caffe's.
+        """
         given = [x.to(self.device, self.dtype, copy=True) for x in inputs]
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             with suppress(Exception):  # The traced pass will meet it again.
@@ -68,7 +71,7 @@ class TorchPort:
         try:
             # torch's warnings would name our own line as the caller.
             with user_code("the port"), warnings.catch_warnings(action="ignore"), recorder:
-                trace.result = self.module(*given)
+                trace.result = (through or self.module)(*given)
         except Exception as error:
             trace.error = error
         trace.returned = [recorder.call_of(x) for x in _tensors(trace.result)]

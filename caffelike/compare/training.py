@@ -1,134 +1,192 @@
-"""A port in training: its first weights, its Dropout and its gradients."""
+"""With a solver: the stages that follow the forward pass."""
 
+import inspect
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from caffelike.compare import learning, losses
 from caffelike.compare.alignment import Alignment
+from caffelike.compare.causes import first_difference
+from caffelike.compare.forward import Comparer
+from caffelike.compare.inputs import LABEL_FORMS, Batch
 from caffelike.compare.matching import Matching
-from caffelike.compare.report import Difference
-from caffelike.graph.model import Step
-from caffelike.randomness import fillers
-from caffelike.randomness.stream import RandomStream
+from caffelike.compare.report import Comparison, Difference
+from caffelike.compare.torch_port import TorchPort
+from caffelike.compare.trace import Trace
+from caffelike.compare.updates import Updates
+from caffelike.errors import CaffelikeError, InputError, error_context, require
+from caffelike.export.axes import Axes
+from caffelike.export.project import Phase, Project
+from caffelike.graph.inputs import is_data, with_inputs
+from caffelike.graph.loader import NetDefinition
+from caffelike.graph.rules import is_included
+from caffelike.layers.user_code import UserCodeError, user_code
+from caffelike.randomness.generators import Randomness
+from caffelike.solvers.definition import prepare_update_settings
 
-_DRAWS = 20_000
-# In standard errors. A right port passes some thousand such tests in all but one of 10,000 runs.
-_SIGMAS = 5.5
-_GRADIENT_TOLERANCE = 1e-3
-
-
-def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
-    """The port must still hold the weights that it was made with."""
-    stream, wrong = RandomStream(0), []
-    # Of the layers that share a blob, the first fills it.
-    owners = {caffe.stored: (caffe, port) for caffe, port in reversed(list(matching.slots()))}
-    for caffe, port in reversed(owners.values()):
-        filler, shape = caffe.blob.filler, caffe.blob.shape
-        if caffe.step in loaded or caffe.step.spec.blobs or port.tensor.numel() != math.prod(shape):
-            continue
-        is_fixed = filler.type in ("constant", "bilinear")
-        count = 1 if is_fixed else -(-_DRAWS // math.prod(shape))
-        draws = [fillers.fill(filler, shape, stream).ravel() for _ in range(count)]
-        ours, theirs = torch.from_numpy(np.concatenate(draws)), port.tensor.cpu().float().flatten()
-        if not (
-            torch.allclose(theirs, ours, atol=1e-6) if is_fixed else _drawn_alike(theirs, ours)
-        ):
-            text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
-            text += f" {_spread(ours)}."
-            wrong.append((caffe.step, text, port.place))
-    if not wrong:
-        return None
-    step, text, place = wrong[0]
-    text += f" {len(wrong) - 1} more arrays differ." if len(wrong) > 1 else ""
-    remedy = "Fill it as the layer's filler does; `caffelike port` writes such code."
-    return Difference.at(step, "first weights", text, remedy, place, stage="first weights")
+# A loss whose first parameter has one of these names runs the port itself.
+_PORT_NAMES = ("net", "model", "module")
 
 
-def _drawn_alike(found: Tensor, reference: Tensor) -> bool:
-    """By the variance and by Kolmogorov and Smirnov's test."""
-    found, reference = (x[:: max(1, len(x) // _DRAWS)].double() for x in (found, reference))
-    noise = math.sqrt(1 / len(found) + 1 / len(reference))
-    both = torch.cat([found, reference])
-    shares = [
-        torch.searchsorted(x.sort()[0], both, right=True) / len(x) for x in (found, reference)
-    ]
-    squares = [(x - reference.mean()).square() for x in (found, reference)]
-    # The cube root of a mean of squares is close to normal, even for a few values.
-    ratio = float(squares[0].mean() / squares[1].mean()) ** (1 / 3)
-    spread = float(squares[1].std() / squares[1].mean()) / 3
-    distance = float((shares[0] - shares[1]).abs().max())
-    return distance <= (_SIGMAS / 2 + 0.2) * noise and (
-        len(found) < 8 or abs(ratio - 1) <= _SIGMAS * max(spread, 0.35) * noise
-    )
+class TrainedProject(Project):
+    """No data is read, so a Python data layer needs only its shapes."""
+
+    def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
+        layers = (spec for spec in definition.net.layer if is_included(spec, definition.state))
+        python = [spec for spec in layers if spec.type == "Python"]
+        for spec in python:
+            problem = f"layer {spec.name!r}: a Python layer is not run; give the net as --model"
+            require(is_data(spec), f"{definition.source}: {problem}")
+        given = with_inputs(definition, self.request.shapes) if python else definition
+        return super()._phase(given, randomness)
 
 
-def _spread(values: Tensor) -> str:
-    least, most = map(float, values.aminmax())
-    if least == most:
-        return f"at {least:g}"
-    return f"between {least:.3g} and {most:.3g} with a deviation of {float(values.std()):.3g}"
+class TrainingComparer(Comparer):
+    port: TorchPort
+    trains = True
 
-
-def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
-    """Dropouts pair off by the weights that they follow, as a ReLU may be on either side."""
-    calls = [call for call in alignment.trace.calls if call.drops and call.settings.get("p", 0.5)]
-    for step in alignment.steps:
-        if step.spec.type != "Dropout" or not step.layer.draws or not step.layer.in_train_phase:
-            continue
-        ratio = step.layer.param.dropout_ratio
-        parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
-        alike = [call for call in calls if set(matching.port.parents[call]) == parents]
-        remedy = f"Use nn.Dropout({ratio:g})."
-        if not alike:
-            text = "The port has no Dropout here."
-            yield Difference.at(step, "missing Dropout", text, remedy, stage="training")
-            continue
-        calls.remove(call := alike[0])
-        if not math.isclose(p := call.settings.get("p", 0.5), ratio, rel_tol=1e-5):
-            text = f"The port drops {p:g} of the values, and Caffe {ratio:g}."
-            yield Difference.at(step, "Dropout ratio", text, remedy, call.place, stage="training")
-        elif (
-            call.name != "dropout" and math.prod(call.output.shape[2:]) > 1
-        ) or "alpha" in call.name:
-            text = f"The port calls {call.name}, and Caffe drops single values."
-            yield Difference.at(step, "Dropout kind", text, remedy, call.place, stage="training")
-    for call in calls:
-        before = (
-            x for x in reversed(alignment.steps) for v in x.tops if call in alignment.found[v]
+    def run(self) -> Comparison:
+        """The train net is matched first, while the port has its own first weights."""
+        phase, settings = self.project.phases[0], self.settings
+        self.net = phase.net
+        with self._training(), self.port.borrowed():  # BatchNorm counts the batch.
+            batch, trace = self._find_batch(Axes(phase.plan()))
+        matching = Matching(self.net.graph.steps, trace, by_value=self.judges)
+        del trace
+        is_fresh = not settings.own_weights and any(
+            slot.step not in self.loaded for slot, _ in matching.slots()
         )
-        text = "The port has a Dropout after it, and Caffe has none."
-        step = next((x for x in before if x.spec.type != "Split"), alignment.steps[-1])
-        yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place, stage="training")
+        first_weights = learning.first_weights(matching, self.loaded) if is_fresh else None
+        self._copy(matching)
+        if not super().run().consistent:
+            return self.result
+        if is_fresh:
+            self._add("first weights", "The first weights follow Caffe's fillers.", first_weights)
+        with self._training(), torch.enable_grad():
+            self._compare_pass(replace(batch, preparation=self.preparation))
+        if settings.optimizer:
+            self._compare_updates(settings.optimizer, matching)
+        for flag, what in {"loss": "loss and the gradients", "optimizer": "updates"}.items():
+            if getattr(settings, flag) is None:
+                self.note(f"Without --{flag}, the {what} are not compared.")
+        return self.result
 
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Neither net drops values."""
+        for step in self.net.graph.steps:
+            if step.spec.type == "Dropout":
+                step.module.eval()
+        self.port.module.train()
+        yield
+        self.port.module.eval()
 
-def gradients(matching: Matching) -> Difference | None:
-    """Both backward passes are done. They meet the last layer first."""
-    pairs = [(caffe, port, caffe.gradient()) for caffe, port in matching.slots()]
-    largest: dict[object, float] = defaultdict(float)
-    for caffe, _, ours in pairs:
-        block = matching.block_of(caffe.step)
-        largest[block] = max(largest[block], 0 if ours is None else float(ours.norm()))
-    for caffe, port, ours in reversed(pairs):
-        if ours is None or port.stored is None:
-            continue
-        theirs = port.gradient()
-        found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape)
-        # A bias before a BatchNorm has a gradient of zero, of which only rounding is left.
-        size = max(float(ours.norm()), 0.01 * largest[matching.block_of(caffe.step)])
-        if (error := float((found - ours).norm())) <= _GRADIENT_TOLERANCE * size:
-            continue
-        cause: str | None = "gradient"
-        if not port.stored.requires_grad:
-            text, remedy = f"{port.name} is frozen, and Caffe trains it.", "Set its requires_grad."
-        elif theirs is None:
-            text, remedy = f"No gradient reaches {port.name}.", "Look for a detach after it."
+    def _add(self, stage: str, agreement: str, *differences: Difference | None) -> None:
+        self.result.compared[stage] = agreement
+        self.result.differences += [replace(x, stage=stage) for x in differences if x]
+
+    def _compare_pass(self, batch: Batch) -> None:
+        graph, function = self.net.graph, self.settings.loss
+        trace, labels = self._trace_with_loss(batch, LABEL_FORMS)
+        alignment = Alignment(self.net, batch.tensors, trace, self.settings.tolerance, [])
+        matching = Matching(graph.steps, trace, by_value=True)
+        agreement = "In training mode, the layers agree too."
+        if found := first_difference(alignment, matching, losses.predictions(graph.steps)):
+            return self._add("training", agreement, found)
+        others = *learning.dropout(alignment, matching), *learning.running_means(matching)
+        self._add("training", agreement, *others)
+        if trace.error:
+            raise trace.error
+        if function is None:
+            return None
+        if alignment.loss is None:
+            raise InputError(f"{graph.source}: the train net has no loss")
+        self.port.module.zero_grad()
+        for total in (trace.result, alignment.loss):
+            if total.requires_grad:
+                with user_code("the backward pass"):
+                    total.backward()
+        try:
+            second = self._another_pass(batch.joined(batch.redrawn()), labels)
+        except (CaffelikeError, RuntimeError):  # One of the nets has a fixed batch size.
+            second = self._another_pass(batch.redrawn(), labels)
+        # Where the losses agree, it is 1, or the ratio of our batch size to the prototxt's.
+        factor = trace.result.item() / alignment.loss.item() if alignment.loss else 1
+        found = losses.compare_losses([(alignment, trace.result), second])
+        found = found or self._ignoring(batch, labels, factor)
+        place = getattr(function, "__name__", None) or repr(function)
+        agreement = f"The loss agrees, at {alignment.loss.item():.6g}."
+        self._add("loss", agreement, found and replace(found, port=place))
+        if not found:
+            self._add("gradients", "The gradients agree.", learning.gradients(matching, factor))
+        return None
+
+    def _trace_with_loss(self, batch: Batch, forms: Sequence[str]) -> tuple[Trace, str]:
+        """The first form of the labels that the loss takes counts. The result is the loss."""
+        function, module, failures = self.settings.loss, self.port.module, []
+        if function is None:
+            return self.port.trace(batch.for_port()), ""
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+        runs_port = next(iter(parameters), "") in _PORT_NAMES
+
+        def through(*inputs: Tensor) -> Tensor:
+            labels = [x.to(self.port.device) for x in batch.labels(form)]
+            given = [module, *inputs] if runs_port else [module(*inputs)]
+            with user_code("the loss"):
+                loss: Tensor = function(*given, *labels)
+                require(torch.is_tensor(loss) and loss.numel() == 1, "it must return one number")
+                return loss.sum()
+
+        for form in forms:
+            trace = self.port.trace(batch.for_port(), through)
+            if trace.error is None:
+                return trace, form
+            failures.append(trace)
+        return failures[0], forms[0]
+
+    @torch.no_grad()
+    def _another_pass(self, batch: Batch, labels: str) -> tuple[Alignment, Tensor]:
+        trace, _ = self._trace_with_loss(batch, [labels])
+        if trace.error:
+            raise trace.error
+        return Alignment(self.net, batch.tensors, trace, self.settings.tolerance, []), trace.result
+
+    def _ignoring(self, batch: Batch, labels: str, factor: float) -> Difference | None:
+        """The loss agrees on other labels. Does it where half of them are the ignore_label?"""
+        step = losses.loss_steps(self.net.graph.steps)[-1]
+        ignored, names = getattr(step.layer, "ignored", None), batch.label_names
+        if ignored is None or len(names) != 1 or batch.tensors[names[0]].numel() < 2:
+            return None
+        marked = batch.tensors[names[0]].clone()
+        marked.view(-1)[::2] = ignored
+        try:
+            tensors = batch.tensors | {names[0]: marked}
+            alignment, loss = self._another_pass(replace(batch, tensors=tensors), labels)
+        except UserCodeError as error:
+            text = f"It then fails in {error}"
         else:
-            norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
-            cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
-        share = error / size if size else math.inf
-        return Difference.at(caffe.step, cause, text, remedy, port.place, share, "gradients")
-    return None
+            theirs, ours = loss.item() / factor, float(alignment.loss or 0)
+            if math.isclose(theirs, ours, rel_tol=1e-4):
+                return None
+            text = f"The port's loss is then {theirs:.6g}, and Caffe's {ours:.6g}."
+        text = f"It agrees until some labels are {ignored}. {text}"
+        return Difference.at(step, "ignore_label", text, "Leave them out as loss_param says.")
+
+    def _compare_updates(self, make: Callable[..., Any], matching: Matching) -> None:
+        assert self.project.solver
+        solver = self.project.solver.solver
+        with error_context(self.project.solver.source):
+            prepare_update_settings(solver)
+        updates = Updates(solver, self.port.module, make)
+        self._add("updates", "The updates agree.", *updates.differences(self.net.graph, matching))
+        if updates.scheduler is None and len(set(updates.expected.values())) > 1:
+            self.note("The optimizer came without a scheduler, so it was given Caffe's rates.")
+        left = {"clip_gradients": solver.clip_gradients >= 0, "iter_size": solver.iter_size > 1}
+        for field in filter(left.get, left):
+            self.note(f"{field} is left to the port's own loop, and is not compared.")

@@ -117,9 +117,7 @@ class Updates:
         """One for each cause, at the first layer that shows it."""
         found: dict[str | None, Difference] = {}
         for step, cause, text, remedy, place in self._findings(graph, matching):
-            found.setdefault(
-                cause, Difference.at(step, cause, text, remedy, place, stage="updates")
-            )
+            found.setdefault(cause, Difference.at(step, cause, text, remedy, place))
         return list(found.values())
 
     def _findings(

@@ -1,0 +1,154 @@
+"""A port in training: its first weights, Dropout, running means and gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffelike.compare.alignment import Alignment
+from caffelike.compare.matching import Matching
+from caffelike.compare.report import Difference
+from caffelike.graph.model import Step
+from caffelike.randomness import fillers
+from caffelike.randomness.stream import RandomStream
+
+_DRAWS = 20_000
+# In standard errors. A right port passes some thousand such tests in all but one of 10,000 runs.
+_SIGMAS = 5.5
+_GRADIENT_TOLERANCE = 1e-3
+
+
+def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
+    """The port must still hold the weights that it was made with."""
+    stream, wrong = RandomStream(0), []
+    # Of the layers that share a blob, the first fills it.
+    owners = {caffe.stored: (caffe, port) for caffe, port in reversed(list(matching.slots()))}
+    for caffe, port in reversed(owners.values()):
+        filler, shape = caffe.blob.filler, caffe.blob.shape
+        if caffe.step in loaded or caffe.step.spec.blobs or port.tensor.numel() != math.prod(shape):
+            continue
+        is_fixed = filler.type in ("constant", "bilinear")
+        count = 1 if is_fixed else -(-_DRAWS // math.prod(shape))
+        draws = [fillers.fill(filler, shape, stream).ravel() for _ in range(count)]
+        ours, theirs = torch.from_numpy(np.concatenate(draws)), port.tensor.cpu().float().flatten()
+        if not (
+            torch.allclose(theirs, ours, atol=1e-6) if is_fixed else _drawn_alike(theirs, ours)
+        ):
+            text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
+            text += f" {_spread(ours)}."
+            wrong.append((caffe.step, text, port.place))
+    if not wrong:
+        return None
+    step, text, place = wrong[0]
+    text += f" {len(wrong) - 1} more arrays differ." if len(wrong) > 1 else ""
+    remedy = "Fill it as the layer's filler does; `caffelike port` writes such code."
+    return Difference.at(step, "first weights", text, remedy, place)
+
+
+def _drawn_alike(found: Tensor, reference: Tensor) -> bool:
+    """By the variance and by Kolmogorov and Smirnov's test."""
+    found, reference = (x[:: max(1, len(x) // _DRAWS)].double() for x in (found, reference))
+    noise = math.sqrt(1 / len(found) + 1 / len(reference))
+    both = torch.cat([found, reference])
+    shares = [
+        torch.searchsorted(x.sort()[0], both, right=True) / len(x) for x in (found, reference)
+    ]
+    squares = [(x - reference.mean()).square() for x in (found, reference)]
+    # The cube root of a mean of squares is close to normal, even for a few values.
+    ratio = float(squares[0].mean() / squares[1].mean()) ** (1 / 3)
+    spread = float(squares[1].std() / squares[1].mean()) / 3
+    distance = float((shares[0] - shares[1]).abs().max())
+    return distance <= (_SIGMAS / 2 + 0.2) * noise and (
+        len(found) < 8 or abs(ratio - 1) <= _SIGMAS * max(spread, 0.35) * noise
+    )
+
+
+def _spread(values: Tensor) -> str:
+    least, most = map(float, values.aminmax())
+    if least == most:
+        return f"at {least:g}"
+    return f"between {least:.3g} and {most:.3g} with a deviation of {float(values.std()):.3g}"
+
+
+def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
+    """Dropouts pair off by the weights that they follow, as a ReLU may be on either side."""
+    calls = [call for call in alignment.trace.calls if call.drops and call.settings.get("p", 0.5)]
+    for step in alignment.steps:
+        if step.spec.type != "Dropout" or not step.layer.draws or not step.layer.in_train_phase:
+            continue
+        ratio = step.layer.param.dropout_ratio
+        parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
+        alike = [call for call in calls if set(matching.port.parents[call]) == parents]
+        remedy = f"Use nn.Dropout({ratio:g})."
+        if not alike:
+            text = "The port has no Dropout here."
+            yield Difference.at(step, "missing Dropout", text, remedy)
+            continue
+        calls.remove(call := alike[0])
+        if not math.isclose(p := call.settings.get("p", 0.5), ratio, rel_tol=1e-5):
+            text = f"The port drops {p:g} of the values, and Caffe {ratio:g}."
+            yield Difference.at(step, "Dropout ratio", text, remedy, call.place)
+        elif (
+            call.name != "dropout" and math.prod(call.output.shape[2:]) > 1
+        ) or "alpha" in call.name:
+            text = f"The port calls {call.name}, and Caffe drops single values."
+            yield Difference.at(step, "Dropout kind", text, remedy, call.place)
+    for call in calls:
+        before = (
+            x for x in reversed(alignment.steps) for v in x.tops if call in alignment.found[v]
+        )
+        text = "The port has a Dropout after it, and Caffe has none."
+        step = next((x for x in before if x.spec.type != "Split"), alignment.steps[-1])
+        yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place)
+
+
+def running_means(matching: Matching) -> Iterator[Difference]:
+    """torch's usual momentum only follows the data more closely, so that counts as no slip."""
+    for pair in matching.pairs:
+        ours, theirs = pair.caffe.momentum, pair.port.momentum
+        if (
+            pair.caffe.by_batch
+            and ours
+            and theirs
+            and ours < 0.5
+            and math.isclose(theirs, 1 - ours, rel_tol=1e-5)
+        ):
+            text = f"The port's momentum is {theirs:g}, but torch counts it the other way round."
+            step, place = pair.caffe.slots["mean"].step, list(pair.port.slots.values())[-1].place
+            yield Difference.at(step, "BatchNorm momentum", text, f"Make it {ours:.3g}.", place)
+            return
+
+
+def gradients(matching: Matching, factor: float) -> Difference | None:
+    """Both backward passes are done. They meet the last layer first.
+
+    The port's loss is `factor` times Caffe's.
+    """
+    pairs = [(caffe, port, caffe.gradient()) for caffe, port in matching.slots()]
+    largest: dict[object, float] = defaultdict(float)
+    for caffe, _, ours in pairs:
+        block = matching.block_of(caffe.step)
+        largest[block] = max(largest[block], 0 if ours is None else float(ours.norm()))
+    for caffe, port, ours in reversed(pairs):
+        if ours is None or port.stored is None:
+            continue
+        theirs = port.gradient()
+        found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape) / factor
+        # A bias before a BatchNorm has a gradient of zero, of which only rounding is left.
+        size = max(float(ours.norm()), 0.01 * largest[matching.block_of(caffe.step)])
+        if (error := float((found - ours).norm())) <= _GRADIENT_TOLERANCE * size:
+            continue
+        cause: str | None = "gradient"
+        if not port.stored.requires_grad:
+            text, remedy = f"{port.name} is frozen, and Caffe trains it.", "Set its requires_grad."
+        elif theirs is None:
+            text, remedy = f"No gradient reaches {port.name}.", "Look for a detach after it."
+        else:
+            norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
+            cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
+        share = error / size if size else math.inf
+        return Difference.at(caffe.step, cause, text, remedy, port.place, share)
+    return None
