@@ -61,6 +61,19 @@ def _draw(draw: Callable[..., Any], image: Any = None, *others: Any, **named: An
     return draw(*map(point, arguments), **{key: point(value) for key, value in named.items()})
 
 
+def _load_text(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """A newline as the delimiter gave whole lines, as does one that no text holds."""
+    if named.get("delimiter") == "\n":
+        named["delimiter"] = "\uffff"
+    return load(*arguments, **named)
+
+
+def _sgd_classifier(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if "n_iter" in named:
+        named.update(max_iter=named.pop("n_iter"), tol=None)
+    return make(*arguments, **named | ({"loss": "log_loss"} if named.get("loss") == "log" else {}))
+
+
 def _text_size(font: Any, text: str) -> tuple[int, int]:
     return font.getbbox(text)[2:]  # type: ignore[no-any-return]
 
@@ -102,6 +115,7 @@ REMOVED: dict[str, Any] = {
     "pandas:DataFrame.iteritems": lambda table: table.items(),
     "pandas:Series.as_matrix": lambda table: table.to_numpy(),
     "pandas:Series.iteritems": lambda table: table.items(),
+    "pandas.scatter_matrix": "pandas.plotting:scatter_matrix",
     "imp.load_source": _load_source,
     "imp.reload": "importlib:reload",
     "inspect.getargspec": "inspect:getfullargspec",
@@ -119,6 +133,8 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "imp.load_source": lambda present, *arguments: _load_source(*arguments),
     "cv2.resize": arrays.with_sizes(1, "dsize"),
     "lmdb.open": arrays.with_sizes(1, "map_size"),
+    "numpy.loadtxt": _load_text,
+    "sklearn.linear_model.SGDClassifier": _sgd_classifier,
     "skimage.transform.rescale": _rescale,
     "yaml.load": _load_yaml,
     "yaml.load_all": _load_yaml,
