@@ -26,9 +26,14 @@ from caffelike.paths import Paths
     type=click.Choice(["classification", "detection"]),
     default="classification",
     show_default=True,
+    help="What the list gives for each image: a label, or a file of boxes.",
 )
 @click.option(
-    "--label_type", type=click.Choice(["xml", "json", "txt"]), default="xml", show_default=True
+    "--label_type",
+    type=click.Choice(["xml", "json", "txt"]),
+    default="xml",
+    show_default=True,
+    help="The annotation files' format.",
 )
 @click.option("--label_map_file", default="", metavar="FILE", help="Gives each name its label.")
 @click.option("--check_label", cls=Switch, help="Stop if the label map has a name twice.")
@@ -36,17 +41,20 @@ from caffelike.paths import Paths
 @click.option("--shuffle", cls=Switch, help="Store the images in a random order.")
 @click.option("--min_dim", default=0, metavar="N", help="Enlarge until the shorter side is N.")
 @click.option("--max_dim", default=0, metavar="N", help="Shrink until the longer side is N.")
-@click.option("--resize_height", default=0, metavar="N")
-@click.option("--resize_width", default=0, metavar="N")
+@click.option("--resize_height", default=0, metavar="N", help="Resize the images to this height.")
+@click.option("--resize_width", default=0, metavar="N", help="Resize the images to this width.")
 @click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
 @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
-@click.option("--encode_type", default="", metavar="png|jpg", help="Encode the images so.")
+@click.option(
+    "--encode_type", default="", metavar="png|jpg", help="Encode the images in this format."
+)
 @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
 @click.option(
     "--backend",
     type=click.Choice(BACKENDS, case_sensitive=False),
     default="lmdb",
     show_default=True,
+    help="The kind of database.",
 )
 @seed_option
 @path_map_option
@@ -77,10 +85,6 @@ def convert_annoset(
     """Turn images and their annotation files into a database for SSD's AnnotatedData.
 
     Each line of LIST names an image and its annotation file, both under ROOT.
-
-    \b
-    caffelike convert-annoset --anno_type=detection --label_map_file=labelmap.prototxt \\
-        --encode_type=jpg VOCdevkit/ trainval.txt trainval_lmdb
     """
     size = max(0, resize_height), max(0, resize_width)
     if any(size) != all(size):
@@ -143,9 +147,6 @@ def create_label_map(
     """Write SSD's label map for a list of class names.
 
     Each line of NAMES has a name, and perhaps its label, and then perhaps a name for display.
-
-    \b
-    caffelike create-label-map --include_background classes.txt labelmap.prototxt
     """
     from caffelike.data.annotated import label_maps
     from caffelike.formats import prototxt
@@ -159,17 +160,18 @@ def create_label_map(
 @click.argument("root")
 @click.argument("listing", metavar="LIST")
 @click.argument("output")
-@click.option("--name_id_file", default="", metavar="FILE", help="Write these ids for the names.")
+@click.option(
+    "--name_id_file",
+    default="",
+    metavar="FILE",
+    help="Write the ids that this file gives, in place of the names.",
+)
 @path_map_option
 @log_options
 def get_image_size(
     root: str, listing: str, output: str, name_id_file: str, paths: Paths, logs: LogFiles
 ) -> None:
-    """Write SSD's name_size_file: each listed image's name, height and width.
-
-    \b
-    caffelike get-image-size VOCdevkit/ test.txt test_name_size.txt
-    """
+    """Write SSD's name_size_file: each listed image's name, height and width."""
     from caffelike.data import images, lists
     from caffelike.data.annotated import conversion
     from caffelike.data.batches import in_parallel

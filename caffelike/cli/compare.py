@@ -50,16 +50,26 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--model", metavar="FILE", help="Caffe's net. By default, that in --weights.")
 @click.option("--solver", metavar="FILE", help="A solver, to compare the training too.")
 @click.option("--weights", metavar="FILES", help="A .caffemodel, or a,b. By default, random ones.")
-@click.option("--state", metavar="FILE", help="A state_dict for the port, which is then judged.")
+@click.option(
+    "--state",
+    metavar="FILE",
+    help="Load this state_dict into the port, to judge your own conversion of the weights.",
+)
 @click.option("--own-weights", cls=Switch, help="Judge the weights that the port comes with.")
-@click.option("--loss", metavar="FILE:NAME", help="Takes the port's output and the labels.")
+@click.option(
+    "--loss",
+    metavar="FILE:NAME",
+    help="Your loss function. It takes the port's output and the labels.",
+)
 @click.option(
     "--optimizer",
     metavar="FILE:NAME",
-    help="Takes the port, and returns an optimizer, or that and a scheduler.",
+    help="Your function that returns an optimizer for the port, and perhaps a scheduler.",
 )
 @click.option(
-    "--save", metavar="FILE", help="Caffe's weights as a .pt, or the port's as a .caffemodel."
+    "--save",
+    metavar="FILE",
+    help="Write Caffe's weights as the port's .pt, or the port's as a .caffemodel.",
 )
 @click.option("--rgb", cls=Switch, help="The port takes the channels in reverse order.")
 @click.option(
@@ -113,10 +123,6 @@ def compare(
 
     NAME is a module, its class, or a function that returns one. The exit code is 0 if the two
     agree, 1 if they differ, and 2 on trouble.
-
-    \b
-    caffelike compare --model deploy.prototxt --weights w.caffemodel mine.py:Net
-    caffelike compare --solver solver.prototxt mine.py:Net --loss mine.py:loss
     """
     if not 0 <= others["tolerance"] < math.inf:
         raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")

@@ -32,7 +32,9 @@ Item = TypeVar("Item")
 
 _VALIDATION_SHARE = 0.2
 _BACKEND = click.Choice(BACKENDS, case_sensitive=False)
-_backend_option = click.option("--backend", type=_BACKEND, default="lmdb", show_default=True)
+_backend_option = click.option(
+    "--backend", type=_BACKEND, default="lmdb", show_default=True, help="The kind of database."
+)
 
 
 def _counted(items: Iterable[Item], total: int, origin: str = "", every: int = 0) -> Iterator[Item]:
@@ -99,12 +101,19 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
 @click.argument("root")
 @click.argument("rest", nargs=-1, metavar="[LIST] DATABASE")
 @click.option("--gray", cls=Switch, help="Store one channel.")
-@click.option("--shuffle", cls=Switch, default=None, help="On by default only without a LIST.")
-@click.option("--resize_height", default=0, metavar="N")
-@click.option("--resize_width", default=0, metavar="N")
+@click.option(
+    "--shuffle",
+    cls=Switch,
+    default=None,
+    help="Store the images in a random order. That is the default only without a LIST.",
+)
+@click.option("--resize_height", default=0, metavar="N", help="Resize the images to this height.")
+@click.option("--resize_width", default=0, metavar="N", help="Resize the images to this width.")
 @click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
 @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
-@click.option("--encode_type", default="", metavar="png|jpg", help="Encode the images so.")
+@click.option(
+    "--encode_type", default="", metavar="png|jpg", help="Encode the images in this format."
+)
 @click.option("--labels", metavar="FILE", help="Number the folders as this label map does.")
 @click.option("--validation", metavar="PATH", help="Hold out part of each class in this database.")
 @click.option(
@@ -112,7 +121,7 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
     "share",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     callback=finite,
-    help=f"How much of each class. Default: {_VALIDATION_SHARE}.",
+    help=f"The share of each class to hold out. By default, {_VALIDATION_SHARE}.",
 )
 @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
 @_backend_option
@@ -142,10 +151,6 @@ def convert_imageset(
 
     Without LIST, each folder of ROOT is a class, and their names go to DATABASE.labels.txt.
     Give the training set's to --labels when you convert a validation set.
-
-    \b
-    Example:
-      caffelike convert-imageset photos train_lmdb --validation val_lmdb
     """
     if share and not validation:
         raise click.UsageError("--validation-share needs --validation")

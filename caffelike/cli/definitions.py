@@ -34,7 +34,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         "shapes",
         metavar="[BLOB=]N,C,H,W",
         multiple=True,
-        help="Stand in for data. C,H,W alone is one record. Repeatable.",
+        help="An input's shape, where the data is absent. C,H,W alone is one record. Repeatable.",
     )
     @click.option("--weights", metavar="FILE", help="A model that the net should fit.")
     @path_map_option
@@ -90,9 +90,7 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
 
     Given a project's folder, it lists what is there, what will run, and the commands to type.
 
-    To see how a net differs from the one that trained a model:
-
-    caffelike check deploy.prototxt --weights w.caffemodel
+    With --weights, it shows how a net differs from the one that trained that model.
     """
     from caffelike.check import summary
 
@@ -106,8 +104,18 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
 
 @click.command()
 @click.option("--output", "-o", metavar="FILE", help="A .dot, .mmd, .png, .svg, .pdf or .jpg.")
-@click.option("--format", "kind", metavar="KIND", help="dot, mermaid, png... By default, FILE's.")
-@click.option("--rankdir", type=click.Choice(["TB", "LR", "BT", "RL"]), default="TB")
+@click.option(
+    "--format",
+    "kind",
+    metavar="KIND",
+    help="dot, mermaid, png and so on. By default, the output's ending decides.",
+)
+@click.option(
+    "--rankdir",
+    type=click.Choice(["TB", "LR", "BT", "RL"]),
+    default="TB",
+    help="The direction of the drawing. TB is top to bottom.",
+)
 @_surveying
 def draw(report: "Report", main: int, output: str | None, kind: str | None, rankdir: str) -> None:
     """Draw a net with its shapes, as text or through Graphviz."""

@@ -21,14 +21,18 @@ device_option = click.option(
     metavar="NAME",
     envvar="CAFFELIKE_DEVICE",
     show_envvar=True,
-    help="Use cpu, cuda or cuda:N, or fail. Overrules every other choice.",
+    help="Run on cpu, cuda or cuda:N, whatever --gpu or the solver says.",
 )
 
 
 def device_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --gpu and --device. The command gets `device_name`, or None if neither is given."""
 
-    @click.option("--gpu", metavar="N", help="Use this GPU, or fail. train takes N,M or all.")
+    @click.option(
+        "--gpu",
+        metavar="N",
+        help="Run on this GPU, and stop if it is absent. train also takes N,M or all.",
+    )
     @device_option
     @wraps(command)
     def with_device(gpu: str | None, device: str | None, **others: Any) -> None:
@@ -57,7 +61,11 @@ def execution_options(command: Callable[..., None]) -> Callable[..., None]:
         default="float32",
         help="tf32 and bf16 are faster, but no longer match Caffe's results.",
     )
-    @click.option("--compile", cls=Switch, help="Compile the whole step. Needs a compiler.")
+    @click.option(
+        "--compile",
+        cls=Switch,
+        help="Compile the training step. It needs a C++ compiler, or Triton on a GPU.",
+    )
     @click.option(
         "--cuda-graph",
         cls=Switch,
@@ -121,7 +129,7 @@ def computing(*, for_script: bool = False) -> Iterator[None]:
 
 
 @click.command("device-query")
-@click.option("--gpu", metavar="N,M", help="These GPUs, or fail. By default, all that there are.")
+@click.option("--gpu", metavar="N,M", help="Show these GPUs. By default, all are shown.")
 @log_options
 def device_query(gpu: str | None, logs: LogFiles) -> None:
     """Show the properties of GPUs."""

@@ -46,16 +46,30 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[A
     "references",
     metavar="LOG",
     multiple=True,
-    help="A run like A with another seed, to fit the band to. Repeatable.",
+    help="A run like A with another seed, which shows how far two seeds differ. Repeatable.",
 )
 @click.option("--json", "as_json", cls=Switch, help="Report in JSON.")
 @click.option("--plot", metavar="FILE", callback=picture_name, help="Also draw both runs.")
-@_tolerance("--tolerance", "level", "The relative gap between two seeds' curves, noise apart.")
-@_tolerance("--sigmas", "sigmas", "The standard errors of the curves' noise allowed on top.")
+@_tolerance(
+    "--tolerance",
+    "level",
+    "The relative gap allowed between two seeds' curves, apart from their noise.",
+)
+@_tolerance(
+    "--sigmas",
+    "sigmas",
+    "How many standard errors of the curves' noise are allowed on top of that.",
+)
 @_tolerance("--pace", "pace", "How many times faster one seed may learn.", least=1)
-@_tolerance("--lockstep-tolerance", "lockstep", "The relative gap of losses in lockstep.")
-@_tolerance("--rate-tolerance", "rate", "The relative gap between equal learning rates.")
-@_tolerance("--weight-tolerance", "weights", "The relative distance between equal blobs.")
+@_tolerance(
+    "--lockstep-tolerance",
+    "lockstep",
+    "The relative gap allowed between the losses of runs with one seed.",
+)
+@_tolerance("--rate-tolerance", "rate", "The relative gap allowed between learning rates.")
+@_tolerance(
+    "--weight-tolerance", "weights", "The relative distance allowed between two models' blobs."
+)
 @table_options
 @overwrite_option
 def diff(

@@ -35,10 +35,30 @@ if TYPE_CHECKING:
 )
 @click.option("--source", metavar="PATH", help="Score this database or list, and not the net's.")
 @click.option("--labels", metavar="FILE", help="The classes' names. Default: the data's label map.")
-@click.option("--blob", metavar="NAME", help="The scores. Default: those of the last Accuracy.")
-@click.option("--test-net", type=click.IntRange(min=0), metavar="N", help="The solver's, from 0.")
-@click.option("--batch-size", type=click.IntRange(1, 2**31 - 1), metavar="N")
-@click.option("--seed", type=int, default=1, metavar="N", help="For a net that draws in TEST.")
+@click.option(
+    "--blob",
+    metavar="NAME",
+    help="The blob with the scores. By default, the one that the last Accuracy layer reads.",
+)
+@click.option(
+    "--test-net",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Which of the solver's test nets to score, counted from 0.",
+)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="N",
+    help="Use this batch size in place of the net's own.",
+)
+@click.option(
+    "--seed",
+    type=int,
+    default=1,
+    metavar="N",
+    help="Seed the random draws of a net that makes some in TEST.",
+)
 @click.option("--output", "-o", "folder", metavar="DIR", help="Write tables and pictures here.")
 @click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the tables.")
 @overwrite_option
@@ -65,12 +85,7 @@ def evaluate(
     device_name: str | None,
     paths: Paths,
 ) -> None:
-    """Score models on each test record once, class by class, and name the best.
-
-    \b
-    Example:
-      caffelike evaluate --solver solver.prototxt -o scores
-    """
+    """Score models on each test record once, class by class, and name the best."""
     if (model and solver) or not (solver or weights):
         raise click.UsageError("give --solver, or --model and --weights")
     if test_net is not None and not solver:

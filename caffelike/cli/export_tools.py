@@ -26,7 +26,11 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--model", metavar="FILE", help="A net. By default, that in --weights.")
     @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
-    @click.option("--weights", metavar="FILES", help="A model, arrays or state_dict, or a,b.")
+    @click.option(
+        "--weights",
+        metavar="FILES",
+        help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b.",
+    )
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
     @click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
     @click.option("--outputs", metavar="BLOBS", help="Output these blobs (a,b), and no others.")
@@ -90,16 +94,38 @@ def _refuse(names: list[str], reason: str) -> None:
 
 
 @click.command()
-@click.option("--output", "-o", metavar="FILE", required=True, help="Its ending tells the format.")
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    required=True,
+    help="The file to write. Its ending chooses the format.",
+)
 @_requesting
-@click.option("--bake-transform", cls=Switch, help="Put in the data layer's mean and scale.")
-@click.option("--mean", metavar="FILE|B,G,R", help="Put in this mean: a file, or channel means.")
-@click.option("--scale", type=float, help="Put in this factor, which follows the mean.")
-@click.option("--opset", type=int, default=13, show_default=True, help="ONNX's version, from 13.")
+@click.option(
+    "--bake-transform", cls=Switch, help="Make the data layer's mean and scale part of the net."
+)
+@click.option(
+    "--mean", metavar="FILE|B,G,R", help="Make this mean part of the net: a file, or channel means."
+)
+@click.option(
+    "--scale", type=float, help="Make this factor part of the net. It is applied after the mean."
+)
+@click.option(
+    "--opset", type=int, default=13, show_default=True, help="The ONNX opset, 13 or later."
+)
 @click.option("--free-size", cls=Switch, help="Leave the height and width free, as the batch is.")
 @click.option("--fold-batch-norm", cls=Switch, help="Fold BatchNorm and Scale into the weights.")
-@click.option("--whole-sequences", cls=Switch, help="One LSTM node; `cont` acts at the start only.")
-@click.option("--external-data", cls=Switch, help="Put the weights in FILE.data, as past 2 GB.")
+@click.option(
+    "--whole-sequences",
+    cls=Switch,
+    help="Write a recurrent layer as one node. Its `cont` input then acts at the first step only.",
+)
+@click.option(
+    "--external-data",
+    cls=Switch,
+    help="Put the weights in FILE.data. That is the default past 2 GB.",
+)
 @click.option("--random-weights", cls=Switch, help="Export the architecture, without a model.")
 @click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
 def export(
@@ -115,9 +141,7 @@ def export(
 ) -> None:
     """Write a net as checked ONNX, as a deploy prototxt, or as weights.
 
-    FILE ends in .onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors. For example:
-
-    caffelike export --weights w.caffemodel -o net.onnx
+    FILE ends in .onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors.
     """
     from caffelike.export import commands
     from caffelike.export.baking import Baking

@@ -1,20 +1,54 @@
-"""The top-level help, which lists the commands by job."""
+"""The commands by job, each with an example, for --help."""
 
 import inspect
+from typing import Any
 
 import click
 
 JOBS = {
-    "Train and run projects": ["check", "train", "run", "shim"],
-    "Use a model": ["test", "evaluate", "predict", "extract-features"],
-    "Find out why runs differ": ["diff", "compare", "plot", "parse-log"],
-    "Leave Caffe": ["export", "port"],
-    "Look into a net": ["draw", "inspect", "gradcheck", "time", "device-query"],
-    "Compare training methods": ["zoo", "sweep"],
-    "Make data and update old files": [
-        *("convert-imageset", "convert-mnist", "convert-cifar", "compute-image-mean"),
-        *("convert-annoset", "create-label-map", "get-image-size", "upgrade"),
-    ],
+    "Train and run projects": {
+        "check": "solver.prototxt",
+        "train": "--solver solver.prototxt --snapshot latest",
+        "run": "demo.py --its-own-flag",
+        "shim": "&& examples/mnist/train_lenet.sh",
+    },
+    "Use a model": {
+        "test": "--model train_val.prototxt --weights w.caffemodel --iterations 100",
+        "evaluate": "--solver solver.prototxt -o scores",
+        "predict": "--weights w.caffemodel shoe.png",
+        "extract-features": "w.caffemodel val.prototxt fc7 features 10 lmdb",
+    },
+    "Find out why runs differ": {
+        "diff": "original.log new.log",
+        "compare": "--model deploy.prototxt --weights w.caffemodel mine.py:Net",
+        "plot": "original.log new.log -o curves.png",
+        "parse-log": "train.log tables",
+    },
+    "Leave Caffe": {
+        "export": "--weights w.caffemodel -o net.onnx",
+        "port": "--solver solver.prototxt --weights w.caffemodel -o ported",
+    },
+    "Look into a net": {
+        "draw": "deploy.prototxt -o net.svg",
+        "inspect": "--model train_val.prototxt --type Convolution",
+        "gradcheck": "--model train_val.prototxt",
+        "time": "--model deploy.prototxt --iterations 10",
+        "device-query": "--gpu 0",
+    },
+    "Compare training methods": {
+        "zoo": "resnet-20 --train train_lmdb --test val_lmdb",
+        "sweep": "--solver solver.prototxt --vary type=SGD,Adam --seed 1,2 -o study",
+    },
+    "Make data and update old files": {
+        "convert-imageset": "photos train_lmdb --validation val_lmdb",
+        "convert-mnist": "train-images-idx3-ubyte train-labels-idx1-ubyte train_lmdb",
+        "convert-cifar": "cifar-10-batches-bin cifar10 lmdb",
+        "compute-image-mean": "train_lmdb mean.binaryproto",
+        "convert-annoset": "--anno_type=detection --label_map_file=map.prototxt VOC/ list.txt lmdb",
+        "create-label-map": "--include_background classes.txt map.prototxt",
+        "get-image-size": "VOC/ test.txt test_name_size.txt",
+        "upgrade": "old.prototxt new.prototxt",
+    },
 }
 
 
@@ -24,6 +58,12 @@ def summary(command: click.Command) -> str:
 
 
 class GroupByJob(click.Group):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for examples in JOBS.values():
+            for name, example in examples.items():
+                self.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
         for job, names in JOBS.items():

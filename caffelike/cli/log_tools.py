@@ -26,7 +26,9 @@ def _delimiter(context: click.Context, option: click.Parameter, value: str) -> s
 @click.command("parse-log")
 @click.argument("log")
 @click.argument("folder", metavar="DIR")
-@click.option("--delimiter", default=",", callback=_delimiter, help="Between the CSV columns.")
+@click.option(
+    "--delimiter", default=",", callback=_delimiter, help="The character between the CSV columns."
+)
 @click.option("--json", "as_json", cls=Switch, help="Write LOG.json in place of the CSV files.")
 @click.option("--prototxt", cls=Switch, help="Also write the solver and nets that the log echoes.")
 @click.option("--verbose", cls=Switch, help="Name the files written.")
@@ -88,16 +90,25 @@ def parse_log(
     callback=picture_name,
     help="A .png, .svg or .pdf file.",
 )
-@click.option("--x", type=click.Choice(["iterations", "time"]), default="iterations")
+@click.option(
+    "--x",
+    type=click.Choice(["iterations", "time"]),
+    default="iterations",
+    help="What the horizontal axis shows.",
+)
 @click.option(
     "--smooth",
     type=click.IntRange(0, 10**9),
     metavar="N",
     help="Average train curves over N displays; 1 for none. By default, a fiftieth of the run.",
 )
-@click.option("--scale", type=click.Choice(["linear", "log"]), help="Of losses; by their range.")
+@click.option(
+    "--scale",
+    type=click.Choice(["linear", "log"]),
+    help="The scale of the loss axis. By default, the losses' range decides.",
+)
 @click.option("--label", "labels", multiple=True, help="A name for each log in turn. Repeatable.")
-@click.option("--title", default="")
+@click.option("--title", default="", help="The picture's title.")
 @table_options
 @overwrite_option
 def plot(

@@ -94,14 +94,14 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
         type=int,
         default=0,
         envvar="GLOG_minloglevel",
-        help="Log from: 0 information, 1 warnings, 2 errors.",
+        help="Log only from this level up: 0 for information, 1 for warnings, 2 for errors.",
     )
     @click.option("--logtostderr", cls=Switch, envvar="GLOG_logtostderr", help="Ignore --log_dir.")
     @click.option(
         "--alsologtostderr",
         cls=Switch,
         default=True,
-        help="On by default; off, stderr gets errors.",
+        help="With --log_dir, log to stderr too. If this is turned off, only errors go there.",
     )
     @wraps(command)
     def with_logs(

@@ -58,14 +58,22 @@ overrides_option = click.option(
 PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
 
 model_option = click.option("--model", metavar="FILE", required=True, help="The net's prototxt.")
-seed_option = click.option("--seed", type=int, metavar="N", help="Makes random draws repeatable.")
+seed_option = click.option(
+    "--seed", type=int, metavar="N", help="Seed the random draws, so that a run can be repeated."
+)
 
 
 def state_options(command: Callable[..., None]) -> Callable[..., None]:
     level = click.IntRange(-(2**31), 2**31 - 1)
-    command = click.option("--level", type=level, metavar="N", help="The net's level.")(command)
+    command = click.option(
+        "--level", type=level, metavar="N", help="The net's level, for its include rules."
+    )(command)
     return click.option(
-        "--stage", metavar="NAMES", type=for_message, default="", help="Its stages (a,b)."
+        "--stage",
+        metavar="NAMES",
+        type=for_message,
+        default="",
+        help="The net's stages, for its include rules: a,b.",
     )(command)
 
 

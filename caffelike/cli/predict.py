@@ -39,12 +39,23 @@ if TYPE_CHECKING:
 @click.option(
     "--scale", type=float, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
 )
-@click.option("--resize", metavar="H,W", help="The size before cropping.")
-@click.option("--shape", metavar="C,H,W", help="The input's, if neither net nor data tells it.")
+@click.option("--resize", metavar="H,W", help="Resize the images to this before they are cropped.")
+@click.option(
+    "--shape", metavar="C,H,W", help="The input's shape, if neither the net nor its data tells it."
+)
 @click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
 @click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
-@click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, metavar="K")
-@click.option("--blob", metavar="NAME", help="The scores, if they are not the last output.")
+@click.option(
+    "--top-k",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    metavar="K",
+    help="How many classes to print.",
+)
+@click.option(
+    "--blob", metavar="NAME", help="The blob with the scores, if it is not the last output."
+)
 @click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
 @device_options
 @path_map_option
@@ -71,10 +82,6 @@ def predict(
 
     The mean, scale, size and labels come from the data layer, or from what export and zoo
     recorded of it. The flags replace them.
-
-    \b
-    Example:
-      caffelike predict --weights lenet_iter_10000.caffemodel shoe.png
     """
     from caffelike.data.labels import names_for, read_names
     from caffelike.data.preprocessing import Preprocessing

@@ -35,14 +35,21 @@ def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
         python_path_option,
         plugin_option,
         path_map_option,
-        click.option("--seed", default=1, metavar="N", help="Of fillers, crops and masks."),
+        click.option(
+            "--seed",
+            default=1,
+            metavar="N",
+            help="Seed the fillers, the crops and Dropout's masks.",
+        ),
         state_options,
-        click.option("--phase", type=PHASE, default="TRAIN", show_default=True),
+        click.option(
+            "--phase", type=PHASE, default="TRAIN", show_default=True, help="The net's phase."
+        ),
         click.option(
             "--batch-size",
             type=click.IntRange(1, 2**31 - 1),
             metavar="N",
-            help="In place of the net's own.",
+            help="Use this batch size in place of the net's own.",
         ),
     ):
         command = option(command)
@@ -84,9 +91,13 @@ def _load(
     type=click.IntRange(min=1),
     default=10,
     show_default=True,
-    help="Values moved in each blob.",
+    help="How many values of each blob to check.",
 )
-@click.option("--tolerance", type=float, help="Of the relative error: 1e-6, or 1e-3 on a GPU.")
+@click.option(
+    "--tolerance",
+    type=float,
+    help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU.",
+)
 @_probe_options
 @device_options
 def gradcheck(
@@ -98,7 +109,7 @@ def gradcheck(
     device_name: str | None,
     **settings: Any,
 ) -> None:
-    """Hold each layer's gradients against finite differences, in float64.
+    """Compare each layer's gradients with finite differences, in float64.
 
     CAFFE marks where Caffe's own gradient, which training follows, is not the true one. The exit
     code is 1 if any other gradient is wrong or cannot be checked.
@@ -169,7 +180,11 @@ def _print_findings(findings: list["Finding"], heading: str) -> None:
 )
 @click.option("--weights", metavar="FILE", multiple=True, help="A .caffemodel for each --model.")
 @click.option(
-    "--type", "types", metavar="TYPE", multiple=True, help="Only such layers. Repeatable."
+    "--type",
+    "types",
+    metavar="TYPE",
+    multiple=True,
+    help="Show only layers of this type. Repeatable.",
 )
 @click.option(
     "--output",

@@ -25,7 +25,12 @@ if TYPE_CHECKING:
     from caffelike.net.module import Net
 
 _iterations_option = click.option(
-    "--iterations", type=click.IntRange(min=1), default=50, show_default=True, metavar="N"
+    "--iterations",
+    type=click.IntRange(min=1),
+    default=50,
+    show_default=True,
+    metavar="N",
+    help="How many batches to run.",
 )
 
 
@@ -85,7 +90,7 @@ def _require_prototxt(model: str, paths: Paths) -> None:
 @python_path_option
 @log_options
 def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
-    """Score a model."""
+    """Print the mean of a net's outputs over some test batches, as caffe test does."""
     from caffelike.export.session import accelerate
     from caffelike.net.scoring import log_scores
 
@@ -100,7 +105,7 @@ def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
 @click.command()
 @model_option
 @click.option("--weights", metavar="FILE", help="A .caffemodel, if the values matter.")
-@click.option("--phase", type=PHASE, default="TRAIN", show_default=True)
+@click.option("--phase", type=PHASE, default="TRAIN", show_default=True, help="The net's phase.")
 @_iterations_option
 @state_options
 @seed_option
@@ -147,7 +152,7 @@ def extract_features(
     paths: Paths,
     **settings: Any,
 ) -> None:
-    """Store what BLOBS (a,b) hold for each item in DATABASES (a,b), as Datums of floats."""
+    """Run a net, and store the values of BLOBS (a,b) in DATABASES (a,b), as Datums of floats."""
     import torch
 
     from caffelike.data import datum

@@ -20,9 +20,6 @@ def shim(folder: str | None) -> None:
 
     Run it in a project's root, and it puts them where the project's scripts look. Given a
     FOLDER, it puts all of them there.
-
-    \b
-    caffelike shim && examples/mnist/train_lenet.sh
     """
     refuse_on_windows("shim", "it writes scripts for sh")
     if folder is None:

@@ -50,16 +50,22 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 
 
 @click.command(cls=RepeatableCommand)
-@click.option("--solver", "solvers", metavar="FILE", multiple=True, required=True, help="An axis.")
+@click.option(
+    "--solver", "solvers", metavar="FILE", multiple=True, required=True, help="A solver to try."
+)
 @click.option(
     "--filler",
     "fillers",
     metavar="TYPE[:FIELD=VALUE,...]",
     multiple=True,
-    help="An axis: the weight filler of convolution and dense layers.",
+    help="A weight filler to try in the Convolution and InnerProduct layers.",
 )
 @click.option(
-    "--net", "nets", metavar="FILE", multiple=True, help="An axis: replaces the solver's nets."
+    "--net",
+    "nets",
+    metavar="FILE",
+    multiple=True,
+    help="A net to try in place of the solver's nets.",
 )
 @click.option(
     "--vary",
@@ -67,7 +73,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     metavar="FIELD=A,B",
     multiple=True,
     callback=_varied,
-    help="An axis: a solver field.",
+    help="A solver field, and the values to try.",
 )
 @click.option(
     "--seed",
@@ -76,7 +82,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     metavar="A,B",
     multiple=True,
     callback=_seeds,
-    help="An axis: random_seed, over which the report averages.",
+    help="The values of random_seed, over which the report averages.",
 )
 @overrides_option
 @click.option("--output", "-o", "folder", metavar="DIR", required=True, help="The sweep's folder.")
@@ -84,12 +90,14 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     "--jobs",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="Cells at a time. By default one, or one for each of --gpu.",
+    help="How many runs train at a time. By default one, or one for each GPU.",
 )
-@click.option("--gpu", metavar="N,M|all", help="Use these GPUs, or fail.")
+@click.option("--gpu", metavar="N,M|all", help="Spread the runs over these GPUs.")
 @device_option
 @execution_options
-@click.option("--dry-run", cls=Switch, help="Write the cells' files and the report; train nothing.")
+@click.option(
+    "--dry-run", cls=Switch, help="Write each run's files and the report, but train nothing."
+)
 @path_map_option
 @plugin_option
 @python_path_option
@@ -108,9 +116,9 @@ def sweep(
     dry_run: bool,
     paths: Paths,
 ) -> None:
-    """Train every combination of the axes' values, and compare them.
+    """Train every combination of some solvers, nets, fillers and seeds, and compare them.
 
-    Repeat a flag to add a value to its axis. The same command goes on with a stopped sweep.
+    Repeat a flag to try another value. Run the same command again to resume a stopped sweep.
     """
     if task := os.environ.pop(TASK, ""):
         run_task(task, execution)

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("--solver", "solver_file", metavar="FILE", required=True, help="The solver.prototxt.")
 @click.option(
-    "--snapshot", metavar="FILE|latest", help="Resume from a .solverstate, or this run's last."
+    "--snapshot",
+    metavar="FILE|latest",
+    help="Resume from a .solverstate, or from this run's latest snapshot.",
 )
 @click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
 @device_options
@@ -41,14 +43,36 @@ if TYPE_CHECKING:
 @path_map_option
 @plugin_option
 @python_path_option
-@click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
-@click.option("--pca-noise", metavar="FILE", help="Add colour noise; see compute-image-mean --pca.")
+@click.option(
+    "--replay-dropout",
+    cls=Switch,
+    help="On a GPU, give Dropout the masks that Caffe draws on the CPU. This is slower.",
+)
+@click.option(
+    "--pca-noise",
+    metavar="FILE",
+    help="Add AlexNet's colour noise, from the file that compute-image-mean --pca wrote.",
+)
 @execution_options
-@click.option("--deterministic", cls=Switch, help="On a GPU too, repeat a run to the bit.")
+@click.option(
+    "--deterministic", cls=Switch, help="Use only GPU kernels that give the same bits on every run."
+)
 @click.option("--tensorboard", "board", metavar="DIR", help="Also write TensorBoard events there.")
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
-@click.option("--sigint_effect", type=click.Choice(EFFECTS), default="stop", show_default=True)
-@click.option("--sighup_effect", type=click.Choice(EFFECTS), default="snapshot", show_default=True)
+@click.option(
+    "--sigint_effect",
+    type=click.Choice(EFFECTS),
+    default="stop",
+    show_default=True,
+    help="What Ctrl-C does.",
+)
+@click.option(
+    "--sighup_effect",
+    type=click.Choice(EFFECTS),
+    default="snapshot",
+    show_default=True,
+    help="What a hang-up does.",
+)
 @log_options
 def train(
     solver_file: str,
@@ -69,7 +93,7 @@ def train(
     sighup_effect: str,
     logs: LogFiles,
 ) -> None:
-    """Train a net, or go on training it."""
+    """Train a net, resume its training, or fine-tune it."""
     latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")

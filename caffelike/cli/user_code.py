@@ -112,8 +112,14 @@ def _showing_tracebacks() -> Iterator[None]:
 @path_map_option
 @plugin_option
 @python_path_option
-@click.option("--replay-dropout", cls=Switch, help="On a GPU, use the masks of Caffe's CPU run.")
-@click.option("--shell", cls=Switch, help="Run a notebook's shell lines, which are else skipped.")
+@click.option(
+    "--replay-dropout",
+    cls=Switch,
+    help="On a GPU, give Dropout the masks that Caffe draws on the CPU. This is slower.",
+)
+@click.option(
+    "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
+)
 @click.option("--overwrite", cls=Switch, help="Replace models and logs without a backup.")
 @log_options
 def run(
@@ -126,9 +132,9 @@ def run(
     overwrite: bool,
     logs: LogFiles,
 ) -> None:
-    """Run a pycaffe script, notebook or shell script, in which `import caffe` gives ours.
+    """Run a pycaffe script, notebook or shell script, with caffelike in the place of Caffe.
 
-    Flags before SCRIPT are ours, and all that follows it is the script's. --gpu and --device
+    Flags before SCRIPT are caffelike's, and all that follows it is the script's. --gpu and --device
     overrule the script's own choice.
     """
     require(os.path.isfile(script), f"{script}: there is no such file")

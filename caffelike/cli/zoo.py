@@ -29,15 +29,31 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 @click.command()
 @click.argument("name")
-@click.option("--output", "-o", "folder", metavar="DIR", help="By default, NAME.")
-@click.option("--classes", type=_COUNT, metavar="N", help="By default, the data's.")
-@click.option("--input-size", metavar="[C,]H,W", callback=_size, help="By default, the data's.")
-@click.option("--filler", metavar="TYPE[:FIELD=VALUE,...]", help="Of the weights.")
+@click.option(
+    "--output", "-o", "folder", metavar="DIR", help="The folder to write into. By default, NAME."
+)
+@click.option(
+    "--classes", type=_COUNT, metavar="N", help="The number of classes. By default, the data's."
+)
+@click.option(
+    "--input-size",
+    metavar="[C,]H,W",
+    callback=_size,
+    help="The net's input size. By default, the data's.",
+)
+@click.option("--filler", metavar="TYPE[:FIELD=VALUE,...]", help="The filler of the weights.")
 @click.option("--train", metavar="PATH", help="The source of the training data.")
 @click.option("--test", metavar="PATH", help="The source of the test data.")
-@click.option("--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="Of both.")
-@click.option("--batch-size", type=_COUNT, metavar="N")
-@click.option("--test-batch-size", type=_COUNT, metavar="N", help="By default, it divides the set.")
+@click.option(
+    "--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="The kind of both sources."
+)
+@click.option("--batch-size", type=_COUNT, metavar="N", help="The batch size in training.")
+@click.option(
+    "--test-batch-size",
+    type=_COUNT,
+    metavar="N",
+    help="By default, a size that divides the test set.",
+)
 @click.option(
     "--mean",
     metavar="FILE|B,G,R",
@@ -47,21 +63,41 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option("--scale", type=float, callback=finite, help="Multiplies pixels, after the mean.")
 @click.option("--mirror", cls=Switch, default=None, help="Mirror training images, or --nomirror.")
 @click.option("--crop", cls=Switch, default=None, help="Crop to the input size, or --nocrop.")
-@click.option("--resize", metavar="H,W", callback=_size, help="Of listed images, before the crop.")
-@click.option("--activation", type=_one_of("relu", "tanh", "sigmoid"), help="Not of ResNets.")
+@click.option(
+    "--resize",
+    metavar="H,W",
+    callback=_size,
+    help="Resize listed images to this before they are cropped.",
+)
+@click.option(
+    "--activation",
+    type=_one_of("relu", "tanh", "sigmoid"),
+    help="The activation, except in ResNets.",
+)
 @click.option(
     "--cost",
     type=_one_of("quadratic", "cross-entropy", "softmax", "hinge"),
-    help="Of the perceptron.",
+    help="The perceptron's loss.",
 )
-@click.option("--bias", type=float, callback=finite, help="In place of AlexNet's biases of 1.")
-@click.option("--shortcut", type=_one_of("A", "B", "C"), help="Of ResNets.")
-@click.option("--stem", type=_one_of("cifar", "imagenet"), help="imagenet quarters the size.")
+@click.option(
+    "--bias",
+    type=float,
+    callback=finite,
+    help="The first value of those AlexNet biases that start at 1.",
+)
+@click.option(
+    "--shortcut", type=_one_of("A", "B", "C"), help="The ResNet paper's option for shortcuts."
+)
+@click.option(
+    "--stem",
+    type=_one_of("cifar", "imagenet"),
+    help="A ResNet's first layers. imagenet shrinks each side to a quarter.",
+)
 @click.option(
     "--dropout",
     type=click.FloatRange(0, 1, max_open=True),
     callback=finite,
-    help="Of AlexNet and WRNs.",
+    help="The dropout ratio of AlexNet and WRNs.",
 )
 @click.option(
     "--width-scale",
@@ -81,10 +117,6 @@ def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
       resnet-N, plain-N              ImageNet's, for N of 18, 34, 50, 101 or 152
       cifar-resnet-N, cifar-plain-N  for N = 6n + 2; cifar- may go if N is not above
       wrn-N-K                        depth N = 6n + 4 and width K, such as wrn-28-10
-
-    \b
-    Example:
-      caffelike zoo resnet-20 --train train_lmdb --test val_lmdb
     """
     from caffelike.experiments.zoo.catalogue import generate
 
