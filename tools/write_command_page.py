@@ -23,7 +23,8 @@ LEAST_SHARED = 4  # A flag that so many commands have alike is described once, a
 
 def flags_of(name: str) -> list[tuple[str, str]]:
     context = click.Context(command := caffelike.commands[name], info_name=name)
-    return list(filter(None, (flag.get_help_record(context) for flag in command.params)))
+    flags = [flag for flag in command.params if isinstance(flag, click.Option)]
+    return list(filter(None, (flag.get_help_record(context) for flag in flags)))
 
 
 def table(flags: list[tuple[str, str]]) -> str:
