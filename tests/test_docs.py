@@ -2,21 +2,51 @@ import re
 
 import pytest
 
+from caffelike.cli.gflags import to_click_arguments
+from caffelike.cli.help import JOBS
 from caffelike.cli.main import caffelike
+from tests import pages
 from tests.workspace import ROOT
-from tools import write_layer_table
+from tools import write_command_page, write_layer_table
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def test_the_layer_table_is_current():
-    assert write_layer_table.PAGE.read_text() == write_layer_table.page()
+each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("tool", [write_layer_table, write_command_page])
+def test_generated_pages_are_current(tool):
+    assert tool.PAGE.read_text() == tool.page(), f"Run python -m {tool.__name__}"
+
+
+def test_the_help_lists_each_command_once():
+    assert sorted(name for names in JOBS.values() for name in names) == sorted(caffelike.commands)
+
+
+def anchors(page):
+    """Those that GitHub makes of the headings."""
+    headings = re.findall(r"^#+ (.*)", pages.prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)", pages.prose(page))
+    assert [link for link in links if not resolves(link)] == []
+
+
+@each_page
+def test_examples_use_real_commands_and_flags(page):
+    """Also in the blocks that cannot be run."""
+    code = "".join(block["code"] for block in pages.blocks(page) if block["language"] == "sh")
+    for line in re.findall(r"(?:^|\s)caffelike ([a-z][^#|&;\n]*)", code.replace("\\\n", " ")):
+        name, *words = to_click_arguments(caffelike, line.split())
+        known = {flag for option in caffelike.commands[name].params for flag in option.opts}
+        ours = words[: words.index("--")] if "--" in words else words
+        assert {word for word in ours if word.startswith("--")} <= {*known, "--help"}, line
 
 
 def test_the_architectures_example_is_the_real_source():
@@ -29,6 +59,7 @@ def test_the_architectures_example_is_the_real_source():
 
 
 def test_the_readme_lists_every_page_and_command():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme = (ROOT / "README.md").read_text()
+    paths = [page.relative_to(ROOT).as_posix() for page in (*pages.REFERENCE, *pages.GUIDES)]
+    assert [path for path in paths if f"({path})" not in readme] == []
     assert [name for name in caffelike.commands if f"`{name}`" not in readme] == []
