@@ -94,6 +94,7 @@ REMOVED: dict[str, Any] = {
     "scipy.misc.comb": "scipy.special:comb",
     "scipy.misc.logsumexp": "scipy.special:logsumexp",
     "scipy.ndimage.imread": f"{_IMAGES}:imread",
+    "PIL.Image": "PIL.Image",  # Importing pycaffe imported it.
     "PIL.Image.ANTIALIAS": "PIL.Image:LANCZOS",
     "PIL.Image.CUBIC": "PIL.Image:BICUBIC",
     "PIL.Image.LINEAR": "PIL.Image:BILINEAR",

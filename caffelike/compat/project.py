@@ -23,7 +23,6 @@ from caffelike.compat.syntax import RUNTIME
 from caffelike.compat.version import Choice, decide, find_root, is_only_3, is_separate, sign_of_2
 
 VERSION_VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
-_FUTURES = ("absolute_import", "division", "print_function", "unicode_literals")
 _opened: dict[Path, "Project"] = {}
 
 
@@ -43,10 +42,10 @@ class Project:
     ) -> Code:
         """Run the result with `execute`.
 
-        For a notebook's cell, `after` is the namespace, where earlier cells left their `__future__`
-        imports. `mode` is that of Python's `compile`.
+        For a notebook's cell, `after` names the `__future__` features of earlier cells. `mode` is
+        that of Python's `compile`.
         """
-        futures = [name for name in _FUTURES if name in after]
+        futures = tuple(sorted(after))
 
         def translate() -> tuple[int, CodeType]:
             with _deep_recursion():
@@ -55,7 +54,7 @@ class Project:
         return Code(*cached(filename, (self.choice.version, mode, futures, source), translate))
 
     def _translate(
-        self, source: str | bytes, filename: str, mode: str, futures: list[str]
+        self, source: str | bytes, filename: str, mode: str, futures: tuple[str, ...]
     ) -> tuple[int, CodeType]:
         if self.choice.version == 2 and not is_only_3(source):
             from caffelike.compat.python2.rewrite import translate
@@ -227,7 +226,7 @@ def _own_folders() -> tuple[str, str]:
 @cache
 def _has_distributions(folder: Path) -> bool:
     """As after `pip install --target`."""
-    return any(folder.glob("*.dist-info"))
+    return any(folder.glob("*.dist-info/RECORD")) and folder.resolve() not in _opened
 
 
 @cache

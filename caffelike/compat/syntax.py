@@ -1,11 +1,13 @@
 """Reading Python 2 source into a Python 3 syntax tree, with the lines of the original."""
 
+import __future__
+
 import ast
 import io
 import re
 import tokenize
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,6 +15,7 @@ from typing import Any
 _FIXERS = "exec metaclass ne paren print repr tuple_params"
 RUNTIME = "__caffelike__"  # The name under which translated code finds its runtime module.
 CATCHING = "__catching__"
+_FUTURES = ("absolute_import", "division", "print_function", "unicode_literals")
 _NOW_KEYWORDS = ("async", "await", "nonlocal")
 
 
@@ -28,6 +31,11 @@ def _encoding(source: str | bytes) -> str:
         return "utf-8"
     lines = io.BytesIO(source.decode("utf-8", "replace").encode())
     return tokenize.detect_encoding(lines.readline)[0].removesuffix("-sig")
+
+
+def futures_in(namespace: Mapping[str, object]) -> tuple[str, ...]:
+    """The `__future__` features that were imported into it, which `exec` and `eval` inherit."""
+    return tuple(name for name in _FUTURES if namespace.get(name) is getattr(__future__, name))
 
 
 def parse3(source: str | bytes, filename: str) -> ast.Module:

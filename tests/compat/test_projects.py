@@ -92,7 +92,7 @@ def test_a_script_that_is_run_from_its_own_folder(project, monkeypatch, mark):
 def test_python_2_imports_python_2_from_elsewhere_but_no_installed_package(project, monkeypatch):
     script = "import sys; sys.path += ['../lib', '../site']\nimport helper, package\n"
     write({"a/main.py": script + "print helper.margin(3, 0), package.margin(3, 0)"})
-    write({"lib/helper.py": HELPER, "site/package.py": HELPER, "site/package-1.dist-info/a": ""})
+    write({"lib/helper.py": HELPER, "site/package.py": HELPER, "site/package-1.dist-info/RECORD": ""})
     monkeypatch.chdir("a")
     assert printed(project, "main.py") == "1 1.5"
 

@@ -20,6 +20,7 @@ import numpy as np
 from caffelike.compat import arrays
 from caffelike.compat.python2 import classes, files, operators, ordering, printing
 from caffelike.compat.python2.text import Bytes, as_bytes, as_text
+from caffelike.compat.syntax import futures_in
 
 
 def _range(*bounds: Any) -> list[int]:
@@ -113,8 +114,8 @@ def _hasattr(owner: Any, name: str) -> bool:
     return False
 
 
-def _raw_input(prompt: Any = "") -> str:
-    return input(printing.to_str(prompt))
+def _raw_input(prompt: Any = "") -> Any:
+    return as_text(input(printing.to_str(prompt)))
 
 
 def _input(prompt: Any = "") -> Any:
@@ -142,9 +143,8 @@ def _run(source: Any, mode: str, caller: FrameType, outer: Any = None, inner: An
     if outer is None:
         outer, inner = caller.f_globals, caller.f_locals if inner is None else inner
     if not isinstance(source, CodeType):
-        futures = [name for name in _FUTURES if name in caller.f_globals]
         source = as_text(source).strip() if mode == "eval" else as_text(source)
-        source = _translate(source, "<string>", mode, tuple(futures))
+        source = _translate(source, "<string>", mode, futures_in(caller.f_globals))
     if outer.get("__builtins__") in (None, builtins, vars(builtins)):
         outer["__builtins__"] = vars(module)
     if outer["__builtins__"] not in (module, vars(module)):
@@ -205,7 +205,6 @@ CONSTRUCTORS: dict[str, tuple[type, Callable[..., Any]]] = {
     "long": (int, _to_int),
 }
 _ALSO: dict[type, object] = {Bytes: "", np.bytes_: "", np.int64: 0}
-_FUTURES = ("division", "print_function", "unicode_literals")
 
 
 def constructor(name: str, found: Any) -> Any:

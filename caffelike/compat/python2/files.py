@@ -79,6 +79,9 @@ class StringIO(File):
     def len(self) -> int:
         return len(self._stream.getvalue())
 
+    def truncate(self, size: int | None = None) -> None:
+        self._stream.seek(min(self._stream.truncate(size), self._stream.tell()))
+
     def reset(self) -> None:
         self._stream.seek(0)
 

@@ -320,6 +320,7 @@ MOVED = {
     "SocketServer": "socketserver",
     "Tkinter": "tkinter",
     "UserDict": "collections",
+    "UserList": "collections",
     "cPickle": "pickle",
     "copy_reg": "copyreg",
     "exceptions": "builtins",

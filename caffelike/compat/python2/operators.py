@@ -141,9 +141,10 @@ def mod(a: Any, b: Any) -> Any:
 
 
 def imod(a: Any, b: Any) -> Any:
-    return np.mod(a, b, out=a) if isinstance(a, np.ndarray) else mod(a, b)
+    return printing.percent(a, b) if isinstance(a, str) else _imod(a, b)
 
 
+_imod = _in_place(operator.imod, _mod)
 iadd, isub = _in_place(operator.iadd, add), _in_place(operator.isub, sub)
 imul, ipow = _in_place(operator.imul, mul), _in_place(operator.ipow, pow)
 idiv, itruediv = _in_place(_divide_in_place, div), _in_place(operator.itruediv, truediv)

@@ -60,8 +60,9 @@ def _hoist_globals(scope: ast.Module | ast.FunctionDef) -> None:
         if isinstance(node, ast.Global):
             names += node.names
             node.__class__ = ast.Pass  # type: ignore[assignment]
-    if names and isinstance(scope, ast.FunctionDef):
-        scope.body.insert(_start(scope), ast.Global(names))
+    if names:
+        futures = sum(getattr(each, "module", "") == "__future__" for each in scope.body)
+        scope.body.insert(_start(scope) + futures, ast.Global(names))
 
 
 def _used(node: ast.AST, hidden: frozenset[str] = frozenset()) -> Iterator[str]:
