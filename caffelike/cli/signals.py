@@ -1,5 +1,6 @@
 """What signals do to a training run."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,16 @@ EFFECTS = ("stop", "snapshot", "none")
 def exit_code(number: int) -> int:
     """What a shell shows for a program that this signal has ended."""
     return 128 + number
+
+
+def _let_child_be_ended() -> None:
+    """A Python layer's pool ends its workers by SIGTERM, and our handler can keep one alive."""
+    if getattr(signal.getsignal(signal.SIGTERM), "__module__", "").startswith(__package__):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_child_be_ended)
 
 
 @contextmanager

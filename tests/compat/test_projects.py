@@ -92,7 +92,9 @@ def test_a_script_that_is_run_from_its_own_folder(project, monkeypatch, mark):
 def test_python_2_imports_python_2_from_elsewhere_but_no_installed_package(project, monkeypatch):
     script = "import sys; sys.path += ['../lib', '../site']\nimport helper, package\n"
     write({"a/main.py": script + "print helper.margin(3, 0), package.margin(3, 0)"})
-    write({"lib/helper.py": HELPER, "site/package.py": HELPER, "site/package-1.dist-info/RECORD": ""})
+    write(
+        {"lib/helper.py": HELPER, "site/package.py": HELPER, "site/package-1.dist-info/RECORD": ""}
+    )
     monkeypatch.chdir("a")
     assert printed(project, "main.py") == "1 1.5"
 
@@ -219,3 +221,21 @@ def test_a_datum_takes_text_as_its_data(project):
     source = "import caffe\nd = caffe.proto.caffe_pb2.Datum()\nd.data = 'ab'\nprint d.data + 'c'"
     write({"main.py": source})
     assert printed(project, "main.py") == "abc"
+
+
+def test_a_worker_that_a_layer_forks_under_train_can_be_ended(project):
+    source = """import caffe, multiprocessing, signal
+def is_default(): return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+class Forking(caffe.Layer):
+    def reshape(self, bottom, top): top[0].reshape(1)
+    def forward(self, bottom, top):
+        pool = multiprocessing.Pool(1)
+        print is_default(), pool.apply(is_default)
+        pool.close(); pool.join()"""
+    write({"forking.py": source})
+    project.write(
+        'layer { name: "a" type: "Python" top: "a" loss_weight: 1 '
+        'python_param { module: "forking" layer: "Forking" } }'
+    )
+    result = project.attempt("--python-path", ".", max_iter=1)
+    assert result.printed.startswith("False True\n")

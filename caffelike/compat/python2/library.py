@@ -3,6 +3,7 @@
 `Names` says how to read the tables.
 """
 
+import atexit
 import hashlib
 import itertools
 import math
@@ -97,6 +98,13 @@ def _open_hdf5(function: Any, name: Any, mode: str | None = None, **keywords: An
     """Without a mode, it was opened for writing if it could be."""
     is_read_only = mode is None and os.path.exists(name) and not os.access(name, os.W_OK)
     return function(name, mode or ("r" if is_read_only else "a"), **keywords)
+
+
+def _pool(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A pool lived until the process ended, and then went quietly."""
+    pool = function(*arguments, **keywords)
+    atexit.register(pool.terminate)
+    return pool
 
 
 def _descriptor(function: Any, descriptor: int, *arguments: Any) -> files.File:
@@ -254,6 +262,8 @@ CHANGED: dict[str, Callable[..., Any]] = {
     **rows(_STREAM, "readline readlines", files.read_text),
     **rows(_MESSAGE, "ParseFromString MergeFromString SerializeToString", on_bytes),
     **rows("lmdb:Transaction", "delete get pop put replace", on_bytes),
+    **rows("leveldb:LevelDB", "Delete Get Put", on_bytes),
+    **rows("leveldb:WriteBatch", "Delete Put", on_bytes),
     **rows("struct", "unpack unpack_from", on_bytes),
     **rows("struct:Struct", "unpack unpack_from", on_bytes),
     **rows("hashlib", "md5 sha1 sha224 sha256 sha384 sha512", on_bytes),
@@ -290,6 +300,7 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "hashlib.new": _named_first,
     "lmdb:Cursor.putmulti": _put_many,
     "lmdb:Transaction.cursor": _cursor,
+    "multiprocessing.Pool": _pool,
     "numpy.divide": _divide,
     "numpy.frombuffer": _from_buffer,
     "numpy.fromstring": _from_buffer,
@@ -307,6 +318,9 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "pickle.loads": pickles.loads,
     "struct.pack": _pack,
     "struct:Struct.pack": _pack,
+    "ast.literal_eval": on_text,
+    "zipfile:ZipFile.read": files.giving_str,
+    "xml.etree.ElementTree.tostring": files.giving_str,
     "subprocess.Popen": files.Popen,
     "subprocess.check_output": files.giving_str,
 }
