@@ -19,7 +19,7 @@ from caffelike.layers.arrays import ArrayBlob, Store
 from caffelike.layers.base import SavedTensors
 from caffelike.layers.dense import Parameter
 from caffelike.layers.python import Python
-from caffelike.layers.sources import DummyData, Input
+from caffelike.layers.sources import DummyData, Input, MemoryData
 from caffelike.net.interpreter import Interpreter, weighted_loss
 from caffelike.net.module import Net
 from caffelike.pycaffe.lazy import LazySegment, lazy_segments
@@ -87,6 +87,18 @@ class Passes(Interpreter):
         for blob in self.blobs.values():
             blob.data_store.move(device)
             blob.diff_store.move(device)
+
+    def is_as_defined(self) -> bool:
+        """Whether the net's own pass does the same: nothing that a script sets can enter it."""
+        scripted = (Python, Input, DummyData, MemoryData, Parameter)
+        losses = [value for value in self.blobs if value.loss_weight and value not in self._read]
+        return (
+            not any(self.callbacks.values())
+            and not any(isinstance(step.layer, scripted) for step in self.graph.steps)
+            and not self.weights.untrained_layers()
+            and all(blob.dims == value.shape for value, blob in self.blobs.items())
+            and all((self.blobs[at].read_diff() == at.loss_weight).all() for at in losses)
+        )
 
     def reshape(self) -> None:
         with self.weights.in_use():

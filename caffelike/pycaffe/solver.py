@@ -24,6 +24,7 @@ class _Loop(loop.Solver):
     def __init__(self, definition: SolverDefinition) -> None:
         state, settings = process.state, definition.solver
         self.views: dict[module.Net, Net] = {}
+        self._unseen_until = 0
         self.on_start: list[Callable[[], object]] = []
         self.on_gradients_ready: list[Callable[[], object]] = []
         if settings.random_seed >= 0:
@@ -74,7 +75,24 @@ class _Loop(loop.Solver):
         self.prepare()
         self._monitor.recent_losses.clear()  # Caffe averages within one call.
 
+    def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
+        """The script sees only the blobs of the last iteration, so the others need keep none."""
+        is_watched = self.on_start or self.settings.snapshot_diff or end - self.iteration < 2
+        is_plain = not (is_watched or self.views[self.net].has_new_shapes())
+        self._unseen_until = (
+            end - 1 if is_plain and self.views[self.net].passes.is_as_defined() else 0
+        )
+        try:
+            super()._advance_to(end, inputs)
+        finally:
+            self._unseen_until = 0
+
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
+        if self.iteration < self._unseen_until:
+            self.weights.touch()
+            with self.weights.in_use():
+                super().iterate(inputs)
+            return
         self.weights.clear_diffs()
         for callback in self.on_start:
             callback()
@@ -85,6 +103,8 @@ class _Loop(loop.Solver):
     def run_pass(
         self, net: module.Net, inputs: Mapping[str, Tensor], *, backward: bool = False
     ) -> Outputs:
+        if backward and self.iteration < self._unseen_until:
+            return super().run_pass(net, inputs, backward=True)
         passes, last = self.views[net].passes, len(net.graph.steps) - 1
         loss = passes.forward(0, last)
         outputs = Outputs(

@@ -156,3 +156,22 @@ def test_cython_modules_have_stand_ins_unless_they_were_changed(project):
             getattr(import_module("boxes.cpu_nms"), name)(np.zeros((1, 5)), 0.3)
     for name in [name for name in sys.modules if name.startswith("boxes")]:
         del sys.modules[name]
+
+
+@pytest.mark.parametrize(("loss_weight", "shown"), [(1, 1), (3, 4)])
+def test_many_steps_in_one_call_keep_only_the_last_blobs(project, loss_weight, shown):
+    project.write(solver=project.SOLVER + " momentum: 0.9 iter_size: 2")
+    singly, together = solvers = [caffe.get_solver("solver.prototxt") for _ in range(2)]
+    for solver in solvers:
+        solver.net.blobs["loss"].diff[...] = loss_weight
+    backward, calls = together.net.passes.backward, []
+    together.net.passes.backward = lambda *span: calls.append(backward(*span))
+    held = together.net.params["hidden"][0].data
+    together.step(4)
+    for _ in range(4):
+        singly.step(1)
+    assert len(calls) == 2 * shown
+    np.testing.assert_allclose(held, singly.net.params["hidden"][0].data, atol=1e-6)
+    for name, blob in singly.net.blobs.items():
+        np.testing.assert_allclose(together.net.blobs[name].data, blob.data, atol=1e-5)
+        np.testing.assert_allclose(together.net.blobs[name].diff, blob.diff, atol=1e-5)
