@@ -37,11 +37,19 @@ def finite_mean(context: click.Context, option: click.Parameter, value: str | No
     return value
 
 
+class _PathMapping(click.types.StringParamType):
+    envvar_list_splitter = ";"  # An old path may hold spaces, or a drive's colon.
+
+
+PATH_MAP_VARIABLE = "CAFFELIKE_PATH_MAP"
+
 path_map_option = click.option(
     "--path-map",
     "paths",
     metavar="OLD=NEW",
+    type=_PathMapping(),
     multiple=True,
+    envvar=PATH_MAP_VARIABLE,
     callback=lambda *flag: Paths({old: expand_home(new) for old, new in split_pairs(*flag)}),
     help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
 )

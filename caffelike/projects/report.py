@@ -76,7 +76,7 @@ class FolderReport:
     def _lines(self) -> Iterator[str]:
         if self.python:
             yield f"Its code is Python {self.python.version}: {self.python.reason}."
-        yield f"Paths and commands start from {self.folder}."
+        yield f"Paths and commands start from the folder {self.folder}"
         for kind in (*_RUNNABLE, "model", "snapshot", "log"):
             entries = [entry for entry in self.entries if entry.kind == kind]
             if entries:

@@ -97,6 +97,16 @@ def test_a_shell_script_finds_python_and_caffe(project):
     assert "--overwrite cannot reach" in project.command("run", "--overwrite", "t.sh").log
 
 
+def test_the_device_and_the_path_map_reach_a_shell_scripts_programs(project, monkeypatch):
+    write({"t.sh": 'printf "$CAFFELIKE_DEVICE\\n$CAFFELIKE_PATH_MAP" > seen'})
+    flags = ["--device=cpu", "--path-map=/other=data", "--path-map=D:/my nets=."]
+    assert project.command("run", *flags, "t.sh").code == 0
+    device, path_map = (project.folder / "seen").read_text().splitlines()
+    assert device == "cpu"
+    monkeypatch.setenv("CAFFELIKE_PATH_MAP", path_map)
+    assert "is not there" not in project.train(net="D:/my nets/net.prototxt")
+
+
 @pytest.mark.slow
 def test_children_import_caffe_and_keep_their_python(project):
     main = """import multiprocessing, os, subprocess, sys
