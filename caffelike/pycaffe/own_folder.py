@@ -18,9 +18,12 @@ from caffelike.compat.version import find_root
 
 def folders() -> Iterator[Path]:
     """Those on Python's path, and then the project's, which PYTHONPATH was meant to name."""
-    root = find_root(os.curdir)
-    on_path = [Path(entry, "caffe") for entry in sys.path]
-    for folder in (*on_path, root / "python/caffe", *sorted(root.glob("*/python/caffe"))):
+    places = [Path(entry, "caffe") for entry in sys.path]
+    script = os.path.dirname(getattr(sys.modules["__main__"], "__file__", None) or "")
+    starts = [os.curdir] if is_installed(Path(script)) else [script or os.curdir, os.curdir]
+    for root in dict.fromkeys(map(find_root, filter(os.path.isdir, starts))):
+        places += [root / "python/caffe", *sorted(root.glob("*/python/caffe"))]
+    for folder in places:
         if os.path.isfile(folder / "pycaffe.py") or (
             os.path.isfile(folder / "__init__.py") and not is_installed(folder)
         ):
