@@ -161,17 +161,21 @@ class DetectionOutput(nn.Module):
         return boxes
 
     def detect(self, image: int, boxes: Tensor, table: Tensor) -> Tensor:
-        found = [boxes.new_zeros(0, 7)]
+        rows, threshold = boxes.new_zeros(0, 7), self.threshold
         for label, scores in enumerate(table.T):
             if label != self.background:
                 own = boxes[:, label % boxes.shape[1]]
-                likely = (scores > self.threshold).nonzero()[:, 0]
+                likely = (scores > threshold).nonzero()[:, 0]
                 order = likely[best_first(scores[likely], self.top_k)]
-                kept = order[suppress(own[order], self.overlap, self.eta)]
+                kept = order[suppress(own[order], self.overlap, self.eta, self.keep_top_k)]
                 heads = boxes.new_tensor([image, label]).expand(len(kept), 2)
-                found.append(torch.cat([heads, scores[kept, None], own[kept]], dim=1))
-        rows = torch.cat(found)
-        return rows[best_first(rows[:, 2], self.keep_top_k).sort().values]
+                rows = torch.cat([rows, torch.cat([heads, scores[kept, None], own[kept]], dim=1)])
+                if self.keep_top_k is not None and len(rows) > self.keep_top_k:
+                    ranked = best_first(rows[:, 2], None)
+                    # Later classes' boxes need not be looked at unless they beat one that is out.
+                    threshold = float(rows[ranked[self.keep_top_k], 2])
+                    rows = rows[ranked[: self.keep_top_k].sort().values]
+        return rows
 
 
 class Proposal(nn.Module):

@@ -9,6 +9,13 @@ from tests.parity.outcome import BLOB_FLOOR, BLOB_TOLERANCE, assert_same_log
 from tests.ssd import outcome
 from tests.ssd.cases import CASES
 
+WHOLE = ["plain", "augmented", "refinedet", "textboxes"]
+QUICK = [*WHOLE, "padded", "small-side", "hard-examples", "logistic"]
+RUNS = [
+    pytest.param(name, "cpu", marks=[] if name in QUICK else pytest.mark.slow) for name in CASES
+]
+RUNS += [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in WHOLE]
+
 
 def rows_of(name, text):
     if name.endswith(".json"):
@@ -17,8 +24,7 @@ def rows_of(name, text):
     return [list(map(float, line.split())) for line in text.splitlines()]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "device"), RUNS)
 def test_a_run_is_the_forks(project, data_folder, name, device):
     case, expected = CASES[name], outcome.load(name)
     assert expected["fingerprint"] == case.fingerprint, "run tools/record_ssd.py again"

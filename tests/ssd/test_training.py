@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.nn.detection import suppress
 from caffelike.nn.multibox import pair_off
 from tests.nets import layer
 from tests.runs import results_from, weights_in
@@ -122,6 +123,7 @@ def test_the_test_command_gives_the_solvers_map(project):
     assert float(re.findall(r"\] detection_eval = (\S+)", log)[-1]) == pytest.approx(expected, 2e-4)
 
 
+@pytest.mark.slow
 def test_a_test_net_exports_its_detections_and_saves_none(project):
     write(project, case(scores=scoring(cases.saving("VOC", "num_test_image: 1"))))
     project.train(max_iter=1, test_initialization=False)
@@ -174,3 +176,16 @@ def test_pairing_all_at_once_equals_taking_the_best_pair_each_time(seed):
         left[box], left[:, found] = 0, 0
     objects, boxes = pair_off(overlaps, torch.zeros(7, dtype=torch.long))
     assert set(zip(objects.tolist(), boxes.tolist(), strict=True)) == expected
+
+
+@pytest.mark.parametrize("eta", [1, 0.99])
+def test_suppression_in_blocks_equals_going_box_by_box(eta):
+    corners = torch.rand(450, 2, generator=torch.Generator().manual_seed(0))
+    boxes, kept, limit = torch.cat([corners, corners + 0.2], 1), [], 0.7
+    common = (0.2 - (corners[:, None] - corners).abs()).clamp(min=0).prod(2).numpy()
+    for index, shared in enumerate(common):
+        if (shared[kept] / (0.08 - shared[kept]) <= limit).all():
+            kept.append(index)
+            limit *= eta if limit > 0.5 else 1
+    assert suppress(boxes, 0.7, eta) == kept
+    assert suppress(boxes, 0.7, eta, most=len(kept) - 3) == kept[:-3]
