@@ -63,9 +63,11 @@ def load_net(
     if graph.is_train:
         require_trainable(graph)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
-    net = Net(graph, randomness, demand_device(device))
     if weights is None and graph.definition.is_model:
         weights = path
+    if weights is not None and seed is None:
+        return Net(graph, randomness, demand_device(device), os.fspath(weights))
+    net = Net(graph, randomness, demand_device(device))
     if weights is not None:
         net.load_weights(weights)
     return net

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from caffelike import __version__, glog
+from caffelike.cli import startup
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.errors import MachineError, require
@@ -116,6 +117,7 @@ def computing(*, for_script: bool = False) -> Iterator[None]:
     from caffelike.devices import is_out_of_memory
     from caffelike.solvers.memory import ADVICE
 
+    startup.end()
     try:
         with runtime.tuned_process(), ExitStack() as arithmetic:
             if not for_script:

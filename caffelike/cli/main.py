@@ -20,6 +20,7 @@ from caffelike.cli import (
     export_tools,
     log_tools,
     run_net,
+    startup,
     user_code,
 )
 from caffelike.cli.compare import compare
@@ -89,9 +90,11 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # As an exception, so that half-written files are cleared away.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(exit_code(number)))
+    startup.begin()
     try:
         sys.exit(run(sys.argv[1:]))
     finally:
+        startup.end()
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             try:
                 if not stream.closed:

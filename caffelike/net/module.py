@@ -33,12 +33,15 @@ class Net(nn.Module):
     # An empty tensor that moves with the module.
     placement: Tensor
 
-    def __init__(self, graph: Graph, randomness: Randomness, device: torch.device) -> None:
+    def __init__(
+        self, graph: Graph, randomness: Randomness, device: torch.device, model: str | None = None
+    ) -> None:
+        """With a `model`, only the blobs that it lacks are filled, so the draws are not Caffe's."""
         super().__init__()
         self.graph = graph
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = nn.ModuleDict()
-        weights.initialise(graph, self.layers, randomness, device)
+        weights.initialise(graph, self.layers, randomness, device, fills=model is None)
         check_labels_when_read([step.layer for step in graph.steps])
         self.train(graph.is_train)
         self.fusions = find_fusions(graph)
@@ -48,6 +51,8 @@ class Net(nn.Module):
             top.name for step in graph.steps if not step.bottoms for top in step.tops
         }
         self.__class__ = _class_taking(tuple(self.input_names))
+        if model is not None:
+            weights.fill_unloaded(graph, weights.load([graph], [model]), randomness)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank_net, (tuple(self.input_names),), vars(self)

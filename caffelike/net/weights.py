@@ -60,14 +60,17 @@ def assign(tensor: Tensor, values: Array) -> None:
 
 
 def initialise(
-    graph: Graph, layers: nn.ModuleDict, randomness: Randomness, device: torch.device
+    graph: Graph, layers: nn.ModuleDict, randomness: Randomness, device: torch.device, fills: bool
 ) -> None:
     """Fill the blobs and put the modules into `layers`, in the order of Caffe's random draws."""
     entries = {id(use.blob): entry for entry in graph.parameters for use in entry.uses}
     namesakes: Counter[str] = Counter()
     for step in graph.steps:
         # Even a layer that only borrows a blob uses up the draws.
-        first = [_first_values(step, at, randomness) for at in range(len(step.layer.declared))]
+        first = [
+            _first_values(step, at, randomness) if fills else np.zeros(blob.shape, np.float32)
+            for at, blob in enumerate(step.layer.declared)
+        ]
         with error_context(step.place):
             key = _module_name(step.name, layers, namesakes)
             step.bind(layers, key, *_build(step, randomness, device))
@@ -81,6 +84,13 @@ def initialise(
                 step.set_parameter(blob, tensor)
             if isinstance(step.layer, Impure):
                 step.layer.start(randomness, device)
+
+
+def fill_unloaded(graph: Graph, loaded: Iterable[Step], randomness: Randomness) -> None:
+    for entry in _unloaded_entries(graph, loaded):
+        step, blob = entry.uses[0].step, entry.uses[0].blob
+        index = [id(each) for each in step.layer.declared].index(id(blob))
+        assign(tensor_of(entry), _first_values(step, index, randomness))
 
 
 def _first_values(step: Step, index: int, randomness: Randomness) -> Array:
@@ -183,8 +193,8 @@ def differences_from(path: str, graph: Graph) -> list[str] | None:
     return None
 
 
-def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
-    """Copy models into nets by layer name, later files over earlier ones."""
+def load(graphs: Sequence[Graph], paths: Iterable[str]) -> set[Step]:
+    """Copy models into nets by layer name, later files over earlier ones. Return those layers."""
     loaded: set[Step] = set()
     edits = list(map(Edits, graphs))
     originals, graphs = graphs, [each.graph for each in edits]
@@ -207,6 +217,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> None:
             each.finish_loading()
     if missing := unloaded(graphs[0], loaded):
         glog.warn(f"No weights were loaded for these layers: {missing}")
+    return loaded
 
 
 class Transfer:
@@ -258,9 +269,13 @@ def _borrowed(graph: Graph) -> set[int]:
 
 def unloaded(graph: Graph, loaded: Iterable[Step]) -> str:
     """The names of the layers with a parameter that none of the `loaded` steps uses."""
-    done = set(loaded)
-    entries = [e for e in graph.parameters if not any(use.step in done for use in e.uses)]
+    entries = _unloaded_entries(graph, loaded)
     return ", ".join(dict.fromkeys(entry.uses[0].step.name for entry in entries))
+
+
+def _unloaded_entries(graph: Graph, loaded: Iterable[Step]) -> list[Parameter]:
+    done = set(loaded)
+    return [e for e in graph.parameters if not any(use.step in done for use in e.uses)]
 
 
 def pair_by_name(sources: Iterable[Any], graph: Graph) -> tuple[list[tuple[Any, Step]], list[str]]:
