@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import reduce, wraps
@@ -41,6 +42,11 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
         except CaffelikeError as error:
             error.exit_code = 2
             raise
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception:  # Python's own code for it would be 1.
+            traceback.print_exc()
+            click.get_current_context().exit(2)
 
     return wrapped
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from caffelike.api import FilePath, Shapes
 from caffelike.compare.forward import CAFFEMODELS, Comparer, Settings
 from caffelike.compare.inputs import Preparation
-from caffelike.compare.onnx_port import OnnxPort
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
 from caffelike.compare.training import TrainedProject, TrainingComparer
@@ -100,6 +99,8 @@ def compare(
         project = (TrainedProject if trains else Project)(request)
     with torch.random.fork_rng([]), true_float32():
         if not isinstance(port, nn.Module):
+            from caffelike.compare.onnx_port import OnnxPort  # onnxruntime takes a while to import.
+
             return Comparer(project, OnnxPort(os.fspath(port)), settings).run()
         wrapped = TorchPort(port)
         with wrapped.borrowed():

@@ -21,10 +21,10 @@ def gap(found: Tensor, expected: Tensor) -> float:
     """The largest error, as a share of the largest magnitude."""
     if found.shape != expected.shape:
         return math.inf
-    if not expected.numel():
+    error, size = _magnitude(found - expected), _magnitude(expected)
+    if error == 0:
         return 0
-    error, size = float((found - expected).abs().max()), float(expected.abs().max())
-    return error / size if error and size and math.isfinite(error) else math.inf if error else 0
+    return error / size if size and math.isfinite(error) else math.inf
 
 
 class Alignment:
@@ -121,6 +121,12 @@ class Alignment:
         lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
         wanted = leading_to(self.steps, [*self.outputs, *needed])
         lacking.update(x.bottoms[0] for x in wanted if _hides(x) and not self.found[x.bottoms[0]])
+        # A deep net may all but forget a slip. So two convolutions in a row cannot be lacking.
+        depths: dict[Value, int] = defaultdict(int)
+        for step in wanted:
+            depth = max((depths[value] for value in step.bottoms), default=0) + mixes(step)
+            depths.update((top, depth) for top in step.tops if not self.found[top])
+        lacking.update(value for value, depth in depths.items() if depth > 1)
         steps = []
         for step in reversed(self.steps):
             if step.bottoms and lacking.intersection(step.tops):
@@ -202,4 +208,4 @@ def _magnitude(tensor: Tensor) -> float:
     if not tensor.numel():
         return 0
     least, most = tensor.aminmax()
-    return max(-float(least), float(most))
+    return float(most.maximum(-least))

@@ -140,9 +140,7 @@ class Comparer:
             lesser = {name for name, share in shares.items() if share < max(shares.values())}
             heads = lesser | {f"{name}_prob" for name in lesser}
             if left := [name for name in outputs if name in heads]:
-                self.note(
-                    f"The port returns fewer outputs, so {_some(left)} counts only in training."
-                )
+                self.note(f"The port may leave out the side heads, {_some(left)}.")
             outputs = {
                 name: value for name, value in outputs.items() if name not in heads
             } or outputs

@@ -30,8 +30,10 @@ def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
         filler, shape = caffe.blob.filler, caffe.blob.shape
         if caffe.step in loaded or caffe.step.spec.blobs or port.tensor.numel() != math.prod(shape):
             continue
+        if filler.type in ("gaussian", "uniform") and filler.sparse < 0:
+            shape = (_DRAWS,)  # They do not depend on it.
         is_fixed = filler.type in ("constant", "bilinear")
-        count = 1 if is_fixed else -(-_DRAWS // math.prod(shape))
+        count = 1 if is_fixed else min(10, -(-_DRAWS // math.prod(shape)))
         draws = [fillers.fill(filler, shape, stream).ravel() for _ in range(count)]
         ours, theirs = torch.from_numpy(np.concatenate(draws)), port.tensor.cpu().float().flatten()
         if not (

@@ -46,7 +46,7 @@ class Scene(NamedTuple):
         """Those in the port's calls are the ones worth trying."""
         given = leaves([call.settings for call in self.calls])
         found = [x for x in given if isinstance(x, int | float) and not isinstance(x, bool)]
-        return list(dict.fromkeys([*usual, *found]))
+        return list(dict.fromkeys([*usual, *filter(math.isfinite, found)]))
 
     def sizes(self, own: Sequence[int], most: int, least: int = 1) -> list[tuple[int, ...]]:
         whole = [x for x in self.numbers(*range(least, 4)) if x == int(x) and least <= x <= most]

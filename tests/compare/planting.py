@@ -27,19 +27,25 @@ def load_port(folder, name, old="", new=""):
     return (net if isinstance(net, torch.nn.Module) else net()), names
 
 
+_MODELS = {}
+
+
 def write_model(folder, name):
     """Return the flags' values, and the blobs by layer. BatchNorm's count is not 1."""
     model, weights = folder / "deploy.prototxt", folder / "w.caffemodel"
     model.write_text(originals.deploy(name))
-    net = caffelike.load_net(model, seed=1)
-    generator = torch.Generator().manual_seed(0)
-    blobs = {step.name: [x.detach() for x in step.blobs()] for step in net.graph.steps}
-    for step in net.graph.steps:
-        for blob in (x for x in blobs[step.name] if x.ndim == 1):
-            least = -0.2 if step.spec.type in ("Convolution", "InnerProduct") else 0.5
-            blob.uniform_(least, least + 0.4, generator=generator)
-    net.save_weights(weights, overwrite=True)
-    return {"model": model, "weights": weights}, blobs
+    if name not in _MODELS:
+        net = caffelike.load_net(model, seed=1)
+        generator = torch.Generator().manual_seed(0)
+        blobs = {step.name: [x.detach() for x in step.blobs()] for step in net.graph.steps}
+        for step in net.graph.steps:
+            for blob in (x for x in blobs[step.name] if x.ndim == 1):
+                least = -0.2 if step.spec.type in ("Convolution", "InnerProduct") else 0.5
+                blob.uniform_(least, least + 0.4, generator=generator)
+        net.save_weights(weights, overwrite=True)
+        _MODELS[name] = weights.read_bytes(), blobs
+    weights.write_bytes(_MODELS[name][0])
+    return {"model": model, "weights": weights}, _MODELS[name][1]
 
 
 def write_solver(folder, name):

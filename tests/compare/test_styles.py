@@ -135,6 +135,7 @@ def test_a_right_port_passes(against, style):
     assert against(NORMED, STYLES[style]()).differences == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_a_slip_is_found_in_every_style(against, style):
     leaky = NORMED.replace('type: "ReLU"', 'type: "ReLU" relu_param { negative_slope: 0.1 }')
@@ -153,6 +154,7 @@ def test_a_slip_is_found_in_every_style(against, style):
         ({"after": lambda x: x / 2}, "prob", "extra scaling"),
         ({"after": torch.sin}, "prob", "extra operation"),
         ({"after": lambda x: x.softmax(1).log_softmax(1)}, "prob", "second softmax"),
+        ({"pool": Port(lambda m, x: padded_pool(m, x.flip(2)))}, "pool", "extra operation"),
         ({"pool": nn.LPPool2d(2, 3, 2, ceil_mode=True)}, "pool", None),
         ({"fc": nn.Sequential(nn.Flatten(), nn.Linear(35, 36))}, "fc", None),
     ],
@@ -236,6 +238,13 @@ def test_a_slip_that_hardly_shows_gets_no_other_slips_name(against):
     layers = layer("norm", "LRN", "data", "lrn_param { alpha: 0.0001 }") + conv("c", "norm", 3, 1)
     module = nn.Sequential(nn.LocalResponseNorm(5, 0.00002), nn.Conv2d(3, 3, 1))
     assert "alpha 2e-05" in against(layers, module).first_difference.explanation
+
+
+def test_a_slip_that_the_output_hides(against):
+    layers = over("data", "relu") + conv("a", "data", 3, 1) + conv("b", "a", 3, 1)
+    layers += layer("faint", "Power", "b", "power_param { scale: 1e-9 shift: 1 }")
+    module = Port(lambda m, x: m.q(m.p(x.tanh())) * 1e-9 + 1, **convs("p", "q"))
+    assert first(against(layers, module)) == ("relu", "other activation")
 
 
 def test_the_module_and_the_random_state_are_left_alone(against):
