@@ -96,6 +96,7 @@ def open_project(folder: str | Path, known: Choice | None = None) -> Project:
         level = logging.INFO if version == 2 or flag else logging.DEBUG
         glog.note(f"Running the code in {root} as Python {version}: {reason}", level)
     if _Finder not in sys.meta_path:
+        _own_folders()  # It imports modules, which the finder would ask it about.
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
     return project
 

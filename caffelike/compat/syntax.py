@@ -4,11 +4,14 @@ import __future__
 
 import ast
 import io
+import logging
 import re
+import tempfile
 import tokenize
 import warnings
 from collections.abc import Collection, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 # Only those for the grammar. What the code means is decided as it runs.
@@ -47,6 +50,7 @@ def parse2(source: str | bytes, filename: str, futures: Collection[str] = ()) ->
     from fissix.pgen2.parse import ParseError
     from fissix.pgen2.tokenize import TokenError
 
+    _tool()
     text = decode(source)
     lines = text.split("\n")
 
@@ -77,9 +81,15 @@ def parse2(source: str | bytes, filename: str, futures: Collection[str] = ()) ->
 
 @cache
 def _tool() -> Any:
-    from fissix.refactor import RefactoringTool
+    import fissix
 
-    return RefactoringTool([f"fissix.fixes.fix_{name}" for name in _FIXERS.split()])
+    # It stores its grammar as it loads it, and fails if the user's cache folder is read-only.
+    with tempfile.TemporaryDirectory() as folder:
+        fissix.CACHE_DIR = Path(folder)
+        from fissix.refactor import RefactoringTool
+
+        logging.getLogger("RefactoringTool").setLevel(logging.WARNING)
+        return RefactoringTool([f"fissix.fixes.fix_{name}" for name in _FIXERS.split()])
 
 
 def _fix(text: str, filename: str, inherited: Collection[str], encoding: str) -> Any:
@@ -103,26 +113,32 @@ def _fix(text: str, filename: str, inherited: Collection[str], encoding: str) ->
         elif leaf.type == token.NUMBER:
             leaf.value = re.sub(r"^0(?=\d+$)", "0o", leaf.value.rstrip("lL"))
     for node in tree.pre_order():
-        # Python 3 cannot join "\xff" "a", now that the first is bytes.
-        strings = [child for child in node.children if child.type == token.STRING]
-        if len(strings) == len(node.children) and any(s.value[0] == "b" for s in strings):
-            for leaf in strings:
-                value = ast.literal_eval(leaf.value)
-                leaf.value = repr(value.encode() if isinstance(value, str) else value)
-        elif node.type == pygram.python_symbols.except_clause and len(node.children) == 4:
-            # The target could be anything that can be assigned to. See `scopes.py`.
-            keyword, _, separator, _ = node.children
-            keyword.value, separator.value = f"except {CATCHING}(", ","
-            node.append_child(pytree.Leaf(token.RPAR, ")"))
-        elif node.type == pygram.python_symbols.raise_stmt and len(node.children) > 2:
-            if node.children[2].type == token.COMMA:
-                node.children[0].value = f"raise {RUNTIME}.exception("
-                node.append_child(pytree.Leaf(token.RPAR, ")"))
-        elif node.type == pygram.python_symbols.print_stmt and str(node.children[1]) == "()":
-            node.children[1].replace(pytree.Leaf(token.STRING, "'()'"))
+        _fix_node(node)
     tree.future_features = futures
     _tool().refactor_tree(tree, filename)
     return tree
+
+
+def _fix_node(node: Any) -> None:
+    """What fissix's fixers leave, or give another meaning."""
+    from fissix import pytree
+    from fissix.pgen2 import token
+
+    kind, children = pytree.type_repr(node.type), node.children
+    if all(each.type == token.STRING for each in children):
+        # Python 3 cannot join "\xff" "a", now that the first is bytes.
+        for leaf in children if any(each.value[0] == "b" for each in children) else []:
+            value = ast.literal_eval(leaf.value)
+            leaf.value = repr(value.encode() if isinstance(value, str) else value)
+    elif kind == "except_clause" and len(children) == 4:
+        # The target could be anything that can be assigned to. See `scopes.py`.
+        children[0].value, children[2].value = f"except {CATCHING}(", ","
+        node.append_child(pytree.Leaf(token.RPAR, ")"))
+    elif kind == "raise_stmt" and len(children) > 2 and children[2].type == token.COMMA:
+        children[0].value = f"raise {RUNTIME}.exception("
+        node.append_child(pytree.Leaf(token.RPAR, ")"))
+    elif kind == "print_stmt" and str(children[1]) == "()":
+        children[1].replace(pytree.Leaf(token.STRING, "'()'"))
 
 
 def _literal(token: str, is_unicode: bool, encoding: str) -> str:

@@ -12,7 +12,7 @@ import os
 import string
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ import numpy as np
 from caffelike.compat import arrays, libraries
 from caffelike.compat.names import rows
 from caffelike.compat.python2 import files, operators, ordering, pickles, printing, randomness, text
-from caffelike.compat.python2.text import as_binary, as_bytes, as_str, as_text, on_bytes, on_text
+from caffelike.compat.python2.text import as_bytes, as_str, as_text, on_bytes, on_text
 
 
 def _listed(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> list[Any]:
@@ -116,61 +116,6 @@ def _status_and_output(command: str) -> tuple[int, str]:
     return code << 8 if code > 0 else -code, output
 
 
-class _Cursor:
-    """An LMDB cursor, or an iterator of one, whose keys are text."""
-
-    def __init__(self, cursor: Any) -> None:
-        self._cursor = cursor
-
-    def __getattr__(self, name: str) -> Any:
-        return partial(_on_records, getattr(self._cursor, name))
-
-    def __enter__(self) -> "_Cursor":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._cursor.close()
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(_record, self._cursor)
-
-    def key(self) -> Any:
-        return as_str(self._cursor.key())
-
-
-def _cursor(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> _Cursor:
-    return _Cursor(method(*arguments, **keywords))
-
-
-def _on_records(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    found = on_bytes(method, *arguments, **keywords)
-    if isinstance(found, Iterator):
-        return map(_record, found)
-    return _record(found) if isinstance(found, tuple) else found
-
-
-def _record(found: Any) -> Any:
-    return (as_str(found[0]), as_binary(found[1])) if isinstance(found, tuple) else as_str(found)
-
-
-def _put_many(method: Callable[..., Any], items: Any, *others: Any, **keywords: Any) -> Any:
-    return method([tuple(map(as_bytes, item)) for item in items], *others, **keywords)
-
-
-class Fields:
-    """Stands for `owner` in `owner.data = ...`, since a Datum's field now refuses text."""
-
-    owner: Any
-
-    def __init__(self, owner: Any) -> None:
-        vars(self)["owner"] = owner
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        fields = getattr(getattr(type(self.owner), "DESCRIPTOR", None), "fields_by_name", {})
-        is_bytes = name in fields and fields[name].type == fields[name].TYPE_BYTES
-        setattr(self.owner, name, as_bytes(value) if is_bytes else value)
-
-
 def _method(name: str) -> Callable[..., Any]:
     """A function of the old `string` module."""
     return lambda text, *arguments: getattr(text, name)(*arguments)
@@ -185,7 +130,6 @@ class _Text(str):
 
 
 _MAPPING, _STREAM = "collections.abc:Mapping", "io:IOBase"
-_MESSAGE = "google.protobuf.message:Message"
 _VIEWS = ("keys", "values", "items")
 _TYPES = {
     "Boolean": bool, "Class": type, "Dict": dict, "Dictionary": dict, "File": files.File,
@@ -260,10 +204,6 @@ REMOVED: dict[str, Any] = {
 CHANGED: dict[str, Callable[..., Any]] = {
     **rows(_MAPPING, "keys values items", _listed),
     **rows(_STREAM, "readline readlines", files.read_text),
-    **rows(_MESSAGE, "ParseFromString MergeFromString SerializeToString", on_bytes),
-    **rows("lmdb:Transaction", "delete get pop put replace", on_bytes),
-    **rows("leveldb:LevelDB", "Delete Get Put", on_bytes),
-    **rows("leveldb:WriteBatch", "Delete Put", on_bytes),
     **rows("struct", "unpack unpack_from", on_bytes),
     **rows("struct:Struct", "unpack unpack_from", on_bytes),
     **rows("hashlib", "md5 sha1 sha224 sha256 sha384 sha512", on_bytes),
@@ -298,8 +238,6 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "builtins:str.translate": _translate,
     "gzip.open": files.opening,
     "hashlib.new": _named_first,
-    "lmdb:Cursor.putmulti": _put_many,
-    "lmdb:Transaction.cursor": _cursor,
     "multiprocessing.Pool": _pool,
     "numpy.divide": _divide,
     "numpy.frombuffer": _from_buffer,
@@ -310,7 +248,6 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "numpy.load": pickles.load_array,
     "numpy.savetxt": _save_text,
     "PIL.Image:Image.resize": _resize,
-    "builtins:type.FromString": on_bytes,
     "numpy:ndarray.tobytes": on_bytes,
     "os.fdopen": _descriptor,
     "pickle.dumps": files.giving_str,

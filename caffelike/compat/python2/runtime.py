@@ -10,17 +10,17 @@ import numpy as np
 from caffelike.compat import libraries
 from caffelike.compat.arrays import Items, against_empty, get_item, set_item, with_numbers
 from caffelike.compat.names import Names
-from caffelike.compat.python2 import builtin, library, operators, ordering
+from caffelike.compat.python2 import builtin, library, operators, ordering, records
 from caffelike.compat.python2.builtin import constructor
-from caffelike.compat.python2.library import Fields
 from caffelike.compat.python2.ordering import Ordered
 from caffelike.compat.python2.printing import print_statement
+from caffelike.compat.python2.records import Fields
 from caffelike.compat.python2.text import Bytes
 
 VERSION = 2
 names = Names(
     libraries.REMOVED | library.REMOVED,
-    libraries.CHANGED | library.CHANGED,
+    libraries.CHANGED | library.CHANGED | records.CHANGED,
     {**libraries.MOVED, **library.MOVED, "__builtin__": builtin.module},
 )
 attribute, import_module, import_from = names.attribute, names.import_module, names.import_from
