@@ -73,7 +73,7 @@ def divergence(a: Curve, b: Curve) -> Iterator[Finding]:
 
 
 def _without_cause(description: str) -> str:
-    return f"{description}; the curves alone do not tell why"
+    return f"{description}; the curves alone do not tell why, but for a port `compare` can"
 
 
 def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
