@@ -4,59 +4,28 @@
 
 The programs take turns, so that a busy machine slows all. Times are read from their logs: a run
 has a test pass and an interval of training to warm up, and then one of each that counts.
-The data is in an LMDB or, without that library, in HDF5 (small images) or a list of BMP files.
+Raw images are in an LMDB or, without that library, in HDF5 (small ones) or a list of BMP files.
 """
 
-import io
 import math
 import os
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import chdir, redirect_stdout
+from contextlib import chdir
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
 import click
-import cv2
-import h5py
-import numpy as np
 import torch
 
 from caffelike.api import load_graph
-from caffelike.cli.main import run as run_command
-from caffelike.data import datum
-from caffelike.data.database import write_database
 from caffelike.devices import describe_device
 from caffelike.runtime import true_float32
 from tools.measuring import CAFFELIKE, Run, describe_blas, moment, real_caffe, run
-
-
-@dataclass(frozen=True)
-class Workload:
-    stored: tuple[int, int, int]  # The shape of the source's images.
-    # The batch size, and the iterations in an interval.
-    on_cpu: tuple[int, int]
-    on_gpu: tuple[int, int]
-    zoo_flags: str = ""
-
-
-WORKLOADS = {
-    "lenet": Workload((1, 28, 28), (64, 80), (64, 1000)),
-    "perceptron": Workload((1, 28, 28), (10, 4000), (10, 2000), "--cost softmax"),
-    "alexnet": Workload((3, 256, 256), (32, 2), (128, 30)),
-    "wrn-16-4": Workload((3, 32, 32), (32, 3), (128, 100)),
-    "resnet-50": Workload((3, 256, 256), (8, 2), (32, 20)),
-}
-MNIST_PIXELS = 47_040_000
-SOLVER = {
-    "type": "SGD", "base_lr": 1e-4, "lr_policy": "fixed", "momentum": 0.9, "weight_decay": 5e-4,
-    "iter_size": 1, "test_initialization": True, "snapshot": 0, "snapshot_after_train": False,
-    "random_seed": 1, "solver_mode": "CPU",
-}  # fmt: skip
+from tools.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -79,42 +48,16 @@ class Timing:
 UNKNOWN = Timing(*[math.nan] * 4)
 
 
-def write_source(folder: Path, shape: tuple[int, int, int], pixels: int) -> str:
-    """Write random images, all of class 3, as `source`. Return its backend."""
-    count, source = max(pixels // math.prod(shape), 2), folder / "source"
-    images = np.random.default_rng(0).integers(256, size=(count, *shape), dtype="u1")
-    if find_spec("lmdb"):
-        records = ((b"%08d" % index, datum.encode(image, 3)) for index, image in enumerate(images))
-        write_database(str(source), records, "lmdb")
-        return "lmdb"
-    if shape[1] <= 32:
-        with h5py.File(folder / "rows.h5", "w") as file:
-            file["data"], file["label"] = images / np.float32(128) - 1, np.full(count, 3, "f4")
-        source.write_text("rows.h5")
-        return "hdf5"
-    for index, image in enumerate(images):  # BMP, like a database, needs no decoding.
-        cv2.imwrite(str(folder / f"{index}.bmp"), image.transpose(1, 2, 0))
-    source.write_text("".join(f"{index}.bmp 3\n" for index in range(count)))
-    return "images"
-
-
-def prepare(name: str, folder: Path, backend: str, batch: int, iterations: int) -> float:
-    """Write the net and its solver. Return an iteration's multiplies and adds."""
-    end = 2 * iterations + 1
-    fields = {"display": iterations, "test_iter": iterations, "max_iter": end, "test_interval": end}
-    flags = f"--train source --test source --backend {backend} {WORKLOADS[name].zoo_flags}"
-    flags += "" if backend == "hdf5" else " --mean 128"
-    flags += f" --batch-size {batch} --test-batch-size {batch}"
-    settings = [f"--set={field}={value}" for field, value in (SOLVER | fields).items()]
-    with chdir(folder), redirect_stdout(io.StringIO()):  # A process would take seconds to start.
-        if run_command(["zoo", name, "-o", ".", *flags.split(), *settings]):
-            raise click.ClickException(f"zoo could not write {name}")
-    forward = [
+def count_operations(folder: Path) -> float:
+    """The multiplies and adds of an iteration's matrix products."""
+    with chdir(folder):
+        steps = load_graph("train_val.prototxt", "TRAIN").steps
+    return sum(
         step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
-        for step in load_graph(folder / "deploy.prototxt", "TEST").steps
-        if step.spec.type in ("Convolution", "InnerProduct")
-    ]
-    return batch * (3 * sum(forward) - forward[0])  # The first layer passes no gradient down.
+        * (2 + step.propagates[0])
+        for step in steps
+        if step.spec.type in ("Convolution", "InnerProduct", "LSTM")
+    )
 
 
 def multiply_rate(device: torch.device, size: int) -> float:
@@ -222,8 +165,8 @@ def main(
         with tempfile.TemporaryDirectory() as parent:
             folder = Path(parent, name)
             folder.mkdir()
-            backend = write_source(folder, workload.stored, 10_000 if tiny else MNIST_PIXELS)
-            operations = prepare(name, folder, backend, batch, iterations)
+            backend = workload.prepare(folder, batch, iterations, tiny=tiny)
+            operations = count_operations(folder)
             timings = measure(programs, folder, iterations, rounds)
         report(name, backend, timings, operations / rate)
         has_failed |= not all(timings.values())

@@ -8,16 +8,17 @@ Caffe's, from which the benchmark reads the times.
 
 import sys
 from datetime import datetime
+from itertools import pairwise
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 
-def lenet():
-    return (1, 28, 28), nn.Sequential(
-        nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(800, 500), nn.ReLU(True), nn.Linear(500, 10),
+def lenet(channels=1, side=28):
+    return (channels, side, side), nn.Sequential(
+        nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Linear(50 * (side // 4 - 3) ** 2, 500), nn.ReLU(True), nn.Linear(500, 10),
     )  # fmt: skip
 
 
@@ -103,12 +104,34 @@ def resnet():
     return (3, 224, 224), nn.Sequential(*layers, *head(inputs, 1000))
 
 
+class LanguageModel(nn.Module):
+    """torch's LSTM cannot reset a stream in mid-sequence, so this does less than Caffe's."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(64, 128), nn.LSTM(128, 128, batch_first=True)
+        self.scores = nn.Linear(128, 64)
+
+    def forward(self, words):
+        return self.scores(self.lstm(self.embed(words))[0]).mT
+
+
+def autoencoder():
+    layers = []
+    for inputs, outputs in pairwise((784, 1000, 500, 250, 30, 250, 500, 1000, 784)):
+        layers += [nn.Linear(inputs, outputs), nn.Sigmoid()]
+    return (784,), nn.Sequential(*layers[:-1])
+
+
 MODELS = {
     "lenet": lenet,
     "perceptron": perceptron,
     "alexnet": alexnet,
     "wrn-16-4": wrn,
     "resnet-50": resnet,
+    "lstm": lambda: ((40,), LanguageModel()),
+    "autoencoder": autoencoder,
+    "jpegs": lambda: lenet(3, 32),
 }
 
 
@@ -120,13 +143,18 @@ def main(name, batch, iterations, device, precision):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     shape, model = MODELS[name]()
     model.to(device)
-    images = torch.randn(batch, *shape, device=device)
-    labels = torch.randint(10, (batch,), device=device)
+    inputs = torch.rand(batch, *shape, device=device)
+    targets, criterion = torch.randint(10, (batch,), device=device), F.cross_entropy
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4)
+    if name == "lstm":
+        inputs, targets = torch.randint(64, (2, batch, *shape), device=device)
+    elif name == "autoencoder":
+        targets, criterion = inputs, F.binary_cross_entropy_with_logits
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4, weight_decay=5e-4)
 
     def loss_of_batch():
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=precision == "bf16"):
-            return F.cross_entropy(model(images), labels)
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            return criterion(model(inputs), targets)
 
     @torch.no_grad()
     def test():
