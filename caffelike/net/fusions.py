@@ -18,7 +18,8 @@ from caffelike.layers.convolution import Convolution, channels_last
 from caffelike.layers.dense import Scale
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.pooling import Pooling
-from caffelike.net import winograd
+from caffelike.layers.recurrent import LSTM
+from caffelike.net import lstm, winograd
 
 Fusion = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -44,6 +45,8 @@ def find_fusions(graph: Graph, *, with_winograd: bool = False) -> dict[Step, Fus
                 and winograd.suits(layer, step)
             ):
                 fusions[step] = partial(winograd.convolve, step)
+        elif type(layer) is LSTM and _is_ordinary(step, graph):
+            fusions[step] = partial(lstm.run, step)
     return fusions
 
 

@@ -51,7 +51,8 @@ def softmax_loss(
     The value of each term is capped, but its gradient is not.
     """
     arranged, indices, counted = by_class(scores, labels, axis, ignore_label)
-    logs = F.log_softmax(arranged, 1)
+    # torch is several times faster along the last axis.
+    logs = arranged.mT.log_softmax(2).mT if arranged.shape[2] == 1 else arranged.log_softmax(1)
     if gains is None:
         terms = -logs.gather(1, indices)
         terms.detach().clamp_(max=-math.log(SMALLEST_NORMAL))

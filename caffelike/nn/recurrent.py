@@ -1,5 +1,6 @@
 """Caffe's LSTM and RNN, whose state `cont` can reset at any timestep."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,16 +71,16 @@ class Recurrent(nn.Module):
         self.carried: dict[bool, list[Tensor]] = {}
 
     def forward(self, x: Tensor, cont: Tensor, *others: Tensor) -> Tensor | tuple[Tensor, ...]:
-        inputs = F.linear(x.flatten(2), self.weight, self.bias)
-        if self.has_static:
-            inputs = inputs + F.linear(others[0].unsqueeze(-1).flatten(1), self.static_weight)
+        return self.run(self.unroll, x, cont, *others)
+
+    def run(
+        self, unroll: Callable[..., Any], x: Tensor, cont: Tensor, *others: Tensor
+    ) -> Tensor | tuple[Tensor, ...]:
+        static = others[0].unsqueeze(-1).flatten(1) if self.has_static else None
         given = others[1:] if self.has_static else others
-        state, hidden = [part[0].detach() for part in given] or self.first_state(x), []
-        for gates, goes_on in zip(inputs.unbind(), cont.detach().unbind(), strict=True):
-            recalled = gates.addmm(state[0] * goes_on[:, None], self.hidden_weight.T)
-            state = self.advance(recalled, goes_on, state)
-            hidden.append(state[0])
-        y, state = self.output(torch.stack(hidden)), [part.detach() for part in state]
+        state = [part[0].detach() for part in given] or self.first_state(x)
+        hidden, state = unroll(x.flatten(2), cont.detach(), static, state)
+        y, state = self.output(hidden), [part.detach() for part in state]
         if not torch.compiler.is_exporting():  # An exported program starts from zeros.
             self.carried = {**self.carried, self.training: state}
         return (y, *(part[None] for part in state)) if given else y
@@ -89,6 +90,19 @@ class Recurrent(nn.Module):
         if carried and carried[0].shape[0] == x.shape[1]:
             return [part.to(x, copy=True) for part in carried]
         return [x.new_zeros(x.shape[1], self.hidden_weight.shape[1])] * self.state_count
+
+    def unroll(
+        self, x: Tensor, cont: Tensor, static: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The hidden state at all times, and the whole state at the last."""
+        inputs, hidden = F.linear(x, self.weight, self.bias), []
+        if static is not None:
+            inputs = inputs + F.linear(static, self.static_weight)
+        for gates, goes_on in zip(inputs.unbind(), cont.unbind(), strict=True):
+            recalled = gates.addmm(state[0] * goes_on[:, None], self.hidden_weight.T)
+            state = self.advance(recalled, goes_on, state)
+            hidden.append(state[0])
+        return torch.stack(hidden), state
 
     def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
         return [gates.tanh()]
