@@ -48,12 +48,12 @@ def _nesterov(s: RuleSettings, gradients: Tensors, velocity: Tensors) -> Sequenc
 
 def _adagrad(s: RuleSettings, gradients: Tensors, squares: Tensors) -> Sequence[Tensor]:
     torch._foreach_addcmul_(squares, gradients, gradients)
-    return _over_root(gradients, squares, s.delta, s.lr)
+    return over_root(gradients, squares, s.delta, s.lr)
 
 
 def _rmsprop(s: RuleSettings, gradients: Tensors, squares: Tensors) -> Sequence[Tensor]:
     _average_squares(squares, gradients, s.rms_decay)
-    return _over_root(gradients, squares, s.delta, s.lr)
+    return over_root(gradients, squares, s.delta, s.lr)
 
 
 def _adadelta(
@@ -75,7 +75,7 @@ def _adam(
     torch._foreach_lerp_(means, gradients, 1 - s.momentum)
     _average_squares(squares, gradients, s.momentum2)
     torch._foreach_copy_(gradients, means)
-    return _over_root(gradients, squares, s.delta, s.lr)
+    return over_root(gradients, squares, s.delta, s.lr)
 
 
 def _adam_correction(momentum: float, momentum2: float, number: int) -> float:
@@ -88,7 +88,7 @@ def _average_squares(average: Tensors, values: Tensors, decay: float) -> None:
     torch._foreach_addcmul_(average, values, values, value=1 - decay)
 
 
-def _over_root(values: Tensors, squares: Tensors, delta: float, lr: float | Tensor) -> Tensors:
+def over_root(values: Tensors, squares: Tensors, delta: float, lr: float | Tensor) -> Tensors:
     roots = torch._foreach_sqrt(squares)
     torch._foreach_add_(roots, delta)
     torch._foreach_div_(values, roots)

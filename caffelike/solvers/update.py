@@ -1,20 +1,22 @@
 """One update, in Caffe's order: clip, divide by iter_size, decay, apply the rule."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from caffelike.devices import profile
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import entries_by_tensor, tensor_of
 from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
-from caffelike.solvers import fork_policies, larc
+from caffelike.solvers import fork_policies, fused_rules, larc
 from caffelike.solvers.rules import RULES
+
+# Gives what an update subtracted from the weights, until the history changes again.
+Amounts = Callable[[], Sequence[Tensor]]
 
 
 def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float, float], Tensors]:
@@ -44,11 +46,11 @@ def update_group(
     history: Sequence[Tensors],
     settings: RuleSettings,
     decay: float,
-) -> Sequence[Tensor]:
-    """Update weights that train alike, spending the gradients. Return what was subtracted."""
-    if _suits_fused_sgd(solver, weights, settings):
-        _fused_sgd(weights, gradients, history[0], float(settings.lr), settings.momentum, decay)
-        return history[0]
+) -> Amounts:
+    """Update weights that train alike, spending the gradients."""
+    if fused := fused_rules.find(solver, weights, settings):
+        fused.update(settings, decay, weights, gradients, *history)
+        return partial(fused.amounts, settings, *history)
     factors = solver.larc and larc.factors(
         solver, weights, gradients, settings.lr, settings.momentum
     )
@@ -57,41 +59,7 @@ def update_group(
         torch._foreach_mul_(gradients, factors)
     amounts = RULES[solver.type].amounts(settings, gradients, *history)
     torch._foreach_sub_(weights, list(amounts))
-    return amounts
-
-
-def _suits_fused_sgd(solver: SolverParameter, weights: Tensors, settings: RuleSettings) -> bool:
-    """The rate must survive 1 - (1 - rate), which the CPU kernel is known to take in double."""
-    return (
-        (solver.type, solver.regularization_type) == ("SGD", "L2")
-        and not solver.larc
-        and settings.momentum > 0
-        and isinstance(settings.lr, float)
-        and settings.lr > 1e-8
-        and profile(weights[0]).fused_sgd
-        and _has_fused_sgd()
-    )
-
-
-def _fused_sgd(
-    weights: Tensors, gradients: Tensors, history: Tensors, lr: float, momentum: float, decay: float
-) -> None:
-    """One pass over memory for four. With the rate as 1 - dampening, torch's rule is Caffe's."""
-    torch._fused_sgd_(
-        weights, gradients, history, weight_decay=decay, momentum=momentum, lr=1.0,
-        dampening=1 - lr, nesterov=False, maximize=False, is_first_step=False,
-    )  # fmt: skip
-
-
-@cache
-def _has_fused_sgd() -> bool:
-    """The call is private, so another release of torch may lack it, or mean something else."""
-    weight, gradient, history = (torch.full((1,), x, device="cpu") for x in (8.0, 2.0, 4.0))
-    try:
-        _fused_sgd([weight], [gradient], [history], lr=0.25, momentum=0.75, decay=0.5)
-    except (AttributeError, TypeError, RuntimeError):
-        return False
-    return (history.item(), weight.item()) == (4.5, 3.5)
+    return lambda: amounts
 
 
 class _Group(NamedTuple):
@@ -164,5 +132,5 @@ class Updater:
                 own, decay = [gradients[at] for at in places], solver.weight_decay * decay_mult
                 amounts = update_group(solver, weights, own, history, settings, decay)
                 if self.last_amounts is not None:
-                    self.last_amounts.update(zip(weights, amounts, strict=True))
+                    self.last_amounts.update(zip(weights, amounts(), strict=True))
         return norm

@@ -17,7 +17,7 @@ from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.op import Op
 from caffelike.net import interpreter
 from caffelike.net.capture import tape
-from caffelike.solvers import runner, update
+from caffelike.solvers import fused_rules, runner
 from tests.nets import classify, data, dense, in_place, layer
 from tests.runs import needs_compiler, weights_in
 
@@ -183,6 +183,7 @@ PRIVATE = [
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch._log_softmax",
     "torch._fused_sgd_",
+    "torch._fused_adam_",
     "torch._inductor.compile",
 ]
 
@@ -191,15 +192,16 @@ PRIVATE = [
 @pytest.mark.parametrize("name", PRIVATE)
 def test_a_run_needs_no_private_call(project, monkeypatch, request, name, is_missing):
     monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
-    request.addfinalizer(update._has_fused_sgd.cache_clear)
-    project.train(momentum=0.9)
-    assert update._has_fused_sgd()
-    update._has_fused_sgd.cache_clear()
+    request.addfinalizer(fused_rules._is_sound.cache_clear)
+    kind = "Adam" if "adam" in name else "SGD"
+    project.train(momentum=0.9, type=kind)
+    assert fused_rules._is_sound(kind)
+    fused_rules._is_sound.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(name, fail)
         if is_missing:
             patch.delattr(name)
-        project.train(momentum=0.9, snapshot_prefix="without")
+        project.train(momentum=0.9, type=kind, snapshot_prefix="without")
     nets = [
         caffelike.load_net("net.prototxt", weights=f"{prefix}_iter_4.caffemodel")
         for prefix in ("run", "without")
