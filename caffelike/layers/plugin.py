@@ -235,11 +235,12 @@ class Plugin(Registered, Foreign):
             yield
 
     def state(self) -> LayerState:
-        return LayerState(indices=[self._passes])
+        return LayerState(indices=[self._passes, self._seed])
 
     def restore(self, state: LayerState) -> None:
-        require(len(state.indices) == 1, "it was of another type")
-        [self._passes] = state.indices
+        require(len(state.indices) in (1, 2), "it was of another type")
+        # A run without random_seed has picked another. The first release stored no seed.
+        self._passes, self._seed = [*state.indices, self._seed][:2]
 
 
 def _filler(field: str, settings: Any) -> FillerParameter:

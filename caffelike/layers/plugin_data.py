@@ -83,7 +83,7 @@ class DataPlugin(Registered, DataLayer):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
-        run = f"{randomness.seed} {self.share.rank} {self.spec.name} {self.training}"
+        run = f"{randomness.seed} {self.spec.name} {self.training}"
         self._seed, self._passes = zlib.crc32(run.encode()), 0
         shuffles = bool(self.fields.left.get("shuffle"))
         self._epochs = Epochs(len(self), shuffles)
@@ -93,7 +93,7 @@ class DataPlugin(Registered, DataLayer):
     def forward(self) -> list[Tensor]:
         self._passes += 1
         chosen = self._epochs.take(self.batch_size, self.share)
-        with _seeded(zlib.crc32(b"%d" % self._passes, self._seed)):
+        with _seeded(zlib.crc32(b"%d %d" % (self.share.rank, self._passes), self._seed)):
             items = list(map(self.item, chosen))
         first, *others = ([tuple(part.shape) for part in item] for item in items)
         for index, shapes in zip(chosen[1:], others, strict=True):
@@ -107,15 +107,16 @@ class DataPlugin(Registered, DataLayer):
     def state(self) -> LayerState:
         at = self._epochs.position
         orders = [] if at.order is None else [at.order.astype("<u4").tobytes()]
-        return LayerState(indices=[at.index, self._passes], orders=orders, picker=at.picker)
+        indices = [at.index, self._passes, self._seed]
+        return LayerState(indices=indices, orders=orders, picker=at.picker)
 
     def restore(self, state: LayerState) -> None:
         orders, now = stored_orders(state), self._epochs.position
-        is_alike = len(state.indices) == 2 and bool(orders) == (now.order is not None)
+        is_alike = len(state.indices) == 3 and bool(orders) == (now.order is not None)
         require(is_alike, "it had another type, or another setting of shuffle")
         order, picker = (orders[0], state.picker) if orders else (None, None)
         self._epochs.seek(Position(index=state.indices[0], order=order, picker=picker))
-        self._passes = state.indices[1]
+        self._passes, self._seed = state.indices[1:]
 
 
 @contextmanager

@@ -166,7 +166,7 @@ def test_a_dataset_is_a_data_layer(project):
 
 def test_a_dataset_that_draws_resumes_exactly(project):
     project.write(points("shuffle: true noise: 0.5") + classify("data"))
-    assert_resumes_exactly(project)
+    assert_resumes_exactly(project, random_seed=-1)
     Path("points.txt").unlink()
     assert "source: 'points.txt' is not found" in succeed(project, "check", "net.prototxt").printed
 

@@ -11,6 +11,7 @@ import caffelike
 from caffelike import pycaffe as caffe
 from tests.nets import classify, data, dense, given, in_place, layer
 from tests.parity.outcome import Outcome, assert_same
+from tests.runs import assert_resumes_exactly
 from tests.workspace import ROOT
 
 PLUGIN = """import caffelike, torch
@@ -82,6 +83,12 @@ def test_a_random_module_follows_the_seed_and_resumes(project, device):
     other = trained(project, net, "--device", device, random_seed=6, max_iter=2, base_lr=0)
     same = trained(project, net, "--device", device, max_iter=2, base_lr=0)
     assert other.digests["run_iter_2.caffemodel b 0"] != same.digests["run_iter_2.caffemodel b 0"]
+
+
+def test_a_random_module_resumes_without_a_random_seed(project):
+    project.write(data() + dense("a", "data") + layer("Noisy", "b", "a") + classify("b"))
+    Path("plugin.py").write_text(PLUGIN)
+    assert_resumes_exactly(project, "--plugin", "plugin.py", random_seed=-1)
 
 
 def test_weight_decay_spares_a_modules_statistics(project):
@@ -166,6 +173,6 @@ def test_faults(project, net, plugin, message):
 def test_the_example_in_the_docs_trains(project):
     page = (ROOT / "docs/plugins.md").read_text()
     Path("gate.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    gate = re.search(r"```protobuf\n(.*?)```", page, re.DOTALL)[1]
+    gate = re.search(r'layer {\n  name: "gate".*?\n}\n', page, re.DOTALL)[0]
     project.write(data() + layer("TanH", "conv1", "data") + gate + classify("gated"))
     assert "Optimization Done" in project.train("--plugin", "gate.py")
