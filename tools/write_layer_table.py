@@ -15,15 +15,24 @@ from tests.parity.cases import CASES
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"
 INTRODUCTION = """# Layers
 
-Every type below runs forward and, where it has a gradient, backward. `python -m
-tools.write_layer_table` writes this page.
+caffelike has every layer type of BVLC Caffe, and the types of [several forks](forks.md). Each runs
+forward and, if it has a gradient, backward. You can [add a type](plugins.md) of your own.
 
-- **Held against**: *Caffe* means that nets with the layer are [trained in both](testing.md);
-  *its fork* that its results and gradients equal recordings of the fork's own code; *OpenCV* that
-  its forward pass equals that of OpenCV 4's `cv2.dnn`; *formula* that the tests work the result
-  out. The gradients of the forks' layers are also held against finite differences.
-- **ONNX** and **Port**: whether [`export`](export.md) and [`port`](port.md) can write it. A dash
-  marks what a deploy net leaves out or takes as an input.
+**Tested against** names the reference that the tests compare a type with:
+
+| Reference | What the tests do |
+|---|---|
+| Caffe | They [run nets with the layer](testing.md#parity) in Caffe 1.0 and here, and compare |
+| its fork | They compare results and gradients with recordings from the fork's own code |
+| OpenCV | They compare the forward pass with that of OpenCV 4's `cv2.dnn` |
+| formula | They work out the expected result themselves |
+
+The gradients of the forks' layers are also checked against finite differences.
+
+**ONNX** and **Port** say whether [`export`](export.md) and [`port`](port.md) can write the type. A
+dash means that there is nothing to write: the layer is left out, or its tops become inputs.
+
+`python -m tools.write_layer_table` generates this page.
 """
 # When a fork's class takes the place of another.
 VARIANT_NAMES = {
@@ -106,7 +115,7 @@ def page() -> str:
             if kind.__module__.rpartition(".")[0] == package
             and not kind.__module__.endswith("plugin")
         ]
-        lines += [f"## {title}\n", "| Type | Held against | ONNX | Port |", "|---|---|---|---|"]
+        lines += [f"## {title}\n", "| Type | Tested against | ONNX | Port |", "|---|---|---|---|"]
         lines += [*sorted({row(kind, references) for kind in own}), ""]
     return "\n".join(lines)
 
