@@ -163,6 +163,9 @@ def _array(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
         keywords["copy"] = None
     try:
         return function(*arguments, **keywords)
+    except OverflowError:  # An integer that did not fit wrapped round.
+        dtype = keywords.get("dtype", arguments[1] if len(arguments) > 1 else None)
+        return function(arguments[0], np.int64).astype(dtype)
     except ValueError as error:
         if "inhomogeneous" not in str(error) or not arguments:
             raise
@@ -202,13 +205,19 @@ REMOVED: dict[str, Any] = {
     "numpy.VisibleDeprecationWarning": np.exceptions.VisibleDeprecationWarning,
     "numpy.lib.pad": np.pad,
 }
+_RANDOM = {
+    **dict.fromkeys(("rand", "randn", "random", "random_sample"), with_sizes()),
+    **dict.fromkeys(("normal", "randint", "uniform"), with_sizes(2, "size")),
+    "choice": with_sizes(1, "size"),
+}
 CHANGED: dict[str, Callable[..., Any]] = {
+    **{f"numpy.random.{name}": row for name, row in _RANDOM.items()},
+    **{f"numpy.random:RandomState.{name}": row for name, row in _RANDOM.items()},
+    **rows("numpy", "array_split delete", with_sizes(1)),
     **rows("numpy", "zeros ones empty full identity", with_sizes(0, "shape", "n")),
     **rows("numpy", "tile repeat resize roll pad", with_sizes(1, "reps", "repeats", "pad_width")),
     **rows("numpy", "hstack vstack dstack column_stack stack concatenate", _stack),
     **rows("numpy:ndarray", "reshape repeat", with_sizes()),
-    **rows("numpy.random", "rand randn random random_sample", with_sizes()),
-    **rows("numpy.random", "randint uniform normal", with_sizes(2, "size")),
     **rows("numpy:generic", "reshape", with_sizes()),
     **rows("math", "ceil cos exp fabs floor isinf isnan log log10 pow sin sqrt", with_numbers),
     "numpy.array": _array,
@@ -216,6 +225,5 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "numpy.fromfile": with_sizes(2, "count"),
     "numpy.sum": _sum,
     "numpy.linspace": with_sizes(2, "num"),
-    "numpy.random.choice": with_sizes(1, "size"),
     "numpy.reshape": _reshape,
 }

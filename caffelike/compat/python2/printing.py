@@ -18,13 +18,15 @@ _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 def to_str(value: Any = "", *encoding: str, **keywords: str) -> Any:
     """Both `str` and `unicode`."""
-    kind = type(value)
+    kind: Any = type(value)
     if encoding or keywords:
         return decode(value, *encoding, **keywords)
     if kind is str or kind is int:
         return str(value)
     if kind is float or kind is np.float64:
         return _float(value)
+    if kind.__str__ is BaseException.__str__ and len(value.args) == 1:
+        return to_str(value.args[0])
     if kind is np.ndarray and not value.ndim:  # Such as a loss.
         return to_str(value.item())
     if isinstance(value, bytes | bytearray):
