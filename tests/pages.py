@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,9 @@ def execute(command):
     if command.startswith("cd "):
         os.chdir(command.removeprefix("cd "))
         return Outcome(0, "")
+    if command.startswith("export "):
+        os.environ.update(word.split("=", 1) for word in shlex.split(command)[1:])
+        return Outcome(0, "")
     if not (plain := _IN_PROCESS.fullmatch(command)):
         return _bash(command)
     words = shlex.split(_bash(f"printf '%q ' {plain['words']}").printed)
@@ -112,3 +116,9 @@ def follow(page):
         assert not missing, f"The page shows {missing}, but this was printed:\n{printed[-4000:]}"
         everything += printed
     return everything
+
+
+def follow_as_reader(page):
+    """A reader's interactive Python imports from the working folder."""
+    sys.path.append("")
+    return follow(page)

@@ -65,7 +65,7 @@ def follow(tmp_path_factory):
 
     def in_new_process(page):
         with ProcessPoolExecutor(1, context) as process:
-            return process.submit(pages.follow, page).result()
+            return process.submit(pages.follow_as_reader, page).result()
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
@@ -91,7 +91,7 @@ def check_own_images(printed):
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_a_page_can_be_followed(page, follow, tmp_path, request):
     start = request.getfixturevalue("clone" if page in pages.GUIDES else "sample_project")
-    with chdir(shutil.copytree(start, tmp_path, dirs_exist_ok=True)):
+    with chdir(shutil.copytree(start, tmp_path / "clone")):
         printed = follow(page)
         if page.stem == "own-images":
             check_own_images(printed)
