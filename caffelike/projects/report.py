@@ -13,7 +13,7 @@ from typing import Any
 from caffelike import glog
 from caffelike.check.project import Report, check_file
 from caffelike.compat.project import VERSION_VARIABLE, is_installed
-from caffelike.compat.version import Choice, decide
+from caffelike.compat.version import Choice, decide, find_root
 from caffelike.errors import InputError
 from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import NetState
@@ -54,7 +54,8 @@ class Entry:
 @dataclass
 class FolderReport:
     folder: str
-    python: Choice | None
+    # By folder, since a repository or a copy of Caffe inside a project is a project of its own.
+    python: dict[str, Choice]
     entries: list[Entry]
 
     @property
@@ -67,15 +68,15 @@ class FolderReport:
             | {"command": each.command, **asdict(each.obstacles)}
             for each in self.entries
         ]
-        python = self.python and self.python._asdict()
+        python = {root: choice._asdict() for root, choice in self.python.items()}
         return {"ok": not self.problems, "python": python, "entries": entries}
 
     def as_text(self) -> str:
         return "\n".join(map(glog.one_line, self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        if self.python:
-            yield f"Its code is Python {self.python.version}: {self.python.reason}."
+        for root, (version, reason) in self.python.items():
+            yield f"The code in {root}/ is Python {version}: {reason}."
         yield f"Paths and commands start from the folder {self.folder}"
         for kind in (*_RUNNABLE, "model", "snapshot", "log"):
             entries = [entry for entry in self.entries if entry.kind == kind]
@@ -109,9 +110,12 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
     with chdir(folder), _off_the_path(Path.cwd()):
         files = [file.relative_to(Path.cwd()) for file in list_files(Path.cwd())]
         entries = _Checker(files, paths).entries()
-        python = decide(os.curdir) if any(file.suffix == ".py" for file in files) else None
-    if python and (flag := os.getenv(VERSION_VARIABLE)):
-        python = Choice(int(flag), f"--python {flag} was given")
+        roots = map(find_root, {file.parent for file in files if file.suffix == ".py"})
+        python = {os.path.relpath(root): decide(root) for root in sorted(set(roots))}
+    if flag := os.getenv(VERSION_VARIABLE):
+        python = dict.fromkeys(
+            python, Choice(2 if flag == "2" else 3, f"--python {flag} was given")
+        )
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
     for entry in entries:
@@ -135,12 +139,12 @@ class _Checker:
         self.files, self.paths, self.modules = files, paths, Modules(files)
         self.found: dict[Path, Entry] = {}
         self.in_solvers: set[str] = set()
-        # Without those in a copy of Caffe, for which there are launchers.
+        # Without Caffe's own programs.
         own = [
             file
             for file in files
             if file.suffix in (".cpp", ".cc", ".h", ".hpp")
-            and not any((folder / "src/caffe").is_dir() for folder in file.parents)
+            and file.stem not in (*PROGRAMS, "device_query", "dump_network", "net_speed_benchmark")
         ]
         links = any(re.search(r"""#include\s*["<]caffe/""", head(file)) for file in own)
         self.linked = own if links else []
@@ -188,6 +192,10 @@ class _Checker:
             return None
         entry = Entry("solver" if is_solver else "net", str(file))
         report = check_file(str(file), NetState(phase="TEST"), self.paths, {})
+        if report.problems and not is_solver and "TRAIN" in text:
+            training = check_file(str(file), NetState(phase="TRAIN"), self.paths, {})
+            if not training.problems:
+                report, entry.remark = training, "in the phase TRAIN only"
         for line in report.problems:
             if "is a template that is not filled in" in line:
                 entry.obstacles.needs.append("its placeholders filled in, as a script would")
@@ -197,11 +205,17 @@ class _Checker:
             entry.obstacles.needs += [name.strip("'\"") for name in _MISSING.findall(line)]
         flags = self._python_layers(report, entry)
         entry.obstacles.tidy()
+        is_training_net = bool(entry.remark)
+        sources = (step for net in report.nets for step in net.graph.steps if not step.bottoms)
+        if any(step.spec.type == "Python" for step in sources):
+            entry.remark = "a Python layer reads its data, which is not checked"
         if is_solver:
             self.in_solvers.update(os.path.realpath(survey.graph.source) for survey in report.nets)
             entry.command = _command("train", "--solver", file, *flags)
             if any("without max_iter" in note for note in report.notes):
-                entry.command, entry.remark = "", "a script steps it, since it has no max_iter"
+                entry.command, entry.remark = "", "only a script can step it, without max_iter"
+        elif is_training_net:
+            entry.command = _command("time", "--model", file, "--phase", "TRAIN", *flags)
         elif report.nets:
             entry.command = self._command_for_net(file, report, flags)
         return entry

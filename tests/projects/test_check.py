@@ -11,6 +11,7 @@ LAYER = 'layer { name: "d" type: "Python" top: "x" python_param { module: "own" 
 FILES = {
     "deploy.prototxt": DEPLOY,
     "odd.prototxt": DEPLOY + 'layer { name: "o" type: "Odd" bottom: "y" top: "z" }',
+    "fit.prototxt": DEPLOY.replace('top: "x"', 'top: "x" include { phase: TRAIN }', 1),
     "labelmap.prototxt": "item { label: 1 }",
     "template.prototxt": DEPLOY.replace("num_output: 5", "num_output: ${CLASSES}"),
     "layered.prototxt": LAYER,
@@ -45,7 +46,7 @@ def test_each_file_gets_its_verdict_and_no_code_is_run(project):
     code, entries = check(project)
     verdicts = {
         "ready": "solver.prototxt deploy.prototxt good.py book.ipynb run.log "
-        "run_iter_4.caffemodel run_iter_4.solverstate",
+        "run_iter_4.caffemodel run_iter_4.solverstate fit.prototxt",
         "needs": "template.prototxt layered.prototxt other/solver.prototxt compiled.py train.sh "
         "lib/own.py",
         "may fail": "doubtful.py",
@@ -58,10 +59,17 @@ def test_each_file_gets_its_verdict_and_no_code_is_run(project):
     assert entries["other/solver.prototxt"]["needs"] == ["gone_lmdb"]
     assert entries["layered.prototxt"]["needs"] == ["the module absent_package"]
     assert entries["layered.prototxt"]["command"].endswith("--python-path lib")
+    assert "not checked" in entries["layered.prototxt"]["remark"]
     assert len(entries["doubtful.py"]["doubts"]) == 3
     assert not entries["odd.prototxt"]["command"]
     project.command("shim")
     assert check(project)[1]["train.sh"]["verdict"] == "ready"
+
+
+def test_each_repository_inside_has_its_own_python(project):
+    write({"a.py": "print(1)", "old/.git/HEAD": "", "old/b.py": "print 1"})
+    found = json.loads(project.command("check", ".", "--json").printed)["python"]
+    assert {root: choice["version"] for root, choice in found.items()} == {".": 3, "old": 2}
 
 
 def test_the_command_that_it_prints_runs(project):
