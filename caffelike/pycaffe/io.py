@@ -1,12 +1,15 @@
 """`caffe.io`: images, which are height x width x channels, and arrays to and from messages."""
 
 import os
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from caffelike.compat.project import version_of
 from caffelike.data.datum import encode as encode_datum
 from caffelike.errors import InputError, require
 from caffelike.formats import binary, blobs
@@ -82,6 +85,12 @@ def resize(image: Numbers, output_shape: Sequence[int], order: int = 1) -> Numbe
 
 def resize_image(im: Numbers, new_dims: Sequence[int], interp_order: int = 1) -> Numbers:
     """pycaffe resizes grey and colour images in one way, and all others in another."""
+    if im.shape[-1] in (1, 3) and _is_called_by_python_2():
+        lowest, size = float(im.min()), [int(length) for length in new_dims[:2]]
+        resized = resampling.resample(
+            im.astype(float) - lowest, size, interp_order, resampling.by_areas_unblurred
+        )
+        return np.asarray((resized + lowest).clip(lowest, im.max()), np.float32)
     if im.shape[-1] in (1, 3):
         return resize(im.astype(float), new_dims, interp_order).astype(np.float32)
     require(im.ndim == 3, f"an image is height x width x channels, not {im.shape}")
@@ -91,6 +100,11 @@ def resize_image(im: Numbers, new_dims: Sequence[int], interp_order: int = 1) ->
         resized = np.trunc(resized + np.copysign(0.5, resized))
         resized = resized.clip(np.iinfo(im.dtype).min, np.iinfo(im.dtype).max)
     return resized.astype(np.float32)
+
+
+def _is_called_by_python_2() -> bool:
+    versions = (version_of(frame.f_globals) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(filter(None, versions), None) == 2
 
 
 def flip_image(im: Numbers, scale: float = 128, is_flow: bool = False) -> Numbers:

@@ -175,3 +175,11 @@ def test_many_steps_in_one_call_keep_only_the_last_blobs(project, loss_weight, s
     for name, blob in singly.net.blobs.items():
         np.testing.assert_allclose(together.net.blobs[name].data, blob.data, atol=1e-5)
         np.testing.assert_allclose(together.net.blobs[name].diff, blob.diff, atol=1e-5)
+
+
+def test_python_2_code_resizes_as_its_scikit_image_did(project):
+    script = """import caffe, numpy
+image = (numpy.arange(12.) ** 2).reshape(2, 6, 1) + 1
+print " ".join("%.3f" % x for x in caffe.io.resize_image(image, (3, 2)).flat)"""
+    expected = "1.833 14.333 26.000 59.000 41.833 84.333\n"  # From scikit-image 0.13.1.
+    assert printed(project, {"main.py": script}) == expected
