@@ -38,6 +38,11 @@ class UnknownField:
     # If it is among a layer's settings: where that layer is, and its field that is or holds it.
     holder: tuple[Blocks, Span] | None = None
 
+    @property
+    def is_malformed(self) -> bool:
+        """Whether it is one of our fields, with a value that no fork would print."""
+        return self.message.startswith(f"{self.name} takes ") and ", not " in self.message
+
 
 def find(text: str, message_class: Any) -> list[UnknownField]:
     walk = _Walk(text)

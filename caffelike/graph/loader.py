@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
 from caffelike.formats.recovery import recover_net
@@ -54,6 +55,11 @@ def read_net(
 
 def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
     net, incomplete = recover_net(path, state.phase)
+    if floored := [layer.name for layer in net.layer if layer.pooling_param.round_mode]:
+        glog.warn(
+            f"{path}: taking {floored[0]!r} to have round_mode: FLOOR. A fork stores ceil_mode: "
+            "true as the same bytes; if the model is that fork's, give its prototxt"
+        )
     incomplete |= {layer.name for layer in net.layer if _has_foreign_block(layer)}
     dialects = mark_dialects(net.layer, path)
     fitted = fit_inputs(net, binary.read_model(path), paths)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require_none
 from caffelike.formats import lenient
 from caffelike.formats.schema import NetParameter
 from caffelike.logs.lines import PROTOTXT_LINE, text_of
@@ -39,9 +39,12 @@ class Echo:
     def parse(self, message_class: Any) -> tuple[Any, list[lenient.UnknownField]]:
         """The message, and the fields in it that only a fork of Caffe has."""
         try:
-            return lenient.parse(_HIGH_ESCAPE.sub(r"\\\\", self.text), message_class, "the echo")
+            text = _HIGH_ESCAPE.sub(r"\\\\", self.text)
+            message, unknown = lenient.parse(text, message_class, "the echo")
         except RecursionError:
             raise InputError("the echo is nested too deeply") from None
+        require_none(f"the echo: {field.message}" for field in unknown if field.is_malformed)
+        return message, unknown
 
     def integer(self, name: str) -> int | None:
         """An outermost field, if it is given and not negative."""
