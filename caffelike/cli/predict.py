@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from caffelike.export.to_onnx.classifier import OnnxClassifier
     from caffelike.formats.blobs import Array, Shape
     from caffelike.net.classifier import Classifier
+    from caffelike.net.module import Net
 
 
 @click.command()
@@ -85,7 +86,7 @@ def predict(
     """
     from caffelike.data.labels import names_for, read_names
     from caffelike.data.preprocessing import Preprocessing
-    from caffelike.formats.blobs import describe
+    from caffelike.experiments.prediction import OVERSAMPLED_CROPS, predictions
 
     size = parse_dims(resize, "--resize") if resize else None
     if size and len(size) > 2:
@@ -102,19 +103,14 @@ def predict(
             stack.enter_context(computing())
             given = {"": parse_dims(shape, "--shape")} if shape else {}
             classifier, found = _load(model, solver, weights, given, blob, paths, device_name)
+            _accelerate(classifier.net, len(images) * (OVERSAMPLED_CROPS if oversample else 1))
         # A mean image that is typed brings its own size.
         preprocessing = typed.over(replace(found, resize=None) if typed.mean_size else found)
         preparation = preprocessing.preparation(classifier.shape)
         _announce(preprocessing, classifier.shape, oversample)
         show, names = stack.enter_context(progress_bar("Predicting", len(images))), list[str]()
-        for done, image in enumerate(images, start=1):
-            crops = preparation.crops(paths.mapped(image), oversample)
-            result = classifier(crops)
-            require(
-                result.ndim > 1 and result.size == len(crops) * result.shape[1],
-                f"{classifier.blob!r} is {describe(result.shape)}, not one score for each class",
-            )
-            scores = result.reshape(len(crops), -1).mean(0)
+        each = predictions(classifier, preparation, list(map(paths.mapped, images)), oversample)
+        for done, (image, scores) in enumerate(zip(images, each, strict=True), start=1):
             if labels and not names:
                 names = read_names(paths.mapped(labels), len(scores))
             # The scores of another blob than the last need not be those of the classes.
@@ -143,7 +139,6 @@ def _load(
     from caffelike.check.deploy import derive_deploy
     from caffelike.check.preprocessing import find_preprocessing
     from caffelike.devices import demand_device
-    from caffelike.export.session import accelerate
     from caffelike.formats import binary
     from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
@@ -170,10 +165,14 @@ def _load(
         not deploy.unsized,
         f"{file} fits images of any size, and its data is not found; give --shape C,H,W",
     )
-    net = Net(build_graph(deploy.definition(definition)), Randomness(0), device)
-    net.load_weights(file)
-    accelerate(net)
+    net = Net(build_graph(deploy.definition(definition)), Randomness(0), device, file)
     return Classifier(net, blob), find_preprocessing(definition, deploy, [file])
+
+
+def _accelerate(net: "Net", crops: int) -> None:
+    from caffelike.export.session import accelerate
+
+    accelerate(net, crops / max(1, net.graph.inputs[0].shape[0]))
 
 
 def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) -> None:

@@ -97,7 +97,7 @@ def test(model: str, weights: str, iterations: int, **settings: Any) -> None:
     _require_prototxt(model, settings["paths"])
     with computing():
         net = _load(model, "TEST", weights, lines=(275, 284), **settings)
-        accelerate(net)
+        accelerate(net, iterations)
         with progress_bar("Testing", iterations) as show:
             log_scores(net, iterations, show)
 
@@ -168,7 +168,7 @@ def extract_features(
     counts = [0] * len(names)
     with computing(), torch.no_grad(), ExitStack() as stack:
         net = _load(model, "TEST", weights, paths=paths, device_name=device_name, **settings)
-        accelerate(net)
+        accelerate(net, batches)
         writers = []
         for target in targets:
             glog.say("extract_features.cpp:125", f"Opening dataset {target}")

@@ -24,7 +24,7 @@ class Preparation:
         channels, height, width = self.shape
         image = images.read(path, channels == 3)
         image = images.resize(image, *self._size(*image.shape[1:]))
-        image = (image - self.mean) * np.float32(self.scale)
+        image = (image.astype(np.float32, order="C") - self.mean) * np.float32(self.scale)
         rows, columns = image.shape[1] - height, image.shape[2] - width
         places = [(rows // 2, columns // 2)]
         if oversample:

@@ -9,16 +9,25 @@ from caffelike.errors import InputError
 from caffelike.export.axes import Axes
 from caffelike.export.plan import make_plan
 from caffelike.graph.model import Graph, Step, Value
+from caffelike.net.fusions import find_fusions
 from caffelike.net.module import Net
 from caffelike.net.segments import Tensors, find_segments
 
 _OPSET = 13
 
 
-def accelerate(net: Net) -> None:
-    """For a net whose weights change only through `load_weights`, and that nobody hooks."""
-    if net.placement.is_cpu:
-        net.segments = list(find_segments(net.graph, net.graph.steps, OnnxSession))
+def accelerate(net: Net, passes: float) -> None:
+    """For a net whose weights change only through `load_weights`, and that nobody hooks.
+
+    It will make so many `passes` of its declared size with each set of weights.
+    """
+    segments = list(find_segments(net.graph, net.graph.steps, OnnxSession))
+    for segment in segments:
+        segment.plan(passes)
+    if net.placement.is_cpu and any(segment.opener for segment in segments):
+        net.segments, net.fusions = segments, {}
+        for segment in segments:  # Half of a fusion would be lost in a session.
+            net.fusions |= find_fusions(replace(net.graph, steps=list(segment.steps)))
 
 
 class OnnxSession:
@@ -40,9 +49,10 @@ class OnnxSession:
         model = Model(axes, _OPSET)
         self._axes, self._shapes = axes, axes.declared
         self._inputs = {value: model.tensors[value] for value in example}
-        self._names = [model.tensors[plan.outputs[name]] for name in names]
+        written = dict(zip(plan.outputs, model.outputs, strict=True))
+        self._names = [written[name] for name in names]
         try:
-            self._session = open_session(model.proto().SerializeToString())
+            self._session = open_session(*model.in_memory())
         except Exception as error:  # Their errors have no base class but this.
             raise InputError(str(error)) from None
 

@@ -5,6 +5,7 @@ import torch
 from caffelike.data.preprocessing import is_image_input
 from caffelike.errors import require
 from caffelike.formats.blobs import Array
+from caffelike.layers.base import Impure
 from caffelike.net.module import Net
 
 
@@ -19,12 +20,13 @@ class Classifier:
         )
         written = [top for step in graph.steps for top in step.tops if top in graph.outputs]
         require(written or blob, f"{graph.source}: it has no output")
-        self._net, self.shape = net, graph.inputs[0].shape[1:]
+        self.net, self.shape = net, graph.inputs[0].shape[1:]
         self.blob = blob or written[-1].name
+        self.is_pure = not any(s.bottoms and isinstance(s.layer, Impure) for s in graph.steps)
         # Asking for an inner blob turns the fusions off.
         self._inner = [] if self.blob in net.output_names else [self.blob]
 
     @torch.no_grad()
     def __call__(self, images: Array) -> Array:
-        inputs = {self._net.input_names[0]: torch.from_numpy(images).to(self._net.placement)}
-        return self._net.inspect(inputs, self._inner)[self.blob].cpu().numpy()
+        inputs = {self.net.input_names[0]: torch.from_numpy(images).to(self.net.placement)}
+        return self.net.inspect(inputs, self._inner)[self.blob].cpu().numpy()

@@ -21,6 +21,8 @@ Tensors = dict[Value, Tensor]
 # differ in their rounding.
 _SECONDS_PER_STEP, _SECONDS_PER_FLOP, _SECONDS_PER_WEIGHT = 1e-4, 2e-11, 4e-10
 _SECONDS_TO_OPEN, _SECONDS_TO_OPEN_PER_WEIGHT = 0.05, 1e-9
+# A session that is planned must earn all that it costs, out of this share of each pass.
+_SAVED_SHARE, _PLANNED_SECONDS, _PLANNED_SECONDS_PER_WEIGHT = 0.15, 0.1, 1e-8
 _TOLERANCE = 1e-4
 
 
@@ -45,7 +47,16 @@ class Segment:
         self.outputs = made.difference(read)
         self._weights = sum(math.prod(b.shape) for step in steps for b in step.layer.declared)
         self._price = _SECONDS_TO_OPEN + self._weights * _SECONDS_TO_OPEN_PER_WEIGHT
+        self._is_planned = False
         self.reset()
+
+    def plan(self, passes: float) -> None:
+        """For so many passes of the declared size, open a session in the first or not at all."""
+        saved = _SAVED_SHARE * self._seconds()
+        price = _PLANNED_SECONDS + self._weights * _PLANNED_SECONDS_PER_WEIGHT
+        self._is_planned = True
+        if passes * saved < price + self._seconds():  # The first pass is made both ways.
+            self.opener = None
 
     def reset(self) -> None:
         """A session has its own copy of the weights, so it must go when they change."""
@@ -60,7 +71,13 @@ class Segment:
         session = self._session
         if session and set(wanted) <= set(session.outputs) and (found := session(inputs)):
             return found
-        self._passes, self._spent = self._passes + 1, self._spent + self._seconds(inputs)
+        if self._is_planned and not session:
+            found = self._open(self.opener, inputs, wanted)
+            self.opener = self.opener if self._session else None
+            return found
+        declared = sum(math.prod(value.shape) for value in inputs)
+        self._spent += self._seconds(sum(map(torch.numel, inputs.values())) / max(declared, 1))
+        self._passes += 1
         if self._passes <= 2 or self._spent < self._price:
             return None
         self.reset()
@@ -84,13 +101,11 @@ class Segment:
         with torch.no_grad():
             interpreter.run(self.steps)
 
-    def _seconds(self, inputs: Tensors) -> float:
-        declared = sum(math.prod(value.shape) for value in inputs)
+    def _seconds(self, growth: float = 1) -> float:
         flops = sum(
             step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
             for step in self.steps
         )
-        growth = sum(map(torch.numel, inputs.values())) / max(declared, 1)
         fixed = len(self.steps) * _SECONDS_PER_STEP + self._weights * _SECONDS_PER_WEIGHT
         return fixed + flops * growth * _SECONDS_PER_FLOP
 

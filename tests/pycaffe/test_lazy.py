@@ -171,8 +171,9 @@ def test_the_commands_give_the_same_numbers(project, monkeypatch, session_runs):
         log = project.command("test", "-model=net.prototxt", "-weights=w.caffemodel").log
         return [float(line.split()[-1]) for line in log.splitlines() if ", loss =" in line]
 
+    monkeypatch.setattr(segments, "_PLANNED_SECONDS", -1)
     found = scores()
-    assert session_runs
-    monkeypatch.setattr(segments, "_SECONDS_TO_OPEN", 1000)
+    assert len(session_runs) >= 50
+    monkeypatch.setattr(segments, "_PLANNED_SECONDS", 1000)
     assert found == pytest.approx(scores(), rel=2e-5)
     assert len(found) == 50

@@ -55,7 +55,7 @@ class Scorer:
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
         ]
         self._start = layer_states([graph])
-        accelerate(net)
+        accelerate(net, self.batches)
 
     @property
     def batches(self) -> int:

@@ -20,6 +20,7 @@ from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
 from caffelike.files import is_plain, link_target, write_whole
+from caffelike.formats.blobs import Array
 from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
 from caffelike.layers.convolution import Filtering
@@ -130,8 +131,13 @@ def _refusals(judge: str) -> Iterator[None]:
         raise CaffelikeError(f"{judge} refuses the model, so nothing is written: {error}") from None
 
 
-def open_session(model: str | bytes) -> onnxruntime.InferenceSession:
+def open_session(
+    model: str | bytes, external: Mapping[str, Array] | None = None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if external:  # The session copies them.
+        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, external.values()))
+        options.add_external_initializers(list(external), values)
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     # Between runs, its threads would spin on the cores that torch needs.

@@ -13,6 +13,8 @@ from caffelike.formats.blobs import Array
 class OnnxClassifier:
     """The scores are `blob`, or else the last output."""
 
+    is_pure = True
+
     def __init__(self, path: str, blob: str | None = None) -> None:
         self._path, options = path, onnxruntime.SessionOptions()
         options.log_severity_level = 4

@@ -1,19 +1,22 @@
 """A plan as an ONNX graph under Caffe's blob names, and that graph as files."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor
 
 from caffelike import __version__
 from caffelike.errors import error_context
 from caffelike.export.axes import UNNAMED, Axes
 from caffelike.export.to_onnx.plugins import write_plugin
+from caffelike.formats.blobs import Array
 from caffelike.graph.model import Step, Value
 from caffelike.layers.onnx_writer import FLOAT, Dims, Node, Wire, Writer
 from caffelike.layers.plugin import Plugin
@@ -24,6 +27,9 @@ MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_EXTERNAL_BYTES = 1024
 # So that a runtime can map the weights into memory on any system.
 _ALIGNMENT = 2**16
+
+# Keeps a constant outside the model, and tells where.
+Put = Callable[[str, Array], dict[str, object]]
 
 
 class Model:
@@ -86,12 +92,23 @@ class Model:
 
     def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
-        model = self.proto(path + ".data" if external else None)
+        with open(path + ".data", "wb") if external else nullcontext() as data:
+            model = self._proto(partial(_append, data) if data else None)
         helper.set_model_props(model, dict(metadata))
         with open(path, "wb") as file:
             file.write(model.SerializeToString())
 
-    def proto(self, data_path: str | None = None) -> onnx.ModelProto:
+    def in_memory(self) -> tuple[bytes, dict[str, Array]]:
+        """The model, and its external weights. Inside it, they would be copied three times."""
+        external: dict[str, Array] = {}
+
+        def put(name: str, array: Array) -> dict[str, object]:
+            external[name] = array
+            return {"location": "memory"}
+
+        return self._proto(put).SerializeToString(), external
+
+    def _proto(self, put: Put | None) -> onnx.ModelProto:
         graph = helper.make_graph(
             [
                 helper.make_node(n.kind, n.input, n.output, n.name, **n.attributes)
@@ -109,28 +126,25 @@ class Model:
             producer_name="caffelike",
             producer_version=__version__,
         )
-        self._add_constants(model.graph, data_path)
+        self._add_constants(model.graph, put)
         return model
 
-    def _add_constants(self, graph: onnx.GraphProto, data_path: str | None) -> None:
-        with ExitStack() as stack:
-            data = stack.enter_context(open(data_path, "wb")) if data_path else None
-            for name, array in self._constants.items():
-                if data is None or array.nbytes < _LEAST_EXTERNAL_BYTES:
-                    graph.initializer.append(numpy_helper.from_array(array, name))
-                    continue
-                kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-                tensor = graph.initializer.add(name=name, dims=array.shape, data_type=kind)
-                tensor.data_location = tensor.EXTERNAL
-                offset = data.seek(data.tell() + -data.tell() % _ALIGNMENT)
-                length = data.write(np.ascontiguousarray(array).data)
-                place = {
-                    "location": os.path.basename(data.name),
-                    "offset": offset,
-                    "length": length,
-                }
-                for key, entry in place.items():
-                    tensor.external_data.add(key=key, value=str(entry))
+    def _add_constants(self, graph: onnx.GraphProto, put: Put | None) -> None:
+        for name, array in self._constants.items():
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+            if put is None or array.nbytes < _LEAST_EXTERNAL_BYTES:
+                tensor.raw_data = array.tobytes()
+                continue
+            tensor.data_location = tensor.EXTERNAL
+            for key, entry in put(name, np.ascontiguousarray(array)).items():
+                tensor.external_data.add(key=key, value=str(entry))
+
+
+def _append(file: BinaryIO, name: str, array: Array) -> dict[str, object]:
+    offset = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
+    length = file.write(array.data)
+    return {"location": os.path.basename(file.name), "offset": offset, "length": length}
 
 
 def _channel_map(steps: Sequence[Step]) -> tuple[Tensor, Tensor] | None:
