@@ -15,7 +15,6 @@ from caffelike.cli.options import finite, path_map_option, seed_option
 from caffelike.cli.progress import progress_bar
 from caffelike.data.database import (
     BACKENDS,
-    all_records,
     new_database,
     open_database,
     require_absent,
@@ -37,13 +36,21 @@ _backend_option = click.option(
 )
 
 
-def _counted(items: Iterable[Item], total: int, origin: str = "", every: int = 0) -> Iterator[Item]:
+def _counted(
+    items: Iterable[Item],
+    total: int,
+    origin: str = "",
+    every: int = 0,
+    size: Callable[[Item], int] = lambda item: 1,
+) -> Iterator[Item]:
     with progress_bar("Processing", total) as show:
-        for done, item in enumerate(items, start=1):
+        done, due = 0, every or total
+        for item in items:
             yield item
-            show(done)
-            if every and done % every == 0 and done < total:
-                glog.say(origin, f"Processed {done} files.")
+            show(done := done + size(item))
+            if due <= done and due < total:
+                glog.say(origin, f"Processed {due} files.")
+                due += every
 
 
 @click.command("convert-mnist")
@@ -245,7 +252,8 @@ def compute_image_mean(
     logs: LogFiles,
 ) -> None:
     """Log the channel means of a database, and write its mean image to OUTPUT."""
-    from caffelike.data.conversion import mean_image
+    from caffelike.data.groups import decoded_groups
+    from caffelike.data.mean import mean_image
     from caffelike.formats.schema import BlobProto
     from caffelike.randomness.colour import ColourStatistics
 
@@ -253,9 +261,10 @@ def compute_image_mean(
     opened = open_database(paths.find(database), backend)
     count = len(opened)
     glog.say("compute_image_mean.cpp:70", "Starting iteration")
-    records = _counted(all_records(opened), count, "compute_image_mean.cpp:95", 10000)
+    images = (group.images for group in decoded_groups(opened))
+    groups = _counted(images, count, "compute_image_mean.cpp:95", 10000, len)
     colours = ColourStatistics()
-    mean = mean_image(records, opened.path, colours if pca else None)
+    mean = mean_image(groups, colours if pca else None)
     if pca:
         write_whole({paths.mapped(pca): [colours.as_json().encode()]})
     glog.say("compute_image_mean.cpp:101", f"Processed {count} files.")

@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from caffelike import glog
-from caffelike.data.lists import read_text
 
 _COMMAND_ALIASES = {
     "convert-cifar-data": "convert-cifar",
@@ -93,6 +92,8 @@ def _with_flagfile(flag: list[str], known: list[click.Parameter]) -> list[list[s
     """-flagfile stands for the lines of its file."""
     if flag[0] not in _FLAGFILE.opts or len(flag) == 1:
         return [flag]
+    from caffelike.data.lists import read_text  # It brings NumPy, which --help can do without.
+
     lines = [line.strip() for line in read_text(flag[1]).split("\n")]
     return _sort_out([line for line in lines if line.startswith("-")], known)[0]
 

@@ -1,8 +1,8 @@
-"""Records for new databases, from images and CIFAR's files; and a database's mean image."""
+"""Records for new databases, from images and CIFAR's files."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,10 +12,9 @@ from caffelike import glog
 from caffelike.data import Record, datum, images, lists
 from caffelike.data.batches import in_parallel
 from caffelike.errors import InputError, error_context, require
-from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import Datum
 from caffelike.paths import Paths
-from caffelike.randomness.colour import ColourStatistics
 
 _IMAGES_AT_ONCE = 64
 _CIFAR_SHAPE = (3, 32, 32)
@@ -100,24 +99,3 @@ def cifar_records(paths: Sequence[str]) -> list[Record]:
             record = datum.encode(row[1:].reshape(_CIFAR_SHAPE), int(row[0]))
             records.append((b"%05d" % len(records), record))
     return records
-
-
-def mean_image(
-    records: Iterable[Record], database: str, colours: ColourStatistics | None = None
-) -> Array:
-    """Summed in order and in single precision, so that the result is Caffe's to the bit."""
-    total: Array = np.zeros(0, np.float32)
-    count = 0
-    for count, record in enumerate(records, start=1):
-        image, _ = datum.decode(record, database)
-        if count == 1:
-            total = np.zeros(image.shape, np.float32)
-        elif image.shape != total.shape:
-            raise InputError(
-                f"{datum.describe_record(database, record[0])}: it is {describe(image.shape)}, "
-                f"but the first is {describe(total.shape)}"
-            )
-        total += image
-        if colours is not None:
-            colours.add(image)
-    return total / np.float32(count)

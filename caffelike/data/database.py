@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain, takewhile
 from typing import Protocol
 
 from caffelike.data import Record
@@ -14,6 +15,7 @@ from caffelike.files import draft_name
 # The file by which each kind is known.
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 BACKENDS = tuple(_MARKS)
+_RECORDS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 17
 
 
 class _Backend(Protocol):
@@ -91,10 +93,18 @@ def open_database(path: str, backend: str | None = None) -> Database:
 
 
 def all_records(database: Database) -> Iterator[Record]:
-    key, wraps = b"", 0
+    return chain.from_iterable(record_groups(database))
+
+
+def record_groups(database: Database) -> Iterator[list[Record]]:
+    """Each record once, in groups that fit the cache."""
+    records, key, wraps = database.read(b"", 1)
+    first = records[0][0]
+    yield records
     while not wraps:
-        records, key, wraps = database.read(key, 1)
-        yield from records
+        count = min(_RECORDS_AT_ONCE, _BYTES_AT_ONCE // (len(records[-1][1]) + 1) + 1)
+        records, key, wraps = database.read(key, count)
+        yield list(takewhile(lambda record: record[0] != first, records)) if wraps else records
 
 
 @contextmanager

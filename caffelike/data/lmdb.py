@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import islice
 from threading import Lock
 from weakref import WeakValueDictionary, finalize
 
@@ -86,19 +87,18 @@ class LMDB:
     def _read(
         self, start: bytes, count: int, rank: int, ranks: int
     ) -> tuple[list[Record], bytes, int]:
-        records, wraps = [], 0
-        with self._environment.begin() as transaction:
+        with self._environment.begin(buffers=True) as transaction:
             cursor = transaction.cursor()
             if not (start and cursor.set_range(start)):
                 cursor.first()
-            for index in range(count * ranks):
-                if index % ranks == rank:
-                    key, value = cursor.item()
-                    records.append((bytes(key), bytes(value)))
-                if not cursor.next():
-                    cursor.first()
-                    wraps += 1
-            return records, bytes(cursor.key()), wraps
+            end, wraps = count * ranks, 0
+            items = list(islice(cursor, end + 1))
+            while len(items) <= end:
+                cursor.first()
+                items += islice(cursor, end + 1 - len(items))
+                wraps += 1
+            records = [(bytes(key), bytes(value)) for key, value in items[rank:end:ranks]]
+            return records, bytes(items[end][0]), wraps
 
     def has_changed(self) -> bool:
         """By the size first, since the mapping of a file that was cut short must not be touched."""

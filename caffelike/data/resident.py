@@ -6,10 +6,9 @@ import numpy as np
 
 from caffelike.data import Image, datum
 from caffelike.data.database import Database
+from caffelike.data.groups import decoded_groups
 from caffelike.errors import InputError
 from caffelike.formats.blobs import Array
-
-_RECORDS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,12 @@ def read_table(database: Database, colour: bool | None, most_bytes: int) -> Tabl
         if is_large or (count := len(database)) * first.nbytes > most_bytes:
             return None
         table = Table([], np.empty((count, *first.shape), first.dtype), np.empty(count, np.float32))
-        key = b""
-        while (done := len(table.keys)) < count:
-            records, key, _ = database.read(key, min(_RECORDS_AT_ONCE, count - done))
-            for index, record in enumerate(records, done):
-                image, table.labels[index] = datum.decode(record, database.path, colour)
-                if (image.shape, image.dtype) != (first.shape, first.dtype):
-                    return None
-                table.images[index] = image
-                table.keys.append(record[0])
+        for records, images, labels in decoded_groups(database, colour):
+            if images.dtype != first.dtype:
+                return None
+            rows = slice(len(table.keys), len(table.keys) + len(records))
+            table.images[rows], table.labels[rows] = images, labels
+            table.keys.extend(key for key, _ in records)
     except InputError:
         return None
     return table
