@@ -148,13 +148,15 @@ def upgrade(file: str, output: str | None) -> None:
     from caffelike.formats.upgrade import upgraded_file
 
     if output and output.lower().endswith(_TEXT_ENDINGS) and binary.is_model(file):
+        from caffelike.formats.metadata import as_comments, read_metadata
         from caffelike.formats.recovery import FORK_SETTINGS
         from caffelike.graph.loader import read_net
 
         definition = read_net(file, NetState(phase="TRAIN"), Paths())
         for name in sorted(definition.incomplete):
             glog.warn(f"{file}: layer {name!r}: {FORK_SETTINGS}; add them to {output}")
-        _deliver(prototxt.render(definition.net).encode(), output)
+        text = prototxt.render(definition.net) + as_comments(read_metadata(file))
+        _deliver(text.encode(), output)
         return
     content, is_text = upgraded_file(file)
     if not (output or is_text):

@@ -95,7 +95,7 @@ def evaluate(
     from caffelike.experiments.evaluation.records import read_in_order
     from caffelike.experiments.evaluation.report import Report
     from caffelike.experiments.evaluation.scorer import Scorer
-    from caffelike.experiments.evaluation.snapshots import find_models, snapshots_of
+    from caffelike.experiments.evaluation.snapshots import find_models, snapshots_of_solver
     from caffelike.formats.binary import is_model
     from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
@@ -115,7 +115,7 @@ def evaluate(
     state = NetState(level=level if solver else level or 0, stage=stages)
     definition, owner = read_tested(model, solver, state, paths, test_net or 0)
     if owner and not files:
-        files = snapshots_of(owner.snapshot_prefix)
+        files = snapshots_of_solver(owner.snapshot_prefix)
         require(files, f"there is no {owner.snapshot_prefix}_iter_N.caffemodel; give --weights")
     sources = maps.sources_of(definition.net.layer, definition.paths)
     read_in_order(definition, source, batch_size)

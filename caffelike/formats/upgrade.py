@@ -3,6 +3,7 @@
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, prototxt, wire
+from caffelike.formats.metadata import as_comments, read_metadata
 from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
 
@@ -53,8 +54,9 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
             nets = [message.net_param, message.train_net_param, *message.test_net_param]
         for net in nets:
             upgrade_net(net)
-    content = prototxt.render(message).encode() if is_text else wire.serialize(message)
-    return content, is_text
+    if is_text:
+        return (prototxt.render(message) + as_comments(read_metadata(path))).encode(), True
+    return wire.serialize(message), False
 
 
 def _inputs_to_layer(net: NetParameter) -> None:

@@ -84,6 +84,7 @@ def test_a_grid_gives_rows_curves_and_the_numbers_of_a_plain_run(project):
     assert [table[3]["accuracy"], table[3]["loss"]] == plain
     model = "out/adam_msra/snapshot_iter_4.caffemodel"
     assert project.command("diff", model, "run_iter_4.caffemodel", "--weight-tolerance=0").code == 0
+    assert model in project.command("evaluate", "--solver=out/adam_msra/solver.prototxt").printed
     pictures = re.findall(r"\]\((.*)\)", Path("out/report.md").read_text())
     assert pictures == ["curves-xavier.png", "curves-msra.png"]
     assert all(Path("out", name).read_bytes().startswith(b"\x89PNG") for name in pictures)

@@ -257,3 +257,13 @@ def test_a_damaged_record_is_refused(project, edit):
     Path("a.prototxt").write_text(Path("a.prototxt").read_text().replace(*edit))
     line = f"predict --model a.prototxt {WEIGHTS} {FILES[0]}"
     assert "a.prototxt: its caffelike.* lines are damaged" in refusal(project, *line.split())
+
+
+def test_upgrade_keeps_what_an_export_recorded(project):
+    expected = train(project)
+    run(project, f"export {NET} -o deploy.prototxt")
+    lose_the_data()
+    run(project, "upgrade deploy.prototxt new.prototxt")
+    assert "# caffelike." in Path("new.prototxt").read_text()
+    found = predicted(project, f"--model new.prototxt {WEIGHTS}")
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -5,6 +5,7 @@ import os
 import re
 
 from caffelike.errors import require
+from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
 from caffelike.paths import Paths
 
 _MODEL = r"\.caffemodel(\.h5)?"
@@ -22,6 +23,13 @@ def find_models(written: str, paths: Paths) -> list[str]:
         found = _in_order([file for file in inside if re.search(f"{_MODEL}$", file)])
     require(found, f"--weights: {path} is no model, no folder of models and no snapshot prefix")
     return found
+
+
+def snapshots_of_solver(prefix: str) -> list[str]:
+    """A sweep's cell that nobody has rerun has those of the sweep."""
+    folder, stem = os.path.split(prefix)
+    found = snapshots_of(prefix)
+    return found if found or stem != RERUN_STEM else snapshots_of(os.path.join(folder, SWEEP_STEM))
 
 
 def snapshots_of(prefix: str) -> list[str]:

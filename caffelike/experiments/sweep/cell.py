@@ -16,6 +16,8 @@ from caffelike.paths import Paths
 from caffelike.strings import for_message, native
 
 SOLVER_FILE = "solver.prototxt"
+# The sweep's own snapshots have another prefix, so that a rerun leaves them alone.
+SWEEP_STEM, RERUN_STEM = "snapshot", "rerun"
 _SOURCES = {
     "Data": "data_param",
     "ImageData": "image_data_param",
@@ -41,8 +43,7 @@ class Cell:
         with error_context(folder):
             self._name_nets(solver, setup)
             solver.weights.extend(map(self._pinned, setup.weight_files))
-            # The sweep's own snapshots have another prefix, so that a rerun leaves them alone.
-            solver.snapshot_prefix = self._inside("rerun")
+            solver.snapshot_prefix = self._inside(RERUN_STEM)
         self.files[SOLVER_FILE] = prototxt.render(solver).encode()
         self.fingerprint = self._digest.hexdigest()
 

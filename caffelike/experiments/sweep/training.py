@@ -11,7 +11,7 @@ import torch
 
 from caffelike import __version__, devices, glog
 from caffelike.errors import CaffelikeError, DivergenceError, error_context
-from caffelike.experiments.sweep.cell import SOLVER_FILE
+from caffelike.experiments.sweep.cell import SOLVER_FILE, SWEEP_STEM
 from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
 from caffelike.files import LogFile
 from caffelike.formats.schema import SolverParameter
@@ -49,7 +49,7 @@ class Trainer:
     def _solve(self, folder: str, paths: Paths) -> Outcome:
         source = os.path.abspath(os.path.join(folder, SOLVER_FILE))
         settings = read_solver(source)
-        prefix = os.path.join(os.path.dirname(source), "snapshot")
+        prefix = os.path.join(os.path.dirname(source), SWEEP_STEM)
         settings.snapshot_prefix = for_message(prefix)
         # As `caffe train` has them.
         settings.train_state.level = settings.train_state.level

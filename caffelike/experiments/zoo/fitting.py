@@ -13,6 +13,8 @@ from caffelike.formats.blobs import Shape, describe
 
 # CIFAR padded to 40 is cropped to 32, and ImageNet's 256 to 224. Larger images are taken whole.
 _MOST_CROPPED = 1.3
+# Rather than take more test batches that are tiny, a test counts a few of its images twice.
+_LEAST_TEST_BATCH, _MOST_TINY_BATCHES = 8, 500
 
 
 def fit_to_data(published: Design, choices: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def fit_to_data(published: Design, choices: dict[str, Any]) -> dict[str, Any]:
         fitted["input_size"] = _input_size(published, choices.get("input_size"), crops, shapes)
     if "test" in found:
         fitted["test_images"] = count = found["test"].records
-        fitted.setdefault("test_batch_size", _nearest_divisor(count, published.test_batch_size))
+        fitted.setdefault("test_batch_size", _test_batch(count, published.test_batch_size))
     return fitted
 
 
@@ -75,7 +77,11 @@ def _input_size(published: Design, given: Shape | None, crops: bool, shapes: set
     return size
 
 
-def _nearest_divisor(count: int, batch: int) -> int:
-    """So that a test counts each image once. A test pass needs less memory than training does."""
-    divisors = (size for size in range(1, 2 * batch + 1) if count % size == 0)
-    return min(divisors, key=lambda size: abs(math.log(size / batch)))
+def _test_batch(count: int, batch: int) -> int:
+    """A divisor counts each image once. A test pass needs less memory than training does."""
+
+    def repeats_then_distance(size: int) -> tuple[int, float]:
+        return -count % size, abs(math.log(size / batch))
+
+    least = max(1, min(batch, _LEAST_TEST_BATCH, count // _MOST_TINY_BATCHES))
+    return min(range(least, 2 * batch + 1), key=repeats_then_distance)
