@@ -77,6 +77,7 @@ def test_a_solver(project):
     assert (result.code, json.loads(result.printed)["compared"]) == (0, stages)
 
 
+@pytest.mark.slow
 def test_a_file_in_a_package(project, command):
     (package := project.folder / "compared_models").mkdir()
     (package / "__init__.py").touch()
@@ -85,6 +86,7 @@ def test_a_file_in_a_package(project, command):
     assert command(*FILES, "compared_models/top.py:net").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
