@@ -144,6 +144,7 @@ def _scores_of(layer: LayerParameter) -> tuple[str, int]:
 def _predictions(judge: LayerParameter, learned: set[str]) -> list[str]:
     """Either side of a comparison may be the prediction, or both."""
     sides = 2 if issubclass(LAYER_TYPES.get(judge.type, Layer), Comparing) else 1
+    sides = 3 if judge.type == "MultiBoxLoss" else sides  # Offsets, scores and priors.
     return [name for name in judge.bottom[:sides] if name in learned] or judge.bottom[:1]
 
 

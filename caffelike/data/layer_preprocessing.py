@@ -15,7 +15,7 @@ from caffelike.data.survey import SAMPLED_IMAGES, first_images
 from caffelike.errors import InputError
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.dialect import added_fields
-from caffelike.formats.schema import LayerParameter
+from caffelike.formats.schema import LayerParameter, TransformationParameter
 from caffelike.paths import Paths
 
 _IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
@@ -41,8 +41,20 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
         scale=layer.window_data_param.scale if layer.type == "WindowData" else param.scale,
         resize=_size_before_crop(layer, sample) if crops else None,
         crops=crops,
-        omitted=added_fields(param),
+        omitted=[name for name in added_fields(param) if name not in _without_effect(param)],
     )
+
+
+def _without_effect(param: TransformationParameter) -> list[str]:
+    """SSD's fields that only augment, and its resizing where that is to the input's size."""
+    resize = param.resize_param
+    is_plain = resize.resize_mode == resize.WARP and not (param.crop_size or param.crop_h)
+    return [
+        "distort_param",
+        "expand_param",
+        "emit_constraint",
+        *(["resize_param"] if is_plain else []),
+    ]
 
 
 def find_mean(written: str, paths: Paths) -> Array | str:
