@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ from caffelike.randomness.stream import Order, RandomStream
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_THREADS = min(16, os.cpu_count() or 1)
 
 
 class Share(NamedTuple):
@@ -68,13 +71,15 @@ class Reader(Protocol):
 
 def in_parallel(decode: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """OpenCV lets other threads run while it decodes."""
-    return list(_decoders(os.getpid()).map(decode, items))
+    size = len(items) // (4 * _THREADS) + 1  # Handing over a task costs as much as a small image.
+    tasks = (map(decode, items[start : start + size]) for start in range(0, len(items), size))
+    return list(chain.from_iterable(_decoders(os.getpid()).map(list, tasks)))
 
 
 @cache
 def _decoders(process: int) -> ThreadPoolExecutor:
     """A forked process needs threads of its own."""
-    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), "caffelike-decode")
+    return ThreadPoolExecutor(_THREADS, "caffelike-decode")
 
 
 class Collator:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelike.data.batches import Share
+from caffelike.data.inflating import read_floats
 from caffelike.errors import error_context, require
 from caffelike.formats import hdf5
 from caffelike.formats.blobs import Array, Shape, describe
@@ -38,7 +39,7 @@ class _Content:
             datasets = [hdf5.numbers(file, name) for name in self._names]
             require(all(len(each) == self.count for each in datasets), "its rows have changed")
             fits = sum(dataset.size for dataset in datasets) <= MOST_HELD_VALUES
-            self._arrays = [np.asarray(each, np.float32) for each in datasets] if fits else []
+            self._arrays = list(map(read_floats, datasets)) if fits else []
             self._stamp = _stamp(self.path)
 
     def read(self, rows: Order) -> list[Array]:
@@ -116,6 +117,8 @@ class Rows:
             self._row_index = (self._row_index + len(rows)) % len(self._row_order)
             if not self._row_index:
                 self._next_file()
+        if len(pieces) == 1:
+            return pieces[0]
         return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
     def _next_file(self) -> None:

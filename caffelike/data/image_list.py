@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from caffelike.data import images
+from caffelike.data import Image, images
 from caffelike.data.batches import Batch, Collator, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
+from caffelike.errors import error_context
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import ImageDataParameter
 from caffelike.randomness.stream import RandomStream
+
+_MOST_KEPT_BYTES, _BYTES_PER_ENTRY = 1 << 28, 512
 
 
 class ListReader:
@@ -27,6 +31,11 @@ class ListReader:
         size = param.new_height, param.new_width
         self._load = partial(images.read, colour=param.is_color, size=size)
         self._collator = Collator(transform)
+        # By line of the list: the hash of the file's content, and its image.
+        self._kept: dict[int, tuple[int, Image]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_kept": {}}
 
     def item_shape(self) -> Shape:
         return self._collator.shape([self._load(self.files[0])], self.files.__getitem__)
@@ -47,8 +56,18 @@ class ListReader:
 
     def read(self) -> Batch:
         chosen = self._epochs.take(self._size, self._share)
-        files = [self.files[index] for index in chosen]
-        loaded = in_parallel(self._load, files)
-        return self._collator(
-            loaded, self._labels[chosen], files.__getitem__, self._epochs.position
-        )
+        loaded, labels = in_parallel(self._load_once, chosen), self._labels[chosen]
+        position = self._epochs.position
+        return self._collator(loaded, labels, lambda at: self.files[chosen[at]], position)
+
+    def _load_once(self, index: int) -> Image:
+        """A short list is decoded once. Its files are still read, since they may be rewritten."""
+        with error_context(file := self.files[index]):
+            content = Path(file).read_bytes()
+        kept = self._kept.get(index)
+        if kept and kept[0] == hash(content):
+            return kept[1]
+        image = self._load(file, content=content)
+        if (image.nbytes + _BYTES_PER_ENTRY) * len(self) <= _MOST_KEPT_BYTES:
+            self._kept[index] = hash(content), image
+        return image

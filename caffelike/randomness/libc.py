@@ -15,19 +15,20 @@ class LibcRandom:
     def __init__(self) -> None:
         words = [pow(16807, power, 2**31 - 1) for power in range(_LAG)]
         self._words = deque(words + words[:_SHORT_LAG], _LAG)
-        for _ in range(_WARM_UP):
-            self.draw()
+        self._draws(_WARM_UP)
 
-    def draw(self) -> int:
-        word = (self._words[0] + self._words[-_SHORT_LAG]) & 0xFFFFFFFF
-        self._words.append(word)
-        return word >> 1
+    def _draws(self, count: int) -> Order:
+        words = list(self._words)
+        for _ in range(count):
+            words.append((words[-_LAG] + words[-_SHORT_LAG]) & 0xFFFFFFFF)
+        self._words.extend(words[-_LAG:])
+        return np.array(words[_LAG:], np.uint32) >> 1
 
     def shuffled(self, order: Order) -> Order:
         """As std::random_shuffle does it."""
         items = order.tolist()
-        for index in range(1, len(items)):
-            other = self.draw() % (index + 1)
+        others = self._draws(len(items) - 1) % np.arange(2, len(items) + 1)
+        for index, other in enumerate(others.tolist(), start=1):
             items[index], items[other] = items[other], items[index]
         return np.array(items, np.uint32)
 
