@@ -1,11 +1,16 @@
 """Time whole commands, from start to exit, beside Caffe's programs, on small and large inputs.
 
-CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark_commands [PATTERN]
+    CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark_commands [PATTERN]
+
+PATTERN is looked for in "FOLDER: PEER ARGUMENTS". benchmark_logs times the log commands.
 """
 
+import compileall
 import os
 import re
 import shutil
+import struct
+import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -15,106 +20,159 @@ import cv2
 import h5py
 import numpy as np
 
-from tools.benchmark import prepare, write_source
-from tools.measuring import CAFFELIKE, Run, describe_blas, real_caffe, run
+from tools.measuring import CAFFELIKE, ROOT, Run, describe_blas, real_caffe, run
+from tools.workloads import WORKLOADS
 
 FIGURES = "seconds", "megabytes"
 NET = "-model train_val.prototxt -weights w.caffemodel"
 FEATURES = "w.caffemodel train_val.prototxt {} out {} lmdb"
-# By folder: Caffe's program and its arguments, which we take too. Without a program, only we do it.
+# By folder: the peer, and the arguments of both. PHOTOS:N stands for N image files.
 WORK = {
     "lenet": [
-        ("caffe", f"test {NET} -iterations 100"),
-        ("caffe", f"test {NET} -iterations 2000"),
-        ("extract_features", FEATURES.format("hidden", 1000)),
+        ("caffe", f"test {NET} -iterations 50"),
+        ("caffe", f"test {NET} -iterations 1000"),
+        ("caffe", "time -model train_val.prototxt -iterations 20"),
+        ("extract_features", FEATURES.format("hidden", 20)),
+        ("extract_features", FEATURES.format("hidden", 500)),
         ("compute_image_mean", "source out"),
+        ("onnxruntime", f"predict {NET} PHOTOS:1"),
+        ("onnxruntime", f"predict {NET} PHOTOS:2000"),
         (None, f"evaluate {NET}"),
         (None, "check train_val.prototxt"),
-        (None, "port -model train_val.prototxt -weights w.caffemodel -o out"),
+        (None, f"inspect {NET}"),
+        (None, "gradcheck -model deploy.prototxt"),
+        (None, f"export {NET} -o out.onnx"),
+        (None, f"compare {NET} net.onnx"),
+        (None, f"port {NET} -o out"),
+        (None, "sweep -solver solver.prototxt -seed 1,2 -o out"),
     ],
     "resnet-50": [
-        ("caffe", f"test {NET} -iterations 3"),
-        ("caffe", f"test {NET} -iterations 30"),
-        ("extract_features", FEATURES.format("average", 30)),
+        ("caffe", f"test {NET} -iterations 1"),
+        ("caffe", f"test {NET} -iterations 20"),
+        ("extract_features", FEATURES.format("average", 20)),
         ("compute_image_mean", "source out"),
         ("upgrade_net_proto_text", "train_val.prototxt out"),
+        ("onnxruntime", f"predict {NET} PHOTOS:1"),
+        ("onnxruntime", f"predict {NET} PHOTOS:100"),
         (None, "check train_val.prototxt"),
+        (None, "draw train_val.prototxt -o out.dot"),
+        (None, "zoo resnet-152 -o out"),
         (None, f"export {NET} -o out.onnx"),
     ],
     "files": [
+        ("convert_mnist_data", "images.idx labels.idx out"),
         ("convert_imageset", "-resize_height 64 -resize_width 64 ./ short.txt out"),
         ("convert_imageset", "-resize_height 256 -resize_width 256 ./ list.txt out"),
         ("caffe", "train -solver gzip-hdf5.prototxt"),
+        ("caffe", "train -solver gzip-hdf5-by-turns.prototxt"),
         ("caffe", "train -solver five-million.prototxt"),
+        ("caffe", "train -solver jpegs-one-epoch.prototxt"),
+        ("caffe", "train -solver jpegs-twelve-epochs.prototxt"),
     ],
 }
 SOLVER = """base_lr: 0 lr_policy: "fixed" max_iter: %d snapshot_after_train: false solver_mode: CPU
 net_param {
-  layer { name: "data" top: "data" top: "label" %s }
+  layer { name: "data" top: "data" top: "label" type: "%s"
+          %s_data_param { source: "%s.txt" batch_size: 64 shuffle: true %s } }
   layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc"
           inner_product_param { num_output: 10 } }
   layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" }
 }"""
+ONNXRUNTIME = """import sys, cv2, onnxruntime
+session = onnxruntime.InferenceSession("net.onnx")
+[given] = session.get_inputs()
+_, channels, height, width = given.shape
+for file in sys.argv[1:]:
+    image = cv2.resize(cv2.imread(file, int(channels == 3)), (width, height))
+    x = image.reshape(1, height, width, -1).transpose(0, 3, 1, 2).astype("f4", order="C") - 128
+    print(file, session.run(None, {given.name: x})[0].argsort()[0, -5:])
+"""
+PHOTO, PHOTOS = "photo_%010d.jpg", 100
+
+
+def write_photos(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    for number in range(PHOTOS):
+        image = cv2.resize(random.integers(256, size=(40, 50, 3), dtype="u1"), (500, 375))
+        cv2.imwrite(str(folder / (PHOTO % number)), image)
+        cv2.imwrite(str(folder / f"small_{number:010}.png"), image[:16, :16])
 
 
 def write_files(folder: Path) -> None:
     random = np.random.default_rng(0)
-    for number in range(100):
-        image = cv2.resize(random.integers(256, size=(40, 50, 3), dtype="u1"), (500, 375))
-        cv2.imwrite(str(folder / f"photo_{number:010}.jpg"), image)
-        cv2.imwrite(str(folder / f"small_{number:010}.png"), image[:16, :16])
-    for name, stem, count in [
-        ("short", "photo_%010d.jpg", 100),
-        ("list", "photo_%010d.jpg", 3000),
-        ("long", "small_%010d.png", 5_000_000),
-    ]:
-        lines = "".join(f"{stem % number} {number % 10}\n" for number in range(100))
-        (folder / f"{name}.txt").write_text(lines * (count // 100))
+    lists = {"short": (PHOTO, 100), "few": (PHOTO, 300), "list": (PHOTO, 2000)}
+    for name, (stem, count) in (lists | {"long": ("small_%010d.png", 5_000_000)}).items():
+        lines = "".join(f"{stem % number} {number % 10}\n" for number in range(PHOTOS))
+        (folder / f"{name}.txt").write_text(lines * (count // PHOTOS))
+    header = struct.pack(">4I", 2051, 60_000, 28, 28)
+    (folder / "images.idx").write_bytes(header + random.bytes(60_000 * 28 * 28))
+    (folder / "labels.idx").write_bytes(struct.pack(">2I", 2049, 60_000) + bytes(60_000))
     with h5py.File(folder / "rows.h5", "w") as file:
         rows = random.integers(256, size=(12_000, 3, 32, 32)).astype("f4")
         file.create_dataset("data", data=rows, compression="gzip", compression_opts=1)
         file["label"] = np.zeros(len(rows), "f4")
     (folder / "rows.txt").write_text("rows.h5")
-    source = 'type: "%s" %s_data_param { source: "%s.txt" batch_size: 64 shuffle: true }'
-    (folder / "gzip-hdf5.prototxt").write_text(
-        SOLVER % (5000, source % ("HDF5Data", "hdf5", "rows"))
-    )
-    (folder / "five-million.prototxt").write_text(
-        SOLVER % (100, source % ("ImageData", "image", "long"))
-    )
+    (folder / "twice.txt").write_text("rows.h5\nrows.h5")
+    resized = "new_height: 32 new_width: 32"
+    for name, fields in {
+        "gzip-hdf5": (2000, "HDF5Data", "hdf5", "rows", ""),
+        "gzip-hdf5-by-turns": (1000, "HDF5Data", "hdf5", "twice", ""),
+        "five-million": (100, "ImageData", "image", "long", ""),
+        "jpegs-one-epoch": (31, "ImageData", "image", "list", resized),
+        "jpegs-twelve-epochs": (56, "ImageData", "image", "few", resized),
+    }.items():
+        (folder / f"{name}.prototxt").write_text(SOLVER % fields)
 
 
 def write_project(name: str, folder: Path) -> None:
-    shape, batch = ((1, 28, 28), 64) if name == "lenet" else ((3, 256, 256), 4)
-    prepare(name, folder, write_source(folder, shape, 47_000_000 * shape[0] ** 2), batch, 1)
-    run([*CAFFELIKE, "train", "-solver=solver.prototxt", "--set=snapshot_after_train=true"], folder)
+    WORKLOADS[name].prepare(folder, 64 if name == "lenet" else 4, 1)
+    settings = "snapshot_after_train=true", "max_iter=1", "test_initialization=false"
+    run([*CAFFELIKE, "train", "-solver=solver.prototxt", *(f"-set={x}" for x in settings)], folder)
     next(folder.rglob("*.caffemodel")).rename(folder / "w.caffemodel")
 
 
-def timed(command: list[object], folder: Path, threads: int = 1) -> Run:
-    for old in folder.glob("out*"):
-        shutil.rmtree(old) if old.is_dir() else old.unlink()
-    return run(command, folder, OPENBLAS_NUM_THREADS=threads)
+class Table:
+    """The rows of one folder."""
+
+    def __init__(self, folder: Path, prefix: Path, rounds: int) -> None:
+        self._folder, self._prefix, self._rounds = folder, prefix, rounds
+        self._threads = {1, os.cpu_count() or 1}
+
+    def row(self, peer: str | None, line: str) -> str:
+        line, _, count = line.partition(" PHOTOS:")
+        photos = [PHOTO % (number % PHOTOS) for number in range(int(count or 0))]
+        if (photos or "net.onnx" in line) and not (self._folder / "net.onnx").exists():
+            run([*CAFFELIKE, "export", *NET.split(), "-o=net.onnx"], self._folder)
+        words = [] if peer in (None, "caffe", "onnxruntime") else [peer]
+        ours, theirs = [], []
+        for _ in range(self._rounds):
+            ours.append(self._timed([*CAFFELIKE, *words, *line.split(), *photos]))
+            if photos:
+                theirs.append(self._timed([sys.executable, "-c", ONNXRUNTIME, *photos]))
+            elif peer:
+                theirs.append(self._caffe(peer, line.split()))
+        title = " ".join([*words, line.replace(f" {NET}", ""), count]).strip()
+        cells = [f"{self._folder.name}: {title}", *_medians(ours), peer or "", *_medians(theirs)]
+        ratios = [a.seconds / b.seconds for a, b in zip(theirs, ours, strict=False)]
+        return f"| {' | '.join(cells)} | {f'{median(ratios):.2f}' if ratios else ''} |"
+
+    def _caffe(self, program: str, arguments: list[str]) -> Run:
+        """It tries one thread and all the first time that it runs a net, and keeps its best."""
+        command = [*real_caffe(self._prefix, program), *arguments]
+        if program not in ("caffe", "extract_features"):
+            return self._timed(command)
+        tried = {threads: self._timed(command, threads) for threads in self._threads}
+        self._threads = {best := min(tried, key=lambda threads: tried[threads].seconds)}
+        return tried[best]
+
+    def _timed(self, command: list[object], threads: int = 1) -> Run:
+        for old in self._folder.glob("out*"):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        return run(command, self._folder, OPENBLAS_NUM_THREADS=threads)
 
 
-def row(folder: Path, prefix: Path, program: str | None, arguments: list[str], rounds: int) -> str:
-    """Caffe tries one thread and all in the first round, and keeps its best."""
-    words = [] if program in (None, "caffe") else [program]
-    counts = {1, os.cpu_count() or 1} if program in ("caffe", "extract_features") else {1}
-    theirs, ours = [], []
-    for _ in range(rounds):
-        ours.append(timed([*CAFFELIKE, *words, *arguments], folder))
-        if program:
-            tried = {
-                n: timed([*real_caffe(prefix, program), *arguments], folder, n) for n in counts
-            }
-            counts = {best := min(tried, key=lambda threads: tried[threads].seconds)}
-            theirs.append(tried[best])
-    cells = [f"{folder.name}: {' '.join([*words, *arguments])}"]
-    for runs in ours, theirs:
-        cells += [f"{median(getattr(r, x) for r in runs):.4g}" if runs else "" for x in FIGURES]
-    ratios = [a.seconds / b.seconds for a, b in zip(theirs, ours, strict=False)]
-    return f"| {' | '.join(cells)} | {f'{median(ratios):.2f}' if ratios else ''} |"
+def _medians(runs: list[Run]) -> list[str]:
+    return [f"{median(getattr(r, x) for r in runs):.4g}" if runs else "" for x in FIGURES]
 
 
 @click.command(help=__doc__)
@@ -123,15 +181,19 @@ def row(folder: Path, prefix: Path, program: str | None, arguments: list[str], r
 @click.option("--rounds", default=3)
 def main(pattern: str, caffe_prefix: Path, rounds: int) -> None:
     print(describe_blas(real_caffe(caffe_prefix)))
-    print("\n| Command | Seconds | MB | Caffe's seconds | MB | Times Caffe's speed |")
-    print("|---|--:|--:|--:|--:|--:|")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode.
+    compileall.compile_dir(ROOT / "caffelike", quiet=1)
+    print("\n| Command | Seconds | MB | Peer | Its seconds | MB | Times its speed |")
+    print("|---|--:|--:|---|--:|--:|--:|")
     for name, work in WORK.items():
         if chosen := [pair for pair in work if re.search(pattern, f"{name}: {pair[0]} {pair[1]}")]:
             with tempfile.TemporaryDirectory() as parent:
                 (folder := Path(parent, name)).mkdir()
+                write_photos(folder)
                 write_files(folder) if name == "files" else write_project(name, folder)
-                for program, arguments in chosen:
-                    print(row(folder, caffe_prefix, program, arguments.split(), rounds), flush=True)
+                table = Table(folder, caffe_prefix, rounds)
+                for peer, line in chosen:
+                    print(table.row(peer, line), flush=True)
 
 
 if __name__ == "__main__":
