@@ -30,6 +30,8 @@ class Store:
     def __init__(self) -> None:
         self.device, self.capacity = torch.device("cpu"), 0
         self._tensor: Tensor | None = None
+        # Gives the first values, if they are not zeros.
+        self._source: Callable[[], Tensor] | None = None
         self._host: Tensor | None = None
         self._lent: weakref.ref[Array] | None = None
         # Each is called once, before the memory is next read or written.
@@ -41,14 +43,27 @@ class Store:
         """The views that the user holds stay with the original."""
         self.touch()
         self.push()
-        return vars(self) | {"_host": None, "_lent": None, "watchers": set()}
+        tensor = None if self.is_blank else self.tensor
+        return vars(self) | {"_tensor": tensor, "_host": None, "_lent": None, "watchers": set()}
 
     @property
     def tensor(self) -> Tensor:
         if self._tensor is None:
             with torch.inference_mode(False):  # It outlives this pass.
                 self._tensor = torch.zeros(self.capacity, dtype=torch.float32, device=self.device)
+            source, self._source = self._source, None
+            if source:
+                self._tensor.copy_(source().flatten())
         return self._tensor
+
+    @property
+    def is_blank(self) -> bool:
+        """It stands for zeros, and has no memory yet."""
+        return self._tensor is None and self._source is None
+
+    def defer(self, source: Callable[[], Tensor] | None) -> None:
+        """Give up the memory. On its next use it holds what `source` gives then, or zeros."""
+        self._tensor, self._source, self._host, self._lent = None, source, None, None
 
     def touch(self) -> None:
         while self.watchers:
@@ -57,7 +72,8 @@ class Store:
     def reserve(self, count: int) -> None:
         """As in Caffe, memory never shrinks, and is zeros again once it has grown."""
         if count > self.capacity:
-            self.capacity, self._tensor, self._host, self._lent = count, None, None, None
+            self.capacity = count
+            self.defer(None)
 
     def array(self) -> Array:
         self.touch()
@@ -168,6 +184,13 @@ class ArrayBlob:
     def write_diff(self, values: Tensor | float) -> None:
         self.read_diff()[...] = values
         self.diff_store.pull()
+
+    def defer_diff(self, source: Callable[[], Tensor] | None) -> None:
+        """Write what `source` gives, or zeros, but not before that is needed."""
+        if self.diff_store.is_lent or self.diff_store.capacity != self.count:
+            self.write_diff(source().reshape(self.dims) if source else 0)
+        else:
+            self.diff_store.defer(source)
 
     def _read(self, store: Store) -> Tensor:
         store.touch()

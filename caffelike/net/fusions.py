@@ -4,7 +4,7 @@ A fusion takes the place of one step's module. Where two steps are done as one, 
 its bottom on unchanged.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,14 @@ from caffelike.net import lstm, winograd
 Fusion = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-def find_fusions(graph: Graph, *, with_winograd: bool = False) -> dict[Step, Fusion]:
+def find_fusions(
+    graph: Graph, *, with_winograd: bool = False, kept: Collection[Value] = ()
+) -> dict[Step, Fusion]:
+    """No fusion skips or writes over the `kept` values."""
     fusions: dict[Step, Fusion] = {}
     for writer, reader in _neighbours(graph):
+        if writer.tops[0] in kept:
+            continue
         if type(writer.layer) is BatchNorm and is_affine_pair(writer, reader):
             fusions |= {writer: list, reader: partial(_normalise_and_scale, writer, reader)}
         elif _is_plain_relu(writer) and _is_max_pooling(reader):
@@ -36,16 +41,16 @@ def find_fusions(graph: Graph, *, with_winograd: bool = False) -> dict[Step, Fus
     for step in graph.steps:
         layer, learns = step.layer, step.runs_backward and graph.is_train
         if type(step.module) is nn.Conv2d and isinstance(layer, Convolution):
-            if layer.skips_pixels and _is_ordinary(step, graph):
+            if layer.skips_pixels and is_ordinary(step, graph):
                 fusions[step] = partial(_skip_then_convolve, step)
             elif (
                 with_winograd
                 and learns
-                and _is_ordinary(step, graph)
+                and is_ordinary(step, graph)
                 and winograd.suits(layer, step)
             ):
                 fusions[step] = partial(winograd.convolve, step)
-        elif type(layer) is LSTM and _is_ordinary(step, graph):
+        elif type(layer) is LSTM and is_ordinary(step, graph):
             fusions[step] = partial(lstm.run, step)
     return fusions
 
@@ -59,7 +64,7 @@ def is_affine_pair(first: Step, second: Step) -> bool:
     )
 
 
-def _is_ordinary(step: Step, graph: Graph) -> bool:
+def is_ordinary(step: Step, graph: Graph) -> bool:
     """It sees its weights as they are, and no in-place layer changes what it reads."""
     buffers = (value.buffer for value in (*step.bottoms, *step.tops))
     if step.has_views:
@@ -73,7 +78,7 @@ def _neighbours(graph: Graph) -> Iterator[tuple[Step, Step]]:
     for step in graph.steps:
         if len(step.bottoms) == 1 and not (step.spec.propagate_down or step.bottoms[0].loss_weight):
             writer = writers.get(step.bottoms[0])
-            if writer and _is_ordinary(writer, graph) and _is_ordinary(step, graph):
+            if writer and is_ordinary(writer, graph) and is_ordinary(step, graph):
                 yield writer, step
 
 

@@ -40,7 +40,10 @@ class Passes(Interpreter):
         super().__init__(net.graph, {})
         self.net = net
         self._numbers = {step: number for number, step in enumerate(net.graph.steps)}
-        self.weights = Weights(net.graph, net.placement.device)
+        # Each is called once, before the next pass, or before the weights move to other memory.
+        self.watchers: set[Callable[[], None]] = set()
+        self._is_repeating = False
+        self.weights = Weights(net.graph, net.placement.device, before_moving=self._touch)
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
         self.callbacks: dict[str, list[Callable[[int], object]]] = defaultdict(list)
@@ -79,7 +82,12 @@ class Passes(Interpreter):
             return False
         return layer.lends_gradient() or step.propagates[0]
 
+    def _touch(self) -> None:
+        while self.watchers:
+            self.watchers.pop()()
+
     def move(self, device: torch.device) -> None:
+        self._touch()
         self._records.clear()
         self.weights.touch()
         self.weights.move(device)
@@ -103,16 +111,17 @@ class Passes(Interpreter):
     def reshape(self) -> None:
         with self.weights.in_use():
             for step in self.graph.steps:
-                self._reshape(step)
+                self.reshape_step(step)
 
     def reshape_anew(self, steps: Sequence[Step]) -> None:
         """Also the tops that a script has reshaped itself."""
         for step in steps:
             self._shapes[step] = []
-            self._reshape(step)
+            self.reshape_step(step)
 
     def forward(self, first: int, last: int) -> Tensor:
         """Run these layers and those between. Return their part of the loss."""
+        self._touch()
         self.loss = self.net.placement.new_zeros(())
         with self.weights.in_use(), true_float32():
             if any(self.callbacks.values()) or not self.net.placement.is_cpu:
@@ -126,21 +135,37 @@ class Passes(Interpreter):
 
     def visit(self, step: Step) -> None:
         self._call_back("before_forward", self._numbers[step])
-        self._reshape(step)
+        self.reshape_step(step)
         self._forward(step)
         for top in filter(lambda top: top.loss_weight, step.tops):
-            self.add_loss(self._loss(top))
+            self.add_loss(self.loss_of(top))
         self._call_back("after_forward", self._numbers[step])
 
     def backward(self, last: int, first: int) -> None:
         """Replace the diffs of the bottoms, and add to those of the parameters."""
+        self._touch()
         with self.weights.in_use(), true_float32():
-            for number in range(last, first - 1, -1):
-                step = self.graph.steps[number]
-                self._call_back("before_backward", number)
-                if step.runs_backward:
-                    self._backward(step)
-                self._call_back("after_backward", number)
+            self.run_backward(self.graph.steps[first : last + 1])
+
+    def run_backward(self, steps: Sequence[Step]) -> None:
+        for step in reversed(steps):
+            self._call_back("before_backward", self._numbers[step])
+            if step.runs_backward:
+                self._backward(step)
+            self._call_back("after_backward", self._numbers[step])
+
+    def repeat(self, steps: Sequence[Step], *, backward: bool) -> None:
+        """Fill the blobs of a pass that has been taken, and leave the parameters' diffs alone."""
+        self._is_repeating = True
+        try:
+            with true_float32(), torch.inference_mode(False):
+                for step in steps:
+                    self._forward(step)
+                for step in reversed(steps if backward else ()):
+                    if step.runs_backward:
+                        self._backward(step)
+        finally:
+            self._is_repeating = False
 
     def _call_back(self, moment: str, number: int) -> None:
         for callback in self.callbacks[moment]:
@@ -150,7 +175,7 @@ class Passes(Interpreter):
     def _of(self, values: Sequence[Value]) -> list[ArrayBlob]:
         return [self.blobs[value] for value in values]
 
-    def _reshape(self, step: Step) -> None:
+    def reshape_step(self, step: Step) -> None:
         layer, bottoms, tops = step.layer, self._of(step.bottoms), self._of(step.tops)
         if isinstance(layer, Python):
             with self._users_turn(step):
@@ -219,7 +244,8 @@ class Passes(Interpreter):
 
     def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """The blobs share their memory as Caffe's do, so aliasing needs no more care."""
-        self.weights.require_sizes(step)
+        if not self._is_repeating:
+            self.weights.require_sizes(step)
         return step.run(bottoms)
 
     def require_weights(self, step: Step) -> None:
@@ -233,7 +259,7 @@ class Passes(Interpreter):
         with torch.set_grad_enabled(step.runs_backward), as_they_are:
             return _Record(bottoms, self.run_step(step, bottoms))
 
-    def _loss(self, value: Value) -> Tensor:
+    def loss_of(self, value: Value) -> Tensor:
         """A loss's weight is kept in its diff, where a script may change it."""
         blob = self.blobs[value]
         if value in self._read:
@@ -246,7 +272,7 @@ class Passes(Interpreter):
             with self._users_turn(step):
                 layer.user.backward(self._of(step.tops), list(step.propagates), bottoms)
             return
-        learners = step.learners()
+        learners = [] if self._is_repeating else step.learners()
         if not (learners or any(step.propagates)):
             return
         gradients = self._gradients(step, learners)

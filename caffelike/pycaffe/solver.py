@@ -14,6 +14,7 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.net import module
 from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
+from caffelike.pycaffe.fused import FusedPasses
 from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
@@ -39,7 +40,8 @@ class _Loop(loop.Solver):
             if settings.weights:
                 self._share(index)
         self.weights.pull()
-        self.updater.keep_amounts()
+        self.updater.on_update = self.weights.defer_diffs  # In Caffe it takes the gradient's place.
+        self._fused = FusedPasses(self.views[self.net].passes)
         self.listeners.append(self._hear)
         if settings.debug_info:
             glog.warn(f"{definition.source}: debug_info is not supported in a script")
@@ -98,7 +100,7 @@ class _Loop(loop.Solver):
             callback()
         self._passes_left = self.settings.iter_size
         super().iterate(inputs)
-        self._show_update()
+        self.weights.pull()
 
     def run_pass(
         self, net: module.Net, inputs: Mapping[str, Tensor], *, backward: bool = False
@@ -106,32 +108,24 @@ class _Loop(loop.Solver):
         if backward and self.iteration < self._unseen_until:
             return super().run_pass(net, inputs, backward=True)
         passes, last = self.views[net].passes, len(net.graph.steps) - 1
-        loss = passes.forward(0, last)
+        loss = self._fused.learn() if backward else passes.forward(0, last)
         outputs = Outputs(
             (value.name, passes.blobs[value].read_data().clone()) for value in net.graph.outputs
         )
         outputs.loss = loss
         if backward:
-            passes.backward(last, 0)
             self._passes_left -= 1
             if not self._passes_left:
                 for callback in self.on_gradients_ready:
                     callback()
+                    self.weights.push()
                 self._hand_over_diffs()
         return outputs
 
     def _hand_over_diffs(self) -> None:
-        self.weights.push()
         self.weights.touch()
         for weight in self.updater.weights:
             weight.grad = self.weights.diff_of(weight)
-
-    def _show_update(self) -> None:
-        """In Caffe the update takes the gradient's place."""
-        self.weights.pull()
-        if amounts := self.updater.last_amounts:
-            for weight in self.updater.weights:
-                self.weights.set_diff(weight, amounts[weight])
 
     def snapshot(self) -> tuple[str, str]:
         require(
@@ -155,7 +149,7 @@ class _Loop(loop.Solver):
             self.settings, self.iteration, self._current_step
         )
         self.iteration += 1
-        self._show_update()
+        self.weights.pull()
 
     def _synchronize(self) -> None:
         """A script sees the loss, and may be searching for a rate, so a divergence goes on."""
@@ -165,6 +159,9 @@ class _Loop(loop.Solver):
             process.state.warn_once("The loss is no longer finite")
             self._monitor.recent_losses.append(math.nan)
             super()._synchronize()
+
+    def _require_unedited(self) -> None:
+        """A script reaches the blobs, and not the modules."""
 
     def _restore_run(self, run: RunState) -> None:
         """As in Caffe, the data and the random stream stay where the script has brought them."""
@@ -214,6 +211,7 @@ class Solver(SetOnce):
     def restore(self, filename: FileName) -> None:
         with self._loop.weights.in_use():
             self._loop.weights.touch()
+            self._loop.weights.diffs()  # They may still have to be worked out from the history.
             self._loop.restore(process.state.find(filename))
 
     def share_weights(self, net: Net) -> None:

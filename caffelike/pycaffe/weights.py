@@ -1,9 +1,10 @@
 """A net's parameters as blobs that a script can write to, and share with other nets."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import chain
 
 import torch
@@ -38,7 +39,7 @@ class _Entry:
     attached: Tensor | None = None
     store: Store = field(default_factory=Store)
 
-    def attach(self, device: torch.device) -> None:
+    def attach(self, device: torch.device, before_moving: Callable[[], None]) -> None:
         for store in (self.blob.data_store, self.blob.diff_store):
             if store.device != device:
                 store.move(device)
@@ -46,6 +47,7 @@ class _Entry:
         store.push()
         # Memory that is too small can still be saved, and a pass refuses it.
         if self.attached is not store.tensor and store.capacity >= count:
+            before_moving()
             self.store.touch()
             self.attached, self.store = store.tensor, store
             self.tensor.data = self.attached[:count].view(self.tensor.shape)
@@ -66,8 +68,9 @@ class _Slot:
     first: _Entry
     current: _Entry
 
-    def follow(self, blobs: BlobVec) -> None:
+    def follow(self, blobs: BlobVec, before_moving: Callable[[], None]) -> None:
         if self.index < len(blobs) and not self.current.is_in(blob := blobs[self.index]):
+            before_moving()
             self.current.store.touch()
             if self.first.is_in(blob):
                 self.current = self.first
@@ -81,8 +84,10 @@ class _Slot:
 
 
 class Weights:
-    def __init__(self, graph: Graph, device: torch.device) -> None:
-        self._graph, self._device = graph, device
+    def __init__(
+        self, graph: Graph, device: torch.device, before_moving: Callable[[], None]
+    ) -> None:
+        self._graph, self._device, self._before_moving = graph, device, before_moving
         self.of_step = {step: _blobs_of(step) for step in graph.steps}
         self._slots: list[_Slot] = []
         for parameter in graph.parameters:
@@ -97,12 +102,13 @@ class Weights:
 
     def push(self) -> None:
         """Let the layers have what the script has written or assigned."""
-        self._entries: dict[Tensor, _Entry] = {}
         for slot in self._slots:
-            slot.follow(self.of_step[slot.use.step])
-            self._entries |= {entry.tensor: entry for entry in (slot.first, slot.current)}
+            slot.follow(self.of_step[slot.use.step], self._before_moving)
+        self._entries: dict[Tensor, _Entry] = {
+            entry.tensor: entry for slot in self._slots for entry in (slot.first, slot.current)
+        }
         for entry in self._entries.values():
-            entry.attach(self._device)
+            entry.attach(self._device, self._before_moving)
 
     def pull(self) -> None:
         """Let the script's views have what the layers or the solver have written."""
@@ -157,17 +163,24 @@ class Weights:
     def diff_of(self, tensor: Tensor) -> Tensor:
         return self._entries[tensor].blob.read_diff().view(tensor.shape)
 
-    def set_diff(self, tensor: Tensor, values: Tensor) -> None:
-        blob = self._entries[tensor].blob
-        blob.write_diff(values.reshape(blob.dims))
+    def defer_diffs(self, tensors: Sequence[Tensor], give: Callable[[], Sequence[Tensor]]) -> None:
+        """`give` is called once, and only if the script looks at one of these diffs."""
+        once = cache(give)
+        for index, tensor in enumerate(tensors):
+            self._entries[tensor].blob.defer_diff(partial(lambda at: once()[at], index))
 
-    def add_to_diff(self, tensor: Tensor, gradient: Tensor) -> None:
-        self.diff_of(tensor).add_(gradient)
-        self._entries[tensor].blob.diff_store.pull()
+    def add_to_diff(self, tensor: Tensor, gradient: Tensor, *, is_spare: bool = False) -> None:
+        """A spare gradient is used by nothing else, so it may become the diff's memory."""
+        store = self._entries[tensor].blob.diff_store
+        if is_spare and store.is_blank and store.capacity == gradient.numel():
+            store.adopt(gradient)
+        else:
+            self.diff_of(tensor).add_(gradient)
+            store.pull()
 
     def clear_diffs(self) -> None:
         for blob in {slot.first.blob for slot in self._slots}:
-            blob.write_diff(0)
+            blob.defer_diff(None)
 
     def share_with(self, other: "Weights") -> list[str]:
         """Use the memory of the other's layers. Return the names of those that this net lacks."""

@@ -80,7 +80,9 @@ class Updater:
         # What snapshot_diff stores: in Caffe, the update takes the gradient's place.
         self.last_amounts: dict[Tensor, Tensor] | None = None
         if solver.snapshot_diff:
-            self.keep_amounts()
+            self.last_amounts = {weight: torch.zeros_like(weight) for weight in self.weights}
+        # Hears of each group of weights that has been updated.
+        self.on_update: Callable[[Tensors, Amounts], None] | None = None
 
     @cached_property
     def _history(self) -> list[Tensors]:
@@ -96,9 +98,6 @@ class Updater:
             history = [[slot[place] for place in places] for slot in self._history]
             groups.append(_Group(lr_mult, decay_mult, places, weights, history))
         return groups
-
-    def keep_amounts(self) -> None:
-        self.last_amounts = {weight: torch.zeros_like(weight) for weight in self.weights}
 
     @property
     def history(self) -> Tensors:
@@ -133,4 +132,6 @@ class Updater:
                 amounts = update_group(solver, weights, own, history, settings, decay)
                 if self.last_amounts is not None:
                     self.last_amounts.update(zip(weights, amounts(), strict=True))
+                if self.on_update:
+                    self.on_update(weights, amounts)
         return norm
