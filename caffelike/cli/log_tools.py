@@ -30,7 +30,7 @@ def _delimiter(context: click.Context, option: click.Parameter, value: str) -> s
     "--delimiter", default=",", callback=_delimiter, help="The character between the CSV columns."
 )
 @click.option("--json", "as_json", cls=Switch, help="Write LOG.json in place of the CSV files.")
-@click.option("--prototxt", cls=Switch, help="Also write the solver and nets that the log echoes.")
+@click.option("--prototxt", cls=Switch, help="Also write the solver and nets that the log shows.")
 @click.option("--verbose", cls=Switch, help="Name the files written.")
 @table_options
 @overwrite_option
@@ -69,7 +69,7 @@ def parse_log(
             files = {f"{stem}.{end}": export.csv_chunks(t, delimiter) for end, t in tables.items()}
         if prototxt:
             echoes, gaps = export.prototxt_files(found.runs, stem)
-            _warn(log, gaps if echoes else ["it echoes no solver or net"])
+            _warn(log, gaps if echoes else ["it shows no solver or net"])
             files |= echoes
         spare([log], files)
         with error_context(folder):

@@ -140,7 +140,7 @@ def sweep(
         with glog.collected_warnings():  # The same again.
             cells = store.lay_out(setups, execution.precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
-        glog.note(f"Cells to train: {len(due)} of {len(cells)}")
+        glog.note(f"Runs to train: {len(due)} of {len(cells)}")
         if due and not dry_run:
             should_stop = partial(bool, received)
             with closing(

@@ -55,7 +55,7 @@ def _exemptions(run: Run) -> Iterator[str]:
     """Why this run may have drawn otherwise than another with its seed."""
     solver, net = run.solver, run.train_net
     if not (solver and net and solver.is_whole) or not (net.is_whole or run.on_cpu):
-        yield "the echo does not show all that draws random numbers"
+        yield "a log does not show every layer that may draw random numbers"
         return
     if run.gpus > 1 or run.has_other_ranks:
         yield "several ranks share the data in their own way"

@@ -88,7 +88,7 @@ class SetUps:
                 return
             self.compared.append(place)
             if not all(echo.is_whole or echo.damage for echo in (a, b)):
-                self.notes.append(f"the echo of the {place} is cut, so only its start is compared")
+                self.notes.append(f"the logged {place} is cut short, so only its start is compared")
 
 
 def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:

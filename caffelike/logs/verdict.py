@@ -104,8 +104,8 @@ def compare(
     unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
     require(
         not result.consistent or result.curves or result.lockstep or result.means,
-        f"no loss or test result can be compared: {a.path} has {_extent(x)}, "
-        + "; ".join([f"and {b.path} has {_extent(y)}", *unread]),
+        f"no loss or test result can be compared: {a.path} has {_extent(x)}{_ending(x)}, "
+        + "; ".join([f"and {b.path} has {_extent(y)}{_ending(y)}", *unread]),
     )
     require_verdict(result.consistent, unread + setups.read_errors)
     return result
@@ -167,9 +167,12 @@ def _without_cut_iteration(log: Log) -> Log:
 
 def _extent(curves: Curves) -> str:
     spans = list(curves.spans.values())
-    found = f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
+    return f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
+
+
+def _ending(curves: Curves) -> str:
     failure = curves.log.runs[-1].failure
-    return found + (f" (it ends in an error: {brief(failure)})" if failure else "")
+    return f" (it ends in an error: {brief(failure)})" if failure else ""
 
 
 def _remarks(curves: Curves, label: str) -> Iterator[str]:

@@ -154,7 +154,7 @@ def test_a_cell_that_diverges_is_recorded_and_the_rest_go_on(project):
     ]
     assert "diverged" in printed
     before = contents("out")
-    assert "Cells to train: 0 of 2" in sweep(project, "--vary base_lr=1e30,0.01").log
+    assert "Runs to train: 0 of 2" in sweep(project, "--vary base_lr=1e30,0.01").log
     assert contents("out") == before
 
 
@@ -162,7 +162,7 @@ def test_a_cell_that_fails_does_not_stop_the_rest_and_gets_another_try(project):
     Path("few.prototxt").write_text(nets.data() + nets.classify("data", classes=2))
     for due in 2, 1:
         log = sweep(project, "--net few.prototxt --net net.prototxt", code=1).log
-        assert f"Cells to train: {due} of 2" in log
+        assert f"Runs to train: {due} of 2" in log
         assert "outside the 2 classes" in log
         assert [row["status"] for row in rows()] == ["failed", "finished"]
 
@@ -191,7 +191,7 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one(project, monkeypatch, iter
 def test_a_stored_sweep_of_format_1_goes_on_in_another_place(project):
     """It was stopped in its second cell, at iteration 3."""
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    assert "Cells to train: 2 of 3" in sweep(project, "--seed 1,2,3").log
+    assert "Runs to train: 2 of 3" in sweep(project, "--seed 1,2,3").log
     assert (
         "snapshot_iter_3.solverstate"
         in read_log("out/solver_seed-2/train.log").runs[1].resumed_from
@@ -203,10 +203,10 @@ def test_a_stored_sweep_of_format_1_goes_on_in_another_place(project):
 
 def test_a_sweep_can_gain_values_and_a_removed_cell_starts_afresh(project):
     sweep(project, "--seed 1")
-    assert "Cells to train: 1 of 2" in sweep(project, "--seed 1,2").log
+    assert "Runs to train: 1 of 2" in sweep(project, "--seed 1,2").log
     table = rows()
     shutil.rmtree("out/solver_seed-1")
-    assert "Cells to train: 1 of 2" in sweep(project, "--seed 1,2").log
+    assert "Runs to train: 1 of 2" in sweep(project, "--seed 1,2").log
     assert rows() == table
 
 
@@ -220,8 +220,8 @@ def other_data(project):
     ("change", "line", "message"),
     [
         (None, "--seed 1 --set max_iter=6", "another solver, net, data or precision"),
-        (None, "--seed 2", "has a cell that this grid lacks"),
-        (None, "--seed 1 --filler msra", "has a cell that this grid lacks"),
+        (None, "--seed 2", "has a run that this command lacks"),
+        (None, "--seed 1 --filler msra", "has a run that this command lacks"),
         (lambda p: p.write(nets.PERCEPTRON.replace("TanH", "ReLU"), SOLVER), "--seed 1", "another"),
         (other_data, "--seed 1", "another solver, net, data or precision"),
         (lambda p: Path("out/solver_seed-1/net.prototxt").write_text(""), "--seed 1", "changed"),
@@ -262,7 +262,7 @@ def test_two_sweeps_do_not_share_a_folder(project):
         ("--vary base_lr=1,1", "given twice"),
         ("--seed 1 --vary random_seed=2", "varied twice"),
         ("--seed 1 --set random_seed=2", "both set and varied"),
-        ("--set snapshot_prefix=x", "each cell's folder"),
+        ("--set snapshot_prefix=x", "each run's folder"),
         ("--filler he", "not one of"),
         ("--net none.prototxt", "not found"),
         ("--solver net.prototxt", "has no field"),

@@ -69,6 +69,7 @@ def test_a_crash_is_a_difference_but_an_early_end_is_not(judge):
     assert judge(training(1), short).consistent
     result = judge(training(1), short + line("out of memory", level="F"))
     assert (result.first_iteration, result.cause) == (100, "B ends in an error: out of memory")
+    assert " ".join(result.notes).count("out of memory") == 1
 
 
 def test_a_log_cut_anywhere_is_consistent_with_the_whole(judge):

@@ -66,7 +66,7 @@ def points_of(
     for name, values in axes:
         require(len(set(values)) == len(values), f"a value of {name} is given twice")
     count = math.prod(len(values) for _, values in axes)
-    require(count <= MOST_CELLS, f"the grid has {count} cells, past the limit of {MOST_CELLS}")
+    require(count <= MOST_CELLS, f"the sweep has {count} runs, past the limit of {MOST_CELLS}")
     names = [name for name, _ in axes]
     fields = [_field(name) for name in names]
     for field in fields:
@@ -110,7 +110,7 @@ class Planner:
         fields = [*self._overrides, *varied.items()]
         require(
             "snapshot_prefix" not in dict(fields),
-            "a sweep takes no snapshot_prefix: snapshots go into each cell's folder",
+            "a sweep takes no snapshot_prefix: snapshots go into each run's folder",
         )
         if "net" not in dict(fields):
             return fields

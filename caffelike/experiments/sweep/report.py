@@ -40,7 +40,7 @@ def report_files(results: Results) -> dict[str, bytes]:
     lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     for job, outcome in zip(results.jobs, results.outcomes, strict=True):
         if outcome.message:
-            lines += [f"Cell {_literal(f'{job.name} {outcome.status}: {outcome.message}')}", ""]
+            lines += [f"Run {_literal(f'{job.name} {outcome.status}: {outcome.message}')}", ""]
     files = {}
     for filler, picture in _pictures(results):
         name = f"curves-{slug(filler)[:100]}" if filler else "curves"

@@ -110,9 +110,9 @@ class Store:
         for key, entry in begun.items():
             require(
                 key in wanted,
-                f"{self.folder} has a cell that this grid lacks "
+                f"{self.folder} has a run that this command lacks "
                 f"({', '.join(f'{axis} {value}' for axis, value in entry.point.items() if value)})"
-                f"; a sweep can only gain values on its axes, so {_ELSEWHERE}",
+                f"; a sweep can gain runs but not lose them, so {_ELSEWHERE}",
             )
         labels = Labels([setup.point for setup in setups])
         emptied = {_key(entry.point): entry.folder for entry in self._entries}
@@ -165,7 +165,7 @@ def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
         path = Path(folder, name)
         with error_context(str(path)):
             is_intact = path.exists() and _digest(path.read_bytes()) == digest
-        require(is_intact, f"{path} has changed, and its cell is not done; {remedy}")
+        require(is_intact, f"{path} has changed, and its run is not done; {remedy}")
 
 
 def _key(point: Point) -> frozenset[tuple[str, str]]:
