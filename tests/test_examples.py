@@ -75,7 +75,7 @@ def follow(tmp_path_factory):
 
 
 def check_own_images(printed):
-    runs = csv.DictReader(Path("study/results.csv").read_text().splitlines())
+    runs = csv.DictReader(Path("../images/study/results.csv").read_text().splitlines())
     best = max(float(run["accuracy"]) for run in runs)
     assert best > 0.78
     assert f"gets {round(best * 600)} of 600 right" in printed
