@@ -1,6 +1,7 @@
 """Normalisation in Caffe and its forks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,10 @@ def by_batch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and the batch's mean and unbiased variance, in the type of `like`."""
     mean, variance = like.new_zeros(x.shape[1]), like.new_zeros(x.shape[1])
+    if _has_long_sums(x):
+        mean, variance = _moments_by_columns(x.detach())
+        y: Tensor = _NormalizeByMoments.apply(x, weight, bias, mean, variance, eps)
+        return y, mean, variance / (1 - x.shape[1] / x.numel())
     if x.numel() > x.shape[1]:
         # Momentum 1 leaves the batch's statistics behind.
         y = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, True)
@@ -23,6 +28,38 @@ def by_batch(
     # One value per channel, which torch refuses.
     y = x - x if bias is None else x - x + bias.view(x.shape)
     return y, x.detach().flatten().to(mean), variance
+
+
+def _has_long_sums(x: Tensor) -> bool:
+    """Channels-last, torch's CPU kernel adds in float32, and over large maps it is off by 1e-4."""
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return is_plain and x.ndim == 4 and x.stride(1) == 1 and x.numel() > x.shape[1] << 14
+
+
+def _moments_by_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, from those of each column of pixels."""
+    columns = x.permute(0, 2, 3, 1).flatten(2).flatten(0, 1)
+    moments = torch.batch_norm_update_stats(columns, None, None, 0)
+    means, variances = (each.view(-1, x.shape[1]) for each in moments)
+    mean = means.mean(0)
+    return mean, (variances + (means - mean).square()).mean(0)
+
+
+class _NormalizeByMoments(torch.autograd.Function):
+    """The gradient takes the mean and the variance to be those of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+        mean, variance, ctx.eps = rest
+        ctx.save_for_backward(x, weight, mean, (variance + ctx.eps).rsqrt())
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (x, weight, *moments), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        backward = torch.ops.aten.native_batch_norm_backward
+        found = backward(gradient, x, weight, None, None, *moments, True, ctx.eps, wanted)
+        return *found, None, None, None
 
 
 def stored_statistics(mean_sum: Tensor, variance_sum: Tensor, count: Tensor) -> list[Tensor]:
