@@ -63,8 +63,9 @@ def _full_name(node: ast.AST, aliases: dict[str, str]) -> str | None:
 
 def _acts(node: ast.stmt) -> bool:
     match node:
-        case ast.If(test):
-            return "__name__" in ast.unparse(test) or "argv" in ast.unparse(test)
+        case ast.If(test, body):
+            asks = "__name__" in ast.unparse(test) or "argv" in ast.unparse(test)
+            return asks or any(isinstance(each, ast.For | ast.While | ast.With) for each in body)
         case ast.Assign(value=ast.Call(function)):
             return ast.unparse(function).endswith(("Net", "Solver", "get_solver", "Classifier"))
         case ast.Expr(ast.Call(function)):

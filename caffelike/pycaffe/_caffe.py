@@ -6,3 +6,5 @@ from caffelike.layers.python import UserLayer as Layer  # noqa: F401
 from caffelike.pycaffe.net import Net  # noqa: F401
 from caffelike.pycaffe.process import *  # noqa: F403
 from caffelike.pycaffe.solver import *  # noqa: F403
+
+BoolVec = DtypeVec = IntVec = LayerVec = NetVec = RawBlobVec = StringVec = list

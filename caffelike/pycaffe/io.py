@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,12 +55,15 @@ def datum_to_array(datum: Any) -> Numbers:
     return values.reshape(datum.channels, datum.height, datum.width)
 
 
-def load_image(filename: process.FileName, color: bool = True) -> Numbers:
+def load_image(filename: process.FileName | BinaryIO, color: bool = True) -> Numbers:
     """From 0 to 1, in RGB or as one channel of grey."""
     import cv2  # It takes a while to import.
 
-    path = process.state.paths.mapped(os.fsdecode(filename))
-    content = np.fromfile(path, np.uint8)
+    if isinstance(filename, str | bytes | os.PathLike):
+        path = process.state.paths.mapped(os.fsdecode(filename))
+        content = np.fromfile(path, np.uint8)
+    else:
+        path, content = "what the open file holds", np.frombuffer(filename.read(), np.uint8)
     pixels = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if content.size else None
     if pixels is None:
         raise ShapeError(f"{path} is not an image, or it is damaged")

@@ -183,3 +183,14 @@ image = (numpy.arange(12.) ** 2).reshape(2, 6, 1) + 1
 print " ".join("%.3f" % x for x in caffe.io.resize_image(image, (3, 2)).flat)"""
     expected = "1.833 14.333 26.000 59.000 41.833 84.333\n"  # From scikit-image 0.13.1.
     assert printed(project, {"main.py": script}) == expected
+
+
+def test_an_image_is_loaded_from_an_open_file(project):
+    script = """import caffe
+from caffe._caffe import RawBlobVec
+from PIL import Image
+from StringIO import StringIO
+file = StringIO()
+Image.new("RGB", (1, 1), (255, 0, 51)).save(file, "png")
+print "%.1f %.1f %.1f" % tuple(caffe.io.load_image(StringIO(file.getvalue())).flat)"""
+    assert printed(project, {"main.py": script}) == "1.0 0.0 0.2\n"
