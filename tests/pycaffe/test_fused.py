@@ -148,7 +148,8 @@ def test_a_script_cannot_tell(project, request, case, examples):
 
 
 def test_a_pass_is_repeated_only_for_a_blob_that_is_new_to_the_script(project, monkeypatch):
-    project.write(CASES["plain"][0], f"{SOLVER} random_seed: 1")
+    net = CASES["plain"][0].replace(in_place("ReLU", "y"), "")  # It may let no gradient through.
+    project.write(net, f"{SOLVER} random_seed: 1")
     solver, repeats, repeat = caffe.get_solver("solver.prototxt"), [], Passes.repeat
     monkeypatch.setattr(Passes, "repeat", lambda *a, **k: repeats.append(1) or repeat(*a, **k))
     for _ in range(3):
