@@ -14,20 +14,28 @@ from caffelike.net.module import Net
 from caffelike.net.segments import Tensors, find_segments
 
 _OPSET = 13
+_MOST_OF_A_PASS = 0.9
 
 
 def accelerate(net: Net, passes: float) -> None:
     """For a net whose weights change only through `load_weights`, and that nobody hooks.
 
-    It will make so many `passes` of its declared size with each set of weights.
+    It will make so many `passes` of its declared size with each set of weights. It may take
+    torch's threads away, so it is for commands.
     """
     segments = list(find_segments(net.graph, net.graph.steps, OnnxSession))
     for segment in segments:
         segment.plan(passes)
-    if net.placement.is_cpu and any(segment.opener for segment in segments):
-        net.segments, net.fusions = segments, {}
-        for segment in segments:  # Half of a fusion would be lost in a session.
-            net.fusions |= find_fusions(replace(net.graph, steps=list(segment.steps)))
+    taken = sum(segment.seconds() for segment in segments if segment.opener)
+    if not (taken and net.placement.is_cpu):
+        return
+    net.segments, net.fusions = segments, {}
+    # After each small operation, torch's threads would spin on the cores that the session needs.
+    has_most = taken > _MOST_OF_A_PASS * sum(segment.seconds() for segment in segments)
+    for segment in segments:
+        segment.torch_threads = torch.get_num_threads() if has_most else 0
+        # Half of a fusion would be lost in a session.
+        net.fusions |= find_fusions(replace(net.graph, steps=list(segment.steps)))
 
 
 class OnnxSession:

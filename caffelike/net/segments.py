@@ -48,14 +48,16 @@ class Segment:
         self._weights = sum(math.prod(b.shape) for step in steps for b in step.layer.declared)
         self._price = _SECONDS_TO_OPEN + self._weights * _SECONDS_TO_OPEN_PER_WEIGHT
         self._is_planned = False
+        # Unless 0, torch has so many threads only in passes that the session does not make.
+        self.torch_threads = 0
         self.reset()
 
     def plan(self, passes: float) -> None:
         """For so many passes of the declared size, open a session in the first or not at all."""
-        saved = _SAVED_SHARE * self._seconds()
+        saved = _SAVED_SHARE * self.seconds()
         price = _PLANNED_SECONDS + self._weights * _PLANNED_SECONDS_PER_WEIGHT
         self._is_planned = True
-        if passes * saved < price + self._seconds():  # The first pass is made both ways.
+        if passes * saved < price + self.seconds():  # The first pass is made both ways.
             self.opener = None
 
     def reset(self) -> None:
@@ -65,18 +67,24 @@ class Segment:
 
     def run(self, inputs: Tensors, wanted: Collection[Value]) -> Tensors | None:
         """At least the `wanted` values, or None if the caller must run the steps itself."""
-        # onnxruntime's ReLU and pooling drop a NaN that Caffe's keep.
-        if not self.opener or not all(math.isfinite(x.sum()) for x in inputs.values()):
+        if not self.opener:
             return None
-        session = self._session
-        if session and set(wanted) <= set(session.outputs) and (found := session(inputs)):
+        # onnxruntime's ReLU and pooling drop a NaN that Caffe's keep.
+        is_finite = all(math.isfinite(x.sum()) for x in inputs.values())
+        session, found = self._session, None
+        if is_finite and session and set(wanted) <= set(session.outputs):
+            found = session(inputs)
+        threads = 1 if found else self.torch_threads
+        if self.torch_threads and threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        if found or not is_finite:
             return found
         if self._is_planned and not session:
             found = self._open(self.opener, inputs, wanted)
             self.opener = self.opener if self._session else None
             return found
         declared = sum(math.prod(value.shape) for value in inputs)
-        self._spent += self._seconds(sum(map(torch.numel, inputs.values())) / max(declared, 1))
+        self._spent += self.seconds(sum(map(torch.numel, inputs.values())) / max(declared, 1))
         self._passes += 1
         if self._passes <= 2 or self._spent < self._price:
             return None
@@ -101,7 +109,7 @@ class Segment:
         with torch.no_grad():
             interpreter.run(self.steps)
 
-    def _seconds(self, growth: float = 1) -> float:
+    def seconds(self, growth: float = 1) -> float:
         flops = sum(
             step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])
             for step in self.steps

@@ -8,6 +8,7 @@ from caffelike import load_net
 from caffelike.export import session
 from caffelike.export.to_onnx import checked
 from caffelike.net import segments
+from caffelike.runtime import tuned_process
 from tests.nets import classify, conv, data, dense, in_place
 
 SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } }'
@@ -35,6 +36,7 @@ def answers(monkeypatch):
 
 
 @torch.no_grad()
+@tuned_process()
 def losses(passes=None):
     net = load_net("net.prototxt", seed=1)
     if passes:
@@ -48,6 +50,20 @@ def test_a_long_run_is_in_a_session_from_its_first_pass(project, answers, name):
     assert losses(10**6) == pytest.approx(losses(), rel=1e-5)
     assert len(answers) >= 3
     assert None not in answers
+
+
+def test_torch_has_its_threads_whenever_it_makes_the_pass(project, monkeypatch):
+    project.write(START + END)
+    monkeypatch.setattr(session, "_MOST_OF_A_PASS", 0)
+    net, threads = load_net("net.prototxt"), []
+    broken = {"data": torch.full(net.graph.steps[0].tops[0].shape, torch.nan)}
+    with torch.no_grad(), tuned_process():
+        torch.set_num_threads(2)
+        session.accelerate(net, 10**6)
+        for inputs in {}, {}, broken, {}:
+            net.run(inputs)
+            threads.append(torch.get_num_threads())
+    assert threads == [2, 1, 2, 1]
 
 
 def test_a_short_run_opens_none(project, answers):
