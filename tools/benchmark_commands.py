@@ -20,6 +20,8 @@ import cv2
 import h5py
 import numpy as np
 
+from caffelike.data import datum
+from caffelike.data.database import write_database
 from tools.measuring import CAFFELIKE, ROOT, Run, describe_blas, real_caffe, run
 from tools.workloads import WORKLOADS
 
@@ -50,7 +52,6 @@ WORK = {
         ("caffe", f"test {NET} -iterations 1"),
         ("caffe", f"test {NET} -iterations 20"),
         ("extract_features", FEATURES.format("average", 20)),
-        ("compute_image_mean", "source out"),
         ("upgrade_net_proto_text", "train_val.prototxt out"),
         ("onnxruntime", f"predict {NET} PHOTOS:1"),
         ("onnxruntime", f"predict {NET} PHOTOS:100"),
@@ -60,6 +61,7 @@ WORK = {
         (None, f"export {NET} -o out.onnx"),
     ],
     "files": [
+        ("compute_image_mean", "large out"),
         ("convert_mnist_data", "images.idx labels.idx out"),
         ("convert_imageset", "-resize_height 64 -resize_width 64 ./ short.txt out"),
         ("convert_imageset", "-resize_height 256 -resize_width 256 ./ list.txt out"),
@@ -104,6 +106,8 @@ def write_files(folder: Path) -> None:
     for name, (stem, count) in (lists | {"long": ("small_%010d.png", 5_000_000)}).items():
         lines = "".join(f"{stem % number} {number % 10}\n" for number in range(PHOTOS))
         (folder / f"{name}.txt").write_text(lines * (count // PHOTOS))
+    record = datum.encode(random.integers(256, size=(3, 256, 256), dtype="u1"), 0)
+    write_database(str(folder / "large"), ((b"%08d" % at, record) for at in range(8000)))
     header = struct.pack(">4I", 2051, 60_000, 28, 28)
     (folder / "images.idx").write_bytes(header + random.bytes(60_000 * 28 * 28))
     (folder / "labels.idx").write_bytes(struct.pack(">2I", 2049, 60_000) + bytes(60_000))

@@ -61,6 +61,8 @@ def encode(image: Image, label: int | None = None, **fields: object) -> bytes:
     datum = Datum(channels=channels, height=height, width=width, label=label, **fields)
     if image.dtype == np.uint8:
         datum.data = image.tobytes()
-    else:
-        datum.float_data.extend(image.flatten().tolist())
-    return bytes(datum.SerializeToString())
+        return bytes(datum.SerializeToString())
+    # As protobuf writes float_data, each value after its tag, but without a list of them.
+    floats = np.empty(image.size, [("tag", "u1"), ("value", "<f4")])
+    floats["tag"], floats["value"] = Datum.FLOAT_DATA_FIELD_NUMBER << 3 | 5, image.ravel()
+    return bytes(datum.SerializeToString()) + floats.tobytes()

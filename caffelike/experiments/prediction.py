@@ -14,7 +14,7 @@ from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 
 OVERSAMPLED_CROPS = 10
-_VALUES_AT_ONCE, _MOST_IMAGES_AT_ONCE = 2_500_000, 64
+_VALUES_AT_ONCE, _MOST_IMAGES_AT_ONCE = 1_250_000, 64
 
 
 class Classifies(Protocol):

@@ -22,7 +22,7 @@ class LibcRandom:
         for _ in range(count):
             words.append((words[-_LAG] + words[-_SHORT_LAG]) & 0xFFFFFFFF)
         self._words.extend(words[-_LAG:])
-        return np.array(words[_LAG:], np.uint32) >> 1
+        return np.array(words[_LAG:], np.uint32) >> np.uint32(1)
 
     def shuffled(self, order: Order) -> Order:
         """As std::random_shuffle does it."""
