@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from caffelike.compat import version
-from caffelike.compat.project import is_installed, version_of
+from caffelike.compat.project import version_of
 from caffelike.compat.syntax import parse2
 
 _POINTS_TO_2 = re.compile(
@@ -54,8 +54,7 @@ def _missing_name(error: BaseException) -> str:
         is_whole = isinstance(error, ModuleNotFoundError)
         module = error.name.rpartition(".")[0] if is_whole else error.name
     top = sys.modules.get((module or "").partition(".")[0])
-    file = getattr(top, "__file__", None)
-    if top is None or top.__name__.startswith("caffe") or (file and not is_installed(Path(file))):
+    if top is None or top.__name__.startswith("caffe") or version_of(vars(top)):
         return ""
     name = "Python" if top.__name__ in sys.stdlib_module_names else top.__name__
     number = sys.version.split()[0] if name == "Python" else getattr(top, "__version__", "today")

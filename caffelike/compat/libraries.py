@@ -68,6 +68,12 @@ def _load_text(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     return load(*arguments, **named)
 
 
+def _read_table(read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if named.pop("delim_whitespace", False):
+        named["sep"] = r"\s+"
+    return read(*arguments, **named)
+
+
 def _sgd_classifier(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     if "n_iter" in named:
         named.update(max_iter=named.pop("n_iter"), tol=None)
@@ -138,6 +144,8 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "cv2.resize": arrays.with_sizes(1, "dsize"),
     "lmdb.open": arrays.with_sizes(1, "map_size"),
     "numpy.loadtxt": _load_text,
+    "pandas.read_csv": _read_table,
+    "pandas.read_table": _read_table,
     "sklearn.linear_model.SGDClassifier": _sgd_classifier,
     "skimage.transform.rescale": _rescale,
     "yaml.load": _load_yaml,

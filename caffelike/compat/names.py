@@ -95,7 +95,7 @@ class Names:
         if full in sys.modules or (hasattr(module, "__path__") and importlib.util.find_spec(full)):
             return import_module(full)
         place = getattr(module, "__file__", None)
-        message = f"cannot import name {name!r} from {module.__name__!r} ({place})"
+        message = f"cannot import name {name!r} from {module.__name__!r} ({place or 'a stand-in'})"
         raise ImportError(message, name=module.__name__, path=place)
 
     def _module(self, name: str) -> ModuleType:

@@ -1,9 +1,11 @@
 """Which Python a project was written for. None of its code is run."""
 
 import ast
+import json
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -74,7 +76,7 @@ def decide(folder: str | Path) -> Choice:
         with suppress(OSError):
             status = path.stat()
             key = str(path), status.st_mtime_ns, status.st_size
-            seen[key] = before[key] if key in before else sign_of_2(path.read_bytes())
+            seen[key] = before[key] if key in before else _sign_in_file(path)
             if seen[key]:
                 choice = Choice(2, f"{path.relative_to(folder)} {seen[key]}")
                 break
@@ -83,13 +85,27 @@ def decide(folder: str | Path) -> Choice:
     return choice
 
 
+def _sign_in_file(path: Path) -> str:
+    """Of a notebook, only the syntax counts, since one cell may define another's names."""
+    if path.suffix != ".ipynb":
+        return sign_of_2(path.read_bytes())
+    with suppress(ValueError, LookupError, AttributeError, TypeError):  # It may be damaged.
+        notebook = json.loads(path.read_bytes())
+        cells = notebook.get("cells") or notebook["worksheets"][0]["cells"]
+        for number, cell in enumerate((c for c in cells if c["cell_type"] == "code"), 1):
+            if sign_of_2("".join(cell.get("source", cell.get("input")))).startswith("has"):
+                return f"has Python 2 syntax (cell {number})"
+    return ""
+
+
 def sign_of_2(source: str | bytes) -> str:
     """Why only Python 2 can run this source, or nothing. Most Python 3 is told by one parse."""
     text = source if isinstance(source, str) else source.decode("latin-1")
     if not _MAY_SHOW_2.search(text):
         with suppress(SyntaxError, ValueError, RecursionError):
-            parse3(source, "")
-            return ""
+            tree = parse3(source, "")
+            if "range(" not in text or not _range_of_quotient(list(ast.walk(tree))):
+                return ""
     found = sign(source)
     return found.reason if found and found.version == 2 else ""
 
@@ -124,6 +140,27 @@ def sign(source: str | bytes) -> Choice | None:
         for node in certain:
             if name := find(node, bound):
                 return Choice(version, f"uses {name} (line {getattr(node, 'lineno', 1)})")
+    if "division" not in bound and (line := _range_of_quotient(nodes)):
+        return Choice(2, f"gives range a quotient (line {line})")
+    return None
+
+
+def _range_of_quotient(nodes: list[ast.AST]) -> int | None:
+    """The line of a `range(n / 2)`, or of a `range(half)` whose name is given no other value."""
+    bindings = Counter(name for node in nodes for name in _bound_by(node))
+    quotients = set()
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Div())) if bindings[name] == 1:
+                quotients.add(name)
+    for node in nodes if "range" not in bindings else ():
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range":
+            for each in node.args:
+                if (
+                    isinstance(getattr(each, "op", 0), ast.Div)
+                    or getattr(each, "id", 0) in quotients
+                ):
+                    return node.lineno
     return None
 
 
@@ -156,7 +193,7 @@ def _sources(root: Path) -> Iterator[Path]:
             for entry in entries:
                 if entry.name.startswith(".") or entry.name.endswith("-packages"):
                     continue
-                if entry.name.endswith(".py") and entry.is_file():
+                if entry.name.endswith((".py", ".ipynb")) and entry.is_file():
                     yield Path(entry)
                 elif entry.is_dir(follow_symlinks=False):
                     folders.append(Path(entry))

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -27,6 +28,14 @@ def write(files):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
+def notebook(code):
+    cells = [
+        {"cell_type": "markdown", "source": "print 'a'"},
+        {"cell_type": "code", "source": [code]},
+    ]
+    return json.dumps({"cells": cells})
+
+
 def printed(project, *arguments):
     result = project.command("run", *arguments)
     assert result.code == 0, result.log
@@ -45,6 +54,10 @@ def printed(project, *arguments):
         ("def f(d): return d.iteritems()", 2),
         ("import sys\nreload(sys)", 2),
         ("import pathlib\nxrange(2)", 2),
+        ("range(0, size / 2)", 2),
+        ("def f(depth):\n    n = (depth - 4) / 3\n    return range(n)", 2),
+        ("n = 7 / 2\nn = int(n)\nrange(n), range(int(7 / 2))", None),
+        ("from __future__ import division\nrange(4 / 2)", None),
         ("print('a', 1 / 2)", None),
         ("try: import cPickle\nexcept ImportError: pass", None),
         ("from six.moves import xrange\nxrange(2)", None),
@@ -69,6 +82,8 @@ def test_what_a_file_shows(source, expected):
         ({"tools/old.py": "print 'a'"}, [], "14"),
         ({"tools/old.py": "print 'a'"}, ["--python", "3"], "14.5"),
         ({}, ["--python", "2"], "14"),
+        ({"demo.ipynb": notebook("print 'a'")}, [], "14"),
+        ({"demo.ipynb": notebook("xrange(2)"), "damaged.ipynb": "[]"}, [], "14.5"),
         ({"tools/old.py": "print 'a'", "helper.py": HELPER + "f''"}, [], "14.5"),
         ({"env/pyvenv.cfg": "", "env/old.py": "print 'a'"}, [], "14.5"),
         ({"caffe/Makefile.config.example": "", "caffe/old.py": "print 'a'"}, [], "14.5"),
@@ -130,7 +145,7 @@ def test_a_traceback_shows_only_the_users_files_and_lines(project):
     ("flags", "source", "ending"),
     [
         (["--python", "3"], "print 'a'", "this is Python 2 syntax, which needs --python 2"),
-        ([], "n = 4\nrange(n / 2)", "If it was written for Python 2, add --python 2"),
+        ([], "n = 4\n[0] * (n / 2)", "If it was written for Python 2, add --python 2"),
         (["--python", "2"], "next(map(str, [1]))", "for Python 3, add --python 3"),
         (
             [],
@@ -139,6 +154,7 @@ def test_a_traceback_shows_only_the_users_files_and_lines(project):
         ),
         ([], "from PIL.Image import isImageType", "has removed it, and caffelike has no stand-in"),
         ([], "print 'a'\nif 1 print", "invalid syntax (main.py, line 2)"),
+        ([], "import __main__\n__main__.absent", "main.py, line 2)"),
         ([], "import absent", "main.py, line 1)"),
     ],
 )
@@ -217,10 +233,23 @@ print(np.uint8([200]) + np.uint8(100), np.zeros(2) == None, paths.sep, int("11",
     assert ours == capsys.readouterr().out.strip()
 
 
-def test_a_datum_takes_text_as_its_data(project):
-    source = "import caffe\nd = caffe.proto.caffe_pb2.Datum()\nd.data = 'ab'\nprint d.data + 'c'"
+def test_a_datum_takes_and_gives_text_as_its_data(project):
+    source = """import caffe
+d = caffe.proto.caffe_pb2.Datum()
+print d.data == '',
+d.data = 'ab'
+print d.data + 'c', ord(d.data[0])"""
     write({"main.py": source})
-    assert printed(project, "main.py") == "abc"
+    assert printed(project, "main.py") == "True abc 97"
+
+
+def test_a_table_that_is_split_at_white_space(project, monkeypatch):
+    pandas = ModuleType("pandas")
+    pandas.read_csv = lambda path, sep=",": re.split(sep, Path(path).read_text())
+    monkeypatch.setitem(sys.modules, "pandas", pandas)
+    source = "import pandas\nprint(pandas.read_csv('log.train', delim_whitespace=True))"
+    write({"main.py": source, "log.train": "0  0.5"})
+    assert printed(project, "main.py") == "['0', '0.5']"
 
 
 def test_a_worker_that_a_layer_forks_under_train_can_be_ended(project):

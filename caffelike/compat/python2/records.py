@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from caffelike.compat.names import rows
-from caffelike.compat.python2.text import as_binary, as_bytes, as_str, on_bytes
+from caffelike.compat.python2.text import Bytes, as_binary, as_bytes, as_str, on_bytes
 
 
 class _Cursor:
@@ -61,6 +61,11 @@ class Fields:
         fields = getattr(getattr(type(self.owner), "DESCRIPTOR", None), "fields_by_name", {})
         is_bytes = name in fields and fields[name].type == fields[name].TYPE_BYTES
         setattr(self.owner, name, as_bytes(value) if is_bytes else value)
+
+
+def field(value: Any) -> Any:
+    """What `owner.data` gives, so that `datum.data == ""` holds for a Datum of floats."""
+    return Bytes(value) if type(value) is bytes else value
 
 
 _MESSAGE = "google.protobuf.message:Message"

@@ -108,7 +108,14 @@ class _Rewriter(Rewriter):
         result = super().visit_Attribute(node)
         if node.attr == "data" and isinstance(node.ctx, ast.Store):
             node.value = call("Fields", node.value)
+        elif node.attr == "data" and isinstance(node.ctx, ast.Load):
+            return call("field", result)
         return result
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        if isinstance(node.exc, ast.Tuple) and node.exc.elts:  # Only its first item was raised.
+            node.exc = node.exc.elts[0]
+        return self.generic_visit(node)
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         match node.body[0]:

@@ -14,7 +14,7 @@ from caffelike.compat.python2 import builtin, library, operators, ordering, reco
 from caffelike.compat.python2.builtin import constructor
 from caffelike.compat.python2.ordering import Ordered
 from caffelike.compat.python2.printing import print_statement
-from caffelike.compat.python2.records import Fields
+from caffelike.compat.python2.records import Fields, field
 from caffelike.compat.python2.text import Bytes
 
 VERSION = 2
