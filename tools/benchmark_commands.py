@@ -32,7 +32,7 @@ FEATURES = "w.caffemodel train_val.prototxt {} out {} lmdb"
 WORK = {
     "lenet": [
         ("caffe", f"test {NET} -iterations 50"),
-        ("caffe", f"test {NET} -iterations 1000"),
+        ("caffe", f"test {NET} -iterations 800"),
         ("caffe", "time -model train_val.prototxt -iterations 20"),
         ("extract_features", FEATURES.format("hidden", 20)),
         ("extract_features", FEATURES.format("hidden", 500)),
@@ -49,12 +49,12 @@ WORK = {
         (None, "sweep -solver solver.prototxt -seed 1,2 -o out"),
     ],
     "resnet-50": [
-        ("caffe", f"test {NET} -iterations 1"),
+        ("caffe", f"test {NET} -iterations 3"),
         ("caffe", f"test {NET} -iterations 20"),
-        ("extract_features", FEATURES.format("average", 20)),
+        ("extract_features", FEATURES.format("average", 12)),
         ("upgrade_net_proto_text", "train_val.prototxt out"),
         ("onnxruntime", f"predict {NET} PHOTOS:1"),
-        ("onnxruntime", f"predict {NET} PHOTOS:100"),
+        ("onnxruntime", f"predict {NET} PHOTOS:60"),
         (None, "check train_val.prototxt"),
         (None, "draw train_val.prototxt -o out.dot"),
         (None, "zoo resnet-152 -o out"),
@@ -120,7 +120,7 @@ def write_files(folder: Path) -> None:
     resized = "new_height: 32 new_width: 32"
     for name, fields in {
         "gzip-hdf5": (2000, "HDF5Data", "hdf5", "rows", ""),
-        "gzip-hdf5-by-turns": (1000, "HDF5Data", "hdf5", "twice", ""),
+        "gzip-hdf5-by-turns": (600, "HDF5Data", "hdf5", "twice", ""),
         "five-million": (100, "ImageData", "image", "long", ""),
         "jpegs-one-epoch": (31, "ImageData", "image", "list", resized),
         "jpegs-twelve-epochs": (56, "ImageData", "image", "few", resized),
