@@ -115,19 +115,28 @@ class BatchNormNd(nn.BatchNorm1d):
 
 
 class SegNetNorm(nn.Module):
-    """Keeps no statistics. For inference, they have been folded into the weight and bias."""
+    """Keeps no statistics. For inference, they have been folded into the weight and bias.
 
-    def __init__(self, channels: int, is_folded: bool = False, eps: float = 1e-9) -> None:
+    A second and a third output are the batch's mean and biased variance.
+    """
+
+    def __init__(
+        self, channels: int, is_folded: bool = False, eps: float = 1e-9, outputs: int = 1
+    ) -> None:
         super().__init__()
-        self.is_folded, self.eps = is_folded, eps
+        self.is_folded, self.eps, self.outputs = is_folded, eps, outputs
         self.weight = nn.Parameter(torch.ones(1, channels, 1, 1))
         self.bias = nn.Parameter(torch.zeros(1, channels, 1, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         x, weight, bias = with_four_axes(x), self.weight.view(-1), self.bias.view(-1)
         if self.is_folded:
             return scale_by(x, weight, bias)
-        return by_batch(x, weight, bias, self.eps, weight)[0]
+        y, mean, variance = by_batch(x, weight, bias, self.eps, weight)
+        if self.outputs == 1:
+            return y
+        biased = variance * (1 - x.shape[1] / x.numel())
+        return (y, mean.view_as(self.weight), biased.view_as(self.weight))[: self.outputs]
 
 
 class RunningNorm(nn.Module):

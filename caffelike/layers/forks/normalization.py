@@ -128,9 +128,12 @@ class BN(Affine):
     """SegNet's, which keeps no statistics: for inference they are folded into the two blobs."""
 
     blocks = ("bn_param",)
+    top_count = (1, 3)  # With the batch's mean and variance, for compute_bn_statistics.py.
     eps = 1e-9
 
     def configure(self) -> None:
+        self.is_folded = self.param.bn_mode == self.param.INFERENCE
+        require(len(self.spec.top) < 2 or not self.is_folded, "bn_mode: INFERENCE gives one top")
         require(
             any(map(self.param.HasField, _SEGNET_FIELDS)),
             "two forks have a BN layer; say which by bn_param: "
@@ -145,16 +148,18 @@ class BN(Affine):
         ]
 
     def lower(self, *bottoms: Shape) -> Op:
-        is_folded = self.param.bn_mode == self.param.INFERENCE
-        return Op(SegNetNorm, self.declared[0].shape[1], is_folded=is_folded, eps=self.eps)
+        channels, outputs = self.declared[0].shape[1], len(self.spec.top)
+        return Op(SegNetNorm, channels, is_folded=self.is_folded, eps=self.eps, outputs=outputs)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [four_axes(shape) for shape in super().top_shapes(*bottoms)]
+        statistics = [self.declared[0].shape] * (len(self.spec.top) - 1)
+        return [four_axes(super().top_shapes(*bottoms)[0]), *statistics]
 
     def onnx(self, g: Writer, x: Wire) -> str:
+        require(len(self.spec.top) == 1, "the tops with the batch's statistics have no ONNX form")
         y = g.with_four_axes(x)
         weight, bias = g.blobs
-        if self.param.bn_mode == self.param.INFERENCE:
+        if self.is_folded:
             return g.scaled(y, 4, weight, bias)
         return g.by_batch(y, 4, weight, bias, self.eps)
 

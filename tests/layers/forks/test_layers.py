@@ -126,6 +126,15 @@ def test_running_statistics(project, kind, settings, mean, variance):
     assert (net.layers.y.mean.item(), net.layers.y.variance.item()) == (mean, variance)
 
 
+@pytest.mark.parametrize("first", ["y", "x"])
+def test_segnets_bn_gives_the_batchs_statistics(project, first):
+    block = "bn_param { scale_filler { value: 1 } }"
+    text = given(x=(2, 1, 1, 2)) + layer("BN", "bn", "x", f"{first} mean variance", rest=block)
+    found = build(project, text, "TEST")(torch.tensor([0.0, 2, 4, 10]).view(2, 1, 1, 2))
+    assert (found["mean"].tolist(), found["variance"].item()) == ([[[[4]]]], pytest.approx(14))
+    assert found[first].flatten()[0].item() == pytest.approx(-4 / 14**0.5)
+
+
 def test_intels_batch_norm_goes_by_groups(project):
     text = "bn_stats_batch_size: 2 " + given(x=(4, 1)) + layer("BatchNorm", "y", "x")
     found = build(project, text, "TRAIN")(torch.tensor([[0.0], [2], [14], [4]]))["y"]
