@@ -50,6 +50,7 @@ path_map_option = click.option(
     type=_PathMapping(),
     multiple=True,
     envvar=PATH_MAP_VARIABLE,
+    show_envvar=True,
     callback=lambda *flag: Paths({old: expand_home(new) for old, new in split_pairs(*flag)}),
     help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
 )
