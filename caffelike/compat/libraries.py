@@ -47,11 +47,12 @@ class _OldOpenCV:
 
 
 def _draw(draw: Callable[..., Any], image: Any = None, *others: Any, **named: Any) -> Any:
-    """OpenCV took NumPy's floats as coordinates."""
+    """OpenCV took NumPy's floats as coordinates, and its integers and arrays as colours."""
     import cv2
 
     def point(value: Any) -> Any:
-        return arrays.whole(value) if isinstance(value, tuple | list | np.floating) else value
+        is_point = isinstance(value, tuple | list | np.floating) or np.ndim(value) == 1
+        return np.asarray(arrays.whole(value)).tolist() if is_point else value
 
     arguments = others if image is None else (image, *others)
     try:
@@ -59,6 +60,25 @@ def _draw(draw: Callable[..., Any], image: Any = None, *others: Any, **named: An
     except (cv2.error, TypeError):
         pass
     return draw(*map(point, arguments), **{key: point(value) for key, value in named.items()})
+
+
+def _rotation(rotation: Callable[..., Any], center: Any, *others: Any, **named: Any) -> Any:
+    return rotation(tuple(map(float, center)), *others, **named)
+
+
+def _read_image(read: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if "as_grey" in named:
+        named["as_gray"] = named.pop("as_grey")
+    return read(*arguments, **named)
+
+
+def save_image(save: Callable[..., Any], fname: Any, arr: Any, *others: Any, **named: Any) -> Any:
+    """Floats from 0 to 1 became bytes. In a PNG, those of a grey image had 16 bits."""
+    arr, name = np.asarray(arr), str(fname).lower()
+    if arr.dtype.kind == "f" and not name.endswith((".tif", ".tiff")) and abs(arr).max() <= 1:
+        kind = np.uint16 if arr.ndim == 2 and name.endswith(".png") else np.uint8
+        arr = np.rint(arr.clip(0) * np.iinfo(kind).max).astype(kind)
+    return save(fname, arr, *others, **named)
 
 
 def _load_text(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -116,6 +136,7 @@ REMOVED: dict[str, Any] = {
     "cv2.CV_LOAD_IMAGE_COLOR": "cv2:IMREAD_COLOR",
     "cv2.CV_LOAD_IMAGE_GRAYSCALE": "cv2:IMREAD_GRAYSCALE",
     "cv2.CV_LOAD_IMAGE_UNCHANGED": "cv2:IMREAD_UNCHANGED",
+    "skimage.measure.compare_psnr": "skimage.metrics:peak_signal_noise_ratio",
     "sklearn.cross_validation.cross_val_score": "sklearn.model_selection:cross_val_score",
     "sklearn.cross_validation.train_test_split": "sklearn.model_selection:train_test_split",
     "sklearn.grid_search.GridSearchCV": "sklearn.model_selection:GridSearchCV",
@@ -141,12 +162,15 @@ CHANGED: dict[str, Callable[..., Any]] = {
     **{re.sub(r"^numpy(\.random)?\.", "pylab.", key): row for key, row in arrays.CHANGED.items()},
     **{f"cv2.{name}": _draw for name in ("circle", "ellipse", "line", "putText", "rectangle")},
     "imp.load_source": lambda present, *arguments: _load_source(*arguments),
+    "cv2.getRotationMatrix2D": _rotation,
     "cv2.resize": arrays.with_sizes(1, "dsize"),
     "lmdb.open": arrays.with_sizes(1, "map_size"),
+    "matplotlib.pyplot.subplot": arrays.with_sizes(0, 1, 2),
     "numpy.loadtxt": _load_text,
     "pandas.read_csv": _read_table,
     "pandas.read_table": _read_table,
     "sklearn.linear_model.SGDClassifier": _sgd_classifier,
+    "skimage.io.imread": _read_image,
     "skimage.transform.rescale": _rescale,
     "yaml.load": _load_yaml,
     "yaml.load_all": _load_yaml,

@@ -237,10 +237,10 @@ def test_a_datum_takes_and_gives_text_as_its_data(project):
     source = """import caffe
 d = caffe.proto.caffe_pb2.Datum()
 print d.data == '',
-d.data = 'ab'
-print d.data + 'c', ord(d.data[0])"""
+d.data, d.label = 'ab', True
+print d.data + 'c', ord(d.data[0]), d.label"""
     write({"main.py": source})
-    assert printed(project, "main.py") == "True abc 97"
+    assert printed(project, "main.py") == "True abc 97 1"
 
 
 def test_a_table_that_is_split_at_white_space(project, monkeypatch):
@@ -250,6 +250,32 @@ def test_a_table_that_is_split_at_white_space(project, monkeypatch):
     source = "import pandas\nprint(pandas.read_csv('log.train', delim_whitespace=True))"
     write({"main.py": source, "log.train": "0  0.5"})
     assert printed(project, "main.py") == "['0', '0.5']"
+
+
+def test_numpys_values_where_libraries_now_want_pythons(project):
+    source = """import cv2, h5py, numpy as np, matplotlib.pyplot as plt
+image = np.zeros((1, 1, 3), np.uint8)
+print cv2.getRotationMatrix2D(tuple(np.array([4, 6]) / 2), 0, 2)[:, 2].tolist(),
+for colour in (np.array([1, 2, 3]), tuple(np.array([4, 5, 6]))):
+    print cv2.circle(image, (0, 0), 1, colour, -1).ravel().tolist(),
+with h5py.File("a.h5") as file: print file.create_dataset("names", data=["cat"])[0] == "cat",
+print plt.subplot(np.ceil(1.5), 2, 1).get_gridspec().nrows
+plt.close()"""
+    write({"main.py": source})
+    assert printed(project, "main.py") == "[-2.0, -3.0] [1, 2, 3] [4, 5, 6] True 2"
+
+
+def test_scikit_images_files(project, monkeypatch):
+    io, saved = ModuleType("skimage.io"), {}
+    io.imread, io.imsave = lambda name, as_gray: saved[name].max(), saved.__setitem__
+    monkeypatch.setitem(sys.modules, "skimage.io", io)
+    source = """import numpy
+from skimage.io import imread, imsave
+for name, shape in (("a.png", (1, 1, 3)), ("b.png", (1, 1)), ("c.jpg", (1, 1)), ("d.tif", (1, 1))):
+    imsave(name, numpy.full(shape, 0.2))
+    print imread(name, as_grey=True),"""
+    write({"main.py": source})
+    assert printed(project, "main.py") == "51 13107 51 0.2"
 
 
 def test_a_worker_that_a_layer_forks_under_train_can_be_ended(project):

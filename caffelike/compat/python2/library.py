@@ -244,6 +244,7 @@ CHANGED: dict[str, Callable[..., Any]] = {
     "numpy.fromstring": _from_buffer,
     "codecs.getwriter": _get_writer,
     "h5py.File": _open_hdf5,
+    "skimage.io.imsave": libraries.save_image,
     "skimage.transform.resize": libraries.resize_plainly,
     "numpy.load": pickles.load_array,
     "numpy.savetxt": _save_text,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from caffelike.compat.names import rows
-from caffelike.compat.python2.text import Bytes, as_binary, as_bytes, as_str, on_bytes
+from caffelike.compat.python2.text import as_binary, as_bytes, as_str, on_bytes
 
 
 class _Cursor:
@@ -50,7 +50,7 @@ def _record(found: Any) -> Any:
 
 
 class Fields:
-    """Stands for `owner` in `owner.data = ...`, since a Datum's field now refuses text."""
+    """Stands for `owner` in an assignment, since a Datum now refuses text, and True as a label."""
 
     owner: Any
 
@@ -59,13 +59,11 @@ class Fields:
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = getattr(getattr(type(self.owner), "DESCRIPTOR", None), "fields_by_name", {})
-        is_bytes = name in fields and fields[name].type == fields[name].TYPE_BYTES
-        setattr(self.owner, name, as_bytes(value) if is_bytes else value)
-
-
-def field(value: Any) -> Any:
-    """What `owner.data` gives, so that `datum.data == ""` holds for a Datum of floats."""
-    return Bytes(value) if type(value) is bytes else value
+        if (field := fields.get(name)) and field.type == field.TYPE_BYTES:
+            value = as_bytes(value)
+        elif field and isinstance(value, bool):
+            value = int(value)
+        setattr(self.owner, name, value)
 
 
 _MESSAGE = "google.protobuf.message:Message"

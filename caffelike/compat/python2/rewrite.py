@@ -87,6 +87,8 @@ class _Rewriter(Rewriter):
         match node:
             case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant(None)]):
                 node.left = call("beside_none", left)
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant(str())]):
+                node.left = call("as_string", left)
         if not all(type(op) in _COMPARISONS for op in node.ops):
             return node
         if len(node.ops) == 1:
@@ -106,10 +108,10 @@ class _Rewriter(Rewriter):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         result = super().visit_Attribute(node)
-        if node.attr == "data" and isinstance(node.ctx, ast.Store):
+        if node.attr in ("data", "label") and isinstance(node.ctx, ast.Store):
             node.value = call("Fields", node.value)
         elif node.attr == "data" and isinstance(node.ctx, ast.Load):
-            return call("field", result)
+            return call("as_string", result)
         return result
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:

@@ -14,7 +14,7 @@ from caffelike.compat.python2 import builtin, library, operators, ordering, reco
 from caffelike.compat.python2.builtin import constructor
 from caffelike.compat.python2.ordering import Ordered
 from caffelike.compat.python2.printing import print_statement
-from caffelike.compat.python2.records import Fields, field
+from caffelike.compat.python2.records import Fields
 from caffelike.compat.python2.text import Bytes
 
 VERSION = 2
@@ -45,3 +45,8 @@ def indexable(error: Any) -> Any:
 def beside_none(value: Any) -> Any:
     """An array was unequal to None as a whole."""
     return True if isinstance(value, np.ndarray) else value
+
+
+def as_string(value: Any) -> Any:
+    """Bytes from a library, as in `datum.data == ""`, equalled the same text."""
+    return Bytes(value) if isinstance(value, bytes) else value
