@@ -13,7 +13,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
-from caffelike.formats.schema import RunState, SolverParameter, StoredState
+from caffelike.formats.schema import RunState, StoredState
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
@@ -61,10 +61,11 @@ class Solver:
         glog.say(
             "solver.cpp:44", "Initializing solver from parameters: ", prototxt.render(settings)
         )
+        # Logged when training begins, since a snapshot may yet replace all that it decides.
+        self._logs_seed = randomness is None and settings.random_seed < 0
         if randomness is None or settings.random_seed >= 0:
-            randomness = Randomness(
-                group.gather(_seed(settings))[0], replay_dropout, group.rank, group.size
-            )
+            seed = secrets.randbits(31) if self._logs_seed else settings.random_seed
+            randomness = Randomness(group.gather(seed)[0], replay_dropout, group.rank, group.size)
         self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
@@ -163,6 +164,9 @@ class Solver:
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
         self._require_unedited()
+        if self._logs_seed:
+            self._logs_seed = False
+            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
         self._handle_requests()
         with float32_as(self._float32), torch.enable_grad():
             while self.iteration < end and not self._stopping:
@@ -316,6 +320,7 @@ class Solver:
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
         if state.HasField("run"):
+            self._logs_seed = False
             with error_context(path):
                 runs = [state.run, *state.run.other_ranks]
                 self._restore_run(
@@ -393,14 +398,6 @@ class Solver:
     def _emit(self, event: events.Event) -> None:
         for listener in self.listeners:
             listener(event)
-
-
-def _seed(settings: SolverParameter) -> int:
-    if settings.random_seed >= 0:
-        return int(settings.random_seed)
-    seed = secrets.randbits(31)
-    glog.note(f"No random_seed is set; --set random_seed={seed} repeats this run")
-    return seed
 
 
 def _listed(net: Net, tensors: Mapping[str, Tensor]) -> list[events.Output]:

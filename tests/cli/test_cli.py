@@ -77,6 +77,11 @@ def test_an_unseeded_run_logs_a_seed_that_repeats_it(project):
     assert losses(project.train(random_seed=seed)) == losses(first) != losses(second)
 
 
+def test_a_resumed_run_logs_no_seed_since_its_snapshot_has_the_draws(project):
+    project.train(random_seed="", snapshot=2)
+    assert "random_seed=" not in project.train("--snapshot=run_iter_2.solverstate", random_seed="")
+
+
 def test_set_replaces_fields(project):
     project.write(solver=project.SOLVER + " stepvalue: 1 solver_type: ADAM")
     log = project.train(
