@@ -1,5 +1,6 @@
 import copy
 import re
+import shutil
 from pathlib import Path
 
 import cv2
@@ -37,6 +38,7 @@ def test_a_run_resumes_exactly_in_the_middle_of_the_test_set(project):
     write(project, CASES["augmented"])
     unbroken = project.train(test_iter=2, test_interval=2, snapshot=3)
     saved = outcome.collect(project.folder, "")["files"]
+    shutil.rmtree("results")
     resumed = project.train("-snapshot", "run_iter_3.solverstate", test_iter=2, test_interval=2)
     assert "starts again" not in resumed
     assert results_from(resumed, 3) == results_from(unbroken, 3)
@@ -189,3 +191,12 @@ def test_suppression_in_blocks_equals_going_box_by_box(eta):
             limit *= eta if limit > 0.5 else 1
     assert suppress(boxes, 0.7, eta) == kept
     assert suppress(boxes, 0.7, eta, most=len(kept) - 3) == kept[:-3]
+
+
+def test_saving_keeps_the_results_of_another_run(project):
+    write(project, case(scores=scoring(cases.saving("COCO"))))
+    project.train()
+    [saved] = Path("results").iterdir()
+    saved.write_text("the paper's")
+    project.train(max_iter=0)
+    assert Path(f"{saved}.bak1").read_text() == "the paper's" != saved.read_text()

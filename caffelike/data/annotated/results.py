@@ -104,7 +104,7 @@ class ResultWriter:
         }
         with error_context(self._folder):
             os.makedirs(self._folder, exist_ok=True)
-        write_whole(files, overwrite=True)  # As in the fork, each test replaces the one before.
+        write_whole(files)
 
 
 def _id(word: str) -> int | str:
