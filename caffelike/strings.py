@@ -19,5 +19,9 @@ def native(text: str) -> str:
     return text if text.isascii() else text.translate(_TO_NATIVE)
 
 
+def is_utf8(text: str) -> bool:
+    return text.encode(errors="ignore").decode() == text
+
+
 def to_bytes(text: str) -> bytes:
     return native(text).encode(errors="surrogateescape")

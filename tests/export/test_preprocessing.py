@@ -267,3 +267,15 @@ def test_upgrade_keeps_what_an_export_recorded(project):
     assert "# caffelike." in Path("new.prototxt").read_text()
     found = predicted(project, f"--model new.prototxt {WEIGHTS}")
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", ["caf\udce9.onnx", "caf\udce9/net.onnx"])
+def test_the_path_of_an_onnx_file_need_not_be_utf8(project, path):
+    project.train()
+    Path("caf\udce9").mkdir()
+    assert project.command("export", "--weights=run_iter_4.caffemodel", "-o", path).code == 0
+    ours, expected = (
+        project.command("predict", net, "data/images/even0.png").printed.split()[-15:]
+        for net in (f"--model={path}", "--weights=run_iter_4.caffemodel")
+    )
+    assert ours == expected != []

@@ -8,6 +8,7 @@ from caffelike.data.lists import read_text
 from caffelike.errors import InputError, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import LabelMap
+from caffelike.strings import is_utf8
 
 
 class NamedSize(NamedTuple):
@@ -79,7 +80,7 @@ def from_list(path: str, delimiters: str, with_background: bool) -> LabelMap:
         require(
             len(fields) == width, f"{place}: it has {len(fields)} fields, but line 1 has {width}"
         )
-        require(line.encode(errors="ignore").decode() == line, f"{place}: it is not UTF-8")
+        require(is_utf8(line), f"{place}: it is not UTF-8")
         label = whole_number(fields[1].strip(), place) if width > 1 else len(label_map.item)
         label_map.item.add(name=fields[0], label=label, display_name=fields[2 if width > 2 else 0])
     return label_map

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from caffelike import glog
+from caffelike import glog, strings
 from caffelike.errors import CaffelikeError, InputError, MachineError, require
 from caffelike.export.agreement import TOLERANCE, Agreement, check
 from caffelike.export.axes import Axes
@@ -83,10 +83,13 @@ def write_onnx(
         randomise_weights(axes, inputs[0])
     model = Model(axes, settings.opset, whole_sequences=settings.whole_sequences)
     external = settings.external_data or model.is_too_large
+    name = os.path.basename(path) if external else "draft.onnx"
+    require(strings.is_utf8(name), f"{path}: a model with external data needs a name in UTF-8")
     try:
-        folder = (os.path.dirname(link_target(path)) or ".") if is_plain(path) else None
-        with TemporaryDirectory(prefix=".caffelike-", dir=folder) as drafts:
-            draft = os.path.join(drafts, os.path.basename(path))
+        folder = os.path.dirname(os.path.abspath(link_target(path)))
+        is_usable = is_plain(path) and strings.is_utf8(folder)  # onnx opens no other paths.
+        with TemporaryDirectory(prefix=".caffelike-", dir=folder if is_usable else None) as drafts:
+            draft = os.path.join(drafts, name)
             model.save(draft, project.expected.entries, external=external)
             with _refusals("onnx.checker"):
                 onnx.checker.check_model(draft, full_check=True)

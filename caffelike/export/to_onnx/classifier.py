@@ -2,9 +2,11 @@
 
 import json
 import os
+from pathlib import Path
 
 import onnxruntime
 
+from caffelike import strings
 from caffelike.data.preprocessing import SETTINGS, from_entries, is_image_input
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.formats.blobs import Array
@@ -20,8 +22,9 @@ class OnnxClassifier:
         options.log_severity_level = 4
         with error_context(path):
             os.stat(path)
+            model = path if strings.is_utf8(path) else Path(path).read_bytes()
             try:
-                session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             except Exception as error:  # Its errors have no base class but this.
                 raise InputError(f"onnxruntime cannot load it: {error}") from None
             entries = session.get_modelmeta().custom_metadata_map
