@@ -147,3 +147,20 @@ def test_a_label_map_and_a_list_of_sizes(project):
     Path("ids").write_text("a 17\n")
     project.command("get_image_size", "--name_id_file=ids", ".", "list.txt", "numbered")
     assert (Path("sizes").read_text(), Path("numbered").read_text()) == ("a 40 80\n", "17 40 80\n")
+
+
+@pytest.mark.parametrize("start", ["", '<?xml version="1.0" encoding="gb2312"?>'])
+def test_an_xml_file_and_its_label_map_may_be_in_another_encoding(project, start):
+    Path("a.png").write_bytes(cv2.imencode(".png", IMAGE)[1])
+    Path("a.xml").write_text(start + xml([("猫", 1, 1, 9, 9, 0)]), "gbk")
+    Path("map").write_text('item { name: "狗" label: 1 } item { name: "猫" label: 2 }', "gbk")
+    Path("list").write_text("a.png a.xml")
+    flags = "--anno_type=detection", "--label_map_file=map"
+    project.command("convert-annoset", *flags, ".", "list", "db")
+    assert stored().annotation_group[0].group_label == 2
+
+
+def test_numbers_in_json_may_be_text(project):
+    items = [{"category_id": "red", "bbox": list("1199"), "iscrowd": flag} for flag in "01"]
+    convert(project, json.dumps({"annotation": items}), kind="json")
+    assert [x.bbox.difficult for x in stored().annotation_group[0].annotation] == [False, True]

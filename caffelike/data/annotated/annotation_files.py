@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from caffelike import strings
 from caffelike.data.annotated import boxes
 from caffelike.data.annotated.label_maps import whole_number
 from caffelike.data.annotated.records import lost_boxes
@@ -40,9 +41,10 @@ def _numbers(words: Any, what: str) -> list[float]:
 
 
 def _from_xml(content: bytes) -> Content:
+    """As in the fork, names are compared as bytes, whatever encoding the file declares."""
     try:
-        root = ElementTree.fromstring(content.strip())
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        root = ElementTree.fromstring(strings.for_message(content).strip("\ufeff \t\r\n"))
+    except ElementTree.ParseError as error:
         raise InputError(f"it cannot be read as XML: {error}") from None
     require(root.tag == "annotation", f"its outermost element is <{root.tag}>, not <annotation>")
     objects = []
@@ -65,7 +67,8 @@ def _from_json(content: bytes) -> Content:
         for item in document["annotation"]:
             left, top, width, height = np.array(_numbers(item["bbox"], "a bbox"), np.float32)
             pixels = [left, top, left + width, top + height]
-            objects.append(Object(str(item["category_id"]), pixels, bool(item.get("iscrowd"))))
+            [crowd] = _numbers([item.get("iscrowd") or 0], "iscrowd")
+            objects.append(Object(str(item["category_id"]), pixels, bool(crowd)))
         sides = [document.get("image", {}).get(side) for side in ("height", "width")]
     except (KeyError, TypeError, ValueError, AttributeError):
         raise InputError(
