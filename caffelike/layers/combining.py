@@ -91,6 +91,7 @@ class Concat(Layer):
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "concat_dim")
+        self.runs_in_place = self.shares_memory()
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0], "concat_param.axis")
@@ -119,6 +120,7 @@ class Slice(Layer):
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "slice_dim")
+        self.runs_in_place = len(self.spec.top) == 1
         require(
             len(self.param.slice_point) in (0, len(self.spec.top) - 1),
             "give one slice_param.slice_point fewer than there are tops, or none",
