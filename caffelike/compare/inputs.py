@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from caffelike.compare.trace import Port, Trace
-from caffelike.errors import require
 from caffelike.export.axes import Axes
+from caffelike.export.baking import fitted
 from caffelike.export.samples import samples
-from caffelike.formats.blobs import describe
 
 # Pixels less their mean are about so large. LRN's slips hardly show on smaller values.
 _PIXELS = 64
@@ -34,16 +33,8 @@ class Preparation:
 
 
 def _fitted(values: Tensor, x: Tensor, name: str) -> Tensor:
-    """A value for each channel, or the centre of an image."""
-    misfit = f"the {name} is {describe(values.shape)}, but the input is {describe(x.shape)}"
-    require(x.ndim > 1 and len(values) in (1, x.shape[1]), misfit)
-    if values[0].numel() == 1:
-        return values.reshape(-1, *[1] * (x.ndim - 2))
-    require(values.ndim == x.ndim - 1, misfit)
-    for axis, size in enumerate(x.shape[2:], 1):
-        require(values.shape[axis] >= size, misfit)
-        values = values.narrow(axis, (values.shape[axis] - size) // 2, size)
-    return values
+    part = torch.tensor(fitted(values.numpy(), tuple(x.shape), name))
+    return part.reshape(-1, *[1] * (x.ndim - 2)) if part.ndim == 1 else part
 
 
 @dataclass(frozen=True)

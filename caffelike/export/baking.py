@@ -52,7 +52,7 @@ def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> 
             scale = scale if baking.scale is None else baking.scale
         place = {"bottom": [name], "top": [name]}
         if mean is not None and mean.any():
-            values = -_fitted(mean, shape, name)
+            values = -fitted(mean, shape, "mean", f"input {name!r}")
             layer = LayerParameter(name=names.claim(f"{name}_mean"), type="Bias", **place)
             layer.bias_param.num_axes = values.ndim
             layer.param.add(lr_mult=0)
@@ -85,13 +85,14 @@ def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:
     return mean, float(scale)
 
 
-def _fitted(mean: Array, shape: Shape, name: str) -> Array:
-    """A value for each channel, or the centre of a mean image, as a data layer crops in TEST."""
-    misfit = f"the mean is {describe(mean.shape)}, but input {name!r} is {describe(shape)}"
-    require(len(shape) > 1 and len(mean) in (1, shape[1]), misfit)
-    mean = np.broadcast_to(mean, (shape[1], *mean.shape[1:]))
-    if mean[0].size == 1:
-        return mean.ravel()
-    require(len(shape) == 4 and mean.shape[1] >= shape[2] and mean.shape[2] >= shape[3], misfit)
-    top, left = (mean.shape[1] - shape[2]) // 2, (mean.shape[2] - shape[3]) // 2
-    return mean[:, top : top + shape[2], left : left + shape[3]]
+def fitted(values: Array, shape: Shape, what: str, where: str = "the input") -> Array:
+    """A value for each channel, or the centre of an image, as a data layer crops in TEST."""
+    misfit = f"the {what} is {describe(values.shape)}, but {where} is {describe(shape)}"
+    require(len(shape) > 1 and len(values) in (1, shape[1]), misfit)
+    values = np.broadcast_to(values, (shape[1], *values.shape[1:]))
+    if values[0].size == 1:
+        return values.ravel()
+    require(values.ndim == len(shape) - 1, misfit)
+    sides = list(zip(values.shape, shape[1:], strict=True))
+    require(all(side >= crop for side, crop in sides), misfit)
+    return values[tuple(slice((side - crop) // 2, (side + crop) // 2) for side, crop in sides)]
