@@ -185,7 +185,6 @@ def _medians(runs: list[Run]) -> list[str]:
 @click.option("--rounds", default=3)
 def main(pattern: str, caffe_prefix: Path, rounds: int) -> None:
     print(describe_blas(real_caffe(caffe_prefix)))
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode.
     compileall.compile_dir(ROOT / "caffelike", quiet=1)
     print("\n| Command | Seconds | MB | Peer | Its seconds | MB | Times its speed |")
     print("|---|--:|--:|---|--:|--:|--:|")

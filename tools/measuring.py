@@ -44,6 +44,7 @@ def describe_blas(caffe: list[object]) -> str:
 def run(command: list[object], folder: Path, **environment: object) -> Run:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = {name: str(value) for name, value in {"PYTHONPATH": path, **environment}.items()}
+    variables["PYTHONDONTWRITEBYTECODE"] = ""  # An installed package has its bytecode.
     started = time.time()
     done = subprocess.run(
         [sys.executable, "-S", "-c", _PEAK, *map(str, command)],

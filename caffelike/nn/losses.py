@@ -52,7 +52,8 @@ def softmax_loss(
     """
     arranged, indices, counted = by_class(scores, labels, axis, ignore_label)
     # torch is several times faster along the last axis.
-    logs = arranged.mT.log_softmax(2).mT if arranged.shape[2] == 1 else arranged.log_softmax(1)
+    is_flat = arranged.shape[2] == 1
+    logs = F.log_softmax(arranged.mT, 2).mT if is_flat else F.log_softmax(arranged, 1)
     if gains is None:
         terms = -logs.gather(1, indices)
         terms.detach().clamp_(max=-math.log(SMALLEST_NORMAL))
