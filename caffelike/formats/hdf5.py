@@ -14,6 +14,7 @@ from caffelike.formats import wire
 from caffelike.formats.blobs import Array, Stored, StoredLayer
 from caffelike.formats.schema import RunState, StoredState
 
+_PLATEAU_FIELDS = {"minimum_loss": np.float32, "iter_last_event": np.int32}
 _RUN_STATE = "caffelike_run"
 
 
@@ -73,6 +74,8 @@ def read_state(path: str) -> tuple[StoredState, list[Stored]]:
         state = StoredState(
             iter=int(np.ravel(file["iter"])[0]), current_step=int(np.ravel(file["current_step"])[0])
         )
+        for name in _PLATEAU_FIELDS.keys() & file.keys():
+            setattr(state, name, np.ravel(file[name])[0].item())
         if "learned_net" in file:
             state.learned_net = strings.for_message(bytes(file["learned_net"][()]))
         history = [_blob(file["history"], i) for i in range(len(file["history"]))]
@@ -112,6 +115,9 @@ def state_bytes(head: StoredState, history: Iterable[Array]) -> memoryview:
     with h5py.File(image, "w") as file:
         file["iter"] = np.array([head.iter], np.int32)
         file["current_step"] = np.array([head.current_step], np.int32)
+        for field, kind in _PLATEAU_FIELDS.items():
+            if head.HasField(field):
+                file[field] = np.array([getattr(head, field)], kind)
         name = strings.to_bytes(head.learned_net)
         file["learned_net"] = np.array(name, f"S{len(name) + 1}")  # Caffe needs the closing NUL.
         file[_RUN_STATE] = np.frombuffer(wire.serialize(head.run), np.uint8)

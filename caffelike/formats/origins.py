@@ -14,7 +14,6 @@ _OUT_OF_SCOPE = {
 }
 # A name that several forks use is left out.
 _FORKS = {
-    "SSD (weiliu89/caffe)": "plateau_winsize",
     "NVCaffe (NVIDIA/caffe)": """
         TRT trt_param DetectNetTransformation detectnet_groundtruth_param
         detectnet_augmentation_param CudnnDropout larc_turbo weight_decay_policy

@@ -33,7 +33,7 @@ def _solver(echo: Echo) -> SolverParameter | None:
         require_none(policies.problems(solver))
     except InputError:
         return None
-    return solver
+    return None if solver.lr_policy == "plateau" else solver
 
 
 def _by_policy(solver: SolverParameter, iteration: int) -> float:

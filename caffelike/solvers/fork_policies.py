@@ -1,10 +1,13 @@
-"""NVCaffe's and Intel's additions to the rate policies and to momentum."""
+"""NVCaffe's, Intel's and SSD's additions to the rate policies and to momentum."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from caffelike.errors import choice_errors
 from caffelike.formats.schema import SolverParameter
+from caffelike.nn.schedules import float32
 
 
 def problems(solver: SolverParameter) -> Iterator[str]:
@@ -24,6 +27,23 @@ def staged_rate(solver: SolverParameter, iteration: int) -> float:
     """A stage includes its own stageiter, and the last goes on for good."""
     stage = bisect_left(solver.stageiter, iteration)
     return float(solver.stagelr[min(stage, len(solver.stagelr) - 1)])
+
+
+@dataclass
+class Plateau:
+    """The rate is cut when a plateau_winsize has passed with no cut and no new lowest loss."""
+
+    minimum_loss: float = math.inf
+    iter_last_event: int = 0
+
+    def current_step(self, solver: SolverParameter, iteration: int, step: int, loss: float) -> int:
+        if float32(loss) < self.minimum_loss:
+            self.minimum_loss, self.iter_last_event = float32(loss), iteration
+        windows = solver.plateau_winsize
+        if step < len(windows) and iteration >= self.iter_last_event + windows[step]:
+            self.iter_last_event = iteration
+            return step + 1
+        return step
 
 
 def adjusted_rate(solver: SolverParameter, iteration: int, rate: float) -> float:

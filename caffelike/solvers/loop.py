@@ -30,6 +30,7 @@ from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
+from caffelike.solvers.fork_policies import Plateau
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.report import log_event
@@ -89,7 +90,7 @@ class Solver:
 
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
-        self._current_step = 0
+        self._current_step, self._plateau = 0, Plateau()
         self.updater = Updater(settings, self.net.graph)
         self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
@@ -202,7 +203,8 @@ class Solver:
         self._debugging = displays and settings.debug_info
         current_step = policies.current_step_at(settings, iteration, self._current_step)
         rate = policies.rate_at(settings, iteration, current_step)
-        whole_step = None if inputs or self._debugging else self._runner.whole_step
+        follows_loss = settings.lr_policy == "plateau"
+        whole_step = None if inputs or self._debugging or follows_loss else self._runner.whole_step
         if whole_step and not self._runner.may_replay(whole_step):
             whole_step = None
         if whole_step:
@@ -215,8 +217,13 @@ class Solver:
             self._display(outputs)
         del outputs
 
+        if follows_loss:
+            self._synchronize()
+            smoothed = self._monitor.smoothed_loss
+            current_step = self._plateau.current_step(settings, iteration, current_step, smoothed)
+            rate = policies.rate_at(settings, iteration, current_step)
         step_before, self._current_step = self._current_step, current_step
-        if current_step != step_before and settings.lr_policy == "multistep":
+        if current_step != step_before and settings.lr_policy in ("multistep", "plateau"):
             self._synchronize()
             self._emit(events.RateCut(iteration, current_step))
         if displays:
@@ -297,6 +304,8 @@ class Solver:
         first, *others = self.group.gather(self._run_state().SerializeToString())
         if not self.group.rank:
             head = StoredState(iter=self.iteration, current_step=self._current_step)
+            if self.settings.lr_policy == "plateau":
+                head.MergeFrom(StoredState(**vars(self._plateau)))
             head.run.MergeFromString(first)
             head.run.identity.CopyFrom(self._run.identity())
             head.run.other_ranks.extend(map(RunState.FromString, others))
@@ -316,6 +325,7 @@ class Solver:
         self._run.resume(snapshot, is_latest=is_latest)
         path, state = snapshot.path, snapshot.state
         self.iteration, self._current_step = state.iter, max(0, state.current_step)
+        self._plateau = Plateau(state.minimum_loss, state.iter_last_event)
         self._restored = (os.path.realpath(path), self._progress())
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)

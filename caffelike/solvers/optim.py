@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from caffelike.errors import require
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import entries_by_tensor
@@ -61,6 +62,7 @@ class CaffeScheduler(LRScheduler):
     """Step it once per iteration, after the optimizer."""
 
     def __init__(self, solver: SolverParameter, optimizer: Optimizer) -> None:
+        require(solver.lr_policy != "plateau", 'lr_policy "plateau" needs load_solver\'s own loop')
         self.solver = solver
         self.cuts = 0  # Caffe's current_step, under the name that saved state_dicts have.
         super().__init__(optimizer)

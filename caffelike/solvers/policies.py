@@ -1,4 +1,4 @@
-"""A solver's learning rate, under Caffe's seven policies and Intel's multifixed."""
+"""A solver's learning rate, under Caffe's seven policies and the forks' multifixed and plateau."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ _POLICIES: dict[str, Callable[[SolverParameter, int, int], float]] = {
     "poly": lambda s, i, step: schedules.poly_policy(i, f64(s.power), s.max_iter),
     "sigmoid": lambda s, i, step: schedules.sigmoid_policy(i, s.gamma, s.stepsize),
     "multifixed": lambda s, i, step: fork_policies.staged_rate(s, i) / base_rate(s),
+    "plateau": lambda s, i, step: schedules.multistep_policy(step, f64(s.gamma)),
 }
 
 # The fields that each policy reads.
@@ -33,6 +34,7 @@ _FIELDS = {
     "inv": {"gamma", "power"},
     "poly": {"power"},
     "multifixed": {"stagelr", "stageiter"},
+    "plateau": {"gamma", "plateau_winsize"},
     "sigmoid": {"gamma", "stepsize"},
 }
 
@@ -52,7 +54,8 @@ def _policy_errors(solver: SolverParameter, end: float) -> Iterator[str]:
         yield f"lr_policy is missing; it is one of {', '.join(_POLICIES)}"
     if policy == "step" and solver.stepsize <= 0:
         yield 'lr_policy "step" needs a positive stepsize'
-    changes = {"step": [solver.stepsize], "exp": [1], "multistep": solver.stepvalue}.get(policy)
+    cuts = {"multistep": solver.stepvalue, "plateau": solver.plateau_winsize}
+    changes = {"step": [solver.stepsize], "exp": [1], **cuts}.get(policy)
     if changes and changes[0] < end and not solver.HasField("gamma"):
         yield f'lr_policy "{policy}" needs gamma, or the rate falls to 0'
     if policy == "poly" and not solver.HasField("max_iter"):

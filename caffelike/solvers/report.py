@@ -24,7 +24,8 @@ def log_event(solver: SolverParameter, event: events.Event) -> None:
             say("solver.cpp:218", f"{at} ({pace}/{solver.display} iters), loss = {loss:g}")
             _log_outputs("solver.cpp:237", "Train", outputs)
         case events.RateCut(cuts=cuts):
-            say("sgd_solver.cpp:46", f"MultiStep Status: {at}, step = {cuts}")
+            policy = "Plateau" if solver.lr_policy == "plateau" else "MultiStep"
+            say("sgd_solver.cpp:46", f"{policy} Status: {at}, step = {cuts}")
         case events.RateDisplayed(rate=rate):
             say("sgd_solver.cpp:105", f"{at}, lr = {rate:g}")
         case events.Clipped(norm=norm):

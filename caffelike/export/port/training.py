@@ -58,6 +58,7 @@ _TRAIN = Library("nn/*.py", f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py
 
 _LR_FACTORS = {
     "fixed": "1",
+    "plateau": "1",  # With a plateau_winsize, it is refused.
     "step": "step_policy(iteration, gamma={gamma}, stepsize={stepsize})",
     "multistep": "multistep_policy(bisect_right(MILESTONES, iteration), gamma={gamma})",
     "exp": "exp_policy(iteration, gamma={gamma})",
