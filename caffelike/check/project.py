@@ -10,7 +10,7 @@ from caffelike.check.reading import PLUG_IN_ADVICE, read_noting
 from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
 from caffelike.errors import InputError, MissingInputError, error_context
 from caffelike.formats import binary, prototxt
-from caffelike.formats.schema import NetParameter, NetState, SolverParameter
+from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, define_net, read_net
 from caffelike.layers.base import LAYER_TYPES
@@ -58,6 +58,15 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
     return report
 
 
+def _has_only_train_data(net: NetParameter) -> bool:
+    sources = [layer for layer in net.layer if not layer.bottom]
+    return bool(sources) and all(
+        any(rule.phase == TEST and rule.HasField("phase") for rule in layer.exclude)
+        or (layer.include and all(r.phase == TRAIN and r.HasField("phase") for r in layer.include))
+        for layer in sources
+    )
+
+
 class _Checker:
     def __init__(self, report: Report, given: GivenShapes) -> None:
         self.report, self.given = report, given
@@ -72,7 +81,10 @@ class _Checker:
 
     def net(self, path: str, state: NetState, paths: Paths) -> None:
         net = self.read(path, NetParameter)
-        survey = self.survey(define_net(net, state, path, paths.named_by(path)))
+        definition = define_net(net, state, path, paths.named_by(path))
+        if not state.HasField("phase"):
+            definition.state.phase = TRAIN if _has_only_train_data(net) else TEST
+        survey = self.survey(definition)
         self.report.traps += traps.zero_weights(survey.graph)
 
     def solver(self, path: str, state: NetState, paths: Paths) -> None:

@@ -27,7 +27,9 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets the `report` on FILE, and the number of the `main` net in it."""
 
     @click.argument("file")
-    @click.option("--phase", type=PHASE, help="By default TEST for a net, TRAIN for a solver.")
+    @click.option(
+        "--phase", type=PHASE, help="By default TEST, or TRAIN for a solver or a train-only net."
+    )
     @state_options
     @click.option(
         "--shape",
@@ -59,7 +61,7 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
         from caffelike.check.project import check_file
         from caffelike.formats.schema import NetState
 
-        state = NetState(phase=phase or "TEST", level=level, stage=stage.split(","))
+        state = NetState(phase=phase, level=level, stage=stage.split(","))
         report = check_file(paths.mapped(file), state, paths, given)
         if weights:
             from caffelike.check.fit import check_fit

@@ -93,7 +93,7 @@ def test_a_template_in_a_string_is_a_trap(project):
 
 
 def test_a_bottom_of_another_phase_is_named_as_one(project):
-    project.write(data(rest=TRAIN_ONLY) + dense("y", "data"))
+    project.write(data(rest=TRAIN_ONLY) + data(tops="typo label") + dense("y", "data"))
     assert "but of layer 'data', which --phase TRAIN includes" in check(project)["problems"][0]
 
 
@@ -103,3 +103,10 @@ def test_matcaffe_is_refused_by_name(project, command):
     result = project.command(command, "demo.m")
     assert result.code == 1
     assert "matcaffe is out of scope" in result.printed + result.log
+
+
+@pytest.mark.parametrize("rule", [TRAIN_ONLY, "exclude { phase: TEST }"])
+def test_a_net_with_only_training_data_is_read_in_train(project, rule):
+    project.write(data(rest=rule) + dense("y", "data"))
+    assert check(project)["problems"] == []
+    assert project.command("check", "net.prototxt", "--phase=TEST").code == 1
