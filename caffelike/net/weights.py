@@ -215,7 +215,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> set[Step]:
         loaded.update(copied)
         for each in edits:
             each.finish_loading()
-    if missing := unloaded(graphs[0], loaded):
+    if missing := unloaded(graphs[0], loaded.union(s for s in graphs[0].steps if s.spec.blobs)):
         glog.warn(f"No weights were loaded for these layers: {missing}")
     return loaded
 
@@ -245,7 +245,8 @@ def fitted_arrays(source: StoredLayer, target: Step, graph: Graph) -> list[Array
     declared = target.layer.declared
     stored = list(target.layer.arrange_stored(source.blobs))
     stored += [None] * (len(declared) - len(stored))
-    problem = f"layer {target.name!r} has {len(source.blobs)} blobs, but needs {len(declared)}"
+    count = sum(blob is not None for blob in source.blobs)
+    problem = f"layer {target.name!r} has {count} blobs, but needs {len(declared)}"
     require(len(stored) == len(declared), problem)
     arrays: list[Array | None] = []
     for index, (blob, wanted) in enumerate(zip(stored, declared, strict=True)):

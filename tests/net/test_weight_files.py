@@ -101,3 +101,17 @@ def test_reading_weights_runs_no_code(project):
             message = refusal(project, *command, "--model", "net.prototxt", "--weights", name)
             assert f"{name}: this is not a" in message
     assert not Path("ran").exists()
+
+
+def test_arrays_that_lack_a_first_blob_are_counted_right(trained):
+    trained.save_weights("all.npz")
+    with np.load("all.npz") as saved:
+        np.savez("less.npz", **{key: saved[key] for key in saved if key != "type.0"})
+    with pytest.raises(InputError, match="'type' has 1 blobs, but needs 2"):
+        trained.load_weights("less.npz")
+
+
+def test_a_baked_mean_is_not_reported_as_lacking(project, trained):
+    succeed(project, "export", "--weights", MODEL, "--bake-transform", "-o", "baked.prototxt")
+    flags = "--model=baked.prototxt", f"--weights={MODEL}"
+    assert "No weights" not in succeed(project, "predict", *flags, "data/images/even0.png").log
