@@ -17,8 +17,9 @@ from statistics import median
 
 import click
 
-from tools.benchmark import WORKLOADS, Timing, prepare, write_source
+from tools.benchmark import Timing
 from tools.measuring import CAFFELIKE, ROOT, describe_blas, real_caffe, run
+from tools.workloads import WORKLOADS
 
 FILES = "net.prototxt", "net.caffemodel"
 NOISE = """import caffe, timed_script
@@ -95,7 +96,7 @@ def main(
     stepped = ["lenet", "lenet, Python data layer", "wrn-16-4"] if from_zoo else []
     for title, folder in zip(stepped, folders(), strict=False):
         workload = WORKLOADS[name := title.partition(",")[0]]
-        prepare(name, folder, write_source(folder, workload.stored, 4_000_000), *workload.on_cpu)
+        workload.prepare(folder, *workload.on_cpu)
         if name != title:
             (folder / "noise.py").write_text(NOISE)
             text = (file := folder / "train_val.prototxt").read_text()

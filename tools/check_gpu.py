@@ -37,6 +37,7 @@ TESTS = {
 }
 # Seconds from the start by which each part must end. So time that one leaves goes to the next.
 LISTED_BY, TESTED_BY, TIMED_BY = 90, 260, 470
+TIMED = "--device cuda --also=--nocuda-graph lenet perceptron alexnet wrn-16-4 resnet-50"
 PYTEST = "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider"
 MACHINE = """
 import importlib.util, os, platform, sys, torch
@@ -205,7 +206,7 @@ def main(steps: tuple[str, ...], report: Path, rehearse: bool, jobs: int) -> Non
             record({"collection": listing})
             record(run_steps(names, listing.printed, jobs, rehearse, by(TESTED_BY)))
         if "benchmark" in steps:
-            flags = "--tiny lenet resnet-50" if rehearse else "--device cuda --also=--nocuda-graph"
+            flags = "--tiny lenet resnet-50" if rehearse else TIMED
             command = ["-m", "tools.benchmark", "--rounds=1", *flags.split()]
             record({"benchmark": python(command, by(TIMED_BY), CAFFE_PREFIX="")})
     # The failures' details may be long, and would push the rest off the screen.

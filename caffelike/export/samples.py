@@ -64,7 +64,9 @@ def _demands(step: Step, shapes: Shapes, limits: dict[Value, int]) -> Iterator[t
     rule = step.layer.indices(*(shapes[value] for value in step.bottoms))
     if rule and rule.row == 1:
         yield step.bottoms[rule.bottom], rule.count
-    if not (step.layer.declared or step.layer.chooses):
+    # An ArgMax's bottom holds scores, while a Threshold's holds numbers like its top's.
+    picks = step.layer.chooses and shapes[step.tops[0]] != shapes[step.bottoms[0]]
+    if not (step.layer.declared or picks):
         for index, top in enumerate(step.tops):
             sources = step.bottoms[index : index + 1] if step.tops[1:] else step.bottoms
             if top in limits:
