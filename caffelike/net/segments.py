@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +71,7 @@ class Segment:
         if not self.opener:
             return None
         # onnxruntime's ReLU and pooling drop a NaN that Caffe's keep.
-        is_finite = all(math.isfinite(x.sum()) for x in inputs.values())
+        is_finite = all(np.isfinite(x.numpy()).all() for x in inputs.values())
         session, found = self._session, None
         if is_finite and session and set(wanted) <= set(session.outputs):
             found = session(inputs)

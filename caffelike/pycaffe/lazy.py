@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from caffelike.export.session import OnnxSession
-from caffelike.formats.blobs import Shape
-from caffelike.graph.model import Step
+from caffelike.formats.blobs import Array, Shape
+from caffelike.graph.model import Step, Value
 from caffelike.layers.arrays import Store
 from caffelike.net.segments import Segment, Tensors, find_segments
 
@@ -43,7 +44,8 @@ class LazySegment:
             self._passes.run(self._segment.steps)
 
     def _run_at_once(self) -> bool:
-        inputs = {value: self._blobs[value].read_data().clone() for value in self._segment.inputs}
+        # NumPy copies here, since torch's threads would go on spinning on the session's cores.
+        inputs = {v: torch.from_numpy(self._memory(v).copy()) for v in self._segment.inputs}
         shown = self._always | {store for store in self._last if store.was_seen or store.is_lent}
         for store in shown:
             store.was_seen = False
@@ -54,13 +56,17 @@ class LazySegment:
             self._passes.reshape_anew(self._segment.steps)
             self._dims = [blob.dims for blob in self._all]
         for store in shown:
-            self._blobs[self._last[store]].write_data(found[self._last[store]])
+            self._memory(self._last[store])[...] = found[self._last[store]].numpy()
+            store.pull()
         stale = {store: store.capacity for store in self._last if store not in shown}
         for store in stale:
             store.touch()  # A pass over another range of layers may have left it stale.
             store.watchers.add(self._catch_up)
         self._stale, self._inputs = stale, inputs
         return True
+
+    def _memory(self, value: Value) -> Array:
+        return self._blobs[value].read_data().numpy()
 
     def _watch_weights(self) -> bool:
         """False while the script holds a view of them, since it could write unnoticed."""

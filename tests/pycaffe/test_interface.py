@@ -293,3 +293,12 @@ class Tiny(caffe.Layer):
     block = 'python_param { module: "tiny" layer: "Tiny" }'
     project.write(nets.PERCEPTRON + nets.layer("Python", "tiny", "label", "", block))
     assert set(project.attempt("--python-path", ".").printed.split()) == {"2.03e-313"}
+
+
+def test_one_item_has_as_little_rounding_as_a_batch(project):
+    project.write(nets.given(x=[1, 9216]) + nets.dense("y", "x", 256))
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    x = np.random.default_rng(0).random((1, 9216), np.float32)
+    weight, bias = (blob.data.astype(float) for blob in net.params["y"])
+    exact = x @ weight.T + bias
+    assert np.linalg.norm(net.forward(x=x)["y"] - exact) < 3.5e-7 * np.linalg.norm(exact)
