@@ -78,7 +78,9 @@ class Drawing:
                 ["dot", f"-T{kind}"], input=self.dot().encode(), capture_output=True
             )
         except OSError:
-            raise MachineError("an image needs Graphviz's dot; install it, or write .dot") from None
+            raise MachineError(
+                "drawing a picture needs Graphviz's dot; install it, or write a .dot file"
+            ) from None
         if done.returncode:
             raise MachineError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
         return done.stdout

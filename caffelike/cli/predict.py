@@ -187,7 +187,9 @@ def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) 
     for doubt in preprocessing.doubts():
         glog.warn(doubt)
     if oversample and preprocessing.size_for(shape) == shape[1:]:
-        glog.warn("The images have the input's size, so the crops coincide; --resize parts them")
+        glog.warn(
+            "The images have the input's size, so all crops are alike; give a larger --resize"
+        )
 
 
 def read_mean(flag: str, paths: Paths) -> "Array":

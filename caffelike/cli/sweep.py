@@ -151,7 +151,7 @@ def sweep(
                 _follow(ended, cells, len(cells) - len(due), store)
         statuses = _conclude(cells, store)
     if statuses - {"finished", "diverged"} and not dry_run:
-        glog.warn("The sweep is not done; the same command goes on with it")
+        glog.warn("The sweep is not done; run the same command to resume it")
         raise click.exceptions.Exit(exit_code(received[0]) if received else 1)
 
 

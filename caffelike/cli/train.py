@@ -156,7 +156,10 @@ def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, Log
 
         # Trying the GPUs here would take memory on each for the whole run.
         gpus = [device for device in map(parse_device, names) if device.type == "cuda"]
-        require(len(set(gpus)) == len(gpus) in (0, len(names)), "give each GPU once, and no CPU")
+        require(
+            len(set(gpus)) == len(gpus) in (0, len(names)),
+            "name each GPU only once, and do not mix GPUs with the CPU",
+        )
         context = click.get_current_context()
         context.exit(launch(context.obj, len(names)))
     if int(os.environ.get("RANK", 0)):

@@ -94,7 +94,9 @@ def cifar_records(paths: Sequence[str]) -> list[Record]:
     for path in paths:
         with error_context(path):
             content = np.fromfile(path, np.uint8)
-            require(content.size and content.size % width == 0, "this is no whole CIFAR-10 batch")
+            require(
+                content.size and content.size % width == 0, "this is not a whole CIFAR-10 batch"
+            )
         for row in content.reshape(-1, width):
             record = datum.encode(row[1:].reshape(_CIFAR_SHAPE), int(row[0]))
             records.append((b"%05d" % len(records), record))

@@ -47,7 +47,9 @@ class Database:
         """For reading, which changes nothing in the folder and needs no write permission."""
         path = self.path
         found = backends_of(path)
-        require(found, f"{path} is no database: it is no folder with a data.mdb or a CURRENT file")
+        require(
+            found, f"{path} is not a database: it is not a folder with a data.mdb or a CURRENT file"
+        )
         backend = self._backend or found[0]
         advice = f"set backend to {found[0].upper()}"
         require(backend in found, f"{path} is not {backend.upper()}; {advice}")

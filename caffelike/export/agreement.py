@@ -121,7 +121,7 @@ def _explain(
             f"{plan.operations[-1].step.place}: the outputs' error is {error:.2g}, which is past "
             f"{tolerance:g}, though the layers agree when run apart; nothing is written"
         )
-    glog.warn(f"{choosing[0].step.place}: rounding decides some near ties here differently")
+    glog.warn(f"{choosing[0].step.place}: rounding changes its picks among near ties")
     return max(errors)
 
 

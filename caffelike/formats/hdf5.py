@@ -54,7 +54,9 @@ def read_model(path: str) -> list[StoredLayer]:
             layers.append(StoredLayer(strings.for_message(name), blobs))
 
     with opened(path) as file:
-        require(isinstance(file.get("data"), h5py.Group), "it is no model: it has no group 'data'")
+        require(
+            isinstance(file.get("data"), h5py.Group), "it is not a model: it has no group 'data'"
+        )
         file["data"].visititems(take)
     return layers
 

@@ -42,7 +42,7 @@ class Echo:
             text = _HIGH_ESCAPE.sub(r"\\\\", self.text)
             message, unknown = lenient.parse(text, message_class, "the echo")
         except RecursionError:
-            raise InputError("the echo is nested too deeply") from None
+            raise InputError("the solver or net in the log is nested too deeply") from None
         require_none(f"the echo: {field.message}" for field in unknown if field.is_malformed)
         return message, unknown
 

@@ -80,7 +80,7 @@ def plot_logs(
             any(curve.kind != "rate" for curve in drawn), f"{path}: it has no loss or test line"
         )
         is_timed = any(np.isfinite(curve.seconds).any() for curve in drawn)
-        require(is_timed or x != "time", f"{path}: it tells no times, so plot it by iterations")
+        require(is_timed or x != "time", f"{path}: it has no time stamps, so plot it by iterations")
     panels = _panels(runs)
     longest = max(np.nan_to_num(c.seconds).max() for lines in panels.values() for _, c in lines)
     unit, seconds = next(unit for unit in _TIME_UNITS if longest >= 3 * unit[1] or unit[1] == 1)

@@ -30,7 +30,10 @@ _WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(\[?([^,)\]]+).*\)|^\[([^,]*)\]$
 
 def read_text(content: bytes, is_header: IsHeader, unread: Unread) -> Rows:
     """No rows if it is no table."""
-    require(len(content) <= MOST_BYTES, "it is no Caffe log, and over 100 MB as a table")
+    require(
+        len(content) <= MOST_BYTES,
+        "it is not a Caffe log, and is past the limit of 100 MB for a table",
+    )
     text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFKC", text_of(content)))
     if re.search(r'(?m)\A\s*(?:\[\s*)?\{\s*"|^\s*\{"', text[:10_000]):
         return _json_rows(text, is_header, unread)
@@ -60,7 +63,7 @@ def _by_heading(lines: list[list[str]], delimiter: str) -> Rows:
             shown = repr(brief(", ".join(cells)))
             require(
                 delimiter != " " or sum(map(bool, cells)) in (1, sum(map(bool, header))),
-                f"the row {shown} has not one cell for each heading, and spaces do not show "
+                f"the row {shown} does not have one cell for each heading, and spaces do not show "
                 "which is missing; put commas between the columns",
             )
             require(

@@ -204,7 +204,9 @@ def _iterations(rows: Rows, roles: dict[str, str], layout: Layout) -> list[int |
     is_size = len(set(steps)) == 1 < len(set(epochs))
     if "iteration" in roles and not (restarts or is_size):
         if broken := [step for step in steps if step and step % 1]:
-            raise InputError(f"{broken[0]:g} in the column {roles['iteration']!r} is no iteration")
+            raise InputError(
+                f"{broken[0]:g} in the column {roles['iteration']!r} is not an iteration number"
+            )
         return [None if step is None else int(step) for step in steps]
     if layout.epoch_size is None:
         raise InputError("it counts in epochs; give the iterations in one with --epoch-size")

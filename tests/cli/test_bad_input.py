@@ -205,7 +205,7 @@ class TestData:
 
     def test_not_a_database(self, project):
         os.mkdir("db")
-        assert "db is no database" in self.refusal(project)
+        assert "db is not a database" in self.refusal(project)
         (project.folder / "db/data.mdb").write_bytes(b"junk" * 9000)
         assert "MDB_INVALID" in self.refusal(project)
 

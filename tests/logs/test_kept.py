@@ -109,7 +109,7 @@ def test_a_log_without_glog_has_its_numbers_but_no_times(read, prefix):
     log = read(GLOG.sub(prefix, LOG))
     assert_is_whole(log)
     assert log.train.seconds.tolist() == [None] * 3
-    with pytest.raises(InputError, match="tells no times"):
+    with pytest.raises(InputError, match="has no time stamps"):
         plot_logs([log], x="time")
 
 

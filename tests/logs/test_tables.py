@@ -101,7 +101,7 @@ def test_forms_of_one_table_read_alike(read, form):
         ("step,loss,loss\n0,1,2\n", "two columns are headed 'loss'"),
         ("step,cost\n0,1\n", "--column loss=NAME"),
         ("n,loss\n0,1\n", "--column iteration=NAME"),
-        ("step,loss\n0.5,1\n", "is no iteration"),
+        ("step,loss\n0.5,1\n", "is not an iteration number"),
         ("run,step,loss\na,0,2\nb,0,3\na,9,1\nb,9,2\n", "several values of train loss"),
         ("step,part,loss\n0,fit,2\n0,check,3\n", "--column phase=NAME"),
         ("step loss val_acc lr\n0 2 0.1 0.01\n9 1     0.01\n", "spaces do not show"),

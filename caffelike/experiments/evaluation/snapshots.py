@@ -21,7 +21,7 @@ def find_models(written: str, paths: Paths) -> list[str]:
     if not found and os.path.isdir(path):
         inside = glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True)
         found = _in_order([file for file in inside if re.search(f"{_MODEL}$", file)])
-    require(found, f"--weights: {path} is no model, no folder of models and no snapshot prefix")
+    require(found, f"--weights: {path} is not a model, a folder of models or a snapshot prefix")
     return found
 
 

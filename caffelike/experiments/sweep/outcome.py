@@ -43,4 +43,6 @@ class Outcome:
             except FileNotFoundError:
                 return cls()
             except (ValueError, TypeError, AttributeError):
-                raise InputError("it is damaged; remove it, and the run ends again") from None
+                raise InputError(
+                    "it is damaged; remove it, and the sweep finishes that run again"
+                ) from None
