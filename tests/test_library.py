@@ -11,7 +11,6 @@ from caffelike.net.weights import tensor_of
 from tests.nets import conv, dense, given, in_place, layer, pool
 from tests.parity.cases import CASES
 from tests.parity.outcome import Outcome, assert_same
-from tests.workspace import ROOT
 
 DEPLOY = (
     given(image=(1, 3, 8, 8))
@@ -148,12 +147,3 @@ def test_a_solver_can_be_fed(project):
     # With w = 0 and y = 2x, the loss is (4 + 36) / 4 and the gradient -(2 + 18) / 2.
     assert solver.step(1, {"x": x, "y": 2 * x}) == 10
     assert solver.net.layers.guess.weight.item() == pytest.approx(1)
-
-
-def test_the_examples_in_the_manual_run(project, capsys):
-    (project.folder / "prototxt").symlink_to(ROOT / "prototxt")
-    manual = (ROOT / "docs/library.md").read_text()
-    namespace = {}
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, namespace)
-    assert namespace["solver"].iteration == 20

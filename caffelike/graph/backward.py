@@ -14,7 +14,8 @@ def mark_backward(graph: Graph) -> None:
     variable: set[Value] = set()
     for step in graph.steps:
         inherited = [bottom in variable for bottom in step.bottoms]
-        step.propagates = list(step.spec.propagate_down) or inherited
+        stated = list(step.spec.propagate_down)  # `check` goes on past a wrong number of them.
+        step.propagates = stated if len(stated) == len(inherited) else inherited
         step.runs_backward = any(inherited) or _counts_as_learning(step)
         if step.runs_backward:
             variable.update(step.tops)

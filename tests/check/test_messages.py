@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from caffelike.errors import did_you_mean
+from tests import nets
 from tests.nets import TRAIN_ONLY, conv, data, dense, given, layer
 
 X = given(x=(1, 2, 4, 4))
@@ -110,3 +111,10 @@ def test_a_net_with_only_training_data_is_read_in_train(project, rule):
     project.write(data(rest=rule) + dense("y", "data"))
     assert check(project)["problems"] == []
     assert project.command("check", "net.prototxt", "--phase=TEST").code == 1
+
+
+def test_a_wrong_number_of_propagate_down_is_one_problem(project):
+    project.write(nets.given(x=[2, 3]) + nets.dense("y", "x", rest="propagate_down: [true, true]"))
+    result = project.command("check", "net.prototxt")
+    assert result.code == 1
+    assert "one propagate_down for each bottom" in result.printed

@@ -14,7 +14,7 @@ GROUPS = ("layer", "activation", "shape", "spatial", "loss", "recurrent", "in-pl
 NAMES = [name for name in CASES if name.startswith(GROUPS) and name != "shape-filter"]
 NAMES += ["model-lenet", "model-alexnet", "model-wrn-sgd-msra"]
 SOFT_CONT = ("recurrent-lstm-soft-cont", "recurrent-unit")
-USUAL = ("model-", "recurrent-lstm-static", "net-shared-permissive", "in-place-sibling-input")
+USUAL = ("model-lenet", "model-alexnet", "model-wrn-sgd-xavier", "in-place-sibling-input")
 
 
 def saved(net, inputs):

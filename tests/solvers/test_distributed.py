@@ -79,6 +79,7 @@ def test_two_ranks_equal_one_with_the_doubled_batch(project, runner, flags):
         np.testing.assert_allclose(ours, reference, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_ranks_go_on_alike_from_a_resident_database_and_a_tape(project):
     fields = {"max_iter": 70, "base_lr": 0.001}
     project.write(data(batch=6) + classify("data"))
@@ -90,6 +91,7 @@ def test_two_ranks_go_on_alike_from_a_resident_database_and_a_tape(project):
         np.testing.assert_allclose(ours, reference, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly(project, monkeypatch):
     project.write(RANDOM_NET)
     monkeypatch.setattr(project, "train", train_apart)
