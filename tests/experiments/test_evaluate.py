@@ -168,7 +168,7 @@ def test_a_model_alone_is_scored_on_the_source_that_is_given(project):
 
 def test_what_cannot_be_scored_is_refused(project):
     project.train()
-    assert "no snapshot prefix" in refusal(project, "--model net.prototxt --weights walk")
+    assert "or a snapshot prefix" in refusal(project, "--model net.prototxt --weights walk")
     project.write(nets.given(data=(1, 3)) + dense("scores", "data"))
     assert "give a train/val net" in refusal(project, MODEL)
     project.write(data() + dense("scores", "data"))
