@@ -14,7 +14,7 @@ COMPILED = MERGED | {
     for name in [
         *(f"solver-{rule}" for rule in ("sgd", "nesterov", "adagrad", "rmsprop", "adadelta")),
         *("solver-adam", "field-iter-size", "field-l1", "long-clip-rare-display", "long-augmented"),
-        *("model-alexnet", "net-shared"),
+        *("model-alexnet", "net-shared", "layer-dense-axis"),
     ]
 }
 

@@ -70,6 +70,8 @@ def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Te
     given, held = ([tensor.detach() for tensor in group] for group in (arguments, state))
     # Checking fixed shapes again, and calling kernels from Python, each cost a tiny net a tenth.
     options = {"size_asserts": False, "cpp_wrapper": given[0].is_cpu}
+    # With its patterns, a product plus `alpha` times a tensor, as in weight decay, loses `alpha`.
+    options["pattern_matcher"] = False
     try:
         from torch import _inductor
 
