@@ -1,12 +1,12 @@
 """SSD's tools: databases of images with boxes, label maps, and lists of sizes."""
 
 import os
-import secrets
 from pathlib import Path
 
 import click
 
 from caffelike import __version__, glog
+from caffelike.cli.convert import new_size, shuffled
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import path_map_option, seed_option
@@ -86,16 +86,12 @@ def convert_annoset(
 
     Each line of LIST names an image and its annotation file, both under ROOT.
     """
-    size = max(0, resize_height), max(0, resize_width)
-    if any(size) != all(size):
-        raise click.UsageError("give both --resize_height and --resize_width, or neither")
+    size = new_size(resize_height, resize_width)
     if anno_type == "detection" and label_type != "txt" and not label_map_file:
         raise click.UsageError(f"the names in {label_type} files need a --label_map_file")
-    import numpy as np
 
     from caffelike.data.annotated import conversion, label_maps
     from caffelike.data.conversion import read_list
-    from caffelike.randomness.stream import RandomStream
 
     logs.open(f"caffelike {__version__}")
     listing, database, labels = paths.mapped(listing), paths.mapped(database), {}
@@ -110,10 +106,7 @@ def convert_annoset(
         ]
     if shuffle:
         glog.say("convert_annoset.cpp:119", "Shuffling data")
-        seed = secrets.randbits(31) if seed is None else seed
-        glog.note(f"--seed {seed} repeats this order")
-        order = RandomStream(seed).shuffled(np.arange(len(entries), dtype=np.uint32))
-        entries = [entries[index] for index in order]
+        entries = shuffled(entries, seed)
     glog.say("convert_annoset.cpp:122", f"A total of {len(entries)} images.")
     limits = max(0, min_dim), max(0, max_dim)
     converter = conversion.Converter(

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypeVar
 
@@ -34,6 +34,24 @@ _BACKEND = click.Choice(BACKENDS, case_sensitive=False)
 _backend_option = click.option(
     "--backend", type=_BACKEND, default="lmdb", show_default=True, help="The kind of database."
 )
+
+
+def new_size(height: int, width: int) -> tuple[int, int]:
+    size = max(0, height), max(0, width)
+    if any(size) != all(size):
+        raise click.UsageError("give both --resize_height and --resize_width, or neither")
+    return size
+
+
+def shuffled(entries: Sequence[Item], seed: int | None) -> list[Item]:
+    import numpy as np
+
+    from caffelike.randomness.stream import RandomStream
+
+    seed = secrets.randbits(31) if seed is None else seed
+    glog.note(f"--seed {seed} repeats this order")
+    order = RandomStream(seed).shuffled(np.arange(len(entries), dtype=np.uint32))
+    return [entries[index] for index in order]
 
 
 def _counted(
@@ -165,15 +183,11 @@ def convert_imageset(
         raise click.UsageError("give ROOT LIST DATABASE, or ROOT DATABASE")
     if labels is not None and len(rest) == 2:
         raise click.UsageError("--labels numbers folders; a LIST has labels of its own")
-    size = max(0, resize_height), max(0, resize_width)
-    if any(size) != all(size):
-        raise click.UsageError("give both --resize_height and --resize_width, or neither")
-    import numpy as np
+    size = new_size(resize_height, resize_width)
 
     from caffelike.data import conversion, folders
     from caffelike.data.labels import map_path
     from caffelike.data.splitting import held_out
-    from caffelike.randomness.stream import RandomStream
 
     logs.open(f"caffelike {__version__}")
     *listing, database = map(paths.mapped, rest)
@@ -193,10 +207,7 @@ def convert_imageset(
     held = held_out(entries, share or _VALIDATION_SHARE, seed or 0) if validation else set()
     if shuffle or (shuffle is None and classes):
         glog.say("convert_imageset.cpp:86", "Shuffling data")
-        seed = secrets.randbits(31) if seed is None else seed
-        glog.note(f"--seed {seed} repeats this order")
-        order = RandomStream(seed).shuffled(np.arange(len(entries), dtype=np.uint32))
-        entries = [entries[index] for index in order]
+        entries = shuffled(entries, seed)
     glog.say("convert_imageset.cpp:89", f"A total of {len(entries)} images.")
     if encode_type and not encoded:
         glog.say("convert_imageset.cpp:92", "encode_type specified, assuming encoded=true.")
