@@ -111,7 +111,7 @@ def main(folder: Path, first_seed: int, images: Path) -> None:
     for number, (title, view) in enumerate(VIEWS.items()):
         verdicts = defaultdict(list)
         for pair in every_pair:
-            differs = not judge(pair, view).consistent
+            differs = judge(pair, view).different
             for row in "", *([pair.change, f"net {pair.net}"] if number == 0 else []):
                 verdicts[pair.group, row].append(differs)
         print(f"{title}: pairs said to differ")

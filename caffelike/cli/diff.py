@@ -18,6 +18,7 @@ from caffelike.logs.tolerances import Tolerances
 # Snapshots of 2014 end in their iteration, and our backups in a number.
 _MODEL_NAME = re.compile(r"(\.caffemodel|\.h5|\.hdf5|_iter_\d+)(\.bak\d+)?$", re.IGNORECASE)
 _PROTOTXT = re.compile(r"\.(proto?txt|pbtxt|proto|pt)(\.txt|\.bak\d*|\.orig)?$", re.IGNORECASE)
+_EXIT_CODES = {"consistent": 0, "different": 1, "inconclusive": 5}
 
 
 class _TroubleError(CaffelikeError):
@@ -84,7 +85,8 @@ def diff(
     """Say whether two logs or tables tell of the same training, two prototxts mean the same, or
     two models hold the same weights.
 
-    The exit code is 0 if they are consistent, 1 if they differ, and 2 on trouble.
+    The exit code is 0 if they are consistent, 1 if they differ, 2 on trouble, and 5 if two logs
+    share too little to tell.
     """
     layout = {name: limits.pop(name) for name in ("columns", "epoch_size", "first_epoch")}
     given = {name: value for name, value in limits.items() if value is not None}
@@ -101,28 +103,30 @@ def diff(
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
     try:
         if kind == "log":
-            consistent, text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
+            text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
         else:
-            consistent, text, data = _files(kind, a, b, tolerances)
+            text, data = _files(kind, a, b, tolerances)
         with reporting_system_errors():
             click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     except CaffelikeError as error:
         raise _TroubleError(str(error)) from None
-    return 0 if consistent else 1
+    return _EXIT_CODES[data["verdict"]]
 
 
 def _kind(path: str) -> str:
+    if re.search(r"\.solverstate(\.h5)?$", path):
+        raise click.UsageError(f"{path} is a solver's state; give the .caffemodel of that snapshot")
     return "model" if _MODEL_NAME.search(path) else "prototxt" if _PROTOTXT.search(path) else "log"
 
 
-def _files(kind: str, a: str, b: str, tolerances: Tolerances) -> tuple[bool, str, dict[str, Any]]:
+def _files(kind: str, a: str, b: str, tolerances: Tolerances) -> tuple[str, dict[str, Any]]:
     from caffelike import logs
 
     is_model = kind == "model"
     result = (
         logs.compare_weights(a, b, tolerances.weights) if is_model else logs.compare_prototxts(a, b)
     )
-    return result.consistent, result.as_text(), result.as_json()
+    return result.as_text(), result.as_json()
 
 
 def _logs(
@@ -131,7 +135,7 @@ def _logs(
     tolerances: Tolerances,
     picture: str | None,
     overwrite: bool,
-) -> tuple[bool, str, dict[str, Any]]:
+) -> tuple[str, dict[str, Any]]:
     from caffelike.logs import compare, report
 
     a, b, *references = read_logs(paths, layout)
@@ -141,4 +145,4 @@ def _logs(
 
         spare(paths, [picture])
         save_plot(plot_comparison(result), picture, overwrite=overwrite)
-    return result.consistent, report.as_text(result), report.as_json(result)
+    return report.as_text(result), report.as_json(result)

@@ -18,7 +18,7 @@ from caffelike.logs.tolerances import Tolerances
 
 # The noise assumed of a point, which counts as one observation among the curve's own.
 _USUAL_TRAIN_NOISE, _USUAL_TEST_NOISE = 0.12, 0.05
-_POINTS_FOR_NOISE = 8
+POINTS_FOR_NOISE = 8
 # Losses and errors this small, relative to the curve's larger ones, are as good as zero.
 _NEGLIGIBLE = 0.01
 _USUAL_SCATTER_RATIO = 1.4
@@ -34,6 +34,8 @@ class Window:
     last: int
     gap: float
     allowed: float
+    # The part of `allowed` that is for the curves' noise.
+    noise: float
     # The first iteration at which B is out by more than is allowed, or else `first`.
     onset: int
     mean_a: float
@@ -45,6 +47,19 @@ class Window:
         return abs(self.gap) / self.allowed if self.allowed else math.inf if self.gap else 0.0
 
 
+@dataclass(frozen=True)
+class CurvePair:
+    """One curve of both runs."""
+
+    a: Curve
+    b: Curve
+    windows: list[Window]
+
+    @property
+    def deviation(self) -> float:
+        return max((window.deviation for window in self.windows), default=0)
+
+
 def aligned(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
     """Both curves at the same iterations, where both are finite.
 
@@ -52,14 +67,12 @@ def aligned(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
     """
     a, b = (curve.where(np.isfinite(curve.value)) for curve in (a, b))
     shared = np.intersect1d(a.iteration, b.iteration, assume_unique=True)
-    sparse = min(
-        a.iteration[_covers(b, a.iteration)], b.iteration[_covers(a, b.iteration)], key=len
-    )
-    at = shared if len(shared) >= min(len(sparse) / 2, 2 * _POINTS_FOR_NOISE) else sparse
+    sparse = min(a.iteration[covers(b, a.iteration)], b.iteration[covers(a, b.iteration)], key=len)
+    at = shared if len(shared) >= min(len(sparse) / 2, 2 * POINTS_FOR_NOISE) else sparse
     return at, _sample(a, at), _sample(b, at)
 
 
-def _covers(curve: Curve, at: Integers) -> NDArray[np.bool_]:
+def covers(curve: Curve, at: Integers) -> NDArray[np.bool_]:
     """Which iterations are on the curve, and not in a hole where part of the log is cut out."""
     if len(curve) < 2:
         return np.isin(at, curve.iteration)
@@ -114,18 +127,29 @@ def _plateau(loss: Curve) -> int:
     return int(loss.iteration[max(int(np.argmin(np.append(flat, False))) - 1, 0)])
 
 
+def stays_at_first_loss(pair: CurvePair) -> bool:
+    at, *losses = aligned(pair.a, pair.b)
+    if len(at) < 2 or at[0] > 1:
+        return False
+    return all(np.isclose(loss[len(at) // 2 :].mean(), loss[0], _FLAT) for loss in losses)
+
+
+def skips_first_test(a: Curve, b: Curve) -> bool:
+    """Untrained BatchNorm statistics make the test at iteration 0 anything at all."""
+    return a.phase != "train" and max(len(a), len(b)) > 1 and 0 in aligned(a, b)[0][:1]
+
+
 def windows(
     a: Curve, b: Curve, others: Sequence[Curve], timing: Timing, tolerances: Tolerances
 ) -> list[Window]:
     """`others` are further runs like `a`."""
     at, *pair = aligned(a, b)
-    # Untrained BatchNorm statistics make the first test anything at all.
-    skipped = int(a.phase != "train" and max(len(a), len(b)) > 1 and 0 in at[:1])
+    skipped = int(skips_first_test(a, b))
     if len(at) == skipped:
         return []
     others = [other.where(np.isfinite(other.value)) for other in others]
     others = [other for other in others if len(other)]
-    covered = [_covers(other, at) for other in others]
+    covered = [covers(other, at) for other in others]
     log_a, log_b, *log_others = _logarithms(
         a.kind, np.array([*pair, *(_sample(other, at) for other in others)])
     )
@@ -137,22 +161,20 @@ def windows(
     for span in _spans(len(at) - skipped):
         part = slice(span.start + skipped, span.stop + skipped)
         count, gap = part.stop - part.start, float(gaps[part].mean())
-        allowed = (
-            math.log1p(tolerances.level)
-            + tolerances.sigmas * _noise(gaps[skipped:], span, usual) / math.sqrt(count)
-            + abs(float(progress[gap < 0][part].mean()))
-        )
+        noise = tolerances.sigmas * _noise(gaps[skipped:], span, usual) / math.sqrt(count)
+        allowed = math.log1p(tolerances.level) + noise + abs(float(progress[gap < 0][part].mean()))
         spread = [
             float((values - log_a)[part].mean())
-            for values, covers in zip(log_others, covered, strict=True)
-            if covers[part].all()
+            for values, known in zip(log_others, covered, strict=True)
+            if known[part].all()
         ]
         if spread:
             centre, allowed = _among_references([0, *spread], allowed, tolerances.sigmas)
             gap -= centre
         onset = at[part][np.argmax(gaps[part] * np.sign(gap) > allowed)]
         means = (float(values[part].mean()) for values in pair)
-        found.append(Window(int(at[part][0]), int(at[part][-1]), gap, allowed, int(onset), *means))
+        first, last = int(at[part][0]), int(at[part][-1])
+        found.append(Window(first, last, gap, allowed, noise, int(onset), *means))
     return found
 
 
@@ -177,8 +199,8 @@ def _spans(count: int) -> Iterator[slice]:
 
 def _noise(gaps: Floats, part: slice, usual: float) -> float:
     """The standard deviation of one gap, from successive ones, so that a trend is not noise."""
-    start = max(0, min(part.start, part.stop - _POINTS_FOR_NOISE))
-    near = gaps[start : max(part.stop, start + _POINTS_FOR_NOISE)]
+    start = max(0, min(part.start, part.stop - POINTS_FOR_NOISE))
+    near = gaps[start : max(part.stop, start + POINTS_FOR_NOISE)]
     steps = np.diff(near, 2) / math.sqrt(3) if len(near) > 3 else np.diff(near)
     return math.sqrt((len(steps) * _robust_std(steps) ** 2 + usual**2) / (len(steps) + 1))
 
@@ -198,7 +220,7 @@ def scatter_ratio(a: Curve, b: Curve, tolerances: Tolerances) -> float | None:
     late = np.isin(at, a.iteration) & np.isin(at, b.iteration)  # Interpolation would smooth.
     late[: len(at) // 4] = False
     late &= at > max(_plateau(a), _plateau(b))
-    if late.sum() < _POINTS_FOR_NOISE:
+    if late.sum() < POINTS_FOR_NOISE:
         return None
     logarithms = _logarithms(a.kind, np.array(pair)[:, late])
     # Below a thousandth, the jumps may be the printed digits.

@@ -16,7 +16,7 @@ _WEIGHTS = (
     (r"lr_mult", 0.8, 0.01),
     (r"^momentum$", 1.0, 1e-3),
     (r"weight_decay|decay_mult", 0.4, 1e-4),
-    (r"batch_size|iter_size", 0.4, 1),
+    (r"batch_size|iter_size|GPUs", 0.4, 1),
     (r"weight_filler|dropout_ratio|mean_value", 0.5, 1e-2),
     (r"crop_size", 0.5, 16),  # 0 is the whole image.
     (r"num_output|kernel|stride|\bgroup$|number of layers|output shape", 1.0, 1),
@@ -26,7 +26,7 @@ _WEIGHTS = (
 )
 _SCHEDULE = re.compile(r"lr_policy|gamma|power|step(size|value)|max_iter|min_lr|rampup|warmup")
 _UNDONE_BY_BATCH_NORM = re.compile(r"transform_param\.(scale|mean)|convolution_param\.bias")
-_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|batch_size")
+_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|batch_size|GPUs")
 
 
 @dataclass(frozen=True)

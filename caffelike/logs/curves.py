@@ -61,6 +61,8 @@ class Curves:
         train = log.train
         self.loss = self._curve(train, "train", 0, "loss", "loss", train.loss)
         self.rate = self._curve(train, "train", 0, "rate", "rate", train.rate)
+        if not len(self.rate):  # A table may give its rates in the rows of its tests.
+            self.rate = self._curve(log.test, "train", 0, "rate", "rate", log.test.rate)
         # What `caffe test` and `caffe time` display are their batches.
         phase = "train" if self.run.command == "train" else "batch"
         self.train_outputs = self._outputs(train, phase, 0)
@@ -74,6 +76,18 @@ class Curves:
     def average_loss(self) -> int | None:
         """None if the solver is not echoed."""
         return (self.run.solver.integer("average_loss") or 1) if self.run.solver else None
+
+    @property
+    def other_train_outputs(self) -> list[Curve]:
+        """Without the net's loss if it has only one, since that is the solver's."""
+        losses = [curve for curve in self.train_outputs if curve.kind == "loss"]
+        is_repeated = len(losses) == 1 and len(self.loss)
+        return [c for c in self.train_outputs if not (is_repeated and c.kind == "loss")]
+
+    def reaches(self, at: Integers) -> NDArray[np.bool_]:
+        """Which iterations lie between the log's first and last."""
+        first = min((span.start for span in self.spans.values()), default=0)
+        return np.asarray((at >= first) & (at < self._ends.max()))
 
     def unsmoothed_loss(self) -> Curve:
         """The loss of the displayed batch alone, whatever average_loss is."""

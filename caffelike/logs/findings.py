@@ -1,4 +1,4 @@
-"""The checks of two runs' rates and curves. Curves show how runs differ, and not why."""
+"""The checks of two runs' curves. Curves show how runs differ, and not why."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,41 +19,6 @@ class Finding:
     iteration: int
     text: str
     cause: str
-
-
-def rate_check(a: Curve, b: Curve, tolerance: float, slack: int = 0) -> tuple[int, Finding | None]:
-    """How many rates were compared, and the first that differs.
-
-    Where only one log gives a rate, it must lie between the other's, if those never turn round.
-    The two may count their iterations `slack` apart.
-    """
-    count, found = 0, []
-    for own, other, label, other_label in (a, b, "A", "B"), (b, a, "B", "A"):
-        if not len(other):
-            continue
-        start = other.iteration[0] + slack if other.iteration[0] > slack else 0
-        first, last = start if slack else other.iteration[0], other.iteration[-1] - slack
-        own = own.where((own.iteration >= first) & (own.iteration <= last))
-        before = np.searchsorted(other.iteration, own.iteration - slack, "right").clip(1) - 1
-        after = np.searchsorted(other.iteration, own.iteration + slack)
-        exact, around = before == after, (other.value[before], other.value[after])
-        nearest = np.clip(own.value, np.minimum(*around), np.maximum(*around))
-        steps = np.diff(other.value)
-        known = exact | (steps <= 0).all() | (steps >= 0).all()
-        count = max(count, int(known.sum()))
-        wrong = known & ~np.isclose(own.value, nearest, tolerance, 0, equal_nan=True)
-        for index in np.flatnonzero(wrong)[:1]:
-            low, high = (f"{side[index]:g}" for side in around)
-            theirs = low if low == high else f"between {low} and {high}"
-            text = f"the rate is {own.value[index]:g} in {label}, {theirs} in {other_label}"
-            found.append(Finding("rate", int(own.iteration[index]), text, _rate_cause(a, b)))
-    return count, min(found, key=lambda finding: finding.iteration, default=None)
-
-
-def _rate_cause(a: Curve, b: Curve) -> str:
-    if max(a.iteration[0], b.iteration[0]) <= 1 and not np.isclose(a.value[0], b.value[0], 1e-5, 0):
-        return f"base_lr is {a.value[0]:g} in A, {b.value[0]:g} in B"
-    return "another schedule: lr_policy, gamma, power, stepsize, stepvalue or max_iter"
 
 
 def _breakdown(curve: Curve) -> int | None:

@@ -23,9 +23,10 @@ _USUAL = {
     "value": "value",
 }
 ROLES = {name: role for role, names in _USUAL.items() for name in names.split()}
+# SSD's detection_eval is the name of an output.
 _PHASE = re.compile(
     r"(?:^|_)(?:(?P<train>train|training)|(?:(?P<val>val|valid|validate|validation|dev)"
-    r"|test|testing|eval|evaluation)(?P<net>\d{0,3}))(?:_|$)"
+    r"|test|testing|(?<!detection_)eval|evaluation)(?P<net>\d{0,3}))(?:_|$)"
 )
 _JOINED_WORDS = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?i:(?<=[a-z]{3})(?=loss|acc))")
 # In the JSON of parse-log.

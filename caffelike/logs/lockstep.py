@@ -48,6 +48,18 @@ def follow(a: Curve, b: Curve, tolerance: float) -> Lockstep | None:
     return Lockstep(first, last, count, parting, is_sudden, has_one_seed)
 
 
+def is_evidence(a: Curve, b: Curve, tolerance: float) -> bool:
+    """Whether two curves agree, after an update, more closely than those of two seeds would."""
+    a, b = (curve.where(np.isfinite(curve.value)) for curve in (a, b))
+    step = follow(a, b, tolerance)
+    if not step or step.last == 0:
+        return False
+    x, y = (values[: step.displays] for values in shared_points(a, b)[1:])
+    exact = len(np.unique(x[np.isclose(x, y, _PRINTED_DIGIT, 0)]))
+    # An accuracy has few digits, so two may be equal by chance.
+    return exact > 2 if a.kind == "accuracy" else exact > 1 or step.has_one_seed
+
+
 def _has_one_seed(x: Floats, y: Floats) -> bool:
     """Small weights give every seed the loss of guessing, and the same slow drift from there."""
     classes = np.exp(x[0])

@@ -122,7 +122,7 @@ def plot_comparison(result: Comparison) -> Figure:
     logs = [result.a, result.b, *result.references]
     roles = ["A", "B", *["reference"] * len(result.references)]
     names = _short_names([log.path for log in logs])
-    title = "Consistent" if result.consistent else f"Different: {result.cause}"
+    title = ": ".join(filter(None, [result.verdict.capitalize(), result.cause or result.reason]))
     labels = [f"{role}: {name}" for role, name in zip(roles, names, strict=True)]
     figure = plot_logs(logs, labels, title=title, underlay=True)
     judged = {plot_text(curve.a.title, 50): curve.windows for curve in result.curves}
@@ -167,11 +167,7 @@ def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
     panels: dict[str, list[tuple[int, Curve]]] = {}
     for kind in _KINDS:
         for run, curves in enumerate(runs):
-            # The train net's single loss is the solver's.
-            has_parts = sum(curve.kind == "loss" for curve in curves.train_outputs) > 1
-            has_parts |= not len(curves.loss)
-            outputs = [c for c in curves.train_outputs if c.kind != "loss" or has_parts]
-            for curve in (curves.loss, *curves.tests, *outputs, curves.rate):
+            for curve in (curves.loss, *curves.tests, *curves.other_train_outputs, curves.rate):
                 if curve.kind == kind and len(curve) and not curve.name.endswith("]"):
                     panels.setdefault(_panel_title(curve, curves), []).append((run, curve))
     by_worth = sorted(panels, key=lambda title: _worth(title, panels[title][0][1]))

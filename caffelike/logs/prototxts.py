@@ -88,13 +88,17 @@ def _compare_named_nets(setups: SetUps, paths: tuple[str, str], solvers: tuple[E
     for path, solver in zip(paths, solvers, strict=True):
         try:
             with error_context(path):
-                sides.append(_nets(solver.parse(SolverParameter)[0], Paths().named_by(path)))
+                settings, unknown = solver.parse(SolverParameter)
+                sides.append(_nets(settings, Paths().named_by(path)))
+            if names := ", ".join(field.name for field in unknown if field.blocks):
+                setups.notes.append(f"{path}: a fork's fields in its net are not compared: {names}")
         except MissingInputError as error:
             missing.append(f"the nets are not compared: {str(error).partition(';')[0]}")
     # With neither net at hand, the question was about the solvers alone.
     (setups.read_errors if sides else setups.notes).extend(missing)
     for place in sides[0] | sides[1] if len(sides) == 2 else ():
         setups.compare_echoes(place, sides[0].get(place), sides[1].get(place))
+    setups.weigh_batch(*(nets.get("train net") for nets in sides))
 
 
 def _nets(solver: SolverParameter, paths: Paths) -> dict[str, Echo]:

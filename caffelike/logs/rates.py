@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from caffelike.errors import InputError, require_none
-from caffelike.formats.schema import SolverParameter
+from caffelike.formats.schema import FIRST_FORK_FIELD, SolverParameter
 from caffelike.logs.echo import Echo
 from caffelike.logs.tolerances import Tolerances
 from caffelike.solvers import policies
@@ -18,6 +18,8 @@ def rate_at(iteration: int, echo: Echo | None, around: list[Printed]) -> float |
         if printed_at == iteration:
             return rate
     solver = _solver(echo) if echo and echo.is_whole else None
+    if solver and not around and any(x.number >= FIRST_FORK_FIELD for x, _ in solver.ListFields()):
+        return None
     if solver and all(
         math.isclose(_by_policy(solver, printed_at), rate, rel_tol=Tolerances.rate)
         for printed_at, rate in around

@@ -115,7 +115,10 @@ class Run:
     on_cpu: bool = False
     # Under --precision tf32 or bf16.
     is_rounded: bool = False
+    # The GPUs or ranks that each take a batch. It is 0 if the log does not say.
     gpus: int = 0
+    # NVCaffe divides the prototxt's batch among the GPUs, and logs the net with one share.
+    divides_batch: bool = False
     has_other_ranks: bool = False
     # The one that we logged, where the solver sets none.
     picked_seed: int | None = None

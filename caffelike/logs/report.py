@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelike.logs.setups import Change
 from caffelike.logs.verdict import Comparison
-from caffelike.logs.wording import brief, json_number, json_verdict, printable_lines
+from caffelike.logs.wording import brief, json_number, printable_lines
 
 _MOST_LISTED = 20
 
@@ -30,6 +30,9 @@ def notes_section(notes: list[str], changes: list[Change]) -> Iterator[str]:
 def _lines(result: Comparison) -> Iterator[str]:
     if result.consistent:
         yield "CONSISTENT: nothing in the logs tells these runs apart but seed or rounding."
+    elif result.reason:
+        yield "INCONCLUSIVE: the logs share too little to tell whether these runs differ."
+        yield f"Reason: {result.reason}"
     else:
         first = result.first_iteration
         yield "DIFFERENT"
@@ -60,6 +63,8 @@ def _training(result: Comparison) -> Iterator[str]:
     yield from _section(f"Learning rate: {'differs' if rates else same}", rates)
     found = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject != "rate"]
     same = "consistent" if result.curves or result.lockstep else "not compared"
+    if result.reason:
+        same = "too little to tell"
     yield from _section(f"Curves: {'differ' if found else same}", [*_lockstep(result), *found])
     width = min(max((len(curve.a.title) for curve in result.curves), default=0), 40)
     end = max(run.last_iteration or 0 for run in (result.a.runs[-1], result.b.runs[-1]))
@@ -71,6 +76,8 @@ def _training(result: Comparison) -> Iterator[str]:
             f"  {brief(curve.a.title, 40):{width}}  {verb} {last.mean_a:.4g} in A, "
             f"{last.mean_b:.4g} in B; its widest gap is {curve.deviation:.0%} of the band"
         )
+    if len(result.curves) > _MOST_LISTED:
+        yield f"  and {len(result.curves) - _MOST_LISTED} more, which --json lists"
 
 
 def _grouped(changes: list[Change]) -> list[str]:
@@ -105,7 +112,9 @@ def _lockstep(result: Comparison) -> Iterator[str]:
 
 def as_json(result: Comparison) -> dict[str, Any]:
     step = result.lockstep
-    return json_verdict(result.consistent) | {
+    return {
+        "verdict": result.verdict,
+        "reason": result.reason,
         "first_iteration": result.first_iteration,
         "cause": result.cause,
         "a": result.a.path,

@@ -340,11 +340,15 @@ class Scanner:
             case ["Finetuning", *_]:
                 self._run_being_set_up().finetuned_from = text.partition(" from ")[2]
             case ["Use", device, *_]:
-                self._run_being_set_up().on_cpu = device.startswith("CPU")
+                run = self._run_being_set_up()
+                run.on_cpu, run.gpus = device.startswith("CPU"), 1
+            case ["This", "is", "NVCaffe", *_]:
+                self._run_being_set_up().divides_batch = True
             case ["Using", *_]:
                 self._run_being_set_up().gpus = text.count(",") + 1
-            case ["Training", "on", _, ranks] if ranks.startswith("ranks"):
+            case ["Training", "on", count, ranks] if ranks.startswith("ranks"):
                 run.has_other_ranks = True
+                run.gpus = int(count) if re.fullmatch("[0-9]{1,9}", count) else 0
             case ["Computing", *_]:
                 run.is_rounded = True
             case ["No", *_] if seed := re.search(r"random_seed=([0-9]{1,19})", text):

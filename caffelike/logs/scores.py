@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from caffelike.logs import lockstep
+from caffelike.logs.band import POINTS_FOR_NOISE
 from caffelike.logs.curves import Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.tolerances import Tolerances
@@ -24,6 +26,23 @@ def means(curves: Curves) -> dict[str, tuple[float, float]]:
     for curve in curves.tests:
         found[curve.name] = float(curve.value[-1]), found.get(curve.name, (0, 0))[1]
     return found
+
+
+def why_inconclusive(a: Curves, b: Curves, tolerance: float) -> str | None:
+    """None if the scores are equal, or if there are enough batches to show their noise."""
+    ours, theirs = means(a), means(b)
+    shared = [(ours[name][0], theirs[name][0]) for name in ours if name in theirs]
+    finite = [pair for pair in shared if all(map(math.isfinite, pair))]
+    if not finite:
+        return "no output has a finite mean in both logs"
+    batches = {curve.name: curve for curve in b.train_outputs}
+    pairs = [(curve, batches[curve.name]) for curve in a.train_outputs if curve.name in batches]
+    count = min((len(curve) for pair in pairs for curve in pair), default=POINTS_FOR_NOISE)
+    is_equal = all(math.isclose(x, y, rel_tol=_USUAL_GAP) for x, y in finite)
+    is_in_lockstep = any(lockstep.is_evidence(x, y, tolerance) for x, y in pairs)
+    if count >= POINTS_FOR_NOISE or is_equal or is_in_lockstep:
+        return None
+    return f"one log has {count} of the {POINTS_FOR_NOISE} batches that it takes to measure noise"
 
 
 def differing(a: Curves, b: Curves, has_one_batch: bool, limits: Tolerances) -> Iterator[Finding]:

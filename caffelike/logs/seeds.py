@@ -9,7 +9,7 @@ from caffelike.formats import schema
 from caffelike.logs.curves import Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.records import Run
-from caffelike.logs.setups import Change
+from caffelike.logs.setups import Change, is_batch_factor
 
 # JPEG decoders and resizers differ by a few levels of grey, and a database may hold JPEG files.
 _GAP_OF_DECODERS = {"ImageData": 0.02, "WindowData": 0.02, "Data": 0.001}
@@ -38,6 +38,8 @@ def first_loss(
     exemptions = [reason for run in runs for reason in _exemptions(run)]
     if _DRAWS_IN_PASS.search(nets) and any("test" in c.place + c.field for c in changes):
         exemptions.append("the tests differ, and draw from the same stream")
+    if any(map(is_batch_factor, changes)):
+        exemptions.append("the runs split the batch in different ways")
     if math.isclose(x, y, rel_tol=max(decoders, default=0)):
         exemptions.append("two JPEG decoders may differ by that much")
     if exemptions:

@@ -1,9 +1,11 @@
 """Two runs' solvers and nets, compared by meaning."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import compress
 from typing import Any
 
@@ -23,12 +25,13 @@ _HARMLESS_IN_SOLVER = re.compile(
     r"test|snapshot|display|debug|device|solver_mode|random_seed|average_loss|layer_wise_reduce"
     r"|engine|^(train_)?net$|^weights$|^train_state|^eval_type|^ap_version|^show_"
 )
-_HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|force_nd_im2col|cudnn|threads|^cache")
+_HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|^force_(nd|back)|cudnn|threads|^cache")
 _PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
 # These only report.
 _OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
 _LAYER_WIRING = ("name", "bottom", "top")
 _MOST_NAMED = 2
+_GPUS = "the number of GPUs (each adds a batch)"
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,44 @@ class SetUps:
         if not (a.train_net and b.train_net and a.train_net.is_whole and b.train_net.is_whole):
             self.changes += _shape_changes(a, b)
         self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
+        self._compare_gpus(a, b)
+
+    def _compare_gpus(self, a: Run, b: Run) -> None:
+        shows_batch = (a.train_net and b.train_net) or (a.shapes and b.shapes)
+        # Where other ranks write to the log too, one device does not mean one batch.
+        x, y = (0 if run.has_other_ranks and run.gpus == 1 else run.gpus for run in (a, b))
+        if a.command != "train" or max(x, y) <= 1:
+            return
+        if not (x and y):
+            self.notes.append(
+                f"{'A' if x else 'B'} has {x or y} GPUs, and the other log does not say how many "
+                "it has, so their effective batches are not compared"
+            )
+            return
+        if not shows_batch and (a.divides_batch or b.divides_batch):
+            self.notes.append("NVCaffe divides the batch among its GPUs, so they count as one")
+            x, y = (1 if run.divides_batch else run.gpus for run in (a, b))
+        change = Change("run", _GPUS, str(x), str(y), matters=True)
+        if x != y and change not in self.changes:
+            self.changes.append(change)
+
+    def weigh_batch(self, *train_nets: Echo | None) -> None:
+        """GPUs, batch_size and iter_size may make up for each other. Call this last."""
+        factors = list(filter(is_batch_factor, self.changes))
+        ratios = {(c.field.rpartition(".")[2], Fraction(int(c.b), int(c.a))) for c in factors}
+        if len(ratios) < 2 or len(dict(ratios)) < len(ratios):  # Or a factor changes in two ways.
+            return
+        ratio = math.prod(dict(ratios).values())
+        name = "the effective batch (GPUs x batch_size x iter_size)"
+        if ratio != 1:
+            self.notes.append(f"{name} of B is {float(ratio):g} times that of A")
+            return
+        note = f"{name} is the same in A and B"
+        if "batch_size" in dict(ratios) and any(map(_depends_on_batch_size, train_nets)):
+            note += ", but BatchNorm or a loss that is not normalized sees only batch_size"
+            factors = [change for change in factors if not change.field.endswith("batch_size")]
+        self.notes.append(note)
+        self.changes = [replace(c, matters=False) if c in factors else c for c in self.changes]
 
     def compare_echoes(self, place: str, a: Echo | None, b: Echo | None) -> None:
         if not (a and b):
@@ -91,6 +132,20 @@ class SetUps:
                 self.notes.append(f"the logged {place} is cut short, so only its start is compared")
 
 
+def is_batch_factor(change: Change) -> bool:
+    """Whether it changes one of the numbers whose product is the effective batch."""
+    is_named = change.field.rpartition(".")[2] in (_GPUS, "iter_size", "batch_size")
+    are_counts = all(re.fullmatch("[1-9][0-9]{0,9}", text) for text in (change.a, change.b))
+    return is_named and are_counts and not change.place.startswith("test net")
+
+
+def _depends_on_batch_size(net: Echo | None) -> bool:
+    text = net.text if net else ""
+    norms = re.findall(r"""type:\s*["']?(?:BatchNorm|BN)\b""", text)
+    frozen = re.findall(r"use_global_stats:\s*true", text)
+    return len(norms) > len(frozen) or bool(re.search(r"normalization:\s*NONE", text))
+
+
 def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:
     """A test net mostly repeats the train net, and so its changes."""
 
@@ -102,9 +157,6 @@ def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:
 
 
 def _start_changes(a: Run, b: Run) -> Iterator[Change]:
-    if a.gpus != b.gpus and max(a.gpus, b.gpus) > 1:
-        field = "number of GPUs (which multiplies the batch, except in NVCaffe)"
-        yield Change("run", field, str(a.gpus), str(b.gpus), matters=False)
     if a.finetuned_from != b.finetuned_from:
         # pycaffe loads weights without a word, and a resumed run has no need to.
         told = all(run.solver and run.from_command_line and not run.resumed_from for run in (a, b))
@@ -183,7 +235,7 @@ class _Layer:
 
 
 def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
-    """By a name that no other layer has; and a fork's settings for the whole net."""
+    """By a name that no other layer has; and the settings of the whole net."""
     net, unknown = echo.parse(NetParameter)
     by_position = defaultdict(list)
     for field in unknown:
@@ -206,7 +258,8 @@ def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
         forks = fields.fork_settings(by_position[position], 1)
         layers[name] = _Layer(name, layer.type, settings, forks, inputs)
         writers |= {top: (name, index) for index, top in enumerate(layer.top)}
-    return layers, fields.fork_settings(by_position[None], 0)
+    own = fields.fork_settings(by_position[None], 0)
+    return layers, own | {"force_backward": str(net.force_backward).lower()}
 
 
 def _selected(net: NetParameter, text: str) -> list[bool]:

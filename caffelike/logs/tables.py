@@ -104,7 +104,8 @@ def _rows(path: str, content: bytes, layout: Layout, unread: Unread) -> Rows:
 
 
 def _is_judged(name: str) -> bool:
-    return bool("loss" in name.lower() or ACCURACY.search(name))
+    is_old = name in ("score_0", "score_1")  # The accuracy and the loss of 2014.
+    return bool("loss" in name.lower() or ACCURACY.search(name) or is_old)
 
 
 def _phase_of(row: dict[str, Any], roles: dict[str, str]) -> tuple[str, int]:

@@ -3,34 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
 from caffelike.errors import require
-from caffelike.logs import band, causes, findings, lockstep, scores, seeds
-from caffelike.logs.band import Window
+from caffelike.logs import band, causes, coverage, findings, lockstep, schedules, scores, seeds
+from caffelike.logs.band import CurvePair
+from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.records import Log
-from caffelike.logs.setups import Change, SetUps
+from caffelike.logs.setups import Change, SetUps, is_batch_factor
 from caffelike.logs.tolerances import Tolerances
 from caffelike.logs.wording import brief, require_verdict
-
-_FEW_POINTS = 5
-
-
-@dataclass(frozen=True)
-class CurvePair:
-    """One curve of both runs."""
-
-    a: Curve
-    b: Curve
-    windows: list[Window]
-
-    @property
-    def deviation(self) -> float:
-        return max((window.deviation for window in self.windows), default=0)
 
 
 @dataclass
@@ -50,14 +37,24 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     # Of `caffe test` and `caffe time`: each output's mean in A and in B.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # Why the logs share too little to tell, if nothing differs.
+    reason: str | None = None
 
     @property
     def differences(self) -> list[Change]:
         return [change for change in self.changes if change.matters]
 
     @property
+    def different(self) -> bool:
+        return bool(self.differences or self.findings)
+
+    @property
+    def verdict(self) -> Literal["consistent", "different", "inconclusive"]:
+        return "different" if self.different else "inconclusive" if self.reason else "consistent"
+
+    @property
     def consistent(self) -> bool:
-        return not (self.differences or self.findings)
+        return self.verdict == "consistent"
 
     @property
     def first_iteration(self) -> int | None:
@@ -65,7 +62,7 @@ class Comparison:
         shown = [finding.iteration for finding in self.findings]
         # Rounding parts any two runs in time, so a parting marks only a cause that acts at once.
         acts_at_once = all(finding.subject not in ("rate", "run") for finding in self.findings)
-        if not self.consistent and acts_at_once and self.lockstep and self.lockstep.parting:
+        if self.different and acts_at_once and self.lockstep and self.lockstep.parting:
             shown.append(self.lockstep.parting[0])
         return min(shown, default=None)
 
@@ -103,24 +100,27 @@ def compare(
         result.changes = causes.ranked(result.changes, _evidence(result, x, y))
     unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
     require(
-        not result.consistent or result.curves or result.lockstep or result.means,
-        f"no loss or test result can be compared: {a.path} has {_extent(x)}{_ending(x)}, "
-        + "; ".join([f"and {b.path} has {_extent(y)}{_ending(y)}", *unread]),
+        result.different or result.curves or result.lockstep or result.means,
+        f"no loss or test result can be compared: {a.path} has {extent(x)}{_ending(x)}, "
+        + "; ".join([f"and {b.path} has {extent(y)}{_ending(y)}", *unread]),
     )
-    require_verdict(result.consistent, unread + setups.read_errors)
+    require_verdict(not result.different, unread + setups.read_errors)
+    if result.different:
+        result.reason = None
     return result
 
 
 def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     others = _usable(a, result.references, tolerances, result.notes)
-    # Other programs count their steps from 0 or 1, and log the rate before or after one.
-    slack = 2 if a.log.columns or b.log.columns else 0
-    result.rates_compared, rate = findings.rate_check(a.rate, b.rate, tolerances.rate, slack)
+    rates = schedules.compare_rates(a, b, tolerances.rate)
+    result.rates_compared, rate = rates.count, rates.first_difference
+    result.notes += rates.notes
     result.findings += [rate] if rate else []
     if rate and result.differences and "solver" not in result.compared:
         # With no echo, the printed rates stand for the solver among the causes.
         x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
-        name = "base_lr" if rate.cause.startswith("base_lr") else "the rate under its lr_policy"
+        is_base = schedules.differ_at_start(a.rate, b.rate)
+        name = "base_lr" if is_base else "the rate under its lr_policy"
         result.changes.append(Change("solver", name, x, y, matters=True))
     result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
     _compare_curves(result, a, b, others, tolerances)
@@ -132,13 +132,14 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
     x, y = scores.means(a), scores.means(b)
     result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
     if names := ", ".join(name for name in x | y if name not in result.means):
-        result.notes.append(f"not judged, being in one log: {brief(names)}")
+        result.notes.append(f"not compared, since only one log has it: {names}")
     if a.run.command == "test":
         has_one_batch = not any("batch_size" in change.field for change in result.changes)
         result.findings += scores.differing(a, b, has_one_batch, tolerances)
+        result.reason = scores.why_inconclusive(a, b, tolerances.lockstep)
     else:
         result.notes.append("the times, in milliseconds, depend on the machine and are not judged")
-        is_known = result.compared or not result.consistent
+        is_known = result.compared or result.different
         require(is_known, "logs of caffe time are judged by their nets, which these do not show")
 
 
@@ -163,11 +164,6 @@ def _without_cut_iteration(log: Log) -> Log:
         return log
     shortened = replace(last, last_iteration=(last.last_iteration or 0) - 1)
     return replace(log, runs=[*log.runs[:-1], shortened])
-
-
-def _extent(curves: Curves) -> str:
-    spans = list(curves.spans.values())
-    return f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
 
 
 def _ending(curves: Curves) -> str:
@@ -198,6 +194,7 @@ def _compare_setups(a: Curves, b: Curves) -> SetUps:
         (later_a if span_a.start >= span_b.start else later_b).pop()
     for run_a, run_b in reversed(pairs or [(max(a.spans, default=-1), max(b.spans, default=-1))]):
         setups.compare(a.log.runs[run_a], b.log.runs[run_b])
+    setups.weigh_batch(a.run.train_net, b.run.train_net)
     return setups
 
 
@@ -208,7 +205,7 @@ def _usable(
     for log in references:
         curves = Curves(_without_cut_iteration(log))
         unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
-        _, rate = findings.rate_check(a.rate, curves.rate, tolerances.rate)
+        rate = schedules.compare_rates(a, curves, tolerances.rate).first_difference
         unlike += [rate.text] if rate else []
         require(
             not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
@@ -234,7 +231,8 @@ def _compare_curves(
     has_one_seed = bool(result.lockstep and result.lockstep.has_one_seed)
     timing = band.Timing.of(a, b, tolerances.pace, has_one_seed)
     pairs = [(losses[0], losses[1], losses[2:])]
-    for curve in a.tests:
+    parts = [curve for curve in a.other_train_outputs if curve.kind == "loss"]
+    for curve in (*a.tests, *parts):
         if curve.kind != "other" and (partner := _partner(curve, a, b)):
             alike = [found for other in others if (found := _partner(curve, a, other))]
             pairs.append((curve, partner, alike))
@@ -243,40 +241,29 @@ def _compare_curves(
 
     ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
     # A test loss may rise in the better run too, as it grows confident.
-    accuracies = [curve for curve in judged if curve.a.kind == "accuracy"]
-    telling = accuracies if accuracies and judged[0].deviation > 1 else judged[1:]
+    tested = [curve for curve in judged if curve.a.phase != "train"]
+    accuracies = [curve for curve in tested if curve.a.kind == "accuracy"]
+    telling = accuracies if accuracies and judged[0].deviation > 1 else tested
     tests = [window for curve in telling for window in curve.windows]
     shape = findings.shape_of_gap(losses[0], losses[1], judged[0].windows, tests, ratio)
     for both in judged:
         result.findings += findings.divergence(both.a, both.b)
     for both in judged:
-        result.findings += findings.departure(both.a, both.windows, shape)
+        is_part = both is not judged[0] and both.a.phase == "train"
+        words = f"the loss {both.a.name} differs" if is_part else shape
+        result.findings += findings.departure(both.a, both.windows, words)
     result.findings += findings.sudden_parting(result.lockstep)
-    if ratio and (b if ratio < 1 else a).log.columns:
+    if ratio and any(map(is_batch_factor, result.changes)):
+        result.notes.append("the losses scatter differently, as batches of other sizes do")
+    elif ratio and (b if ratio < 1 else a).log.columns:
         result.notes.append("the table's loss scatters less, so it is taken for a running mean")
     elif not result.findings:  # A curve at another level scatters differently anyway.
         result.findings += findings.scatter(losses[0], losses[1], ratio)
 
-    result.notes += _not_judged(a, b, judged)
-
-
-def _not_judged(a: Curves, b: Curves, pairs: list[CurvePair]) -> Iterator[str]:
-    """Notes on what the curves leave open. The first pair is the train loss."""
-    if len(band.aligned(pairs[0].a, pairs[0].b)[0]) < _FEW_POINTS:
-        yield "the logs share few losses, so only a gross change would show in them"
-    if _extent(a) != _extent(b):
-        yield f"A has {_extent(a)}, and B has {_extent(b)}"
-    if apart := ", ".join(pair.a.title for pair in pairs if len(pair.a) and not pair.windows):
-        yield f"not judged, since A and B give them at other iterations: {apart}"
-    for curves in a, b:
-        names = [curve.name for curve in curves.train_outputs if curve.kind == "accuracy"]
-        if names and curves.log.columns and not any(c.kind == "accuracy" for c in curves.tests):
-            advice = f"if it is a test's, give --column val_acc={names[0]}"
-            yield f"{names[0]} is taken for the training's accuracy; {advice}"
-    paired = {id(curve) for pair in pairs for curve in (pair.a, pair.b)}
-    single = (c.title.partition("[")[0] for c in (*a.tests, *b.tests) if id(c) not in paired)
-    if titles := ", ".join(dict.fromkeys(single)):
-        yield f"not judged, being in one log or no loss or accuracy: {brief(titles)}"
+    result.notes += coverage.left_out(a, b, judged)
+    # The same first loss shows the same weights and data, and the set-up settles the updates.
+    if not (has_one_seed and {"solver", "train net"} <= set(result.compared)):
+        result.reason = coverage.why_inconclusive(a, b, judged, tolerances.lockstep)
 
 
 def _comparable_losses(runs: list[Curves]) -> list[Curve]:
@@ -294,9 +281,10 @@ def _comparable_losses(runs: list[Curves]) -> list[Curve]:
 
 
 def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
-    """The test curve of that name or else, as names change, the only other one of its kind."""
+    """The curve of that name or else, as names change, the only other one of its kind."""
     candidates, siblings = (
-        [c for c in curves.tests if _quantity(c) == _quantity(curve)] for curves in (other, own)
+        [c for c in (*side.tests, *side.other_train_outputs) if _quantity(c) == _quantity(curve)]
+        for side in (other, own)
     )
     for key in _plain_name, _top_k:
         alike, peers = (

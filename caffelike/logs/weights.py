@@ -25,6 +25,9 @@ _VALUES_AT_ONCE = 1 << 20
 _NOISE = 1e-7
 # HDF5 files leave out a blob that belongs to another layer.
 _SHARED = object()
+_ONLY_WEIGHTS = (
+    "Only the weights are compared, not the settings or gradients that a model may hold."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class WeightComparison:
     a: str
     b: str
     blobs: list[BlobGap]
+    notes: list[str]
 
     @property
     def consistent(self) -> bool:
@@ -56,7 +60,7 @@ class WeightComparison:
             | {"distance": json_number(blob.distance), "largest_gap": json_number(blob.largest_gap)}
             for blob in self.blobs
         ]
-        return json_verdict(self.consistent) | {"a": self.a, "b": self.b, "blobs": rows}
+        return json_verdict(self.consistent) | asdict(self) | {"blobs": rows}
 
     def as_text(self) -> str:
         return printable_lines(self._lines())
@@ -80,6 +84,7 @@ class WeightComparison:
         if any(blob.distance for blob in apart):
             yield ""
             yield "Unrelated weights are about 1.4 apart. Training makes rounding alone grow too."
+        yield from ("", *self.notes)
 
 
 def compare_weights(
@@ -91,13 +96,14 @@ def compare_weights(
     """
     paths = os.fspath(a), os.fspath(b)
     layers_a, layers_b = map(_read, paths)
-    gaps = [
-        _gap(name, index, x, y, tolerance)
-        for name in layers_a | layers_b
-        for index, (x, y) in enumerate(zip_longest(layers_a.get(name, []), layers_b.get(name, [])))
-        if x is not _SHARED and y is not _SHARED
-    ]
-    result = WeightComparison(*paths, gaps)
+    gaps, notes = [], [_ONLY_WEIGHTS]
+    for name in layers_a | layers_b:
+        for index, (x, y) in enumerate(zip_longest(layers_a.get(name, []), layers_b.get(name, []))):
+            if x is _SHARED or y is _SHARED:
+                notes.append(f'Blob {index} of "{name}" is shared, and compared in its owner only.')
+            else:
+                gaps.append(_gap(name, index, x, y, tolerance))
+    result = WeightComparison(*paths, gaps, notes)
     unknown = [f'layer "{x.layer}", blob {x.index}: {x.problem}' for x in gaps if x.problem]
     require_verdict(result.consistent, unknown[:1])
     return result

@@ -29,7 +29,10 @@ HDF5 = 'layer { name: "d" type: "HDF5Data" top: "x" hdf5_data_param { shuffle: %
 def seeded(loss, net=NET, start="Use CPU.", fork="", **fields):
     settings = solver(**{"random_seed": 1} | fields) + fork
     return (
-        line(start) + echoes(settings, echo(net)) + display(0, loss) + training(1, start=20, end=99)
+        line(start)
+        + echoes(settings, echo(net))
+        + display(0, loss)
+        + training(1, start=20, end=199)
     )
 
 
@@ -168,7 +171,7 @@ def test_curves_are_not_said_to_end_where_they_were_last_compared(read):
     text = as_text(compare(run(0, 10, 100), run(0, 10)))
     assert "train loss  ends near 1" in text
     assert "test loss   is last compared at iteration 10" in text
-    assert "not judged, since A and B give them at other" in as_text(compare(run(0, 100), run(0)))
+    assert "usable values: test loss" in as_text(compare(run(0, 100), run(0)))
 
 
 @pytest.mark.shared

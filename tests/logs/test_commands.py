@@ -117,7 +117,14 @@ def test_diff_opens_with_verdict_iteration_and_cause(project, saved):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *(["missing"], ["net.prototxt"], ["."], ["x.caffemodel"], ["a", "--sigmas", "nan"]),
+        *(
+            ["missing"],
+            ["net.prototxt"],
+            ["."],
+            ["x.caffemodel"],
+            ["x.solverstate"],
+            ["a", "--sigmas", "nan"],
+        ),
         *(["a", "--plot", "no/such.png"], ["a", "--plot", "d.gif"], ["a", "--reference", "no"]),
         ["a", "--weight-tolerance", "1"],
     ],
@@ -260,8 +267,8 @@ def test_a_damaged_log_gives_a_result_or_our_error(project, saved, changes):
     valid, path = saved(VALID, "valid"), saved(mutated(changes), "damaged")
     for flag in "--json", "--prototxt":
         assert project.command("parse-log", path, "out", flag, "--overwrite").code in (0, 1)
-    assert project.command("diff", valid, path).code in (0, 1, 2)
-    assert project.command("diff", path, path, "--json").code in (0, 2)
+    assert project.command("diff", valid, path).code in (0, 1, 2, 5)
+    assert project.command("diff", path, path, "--json").code in (0, 2, 5)
 
 
 @pytest.mark.slow

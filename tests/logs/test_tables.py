@@ -174,7 +174,8 @@ def test_an_error_is_not_compared_with_an_accuracy(read):
         CSV.replace("val_acc", "val_top1_err").replace("0.1,", "0.9,").replace("0.875", "0.125")
     )
     result = compare(read(CSV), read(errors))
-    assert (result.consistent, "not judged" in result.notes[-1]) == (True, True)
+    assert result.consistent
+    assert "not compared, since only B has it: test top1_err" in result.notes
 
 
 def test_losses_that_end_in_empty_cells_leave_no_verdict(read):

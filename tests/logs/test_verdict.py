@@ -38,7 +38,7 @@ def test_parting_too_fast_for_rounding_is_a_difference(judge):
     result = judge(displays([2.4, 2.3, 2.1, 2]), displays([2.4, 2.3, 2.2, 2.1]))
     assert (result.first_iteration, "first updates" in result.cause) == (2, True)
     # The loss of guessing is no sign of one seed.
-    assert judge(displays([2.30259, 2.2, 2.1]), displays([2.30259, 2.25, 2.15])).consistent
+    assert not judge(displays([2.30259, 2.2, 2.1]), displays([2.30259, 2.25, 2.15])).different
 
 
 def test_rates_must_agree_to_the_printed_digits(judge):
@@ -52,7 +52,7 @@ def test_rates_are_compared_between_displays(judge):
     def run(every, cut):
         return "".join(display(at, 1, 1 if at < cut else 0.1) for at in range(0, 100, every))
 
-    assert judge(run(7, 50), run(20, 50)).consistent
+    assert not judge(run(7, 50), run(20, 50)).different
     assert judge(run(7, 50), run(20, 30)).first_iteration == 40
 
 

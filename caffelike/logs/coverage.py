@@ -1,0 +1,104 @@
+"""What a comparison of two logs leaves out, and whether the rest is enough for a verdict."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from caffelike.logs import band, lockstep
+from caffelike.logs.band import CurvePair
+from caffelike.logs.curves import Curve, Curves
+from caffelike.logs.records import Integers
+
+# A test is itself a mean of many batches, so fewer of them show the noise.
+_TESTS_FOR_NOISE = 4
+# More noise would hide twice the loss or error.
+_MOST_NOISE = math.log(2)
+
+
+def why_inconclusive(
+    a: Curves, b: Curves, pairs: Sequence[CurvePair], tolerance: float
+) -> str | None:
+    """None if a difference could have shown. The first pair is the train loss."""
+    if any(lockstep.is_evidence(pair.a, pair.b, tolerance) for pair in pairs):
+        return None
+    measured = [pair for pair in pairs if _shows_noise(pair)]
+    if not measured:
+        count = len(band.aligned(pairs[0].a, pairs[0].b)[0])
+        return (
+            f"the logs share {count} of the {band.POINTS_FOR_NOISE} train losses that it takes "
+            "to tell a gap from noise"
+        )
+    if band.stays_at_first_loss(pairs[0]) and not (a.run.finished and b.run.finished):
+        return "neither run has left its first loss in the iterations that the logs share"
+    if not any(map(_has_little_noise, measured)):
+        return "the curves are so noisy that twice the loss would pass for another seed"
+    return None
+
+
+def _shows_noise(pair: CurvePair) -> bool:
+    needed = band.POINTS_FOR_NOISE if pair.a.phase == "train" else _TESTS_FOR_NOISE
+    return len(band.aligned(pair.a, pair.b)[0]) >= needed
+
+
+def _has_little_noise(pair: CurvePair) -> bool:
+    """Only the later windows count, since most differences take time to show."""
+    end = max(window.last for window in pair.windows)
+    return any(w.noise < _MOST_NOISE for w in pair.windows if w.last > end / 2)
+
+
+def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:
+    """Notes on each curve, or part of one, that is not compared."""
+    if extent(a) != extent(b):
+        yield f"A has {extent(a)}, and B has {extent(b)}"
+    titles = defaultdict(list)
+    for pair in pairs:
+        for title, reason in _left_out_of_pair(pair, a, b):
+            titles[reason].append(title)
+    paired = {id(curve) for pair in pairs for curve in (pair.a, pair.b)}
+    for label, curves in ("A", a), ("B", b):
+        for curve in (*curves.other_train_outputs, *curves.tests):
+            if id(curve) not in paired:
+                title = curve.title.partition("[")[0]
+                titles[_why_unpaired(curve, curves, label)].append(title)
+    for reason, listed in titles.items():
+        yield f"not compared, since {reason}: {', '.join(dict.fromkeys(listed))}"
+
+
+def _why_unpaired(curve: Curve, curves: Curves, label: str) -> str:
+    if curve.kind == "other":
+        return "only single losses and accuracies have a band"
+    if curve.kind == "accuracy" and curve.phase == "train":
+        reason = "the accuracy of a training batch is too coarse"
+        if curves.log.columns and not any(test.kind == "accuracy" for test in curves.tests):
+            reason += f" (if it is a test's, give --column val_acc={curve.name})"
+        return reason
+    return f"only {label} has it"
+
+
+def _left_out_of_pair(pair: CurvePair, a: Curves, b: Curves) -> Iterator[tuple[str, str]]:
+    """What is left out, and why."""
+    title = pair.a.title
+    for label, own, other, other_log in ("A", pair.a, pair.b, b), ("B", pair.b, pair.a, a):
+        if len(own) and not len(other):
+            yield title, f"only {label} has it"
+            return
+        if len(at := own.iteration[~np.isfinite(own.value)]):
+            yield f"{title} at {iterations(at)}", f"{label} has nan or inf"
+        alone = other_log.reaches(own.iteration) & ~band.covers(other, own.iteration)
+        if pair.windows and alone.any():
+            yield f"{title} at {iterations(own.iteration[alone])}", f"only {label} has values there"
+    if len(pair.a) and not pair.windows:
+        yield title, "A and B share no iteration with usable values"
+    if band.skips_first_test(pair.a, pair.b):
+        yield "the test at iteration 0", "untrained BatchNorm statistics can give any result"
+
+
+def iterations(at: Integers) -> str:
+    return f"{len(at)} iterations from {at[0]} to {at[-1]}" if len(at) > 1 else f"iteration {at[0]}"
+
+
+def extent(curves: Curves) -> str:
+    spans = list(curves.spans.values())
+    return f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
