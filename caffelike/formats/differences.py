@@ -1,58 +1,114 @@
-"""How a net differs from the definition that a model holds, in what the weights compute."""
+"""How the layers of two nets differ in meaning, whatever their spelling and their blobs' names."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from caffelike.formats.fields import UNSET, differing
-from caffelike.formats.schema import LayerParameter, copy_of
+from caffelike.formats.fields import UNSET, Field, differing, differing_settings
+from caffelike.formats.schema import TEST, LayerParameter, copy_of
+from caffelike.formats.spelling import respelled
+
+# The path of a Field that says where a layer's bottoms come from.
+INPUT = "the input"
 
 # A deploy net and its train net differ in these as a matter of course.
 _PASSING = ("Split", "Dropout")
 _ENDS = ("Softmax", "Accuracy", "Silence")
-_OWN_FIELDS = ("bottom", "top", "param", "blobs", "include", "exclude", "propagate_down")
+_OWN_FIELDS = ("param", "blobs", "propagate_down")
 _TRAINING = ("filler", "engine", "use_global_stats", "moving_average_fraction", "loss_weight")
-# Of lists, which the schema gives no default.
-_DEFAULTS = {"stride": "1", "dilation": "1", "pad": "0"}
+
+
+@dataclass(frozen=True)
+class WiredLayer:
+    name: str
+    settings: LayerParameter
+    # Each bottom, as the layer that wrote it and the index of that layer's top.
+    inputs: list[tuple[str, int]]
+    fork_settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def type(self) -> str:
+        return str(self.settings.type)
+
+
+WiredNet = dict[str, WiredLayer]
+
+
+def wired(layers: Iterable[LayerParameter], phase: int, skipped: Sequence[str] = ()) -> WiredNet:
+    """The layers by unique names. Those of a `skipped` type pass their first bottom on."""
+    net: WiredNet = {}
+    writers: dict[str, tuple[str, int]] = {}
+    uses = Counter[str]()
+    for layer in respelled(layers, phase):
+        inputs = [writers.get(bottom, (bottom, 0)) for bottom in layer.bottom]
+        if layer.type in skipped and inputs:
+            writers |= dict.fromkeys(layer.top, inputs[0])
+            continue
+        name = str(layer.name)
+        while name in net:
+            uses[layer.name] += 1
+            name = f"{layer.name} ({uses[layer.name] + 1})"
+        writers |= {top: (name, index) for index, top in enumerate(layer.top)}
+        for wiring in "name", "bottom", "top":
+            layer.ClearField(wiring)
+        net[name] = WiredLayer(name, layer, inputs)
+    return net
+
+
+def pair_layers(a: WiredNet, b: WiredNet, are_whole: bool) -> dict[str, str]:
+    """B's name for each of A's layers. A renamed layer is known by its type and its inputs."""
+    partners = {name: name for name in a if name in b}
+    keeps_names, spare = len(partners) > min(len(a), len(b)) / 2, defaultdict(list)
+    for layer in b.values():
+        if layer.name not in a:
+            spare[layer.type, *layer.inputs].append(layer.name)
+    for layer in a.values():
+        inputs = ((partners.get(writer, writer), top) for writer, top in layer.inputs)
+        if layer.name in b or not (names := spare[layer.type, *inputs]):
+            continue
+        # Where other layers keep their names, this one's namesake may lie beyond a cut.
+        if are_whole or not keeps_names or layer.settings == b[names[0]].settings:
+            partners[layer.name] = names.pop(0)
+    return partners
+
+
+def differing_fields(a: WiredLayer, b: WiredLayer, partners: dict[str, str]) -> Iterator[Field]:
+    if b.inputs != [(partners.get(writer, writer), top) for writer, top in a.inputs]:
+        yield Field(INPUT, _writers(a), _writers(b))
+    yield from differing(a.settings, b.settings)
+    yield from differing_settings(a.fork_settings, b.fork_settings)
+
+
+def _writers(layer: WiredLayer) -> str:
+    names = (f'"{writer}"' + (f" (top {top})" if top else "") for writer, top in layer.inputs)
+    return f"from {' and '.join(names)}" if layer.inputs else UNSET
 
 
 def differences(net: Sequence[LayerParameter], model: Sequence[LayerParameter]) -> Iterator[str]:
+    """Those that change what a model's weights compute. Caffe pairs these layers by name alone."""
     ours, theirs = _computing(net), _computing(model)
-    for name, stored in theirs.items():
-        if not (layer := ours.get(name)):
-            continue
-        if layer.bottom != stored.bottom:
-            a, b = (" and ".join(each.bottom) for each in (layer, stored))
-            yield f"layer {name!r} reads {a} in the net and {b} in the model"
-        if layer.type != stored.type:
-            yield f"layer {name!r} is a {layer.type} in the net and a {stored.type} in the model"
-            continue
-        for field in differing(_settings(layer), _settings(stored)):
-            is_default = {field.a, field.b} == {UNSET, _DEFAULTS.get(field.name)}
-            if not (is_default or any(word in field.path for word in _TRAINING)):
-                yield (
-                    f"layer {name!r} has {field.name} {field.a} in the net "
-                    f"and {field.b} in the model"
-                )
+    for name in filter(ours.__contains__, theirs):
+        has_one_type = ours[name].type == theirs[name].type
+        for found in differing_fields(ours[name], theirs[name], {}):
+            if found.path in (INPUT, "type") or (
+                has_one_type and not any(word in found.path for word in _TRAINING)
+            ):
+                values = f"{found.a} in the net and {found.b} in the model"
+                yield f"layer {name!r} has {found.name} {values}"
     for side, layers, others in (("net", ours, theirs), ("model", theirs, ours)):
         if names := [name for name in layers if name not in others]:
             yield f"only the {side} has {', '.join(names)}"
 
 
-def _computing(layers: Sequence[LayerParameter]) -> dict[str, LayerParameter]:
-    """By name. Each bottom is replaced by its writer, since the blobs' names make no difference."""
-    found, writers = {}, dict[str, str]()
-    for layer in map(copy_of, layers):
-        layer.bottom[:] = [writers.get(name, "an input") for name in layer.bottom]
-        if layer.type in _PASSING and layer.bottom:
-            writers |= dict.fromkeys(layer.top, layer.bottom[0])
-        elif layer.bottom:
-            writers |= dict.fromkeys(layer.top, repr(layer.name))
-            if not (layer.type in _ENDS or "Loss" in layer.type):
-                found[layer.name] = layer
-    return found
-
-
-def _settings(layer: LayerParameter) -> LayerParameter:
-    settings = copy_of(layer)
-    for field in (*_OWN_FIELDS, "phase"):
-        settings.ClearField(field)
-    return settings
+def _computing(layers: Sequence[LayerParameter]) -> WiredNet:
+    """The layers between the data and the losses, with all the data as one source."""
+    copies = list(map(copy_of, layers))
+    for layer in copies:
+        for name in _OWN_FIELDS:
+            layer.ClearField(name)
+    net = {name: x for name, x in wired(copies, TEST, _PASSING).items() if x.inputs}
+    return {
+        name: replace(layer, inputs=[x if x[0] in net else ("an input", 0) for x in layer.inputs])
+        for name, layer in net.items()
+        if not (layer.type in _ENDS or "Loss" in layer.type)
+    }

@@ -7,18 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import compress
-from typing import Any
 
 from caffelike import glog
 from caffelike.errors import InputError
 from caffelike.formats import fields, prototxt
-from caffelike.formats.fields import UNSET, Field
+from caffelike.formats.differences import (
+    INPUT,
+    WiredLayer,
+    WiredNet,
+    differing_fields,
+    pair_layers,
+    wired,
+)
+from caffelike.formats.fields import Field
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
+from caffelike.formats.spelling import unread_fields
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
 from caffelike.graph.rules import is_included
-from caffelike.logs import meaning
 from caffelike.logs.echo import Echo
 from caffelike.logs.records import Run
+from caffelike.solvers import policies
 
 # Settings that leave the updates alone. The patterns also cover forks' fields.
 _HARMLESS_IN_SOLVER = re.compile(
@@ -29,7 +37,14 @@ _HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|^force_(nd|back)|cudnn
 _PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
 # These only report.
 _OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
-_LAYER_WIRING = ("name", "bottom", "top")
+_FIELDS_OF_SOLVER_TYPE = {
+    "SGD": (),
+    "Nesterov": (),
+    "AdaGrad": ("delta",),
+    "RMSProp": ("delta", "rms_decay"),
+    "AdaDelta": ("delta",),
+    "Adam": ("delta", "momentum2"),
+}
 _MOST_NAMED = 2
 _GPUS = "the number of GPUs (each adds a batch)"
 
@@ -214,7 +229,7 @@ def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
         for name in "solver_type", "net_param", "train_net_param", "test_net_param":
             solver.ClearField(name)
         solver.train_state.stage[:] = list(filter(None, solver.train_state.stage))
-    idle = meaning.idle_fields(a) | meaning.idle_fields(b)
+    idle = _idle_fields(a) | _idle_fields(b)
     found = list(fields.differing(a, b))
     if echo_a.is_whole and echo_b.is_whole:
         own = ([field for field in forks if not field.blocks] for forks in (forks_a, forks_b))
@@ -224,18 +239,17 @@ def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
         yield Change("solver", field.path, field.a, field.b, not harmless)
 
 
-@dataclass(frozen=True)
-class _Layer:
-    name: str
-    kind: str
-    settings: Any
-    fork_settings: dict[str, str]
-    # Each bottom as the layer that wrote it and which of its tops, so blobs' names do not count.
-    inputs: list[tuple[str, int]]
+def _idle_fields(solver: SolverParameter) -> set[str]:
+    """Those that have no effect on the updates of this solver."""
+    idle = policies.unread_fields(solver)
+    if idle and solver.lr_policy != "poly":  # A fork's own policy may read any.
+        idle.add("max_iter")
+    idle |= unread_fields(_FIELDS_OF_SOLVER_TYPE, solver.type)
+    return idle | (set() if solver.weight_decay else {"regularization_type"})
 
 
-def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
-    """By a name that no other layer has; and the settings of the whole net."""
+def _layers(echo: Echo, phase: int) -> tuple[WiredNet, dict[str, str]]:
+    """The layers, and the settings of the whole net."""
     net, unknown = echo.parse(NetParameter)
     by_position = defaultdict(list)
     for field in unknown:
@@ -243,21 +257,10 @@ def _layers(echo: Echo, phase: int) -> tuple[dict[str, _Layer], dict[str, str]]:
     echoed = len(net.layer) + len(net.layers)
     upgrade_net(net)
     selected = [True] * len(net.layer) if echo.state is None else _selected(net, echo.state)
-    positions = list(compress(range(echoed - len(net.layer), echoed), selected))
-    for index in reversed([index for index, kept in enumerate(selected) if not kept]):
-        del net.layer[index]
-    meaning.simplify_net(net, phase)
-    layers: dict[str, _Layer] = {}
-    writers: dict[str, tuple[str, int]] = {}
-    for position, layer in zip(positions, net.layer, strict=True):
-        name = f"{layer.name} ({position})" if layer.name in layers else str(layer.name)
-        settings = copy_of(layer)
-        for wiring in _LAYER_WIRING:
-            settings.ClearField(wiring)
-        inputs = [writers.get(bottom, (bottom, 0)) for bottom in layer.bottom]
-        forks = fields.fork_settings(by_position[position], 1)
-        layers[name] = _Layer(name, layer.type, settings, forks, inputs)
-        writers |= {top: (name, index) for index, top in enumerate(layer.top)}
+    positions = compress(range(echoed - len(net.layer), echoed), selected)
+    layers = wired(compress(net.layer, selected), phase)
+    for position, layer in zip(positions, layers.values(), strict=True):
+        layer.fork_settings.update(fields.fork_settings(by_position[position], 1))
     own = fields.fork_settings(by_position[None], 0)
     return layers, own | {"force_backward": str(net.force_backward).lower()}
 
@@ -272,7 +275,7 @@ def _selected(net: NetParameter, text: str) -> list[bool]:
 def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
     phase = TEST if place.startswith("test") else TRAIN
     (a, forks_a), (b, forks_b) = _layers(echo_a, phase), _layers(echo_b, phase)
-    partners = _partners(a, b, echo_a.is_whole and echo_b.is_whole)
+    partners = pair_layers(a, b, echo_a.is_whole and echo_b.is_whole)
     paired = set(partners.values())
     lost = {name: x for name, x in a.items() if name not in partners and echo_b.is_whole}
     added = {name: y for name, y in b.items() if name not in paired and echo_a.is_whole}
@@ -284,56 +287,32 @@ def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
             yield Change(here, "name", f'"{x.name}"', f'"{y.name}"', matters=False)
         # A layer that is put in or left out changes the input of the next, which is no news.
         follows = any(w in lost for w, _ in x.inputs) or any(w in added for w, _ in y.inputs)
-        if not follows and y.inputs != [(partners.get(w, w), top) for w, top in x.inputs]:
-            yield Change(here, "the input", _from(x), _from(y), _acts(x))
-        found = [*fields.differing(x.settings, y.settings)]
-        for field in (*found, *fields.differing_settings(x.fork_settings, y.fork_settings)):
-            yield Change(here, field.path, field.a, field.b, _matters(field, x, phase))
+        for field in differing_fields(x, y, partners):
+            if not (follows and field.path == INPUT):
+                yield Change(here, field.path, field.a, field.b, _matters(field, x, phase))
     if echo_a.is_whole and echo_b.is_whole:
         for field in fields.differing_settings(forks_a, forks_b):
             matters = not _HARMLESS_IN_LAYER.search(field.name)
             yield Change(place, field.path, field.a, field.b, matters)
 
 
-def _on_one_side(place: str, layers: list[_Layer]) -> Iterator[Change]:
+def _on_one_side(place: str, layers: list[WiredLayer]) -> Iterator[Change]:
     """As if only A had them."""
     acting = list(filter(_acts, layers))
     if len(acting) > _MOST_NAMED:
-        counts = Counter(layer.kind for layer in acting).most_common()
+        counts = Counter(layer.type for layer in acting).most_common()
         kinds = ", ".join(f"{count} {kind}" for kind, count in counts)
         field = f'{len(acting)} layers from "{acting[0].name}" to "{acting[-1].name}"'
         yield Change(place, field, kinds, "absent", matters=True)
         layers = [layer for layer in layers if not _acts(layer)]
-    yield from (Change(place, f'layer "{x.name}"', x.kind, "absent", _acts(x)) for x in layers)
+    yield from (Change(place, f'layer "{x.name}"', x.type, "absent", _acts(x)) for x in layers)
 
 
-def _partners(a: dict[str, _Layer], b: dict[str, _Layer], are_whole: bool) -> dict[str, str]:
-    """By name; or, for a renamed layer, by its type and where its inputs come from."""
-    partners = {name: name for name in a if name in b}
-    keeps_names, spare = len(partners) > min(len(a), len(b)) / 2, defaultdict(list)
-    for layer in b.values():
-        if layer.name not in a:
-            spare[layer.kind, *layer.inputs].append(layer.name)
-    for layer in a.values():
-        inputs = ((partners.get(writer, writer), top) for writer, top in layer.inputs)
-        if layer.name in b or not (names := spare[layer.kind, *inputs]):
-            continue
-        # Where other layers keep their names, this one's namesake may lie beyond a cut.
-        if are_whole or not keeps_names or layer.settings == b[names[0]].settings:
-            partners[layer.name] = names.pop(0)
-    return partners
+def _acts(layer: WiredLayer) -> bool:
+    return layer.type not in _OBSERVERS
 
 
-def _acts(layer: _Layer) -> bool:
-    return layer.kind not in _OBSERVERS
-
-
-def _from(layer: _Layer) -> str:
-    names = (f'"{writer}"' + (f" (top {top})" if top else "") for writer, top in layer.inputs)
-    return f"from {' and '.join(names)}" if layer.inputs else UNSET
-
-
-def _matters(field: Field, layer: _Layer, phase: int) -> bool:
+def _matters(field: Field, layer: WiredLayer, phase: int) -> bool:
     if _HARMLESS_IN_LAYER.search(field.name) or not _acts(layer):
         return False
     if _PATH.search(field.name):

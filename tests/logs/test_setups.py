@@ -1,5 +1,8 @@
 import pytest
 
+from caffelike.formats import prototxt
+from caffelike.formats.differences import differences
+from caffelike.formats.schema import NetParameter
 from caffelike.logs import compare
 from tests import nets
 from tests.logs.made import NET, SOLVER, echo, echoes, lines, solver, training
@@ -63,7 +66,7 @@ def test_a_forks_fields_count(changes):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "differences", "noted"),
+    ("old", "new", "differing", "noted"),
     [
         ("kernel_size: 3", "kernel_h: 3 kernel_w: 3 stride: 1 pad: 0 group: 1", [], []),
         ('type: "Convolution"', 'type: "Convolution" param { name: "w" lr_mult: 1 }', [], []),
@@ -88,10 +91,10 @@ def test_a_forks_fields_count(changes):
         ('"InnerProduct" bottom: "conv"', '"InnerProduct" bottom: "data"', ["the input"], []),
     ],
 )
-def test_nets_are_compared_by_meaning(changes, old, new, differences, noted):
+def test_nets_are_compared_by_meaning(changes, old, new, differing, noted):
     assert old in NET
     a, b = (echoes(train_net=echo(net)) for net in (NET, NET.replace(old, new)))
-    assert changes(a, b) == (differences, noted)
+    assert changes(a, b) == (differing, noted)
 
 
 def test_a_net_in_the_old_format_equals_its_upgrade(changes):
@@ -134,3 +137,23 @@ def test_a_resumed_runs_solver_is_compared_only_where_it_ran(read):
     later = echoes(solver(momentum=0.5)) + training(1, start=100, end=200)
     assert compare(read(first), read(first + later)).consistent
     assert "momentum" in compare(read(echoes() + training(1, end=200)), read(first + later)).cause
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "found"),
+    [
+        ("kernel_size: 3", "kernel_h: 3 kernel_w: 3 stride: [1, 1] pad_h: 0 pad_w: 0", []),
+        ("kernel_size: 3", "kernel_h: 3 kernel_w: 5", ["has kernel_size 3 in the net and 3, 5"]),
+        ('"ReLU"', '"ELU" elu_param { alpha: 2 }', ['has type "ReLU" in the net and "ELU"']),
+        (
+            '"InnerProduct" bottom: "conv"',
+            '"InnerProduct" bottom: "data"',
+            ['has the input from "conv_relu" in the net and from "an input"'],
+        ),
+    ],
+)
+def test_a_models_definition_is_compared_as_diff_compares_nets(changes, old, new, found):
+    texts = NET, NET.replace(old, new)
+    said = differences(*(prototxt.parse(text, NetParameter, "test").layer for text in texts))
+    assert [text.split(" ", 2)[2].removesuffix(" in the model") for text in said] == found
+    assert bool(changes(*(echoes(train_net=echo(text)) for text in texts))[0]) == bool(found)

@@ -1,19 +1,11 @@
-"""Solvers and layers rewritten so that two spellings of one meaning become equal."""
+"""Layers rewritten so that two spellings of one meaning become equal."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from caffelike.formats.schema import TEST, LayerParameter, NetParameter, SolverParameter
-from caffelike.solvers import policies
+from caffelike.formats.schema import TEST, LayerParameter, copy_of
 
-_RULE_FIELDS = {
-    "SGD": (),
-    "Nesterov": (),
-    "AdaGrad": ("delta",),
-    "RMSProp": ("delta", "rms_decay"),
-    "AdaDelta": ("delta",),
-    "Adam": ("delta", "momentum2"),
-}
 _FILLER_FIELDS = {
     "constant": ("value",),
     "uniform": ("min", "max"),
@@ -27,28 +19,22 @@ _WINDOW_DEFAULTS = {"kernel_size": 0, "stride": 1, "pad": 0, "dilation": 1}
 _OLD_AXIS_NAMES = {"concat_param": "concat_dim", "slice_param": "slice_dim"}
 
 
-def _unread(fields_by_choice: dict[str, tuple[str, ...]], choice: str) -> set[str]:
+def unread_fields(fields_by_choice: dict[str, tuple[str, ...]], choice: str) -> set[str]:
     """The fields that only other choices read. A fork's own choice may read any."""
     every = {name for names in fields_by_choice.values() for name in names}
     return every.difference(fields_by_choice.get(choice, every))
 
 
-def idle_fields(solver: SolverParameter) -> set[str]:
-    """Those that have no effect on the updates of this solver."""
-    idle = policies.unread_fields(solver)
-    if idle and solver.lr_policy != "poly":  # A fork's own policy may read any.
-        idle.add("max_iter")
-    idle |= _unread(_RULE_FIELDS, solver.type)
-    return idle | (set() if solver.weight_decay else {"regularization_type"})
-
-
-def simplify_net(net: NetParameter, phase: int) -> None:
-    users = Counter(param.name for layer in net.layer for param in layer.param if param.name)
+def respelled(layers: Iterable[LayerParameter], phase: int) -> list[LayerParameter]:
+    """Copies, in which each setting has one spelling."""
+    copies = list(map(copy_of, layers))
+    users = Counter(param.name for layer in copies for param in layer.param if param.name)
     shared = [name for name, count in users.items() if count > 1]
-    for layer in net.layer:
+    for layer in copies:
         for param in layer.param:  # A name only says which blobs are shared.
             param.name = f"shared blob {shared.index(param.name)}" if param.name in shared else ""
         _simplify_layer(layer, layer.phase if layer.HasField("phase") else phase)
+    return copies
 
 
 def _simplify_layer(layer: LayerParameter, phase: int) -> None:
@@ -96,7 +82,7 @@ def _simplify_block(name: str, block: Any) -> None:
         block.ClearField("bias_filler")
     for field, filler in block.ListFields():
         if field.name.endswith("filler") and not field.is_repeated:
-            for unread in _unread(_FILLER_FIELDS, filler.type):
+            for unread in unread_fields(_FILLER_FIELDS, filler.type):
                 filler.ClearField(unread)
 
 
