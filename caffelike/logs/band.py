@@ -28,7 +28,7 @@ _FLAT = 0.1
 
 @dataclass(frozen=True)
 class Window:
-    """Where B stands among the references. The gaps are logarithms, positive if B is worse."""
+    """B's gap to A or the references over some iterations, as a logarithm: positive if worse."""
 
     first: int
     last: int
@@ -88,7 +88,7 @@ def _sample(curve: Curve, at: Integers) -> Floats:
 
 
 def _logarithms(kind: str, rows: Floats) -> Floats:
-    """Of the loss or the error, so that higher is worse. Losses may be zero or negative."""
+    """The logarithms of the loss or error, so that higher is worse. A loss may be negative."""
     if kind == "accuracy":
         errors = np.abs(1 - rows / np.where(rows.max(axis=1, keepdims=True) > 1, 100, 1))
         return np.log(errors + _NEGLIGIBLE)
@@ -109,7 +109,7 @@ class Timing:
 
     @classmethod
     def of(cls, a: Curves, b: Curves, pace: float, has_one_seed: bool) -> Self:
-        if has_one_seed:  # Neither has had more luck.
+        if has_one_seed:  # Neither seed can be ahead.
             return cls(rate_drops(a.rate), 0, 1)
         return cls(rate_drops(a.rate), min(_plateau(a.loss), _plateau(b.loss)), pace)
 
@@ -120,7 +120,7 @@ class Timing:
 
 
 def _plateau(loss: Curve) -> int:
-    """0 unless the loss begins flat, which a noisy one that falls from the start does not."""
+    """The last iteration at which the loss is still near its first value."""
     if not len(loss) or loss.iteration[0] > 1:
         return 0
     flat = np.isclose(loss.value, loss.value[0], _FLAT)
@@ -179,7 +179,7 @@ def windows(
 
 
 def _among_references(gaps: list[float], allowed: float, sigmas: float) -> tuple[float, float]:
-    """Their centre, and a band in which their own spread outweighs our guess as they grow many."""
+    """The references' mean gap, and a band that follows their spread more as they grow many."""
     count = len(gaps)
     seen = sigmas**2 * float(np.var(gaps, ddof=1)) * (1 + 1 / count)
     return float(np.mean(gaps)), math.sqrt((allowed**2 + (count - 1) * seen) / count)
@@ -206,7 +206,7 @@ def _noise(gaps: Floats, part: slice, usual: float) -> float:
 
 
 def _robust_std(steps: Floats) -> float:
-    """That of a normal variable whose differences are `steps`, heedless of their largest."""
+    """The standard deviation of a normal variable with these differences, outliers capped."""
     if not len(steps):
         return 0.0
     sizes = np.sort(np.abs(steps))

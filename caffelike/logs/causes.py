@@ -16,17 +16,17 @@ _WEIGHTS = (
     (r"lr_mult", 0.8, 0.01),
     (r"^momentum$", 1.0, 1e-3),
     (r"weight_decay|decay_mult", 0.4, 1e-4),
-    (r"batch_size|iter_size|GPUs", 0.4, 1),
+    (r"batch_size|iter_size|^gpus$", 0.4, 1),
     (r"weight_filler|dropout_ratio|mean_value", 0.5, 1e-2),
     (r"crop_size", 0.5, 16),  # 0 is the whole image.
-    (r"num_output|kernel|stride|\bgroup$|number of layers|output shape", 1.0, 1),
+    (r"num_output|kernel|stride|\bgroup$|^shape$", 1.0, 1),
     (r"moving_average_fraction|\beps$|delta|momentum2|bias_filler", 0.1, 1e-8),
-    (r"normalization|source of the first weights", 2.5, 1),
+    (r"normalization|^weights$", 2.5, 1),
     (r"", 0.4, 1e-3),
 )
 _SCHEDULE = re.compile(r"lr_policy|gamma|power|step(size|value)|max_iter|min_lr|rampup|warmup")
 _UNDONE_BY_BATCH_NORM = re.compile(r"transform_param\.(scale|mean)|convolution_param\.bias")
-_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|batch_size|GPUs")
+_ONLY_UPDATES = re.compile(r"lr_mult|decay_mult|propagate_down|moving_average|batch_size|^gpus$")
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,20 @@ def ranked(changes: Sequence[Change], evidence: Evidence) -> list[Change]:
     return sorted(changes, key=effect, reverse=True)
 
 
+def _key(change: Change) -> str:
+    """What the patterns above are matched against."""
+    return change.field if change.kind == "setting" else change.kind
+
+
 def _size(change: Change) -> float:
     pair = change.a, change.b
     if change.place == "solver" and change.field == "type":
         return 0.1 if set(pair) == {'"SGD"', '"Nesterov"'} else 2.5
-    if "absent" in pair:
-        count = re.match(r"\d+", change.field)
-        return 0.6 + math.log(int(count[0]) if count else 1) / 2
+    if change.kind == "layers":
+        return 0.6 + math.log(change.count) / 2
     if change.field == "type" or change.field.endswith("weight_filler.type"):
         return 3.0 if '"constant"' in pair else 0.6
-    weight, floor = next(row[1:] for row in _WEIGHTS if re.search(row[0], change.field))
+    weight, floor = next(row[1:] for row in _WEIGHTS if re.search(row[0], _key(change)))
     try:
         a, b = (float(text.partition(",")[0].replace("not set", "0")) for text in pair)
     except ValueError:
@@ -74,14 +78,14 @@ def _size(change: Change) -> float:
 
 
 def _fit(change: Change, evidence: Evidence) -> float:
-    """How well it would explain the evidence."""
-    if change.place.startswith("test net"):
+    """How well the change would explain the evidence."""
+    if change.is_of_test_net:
         return 100 if evidence.only_tests_differ else 0.01
     if change.place == "solver" and _SCHEDULE.search(change.field):
         return 2 if evidence.rates_part_first else 0.01
     if evidence.has_batch_norm and _UNDONE_BY_BATCH_NORM.search(change.field):
         return 0.05
-    acts_at_once = change.place != "solver" and not _ONLY_UPDATES.search(change.field)
+    acts_at_once = change.place != "solver" and not _ONLY_UPDATES.search(_key(change))
     if acts_at_once and evidence.same_first_loss is not None:
         return 0.2 if evidence.same_first_loss else 5
     return 1

@@ -9,6 +9,7 @@ import numpy as np
 from caffelike.logs import band, lockstep
 from caffelike.logs.band import CurvePair
 from caffelike.logs.curves import Curve, Curves
+from caffelike.logs.findings import USUAL_GAP_OF_MEANS
 from caffelike.logs.records import Integers
 
 # A test is itself a mean of many batches, so fewer of them show the noise.
@@ -46,6 +47,23 @@ def _has_little_noise(pair: CurvePair) -> bool:
     """Only the later windows count, since most differences take time to show."""
     end = max(window.last for window in pair.windows)
     return any(w.noise < _MOST_NOISE for w in pair.windows if w.last > end / 2)
+
+
+def why_means_inconclusive(a: Curves, b: Curves, tolerance: float) -> str | None:
+    """None if the scores are equal, or if there are enough batches to show their noise."""
+    ours, theirs = a.means(), b.means()
+    shared = [(ours[name][0], theirs[name][0]) for name in ours if name in theirs]
+    finite = [pair for pair in shared if all(map(math.isfinite, pair))]
+    if not finite:
+        return "no output has a finite mean in both logs"
+    batches = {curve.name: curve for curve in b.train_outputs}
+    pairs = [(curve, batches[curve.name]) for curve in a.train_outputs if curve.name in batches]
+    count = min((len(curve) for pair in pairs for curve in pair), default=band.POINTS_FOR_NOISE)
+    is_equal = all(math.isclose(x, y, rel_tol=USUAL_GAP_OF_MEANS) for x, y in finite)
+    is_in_lockstep = any(lockstep.is_evidence(x, y, tolerance) for x, y in pairs)
+    if count >= band.POINTS_FOR_NOISE or is_equal or is_in_lockstep:
+        return None
+    return f"one log has {count} of the {band.POINTS_FOR_NOISE} batches that show the noise"
 
 
 def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:

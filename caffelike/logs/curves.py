@@ -1,5 +1,6 @@
 """A log's rows as curves: one value for each iteration, along the runs that led to its end."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -99,6 +100,16 @@ class Curves:
                     values = total.filled(0) + weight * column.filled(0)
                 total = np.ma.MaskedArray(values, total.mask & np.ma.getmaskarray(column))
         return self._curve(train, "train", 0, "loss", "loss", total)
+
+    def means(self) -> dict[str, tuple[float, float]]:
+        """Of `caffe test` or `caffe time`: each output's mean and its standard error."""
+        found = {}
+        for curve in self.train_outputs:
+            error = curve.value.std(ddof=1) / math.sqrt(len(curve)) if len(curve) > 1 else 0
+            found[curve.name] = float(curve.value.mean()), float(error)
+        for curve in self.tests:  # A log that is cut short lacks these final means.
+            found[curve.name] = float(curve.value[-1]), found.get(curve.name, (0, 0))[1]
+        return found
 
     def _outputs(self, table: Table, phase: str, net: int) -> list[Curve]:
         columns = dict(table.outputs)

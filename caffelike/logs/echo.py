@@ -1,5 +1,6 @@
-"""The solver and nets as a log repeats them."""
+"""Echoes: the solver and nets as Caffe prints them in a log, and the rates that they imply."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,8 +9,13 @@ from typing import Any
 
 from caffelike.errors import InputError, require_none
 from caffelike.formats import lenient
-from caffelike.formats.schema import NetParameter
+from caffelike.formats.schema import FIRST_FORK_FIELD, NetParameter, SolverParameter
 from caffelike.logs.lines import PROTOTXT_LINE, text_of
+from caffelike.logs.tolerances import Tolerances
+from caffelike.solvers import policies
+
+# An iteration and its rate.
+PrintedRate = tuple[int, float]
 
 _PROTOTXT = re.compile(PROTOTXT_LINE)
 _ODD_BYTE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufffd]")
@@ -40,10 +46,12 @@ class Echo:
         """The message, and the fields in it that only a fork of Caffe has."""
         try:
             text = _HIGH_ESCAPE.sub(r"\\\\", self.text)
-            message, unknown = lenient.parse(text, message_class, "the echo")
+            message, unknown = lenient.parse(text, message_class, "the logged prototxt")
         except RecursionError:
             raise InputError("the solver or net in the log is nested too deeply") from None
-        require_none(f"the echo: {field.message}" for field in unknown if field.is_malformed)
+        require_none(
+            f"the logged prototxt: {field.message}" for field in unknown if field.is_malformed
+        )
         return message, unknown
 
     def integer(self, name: str) -> int | None:
@@ -54,7 +62,7 @@ class Echo:
 
 @lru_cache(maxsize=64)  # Appended runs share their echoes.
 def recover(message: bytes, ends_file: bool) -> Echo | None:
-    """From a message of glog's, in which other output may have landed."""
+    """Read an echo from one glog message, in which other output may have landed."""
     heading, *rest = message.split(b"\n")
     # Lines that are not the echo's may follow the one that glog cut.
     sound = sum(1 for _ in takewhile(_PROTOTXT.match, rest))
@@ -86,3 +94,39 @@ def _is_damaged(line: str) -> bool:
     names += re.findall(r'(?<![a-z\d] )\b(\w+)(?:: [-+.\w]+$|: ".*"$| \{$)', line[-500:])
     is_like = len(line) < 500 and _LIKE_PROTOTXT.fullmatch(line)
     return bool(_ODD_BYTE.search(line) or is_like or _FIELD_NAMES.intersection(names))
+
+
+def rate_at(iteration: int, echo: Echo | None, around: list[PrintedRate]) -> float | None:
+    """The rate by the solver's policy, if that fits the rates `around` it. A fork's may not."""
+    for printed_at, rate in around:
+        if printed_at == iteration:
+            return rate
+    solver = _solver(echo) if echo and echo.is_whole else None
+    if solver and not around and any(x.number >= FIRST_FORK_FIELD for x, _ in solver.ListFields()):
+        return None
+    if solver and all(
+        math.isclose(_by_policy(solver, printed_at), rate, rel_tol=Tolerances.rate)
+        for printed_at, rate in around
+    ):
+        return _by_policy(solver, iteration)
+    return around[0][1] if len(around) == 2 and around[0][1] == around[1][1] else None
+
+
+@lru_cache(maxsize=8)
+def _solver(echo: Echo) -> SolverParameter | None:
+    try:
+        solver, _ = echo.parse(SolverParameter)
+        require_none(policies.problems(solver))
+    except InputError:
+        return None
+    return None if solver.lr_policy == "plateau" else solver
+
+
+def _by_policy(solver: SolverParameter, iteration: int) -> float:
+    cuts = policies.current_step_at(solver, iteration, 0)
+    if solver.lr_policy == "multistep":
+        cuts, earliest = 0, 0
+        for step in solver.stepvalue:  # Caffe makes at most one cut in an iteration.
+            earliest = max(step, earliest) + 1
+            cuts += earliest <= iteration + 1
+    return float(f"{policies.rate_at(solver, iteration, cuts):g}")

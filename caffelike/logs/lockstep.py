@@ -1,4 +1,4 @@
-"""Runs that start from the same weights and data, followed until rounding or a fault parts them."""
+"""Runs that start from the same weights and data, followed for as long as their losses agree."""
 
 from dataclasses import dataclass
 

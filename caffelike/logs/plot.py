@@ -163,15 +163,15 @@ def _colours(count: int) -> list[ColorType]:
 
 
 def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
-    """Curves by title, each with the number of its run. Too many lose the least telling."""
+    """Curves by title, each with the number of its run. The least useful are left out."""
     panels: dict[str, list[tuple[int, Curve]]] = {}
     for kind in _KINDS:
         for run, curves in enumerate(runs):
             for curve in (curves.loss, *curves.tests, *curves.other_train_outputs, curves.rate):
                 if curve.kind == kind and len(curve) and not curve.name.endswith("]"):
                     panels.setdefault(_panel_title(curve, curves), []).append((run, curve))
-    by_worth = sorted(panels, key=lambda title: _worth(title, panels[title][0][1]))
-    return {title: lines for title, lines in panels.items() if title in by_worth[:_MOST_PANELS]}
+    by_priority = sorted(panels, key=lambda title: _priority(title, panels[title][0][1]))
+    return {title: lines for title, lines in panels.items() if title in by_priority[:_MOST_PANELS]}
 
 
 def _panel_title(curve: Curve, curves: Curves) -> str:
@@ -190,7 +190,7 @@ def _panel_title(curve: Curve, curves: Curves) -> str:
     )
 
 
-def _worth(title: str, curve: Curve) -> tuple[bool, ...]:
+def _priority(title: str, curve: Curve) -> tuple[bool, ...]:
     is_basic = title in ("train loss", "learning rate")
     return not is_basic, curve.kind == "other", curve.phase == "train", curve.kind == "loss"
 

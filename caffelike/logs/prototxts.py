@@ -10,7 +10,7 @@ from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.logs import causes, report
 from caffelike.logs.echo import Echo
-from caffelike.logs.setups import Change, SetUps
+from caffelike.logs.setups import Change, SetUpComparison
 from caffelike.logs.wording import json_verdict, printable_lines, require_verdict
 from caffelike.paths import Paths
 
@@ -43,7 +43,7 @@ def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> P
     paths = os.fspath(a), os.fspath(b)
     (x, x_is_solver), (y, y_is_solver) = map(_read, paths)
     require(x_is_solver == y_is_solver, "give two solvers or two nets, not one of each")
-    setups = SetUps()
+    setups = SetUpComparison()
     if x_is_solver:
         setups.compare_echoes("solver", x, y)
         _compare_named_nets(setups, paths, (x, y))
@@ -83,7 +83,9 @@ def _states(*files: Echo) -> dict[str, str]:
     }
 
 
-def _compare_named_nets(setups: SetUps, paths: tuple[str, str], solvers: tuple[Echo, Echo]) -> None:
+def _compare_named_nets(
+    setups: SetUpComparison, paths: tuple[str, str], solvers: tuple[Echo, Echo]
+) -> None:
     sides, missing = [], []
     for path, solver in zip(paths, solvers, strict=True):
         try:

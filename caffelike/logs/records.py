@@ -76,7 +76,7 @@ class Table:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Of a reader's parts."""
+        """Join the parts that a Reader yields."""
         run, net, iteration, seconds, rate, loss = (
             (np.ma if key in ("seconds", "rate", "loss") else np).concatenate(
                 [getattr(part, key) for part in parts]
@@ -120,7 +120,7 @@ class Run:
     # NVCaffe divides the prototxt's batch among the GPUs, and logs the net with one share.
     divides_batch: bool = False
     has_other_ranks: bool = False
-    # The one that we logged, where the solver sets none.
+    # The seed that caffelike logged, where the solver sets none.
     picked_seed: int | None = None
     finetuned_from: str = ""
     resumed_from: str = ""

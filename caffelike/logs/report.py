@@ -57,11 +57,11 @@ def _means(result: Comparison) -> Iterator[str]:
 
 
 def _training(result: Comparison) -> Iterator[str]:
-    rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject == "rate"]
+    rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.kind == "rate"]
     count = result.rates_compared
     same = f"the same ({count} compared)" if count else "not compared"
     yield from _section(f"Learning rate: {'differs' if rates else same}", rates)
-    found = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.subject != "rate"]
+    found = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.kind != "rate"]
     same = "consistent" if result.curves or result.lockstep else "not compared"
     if result.reason:
         same = "too little to tell"

@@ -1,25 +1,25 @@
 """A Caffe log's lines, gathered into runs and rows."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
-from caffelike.logs import echo, rates
+from caffelike.logs import echo
 from caffelike.logs.blocks import Blocks
-from caffelike.logs.clock import Clock
 from caffelike.logs.displays import Row, Tabulator
 from caffelike.logs.lines import (
     FIGURE,
     FROM_CAFFE,
     LINE,
     LOOKS_LIKE_EVIDENCE,
+    Clock,
     Unread,
     number,
     text_of,
 )
-from caffelike.logs.net_init import NetInit, net_number
 from caffelike.logs.records import Log, Run, Table
 
 _YEAR = re.compile(rb"Log file created at: (\d{4})/|This is NVCaffe .{1,60} (\d{4})\n")
@@ -30,6 +30,8 @@ _MEAN_TIME = re.compile(rb"(?:Average )?(.*\b(?:[Ff]orward|[Bb]ackward).*): (\S+
 # Outputs follow their loss line at once. After so many seconds, lines are missing between them.
 _LONGEST_DISPLAY = 120
 _MOST_ROWS_WAITING = 1000
+_NET_NUMBER = re.compile(r"#(\d{1,4})\)", re.ASCII)
+_MOST_LAYERS, _MOST_TOPS = 100_000, 8
 
 
 class Scanner:
@@ -41,7 +43,7 @@ class Scanner:
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.runs = [Run()]
         self.from_caffe = False
-        self._net_init = NetInit(self.runs[0])
+        self._net_init = _NetInit(self.runs[0])
         self._ends_mid_line = self._has_trained = self._skips_scores = False
         self._blocks = Blocks(chunks)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
@@ -56,7 +58,7 @@ class Scanner:
         """Forget all that belongs to one run."""
         self._start: float | None = None
         self._iteration = -1
-        self._printed_rate: list[rates.Printed] = []
+        self._printed_rate: list[echo.PrintedRate] = []
         self._without_rate: list[Row] = []
         # The row that outputs go to, and how many it has. It has no iteration if its line is lost.
         self._row, self._phase, self._count = Row(), b"", 0
@@ -95,7 +97,11 @@ class Scanner:
         for run in self.runs:
             run.has_other_ranks |= has_ranks
             echoes = filter(None, (run.solver, run.train_net, *run.test_nets.values()))
-            warnings += [f"an echo is damaged at {x.damage[:200]!r}" for x in echoes if x.damage]
+            warnings += [
+                f"a logged solver or net is damaged at {x.damage[:200]!r}"
+                for x in echoes
+                if x.damage
+            ]
         weights = {text_of(name): number(x) or 0 for name, x in self._tabulator.weights.items()}
         rows = self._tabulator.table([])
         return Log(path, self.runs, rows, rows, weights, self._ends_mid_line, warnings, read_errors)
@@ -171,7 +177,7 @@ class Scanner:
             self._has_trained = True
             self._open_row(b"Train", iteration, second).loss = figures[b"loss"]
         elif b"Testing net" in rest:
-            self._open_row(b"Test", iteration, second).net = net_number(text_of(rest))
+            self._open_row(b"Test", iteration, second).net = _net_number(text_of(rest))
         elif not figures:
             self._take_other(b"Iteration " + at + rest, second)
         if rate is not None:
@@ -282,10 +288,10 @@ class Scanner:
         is_earlier = self._phase == b"Train" and own is not None and own < iteration
         return is_earlier and own not in dict(self._printed_rate)
 
-    def _give_rates(self, around: list[rates.Printed], until: float = np.inf) -> None:
+    def _give_rates(self, around: list[echo.PrintedRate], until: float = np.inf) -> None:
         for row in self._without_rate:
             if row.iteration is not None and row.iteration <= until:
-                row.rate = rates.rate_at(row.iteration, self.runs[-1].solver, around)
+                row.rate = echo.rate_at(row.iteration, self.runs[-1].solver, around)
                 row.awaits_rate = False
         self._without_rate = [row for row in self._without_rate if row.awaits_rate]
 
@@ -315,7 +321,7 @@ class Scanner:
     def _next_run(self) -> Run:
         self._end_run()
         self.runs.append(Run())
-        self._net_init = NetInit(self.runs[-1])
+        self._net_init = _NetInit(self.runs[-1])
         return self.runs[-1]
 
     def _run_being_set_up(self) -> Run:
@@ -367,3 +373,51 @@ class Scanner:
                 self._row.loss = value.encode()
             case _:
                 self._net_init.take_line(text)
+
+
+def _net_number(text: str) -> int:
+    """Until 2014 there was one test net, and it had no number."""
+    found = _NET_NUMBER.search(text)
+    return int(found[1]) if found else 0
+
+
+class _NetInit:
+    """Reads the lines that Caffe logs while it builds a run's nets."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._announced: int | str | None = None
+        self._in_train_net = self._has_inner_net = False
+        self._layer: str | None = None
+
+    def take_line(self, text: str) -> None:
+        shapes = self.run.shapes
+        match text.split(None, 2):
+            case ["Creating", "training", *_]:
+                self._announced, self._in_train_net = "train", not shapes
+            case ["Creating", "test" | "testing", *_]:
+                self._announced, self._in_train_net = _net_number(text), False
+            case ["Creating", "Layer", name] if name in shapes:
+                self._in_train_net = False  # The log is cut, and goes on within a test net.
+            case ["Creating", "Layer", name] if self._in_train_net and len(shapes) < _MOST_LAYERS:
+                self._layer = sys.intern(name)  # Appended runs repeat them.
+                shapes[self._layer] = ()
+            case ["Top", "shape:", shape] if self._in_train_net and self._layer is not None:
+                shapes[self._layer] = (*shapes[self._layer], sys.intern(shape))[:_MOST_TOPS]
+            case ["Network", *_]:
+                # The inner net of a recurrent layer ends first.
+                self.run.has_every_shape |= self._in_train_net and not self._has_inner_net
+                self._in_train_net = False
+
+    def take_echo(self, net: echo.Echo | None) -> None:
+        """A net that no line announced is a layer's inner net, or a net with no solver."""
+        run, place, self._announced = self.run, self._announced, None
+        self._has_inner_net |= place is None and self._in_train_net
+        if net and place is None and run.solver and run.train_net and "phase: TEST" in net.text:
+            # Or the line that announced it is lost.
+            is_awaited = len(run.test_nets) < run.solver.text.count("test_iter:")
+            place = len(run.test_nets) if is_awaited else None
+        if net and isinstance(place, int):
+            run.test_nets[place] = net
+        elif net and (place or not run.train_net):
+            run.train_net = net

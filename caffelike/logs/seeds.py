@@ -1,4 +1,4 @@
-"""One seed and one set-up give one first loss, where both runs must draw alike."""
+"""The check that two runs with one seed and one set-up have the same first loss."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from caffelike.logs.setups import Change, is_batch_factor
 _GAP_OF_DECODERS = {"ImageData": 0.02, "WindowData": 0.02, "Data": 0.001}
 _DRAWS_IN_PASS = re.compile(r'type: "(Dropout|DummyData)"|pool: STOCHASTIC')
 _DRAWS_ON_GPU = re.compile(r'type: "Dropout"|pool: STOCHASTIC')
-# Their data does not follow the seed.
+# The seed does not decide what data these layers give.
 _UNSEEDED = re.compile(
     r'type: "(Python|MemoryData|Input)"|hdf5_data_param \{[^}]*shuffle: true|^layers \{', re.M
 )
@@ -35,17 +35,17 @@ def first_loss(
     text = f"both runs have seed {seeds.pop()}, yet the first loss is {x:g} in A, {y:g} in B"
     nets = "".join(run.train_net.text for run in runs if run.train_net)
     decoders = [gap for kind, gap in _GAP_OF_DECODERS.items() if f'type: "{kind}"' in nets]
-    exemptions = [reason for run in runs for reason in _exemptions(run)]
-    if _DRAWS_IN_PASS.search(nets) and any("test" in c.place + c.field for c in changes):
-        exemptions.append("the tests differ, and draw from the same stream")
+    reasons = [reason for run in runs for reason in _reasons_to_differ(run)]
+    if _DRAWS_IN_PASS.search(nets) and any(c.is_of_test_net or "test" in c.field for c in changes):
+        reasons.append("the tests differ, and draw from the same stream")
     if any(map(is_batch_factor, changes)):
-        exemptions.append("the runs split the batch in different ways")
+        reasons.append("the runs split the batch in different ways")
     if math.isclose(x, y, rel_tol=max(decoders, default=0)):
-        exemptions.append("two JPEG decoders may differ by that much")
-    if exemptions:
-        notes.append(f"{text}; {exemptions[0]}")
+        reasons.append("two JPEG decoders may differ by that much")
+    if reasons:
+        notes.append(f"{text}; {reasons[0]}")
     else:
-        yield Finding("first loss", 0, text, f"other data or other first weights: {text}")
+        yield Finding("train", "first loss", 0, text, f"other data or other first weights: {text}")
 
 
 def _seed(run: Run) -> int | None:
@@ -53,8 +53,8 @@ def _seed(run: Run) -> int | None:
     return run.picked_seed if given is None else given
 
 
-def _exemptions(run: Run) -> Iterator[str]:
-    """Why this run may have drawn otherwise than another with its seed."""
+def _reasons_to_differ(run: Run) -> Iterator[str]:
+    """Why this run may draw other random numbers than another run with its seed."""
     solver, net = run.solver, run.train_net
     if not (solver and net and solver.is_whole) or not (net.is_whole or run.on_cpu):
         yield "a log does not show every layer that may draw random numbers"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import compress
+from typing import Literal
 
 from caffelike import glog
 from caffelike.errors import InputError
@@ -35,7 +36,7 @@ _HARMLESS_IN_SOLVER = re.compile(
 )
 _HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|^force_(nd|back)|cudnn|threads|^cache")
 _PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
-# These only report.
+# These layers change no result.
 _OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
 _FIELDS_OF_SOLVER_TYPE = {
     "SGD": (),
@@ -57,13 +58,20 @@ class Change:
     b: str
     # Whether it changes what is learnt or measured. If not, it is only noted.
     matters: bool
+    kind: Literal["setting", "layers", "shape", "gpus", "weights"] = "setting"
+    # Of the kind "layers": how many only one net has.
+    count: int = 1
+
+    @property
+    def is_of_test_net(self) -> bool:
+        return self.place.startswith("test net")
 
     def __str__(self) -> str:
-        verb = "are" if self.field[:1].isdigit() else "is"
+        verb = "are" if self.count > 1 else "is"
         return f"{self.place}: {self.field} {verb} {self.a} in A, {self.b} in B"
 
 
-class SetUps:
+class SetUpComparison:
     """Collects the changes between pairs of runs, and notes on what could not be compared."""
 
     def __init__(self) -> None:
@@ -102,7 +110,7 @@ class SetUps:
         if not shows_batch and (a.divides_batch or b.divides_batch):
             self.notes.append("NVCaffe divides the batch among its GPUs, so they count as one")
             x, y = (1 if run.divides_batch else run.gpus for run in (a, b))
-        change = Change("run", _GPUS, str(x), str(y), matters=True)
+        change = Change("run", _GPUS, str(x), str(y), matters=True, kind="gpus")
         if x != y and change not in self.changes:
             self.changes.append(change)
 
@@ -138,7 +146,7 @@ class SetUps:
             try:
                 if a != b:
                     found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
-                    self.changes += _new(found, self.changes)
+                    self.changes += _unrepeated(found, self.changes)
             except InputError as error:
                 self.read_errors.append(f"the {place} cannot be read: {error}")
                 return
@@ -149,9 +157,12 @@ class SetUps:
 
 def is_batch_factor(change: Change) -> bool:
     """Whether it changes one of the numbers whose product is the effective batch."""
-    is_named = change.field.rpartition(".")[2] in (_GPUS, "iter_size", "batch_size")
+    is_named = change.kind == "gpus" or change.field.rpartition(".")[2] in (
+        "iter_size",
+        "batch_size",
+    )
     are_counts = all(re.fullmatch("[1-9][0-9]{0,9}", text) for text in (change.a, change.b))
-    return is_named and are_counts and not change.place.startswith("test net")
+    return is_named and are_counts and not change.is_of_test_net
 
 
 def _depends_on_batch_size(net: Echo | None) -> bool:
@@ -161,8 +172,8 @@ def _depends_on_batch_size(net: Echo | None) -> bool:
     return len(norms) > len(frozen) or bool(re.search(r"normalization:\s*NONE", text))
 
 
-def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:
-    """A test net mostly repeats the train net, and so its changes."""
+def _unrepeated(changes: Iterator[Change], known: list[Change]) -> list[Change]:
+    """Leave out the changes of a test net that the train net has already shown."""
 
     def in_any_net(change: Change) -> Change:
         return replace(change, place=change.place.partition(",")[2])
@@ -173,22 +184,24 @@ def _new(changes: Iterator[Change], known: list[Change]) -> list[Change]:
 
 def _start_changes(a: Run, b: Run) -> Iterator[Change]:
     if a.finetuned_from != b.finetuned_from:
-        # pycaffe loads weights without a word, and a resumed run has no need to.
-        told = all(run.solver and run.from_command_line and not run.resumed_from for run in (a, b))
+        # pycaffe does not log the weights that it loads, and a resumed run has no need to.
+        is_known = all(
+            run.solver and run.from_command_line and not run.resumed_from for run in (a, b)
+        )
         x, y = (run.finetuned_from or "the fillers" for run in (a, b))
-        in_both = bool(a.finetuned_from and b.finetuned_from)
-        yield Change("run", "source of the first weights", x, y, matters=told and not in_both)
+        matters = is_known and not (a.finetuned_from and b.finetuned_from)
+        yield Change("run", "source of the first weights", x, y, matters, kind="weights")
 
 
 def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
-    """Only the first, since the others follow from it. Old Caffe pads shapes with ones."""
+    """Only the first shape that differs, since the rest follow. Old Caffe pads shapes with 1s."""
     depths = [sum(map(_computes, run.shapes.items())) for run in (a, b)]
     if depths[0] != depths[1] and (a if depths[0] < depths[1] else b).has_every_shape:
         x, y = (
             str(depth) if run.has_every_shape else f"at least {depth}"
             for run, depth in zip((a, b), depths, strict=True)
         )
-        yield Change("train net", "the number of layers", x, y, matters=True)
+        yield Change("train net", "the number of layers", x, y, matters=True, kind="shape")
     for position, (name, shapes) in enumerate(a.shapes.items()):
         pair = shapes, b.shapes.get(name, ())
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
@@ -197,14 +210,14 @@ def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
             place, batches = f'train net, layer "{name}"', [z.partition(" ")[0] for z in (x, y)]
             items = {tuple(z.partition(" and")[0].split()[1:]) for z in (x, y)}
             if batches[0] == batches[1] or len(items) > 1:
-                yield Change(place, "the output shape", x, y, matters=True)
+                yield Change(place, "the output shape", x, y, matters=True, kind="shape")
             elif not position:  # In mid-net it is a test net's batch, after a cut in the log.
                 yield Change(place, "batch_size", batches[0], batches[1], matters=True)
             return
 
 
 def _computes(layer: tuple[str, tuple[str, ...]]) -> bool:
-    """Not the Splits that Caffe adds, nor layers that only report."""
+    """False for the Splits that Caffe adds, and for layers whose tops are all scalars."""
     name, tops = layer
     return not name.endswith("_split") and any(not top.endswith("(1)") for top in tops)
 
@@ -240,7 +253,7 @@ def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
 
 
 def _idle_fields(solver: SolverParameter) -> set[str]:
-    """Those that have no effect on the updates of this solver."""
+    """The fields that have no effect on the updates of this solver."""
     idle = policies.unread_fields(solver)
     if idle and solver.lr_policy != "poly":  # A fork's own policy may read any.
         idle.add("max_iter")
@@ -285,7 +298,7 @@ def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
         here, x, y = f'{place}, layer "{name}"', a[name], b[partners[name]]
         if x.name != y.name:
             yield Change(here, "name", f'"{x.name}"', f'"{y.name}"', matters=False)
-        # A layer that is put in or left out changes the input of the next, which is no news.
+        # A layer that is put in or left out changes the next one's input too. Say it once.
         follows = any(w in lost for w, _ in x.inputs) or any(w in added for w, _ in y.inputs)
         for field in differing_fields(x, y, partners):
             if not (follows and field.path == INPUT):
@@ -297,23 +310,24 @@ def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
 
 
 def _on_one_side(place: str, layers: list[WiredLayer]) -> Iterator[Change]:
-    """As if only A had them."""
-    acting = list(filter(_acts, layers))
+    """The changes for layers that only one net has, worded as if that were A."""
+    acting = list(filter(_affects_results, layers))
     if len(acting) > _MOST_NAMED:
         counts = Counter(layer.type for layer in acting).most_common()
         kinds = ", ".join(f"{count} {kind}" for kind, count in counts)
         field = f'{len(acting)} layers from "{acting[0].name}" to "{acting[-1].name}"'
-        yield Change(place, field, kinds, "absent", matters=True)
-        layers = [layer for layer in layers if not _acts(layer)]
-    yield from (Change(place, f'layer "{x.name}"', x.type, "absent", _acts(x)) for x in layers)
+        yield Change(place, field, kinds, "absent", matters=True, kind="layers", count=len(acting))
+        layers = [layer for layer in layers if not _affects_results(layer)]
+    for x in layers:
+        yield Change(place, f'layer "{x.name}"', x.type, "absent", _affects_results(x), "layers")
 
 
-def _acts(layer: WiredLayer) -> bool:
+def _affects_results(layer: WiredLayer) -> bool:
     return layer.type not in _OBSERVERS
 
 
 def _matters(field: Field, layer: WiredLayer, phase: int) -> bool:
-    if _HARMLESS_IN_LAYER.search(field.name) or not _acts(layer):
+    if _HARMLESS_IN_LAYER.search(field.name) or not _affects_results(layer):
         return False
     if _PATH.search(field.name):
         return field.name == "mean_file" and not field.is_in_both

@@ -1,4 +1,4 @@
-"""Whether two logs tell of the same training."""
+"""The verdict on whether two logs show the same training."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 
 from caffelike.errors import require
-from caffelike.logs import band, causes, coverage, findings, lockstep, schedules, scores, seeds
+from caffelike.logs import band, causes, coverage, findings, lockstep, rates, seeds
 from caffelike.logs.band import CurvePair
 from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.records import Log
-from caffelike.logs.setups import Change, SetUps, is_batch_factor
+from caffelike.logs.setups import Change, SetUpComparison, is_batch_factor
 from caffelike.logs.tolerances import Tolerances
 from caffelike.logs.wording import brief, require_verdict
 
@@ -32,7 +32,7 @@ class Comparison:
     rates_compared: int = 0
     lockstep: Lockstep | None = None
     curves: list[CurvePair] = field(default_factory=list)
-    # The most telling come first.
+    # The first gives the likely cause.
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Of `caffe test` and `caffe time`: each output's mean in A and in B.
@@ -60,8 +60,8 @@ class Comparison:
     def first_iteration(self) -> int | None:
         """Where a difference first shows. None if there is none, or only in the set-up."""
         shown = [finding.iteration for finding in self.findings]
-        # Rounding parts any two runs in time, so a parting marks only a cause that acts at once.
-        acts_at_once = all(finding.subject not in ("rate", "run") for finding in self.findings)
+        # Rounding alone ends lockstep too, so its end dates only a cause that acts at once.
+        acts_at_once = all(finding.kind not in ("rate", "crash") for finding in self.findings)
         if self.different and acts_at_once and self.lockstep and self.lockstep.parting:
             shown.append(self.lockstep.parting[0])
         return min(shown, default=None)
@@ -77,7 +77,7 @@ class Comparison:
 def compare(
     a: Log, b: Log, references: Sequence[Log] = (), tolerances: Tolerances | None = None
 ) -> Comparison:
-    """Judge `b` against `a`. `references` are runs like `a` with other seeds.
+    """Compare `b` with `a`. `references` are runs like `a` with other seeds.
 
     If nothing differs, but something could not be read, there is no verdict but an InputError.
     """
@@ -91,7 +91,7 @@ def compare(
         )
         setups = _compare_setups(x, y)
         result.changes, result.compared = setups.changes, list(dict.fromkeys(setups.compared))
-        notes = [*setups.read_errors, *_remarks(x, "A"), *_remarks(y, "B"), *setups.notes]
+        notes = [*setups.read_errors, *_notes_on_log(x, "A"), *_notes_on_log(y, "B"), *setups.notes]
         result.notes = list(dict.fromkeys(notes))
         if x.run.command == "train":
             _compare_training(result, x, y, tolerances)
@@ -111,15 +111,15 @@ def compare(
 
 
 def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
-    others = _usable(a, result.references, tolerances, result.notes)
-    rates = schedules.compare_rates(a, b, tolerances.rate)
-    result.rates_compared, rate = rates.count, rates.first_difference
-    result.notes += rates.notes
+    others = _usable_references(a, result.references, tolerances, result.notes)
+    compared = rates.compare_rates(a, b, tolerances.rate)
+    result.rates_compared, rate = compared.count, compared.first_difference
+    result.notes += compared.notes
     result.findings += [rate] if rate else []
     if rate and result.differences and "solver" not in result.compared:
         # With no echo, the printed rates stand for the solver among the causes.
         x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
-        is_base = schedules.differ_at_start(a.rate, b.rate)
+        is_base = rates.differ_at_start(a.rate, b.rate)
         name = "base_lr" if is_base else "the rate under its lr_policy"
         result.changes.append(Change("solver", name, x, y, matters=True))
     result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
@@ -129,30 +129,31 @@ def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tole
 
 def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     require(not result.references, f"logs of caffe {a.run.command} take no reference")
-    x, y = scores.means(a), scores.means(b)
+    x, y = a.means(), b.means()
     result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
     if names := ", ".join(name for name in x | y if name not in result.means):
         result.notes.append(f"not compared, since only one log has it: {names}")
     if a.run.command == "test":
         has_one_batch = not any("batch_size" in change.field for change in result.changes)
-        result.findings += scores.differing(a, b, has_one_batch, tolerances)
-        result.reason = scores.why_inconclusive(a, b, tolerances.lockstep)
+        result.findings += findings.differing_means(a, b, has_one_batch, tolerances)
+        result.reason = coverage.why_means_inconclusive(a, b, tolerances.lockstep)
     else:
-        result.notes.append("the times, in milliseconds, depend on the machine and are not judged")
+        result.notes.append(
+            "the times, in milliseconds, depend on the machine and are not compared"
+        )
         is_known = result.compared or result.different
-        require(is_known, "logs of caffe time are judged by their nets, which these do not show")
+        require(is_known, "logs of caffe time are compared by their nets, which these do not show")
 
 
 def _evidence(result: Comparison, a: Curves, b: Curves) -> causes.Evidence:
     starts_apart = findings.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
-    phases = {finding.subject.partition(" ")[0] for finding in result.findings}
     nets = (curves.run.train_net for curves in (a, b))
     return causes.Evidence(
-        rates_part_first=bool(first and first.subject == "rate"),
+        rates_part_first=bool(first and first.kind == "rate"),
         same_first_loss=True if has_one_seed else False if starts_apart else None,
-        only_tests_differ=phases == {"test"},
+        only_tests_differ={finding.kind for finding in result.findings} == {"test"},
         has_batch_norm=any(net and 'type: "BatchNorm"' in net.text for net in nets),
     )
 
@@ -171,7 +172,7 @@ def _ending(curves: Curves) -> str:
     return f" (it ends in an error: {brief(failure)})" if failure else ""
 
 
-def _remarks(curves: Curves, label: str) -> Iterator[str]:
+def _notes_on_log(curves: Curves, label: str) -> Iterator[str]:
     log, spans = curves.log, curves.spans
     yield from (f"{label}: {warning}" for warning in log.warnings)
     if len(log.runs) > 1:
@@ -181,9 +182,9 @@ def _remarks(curves: Curves, label: str) -> Iterator[str]:
         yield f"{label} ends in an error: {brief(log.runs[-1].failure)}"
 
 
-def _compare_setups(a: Curves, b: Curves) -> SetUps:
-    """Each run with those that it overlaps, since a resumed run may have another solver."""
-    setups = SetUps()
+def _compare_setups(a: Curves, b: Curves) -> SetUpComparison:
+    """Compare each run with those that it overlaps: a resumed run may have another solver."""
+    setups = SetUpComparison()
     pairs = []
     later_a, later_b = list(a.spans.items()), list(b.spans.items())
     while later_a and later_b:
@@ -198,14 +199,14 @@ def _compare_setups(a: Curves, b: Curves) -> SetUps:
     return setups
 
 
-def _usable(
+def _usable_references(
     a: Curves, references: Sequence[Log], tolerances: Tolerances, notes: list[str]
 ) -> list[Curves]:
     kept: list[Curves] = []
     for log in references:
         curves = Curves(_without_cut_iteration(log))
         unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
-        rate = schedules.compare_rates(a, curves, tolerances.rate).first_difference
+        rate = rates.compare_rates(a, curves, tolerances.rate).first_difference
         unlike += [rate.text] if rate else []
         require(
             not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
@@ -213,7 +214,7 @@ def _usable(
         steps = (
             lockstep.follow(curves.loss, other.loss, tolerances.lockstep) for other in (a, *kept)
         )
-        # Such a run would pass off the spread of rounding as that of seeds.
+        # A run with the same seed would make the seeds look closer than they are.
         if any(step and step.has_one_seed for step in steps):
             notes.append(f"{log.path} is not used, since it has the seed of another reference")
         elif not len(band.aligned(a.loss, curves.loss)[0]):
@@ -230,28 +231,28 @@ def _compare_curves(
     result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)
     has_one_seed = bool(result.lockstep and result.lockstep.has_one_seed)
     timing = band.Timing.of(a, b, tolerances.pace, has_one_seed)
-    pairs = [(losses[0], losses[1], losses[2:])]
+    groups = [(losses[0], losses[1], losses[2:])]
     parts = [curve for curve in a.other_train_outputs if curve.kind == "loss"]
     for curve in (*a.tests, *parts):
         if curve.kind != "other" and (partner := _partner(curve, a, b)):
             alike = [found for other in others if (found := _partner(curve, a, other))]
-            pairs.append((curve, partner, alike))
-    judged = [CurvePair(x, y, band.windows(x, y, rest, timing, tolerances)) for x, y, rest in pairs]
-    result.curves = [curve for curve in judged if curve.windows]
+            groups.append((curve, partner, alike))
+    pairs = [CurvePair(x, y, band.windows(x, y, rest, timing, tolerances)) for x, y, rest in groups]
+    result.curves = [curve for curve in pairs if curve.windows]
 
     ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
     # A test loss may rise in the better run too, as it grows confident.
-    tested = [curve for curve in judged if curve.a.phase != "train"]
+    tested = [curve for curve in pairs if curve.a.phase != "train"]
     accuracies = [curve for curve in tested if curve.a.kind == "accuracy"]
-    telling = accuracies if accuracies and judged[0].deviation > 1 else tested
-    tests = [window for curve in telling for window in curve.windows]
-    shape = findings.shape_of_gap(losses[0], losses[1], judged[0].windows, tests, ratio)
-    for both in judged:
-        result.findings += findings.divergence(both.a, both.b)
-    for both in judged:
-        is_part = both is not judged[0] and both.a.phase == "train"
-        words = f"the loss {both.a.name} differs" if is_part else shape
-        result.findings += findings.departure(both.a, both.windows, words)
+    decisive = accuracies if accuracies and pairs[0].deviation > 1 else tested
+    tests = [window for curve in decisive for window in curve.windows]
+    shape = findings.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
+    for pair in pairs:
+        result.findings += findings.divergence(pair.a, pair.b)
+    for pair in pairs:
+        is_part = pair is not pairs[0] and pair.a.phase == "train"
+        description = f"the loss {pair.a.name} differs" if is_part else shape
+        result.findings += findings.departure(pair.a, pair.windows, description)
     result.findings += findings.sudden_parting(result.lockstep)
     if ratio and any(map(is_batch_factor, result.changes)):
         result.notes.append("the losses scatter differently, as batches of other sizes do")
@@ -260,10 +261,11 @@ def _compare_curves(
     elif not result.findings:  # A curve at another level scatters differently anyway.
         result.findings += findings.scatter(losses[0], losses[1], ratio)
 
-    result.notes += coverage.left_out(a, b, judged)
+    result.notes += coverage.left_out(a, b, pairs)
     # The same first loss shows the same weights and data, and the set-up settles the updates.
-    if not (has_one_seed and {"solver", "train net"} <= set(result.compared)):
-        result.reason = coverage.why_inconclusive(a, b, judged, tolerances.lockstep)
+    starts_alike = has_one_seed and np.isfinite(losses[0].value[0])
+    if not (starts_alike and {"solver", "train net"} <= set(result.compared)):
+        result.reason = coverage.why_inconclusive(a, b, pairs, tolerances.lockstep)
 
 
 def _comparable_losses(runs: list[Curves]) -> list[Curve]:

@@ -31,7 +31,7 @@ def json_verdict(is_consistent: bool) -> dict[str, str]:
 
 
 def require_verdict(is_consistent: bool, read_errors: Sequence[str]) -> None:
-    """A difference stands whatever else is unread, but agreement does not."""
+    """Refuse to call two inputs consistent if a part of them could not be read."""
     require(
         not (is_consistent and read_errors),
         f"no verdict: what was read agrees, but not all could be read. {'; '.join(read_errors)}",
