@@ -29,7 +29,7 @@ def why_inconclusive(
         count = len(band.aligned(pairs[0].a, pairs[0].b)[0])
         return (
             f"the logs share {count} of the {band.POINTS_FOR_NOISE} train losses that it takes "
-            "to tell a gap from noise"
+            f"to tell a gap from noise, and fewer than {_TESTS_FOR_NOISE} tests"
         )
     if band.stays_at_first_loss(pairs[0]) and not (a.run.finished and b.run.finished):
         return "neither run has left its first loss in the iterations that the logs share"
@@ -76,8 +76,10 @@ def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:
             titles[reason].append(title)
     paired = {id(curve) for pair in pairs for curve in (pair.a, pair.b)}
     for label, curves in ("A", a), ("B", b):
-        for curve in (*curves.other_train_outputs, *curves.tests):
-            if id(curve) not in paired:
+        # A table's columns are all its own, whereas Caffe repeats the loss among the outputs.
+        outputs = curves.train_outputs if curves.log.columns else curves.other_train_outputs
+        for curve in (*outputs, *curves.tests):
+            if id(curve) not in paired and curve.title != curves.loss.title:
                 title = curve.title.partition("[")[0]
                 titles[_why_unpaired(curve, curves, label)].append(title)
     for reason, listed in titles.items():
@@ -87,7 +89,9 @@ def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:
 def _why_unpaired(curve: Curve, curves: Curves, label: str) -> str:
     if curve.kind == "other":
         return "only single losses and accuracies have a band"
-    if curve.kind == "accuracy" and curve.phase == "train":
+    if curve.phase == "train" and curve.kind == "loss":
+        return "a part of the train loss may differ widely between two seeds"
+    if curve.phase == "train":
         reason = "the accuracy of a training batch is too coarse"
         if curves.log.columns and not any(test.kind == "accuracy" for test in curves.tests):
             reason += f" (if it is a test's, give --column val_acc={curve.name})"

@@ -232,8 +232,7 @@ def _compare_curves(
     has_one_seed = bool(result.lockstep and result.lockstep.has_one_seed)
     timing = band.Timing.of(a, b, tolerances.pace, has_one_seed)
     groups = [(losses[0], losses[1], losses[2:])]
-    parts = [curve for curve in a.other_train_outputs if curve.kind == "loss"]
-    for curve in (*a.tests, *parts):
+    for curve in a.tests:
         if curve.kind != "other" and (partner := _partner(curve, a, b)):
             alike = [found for other in others if (found := _partner(curve, a, other))]
             groups.append((curve, partner, alike))
@@ -242,17 +241,14 @@ def _compare_curves(
 
     ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
     # A test loss may rise in the better run too, as it grows confident.
-    tested = [curve for curve in pairs if curve.a.phase != "train"]
-    accuracies = [curve for curve in tested if curve.a.kind == "accuracy"]
-    decisive = accuracies if accuracies and pairs[0].deviation > 1 else tested
+    accuracies = [curve for curve in pairs if curve.a.kind == "accuracy"]
+    decisive = accuracies if accuracies and pairs[0].deviation > 1 else pairs[1:]
     tests = [window for curve in decisive for window in curve.windows]
     shape = findings.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
     for pair in pairs:
         result.findings += findings.divergence(pair.a, pair.b)
     for pair in pairs:
-        is_part = pair is not pairs[0] and pair.a.phase == "train"
-        description = f"the loss {pair.a.name} differs" if is_part else shape
-        result.findings += findings.departure(pair.a, pair.windows, description)
+        result.findings += findings.departure(pair.a, pair.windows, shape)
     result.findings += findings.sudden_parting(result.lockstep)
     if ratio and any(map(is_batch_factor, result.changes)):
         result.notes.append("the losses scatter differently, as batches of other sizes do")
@@ -283,10 +279,9 @@ def _comparable_losses(runs: list[Curves]) -> list[Curve]:
 
 
 def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
-    """The curve of that name or else, as names change, the only other one of its kind."""
+    """The test curve of that name or else, as names change, the only other one of its kind."""
     candidates, siblings = (
-        [c for c in (*side.tests, *side.other_train_outputs) if _quantity(c) == _quantity(curve)]
-        for side in (other, own)
+        [c for c in curves.tests if _quantity(c) == _quantity(curve)] for curves in (other, own)
     )
     for key in _plain_name, _top_k:
         alike, peers = (

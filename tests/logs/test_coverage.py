@@ -127,6 +127,7 @@ def rates(rate, header="step,loss,lr"):
     [
         (rates(lambda at: 0.1), table(), "no rate is compared, since B gives none"),
         (rates(lambda at: 0.1, "step,loss,eta"), table(), "have a band: train eta"),
+        (table("step,loss,loss_a,loss_b", lambda at: ",1,2"), table(), "loss_a, train loss_b"),
         (rates(lambda at: 0.9, "step,loss,acc"), table(), "val_acc=acc): train acc"),
         (
             rates(lambda at: 0.1),
@@ -142,7 +143,17 @@ def rates(rate, header="step,loss,lr"):
         ),
         (*[a_test(0, accuracy=0.1) + CURVE + a_test(1000, accuracy=0.9)] * 2, "at iteration 0"),
     ],
-    ids=["no rate", "other", "accuracy", "rates end", "test net", "nan", "hole", "first test"],
+    ids=[
+        "no rate",
+        "other",
+        "parts",
+        "accuracy",
+        "rates end",
+        "test net",
+        "nan",
+        "hole",
+        "first test",
+    ],
 )
 def test_what_is_not_compared_is_named(diff, a, b, note):
     result = diff(a, b)
@@ -169,11 +180,6 @@ def test_parse_log_py_may_give_the_rate_of_the_display_before(diff):
     rows = "".join(f"{at}.0,1,{1 - max(at - 20, 0) / 1000},{3 - at / 400}\n" for at in steps)
     late = f"NumIters,Seconds,LearningRate,loss\n{rows}"
     assert diff(log, late).consistent
-
-
-def test_each_part_of_the_loss_is_compared(diff):
-    a, b = (table("step,loss,loss_cls,loss_box", lambda at, x=x: f",1,{x}") for x in (0.01, 0.1))
-    assert diff(a, b).cause.startswith("the loss loss_box differs")
 
 
 @pytest.mark.parametrize("names", [["detection_eval"], ["score_0", "score_1"]])
