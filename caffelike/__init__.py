@@ -1,5 +1,6 @@
 """Run Caffe projects unedited on PyTorch, with Caffe's own numbers."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
         register_layer,
         true_float32,
     )
+
+# Otherwise onnxruntime reports to Microsoft. It reads this as it loads, and a script or a child
+# process may load it before we do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
