@@ -54,15 +54,13 @@ class LMDB:
         with _reporting(path):
             self._descriptor = os.open(_data_file(path), os.O_RDONLY)
             finalize(self, os.close, self._descriptor)
-            size = os.fstat(self._descriptor).st_size
             self._environment = _open_unnoticed(_data_file(path))
-            info = self._environment.info()
-            pages = info["last_pgno"] + 1
-            self._version: int | None = info["last_txnid"]  # None once it is closed.
+            self._version: tuple[int, int] | None = self._read_version()  # None once it is closed.
             statistics = self._environment.stat()
-        # Reading past the end of the mapping would kill the process.
-        require(size >= pages * statistics["psize"], f"{_data_file(path)} is cut short")
-        self.size, self._touched, self._lock = size, 0, Lock()
+        # Of the pages in use. Whoever opens it with `writemap` gives the file another length.
+        self.size: int = self._version[0] * statistics["psize"]
+        require(not self._is_cut_short(), f"{_data_file(path)} is cut short")
+        self._touched, self._lock = 0, Lock()
         self._count: int = statistics["entries"]
         require(self._count, f"{path} holds no records")
 
@@ -100,13 +98,17 @@ class LMDB:
             records = [(bytes(key), bytes(value)) for key, value in items[rank:end:ranks]]
             return records, bytes(items[end][0]), wraps
 
+    def _read_version(self) -> tuple[int, int]:
+        """The numbers of pages and of commits."""
+        info = self._environment.info()
+        return info["last_pgno"] + 1, info["last_txnid"]
+
+    def _is_cut_short(self) -> bool:
+        """Reading the mapping past the end of the file would kill the process."""
+        return os.fstat(self._descriptor).st_size < self.size
+
     def has_changed(self) -> bool:
-        """By the size first, since the mapping of a file that was cut short must not be touched."""
-        return (
-            self._version is None
-            or os.fstat(self._descriptor).st_size != self.size
-            or self._environment.info()["last_txnid"] != self._version
-        )
+        return not self._version or self._is_cut_short() or self._read_version() != self._version
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

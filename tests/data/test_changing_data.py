@@ -106,3 +106,25 @@ def test_a_new_lmdb_may_get_the_inode_of_an_old_lock_file(project):
     first = open_database("a")
     os.replace("a/lock.mdb", "b/lock.mdb")
     assert [db.read(b"", 1)[0][0][1] for db in (first, open_database("b"))] == [b"a", b"b"]
+
+
+def test_an_lmdb_is_read_on_while_others_change_only_its_length(project):
+    write_database("db", [(b"a", b"1")])
+    database = open_database("db")
+    size = database.opened.size
+    for map_size in 1 << 26, 1 << 16:
+        code = (
+            f"import lmdb\nwith lmdb.open('db', {map_size}, writemap=True).begin(write=True): pass"
+        )
+        subprocess.run([sys.executable, "-c", code], check=True)
+        assert os.path.getsize("db/data.mdb") == map_size
+        assert database.read(b"", 1)[0] == [(b"a", b"1")]
+        assert open_database("db").opened.size == size
+
+
+def test_an_lmdb_that_is_cut_short_stops_its_reader(project):
+    write_database("db", [(b"a", b"1")])
+    database = open_database("db")
+    os.truncate("db/data.mdb", 0)
+    with pytest.raises(caffelike.InputError, match="db was written to during the run"):
+        database.read(b"", 1)
