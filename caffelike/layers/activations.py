@@ -110,7 +110,7 @@ class ELU(Activation):
         return [saved.gradients[0] * slope]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Elu", x, alpha=self.param.alpha)
+        return g.elu(x, self.param.alpha)
 
 
 @register
@@ -128,7 +128,7 @@ class Sigmoid(Activation):
         return [saved.gradients[0] * saved.top * (1 - saved.top)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Sigmoid", x)
+        return g.over_one_plus_exp(1.0, g.op("Neg", x))
 
 
 @register
@@ -168,6 +168,8 @@ class Swish(Activation):
         return [saved.gradients[0] * (scaled + gate * (1 - scaled))]
 
     def onnx(self, g: Writer, x: Wire) -> str:
+        if g.keeps_tails:
+            return g.over_one_plus_exp(x, g.affine(x, -self.param.beta))
         return g.op("Mul", x, g.op("Sigmoid", g.affine(x, self.param.beta)))
 
 

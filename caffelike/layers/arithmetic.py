@@ -62,6 +62,7 @@ class Power(Shifted):
 
     def configure(self) -> None:
         self.needs_positive = self.param.power % 1 != 0
+        self.suits_onnxruntime = self.param.power >= 0 and not self.needs_positive
 
     @property
     def _is_constant(self) -> bool:
@@ -94,6 +95,7 @@ class Power(Shifted):
 @register
 class Exp(Shifted):
     blocks = ("exp_param",)
+    suits_onnxruntime = False  # It overflows, and later nodes would drop the NaN that follows.
 
     def configure(self) -> None:
         self.rate = self.log_of_base()
@@ -114,6 +116,7 @@ class Exp(Shifted):
 @register
 class Log(Shifted):
     blocks = ("log_param",)
+    suits_onnxruntime = False  # Later nodes would drop its NaN.
     needs_positive = True
 
     def configure(self) -> None:

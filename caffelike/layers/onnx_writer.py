@@ -82,6 +82,9 @@ class Writer:
     """`blobs` are the current layer's. If it takes in the layers after it, `absorbed` has the
     factor and the shift that they come to for each channel."""
 
+    # Whether to give up the usual nodes where onnxruntime rounds their small results to zero.
+    keeps_tails = False
+
     def __init__(self, opset: int, names: Names, *, whole_sequences: bool = False) -> None:
         self.opset, self.whole_sequences, self._names = opset, whole_sequences, names
         self.nodes: list[Node] = []
@@ -176,6 +179,19 @@ class Writer:
     def affine(self, x: Wire | str, scale: float, shift: float = 0) -> str:
         scaled = self.tensor(x) if scale == 1 else self.op("Mul", x, scale)
         return self.op("Add", scaled, shift) if shift else scaled
+
+    def over_one_plus_exp(self, x: Wire | str | float, exponent: str) -> str:
+        """For a sigmoid. onnxruntime's own is off by up to 1e-7, so it loses small results."""
+        return self.op("Div", x, self.op("Add", self.op("Exp", exponent), 1.0))
+
+    def elu(self, x: Wire, alpha: float) -> str:
+        if not self.keeps_tails:
+            return self.op("Elu", x, alpha=alpha)
+        # exp(x) - 1 is tanh(x / 2) * (exp(x) + 1), in which nothing cancels.
+        below = self.op("Min", x, 0.0)
+        tanh, exp = self.op("Tanh", self.affine(below, 0.5)), self.op("Exp", below)
+        tail = self.op("Mul", tanh, self.affine(exp, alpha, alpha))
+        return self.op("Add", self.op("Relu", x), tail)
 
     def cast(self, x: Wire | str, to: int = FLOAT) -> str:
         return self.op("Cast", x, to=to)

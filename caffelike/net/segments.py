@@ -1,7 +1,7 @@
 """Runs of layers that a faster runtime takes over, once a net has made a few forward passes."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Protocol
@@ -24,7 +24,9 @@ _SECONDS_PER_STEP, _SECONDS_PER_FLOP, _SECONDS_PER_WEIGHT = 1e-4, 2e-11, 4e-10
 _SECONDS_TO_OPEN, _SECONDS_TO_OPEN_PER_WEIGHT = 0.05, 1e-9
 # A session that is planned must earn all that it costs, out of this share of each pass.
 _SAVED_SHARE, _PLANNED_SECONDS, _PLANNED_SECONDS_PER_WEIGHT = 0.15, 0.1, 1e-8
-_TOLERANCE = 1e-4
+_TOLERANCE, _TAIL_TOLERANCE = 1e-4, 1e-2
+# Scripts rank the small results of these types, and take their logarithms.
+_WITH_TAILS = ("Sigmoid", "Softmax", "BNLL")
 
 
 class Session(Protocol):
@@ -128,9 +130,23 @@ class Segment:
         self.one_by_one(inputs, keep)
         with suppress(InputError):
             session = opener(self.graph, self.steps, inputs, wanted)
-            if (found := session(inputs)) and _agree(found, expected):
+            if (found := session(inputs)) and self._agree(found, expected):
                 self._session = session
         return expected
+
+    def _agree(self, found: Tensors, expected: Tensors) -> bool:
+        """Value by value. A sum that nearly cancels is as uncertain as the blob's typical value."""
+        tails = {top for step in self.steps if step.spec.type in _WITH_TAILS for top in step.tops}
+
+        def is_close(value: Value) -> bool:
+            ours, size = expected[value], expected[value].abs()
+            limit = _TOLERANCE * (size + ours.square().mean().sqrt())
+            if value in tails:
+                limit = limit.minimum(_TAIL_TOLERANCE * size + torch.finfo(ours.dtype).tiny)
+            theirs = found[value]
+            return theirs.shape == ours.shape and bool(((theirs - ours).abs() <= limit).all())
+
+        return all(map(is_close, expected))
 
 
 def find_segments(graph: Graph, steps: Sequence[Step], opener: Opener) -> Iterator[Segment]:
@@ -152,12 +168,4 @@ def _suits(step: Step) -> bool:
         or (layer.has_modes and step.module.training)
         or layer.indices(*(value.shape for value in step.bottoms))
         or any(value.loss_weight for value in step.tops)
-    )
-
-
-def _agree(found: Mapping[Value, Tensor], expected: Tensors) -> bool:
-    return all(
-        found[value].shape == tensor.shape
-        and (found[value] - tensor).norm() <= _TOLERANCE * tensor.norm()
-        for value, tensor in expected.items()
     )

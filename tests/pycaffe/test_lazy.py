@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from caffelike import InputError
 from caffelike import pycaffe as caffe
 from caffelike.export.session import OnnxSession
+from caffelike.export.to_onnx.checked import open_session
 from caffelike.net import segments
 from tests import nets
 from tests.nets import conv, dense, in_place, layer, pool
@@ -177,3 +178,71 @@ def test_the_commands_give_the_same_numbers(project, monkeypatch, session_runs):
     monkeypatch.setattr(segments, "_PLANNED_SECONDS", 1000)
     assert found == pytest.approx(scores(), rel=2e-5)
     assert len(found) == 50
+
+
+def power(exponent):
+    return f"power_param {{ power: {exponent} }}"
+
+
+CURVES = [
+    *((kind, "") for kind in ["Sigmoid", "TanH", "Softmax", "BNLL", "Exp", "Log", "Swish"]),
+    ("Swish", "swish_param { beta: 0.5 }"),
+    ("ELU", "elu_param { alpha: 0.4 }"),
+    *(("Power", power(exponent)) for exponent in (3, 0.5, -1)),
+]
+SIZES = np.concatenate([np.geomspace(1e-12, 1, 50), np.linspace(1, 80, 50)], dtype="f")
+TAILS = np.stack([-SIZES, SIZES / 100, SIZES], axis=1).reshape(-1, 1)
+COPY = "weight_filler { value: 1 } bias_term: false"
+
+
+def curve(kind, rest):
+    along_batch = "softmax_param { axis: 0 }" if kind == "Softmax" else rest
+    copy = dense("a", "x", 1, fillers=COPY)
+    return nets.given(x=TAILS.shape) + copy + layer(kind, "y", "a", rest=along_batch)
+
+
+@pytest.mark.parametrize(("kind", "rest"), CURVES)
+def test_small_results_agree_on_inputs_that_come_after_the_check(project, session_runs, kind, rest):
+    project.write(curve(kind, rest))
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    before = net.forward(x=TAILS)["y"].copy()
+    for _ in range(2):
+        net.forward(x=np.ones_like(TAILS))
+    after = net.forward(x=TAILS)["y"]
+    assert len(session_runs) == 2
+    np.testing.assert_allclose(after, before, rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize(("kind", "rest"), [("Log", ""), ("Power", power(0.5))])
+def test_a_nan_that_arises_within_the_net_is_not_lost(project, session_runs, kind, rest):
+    middle = layer(kind, "b", "a", rest=rest) + conv("y", "b", 16) + in_place("ReLU", "y")
+    project.write(nets.given(x=[1, 1, 8, 8]) + conv("a", "x", 16, fillers=COPY) + middle)
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    for _ in range(4):
+        net.forward(x=np.ones((1, 1, 8, 8)))
+    assert session_runs
+    assert np.isnan(net.forward(x=-np.ones((1, 1, 8, 8)))["y"]).all()
+
+
+def test_a_session_that_loses_small_results_is_dropped(project, monkeypatch, session_runs):
+    def with_floor(_, g, x):
+        return g.op("Max", g.op("Sigmoid", x), 1e-7)
+
+    monkeypatch.setattr("caffelike.layers.activations.Sigmoid.onnx", with_floor)
+    project.write(curve("Sigmoid", ""))
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    for _ in range(5):
+        found = net.forward(x=TAILS)["y"]
+        np.testing.assert_allclose(found, 1 / (1 + np.exp(-TAILS)), rtol=1e-5)
+    assert session_runs
+
+
+def test_an_exported_sigmoid_keeps_small_results(project):
+    project.write(curve("Sigmoid", ""))
+    caffe.Net("net.prototxt", caffe.TEST).save("w.caffemodel")
+    done = project.command(
+        "export", "--model=net.prototxt", "--weights=w.caffemodel", "-o", "n.onnx"
+    )
+    assert done.code == 0, done.last_line
+    [found] = open_session("n.onnx").run(None, {"x": TAILS})
+    np.testing.assert_allclose(found, 1 / (1 + np.exp(-TAILS)), rtol=1e-5)

@@ -33,11 +33,14 @@ Put = Callable[[str, Array], dict[str, object]]
 
 
 class Model:
-    def __init__(self, axes: Axes, opset: int, *, whole_sequences: bool = False) -> None:
+    def __init__(
+        self, axes: Axes, opset: int, *, whole_sequences: bool = False, keeps_tails: bool = False
+    ) -> None:
         self.axes, self.plan = axes, axes.plan
         blobs = {top.name for step in self.plan.graph.steps for top in step.tops}
         self._names = Names({"", *blobs})
         self._writer = Writer(opset, self._names, whole_sequences=whole_sequences)
+        self._writer.keeps_tails = keeps_tails
         self.tensors = {v: v.name or self._names.claim("blob") for v in self.plan.inputs}
         self._translate()
         self.outputs = self._name_tensors()
