@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,15 +76,27 @@ def tuned_process() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def flushes_denormals() -> bool:
+    """torch has no getter."""
+    return sys.float_info.min / 2 == 0
+
+
 @contextmanager
 def flushing_denormals(on: bool = True) -> Iterator[None]:
     """Fading momentum ends up in denormals, which are many times slower.
 
     The setting is the calling thread's, and threads that start meanwhile inherit it.
     """
-    before = sys.float_info.min / 2 == 0  # torch has no getter.
+    before = flushes_denormals()
     torch.set_flush_denormal(on)
     try:
         yield
     finally:
         torch.set_flush_denormal(before)
+
+
+# A forked child would wait for good for its parent's OpenMP threads. Once they are ended, each
+# process starts its own when it needs them.
+if os.name == "posix" and (_pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+    _OMP_PAUSE_SOFT = 1
+    os.register_at_fork(before=partial(_pause, _OMP_PAUSE_SOFT))

@@ -24,12 +24,15 @@ class Prefetcher(Generic[Sent]):
         self, reader: Reader, depth: int, start: Position, send: Callable[[Batch], Sent]
     ) -> None:
         self._reader, self._depth, self._send = reader, depth, send
-        self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
+        self.start_worker()
         self._ahead: deque[Future[tuple[Batch, Sent]]] = deque()
         # Where the consumer stands; the reader runs ahead of it.
         self.position = start
         reader.seek(start)
         _prefetchers.add(self)
+
+    def start_worker(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
 
     def wait(self) -> None:
         wait(self._ahead)
@@ -65,5 +68,11 @@ def _wait_for_all() -> None:
         prefetcher.wait()
 
 
+def _start_workers() -> None:
+    """A fork leaves the threads behind."""
+    for prefetcher in _prefetchers:
+        prefetcher.start_worker()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_all)
+    os.register_at_fork(before=_wait_for_all, after_in_child=_start_workers)

@@ -1,7 +1,10 @@
 """Some of a net's steps in onnxruntime, whose CPU kernels are the fastest for inference."""
 
+import ctypes
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from weakref import WeakSet
 
 import torch
 
@@ -15,6 +18,7 @@ from caffelike.net.segments import Tensors, find_segments
 
 _OPSET = 13
 _MOST_OF_A_PASS = 0.9
+_sessions: WeakSet["OnnxSession"] = WeakSet()
 
 
 def accelerate(net: Net, passes: float) -> None:
@@ -39,6 +43,8 @@ def accelerate(net: Net, passes: float) -> None:
 
 
 class OnnxSession:
+    _is_abandoned = False
+
     @torch.no_grad()
     def __init__(
         self, graph: Graph, steps: Sequence[Step], example: Tensors, outputs: Collection[Value]
@@ -54,7 +60,7 @@ class OnnxSession:
         axes = Axes(plan)
         if any(x.shape[2:] != value.shape[2:] for value, x in example.items()):
             axes.free_image_size()
-        model = Model(axes, _OPSET)
+        model = Model(axes, _OPSET, keeps_tails=True)
         self._axes, self._shapes = axes, axes.declared
         self._inputs = {value: model.tensors[value] for value in example}
         written = dict(zip(plan.outputs, model.outputs, strict=True))
@@ -63,9 +69,17 @@ class OnnxSession:
             self._session = open_session(*model.in_memory())
         except Exception as error:  # Their errors have no base class but this.
             raise InputError(str(error)) from None
+        _sessions.add(self)
+
+    def abandon(self) -> None:
+        """In a forked child. Running or freeing the session would wait for the parent's threads."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._is_abandoned = True
 
     def __call__(self, inputs: Tensors) -> Tensors | None:
-        """None for shapes that the model was not written for."""
+        """None for shapes that the model was not written for, and after a fork."""
+        if self._is_abandoned:
+            return None
         shapes = {value: tuple(x.shape) for value, x in inputs.items()}
         feed = {name: inputs[value].contiguous().numpy() for value, name in self._inputs.items()}
         try:
@@ -76,3 +90,12 @@ class OnnxSession:
             return None
         found = dict(zip(self.outputs, results, strict=True))
         return found if all(x.shape == self._shapes[v] for v, x in found.items()) else None
+
+
+def _abandon_all() -> None:
+    for session in _sessions:
+        session.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)

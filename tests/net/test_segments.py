@@ -1,5 +1,8 @@
 """Commands give the same numbers in onnxruntime, and open a session only where it pays."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +106,15 @@ def test_a_net_without_a_seed_fills_what_its_model_lacks(project):
     layers = load_net("net.prototxt", weights="a.caffemodel").layers
     assert torch.equal(layers["a"].weight, first.layers["a"].weight)
     assert layers["b"].weight.all()
+
+
+def test_the_first_session_of_a_process_leaves_denormals_flushed(project):
+    project.write(START)
+    load_net("net.prototxt").export("net.onnx")
+    code = """from caffelike import runtime
+from caffelike.export.to_onnx.checked import open_session
+with runtime.flushing_denormals():
+    before = runtime.flushes_denormals()
+    open_session("net.onnx")
+    assert runtime.flushes_denormals() == before"""
+    subprocess.run([sys.executable, "-c", code], check=True)

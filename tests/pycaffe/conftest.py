@@ -21,6 +21,7 @@ def untouched_process(monkeypatch, tmp_path):
     if guard := sys.modules.get("lmdb._envid"):
         monkeypatch.setattr(guard, "env_keys", guard.env_keys)
     monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # One thread would hide a child's hang.
     monkeypatch.setattr(spawn, "get_preparation_data", spawn.get_preparation_data)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])

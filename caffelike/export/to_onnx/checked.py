@@ -28,6 +28,7 @@ from caffelike.layers.dense import InnerProduct, Scale
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.plugin import Plugin
 from caffelike.layers.recurrent import Recurrent
+from caffelike.runtime import flushes_denormals
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ def open_session(
     options.intra_op_num_threads = torch.get_num_threads()
     # Between runs, its threads would spin on the cores that torch needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # The first session of a process gives this mode to the calling thread too.
+    options.add_session_config_entry("session.set_denormal_as_zero", str(int(flushes_denormals())))
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
