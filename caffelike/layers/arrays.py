@@ -12,6 +12,7 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.formats.blobs import Array, Shape
 from caffelike.layers.base import four_axes
+from caffelike.layers.exclusive import exclusive, lock
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -76,7 +77,10 @@ class Store:
             self.defer(None)
 
     def array(self) -> Array:
-        self.touch()
+        if self.watchers or self._source:
+            with exclusive():
+                self.touch()
+                _ = self.tensor
         self.was_seen = True
         if self._host is None:
             self._host = on_host(self.tensor)
@@ -131,17 +135,20 @@ class ArrayBlob:
         # Sizes worked out with Python 2's division come as whole floats.
         shape = tuple(int(dim) if dim % 1 == 0 else operator.index(dim) for dim in dims)
         require(min(shape, default=0) >= 0, f"a blob cannot be reshaped to {shape}")
-        self.dims: Shape = shape
-        self.data_store.reserve(self.count)
-        self.diff_store.reserve(self.count)
+        with lock:
+            self.dims: Shape = shape
+            self.data_store.reserve(self.count)
+            self.diff_store.reserve(self.count)
 
     @property
     def data(self) -> Array:
-        return self.data_store.array()[: self.count].reshape(self.dims)
+        with lock:
+            return self.data_store.array()[: self.count].reshape(self.dims)
 
     @property
     def diff(self) -> Array:
-        return self.diff_store.array()[: self.count].reshape(self.dims)
+        with lock:
+            return self.diff_store.array()[: self.count].reshape(self.dims)
 
     @property
     def shape(self) -> list[int]:

@@ -19,6 +19,7 @@ from caffelike.formats.schema import PHASES, TRAIN, NetParameter
 from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Step
 from caffelike.layers.arrays import BlobVec
+from caffelike.layers.exclusive import exclusive
 from caffelike.layers.python import Python
 from caffelike.layers.sources import MemoryData
 from caffelike.layers.user_code import UserCodeError
@@ -160,16 +161,19 @@ class Net(SetOnce, EarlyMethods):
             self.passes.weights.touch()
             self.passes.net.train(process.state.phase == TRAIN)
 
+    @exclusive()
     def reshape(self) -> None:
         self.follow_mode()
         self.passes.reshape()
 
+    @exclusive()
     def _forward(self, start: int, end: int) -> float:
         self.follow_mode()
         loss = self.passes.forward(start, end)
         self.passes.net.verify()
         return loss.item()
 
+    @exclusive()
     def _backward(self, start: int, end: int) -> None:
         self.follow_mode()
         self.passes.backward(start, end)
@@ -268,15 +272,18 @@ class Net(SetOnce, EarlyMethods):
 
     _set_input_arrays = set_input_arrays
 
+    @exclusive()
     def clear_param_diffs(self) -> None:
         self.passes.weights.clear_diffs()
 
+    @exclusive()
     def share_with(self, other: "Net") -> None:
         self.follow_mode()
         other.follow_mode()
         for name in self.passes.weights.share_with(other.passes.weights):
             glog.say("net.cpp:676", f"Ignoring source layer {name}")
 
+    @exclusive()
     def copy_from(self, filename: FileName) -> None:
         """Unlike the commands, this takes a model that fits few of the layers, or none."""
         path, graph = process.state.find(filename), self.passes.graph
@@ -294,11 +301,13 @@ class Net(SetOnce, EarlyMethods):
 
     load_hdf5 = copy_from
 
+    @exclusive()
     def save(self, filename: FileName) -> None:
         self.passes.weights.push()
         chunks = weights.model_chunks(self.passes.graph)
         _write(filename, self._with_new_shapes(chunks) if self.has_new_shapes() else chunks)
 
+    @exclusive()
     def save_hdf5(self, filename: FileName) -> None:
         require(not self.has_new_shapes(), "save_hdf5 cannot store reshaped params; use save")
         self.passes.weights.push()

@@ -11,6 +11,7 @@ from caffelike.errors import DivergenceError, error_context, require, require_ch
 from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition
+from caffelike.layers.exclusive import exclusive, has_signals
 from caffelike.net import module
 from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
@@ -90,17 +91,26 @@ class _Loop(loop.Solver):
             self._unseen_until = 0
 
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
+        if is_signalled := has_signals():
+            self._unseen_until = 0  # The handler may look at the blobs.
         if self.iteration < self._unseen_until:
             self.weights.touch()
             with self.weights.in_use():
                 super().iterate(inputs)
             return
         self.weights.clear_diffs()
-        for callback in self.on_start:
-            callback()
+        self._call_back(self.on_start)
         self._passes_left = self.settings.iter_size
         super().iterate(inputs)
         self.weights.pull()
+        if is_signalled:
+            with self.weights.lent():
+                pass  # Handlers run here, so that they need not wait for the end of `solve`.
+
+    def _call_back(self, callbacks: list[Callable[[], object]]) -> None:
+        for callback in callbacks:
+            with self.weights.lent():
+                callback()
 
     def run_pass(
         self, net: module.Net, inputs: Mapping[str, Tensor], *, backward: bool = False
@@ -116,9 +126,7 @@ class _Loop(loop.Solver):
         if backward:
             self._passes_left -= 1
             if not self._passes_left:
-                for callback in self.on_gradients_ready:
-                    callback()
-                    self.weights.push()
+                self._call_back(self.on_gradients_ready)
                 self._hand_over_diffs()
         return outputs
 
@@ -189,25 +197,30 @@ class Solver(SetOnce):
     def lr(self) -> float:
         return self._loop.rate
 
+    @exclusive()
     def step(self, iters: int) -> None:
         self._loop.begin()
         self._loop.step(iters)
 
+    @exclusive()
     def solve(self, resume_file: FileName | None = None) -> None:
         if resume_file is not None:
             self.restore(resume_file)
         self._loop.begin()
         self._loop.solve()
 
+    @exclusive()
     def apply_update(self) -> None:
         """Finish an iteration with the diffs that the script's own passes have left."""
         self._loop.prepare()
         self._loop.apply_update()
 
+    @exclusive()
     def snapshot(self) -> None:
         self._loop.prepare()
         self._loop.snapshot()
 
+    @exclusive()
     def restore(self, filename: FileName) -> None:
         with self._loop.weights.in_use():
             self._loop.weights.touch()

@@ -14,6 +14,7 @@ from caffelike.errors import InputError, require
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Graph, Step, Use
 from caffelike.layers.arrays import ArrayBlob, BlobVec, Store
+from caffelike.layers.exclusive import exclusive, giving_way
 from caffelike.layers.python import Python
 from caffelike.net.weights import pair_layers, tensor_of
 
@@ -21,6 +22,7 @@ _ADVICE = "save the net, and load that into one that fits"
 
 
 class _WeightBlob(ArrayBlob):
+    @exclusive()
     def reshape(self, *dims: int) -> None:
         """As in Caffe, a blob that outgrows shared memory leaves it to the others."""
         self.data_store.touch()
@@ -133,7 +135,8 @@ class Weights:
         """Around the user's code, where it runs while the weights are in use."""
         self.pull()
         try:
-            yield
+            with giving_way():
+                yield
         finally:
             self.push()
 
