@@ -8,15 +8,17 @@ import os
 import signal
 import threading
 import time
+
+# `signal.getsignal` makes an enum of each answer, which would take longer than a small net's pass.
+from _signal import getsignal  # type: ignore[import-not-found]
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
-# Asking for the handlers of all signals would take as long as a small net's pass.
-_NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU"
-_SIGNALS = [number for number in signal.Signals if number.name[3:] in _NAMES.split()]
+_SIGNALS = sorted(map(int, signal.valid_signals()))
 
 
 class _FairLock:
@@ -92,13 +94,12 @@ def has_signals() -> bool:
 
 
 def _enter() -> None:
-    is_main = threading.current_thread() is threading.main_thread()
     with ExitStack() as stack:
-        for number in _SIGNALS if is_main else ():
-            handler = signal.getsignal(number)
-            if callable(handler) and handler is not signal.default_int_handler:
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, partial(_put_off, handler))
+        if threading.current_thread() is threading.main_thread():
+            for number in compress(_SIGNALS, map(callable, map(getsignal, _SIGNALS))):
+                if (handler := getsignal(number)) is not signal.default_int_handler:
+                    stack.callback(signal.signal, number, handler)
+                    signal.signal(number, partial(_put_off, handler))
         stack.enter_context(lock)
         _thread.entered = stack.pop_all()
 
