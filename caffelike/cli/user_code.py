@@ -179,7 +179,7 @@ def _become(script: str, arguments: Sequence[str]) -> None:
     sys.modules["__main__"] = main = ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
     source = Path(script).read_bytes()
-    project = open_script(script, source)
+    project = open_script(script)
     with on_path() if project.choice.version == 2 else nullcontext():
         project.execute(project.compile(source, main.__file__), vars(main))
     if getattr(sys.stdout, "softspace", 0):  # Python 2 ended the line of a last `print x,`.

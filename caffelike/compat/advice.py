@@ -12,7 +12,8 @@ from caffelike.compat.project import version_of
 from caffelike.compat.syntax import parse2
 
 _POINTS_TO_2 = re.compile(
-    rf"(name|named|attribute) '({version.WORDS_OF_2}|file|next|reload)'"
+    rf"(name|named|attribute) '({version.WORDS_OF_2}|file|next)'"
+    r"|attribute '(has_key|iteritems|iterkeys|itervalues|xreadlines)'"
     r"|'float' object cannot be interpreted as an integer|indices must be integers.*not float"
     r"|'(dict_\w+|map|zip|filter)' object (is not subscriptable|has no)|type '(map|zip|filter)'"
     r"|'range' (and 'list'|object does not support)|multiply sequence by non-int of type 'float'"

@@ -20,9 +20,19 @@ from caffelike import glog
 from caffelike.compat.cache import cached
 from caffelike.compat.rewrite import Rewriter, uses_compiler
 from caffelike.compat.syntax import RUNTIME
-from caffelike.compat.version import Choice, decide, find_root, is_only_3, is_separate, sign_of_2
+from caffelike.compat.version import (
+    NO_PROOF,
+    Choice,
+    choose,
+    conflict,
+    find_root,
+    is_only_3,
+    is_separate,
+    sign,
+)
 
 VERSION_VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
+_CHOICE = "__caffelike_python__"  # In a module's namespace, for the modules that it imports.
 _opened: dict[Path, "Project"] = {}
 
 
@@ -77,21 +87,24 @@ class Project:
             builtins = sys.modules["builtins"]
         is_main = namespace.get("__name__") == "__main__"
         namespace["__builtins__"] = builtins if is_main else vars(builtins)
-        namespace[RUNTIME] = runtime
+        namespace[RUNTIME], namespace[_CHOICE] = runtime, self.choice
         return eval(code.code, namespace)
 
 
-def open_project(folder: str | Path, known: Choice | None = None) -> Project:
+def open_project(
+    folder: str | Path, known: Choice | None = None, script: Path | None = None
+) -> Project:
     """From now on, the modules of the project that holds this folder are translated on import.
 
     `known` is what the caller has seen in code that is in no .py file, such as a notebook's.
+    Without it, the version is that of `script`, where the run enters the project.
     """
     root = find_root(folder)
     if flag := os.environ.get(VERSION_VARIABLE):
         known = Choice(2 if flag == "2" else 3, f"--python {flag} was given")
     project = _opened.get(root)
     if project is None or (known and known.version != project.choice.version):
-        _opened[root] = project = Project(root, known or decide(root))
+        _opened[root] = project = Project(root, known or choose(root, script))
         version, reason = project.choice
         level = logging.INFO if version == 2 or flag else logging.DEBUG
         glog.note(f"Running the code in {root} as Python {version}: {reason}", level)
@@ -101,11 +114,9 @@ def open_project(folder: str | Path, known: Choice | None = None) -> Project:
     return project
 
 
-def open_script(path: str, source: bytes) -> Project:
-    """The script itself may have any name, and lie where the search for signs does not reach."""
+def open_script(path: str) -> Project:
     file = Path(path).resolve()
-    reason = cached(("sign", file), source, lambda: sign_of_2(source))
-    return open_project(file.parent, Choice(2, f"{path} {reason}") if reason else None)
+    return open_project(file.parent, script=file)
 
 
 @contextmanager
@@ -131,17 +142,20 @@ def choosing(version: str) -> Iterator[None]:
 
 def import_users_module(name: str) -> ModuleType:
     """Import a module that a prototxt names, as a part of the project that holds it."""
-    top = name.partition(".")[0]
+    top, *inner = name.split(".")
     spec = None if top in sys.modules else PathFinder.find_spec(top)
     for place in spec.submodule_search_locations or [spec.origin or ""] if spec else []:
         if not is_installed(Path(place)) and not _owner(Path(place)):
-            _adopt(Path(place), vars(sys.modules["__main__"]))
+            # A program of today may load a net whose layers belong to an old project.
+            main, file = vars(sys.modules["__main__"]), Path(place).resolve()
+            known = main[_CHOICE] if version_of(main) == 2 else None
+            open_project(file.parent, known, file.joinpath(*inner).with_suffix(".py"))
     return importlib.import_module(name)
 
 
 def load_source(name: str, path: str) -> ModuleType:
     """`imp.load_source`."""
-    loader = _Loader(name, path, _owner(Path(path)) or open_project(Path(path).parent))
+    loader = _Loader(name, path, _owner(Path(path)) or _adopt(Path(path), _importer()))
     sys.modules[name] = module = ModuleType(name)
     module.__file__ = path
     loader.exec_module(module)
@@ -180,9 +194,21 @@ class _Loader(SourceFileLoader):
         self.project = project
 
     def exec_module(self, module: ModuleType) -> None:
-        self.project.execute(
-            self.project.compile(self.get_data(self.path), self.path), vars(module)
-        )
+        source = self.get_data(self.path)
+        try:
+            code = self.project.compile(source, self.path)
+        except SyntaxError:
+            self._refuse_other_version(source)
+            raise
+        if code.version != self.project.choice.version:
+            self._refuse_other_version(source)
+        self.project.execute(code, vars(module))
+
+    def _refuse_other_version(self, source: bytes) -> None:
+        """No real Python runs both files, so only --python 2 lets them mix."""
+        choice, found = self.project.choice, sign(source)
+        if found and found.version != choice.version and not os.environ.get(VERSION_VARIABLE):
+            raise conflict(choice, found._replace(reason=f"{self.path} {found.reason}")) from None
 
 
 def _importer() -> dict[str, Any]:
@@ -197,9 +223,9 @@ _IMPORTING = ("importlib", "_frozen_importlib", "caffelike.compat.")
 
 
 def _adopt(module: Path, importer: dict[str, Any]) -> Project:
-    """Open the project of a module outside the open ones. Python 2 imported only Python 2."""
-    known = Choice(2, "Python 2 code imports it") if version_of(importer) == 2 else None
-    return open_project(module.resolve().parent, known)
+    """Open the project of a module outside the open ones. The importer's proof holds for it."""
+    known, module = importer.get(_CHOICE), module.resolve()
+    return open_project(module.parent, None if known == NO_PROOF else known, module)
 
 
 def version_of(namespace: dict[str, Any]) -> int | None:

@@ -1,4 +1,8 @@
-"""Which Python a project was written for. None of its code is run."""
+"""Which Python a script was written for. None of its code is run.
+
+Proof is syntax, a shebang, or a built-in or a module's member that only one version has. The
+script's own proof decides, or else that of the files it imports, or else that of its project.
+"""
 
 import ast
 import json
@@ -6,7 +10,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -14,25 +18,35 @@ from typing import NamedTuple
 
 from caffelike.compat import cache
 from caffelike.compat.syntax import decode, parse2, parse3
+from caffelike.errors import InputError
 
-NAMES_OF_2 = [
-    "basestring", "cmp", "execfile", "long", "raw_input", "reduce", "unichr", "unicode", "xrange",
-]  # fmt: skip
-MODULES_OF_2 = [
-    "ConfigParser", "Queue", "StringIO", "Tkinter", "__builtin__", "cPickle", "cStringIO",
-    "copy_reg", "urllib2", "urlparse",
-]  # fmt: skip
-ATTRIBUTES_OF_2 = [
-    "has_key", "ifilter", "imap", "iteritems", "iterkeys", "itervalues", "izip", "izip_longest",
-    "maxint", "setdefaultencoding", "xreadlines",
-]  # fmt: skip
-_MODULES_OF_3 = [
-    "asyncio", "configparser", "dataclasses", "pathlib", "queue", "tkinter", "urllib.request",
-]  # fmt: skip
-WORDS_OF_2 = "|".join(NAMES_OF_2 + MODULES_OF_2 + ATTRIBUTES_OF_2)
-_MAY_SHOW_2 = re.compile(rf"\b({WORDS_OF_2}|python2|print\s*>>|reload|file\s*\()")
+_BUILTINS = {
+    2: {
+        "basestring", "cmp", "execfile", "long", "raw_input", "reduce", "reload", "unichr",
+        "unicode", "xrange",
+    },
+    3: {"FileExistsError", "FileNotFoundError", "ModuleNotFoundError", "PermissionError"},
+}  # fmt: skip
+_MODULES_AND_MEMBERS = {
+    2: {
+        "ConfigParser", "Queue", "StringIO", "Tkinter", "__builtin__", "cPickle", "cStringIO",
+        "copy_reg", "itertools.ifilter", "itertools.imap", "itertools.izip",
+        "itertools.izip_longest", "string.maketrans", "sys.maxint", "sys.setdefaultencoding",
+        "urllib.urlopen", "urllib.urlretrieve", "urllib2", "urlparse",
+    },
+    3: {
+        "asyncio", "caffelike", "collections.abc", "configparser", "dataclasses",
+        "functools.lru_cache", "itertools.zip_longest", "math.inf", "os.cpu_count", "os.scandir",
+        "pathlib", "queue", "subprocess.run", "time.monotonic", "time.perf_counter", "tkinter",
+        "urllib.parse", "urllib.request",
+    },
+}  # fmt: skip
+WORDS_OF_2 = "|".join(
+    sorted(name.rpartition(".")[2] for name in _BUILTINS[2] | _MODULES_AND_MEMBERS[2])
+)
+_MAY_SHOW_2 = re.compile(rf"\b({WORDS_OF_2}|python2|print\s*>>|file\s*\()")
 _NODES_OF_3 = (
-    *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match, ast.MatMult),
+    *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match),
     *(ast.NamedExpr, ast.Nonlocal, ast.YieldFrom),
 )
 # A project may hold a data set of a million files.
@@ -42,6 +56,9 @@ _MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER = 1000, 30_000, 3000
 class Choice(NamedTuple):
     version: int
     reason: str
+
+
+NO_PROOF = Choice(3, "no file shows Python 2")
 
 
 def find_root(folder: str | Path) -> Path:
@@ -67,28 +84,94 @@ def _has(folder: Path, *names: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in names)
 
 
-def decide(folder: str | Path) -> Choice:
-    """Python 2 if any source file in or below the folder shows it."""
-    slot = "signs", os.path.abspath(folder)
-    before, seen = cache.load(slot) or {}, {}
-    choice = Choice(3, "no file shows Python 2")
-    for path in _sources(Path(folder)):
+def choose(root: Path, script: Path | None) -> Choice:
+    """The Python for a script or a layer's module, and for all that it imports."""
+    found = (script and _signs_of_script(script, root)) or _signs_of_project(root)
+    if len(found) > 1:
+        raise conflict(*found)
+    return found[0]
+
+
+def conflict(first: Choice, second: Choice) -> InputError:
+    return InputError(
+        f"{first.reason}, but {second.reason}; choose with --python 2 or --python 3, "
+        "or with CAFFELIKE_PYTHON in the environment"
+    )
+
+
+def decide(root: Path) -> Choice:
+    """What a project's files show, for a report."""
+    first, *others = _signs_of_project(root)
+    return Choice(first.version, ", but ".join(each.reason for each in (first, *others)))
+
+
+def _signs_of_script(script: Path, root: Path) -> list[Choice]:
+    """One for each version that shows. The search follows the imports of files without proof."""
+    on_path = (Path(entry).resolve() for entry in sys.path)
+    folders = [script.parent, *(folder for folder in on_path if folder.is_relative_to(root)), root]
+    files, found = [script], dict[int, Choice]()
+    for file in files:
         with suppress(OSError):
-            status = path.stat()
-            key = str(path), status.st_mtime_ns, status.st_size
-            seen[key] = before[key] if key in before else _sign_in_file(path)
-            if seen[key]:
-                choice = Choice(2, f"{path.relative_to(folder)} {seen[key]}")
-                break
+            version, reason, imports = _inspect(file)
+            if version:
+                found.setdefault(version, Choice(version, f"{_name(file, root)} {reason}"))
+            imported = dict.fromkeys(_files_of(imports, [file.parent, *folders]))
+            files += [path for path in imported if path not in files]
+    return sorted(found.values())
+
+
+def _inspect(file: Path) -> tuple[int, str, list[str]]:
+    """The version and the reason, or else 0 and what the file imports."""
+    source = file.read_bytes()
+
+    def inspect() -> tuple[int, str, list[str]]:
+        if found := sign(source):
+            return *found, []
+        with suppress(SyntaxError, ValueError, RecursionError):
+            nodes = _unguarded(parse3(source, ""))
+            return 0, "", [name for node in nodes for name in _imported_by(node)]
+        return 0, "", []
+
+    return cache.cached(("sign", file), source, inspect)
+
+
+def _files_of(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
+    for module in modules:
+        stem = module.lstrip(".").replace(".", "/")
+        places = (f"{at}/{stem}{end}" for at in folders for end in ("/__init__.py", ".py"))
+        yield from map(Path, islice(filter(os.path.isfile, places), 1))
+
+
+def _name(file: Path, root: Path) -> Path:
+    return file.relative_to(root) if file.is_relative_to(root) else file
+
+
+def _signs_of_project(root: Path) -> list[Choice]:
+    """Python 3 needs no proof, so the search for it only begins once a file shows Python 2."""
+    slot = "signs", os.path.abspath(root)
+    before, seen, found = cache.load(slot) or {}, {}, []
+    for version in (2, 3):
+        for path in _sources(root):
+            with suppress(OSError):
+                status = path.stat()
+                key = version, str(path), status.st_mtime_ns, status.st_size
+                seen[key] = before[key] if key in before else _sign_in_file(path, version)
+                if seen[key]:
+                    found.append(Choice(version, f"{_name(path, root)} {seen[key]}"))
+                    break
+        if not found:
+            break
     if seen != before:
         cache.save(slot, seen)
-    return choice
+    return found or [NO_PROOF]
 
 
-def _sign_in_file(path: Path) -> str:
-    """Of a notebook, only the syntax counts, since one cell may define another's names."""
+def _sign_in_file(path: Path, version: int) -> str:
+    """Of a notebook, only Python 2's syntax counts, since one cell may define another's names."""
     if path.suffix != ".ipynb":
-        return sign_of_2(path.read_bytes())
+        return (sign_of_2 if version == 2 else _sign_of_3)(path.read_bytes())
+    if version == 3:
+        return ""
     with suppress(ValueError, LookupError, AttributeError, TypeError):  # It may be damaged.
         notebook = json.loads(path.read_bytes())
         cells = notebook.get("cells") or notebook["worksheets"][0]["cells"]
@@ -110,12 +193,20 @@ def sign_of_2(source: str | bytes) -> str:
     return found.reason if found and found.version == 2 else ""
 
 
+def _sign_of_3(source: bytes) -> str:
+    with suppress(SyntaxError, ValueError, RecursionError):
+        parse3(source, "")  # This spares the slow parse of Python 2.
+        if (found := sign(source)) and found.version == 3:
+            return found.reason
+    return ""
+
+
 def is_only_3(source: str | bytes) -> bool:
+    """Whether Python 3 can read the source, and Python 2 cannot."""
     try:
-        parse3(source, "")
+        return bool(_syntax_of_3(list(ast.walk(parse3(source, "")))))
     except (SyntaxError, ValueError, RecursionError):
         return False
-    return getattr(sign(source), "version", 2) == 3
 
 
 def sign(source: str | bytes) -> Choice | None:
@@ -128,17 +219,22 @@ def sign(source: str | bytes) -> Choice | None:
         return Choice(2, f"has Python 2 syntax (line {line})") if _reads_on(source, line) else None
     except RecursionError:
         return None
-    nodes, certain = list(ast.walk(tree)), list(_unguarded(tree))
-    bound = {name for node in nodes for name in _bound_by(node)}
-    if any(map(_is_only_3, nodes)) or (
-        "print_function" not in bound and any(map(_needs_print_function, nodes))
-    ):
-        return Choice(3, "can be read only by Python 3")
+    nodes = list(ast.walk(tree))
+    if line := _syntax_of_3(nodes):
+        return Choice(3, f"has Python 3 syntax (line {line})")
     if shebang := re.match(r"#!.*python([23])", start):
         return Choice(int(shebang[1]), f"asks for python{shebang[1]} in its first line")
-    for version, find in ((2, _name_of_2), (3, _name_of_3)):
+    bound = {name for node in nodes for name in _bound_by(node)}
+    modules = {
+        alias.asname or alias.name: alias.name
+        for node in nodes
+        if isinstance(node, ast.Import)
+        for alias in node.names
+    }
+    certain = list(_unguarded(tree))
+    for version in (2, 3):  # Python 2 has backports of some of Python 3's modules.
         for node in certain:
-            if name := find(node, bound):
+            if name := _name_of(version, node, bound, modules):
                 return Choice(version, f"uses {name} (line {getattr(node, 'lineno', 1)})")
     if "division" not in bound and (line := _range_of_quotient(nodes)):
         return Choice(2, f"gives range a quotient (line {line})")
@@ -219,7 +315,7 @@ def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
 
 def _bound_by(node: ast.AST) -> list[str]:
     match node:
-        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.Attribute(_, name, ast.Store()):
+        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.ExceptHandler(name=str(name)):
             return [name]
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return [name]
@@ -229,42 +325,51 @@ def _bound_by(node: ast.AST) -> list[str]:
 
 
 def _imported_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.ImportFrom) and not node.level:
-        return [node.module or ""]
-    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-
-
-def _name_of_2(node: ast.AST, bound: set[str]) -> str | None:
+    """The dotted names of modules and members. Those of a relative import begin with a dot."""
     match node:
-        case ast.Name(name) if name in NAMES_OF_2 and not {name, "*"} & bound:
-            return name
-        case ast.Name("xrange") if "xrange" not in bound:
-            return "xrange"
-        case ast.Attribute(owner, name) if name in ATTRIBUTES_OF_2 and name not in bound:
-            is_portable = "pandas" in bound or "pd" in bound or ast.unparse(owner) == "six"
-            return None if is_portable else name
-        case ast.Call(ast.Name("file" | "reload" as name)) if not {name, "*"} & bound:
-            return name
-        case ast.ImportFrom("itertools", aliases):
-            return next((each.name for each in aliases if each.name in ATTRIBUTES_OF_2), None)
-        case ast.BinOp(ast.Name("print"), ast.RShift()):
+        case ast.Import(aliases):
+            return [alias.name for alias in aliases]
+        case ast.ImportFrom(module, aliases, level):
+            start = "." * level + (module or "")
+            return [start, *(f"{start}.{alias.name}" for alias in aliases)]
+    return []
+
+
+def _name_of(version: int, node: ast.AST, bound: set[str], modules: dict[str, str]) -> str | None:
+    """What the node uses that only this version has. Any object may have an `imap` of its own."""
+    match node:
+        case ast.Name(name) if name in _BUILTINS[version] and name not in bound:
+            return name if name == "xrange" or "*" not in bound else None
+        case ast.Call(ast.Name("file")) if version == 2 and not {"file", "*"} & bound:
+            return "file"
+        case ast.BinOp(ast.Name("print"), ast.RShift()) if version == 2:
             return "print >>"
-    return next((name for name in _imported_by(node) if name in MODULES_OF_2), None)
-
-
-def _name_of_3(node: ast.AST, bound: set[str]) -> str | None:
-    match node:
-        case ast.keyword("exist_ok"):
+        case ast.keyword("exist_ok") if version == 3:
             return "exist_ok"
-        case ast.Call(ast.Name("open"), _, keywords) if "open" not in bound:
+        case ast.Call(ast.Name("open"), _, keywords) if version == 3 and "open" not in bound:
             return next((k.arg for k in keywords if k.arg in ("encoding", "newline")), None)
-    return next((name for name in _imported_by(node) if name in _MODULES_OF_3), None)
+        case ast.Attribute(ast.Name(owner), member) if owner in modules:
+            names = [f"{modules[owner]}.{member}"]
+        case _:
+            names = _imported_by(node)
+    return next((name for name in names if name in _MODULES_AND_MEMBERS[version]), None)
+
+
+def _syntax_of_3(nodes: list[ast.AST]) -> int | None:
+    """The line of something that Python 2 cannot read."""
+    has_function = any("print_function" in _bound_by(node) for node in nodes)
+    for node in nodes:
+        if _is_only_3(node) or (not has_function and _needs_print_function(node)):
+            return getattr(node, "lineno", 1)
+    return None
 
 
 def _is_only_3(node: ast.AST) -> bool:
     match node:
-        case ast.arguments():
-            return bool(node.kwonlyargs or node.posonlyargs)
+        case ast.FunctionDef(args=args) | ast.Lambda(args) if args.kwonlyargs or args.posonlyargs:
+            return True
+        case ast.BinOp(op=ast.MatMult()) | ast.AugAssign(op=ast.MatMult()):
+            return True
         case ast.arg(annotation=extra) | ast.FunctionDef(returns=extra) | ast.Raise(cause=extra):
             return extra is not None
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):

@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from caffelike import glog
-from caffelike.compat.project import open_project, version_of
-from caffelike.compat.version import Choice
+from caffelike.compat.project import open_script, version_of
 from caffelike.pycaffe import process
 
 _IMPORTABLE = str(Path(__file__).with_name("importable"))
@@ -49,7 +48,7 @@ def _prepare(
     if not (version and (script := data.pop("init_main_from_path", None))):
         return data
     spawn.prepare(data)
-    project = open_project(Path(script).parent, Choice(version, "the parent process does"))
+    project = open_script(script)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__mp_main__")
     main.__file__ = script
     project.execute(project.compile(Path(script).read_bytes(), script), vars(main))

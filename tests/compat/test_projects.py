@@ -51,7 +51,14 @@ def printed(project, *arguments):
         ("for i in xrange(3): pass", 2),
         ("import cPickle", 2),
         ("from itertools import izip", 2),
-        ("def f(d): return d.iteritems()", 2),
+        ("import itertools as it\nit.imap(f, a)", 2),
+        ("import urllib\nurllib.urlretrieve(a)", 2),
+        ("from sys import maxint", 2),
+        ("pool.imap(f, a), series.iteritems(), store.has_key(1), limits.maxint", None),
+        ("from . import Queue\nfrom io import StringIO", None),
+        ("from urllib import request", 3),
+        ("import caffelike", 3),
+        ("def f(*, a): pass", 3),
         ("import sys\nreload(sys)", 2),
         ("import pathlib\nxrange(2)", 2),
         ("range(0, size / 2)", 2),
@@ -85,6 +92,11 @@ def test_what_a_file_shows(source, expected):
         ({"demo.ipynb": notebook("print 'a'")}, [], "14"),
         ({"demo.ipynb": notebook("xrange(2)"), "damaged.ipynb": "[]"}, [], "14.5"),
         ({"tools/old.py": "print 'a'", "helper.py": HELPER + "f''"}, [], "14.5"),
+        ({"tools/old.py": "print 'a'", "main.py": SCRIPT + "f''"}, [], "14.5"),
+        ({"main.py": SCRIPT + "f''", "helper.py": HELPER + "def f(): xrange(1)"}, [], "14.5"),
+        ({"tools/new.py": "f''", "helper.py": HELPER + "xrange(1)"}, [], "14"),
+        ({"main.py": SCRIPT + "1L", "helper.py": HELPER + "import pathlib"}, [], "14"),
+        ({"main.py": SCRIPT + "f''", "helper.py": HELPER + "1L"}, ["--python", "2"], "14"),
         ({"env/pyvenv.cfg": "", "env/old.py": "print 'a'"}, [], "14.5"),
         ({"caffe/Makefile.config.example": "", "caffe/old.py": "print 'a'"}, [], "14.5"),
     ],
@@ -93,6 +105,41 @@ def test_the_project_decides_for_a_file_that_is_valid_in_both(project, other, fl
     write({"main.py": SCRIPT, "helper.py": HELPER} | other)
     assert printed(project, *flags, "main.py") == expected
     assert not os.environ.get(projects.VERSION_VARIABLE)
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"a/old.py": "1L", "b/new.py": "f''"}, ["a/old.py", "b/new.py"]),
+        ({"main.py": SCRIPT + "f''", "helper.py": HELPER + "1L"}, ["main.py", "helper.py"]),
+        ({"main.py": SCRIPT + "1L", "helper.py": HELPER + "f''"}, ["main.py", "helper.py"]),
+        (
+            {"helper.py": "from a import old\nimport new", "a/old.py": "1L", "new.py": "f''"},
+            ["a/old.py", "new.py"],
+        ),
+    ],
+)
+def test_signs_that_conflict_stop_the_run(project, files, named):
+    write({"main.py": SCRIPT, "helper.py": HELPER} | files)
+    result = project.command("run", "main.py")
+    assert result.code and not result.printed
+    assert re.search("{} has .*, but .*{} has .*--python 2".format(*named), result.last_line)
+
+
+def test_a_layer_in_a_package_decides_for_what_it_imports(project):
+    write({"code/own/margins.py": LAYER + "f''", "code/helper.py": HELPER, "code/old.py": "1L"})
+    project.write(
+        'layer { name: "a" type: "Python" top: "a" loss_weight: 1 '
+        'python_param { module: "own.margins" layer: "Margin" param_str: "256, 227" } }'
+    )
+    assert "Iteration 4, loss = 14.5\n" in project.train("--python-path", "code")
+
+
+def test_python_3_decides_for_what_it_imports_from_elsewhere(project, monkeypatch):
+    write({"a/main.py": "import sys; sys.path += [f'../lib']\n" + SCRIPT})
+    write({"lib/helper.py": HELPER, "lib/old.py": "1L"})
+    monkeypatch.chdir("a")
+    assert printed(project, "main.py") == "14.5"
 
 
 @pytest.mark.parametrize("mark", [".git/HEAD", "LICENSE", "README.md"])
