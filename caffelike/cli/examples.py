@@ -1,16 +1,21 @@
 """The programs that Caffe builds from its examples. Only the launchers of `shim` start them."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from caffelike import glog
+from caffelike.cli.devices import computing, device_option
 from caffelike.cli.main import caffelike, main
+from caffelike.cli.options import path_map_option
 from caffelike.data.database import write_database
-from caffelike.errors import require
+from caffelike.errors import error_context, require
+from caffelike.paths import Paths
 
 if TYPE_CHECKING:
     from caffelike.data import Record
+    from caffelike.formats.blobs import Array, Shape
 
 
 @click.command()
@@ -19,18 +24,56 @@ if TYPE_CHECKING:
 @click.argument("mean")
 @click.argument("labels")
 @click.argument("image")
-@click.pass_context
+@device_option
+@path_map_option
 def classification(
-    context: click.Context, model: str, weights: str, mean: str, labels: str, image: str
+    model: str, weights: str, mean: str, labels: str, image: str, device: str | None, paths: Paths
 ) -> None:
-    """Print the five likeliest classes of IMAGE. Of MEAN, only each channel's average is used."""
+    """Print the five likeliest classes of IMAGE.
+
+    Like Caffe's program, and unlike predict, it ignores how the model was trained. It resizes the
+    image to the net's input, and subtracts the average of each of MEAN's channels.
+    """
+    from caffelike.data.labels import read_names
+    from caffelike.devices import demand_device
+    from caffelike.formats.schema import NetState
+    from caffelike.graph.build import build_graph
+    from caffelike.graph.loader import read_net
+    from caffelike.net.classifier import Classifier
+    from caffelike.net.module import Net
+    from caffelike.randomness.generators import Randomness
+
+    glog.logger.setLevel("WARNING")
+    with computing():
+        graph = build_graph(read_net(paths.mapped(model), NetState(phase="TEST", level=0), paths))
+        chosen = demand_device((device or "cpu").partition(",")[0])
+        classifier = Classifier(Net(graph, Randomness(0), chosen, paths.mapped(weights)))
+        pixels = _prepared(paths.mapped(image), paths.mapped(mean), classifier.shape)
+        output = classifier(pixels[None])
+    scores = output.ravel()[: output.shape[1]]
+    names = read_names(paths.mapped(labels), len(scores))
+    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
+    for at in (-scores).argsort(stable=True)[:5]:
+        click.echo(glog.one_line(f'{scores[at]:.4f} - "{names[at]}"'))
+
+
+def _prepared(path: str, mean_file: str, shape: "Shape") -> "Array":
+    """Caffe's program ignores the EXIF tag, and makes an image grey only after decoding it."""
+    import cv2
+    import numpy as np
+
+    from caffelike.data import images
     from caffelike.data.preprocessing import read_mean
 
-    averages = ",".join(map(repr, read_mean(mean).mean((1, 2), dtype=float).tolist()))
-    flags = ["--model", model, "--weights", weights, "--mean", averages, "--labels", labels]
-    predict = caffelike.commands["predict"]
-    with predict.make_context("predict", [*flags, "--", image], context) as inner:
-        predict.invoke(inner)
+    channels, height, width = shape
+    mean = read_mean(mean_file).mean((1, 2), float, keepdims=True).astype(np.float32)
+    require(len(mean) == channels, f"{mean_file} has {len(mean)} channels, not {channels}")
+    with error_context(path):
+        image = images.decode(Path(path).read_bytes(), None, path)[:3]
+    if len(image) > channels:
+        image = cv2.cvtColor(image.transpose(1, 2, 0), cv2.COLOR_BGR2GRAY)[None]
+    prepared: Array = np.subtract(images.resize(image, height, width), mean, order="C")
+    return prepared
 
 
 @click.command("convert-mnist-pairs")

@@ -9,7 +9,7 @@ import click
 from caffelike import glog
 from caffelike.errors import refuse_on_windows
 from caffelike.projects.calls import calls_in, may_call
-from caffelike.projects.launchers import PROGRAMS, write_launcher
+from caffelike.projects.launchers import PROGRAMS, is_launcher, is_own_script, write_launcher
 from caffelike.projects.listing import list_files
 
 
@@ -26,8 +26,11 @@ def shim(folder: str | None) -> None:
         _follow_scripts(Path.cwd())
         return
     for program in PROGRAMS:
-        write_launcher(Path(folder, program))
-        write_launcher(Path(folder, f"{program}.bin"))
+        for place in (Path(folder, program), Path(folder, f"{program}.bin")):
+            if is_own_script(place) or os.path.isdir(place):
+                glog.warn(f"{place} is the project's own, so it stays")
+            else:
+                write_launcher(place)
     glog.note(f"Wrote {', '.join(PROGRAMS)} into {folder}, each also with .bin")
 
 
@@ -38,13 +41,15 @@ def _follow_scripts(root: Path) -> None:
     for file in filter(may_call, list_files(root)):
         name = file.relative_to(root)
         for program, place, variable in calls_in(file, root):
+            command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
             if program not in PROGRAMS:
                 notice = f"calls {program}, a program that caffelike does not have"
             elif not Path(os.path.realpath(place)).is_relative_to(root):
-                command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
                 notice = f"calls {place}, outside this folder; to put a launcher there: {command}"
             elif os.path.isdir(place):
                 continue
+            elif os.path.exists(place) and not is_launcher(place):
+                notice = f"calls {place}, which is there already; to replace it: {command}"
             else:
                 if place not in written:
                     written.add(place)
@@ -57,5 +62,5 @@ def _follow_scripts(root: Path) -> None:
                 notices.setdefault(notice, str(name))
     for notice, script in notices.items():
         glog.warn(f"{script} {notice}")
-    if not written:
+    if not (written or notices):
         glog.note("No script here calls one of Caffe's programs by a path inside this folder")

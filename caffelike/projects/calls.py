@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from caffelike.projects.launchers import PROGRAMS
+from caffelike.projects.launchers import PROGRAMS, is_own_script
 from caffelike.projects.listing import head, is_shell_script
 
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+|local\s+)?(\w+)\s*[:?]?=\s*([^\s;]*)\s*(?:[;#].*)?")
@@ -18,6 +18,13 @@ _VARIABLE = re.compile(r"\$(?:[{(](\w+)(?::?[-=]([^}]*))?[})]|(\w+))")
 _PATH = re.compile(r"(?<![^\s'\"=(`!;&|])([\w.~${}%+@/-]*/)(\w+)(\.bin)?(?![\w./-])([ \t]+\w+)?")
 _JOINED = re.compile(r"""['"]\s*,\s*['"](?=tools['"]|[\w.]+['"]\s*\))""")
 _BUILT = re.compile(r"(^|/)(\.?build\w*/(tools|examples/[\w/]+|install/bin)|distribute/bin)/$")
+# What may stand between the start of a command and its program.
+_BEFORE_PROGRAM = re.compile(
+    r"[\s@!{]*((\w+=\S*|if|then|else|elif|do|while|until)\s+)*"
+    r"((exec|env|time|timeout|nohup|nice|sudo|xargs|gdb|srun|mpirun|mpiexec)\s+(\S+\s+)*)?"
+)
+_STARTS_PROCESS = re.compile(r"\b(system|[pP]open|call|check_output|check_call|run)\W*$")
+_HANDLES_FILES = re.compile(r"\b(mkdir|makedirs|cd|cp|mv|rm|ln|ls|cat|touch|tee)\b|>")
 _LONGEST_LINE = 2000  # A notebook holds pictures.
 _COMMANDS = ("train", "test", "time", "device_query")
 
@@ -38,25 +45,28 @@ def calls_in(file: Path, root: Path) -> Iterator[Call]:
     """Also of programs in a build folder that are a fork's own."""
     variables = {"HOME": "~"}
     folder: Path | None = None
-    for line in head(file).splitlines():
+    is_shell = is_shell_script(file)
+    for line in re.sub(r"(?m)^([^#\n]*)\\\n", r"\1 ", head(file)).splitlines():
         if line.lstrip().startswith("#") or len(line) > _LONGEST_LINE:
             continue
         line = _OWN_FOLDER.sub(lambda _: "${0}", _JOINED.sub("/", line))
         line = _expand(_WORKING_FOLDER.sub(".", line), variables)
-        if is_shell_script(file):
+        if is_shell:
             line = re.sub("[\"']", "", line)
             if moved := re.match(r"\s*cd\s+([^\s;&]+)", line):
                 folder = _place(moved[1], folder or _working_folder(file, root, line), file, root)
         if assigned := _ASSIGNMENT.fullmatch(line):
             variables[assigned[1]] = assigned[2].strip("\"'")
-        for start, name, ending, following in _PATH.findall(line):
+        for found in _PATH.finditer(line):
+            start, name, ending, following = found.groups("")
             if file.suffix == ".md" and not _BUILT.search(start):
                 continue
-            if _is_program(start, name, bool(ending), following.strip()):
+            if _is_program(start, name, bool(ending), following.strip()) and _is_called(found):
                 here = folder or _working_folder(file, root, f"{start} {line}")
                 variable = re.match(r"\$\{?([A-Za-z_]\w*)\}?/(?!\.\.)", start)
                 place = _place(start + name + ending, here, file, root)
-                yield Call(name, place, variable and variable[1])
+                if not is_own_script(place):
+                    yield Call(name, place, variable and variable[1])
 
 
 def _expand(line: str, variables: dict[str, str]) -> str:
@@ -74,6 +84,22 @@ def _is_program(start: str, name: str, has_ending: bool, following: str) -> bool
     if name in PROGRAMS:
         return has_ending or name not in ("classification", "test_net", "train_net")
     return bool(_BUILT.search(start))
+
+
+def _is_called(path: re.Match[str]) -> bool:
+    """Whether the line starts the program, since a folder or an output may have its name."""
+    before, after = path.string[: path.start()], path.string[path.end(3 if path[3] else 2) :]
+    command = re.split(r"[;&|(`'\"]", before)[-1]
+    if _HANDLES_FILES.search(re.split("[;&|]", before)[-1]):
+        return False
+    if _BUILT.search(path[1]) or path[1].endswith(("tools/", "bin/")):
+        return True
+    if path[2] == "caffe" and (path[4] or "").strip() in _COMMANDS:
+        return True
+    has_arguments = after[:1].isspace()
+    return bool(
+        (has_arguments and _BEFORE_PROGRAM.fullmatch(command)) or _STARTS_PROCESS.search(before)
+    )
 
 
 def _working_folder(file: Path, root: Path, line: str) -> Path:

@@ -1,6 +1,7 @@
 """Shell scripts with the names of Caffe's programs, and of Python, that start caffelike."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from caffelike.errors import error_context
 from caffelike.files import write_whole
+from caffelike.projects.listing import head
 
 # Caffe's programs, and the module and arguments for each, in the shell's words.
 PROGRAMS = {
@@ -48,6 +50,20 @@ if [ "$1" = -u ]; then shift; export PYTHONUNBUFFERED=1; fi
 case $1 in -* | "") exec {python} "$@" ;; esac
 {start} caffelike run "$@"
 """)
+
+
+def is_launcher(path: Path) -> bool:
+    """Whether `shim` wrote the file, for this installation or another."""
+    return bool(re.fullmatch(r"#!/bin/sh\nexec .* -P -m caffelike.*\n", _start(path)))
+
+
+def is_own_script(path: Path) -> bool:
+    """Caffe's programs are compiled, so a script with the name of one is the project's own."""
+    return _start(path).startswith("#!") and not is_launcher(path)
+
+
+def _start(path: Path) -> str:
+    return head(path, 5000) if os.path.isfile(path) else ""
 
 
 def write_launcher(path: Path) -> None:

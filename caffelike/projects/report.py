@@ -20,7 +20,7 @@ from caffelike.formats.schema import NetState
 from caffelike.paths import Paths
 from caffelike.projects.calls import calls_in
 from caffelike.projects.imports import Modules
-from caffelike.projects.launchers import PROGRAMS, launcher
+from caffelike.projects.launchers import PROGRAMS, is_launcher, launcher
 from caffelike.projects.listing import head, is_shell_script, list_files
 from caffelike.projects.obstacles import Obstacles, in_python
 
@@ -294,8 +294,9 @@ class _Checker:
             if program not in PROGRAMS:
                 found.problems.append(f"it calls {program}, a program that caffelike does not have")
             elif head(place, 1000).encode() != launcher(program):
-                folder = [] if place.is_relative_to(root) else [place.parent]
-                shown = place.relative_to(root) if not folder else place
+                shown = place.relative_to(root) if place.is_relative_to(root) else place
+                is_taken = os.path.exists(place) and not is_launcher(place)
+                folder = [shown.parent] if is_taken or shown.is_absolute() else []
                 found.needs.append(f"{shown}, which `{_command('shim', *folder)}` writes")
         found.tidy()
         return found

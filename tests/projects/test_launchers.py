@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from caffelike import pycaffe as caffe
 from caffelike.cli import examples
@@ -38,6 +39,12 @@ def launchers():
         ("t.py", "os.path.join(root, 'build', 'tools', 'caffe')", ["build/tools/caffe"]),
         ("README.md", "build/tools/classification.bin x", ["build/tools/classification.bin"]),
         ("t.sh", "# build/tools/caffe train\ncd ../caffe\nls data/classification", []),
+        ("t.sh", "A=1 nohup x/convert_imageset \\\n y/extract_features b", ["x/convert_imageset"]),
+        ("t.sh", "cd . && ./extract_features a > log", ["extract_features"]),
+        ("t.py", "subprocess.call(['x/convert_imageset', a])", ["x/convert_imageset"]),
+        ("t.sh", "mkdir -p results/compute_image_mean tools/caffe", []),
+        ("t.sh", "OUT=results/extract_features\npython a.py $OUT out/classification.bin", []),
+        ("t.py", "folder = 'results/extract_features'\nopen('out/classification.bin')", []),
     ],
 )  # fmt: skip
 def test_shim_follows_the_scripts(project, name, text, places):
@@ -46,6 +53,19 @@ def test_shim_follows_the_scripts(project, name, text, places):
     assert launchers() == set(places)
     for place in map(Path, places):
         assert place.read_bytes() == launcher(place.stem)
+
+
+def test_shim_replaces_only_its_own_launchers(project):
+    own = {"tools/extract_features": "#!/bin/sh\necho mine", "tools/convert_imageset": "compiled"}
+    older = launcher("caffe").decode().replace(sys.executable, "/old/python")
+    write(own | {"tools/caffe": older, "t.sh": " a\n".join([*own, "tools/caffe train"])})
+    log = project.command("shim").log
+    assert {name: Path(name).read_text() for name in own} == own
+    assert Path("tools/caffe").read_bytes() == launcher("caffe")
+    assert "convert_imageset, which is there already; to replace it: caffelike shim" in log
+    assert project.command("shim", "tools").code == 0
+    assert Path("tools/extract_features").read_text() == own["tools/extract_features"]
+    assert Path("tools/convert_imageset.bak1").read_text() == "compiled"
 
 
 def test_shim_writes_nothing_outside_the_project(project, tmp_path_factory):
@@ -79,14 +99,51 @@ def test_pairs_have_the_label_1_where_their_classes_agree(project, example_comma
     assert (len(database), found) == (len(images), {(True, 1), (False, 0)})
 
 
-@pytest.mark.caffe
-def test_classification_prints_what_caffes_does(project, example_commands):
-    project.write(nets.given(x=[2, 3, 9, 9]) + nets.dense("y", "x"))
+def classification_files(project, channels, picture):
+    """The model records a training scale, which Caffe's program ignores."""
+    random = np.random.RandomState(0)
+    project.write(nets.given(x=[2, channels, 9, 9]) + nets.dense("y", "x"))
     net = caffe.Net("net.prototxt", caffe.TEST)
-    net.params["y"][0].data[...] = np.random.RandomState(0).randn(5, 243) / 1000
+    net.params["y"][0].data[...] = random.randn(5, channels * 81) / 1000
+    net.params["y"][1].data[...] = 0
     net.save("model")
+    model = io.caffe_pb2.NetParameter.FromString(Path("model").read_bytes())
+    model.layer.add(name="data", type="Data", top=["x"], transform_param={"scale": 0.1})
+    Path("model").write_bytes(model.SerializeToString())
+    mean = io.array_to_blobproto(random.uniform(0, 255, (1, channels, 12, 14)))
+    Path("mean").write_bytes(mean.SerializeToString())
     write({"labels": "a\nb b\nc\nd\ne\n"})
-    files = ["net.prototxt", "model", "data/large.binaryproto", "labels", "data/images/even0.png"]
+    pixels = random.randint(0, 256, (18, 27, 4), np.uint8)
+    if picture == "turned.jpg":  # Blocks of one grey decode alike in every JPEG library.
+        pixels = pixels[:2, :3, 0].repeat(8, 0).repeat(8, 1)
+    tags = Image.Exif()
+    tags[0x112] = 6
+    mode = {"colour.png": "RGB", "clear.png": "RGBA"}.get(picture, "L")
+    Image.fromarray(pixels).convert(mode).save(picture, exif=tags)
+    return ["net.prototxt", "model", "mean", "labels", picture]
+
+
+# The first answer of Caffe 1.0's program, by the net's channels and the picture.
+CLASSIFIED = {
+    (3, "colour.png"): '0.5735 - "c"',
+    (3, "clear.png"): '0.5735 - "c"',
+    (3, "grey.png"): '0.0613 - "c"',
+    (3, "turned.jpg"): '1.7461 - "b b"',
+    (1, "colour.png"): '0.1171 - "c"',
+    (1, "clear.png"): '0.1171 - "c"',
+}
+
+
+@pytest.mark.parametrize("case", CLASSIFIED, ids=str)
+def test_classification_gives_caffes_answer(project, example_commands, case):
+    printed = project.command("classification", *classification_files(project, *case)).printed
+    assert printed.splitlines()[1] == CLASSIFIED[case]
+
+
+@pytest.mark.caffe
+@pytest.mark.parametrize("case", CLASSIFIED, ids=str)
+def test_classification_prints_what_caffes_does(project, example_commands, case):
+    files = classification_files(project, *case)
     theirs = run_real(project.folder, "classification", *files).stdout
     assert project.command("classification", *files).printed == theirs
 
