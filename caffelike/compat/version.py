@@ -231,6 +231,8 @@ def sign(source: str | bytes) -> Choice | None:
         if isinstance(node, ast.Import)
         for alias in node.names
     }
+    if any(getattr(node, "attr", "") == "version_info" for node in nodes):
+        return None  # It is written for both.
     certain = list(_unguarded(tree))
     for version in (2, 3):  # Python 2 has backports of some of Python 3's modules.
         for node in certain:
@@ -299,7 +301,7 @@ def _sources(root: Path) -> Iterator[Path]:
 
 
 def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out what code for both versions keeps under a `try` or a test of the version."""
+    """Leaves out what code for both versions keeps in a `try`, an `if` or an old method."""
     yield node
     if isinstance(node, ast.Try):
         caught = " ".join(ast.unparse(each.type) if each.type else "any" for each in node.handlers)
@@ -308,6 +310,8 @@ def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, ast.If | ast.IfExp) and re.search(
         r"(?i)version|py(thon)?_?[23]|hasattr", ast.unparse(node.test)
     ):
+        return
+    if isinstance(node, ast.FunctionDef) and node.name in ("__cmp__", "__long__", "__unicode__"):
         return
     for child in ast.iter_child_nodes(node):
         yield from _unguarded(child)

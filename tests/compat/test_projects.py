@@ -58,6 +58,7 @@ def printed(project, *arguments):
         ("from . import Queue\nfrom io import StringIO", None),
         ("from urllib import request", 3),
         ("import caffelike", 3),
+        ("class A:\n    def __long__(self): return long(1)", None),
         ("def f(*, a): pass", 3),
         ("import sys\nreload(sys)", 2),
         ("import pathlib\nxrange(2)", 2),
