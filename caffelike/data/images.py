@@ -22,14 +22,19 @@ def read(
     return resize(image, *size) if all(size) else image
 
 
-def decode(content: bytes, colour: bool | None, name: str) -> Image:
-    """With `colour` None, the image keeps the channels that it has."""
+def decode(content: bytes, colour: bool | None, name: str, upright: bool | None = None) -> Image:
+    """With `colour` None, the image keeps the channels that it has.
+
+    `upright` turns a JPEG by its EXIF tag. Caffe does that only when it sets the channels.
+    """
     require(content, "the image is empty")
     is_jpeg = content.startswith(_JPEG_START)
-    flags = cv2.IMREAD_COLOR if colour else cv2.IMREAD_GRAYSCALE
-    # Caffe turns only a JPEG by its EXIF tag.
-    flags |= 0 if is_jpeg else cv2.IMREAD_IGNORE_ORIENTATION
-    flags = cv2.IMREAD_UNCHANGED if colour is None else flags
+    turns = is_jpeg and (colour is not None if upright is None else upright)
+    if colour is None:
+        flags = cv2.IMREAD_ANYCOLOR if turns else cv2.IMREAD_UNCHANGED
+    else:
+        flags = cv2.IMREAD_COLOR if colour else cv2.IMREAD_GRAYSCALE
+        flags |= 0 if turns else cv2.IMREAD_IGNORE_ORIENTATION
     pixels = _decode(content, flags)
     if pixels is None and is_jpeg and (pixels := _decode(content + _JPEG_END, flags)) is not None:
         glog.warn(f"{name} is cut short; as in Caffe, the rest of the picture is grey")

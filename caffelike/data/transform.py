@@ -16,6 +16,12 @@ from caffelike.paths import Paths
 from caffelike.randomness.stream import RandomStream
 
 Window = tuple[slice, ...]
+_FORCE_COLOR = "; if the records are encoded images, set force_color: true in transform_param"
+
+
+def channel_advice(found: int, expected: int) -> str:
+    """The end of a message. Without force_color, each image file keeps its own channels."""
+    return _FORCE_COLOR if found != expected and {found, expected} <= {1, 3, 4} else ""
 
 
 class ImageTransform:
@@ -106,10 +112,17 @@ class Transform(ImageTransform):
             raise InputError(
                 f"transform_param.mean_file is {describe(self.mean_image.shape)}, "
                 f"but the image is {describe(shape)}"
+                + channel_advice(channels, len(self.mean_image))
             )
-        if len(self.channel_means) not in (0, 1, channels):
-            raise InputError(f"give transform_param.mean_value once, or for {channels} channels")
+        self.check_mean_values(shape)
         return (channels, self.crop, self.crop) if self.crop else shape
+
+    def check_mean_values(self, shape: Shape) -> None:
+        if (count := len(self.channel_means)) not in (0, 1, shape[0]):
+            raise InputError(
+                f"transform_param.mean_value is given for {count} channels, "
+                f"but the image is {describe(shape)}{channel_advice(shape[0], count)}"
+            )
 
     def placements(self, sizes: NDArray[np.int64], stream: RandomStream) -> NDArray[np.int64]:
         return self.place(sizes, self._draws(len(sizes), stream))

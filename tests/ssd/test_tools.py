@@ -4,7 +4,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
+import caffelike
 from caffelike.data import datum
 from caffelike.data.database import all_records, open_database
 from caffelike.formats.schema import AnnotatedDatum
@@ -52,6 +54,53 @@ def stored():
     return AnnotatedDatum.FromString(content)
 
 
+# Boost's read_xml gives these names.
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("<name>R&D &copy; &amp;lt;&#65;&#x42;</name>", "R&D &copy; &lt;AB"),
+        ("<name>red</Name><path>a&b\x01</file>", "red"),
+        ("<name a='1>'b=\"&\" a='2'>r<!-- <x> -- -->e<x:y/><![CDATA[d&amp;]]></name >", "red&amp;"),
+        ("<?xml version='1.0'?><!DOCTYPE a [<!ENTITY b 'c'>]><name>red</>", "red"),
+    ],
+)
+def test_xml_as_the_forks_parser_takes_it(project, written, name):
+    content = xml([("red", 8, 4, 40, 20, 0)]).replace("<name>red</name>", written)
+    result = convert(project, content, labels=f'item {{ name: "{name}" label: 7 }}')
+    assert result.code == 0, result.log
+    [group] = stored().annotation_group
+    assert (group.group_label, group.annotation[0].bbox.xmax) == (7, 0.5)
+
+
+@pytest.mark.parametrize("flag", ["--encode_type=jpg", "--encode_type=png", "--noencoded"])
+@pytest.mark.parametrize("force_color", ["true", "false"])
+@pytest.mark.parametrize(("orientation", "is_upright"), [(6, 1), (8, 1), (3, 1), (6, 0)])
+def test_boxes_lie_on_their_object_in_a_turned_photo(
+    project, orientation, is_upright, force_color, flag
+):
+    """Some annotation tools follow the EXIF tag, and some show the pixels as they are stored."""
+    pixels, tags = np.zeros((32, 64, 3), np.uint8), Image.Exif()
+    pixels[:16, :16], tags[0x112] = 255, orientation
+    Image.fromarray(pixels).save("a.jpg", exif=tags)
+    with Image.open("a.jpg") as photo:
+        shown = (ImageOps.exif_transpose(photo) if is_upright else photo).convert("L")
+    size = f"<size><width>{shown.width}</width><height>{shown.height}</height></size>"
+    Path("a.xml").write_text(xml([("red", *shown.getbbox(), 0)], size))
+    Path("list.txt").write_text("a.jpg a.xml")
+    Path("map").write_text(LABEL_MAP)
+    flags = "--anno_type=detection", "--label_map_file=map", flag
+    assert "\nW" not in project.command("convert_annoset", *flags, ".", "list.txt", "db").log
+    project.write(
+        'layer { name: "a" type: "AnnotatedData" top: "data" top: "label" data_param { source: '
+        f'"db" batch_size: 1 backend: LMDB }} transform_param {{ force_color: {force_color} }} }}'
+    )
+    batch = caffelike.load_net("net.prototxt")()
+    image, box = batch["data"][0, 0].numpy(), batch["label"][0, 0, 0, 3:7].numpy()
+    left, top, right, bottom = (box * (image.shape[::-1] * 2)).round().astype(int)
+    np.testing.assert_array_equal(image, shown)
+    assert image[top:bottom, left:right].sum() == image.sum() == 255 * 16 * 16
+
+
 @pytest.mark.parametrize("start", ["", "\ufeff"], ids=["plain", "from-windows"])
 @pytest.mark.parametrize("kind", FILES)
 def test_each_kind_of_file_gives_the_objects_by_class(project, kind, start):
@@ -95,6 +144,8 @@ def test_resizing_leaves_the_boxes_as_they_are(project, flags, shape):
         ("xml", xml([("Red", 1, 1, 9, 9, 0)]), "no item 'Red'; did you mean 'red'?"),
         ("xml", xml([("red", "1,5", 1, 9, 9, 0)]), "in the bndbox of 'red' must be numbers"),
         ("xml", xml()[:-5], "cannot be read as XML"),
+        ("xml", xml().replace("</object>", "", 1), "<annotation> is never closed"),
+        ("xml", xml().replace("</size>", "</size></size>"), "line 5 has '</annotation>'"),
         ("xml", "<doc/>", "<doc>, not <annotation>"),
         ("json", '{"annotations": []}', 'it needs a list "annotation"'),
         ("json", '{"annotation": [{"category_id": "red", "bbox": [1]}]}', "of four numbers"),

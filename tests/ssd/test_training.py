@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.formats.schema import AnnotatedDatum
 from caffelike.nn.detection import suppress
 from caffelike.nn.multibox import pair_off
 from tests.nets import layer
@@ -55,7 +56,7 @@ def test_a_run_resumes_exactly_in_the_middle_of_the_test_set(project):
         (with_object(1, np.nan, 1, 20, 20), "not a finite number"),
         (with_object(1, 1, 1, 20, 20)[:-9], "not an AnnotatedDatum, or it is cut short"),
         (b"\x08\x03\x10\x02", "not an AnnotatedDatum; convert-annoset makes those"),
-        (pictures.record(IMAGE[:, :, :1], []), "mean_value once, or for 1 channels"),
+        (pictures.record(IMAGE[:, :, :1], []), "set force_color: true in transform_param"),
     ],
     ids=["high", "negative", "background", "nan", "cut", "datum", "grey"],
 )
@@ -64,6 +65,20 @@ def test_a_bad_record_is_named_by_its_key(project, record, message):
     refusal = project.refusal()
     assert "own, record '00000001': " in refusal
     assert message in refusal
+
+
+@pytest.mark.parametrize("kind", ["Data", "AnnotatedData"])
+def test_the_advice_on_a_grey_record_works(project, kind):
+    records = [pictures.record(image, []) for image in (IMAGE, IMAGE[:, :, :1])]
+    if kind == "Data":
+        records = [AnnotatedDatum.FromString(each).datum.SerializeToString() for each in records]
+    write_records("own", records)
+    source = 'data_param { source: "own" batch_size: 2 backend: LMDB }'
+    net = layer(kind, "data", "", "data label", source + " transform_param { mean_value: [1,2,3] }")
+    project.write(net)
+    assert "set force_color: true in transform_param" in project.refusal()
+    project.write(net.replace("mean_value", "force_color: true mean_value"))
+    assert caffelike.load_net("net.prototxt")()["data"].shape[:2] == (2, 3)
 
 
 def test_boxes_that_are_left_out_are_named_once(project):

@@ -1,9 +1,10 @@
 """An image's annotation file: PASCAL VOC's XML, COCO's JSON for one image, or lines of numbers."""
 
+import html
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -13,9 +14,19 @@ from caffelike import strings
 from caffelike.data.annotated import boxes
 from caffelike.data.annotated.label_maps import whole_number
 from caffelike.data.annotated.records import lost_boxes
-from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import AnnotatedDatum
+
+_XML_TOKEN = re.compile(
+    r"""(?P<text>[^<]+)
+    | (?P<closing></[^<>]*>)
+    | <(?P<tag>[^\s/>?!]+) (\s*[^\s/<>=?!]+\s*=\s*("[^"]*"|'[^']*'))* \s*(?P<empty>/)?>
+    | <!\[CDATA\[(?P<data>.*?)]]>
+    | <!--.*?--> | <\?.*?\?> | <!DOCTYPE[^>[]*\[.*?]\s*> | <!(?!--)[^>]*>""",
+    re.DOTALL | re.VERBOSE,
+)
+_ENTITY = re.compile(r"&(amp|apos|gt|lt|quot|#[0-9]{1,7}|#x[0-9a-fA-F]{1,6});")
 
 
 class Object(NamedTuple):
@@ -40,12 +51,37 @@ def _numbers(words: Any, what: str) -> list[float]:
     return numbers
 
 
+def _parse_xml(text: str) -> ElementTree.Element:
+    """Takes what the fork's parser, Boost's read_xml, takes, and gives the outermost element.
+
+    A closing tag may have any name, and an `&` that begins no entity is text.
+    """
+    require("\0" not in text, "this is UTF-16 or a binary file; save it as UTF-8 text")
+    opened, at = [document := ElementTree.Element("")], 0
+    while token := _XML_TOKEN.match(text, at):
+        if token["tag"]:
+            element = ElementTree.SubElement(opened[-1], token["tag"])
+            if not token["empty"]:
+                opened.append(element)
+        elif token["closing"]:
+            if len(opened) == 1:
+                break
+            opened.pop()
+        elif token["data"] or token["text"]:
+            words = token["data"] or _ENTITY.sub(lambda e: html.unescape(e[0]), token["text"])
+            opened[-1].text = (opened[-1].text or "") + words
+        at = token.end()
+    line = text.count("\n", 0, at) + 1
+    require(at == len(text), f"it cannot be read as XML: line {line} has {text[at : at + 20]!r}")
+    require(len(opened) == 1, f"it cannot be read as XML: <{opened[-1].tag}> is never closed")
+    require(len(document), "it cannot be read as XML: it has no element")
+    require(len(document.findall("annotation")) < 2, "it has more than one <annotation>")
+    return next(document.iterfind("annotation"), document[0])
+
+
 def _from_xml(content: bytes) -> Content:
     """As in the fork, names are compared as bytes, whatever encoding the file declares."""
-    try:
-        root = ElementTree.fromstring(strings.for_message(content).strip("\ufeff \t\r\n"))
-    except ElementTree.ParseError as error:
-        raise InputError(f"it cannot be read as XML: {error}") from None
+    root = _parse_xml(strings.for_message(content.rstrip(b"\0")))
     require(root.tag == "annotation", f"its outermost element is <{root.tag}>, not <annotation>")
     objects = []
     for element in root.iterfind("object"):
@@ -98,23 +134,25 @@ READERS: dict[str, Callable[[bytes], Content]] = {
 
 
 def annotate(
-    record: AnnotatedDatum, path: str, kind: str, size: boxes.Size, labels: Mapping[str, int]
+    record: AnnotatedDatum,
+    stated: list[float],
+    objects: list[Object],
+    size: boxes.Size,
+    labels: Mapping[str, int],
 ) -> list[str]:
     """Add a file's objects to the record of an image of this `size`. Return what is doubtful."""
-    with error_context(path):
-        stated, objects = READERS[kind](Path(path).read_bytes())
-        height, width = stated if min(stated, default=0) > 0 else size
-        pixels = np.array([item.pixels for item in objects], np.float32).reshape(-1, 4)
-        shares, groups = pixels / boxes.extent(height, width), dict[int, Any]()
-        for item, (xmin, ymin, xmax, ymax) in zip(objects, shares.tolist(), strict=True):
-            label = item.name if isinstance(item.name, int) else _label(item.name, labels)
-            if label not in groups:
-                groups[label] = record.annotation_group.add(group_label=label).annotation
-            box = {"xmin": xmin, "ymin": ymin, "xmax": xmax, "ymax": ymax}
-            groups[label].add(
-                instance_id=len(groups[label]), bbox={**box, "difficult": item.is_difficult}
-            )
-    return [f"{path}: {doubt}" for doubt in _doubts(shares, (height, width), size)]
+    height, width = stated if min(stated, default=0) > 0 else size
+    pixels = np.array([item.pixels for item in objects], np.float32).reshape(-1, 4)
+    shares, groups = pixels / boxes.extent(height, width), dict[int, Any]()
+    for item, (xmin, ymin, xmax, ymax) in zip(objects, shares.tolist(), strict=True):
+        label = item.name if isinstance(item.name, int) else _label(item.name, labels)
+        if label not in groups:
+            groups[label] = record.annotation_group.add(group_label=label).annotation
+        box = {"xmin": xmin, "ymin": ymin, "xmax": xmax, "ymax": ymax}
+        groups[label].add(
+            instance_id=len(groups[label]), bbox={**box, "difficult": item.is_difficult}
+        )
+    return list(_doubts(shares, (height, width), size))
 
 
 def _label(name: str, labels: Mapping[str, int]) -> int:

@@ -16,6 +16,7 @@ from caffelike.data.annotated import boxes, effects
 from caffelike.data.annotated.draws import Draws
 from caffelike.data.annotated.records import BOX, COLUMNS, Annotated
 from caffelike.data.annotated.sampling import Sampler
+from caffelike.data.transform import channel_advice
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, describe
 from caffelike.formats.schema import LayerParameter
@@ -178,9 +179,11 @@ class Augmentation:
 
 def _without_mean(mean: Array, image: Image) -> Image:
     shape = image.transpose(2, 0, 1).shape
-    require(
-        shape == mean.shape, f"it is {describe(shape)}, but mean_file is {describe(mean.shape)}"
-    )
+    if shape != mean.shape:
+        advice = channel_advice(shape[0], len(mean))
+        raise InputError(
+            f"it is {describe(shape)}, but mean_file is {describe(mean.shape)}{advice}"
+        )
     return np.subtract(image, mean.transpose(1, 2, 0))
 
 

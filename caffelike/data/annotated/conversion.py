@@ -13,6 +13,7 @@ from caffelike import glog
 from caffelike.data import Image, Record, datum, images
 from caffelike.data.annotated import annotation_files
 from caffelike.data.annotated.label_maps import numbered_lines
+from caffelike.data.annotated.records import is_sideways
 from caffelike.data.batches import in_parallel
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Shape, describe
@@ -99,17 +100,26 @@ class Converter:
             return error
         record, doubts = AnnotatedDatum(), []
         with error_context(_place(key)):
+            if isinstance(entry.label, str):
+                record.type = record.BBOX
+                original, doubts = self._annotate(record, entry.path, entry.label, original)
             image = self._resized(original)
             record.datum.MergeFromString(self._datum(entry, image))
-            if isinstance(entry.label, str):
-                record.type, size = record.BBOX, (original.shape[1], original.shape[2])
-                if os.path.exists(entry.label):
-                    doubts = annotation_files.annotate(
-                        record, entry.label, self.label_type, size, self.labels
-                    )
-                else:
-                    doubts = [f"{entry.label} is not there, so the image has no objects"]
         return _Converted(image.shape, record.SerializeToString(), doubts)
+
+    def _annotate(
+        self, record: AnnotatedDatum, path: str, file: str, image: Image
+    ) -> tuple[Image, list[str]]:
+        """Return the image on which the file's boxes lie, and what is doubtful."""
+        if not os.path.exists(file):
+            return image, [f"{file} is not there, so the image has no objects"]
+        with error_context(file):
+            stated, objects = annotation_files.READERS[self.label_type](Path(file).read_bytes())
+            if is_sideways(stated, image):
+                image = images.decode(Path(path).read_bytes(), self.colour, path, upright=False)
+            size = image.shape[1], image.shape[2]
+            doubts = annotation_files.annotate(record, stated, objects, size, self.labels)
+        return image, [f"{file}: {doubt}" for doubt in doubts]
 
     def _resized(self, image: Image) -> Image:
         if not (self.min_dim or self.max_dim):

@@ -72,6 +72,7 @@ class AnnotatedReader(DatabaseReader):
 
     def _plan(self, record: records.Annotated, draws: Draws, placing: Draws) -> Plan:
         with error_context(record.name):
+            self._collator.transform.check_mean_values(record.image.shape)  # Expansion needs them.
             if record.objects is not None:
                 self._check(record.name, record.objects)
             else:

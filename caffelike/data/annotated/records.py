@@ -1,12 +1,12 @@
 """AnnotatedDatum records, and what can be wrong with their boxes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from caffelike.data import Image, Record, datum
+from caffelike.data import Image, Record, datum, images
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array
 from caffelike.formats.schema import AnnotatedDatum
@@ -43,9 +43,21 @@ def decode(record: Record, database: str, colour: bool | None) -> Annotated:
         ]
         objects = np.array(rows, np.float32).reshape(-1, COLUMNS)
         require(np.isfinite(objects).all(), "a box has a coordinate that is not a finite number")
-    image, label = datum.decode((key, message.datum.SerializeToString()), database, colour)
-    has_boxes = rows or message.HasField("type")
-    return Annotated(name, image, message.datum.encoded, objects if has_boxes else None, label)
+        stored, has_boxes = message.datum, rows or message.HasField("type")
+        if has_boxes and stored.encoded:
+            # The fork follows a photo's EXIF tag only under force_color, however the boxes lie.
+            image = images.decode(stored.data, colour, name, upright=True)
+            if is_sideways((stored.height, stored.width), image):
+                image = images.decode(stored.data, colour, name, upright=False)
+            return Annotated(name, image, True, objects, stored.label)
+    image, label = datum.decode((key, stored.SerializeToString()), database, colour)
+    return Annotated(name, image, stored.encoded, objects if has_boxes else None, label)
+
+
+def is_sideways(stated: Sequence[float], upright: Image) -> bool:
+    """Whether the boxes were drawn on an image of the `stated` size that EXIF had not turned."""
+    _, height, width = upright.shape
+    return height != width and tuple(stated) == (width, height)
 
 
 def lost_boxes(boxes: Array) -> Iterator[str]:
