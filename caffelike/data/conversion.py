@@ -84,7 +84,10 @@ class ImageSettings:
             self.colour and not any(self.size) and kind in (suffix, suffix.replace("jpeg", "jpg"))
         )
         kind = kind or "png"  # For a name that does not tell, such as 1.jfif.
-        content = Path(entry.path).read_bytes() if keeps else images.encode(image, kind)
+        content = Path(entry.path).read_bytes() if keeps else b""
+        # Under --encode_type, Caffe 1.0 stores a photo upright. Data does not turn a kept file.
+        if not keeps or (self.encode_type and images.is_turned(content)):
+            content = images.encode(image, kind)
         return image.shape, Datum(data=content, label=entry.label, encoded=True).SerializeToString()
 
 

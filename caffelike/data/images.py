@@ -51,6 +51,15 @@ def _decode(content: bytes, flags: int) -> Image | None:
         return None
 
 
+def is_turned(content: bytes) -> bool:
+    """Whether the file is a JPEG that its EXIF tag turns or mirrors."""
+    if not (content.startswith(_JPEG_START) and b"Exif\0\0" in content):
+        return False
+    small = cv2.IMREAD_REDUCED_GRAYSCALE_8
+    stored = _decode(content, small | cv2.IMREAD_IGNORE_ORIENTATION)
+    return not np.array_equal(_decode(content, small), stored)  # type: ignore[arg-type]
+
+
 def resize(image: Image, height: int, width: int, method: int = cv2.INTER_LINEAR) -> Image:
     require(height * width < 2**30, f"an image cannot be resized to {height} x {width}")
     return _planes(cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method))

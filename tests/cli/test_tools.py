@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import caffelike
 from caffelike.data import datum
@@ -257,6 +258,23 @@ class TestPredict:
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the launchers are shell scripts")
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.caffe)])
+@pytest.mark.parametrize(
+    ("flag", "size"),
+    [("-noencoded", (32, 16)), ("-encode_type=jpg", (32, 16)), ("-encoded", (16, 32))],
+)
+def test_a_photo_is_turned_where_caffe_turns_it(project, is_real, flag, size):
+    tags = Image.Exif()
+    tags[0x112] = 6
+    Image.new("RGB", (32, 16)).save("a.jpg", exif=tags)
+    Path("list.txt").write_text("a.jpg 0\n")
+    if is_real:
+        run_caffe(project.folder, [flag, "./", "list.txt", "db"], "convert_imageset")
+    else:
+        succeed(project, f"convert_imageset {flag} ./ list.txt db")
+    assert datum.decode(records("db")[0], "")[0].shape == (3, *size)
+
+
 def test_an_old_script_runs_through_the_launchers(project):
     Path("build/tools").mkdir(parents=True)
     Path("build/tools/caffe").write_text("the original")
