@@ -64,7 +64,7 @@ def read_notebook(path: str | Path) -> Notebook:
 def _choice(name: str, cells: list[Cell], major: str) -> Choice | None:
     """The code counts first, since today's Jupyter stamps every notebook that it saves with 3."""
     whole = sign("\n".join(cell.code for cell in cells))  # One cell may define another's xrange.
-    if whole and whole.version == 3 and major != "2":
+    if whole and whole.version == 3 and (major != "2" or "syntax" in whole.reason):
         return Choice(3, f"{name} {whole.reason}")
     for cell in cells if whole is None or whole.version == 2 else ():
         if (

@@ -123,7 +123,7 @@ def test_the_project_decides_for_a_file_that_is_valid_in_both(project, other, fl
 def test_signs_that_conflict_stop_the_run(project, files, named):
     write({"main.py": SCRIPT, "helper.py": HELPER} | files)
     result = project.command("run", "main.py")
-    assert result.code and not result.printed
+    assert (result.code, result.printed) == (1, "")
     assert re.search("{} has .*, but .*{} has .*--python 2".format(*named), result.last_line)
 
 
@@ -137,8 +137,8 @@ def test_a_layer_in_a_package_decides_for_what_it_imports(project):
 
 
 def test_python_3_decides_for_what_it_imports_from_elsewhere(project, monkeypatch):
-    write({"a/main.py": "import sys; sys.path += [f'../lib']\n" + SCRIPT})
-    write({"lib/helper.py": HELPER, "lib/old.py": "1L"})
+    write({"a/main.py": "import sys; sys.path += [f'../other']\n" + SCRIPT})
+    write({"other/helper.py": HELPER, "other/old.py": "1L"})
     monkeypatch.chdir("a")
     assert printed(project, "main.py") == "14.5"
 

@@ -25,6 +25,7 @@ def run(project, *cells, kernel="python2", flags=(), code=0):
         ("python3", "print 'old'", "old\n3\n"),
         ("python3", "xrange = range", "3.5\n"),
         (None, "for _ in xrange(1): pass", "3\n"),
+        ("python2", "x = f''", "3.5\n"),
         ("python2", "from __future__ import division", "3.5\n"),
     ],
 )

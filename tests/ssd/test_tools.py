@@ -54,6 +54,11 @@ def stored():
     return AnnotatedDatum.FromString(content)
 
 
+def test_an_accent_may_be_a_character_of_its_own(project):
+    convert(project, xml([("e\u0301", 8, 4, 40, 20, 0)]), labels='item { name: "\xe9" label: 7 }')
+    assert stored().annotation_group[0].group_label == 7
+
+
 # Boost's read_xml gives these names.
 @pytest.mark.parametrize(
     ("written", "name"),

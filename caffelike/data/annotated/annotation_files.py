@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
+from unicodedata import normalize
 from xml.etree import ElementTree
 
 import numpy as np
@@ -156,9 +157,11 @@ def annotate(
 
 
 def _label(name: str, labels: Mapping[str, int]) -> int:
-    if name not in labels:
-        raise InputError(f"the label map has no item {name!r}{did_you_mean(name, labels)}")
-    return labels[name]
+    """macOS writes an accent as a character of its own."""
+    for spelling in (name, normalize("NFC", name), normalize("NFD", name)):
+        if spelling in labels:
+            return labels[spelling]
+    raise InputError(f"the label map has no item {name!r}{did_you_mean(name, labels)}")
 
 
 def _doubts(shares: Any, stated: tuple[float, float], size: boxes.Size) -> Iterator[str]:

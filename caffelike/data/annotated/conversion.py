@@ -98,7 +98,7 @@ class Converter:
             original = images.read(entry.path, self.colour)
         except InputError as error:
             return error
-        record, doubts = AnnotatedDatum(), []
+        record, doubts = AnnotatedDatum(), list[str]()
         with error_context(_place(key)):
             if isinstance(entry.label, str):
                 record.type = record.BBOX
