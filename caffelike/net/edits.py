@@ -208,8 +208,9 @@ def _is_untied(entry: Parameter) -> bool:
 
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.eval().modules()}
+    modes = {part: part.training for part in module.modules()}
     try:
+        module.eval()
         for part in modes:
             for hook in part._forward_pre_hooks.values():
                 # Pruning and the older weight_norm bring their weights up to date only here.

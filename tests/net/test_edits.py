@@ -288,3 +288,33 @@ def test_a_net_in_double_precision_runs_and_is_written(project):
     assert torch.equal(
         caffelike.load_net("new.prototxt", weights="new.caffemodel")(X)["fc"], expected
     )
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda net: net.save_weights("a.caffemodel"),
+        lambda net: net.save_prototxt("a.prototxt"),
+        lambda net: net.export("b.prototxt"),
+        lambda net: net.export("b.onnx"),
+        repr,
+    ],
+    ids=["save_weights", "save_prototxt", "deploy", "onnx", "repr"],
+)
+@pytest.mark.parametrize("seed", [None, 1])
+def test_writing_a_net_changes_nothing_about_its_training(project, write, seed):
+    def train(between):
+        torch.manual_seed(0)
+        net = caffelike.load_net("net.prototxt", "TRAIN", seed=seed)
+        net.layers.norm = nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Dropout().eval())
+        parametrizations.spectral_norm(net.layers.conv)
+        net().loss.backward()
+        between(net)
+        net().loss.backward()
+        modes = [module.training for module in net.modules()]
+        gradients = [weight.grad for weight in net.parameters()]
+        return modes, net.state_dict(), gradients, torch.get_rng_state()
+
+    source = nets.data(transform="scale: 0.01 crop_size: 6 mirror: true")
+    project.write(source + BODY + nets.softmax_loss("fc"))
+    torch.testing.assert_close(train(write), train(lambda net: None), rtol=0, atol=0)
