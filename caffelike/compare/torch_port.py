@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -91,10 +92,12 @@ class TorchPort:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """The module gets its weights, gradients and modes back."""
+        """The module gets its weights, buffers, gradients, modes and recurrent state back."""
         tensors = chain(self.module.parameters(), self.module.buffers())
         saved = [(x, x.detach().clone(), x.grad) for x in tensors if not nn.parameter.is_lazy(x)]
         modes = {part: part.training for part in self.module.modules()}
+        buffers = {part: dict(part._buffers) for part in modes}  # A pass may assign new ones.
+        carried = {part: copy(part.carried) for part in modes if "carried" in vars(part)}
         try:
             yield
         finally:
@@ -103,6 +106,9 @@ class TorchPort:
                 tensor.grad = gradient
             for part, mode in modes.items():
                 part.training = mode
+                part._buffers.update(buffers[part])
+            for part, state in carried.items():
+                part.carried = state
 
 
 class _Recorder(TorchFunctionMode):
@@ -153,14 +159,20 @@ class _Recorder(TorchFunctionMode):
     def _add(self, call: Call) -> Call:
         self._calls[call.output] = call
         self._derived.pop(call.output, None)
-        call.output = call.output.detach().to("cpu", torch.float32, copy=True)
+        call.output = _snapshot(call.output)
         self.trace.calls.append(call)
         return call
 
     def call_of(self, tensor: Tensor) -> Call:
-        """A tensor that has been through NumPy comes from no call that we saw."""
+        """The call that gave the values which the tensor holds now."""
         call: Call | None = self._calls.get(tensor)
-        return call or self._add(Call("tensor", self.trace.calls[-1:], tensor, place="a tensor"))
+        if call is None:  # It has been through NumPy.
+            return self._add(Call("tensor", self.trace.calls[-1:], tensor, place="a tensor"))
+        now = _snapshot(tensor)
+        if now.shape == call.output.shape and now.allclose(call.output, 0, 0, equal_nan=True):
+            return call
+        place = f"an edit through .data, a view or NumPy, after {call.place}"
+        return self._add(Call("edit", [call], tensor, place=place))
 
     def _weight(self, tensor: Tensor) -> Weight | None:
         if sources := self._stored.get(_memory(tensor)):
@@ -198,6 +210,10 @@ def _bind(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.float32, copy=True)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -261,3 +261,57 @@ def test_computed_weights_can_only_be_judged(against):
     with pytest.raises(caffelike.InputError, match="computed from others"):
         against(NORMED, module)
     assert against(NORMED, module, own_weights=True).consistent
+
+
+def through_view(x):
+    view = x.view(x.shape)
+    x.mul_(2)
+    return view
+
+
+def assigning_data(x):
+    x.data = x.data * 2
+    return x
+
+
+HIDDEN_EDITS = {
+    ".data": lambda x: (x.data.mul_(2), x)[1],
+    "assigned .data": assigning_data,
+    "detach": lambda x: (x.detach().mul_(2), x)[1],
+    "NumPy": lambda x: (x.numpy().__imul__(2), x)[1],
+    "an earlier view": through_view,
+}
+
+
+@pytest.mark.parametrize("edit", HIDDEN_EDITS)
+def test_an_edit_that_no_call_returns_is_a_difference(against, edit):
+    double = HIDDEN_EDITS[edit]
+    assert first(against(NORMED, port(after=double)))[0] == "prob"
+    assert first(against(NORMED, port(after=lambda x: double(x.softmax(1)))))[0] == "prob"
+    inner = nn.Sequential(nn.MaxPool2d(3, 2, ceil_mode=True), Port(lambda m, x: double(x)))
+    assert first(against(NORMED, port(pool=inner)))[0] == "fc"
+
+
+def test_a_port_may_do_a_layer_through_data(against):
+    def rectified(m, x):
+        (scores := m.fc(x.flatten(1))).data.clamp_(min=0)
+        return scores
+
+    layers = dense("fc", "data", 5) + over("fc", "relu")
+    assert against(layers, Port(rectified, fc=nn.Linear(192, 5))).consistent
+
+
+def test_comparing_leaves_a_port_as_it_was(against):
+    def count(m, x):
+        m.passes = m.passes + 1
+        m.carried[False] = x
+        return x + 0 * torch.rand(())
+
+    counter = Port(count, carried={True: 1})
+    counter.register_buffer("passes", torch.zeros((), dtype=torch.long))
+    module, state = port(counter, counter=counter), torch.get_rng_state()
+    weight = module.conv.weight.detach().clone()
+    assert against(NORMED, module).consistent
+    assert (counter.passes, counter.carried, counter.training) == (0, {True: 1}, True)
+    assert torch.equal(module.conv.weight, weight)
+    assert torch.equal(torch.get_rng_state(), state)
