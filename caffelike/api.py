@@ -1,7 +1,6 @@
 """The library's entry points."""
 
 import os
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -19,7 +18,7 @@ from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
 from caffelike.paths import Paths
-from caffelike.randomness.generators import Randomness
+from caffelike.randomness.generators import Randomness, RepeatableRandomness, TorchRandomness
 from caffelike.runtime import true_float32
 from caffelike.solvers.definition import SolverDefinition, prepare_update_settings, read_solver
 from caffelike.solvers.loop import Solver
@@ -55,19 +54,32 @@ def load_net(
 ) -> Net:
     """Build a net file as a module. With a solver's `seed`, the fillers give its first weights.
 
+    Without a `seed`, the net draws from torch's generator, as any module does.
     With `shape`, no data is opened, and the data layers' tops become the net's inputs.
     A .caffemodel gives its own weights, and in TEST its deploy net.
     """
     with choosing_dialect(dialect):
         graph = load_graph(path, phase, level, stages, path_map, shape)
+    randomness = TorchRandomness() if seed is None else RepeatableRandomness(seed)
+    return build_net(graph, randomness, demand_device(device), weights, is_seeded=seed is not None)
+
+
+def build_net(
+    graph: Graph,
+    randomness: Randomness,
+    device: torch.device,
+    weights: FilePath | None,
+    *,
+    is_seeded: bool,
+) -> Net:
+    """A seeded net fills even the blobs that it then loads, so that its draws stay Caffe's."""
     if graph.is_train:
         require_trainable(graph)
-    randomness = Randomness(secrets.randbits(31) if seed is None else seed)
     if weights is None and graph.definition.is_model:
-        weights = path
-    if weights is not None and seed is None:
-        return Net(graph, randomness, demand_device(device), os.fspath(weights))
-    net = Net(graph, randomness, demand_device(device))
+        weights = graph.source
+    if weights is not None and not is_seeded:
+        return Net(graph, randomness, device, os.fspath(weights))
+    net = Net(graph, randomness, device)
     if weights is not None:
         net.load_weights(weights)
     return net

@@ -1,5 +1,6 @@
 """Commands that run one net: test, time and extract-features."""
 
+import secrets
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -48,8 +49,9 @@ def _load(
     seed: int | None = None,
 ) -> "Net":
     """As in Caffe, these commands use the CPU unless told otherwise, and always set the level."""
-    from caffelike.api import load_net
+    from caffelike.api import build_net, load_graph
     from caffelike.devices import demand_device
+    from caffelike.randomness.generators import Randomness
 
     device = demand_device((device_name or "cpu").partition(",")[0])  # The first, as in Caffe.
     open_log(logs, device)
@@ -59,16 +61,10 @@ def _load(
         glog.say(f"caffe.cpp:{lines[1]}", "Use CPU.")
     with error_context("weights"):
         found = None if weights is None else paths.find(weights)
-    return load_net(
-        paths.mapped(model),
-        phase,
-        weights=found,
-        level=level or 0,
-        stages=[] if stage is None else stage.split(","),
-        seed=seed,
-        device=device,
-        path_map=paths.mapping,
-    )
+    stages = [] if stage is None else stage.split(",")
+    graph = load_graph(paths.mapped(model), phase, level or 0, stages, paths.mapping)
+    randomness = Randomness(secrets.randbits(31) if seed is None else seed)
+    return build_net(graph, randomness, device, found, is_seeded=seed is not None)
 
 
 def _require_prototxt(model: str, paths: Paths) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike.errors import require
 from caffelike.graph.model import Graph, Overwrites, StaleReads, Step, Value
 from caffelike.layers.base import Content, SavedTensors
 from caffelike.layers.shaping import Flatten
@@ -132,13 +133,20 @@ class _StaleBackward(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         tops = step.run(inputs[: len(step.bottoms)])
         ctx.step, ctx.stale, ctx.contents = step, stale, contents
+        ctx.parameters = list(step.module.parameters())
         ctx.save_for_backward(tops[0], *inputs)
         return tuple(tops)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         step, (top, *inputs) = ctx.step, ctx.saved_tensors
+        spoiled = f"{step.place}: an in-place layer changes its gradient in Caffe"
+        require(not torch.is_grad_enabled(), f"{spoiled}, so create_graph is not possible")
+        require(
+            list(map(id, ctx.parameters)) == list(map(id, step.module.parameters())),
+            f"{spoiled}, so it must keep its parameters until the backward pass, "
+            "which under functional_call it does not",
+        )
         bottoms, learners = inputs[: len(step.bottoms)], inputs[len(step.bottoms) :]
 
         def now(value: Value, tensor: Tensor) -> Tensor:

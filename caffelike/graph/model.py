@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from caffelike.errors import InputError
+from caffelike.errors import InputError, did_you_mean
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.graph.loader import NetDefinition
@@ -66,6 +66,8 @@ class Step:
         self.given: dict[str, Tensor] = {}
         self._settings = {} if isinstance(module, Impure) else _settings_of(module)
         self._sizes = _sizes_of(module)
+        # The names under which the module looks for parameters, such as a bias that it lacks.
+        self._slots = {*module._parameters, *(blob.name for blob in self.layer.declared)}
 
     def replace_layer(self, layer: Layer, op: Op) -> None:
         """For a layer without blobs, whose tops keep their shapes."""
@@ -147,6 +149,7 @@ class Step:
     def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """Call the module on checked bottoms. `guard.verify` completes the check of indices."""
         if self.is_edited:
+            self._require_parameters_read()
             return self.call_on_copies(bottoms)
         self.check(bottoms)
         arranged = [self.layer.arrange(bottom) for bottom in bottoms]
@@ -156,6 +159,15 @@ class Step:
         if not self._settings.items() <= found:  # What the module itself changes is no edit.
             self._settings = dict(pair for pair in self._settings.items() if pair in found)
         return tops
+
+    def _require_parameters_read(self) -> None:
+        """A hook may read a parameter of any name, as pruning's does. The module cannot."""
+        module = self.module
+        if self.is_replaced or module._forward_pre_hooks or module._forward_hooks:
+            return
+        for name in _sizes_of(module).keys() - self._slots:
+            hint = did_you_mean(name, self._slots)
+            raise InputError(f"its module never reads the new parameter {name!r}{hint}")
 
     def call_on_copies(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """The user's module may work in place, and count on torch's usual layout."""

@@ -23,13 +23,14 @@ class SeededDropout(nn.Dropout):
         self.p, self.randomness = p, randomness
 
     def draw(self, shape: Shape, device: torch.device) -> Tensor:
-        _check_ratio(self.p)  # train() may have changed the phase.
-        return self.randomness.keep_mask(shape, device, 1 - self.p)
+        with self.randomness.drawing():
+            return self.randomness.keep_mask(shape, device, 1 - self.p)
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return input
-        if is_tracing():
+        _check_ratio(self.p)  # train() may have changed the phase.
+        if is_tracing() or self.randomness.follows_torch:
             return super().forward(input)
         mask, self.next_mask = self.next_mask, None
         mask = self.draw(input.shape, input.device) if mask is None else mask

@@ -97,7 +97,11 @@ class _Fused(nn.Module):
     nearby: Callable[[Tensor], Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
-        y: Tensor = super().forward(input) if is_tracing() else _LocalResponse.apply(self, input)
+        y: Tensor = self.plain(input) if is_tracing() else _LocalResponse.apply(self, input)
+        return y
+
+    def plain(self, x: Tensor) -> Tensor:
+        y: Tensor = super().forward(x)
         return y
 
     def base(self, x: Tensor) -> Tensor:
@@ -135,9 +139,11 @@ class _LocalResponse(torch.autograd.Function):
         return _in_portions(lambda x: inverse_power(lrn.base(x), lrn.beta).mul_(x), bottom)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
         lrn: _Fused = ctx.lrn
+        if torch.is_grad_enabled():  # The gradient will be differentiated in turn.
+            [x] = ctx.saved_tensors
+            return None, torch.autograd.grad(lrn.plain(x), x, top_gradient, create_graph=True)[0]
 
         def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
             base = lrn.base(x)

@@ -56,5 +56,7 @@ def one_or_all(sizes: Sequence[int]) -> int | tuple[int, ...]:
 
 
 def is_tracing() -> bool:
-    """Whether torch.compile, torch.export or torch.jit looks on. They get plain torch calls."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    """Whether torch.compile, export, jit or func looks on. They get plain torch calls."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    return torch._C._are_functorch_transforms_active()

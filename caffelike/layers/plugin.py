@@ -151,7 +151,7 @@ class Plugin(Registered, Foreign):
 
     def _create(self) -> dict[str, Tensor]:
         """Make the module, and return the first values of its blobs."""
-        with user_code(self.title), self._own_random_numbers(torch.device("cpu")):
+        with user_code(self.title), self._own_random_numbers(torch.device("cpu"), 0):
             module = self.module_type(**self.arguments())
             with torch.no_grad():  # Lazy modules get their weights on the first call.
                 result = module.eval()(*map(torch.zeros, self.first_shapes))
@@ -173,6 +173,7 @@ class Plugin(Registered, Foreign):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
+        self.randomness = randomness
         self._seed = zlib.crc32(f"{randomness.seed} {self.spec.name} {self.training}".encode())
         self.fill(self._create().values())
         self.module.to(device)
@@ -186,18 +187,21 @@ class Plugin(Registered, Foreign):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if bottoms not in self._known_shapes:
             weights = [blob.detach().clone() for blob in self.blobs()]
-            with torch.no_grad():
+            with torch.no_grad(), self._own_random_numbers(self.placement.device, self._passes):
                 tops = self._run(list(map(self.placement.new_zeros, bottoms)), weights, False)
             self._known_shapes[bottoms] = [tuple(top.shape) for top in tops]
         return self._known_shapes[bottoms]
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        if not is_tracing():
-            self._passes += 1
         # Copies, since the module may work in place on what other layers read too,
         # and in torch's usual layout, which `view` needs.
         copies = [bottom.clone(memory_format=torch.contiguous_format) for bottom in bottoms]
-        return self._run(copies, self.blobs(), self.training)
+        if is_tracing() or self.randomness.follows_torch:
+            return self._run(copies, self.blobs(), self.training)
+        number = self.randomness.recall(self._passes + 1)
+        self._passes = max(self._passes, number)
+        with self._own_random_numbers(self.placement.device, number):
+            return self._run(copies, self.blobs(), self.training)
 
     def _run(self, bottoms: list[Tensor], weights: list[Tensor], training: bool) -> list[Tensor]:
         tensors = dict(zip(self.tensor_names, weights, strict=True))
@@ -205,7 +209,7 @@ class Plugin(Registered, Foreign):
         if is_tracing():
             result = torch.func.functional_call(module, tensors, tuple(bottoms))
         else:
-            with user_code(self.title), self._own_random_numbers(self.placement.device):
+            with user_code(self.title):
                 result = torch.func.functional_call(module, tensors, tuple(bottoms))
         for weight, left in zip(weights, tensors.values(), strict=True):
             if left is not weight:  # A buffer that the module has replaced by another.
@@ -224,9 +228,9 @@ class Plugin(Registered, Foreign):
         return tops
 
     @contextmanager
-    def _own_random_numbers(self, device: torch.device) -> Iterator[None]:
+    def _own_random_numbers(self, device: torch.device, pass_number: int) -> Iterator[None]:
         """They follow from the run's seed, and leave Caffe's stream and the caller's alone."""
-        seed = zlib.crc32(b"%d" % self._passes, self._seed)
+        seed = zlib.crc32(b"%d" % pass_number, self._seed)
         gpus = [device.index] if device.type == "cuda" else []
         with torch.random.fork_rng(gpus, device_type="cuda"):
             torch.default_generator.manual_seed(seed)

@@ -84,7 +84,10 @@ class Pooled(Layer):
 
 
 def _fill_uniform(randomness: Randomness, tensor: Tensor) -> Tensor:
-    return tensor.uniform_() if is_tracing() else randomness.fill_uniform(tensor)
+    if is_tracing() or randomness.follows_torch:
+        return tensor.uniform_()
+    with randomness.drawing():
+        return randomness.fill_uniform(tensor)
 
 
 @register

@@ -215,8 +215,11 @@ class _ThroughNumPy(torch.autograd.Function):
         return tops
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        require(
+            not torch.is_grad_enabled(),
+            f"{ctx.layer.title}: a Python layer has no second derivative for create_graph",
+        )
         require(
             ctx.number == ctx.layer.passes,
             f"{ctx.layer.title}: a Python layer remembers only its last forward pass, "

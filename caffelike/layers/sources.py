@@ -49,7 +49,7 @@ class Source(Impure):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
-        self.stream = randomness.stream
+        self.randomness, self.stream = randomness, randomness.stream
         self.share = Share(randomness.rank, randomness.ranks) if self.training else Share()
 
     def place(self, values: Array) -> Tensor:
@@ -161,12 +161,13 @@ class DummyData(Source):
         if self.is_traceable:
             pairs = zip(self.shapes, self.values, strict=True)
             return [self.placement.new_full(shape, value) for shape, value in pairs]
-        return [
-            self.placement.new_full(shape, filler.value)
-            if filler.type == "constant"
-            else self.place(fillers.fill(filler, shape, self.stream))
-            for filler, shape in zip(self.fillers, self.shapes, strict=True)
-        ]
+        with self.randomness.drawing():
+            return [
+                self.placement.new_full(shape, filler.value)
+                if filler.type == "constant"
+                else self.place(fillers.fill(filler, shape, self.stream))
+                for filler, shape in zip(self.fillers, self.shapes, strict=True)
+            ]
 
     def ported(self) -> FilledTops:
         return list(zip(self.shapes, self.fillers, strict=True))

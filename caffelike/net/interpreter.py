@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require
 from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Graph, Step, Value
+from caffelike.layers.base import Impure
+from caffelike.layers.sources import DummyData
 from caffelike.net.fusions import Fusion, in_bfloat16
+from caffelike.nn.recurrent import Recurrent
 
 # Sees each step's tops, and may put others in their place in the list.
 Observer = Callable[[Step, list[Tensor]], None]
@@ -129,6 +132,29 @@ class Interpreter:
         outputs.has_loss = self.loss is not None
         outputs.loss = placement.new_zeros(()) if self.loss is None else self.loss
         return outputs
+
+
+class Repeated(Interpreter):
+    """A pass that torch.utils.checkpoint runs again. It must give the first pass's tops."""
+
+    def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        module = step.module
+        if isinstance(module, Impure):
+            hint = "" if bottoms else "; give its tops as inputs"
+            is_repeatable = module.is_traceable or isinstance(module, DummyData)
+            require(is_repeatable, f"torch.utils.checkpoint cannot run this layer twice{hint}")
+        if not hasattr(module, "carried"):
+            return super().call(step, bottoms)
+        # A recurrent layer ignores what it carries if it is given a state, or all streams start.
+        require(
+            isinstance(module, Recurrent) and (len(step.tops) > 1 or not bottoms[1][0].any()),
+            "it goes on from its last pass, so torch.utils.checkpoint cannot run it twice",
+        )
+        carried = module.carried
+        try:
+            return super().call(step, bottoms)
+        finally:
+            module.carried = carried
 
 
 def weighted_loss(value: Value, tensor: Tensor) -> Tensor:

@@ -20,14 +20,49 @@ from caffelike.names import Names
 from caffelike.net import weights
 from caffelike.net.edits import Edits
 from caffelike.net.fusions import find_fusions
-from caffelike.net.interpreter import Interpreter, Outputs
+from caffelike.net.interpreter import Interpreter, Outputs, Repeated
 from caffelike.net.segments import Segment
 from caffelike.net.tracing import Symbolic, Traced
-from caffelike.randomness.generators import Randomness
+from caffelike.randomness.generators import Randomness, is_in_backward
 from caffelike.runtime import true_float32
 
 
-class Net(nn.Module):
+class _FixedParts(nn.Module):
+    """Refuses a new module or parameter, which no step would ever run."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._admit(name, value)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._admit(name, module)
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._admit(name, param)
+        super().register_parameter(name, param)
+
+    def _admit(self, name: str, part: nn.Module | nn.Parameter | None) -> None:
+        raise NotImplementedError
+
+
+class Layers(_FixedParts, nn.ModuleDict):
+    """A net's modules. The user may replace each of them."""
+
+    # It is None while the net is being built.
+    _names: frozenset[str] | None = None
+
+    def fix_names(self) -> None:
+        self._names = frozenset(self)
+
+    def _admit(self, name: str, part: nn.Module | nn.Parameter | None) -> None:
+        if self._names is not None:
+            _require_known([name], self._names, "a layer")
+            require(not isinstance(part, Tensor), f"layer {name!r} must be a module")
+
+
+class Net(_FixedParts):
     """A Caffe net. Its layers are submodules of `layers`, under their own names."""
 
     # An empty tensor that moves with the module.
@@ -40,8 +75,9 @@ class Net(nn.Module):
         super().__init__()
         self.graph = graph
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
-        self.layers = nn.ModuleDict()
+        self.layers = Layers()
         weights.initialise(graph, self.layers, randomness, device, fills=model is None)
+        self.layers.fix_names()
         check_labels_when_read([step.layer for step in graph.steps])
         self.train(graph.is_train)
         self.fusions = find_fusions(graph)
@@ -56,6 +92,20 @@ class Net(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank_net, (tuple(self.input_names),), vars(self)
+
+    def _admit(self, name: str, part: nn.Module | nn.Parameter | None) -> None:
+        if name == "layers" and self._modules.get(name, part) is part:
+            return
+        if name in self.layers:
+            raise InputError(f"the net would never run net.{name}; assign net.layers[{name!r}]")
+        raise InputError(
+            f"the net would never run a new net.{name}; replace one of net.layers, "
+            "or put both the net and the new part into a module of your own"
+        )
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """A replica's steps would still run the modules of the original."""
+        raise InputError("nn.DataParallel cannot copy a net; use DistributedDataParallel")
 
     def train(self, mode: bool = True) -> Self:
         """The net's definition holds some layers in one mode."""
@@ -103,7 +153,7 @@ class Net(nn.Module):
         """Run the net, and return `blobs` too, each as the pass leaves it."""
         self._require_inputs(inputs)
         with true_float32():
-            outputs = self.run(inputs, blobs)
+            outputs = self.run(inputs, blobs, kind=Repeated if is_in_backward() else Interpreter)
         self.verify()
         outputs.update({name: tensor.contiguous() for name, tensor in outputs.items()})
         return outputs
@@ -116,7 +166,12 @@ class Net(nn.Module):
         return outputs
 
     def run(
-        self, inputs: Mapping[str, Tensor], blobs: Collection[str] = (), *, bfloat16: bool = False
+        self,
+        inputs: Mapping[str, Tensor],
+        blobs: Collection[str] = (),
+        *,
+        bfloat16: bool = False,
+        kind: type[Interpreter] = Interpreter,
     ) -> Outputs:
         """A forward pass that reads nothing back from the device. `verify` completes it."""
         _require_known(inputs, self._source_names, "an input")
@@ -127,7 +182,7 @@ class Net(nn.Module):
             kept.update((v, top) for v, top in zip(step.tops, tops, strict=True) if v.name in blobs)
 
         fusions = {} if blobs or self.is_customised else self.fusions
-        interpreter = Interpreter(self.graph, inputs, keep if blobs else None, fusions, bfloat16)
+        interpreter = kind(self.graph, inputs, keep if blobs else None, fusions, bfloat16)
         for segment in self.segments:
             kept |= segment.run_in(interpreter, blobs)
         return interpreter.outputs(self.placement, kept)
@@ -197,7 +252,7 @@ def _blank_net(names: tuple[str, ...]) -> Net:
     return object.__new__(_class_taking(names))
 
 
-def _require_known(names: Collection[str], known: set[str], role: str) -> None:
+def _require_known(names: Collection[str], known: Collection[str], role: str) -> None:
     for name in names:
         if name not in known:
             raise InputError(f"{name!r} is not {role} of the net{did_you_mean(name, known)}")

@@ -109,9 +109,12 @@ def contrastive_loss(
     if legacy:
         apart = F.relu(margin - squares)
     else:  # Caffe's gradient divides by the distance plus 1e-4.
-        distances = squares.detach().sqrt()
+        distances = squares.clamp(min=torch.finfo(squares.dtype).tiny).sqrt()
         gaps = F.relu(margin - distances)
-        apart = with_gradient_of(gaps.square(), -gaps / (distances + 1e-4) * squares)
+        slopes = -gaps / (distances + 1e-4)
+        # The mean of the slopes at both ends makes the second derivative right too.
+        change = (slopes.detach() + slopes) / 2 * (squares - squares.detach())
+        apart = with_gradient_of(gaps.square(), change)
     return torch.where(alike.flatten().long() != 0, squares, apart).sum() / (2 * first.shape[0])
 
 
@@ -128,13 +131,13 @@ class PullCentres(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
-        gaps = x - centres[labels]
-        ctx.save_for_backward(gaps, centres, labels)
-        return gaps.square().sum() / (2 * x.shape[0])
+        ctx.save_for_backward(x, centres, labels)
+        return (x - centres[labels]).square().sum() / (2 * x.shape[0])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        gaps, centres, labels = ctx.saved_tensors
+        x, centres, labels = ctx.saved_tensors
+        gaps = x - centres[labels]  # Here, so that a second derivative follows them.
         counts = torch.ones_like(centres[:, :1]).index_add_(0, labels, torch.ones_like(gaps[:, :1]))
         pulls = torch.zeros_like(centres).index_add_(0, labels, -gaps)
         return gradient * gaps / gaps.shape[0], pulls / counts, None

@@ -68,7 +68,36 @@ def stored_statistics(mean_sum: Tensor, variance_sum: Tensor, count: Tensor) -> 
     return [(mean_sum * share).detach(), (variance_sum * share).detach()]
 
 
-class CaffeBatchNorm(nn.Module):
+class BatchStatistics(nn.modules.batchnorm._BatchNorm):
+    """torch's tools know a batch normalisation by this base. They would silently skip any other.
+
+    Those that need torch's own running statistics are refused.
+    """
+
+    affine = track_running_stats = False
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_features":  # It is the first thing that convert_sync_batchnorm reads.
+            raise AttributeError(
+                f"{type(self).__name__} keeps Caffe's statistics, so convert_sync_batchnorm cannot "
+                "convert it; put one of torch's BatchNorm modules in its place first"
+            )
+        return super().__getattr__(name)
+
+    def reset_running_stats(self) -> None:
+        raise TypeError(
+            f"{type(self).__name__} keeps Caffe's statistics, so update_bn cannot reset them; "
+            "forward passes in training mode bring them up to date"
+        )
+
+
+class CaffeBatchNorm(BatchStatistics):
     """Keeps decaying sums of the batches' means, of their variances, and of ones.
 
     With a `group_size`, as in Intel's Caffe, a batch is normalised and counted in groups.
@@ -114,7 +143,7 @@ class BatchNormNd(nn.BatchNorm1d):
         return super().forward(rows).reshape(input.shape)
 
 
-class SegNetNorm(nn.Module):
+class SegNetNorm(BatchStatistics):
     """Keeps no statistics. For inference, they have been folded into the weight and bias.
 
     A second and a third output are the batch's mean and biased variance.
@@ -128,7 +157,7 @@ class SegNetNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(1, channels, 1, 1))
         self.bias = nn.Parameter(torch.zeros(1, channels, 1, 1))
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+    def forward(self, x: Tensor) -> Any:
         x, weight, bias = with_four_axes(x), self.weight.view(-1), self.bias.view(-1)
         if self.is_folded:
             return scale_by(x, weight, bias)
@@ -139,7 +168,7 @@ class SegNetNorm(nn.Module):
         return (y, mean.view_as(self.weight), biased.view_as(self.weight))[: self.outputs]
 
 
-class RunningNorm(nn.Module):
+class RunningNorm(BatchStatistics):
     """PSPNet's batch normalisation. Unlike torch's, it averages the biased variance."""
 
     mean: Tensor
@@ -192,8 +221,8 @@ def standardize(x: Tensor, dim: Sequence[int], eps: float, variance: bool = True
     if not variance:
         return centred
     # Caffe differentiates the deviation as though eps were part of it.
-    stand_in = (centred * centred.detach() / spread).mean(list(dim), keepdim=True)
-    return centred / with_gradient_of(spread, stand_in)
+    squares = with_gradient_of(spread.square(), centred.square().mean(list(dim), keepdim=True))
+    return centred / with_gradient_of(spread, squares.sqrt())
 
 
 def inverse_power(base: Tensor, beta: float) -> Tensor:

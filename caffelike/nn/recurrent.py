@@ -40,6 +40,8 @@ class LSTMStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_cell: Tensor, of_hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Caffe's LSTM has no second derivative, which create_graph asks for")
         before, cell, *opened = ctx.saved_tensors
         return lstm_gradients(before, opened, cell, of_cell, of_hidden)
 

@@ -1,18 +1,28 @@
 """The generators of a run: Caffe's stream, libc's, and torch's on the device."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from caffelike.devices import profile
+from caffelike.errors import require
 from caffelike.formats.schema import RandomState
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
+
+_REMEMBERED_DRAWS = 1024
+
+
+def is_in_backward() -> bool:
+    """A forward pass that runs now is being repeated by torch.utils.checkpoint."""
+    return bool(ModuleTracker().is_bw)
 
 
 class TorchStream(RandomStream):
@@ -28,6 +38,9 @@ class TorchStream(RandomStream):
 class Randomness:
     """The random sources that all nets of a run share."""
 
+    # Whether Dropout, STOCHASTIC pooling and plug-ins draw as torch's own modules do.
+    follows_torch = False
+
     def __init__(
         self, seed: int, replay_dropout: bool | None = None, rank: int = 0, ranks: int = 1
     ) -> None:
@@ -40,13 +53,21 @@ class Randomness:
 
     def __getstate__(self) -> dict[str, object]:
         """A GPU's generator could not be unpickled on a machine without one."""
-        return vars(self) | {"_generator": None, "_stored": self.state().device_generator}
+        return vars(self) | {"_generator": None, "_stored": self._generator_state()}
 
     def part_from_other_ranks(self) -> None:
         """Up to here all ranks have drawn alike: the same weights, and the same orders."""
         if self.rank:
             self.stream.reseed(int(self.stream.raw(1)[0]) + self.rank)
             self._generator = None
+
+    def drawing(self) -> AbstractContextManager[None]:
+        """Surrounds each draw that a layer makes during a pass."""
+        return nullcontext()
+
+    def recall(self, value: Any) -> Any:
+        """`value`, or in a pass that is repeated, the value that was given the first time."""
+        return value
 
     def keep_mask(self, shape: Sequence[int], device: torch.device, probability: float) -> Tensor:
         """Caffe's own Dropout mask on the CPU; elsewhere, by default, one drawn on the device."""
@@ -75,11 +96,14 @@ class Randomness:
     def state(self) -> RandomState:
         state = self.stream.state()
         state.libc_words.extend(self.libc.state())
-        if self._generator is not None:
-            state.device_generator = self._generator.get_state().numpy().tobytes()
-        elif self._stored:
-            state.device_generator = self._stored
+        if generator := self._generator_state():
+            state.device_generator = generator
         return state
+
+    def _generator_state(self) -> bytes:
+        if self._generator is None:
+            return self._stored
+        return self._generator.get_state().numpy().tobytes()
 
     def restore(self, state: RandomState, device: torch.device) -> None:
         self.stream.restore(state)
@@ -87,3 +111,66 @@ class Randomness:
         self._generator, self._stored = None, state.device_generator
         if self._stored:
             self._generator_on(device)
+
+
+class TorchRandomness(Randomness):
+    """For a library net without a seed. All that it draws follows torch's generator."""
+
+    follows_torch = True
+
+    def __init__(self) -> None:
+        super().__init__(_draw_from_torch())
+        self.libc.restore(TorchStream().raw(len(self.libc.state())).tolist())
+
+    def drawing(self) -> AbstractContextManager[None]:
+        self.stream.reseed(_draw_from_torch())
+        return nullcontext()
+
+
+class RepeatableRandomness(Randomness):
+    """For a library net with a seed. It draws Caffe's numbers, and repeats them whenever torch's
+    generator is rewound, which is how torch.utils.checkpoint repeats a pass."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._earlier: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_earlier": {}}
+
+    def recall(self, value: Any) -> Any:
+        key = _draw_from_torch()
+        require(
+            key in self._earlier or not is_in_backward(),
+            "its random numbers cannot be repeated for torch.utils.checkpoint; "
+            "leave preserve_rng_state on, or load the net without a seed",
+        )
+        found = self._earlier.setdefault(key, value)
+        if len(self._earlier) > _REMEMBERED_DRAWS:
+            del self._earlier[next(iter(self._earlier))]
+        return found
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        now = self._positions()
+        first = self.recall(now)
+        if first is now:
+            yield
+            return
+        self._seek(first)
+        try:
+            yield
+        finally:
+            self._seek(now)
+
+    def _positions(self) -> tuple[Any, bytes]:
+        """Unlike `state`, this is quick enough for every draw."""
+        return self.stream.position, self._generator_state()
+
+    def _seek(self, positions: tuple[Any, bytes]) -> None:
+        self.stream.position, self._stored = positions
+        self._generator = None
+
+
+def _draw_from_torch() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))

@@ -1,6 +1,7 @@
 """Caffe's generator, MT19937, and the distributions that it draws from it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +80,15 @@ class RandomStream:
         if isinstance(probability, np.float32):
             return self.raw(count).astype(np.float32) <= probability * np.float32(2**32)
         return self.raw(count) <= int(probability * (2**32 - 1))
+
+    @property
+    def position(self) -> Any:
+        """NumPy's own form of the state."""
+        return self._generator.get_state()
+
+    @position.setter
+    def position(self, position: Any) -> None:
+        self._generator.set_state(position)
 
     def state(self) -> RandomState:
         inner = self._generator.get_state(legacy=False)["state"]
