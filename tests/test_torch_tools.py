@@ -176,6 +176,7 @@ def run_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_two_ranks_get_the_gradient_of_the_whole_batch(project, pair, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -208,6 +209,18 @@ def test_modes_switch_batch_norm(project):
     expected = F.batch_norm(2 * X, X.mean((0, 2, 3)), X.var((0, 2, 3)))
     assert_close(net.eval()(2 * X)["norm"], expected)
     assert_close(torch.jit.trace(net.layers.norm, X)(2 * X), expected)
+
+
+def test_batch_norm_refuses_sums_that_16_bits_cannot_hold(project):
+    net = load(project, NORMED)
+    with pytest.raises(RuntimeError, match="need float32"):
+        copy.deepcopy(net).bfloat16()(X.bfloat16())
+    net.layers.norm.count.fill_(1024)
+    net.layers.norm.variance_sum.fill_(1024 * 256)
+    top = copy.deepcopy(net).eval().bfloat16()(X.bfloat16())["norm"]
+    assert_close(top, X.bfloat16() / 16)
+    with pytest.raises(RuntimeError, match="need float32"):
+        net.eval().half()(X.half())
 
 
 PAIRS = layer("ContrastiveLoss", "y", "x other unlike", rest="contrastive_loss_param { margin: 9 }")

@@ -120,6 +120,8 @@ class CaffeBatchNorm(BatchStatistics):
         """`weight` and `bias` are those of a Scale layer that is done in the same call."""
         if x.ndim < 2:
             return self.forward(x.reshape(-1, 1)).reshape(x.shape)
+        if self.count.dtype in (torch.float16, torch.bfloat16) and self._outgrows_16_bits():
+            raise RuntimeError("Caffe's BatchNorm keeps sums that need float32; use torch.autocast")
         if not self.training:
             mean, variance = stored_statistics(self.mean_sum, self.variance_sum, self.count)
             return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
@@ -133,6 +135,12 @@ class CaffeBatchNorm(BatchStatistics):
         torch._foreach_add_(sums[:2], [mean, variance])
         sums[2] += 1
         return y
+
+    def _outgrows_16_bits(self) -> bool:
+        """In training the sums would stop growing. Stored ones may have overflowed already."""
+        if self.training or torch.compiler.is_compiling():
+            return self.training
+        return bool((self.mean_sum.isinf() | self.variance_sum.isinf()).any())
 
 
 class BatchNormNd(nn.BatchNorm1d):

@@ -1,5 +1,6 @@
 import json
 
+import onnx
 import pytest
 import torch
 
@@ -66,6 +67,16 @@ def test_onnx_files(project, command):
     found = json.loads(command(*FILES, "net.onnx", "--json").printed)["first_difference"]
     assert (found["layer"], found["cause"]) == ("pool1", "pooling method")
     assert "MaxPool node" in found["port"]
+
+
+def test_an_onnx_file_that_goes_on_past_the_right_output_differs(project, command):
+    assert project.command("export", *FILES, "-o", "net.onnx").code == 0
+    model = onnx.load("net.onnx")
+    [output] = model.graph.output
+    model.graph.node.append(onnx.helper.make_node("Mul", [output.name] * 2, ["squares"]))
+    output.name = "squares"
+    onnx.save(model, "net.onnx")
+    assert command(*FILES, "net.onnx").code == 1
 
 
 def test_a_solver(project):

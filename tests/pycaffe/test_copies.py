@@ -35,5 +35,5 @@ class Counting(UserLayer):
 def test_a_copy_goes_on_alike(project, kind, block):
     caffelike.register_layer(Noisy)
     project.write(given(x=(1, 2)) + layer(kind, "y", "x", rest=f"python_param {{ {block} }}"))
-    passes(net := caffelike.load_net("net.prototxt"))
+    passes(net := caffelike.load_net("net.prototxt", seed=1))
     assert_copies_go_on_alike(net)
