@@ -43,7 +43,7 @@ def test_the_parity_cases_sources(project, data_folder, name):
 )
 def test_other_random_draws(project, text):
     project.write(text + classify("data"))
-    passes(net := caffelike.load_net("net.prototxt", "TRAIN"))
+    passes(net := caffelike.load_net("net.prototxt", "TRAIN", seed=1))
     assert_copies_go_on_alike(net)
 
 
