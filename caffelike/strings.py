@@ -4,6 +4,8 @@ Caffe's strings are bytes. Python keeps a byte that is not UTF-8 as a lone surro
 rejects, so inside a message a private-use character stands for it.
 """
 
+import json
+
 _TO_MESSAGE = {0xDC00 + byte: 0x10FF00 + byte for byte in range(128, 256)}
 _TO_NATIVE = {private: surrogate for surrogate, private in _TO_MESSAGE.items()}
 
@@ -21,6 +23,11 @@ def native(text: str) -> str:
 
 def is_utf8(text: str) -> bool:
     return text.encode(errors="ignore").decode() == text
+
+
+def json_text(data: object, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=indent)
 
 
 def to_bytes(text: str) -> bytes:

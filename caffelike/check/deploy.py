@@ -8,6 +8,7 @@ from caffelike.errors import InputError, did_you_mean, error_context, require, r
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState, copy_of
 from caffelike.graph.dialects import spell_out
+from caffelike.graph.fitting import FittedShape
 from caffelike.graph.inputs import data_layers, is_data
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -26,8 +27,16 @@ class Deploy:
     outputs: list[str]
     # For the first top of each data layer that became an input, that layer.
     data_layers: dict[str, LayerParameter]
-    # The inputs whose size nothing tells, so that their shapes are only nominal.
-    unsized: Sequence[str] = ()
+    # The inputs whose size nothing tells, and of which the weights fit several.
+    guessed: dict[str, FittedShape]
+
+    def require_size(self, source: str) -> None:
+        for name, fit in self.guessed.items():
+            example = ",".join(map(str, fit.shape[1:]))
+            raise InputError(
+                f"{source}: the size of {name!r} is not known, and {fit.choice}. "
+                f"Give the size that it was trained on, as in --shape {name}=1,{example}"
+            )
 
     def definition(self, original: NetDefinition) -> NetDefinition:
         return original._replace(net=self.net, state=NetState(phase=TEST), fitted={})
@@ -53,7 +62,7 @@ def derive_deploy(
         require(outputs, "it computes nothing from its inputs, so there is nothing to deploy")
     needed = {name for layer in kept for name in layer.bottom}.union(outputs)
     needed |= _tops([feed for feed in feeds if is_deploy and feed.type == "Input"])
-    inputs, unsized = _inputs(definition, feeds, needed, given or {})
+    inputs, guessed = _inputs(definition, feeds, needed, given or {})
     deploy = NetParameter(name=net.name or None, layer=inputs + kept)
     if strays := sorted(_unread(inputs + kept).difference(outputs)):
         name = Names(layer.name for layer in deploy.layer).claim("silence")
@@ -63,7 +72,7 @@ def derive_deploy(
     with error_context(source):
         spell_out(deploy)
     data = {feed.top[0]: feed for feed in feeds if feed.type != "Input" and feed.top[0] in needed}
-    return Deploy(deploy, list(dict.fromkeys(outputs)), data, unsized)
+    return Deploy(deploy, list(dict.fromkeys(outputs)), data, guessed)
 
 
 def _select(definition: NetDefinition) -> Layers:
@@ -196,11 +205,11 @@ def _unread(layers: Layers) -> set[str]:
 
 def _inputs(
     definition: NetDefinition, feeds: Layers, needed: set[str], given: GivenShapes
-) -> tuple[Layers, list[str]]:
+) -> tuple[Layers, dict[str, FittedShape]]:
     for name in given.keys() - _tops(feeds) - {""}:
         raise InputError(f"--shape: there is no input {name!r}{did_you_mean(name, _tops(feeds))}")
     inputs: Layers = []
-    unsized = []
+    guessed: dict[str, FittedShape] = {}
     for feed in feeds:
         if tops := [name for name in feed.top if name in needed]:
             alone = NetParameter(layer=[feed])
@@ -210,7 +219,7 @@ def _inputs(
             survey = survey_net(definition._replace(net=alone), own, findings)
             if feed.type in LAYER_TYPES and not own:
                 require_none(findings.problems)
-            unsized += [name for name, fit in findings.fitted.items() if fit.takes_any_size]
+            guessed |= {name: fit for name, fit in findings.fitted.items() if len(fit.sides) > 1}
             shapes = {top.name: survey.shape(top) for top in survey.graph.steps[0].tops}
             inputs.append(LayerParameter(name=feed.name, type="Input", top=tops))
             for name in tops:
@@ -219,7 +228,7 @@ def _inputs(
                     shapes[name] = None
                 shape = _known(shapes[name], name, findings)
                 inputs[-1].input_param.shape.add(dim=shape)
-    return inputs, unsized
+    return inputs, guessed
 
 
 def _known(shape: Shape | None, name: str, findings: Findings) -> Shape:

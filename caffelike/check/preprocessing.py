@@ -1,64 +1,99 @@
-"""What a deploy net expects of its first input, from wherever that is told."""
+"""A deploy net, and what it expects of its first input, from wherever that is told."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from caffelike import glog
-from caffelike.check.deploy import Deploy
-from caffelike.data.layer_preprocessing import find_mean, of_layer
-from caffelike.data.preprocessing import Preprocessing, from_entries
-from caffelike.errors import InputError, error_context
-from caffelike.formats.metadata import read_metadata
+from caffelike.check.deploy import Deploy, derive_deploy
+from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer, read_record
+from caffelike.errors import InputError
+from caffelike.formats import binary
 from caffelike.formats.recovery import recover_net
-from caffelike.formats.schema import TEST, LayerParameter, NetParameter
-from caffelike.graph.inputs import is_data
+from caffelike.formats.schema import TEST, LayerParameter
 from caffelike.graph.loader import NetDefinition
+from caffelike.graph.rules import is_included
+from caffelike.layers.base import LAYER_TYPES, Layer
+from caffelike.layers.sources import GivenShapes
 from caffelike.paths import Paths
 
 
-def find_preprocessing(
-    definition: NetDefinition, deploy: Deploy, weights: Sequence[str] = ()
-) -> Preprocessing:
-    """The net's data layer or its record comes first, and the last model fills the gaps."""
+def find_deploy(
+    definition: NetDefinition, given: GivenShapes, outputs: Sequence[str], weights: Sequence[str]
+) -> tuple[Deploy, Preprocessing]:
+    """The last model's record comes first, then the net's data layer, and then its comments.
+
+    A model without a record fills the gaps from its own data layer.
+    """
     paths, source = definition.paths, definition.source
-    if not (deploy.net.layer[0].type == "Input" and deploy.net.layer[0].top):
-        return Preprocessing()
-    name = deploy.net.layer[0].top[0]
-    found = Preprocessing()
-    if name in deploy.data_layers:
-        found = of_layer(deploy.data_layers[name], definition.net.layer, paths)
-    if definition.is_model:
-        found = _recorded(source, paths).over(found)
-    elif not found.is_known:
-        found = found.over(_recorded(source, paths))
+    layers = tested_layers(definition)
+    feed, own = image_feed(layers), read_record(source, paths)
+    recorded, fallback = Preprocessing(), Preprocessing()
     # Whoever loads the weights reports what is wrong with them.
     with suppress(InputError), glog.collected_warnings():
         if weights and (model := Paths(paths.mapping).find(weights[-1])) != source:
-            trained = _of_model(model, _first_reader(deploy.net, name), paths)
-            if found.is_draft:  # The train/val net may have been edited since.
-                found = Preprocessing(trained.mean, trained.scale, is_draft=False).over(found)
-            found = found.over(trained)
-    return found
+            recorded, fallback = of_model(model, layers, Paths(paths.mapping).named_by(model))
+    if definition.is_model:
+        recorded = recorded.over(own)
+    if feed and recorded.shape and not given and _takes_size_from_data(feed, recorded):
+        given = {feed.top[0]: recorded.shape}
+    deploy = derive_deploy(definition, given, outputs)
+    first = deploy.net.layer[0]
+    if not (first.type == "Input" and first.top):
+        return deploy, Preprocessing()
+    found = Preprocessing()
+    if first.top[0] in deploy.data_layers:
+        found = of_layer(deploy.data_layers[first.top[0]], definition.net.layer, paths)
+    if not found.is_known:
+        found = found.over(own)
+    if feed and first.top[0] not in feed.top:  # The model's record describes another input.
+        return deploy, Preprocessing(labels=recorded.labels).over(found)
+    if found.is_draft:  # The train/val net may have been edited since.
+        found = Preprocessing(fallback.mean, fallback.scale, is_draft=False).over(found)
+    size = tuple(first.input_param.shape[0].dim[2:])
+    if size != (recorded.shape or ())[1:] or (recorded.crops and found.crops is False):
+        # The net crops in another way than training did, so its own sizes hold.
+        mean = None if recorded.mean_size else recorded.mean
+        found = Preprocessing(mean, recorded.scale, labels=recorded.labels).over(found)
+        return deploy, found.over(recorded).over(fallback)
+    return deploy, recorded.over(found).over(fallback)
 
 
-def _recorded(path: str, paths: Paths) -> Preprocessing:
-    with error_context(path):
-        found = from_entries(read_metadata(path))
-    if isinstance(found.mean, str):
-        return replace(found, mean=find_mean(found.mean, paths))
-    return found
+def tested_layers(definition: NetDefinition) -> list[LayerParameter]:
+    """With the data layers of any phase, if the net's own state has none."""
+    layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
+    return layers if image_feed(layers) else list(definition.net.layer)
 
 
-def _of_model(path: str, reader: LayerParameter | None, paths: Paths) -> Preprocessing:
-    """Only if both nets begin alike: a deploy net may have the preprocessing as layers."""
-    net, paths = recover_net(path, TEST).net, Paths(paths.mapping).named_by(path)
-    for layer in filter(is_data, net.layer):
-        theirs = _first_reader(net, layer.top[0])
-        if reader and theirs and (theirs.name, theirs.type) == (reader.name, reader.type):
-            return _recorded(path, paths).over(of_layer(layer, net.layer, paths))
-    return Preprocessing()
+def of_model(
+    path: str, layers: Sequence[LayerParameter], paths: Paths
+) -> tuple[Preprocessing, Preprocessing]:
+    """What a model tells a net of `layers`: what overrules the net, and what only fills gaps."""
+    record, reader = read_record(path, paths), _first_reader(layers)
+    try:
+        theirs = list(recover_net(path, TEST).net.layer)
+    except InputError:  # An HDF5 snapshot has only its layers' names.
+        names = {each.name for each in binary.read_model(path)} if record.is_known else None
+        begins_alike, fallback = bool(reader and reader[0] in (names or ())), Preprocessing()
+    else:
+        names, feed = {layer.name for layer in theirs}, image_feed(theirs)
+        begins_alike = reader == _first_reader(theirs)
+        fallback = of_layer(feed, theirs, paths) if feed else Preprocessing()
+    if not begins_alike:  # One of the nets may have the preprocessing as layers.
+        record, fallback = Preprocessing(labels=record.labels), Preprocessing()
+    learned = [
+        x.name for x in layers if LAYER_TYPES.get(x.type, Layer).declare is not Layer.declare
+    ]
+    if learned and names and learned[-1] not in names:  # The net is to be fine-tuned on new data.
+        return Preprocessing(), replace(record.over(fallback), labels=None)
+    return record, fallback
 
 
-def _first_reader(net: NetParameter, blob: str) -> LayerParameter | None:
-    return next((layer for layer in net.layer if blob in layer.bottom), None)
+def _takes_size_from_data(feed: LayerParameter, recorded: Preprocessing) -> bool:
+    is_sized = feed.type not in ("Data", "ImageData") or feed.image_data_param.new_height
+    return not is_sized and bool(feed.transform_param.crop_size or not recorded.crops)
+
+
+def _first_reader(layers: Sequence[LayerParameter]) -> tuple[str, str] | None:
+    feed = image_feed(layers)
+    return next(((x.name, x.type) for x in layers if feed and feed.top[0] in x.bottom), None)

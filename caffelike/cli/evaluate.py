@@ -1,9 +1,7 @@
 """`caffelike evaluate`."""
 
-import json
 import os
-from copy import deepcopy
-from typing import TYPE_CHECKING
+from functools import partial
 
 import click
 
@@ -15,13 +13,10 @@ from caffelike.cli.options import path_map_option, state_options
 from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import InputError, error_context, require
+from caffelike.errors import error_context, require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
-
-if TYPE_CHECKING:
-    from caffelike.experiments.evaluation.report import Report
-    from caffelike.experiments.evaluation.scorer import Scorer
+from caffelike.strings import json_text
 
 
 @click.command()
@@ -34,7 +29,7 @@ if TYPE_CHECKING:
     help="A .caffemodel, a snapshot prefix or a folder. Repeatable. Default: the solver's prefix.",
 )
 @click.option("--source", metavar="PATH", help="Score this database or list, and not the net's.")
-@click.option("--labels", metavar="FILE", help="The classes' names. Default: the data's label map.")
+@click.option("--labels", metavar="FILE", help="The classes' names. Default: the model's own.")
 @click.option(
     "--blob",
     metavar="NAME",
@@ -93,9 +88,12 @@ def evaluate(
     from caffelike.data import labels as maps
     from caffelike.devices import demand_device
     from caffelike.experiments.evaluation.records import read_in_order
-    from caffelike.experiments.evaluation.report import Report
     from caffelike.experiments.evaluation.scorer import Scorer
-    from caffelike.experiments.evaluation.snapshots import find_models, snapshots_of_solver
+    from caffelike.experiments.evaluation.snapshots import (
+        find_models,
+        score_models,
+        snapshots_of_solver,
+    )
     from caffelike.formats.binary import is_model
     from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
@@ -120,44 +118,21 @@ def evaluate(
     sources = maps.sources_of(definition.net.layer, definition.paths)
     read_in_order(definition, source, batch_size)
     sources += maps.sources_of(definition.net.layer, definition.paths)
-    maps.require_agreement(sources)
     device = demand_device((device_name or "cpu").partition(",")[0])
     open_log(LogFiles(None, None), device)
     with computing():
-        scorer = Scorer(Net(build_graph(definition), Randomness(seed), device), blob)
-        if labels:
-            names = maps.read_names(paths.mapped(labels), scorer.classes)
-        else:
-            task = [path for path, top in sources if top == scorer.label_blob]
-            names = maps.names_for(scorer.classes, maps.names_beside(task))
-        report = Report(scorer.records, scorer.blob, names)
-        unread = _score(scorer, list(dict.fromkeys(files)), report)
-    click.echo(json.dumps(report.as_json()) if as_json else "\n".join(report.lines()))
+        report, unread = score_models(
+            list(dict.fromkeys(files)),
+            definition,
+            lambda net: Scorer(Net(build_graph(net), Randomness(seed), device), blob),
+            sources,
+            labels and paths.mapped(labels),
+            partial(progress_bar, "Scoring"),
+        )
+    click.echo(json_text(report.as_json()) if as_json else "\n".join(report.lines()))
     if folder:
         with error_context(folder):
             os.makedirs(folder, exist_ok=True)
         contents = {os.path.join(folder, name): [data] for name, data in report.files().items()}
         write_whole(contents, overwrite=overwrite)
     require(not unread, f"these models could not be loaded: {', '.join(unread)}")
-
-
-def _score(scorer: "Scorer", files: list[str], report: "Report") -> list[str]:
-    """Return the files that do not load. A killed run may have left one among sound ones."""
-    unread, net = [], scorer.net
-    # A model that lacks a layer must not get it from the one before.
-    filled = deepcopy(net.state_dict()) if len(files) > 1 else None
-    with progress_bar("Scoring", len(files) * scorer.batches) as show:
-        for at, file in enumerate(files):
-            if filled is not None and at:
-                net.load_state_dict(filled)
-                scorer.rewind()
-            try:
-                net.load_weights(file)
-            except InputError as error:
-                if not report.models and file == files[-1]:
-                    raise
-                glog.warn(str(error))
-                unread.append(file)
-                continue
-            report.add(file, scorer.score(show, at * scorer.batches))
-    return unread

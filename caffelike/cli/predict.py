@@ -1,6 +1,6 @@
 """`caffelike predict`."""
 
-import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,8 +15,9 @@ from caffelike.cli.logs import LogFiles
 from caffelike.cli.options import finite, finite_mean, net_and_weights, parse_dims, path_map_option
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.user_code import plugin_option, python_path_option
-from caffelike.errors import InputError, error_context, require
+from caffelike.errors import InputError, error_context
 from caffelike.paths import Paths
+from caffelike.strings import json_text
 
 if TYPE_CHECKING:
     from caffelike.data.preprocessing import Preprocessing
@@ -81,10 +82,10 @@ def predict(
 ) -> None:
     """Print the likeliest classes of IMAGES, prepared as the model's data was.
 
-    The mean, scale, size and labels come from the data layer, or from what export and zoo
-    recorded of it. The flags replace them.
+    The mean, scale, size and labels come from the model's record of its training, or else from
+    the data layer. The flags replace them.
     """
-    from caffelike.data.labels import names_for, read_names
+    from caffelike.data.labels import read_names
     from caffelike.data.preprocessing import Preprocessing
     from caffelike.experiments.prediction import OVERSAMPLED_CROPS, predictions
 
@@ -113,9 +114,10 @@ def predict(
         for done, (image, scores) in enumerate(zip(images, each, strict=True), start=1):
             if labels and not names:
                 names = read_names(paths.mapped(labels), len(scores))
-            # The scores of another blob than the last need not be those of the classes.
-            is_named = not blob or len(found.labels or ()) == len(scores)
-            names = names or names_for(len(scores), found.labels or () if is_named else ())
+            elif not names:
+                # The scores of another blob than the last need not be those of the classes.
+                is_named = not blob or len(found.labels or ()) == len(scores)
+                names = (found if is_named else Preprocessing()).names(len(scores))
             _print_prediction(image, scores, names, top_k, as_json)
             show(done)
 
@@ -136,8 +138,7 @@ def _load(
     paths: Paths,
     device_name: str | None,
 ) -> tuple["Classifier", "Preprocessing"]:
-    from caffelike.check.deploy import derive_deploy
-    from caffelike.check.preprocessing import find_preprocessing
+    from caffelike.check.preprocessing import find_deploy
     from caffelike.devices import demand_device
     from caffelike.formats import binary
     from caffelike.formats.schema import NetState
@@ -157,16 +158,13 @@ def _load(
     open_log(LogFiles(None, None), device)
     definition, _ = read_tested(model, solver, NetState(level=None if solver else 0), paths)
     try:
-        deploy = derive_deploy(definition, given)
+        deploy, found = find_deploy(definition, given, (), [file])
     except InputError:  # Where the data is absent, the weights may tell the input's shape.
         fitted = fit_inputs(definition.net, binary.read_model(file), definition.paths)
-        deploy = derive_deploy(definition._replace(fitted=fitted), given)
-    require(
-        not deploy.unsized,
-        f"{file} fits images of any size, and its data is not found; give --shape C,H,W",
-    )
+        deploy, found = find_deploy(definition._replace(fitted=fitted), given, (), [file])
+    deploy.require_size(file)
     net = Net(build_graph(deploy.definition(definition)), Randomness(0), device, file)
-    return Classifier(net, blob), find_preprocessing(definition, deploy, [file])
+    return Classifier(net, blob), found
 
 
 def _accelerate(net: "Net", crops: int) -> None:
@@ -210,8 +208,10 @@ def _print_prediction(
         {"index": at, "label": names[at], "score": float(scores[at])}
         for at in (-scores).argsort(stable=True)[:top_k].tolist()
     ]
+    if not math.isfinite(scores.sum()):
+        glog.warn(f"{image}: the scores are not finite, so their order means nothing")
     if as_json:
-        click.echo(json.dumps({"image": image, "predictions": best}))
+        click.echo(json_text({"image": image, "predictions": best}))
         return
     click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
     for entry in best:

@@ -20,6 +20,7 @@ from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import require
 from caffelike.experiments.tables import aligned
 from caffelike.logs.wording import json_number
+from caffelike.strings import json_text
 
 if TYPE_CHECKING:
     from caffelike.experiments.gradcheck import Finding
@@ -142,7 +143,7 @@ def gradcheck(
     counts = Counter(finding.verdict for finding in findings)
     passed = not (counts["wrong"] or counts["unchecked"])
     if as_json:
-        click.echo(json.dumps({"ok": passed, "gradients": list(map(asdict, findings))}, indent=2))
+        click.echo(json_text({"ok": passed, "gradients": list(map(asdict, findings))}, indent=2))
     elif gpu:
         _print_findings(findings, "Compared")
         vague = sum(bool(finding.vague) for finding in findings)

@@ -49,9 +49,14 @@ def find_map(database: str) -> str | None:
     return next(filter(os.path.isfile, map(map_path, places)), None)
 
 
-def names_for(classes: int, names: Sequence[str]) -> list[str]:
-    """A fine-tuned net often has more scores than its data has classes. Those go by number."""
-    return [*names[:classes], *map(str, range(len(names), classes))]
+def renumbered(trained: Sequence[str], names: Sequence[str]) -> dict[int, int]:
+    """For each label of `names` whose class a model knows by another number, that number."""
+    numbers = {name: label for label, name in enumerate(trained)}
+    return {
+        label: numbers[name]
+        for label, name in enumerate(names)
+        if name in numbers and name not in trained[label : label + 1]
+    }
 
 
 def _require_same_numbers(

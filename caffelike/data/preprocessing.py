@@ -1,24 +1,37 @@
-"""What is known of the images and the classes that a net was trained on, and how it is recorded."""
+"""The images and classes that a net was trained on: read from a data layer, and recorded."""
 
 import base64
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from caffelike import glog
+from caffelike.data import Image, labels, lists
+from caffelike.data.database import open_database
+from caffelike.data.survey import SAMPLED_IMAGES, first_images
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe
-from caffelike.formats.metadata import PREFIX
+from caffelike.formats.dialect import added_fields
+from caffelike.formats.metadata import PREFIX, read_metadata
+from caffelike.formats.schema import LayerParameter, TransformationParameter
+from caffelike.paths import Paths
+from caffelike.strings import json_text
 
 if TYPE_CHECKING:
     from caffelike.data.preparation import Preparation
 
 SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
 NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
+_IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
+# Caffe takes a transform_param in these too, and does nothing with it.
+_UNTRANSFORMED = ("Input", "MemoryData", "DummyData", "HDF5Data", "Python")
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,8 @@ class Preprocessing:
     omitted: Sequence[str] | None = None
     # Whether it was recorded before training, so that the weights know the mean and scale better.
     is_draft: bool | None = None
+    # The channels, height and width of the input for which it was recorded.
+    shape: Shape | None = None
 
     def over(self, other: "Preprocessing") -> "Preprocessing":
         """`other` fills the gaps."""
@@ -60,6 +75,21 @@ class Preprocessing:
     @property
     def lacks_size(self) -> bool:
         return bool(self.crops) and self.resize is None and not self.mean_size
+
+    def for_scores(self, count: int) -> "Preprocessing":
+        """A fine-tuned net may have spare scores, but more names than scores are another net's."""
+        names = len(self.labels or ())
+        if names > count:
+            glog.warn(f"The net has {count} scores, so the names of {names} classes are left out")
+            return replace(self, labels=None)
+        if 0 < names < count:
+            glog.warn(f"The net has {count} scores, and only the first {names} have class names")
+        return self
+
+    def names(self, count: int) -> list[str]:
+        """One for each of `count` scores. Those without a class go by number."""
+        known = self.for_scores(count).labels or []
+        return [*known, *map(str, range(len(known), count))]
 
     def size_for(self, shape: Shape) -> Shape:
         """What images are resized to, for an input of (channels, height, width)."""
@@ -113,16 +143,19 @@ class Preprocessing:
         if self.omitted:
             yield f"The preprocessing leaves out transform_param's {', '.join(self.omitted)}"
 
-    def entries(self, shape: Shape) -> dict[str, str]:
-        """Lines of ASCII by their keys, for comments or for ONNX's metadata."""
-        entries = {LABELS: json.dumps(list(self.labels))} if self.labels else {}
-        if not self.is_known:
+    def entries(self, shape: Shape, *, is_sized: bool = True) -> dict[str, str]:
+        """Lines of ASCII by their keys, for comments, a model or ONNX's metadata.
+
+        Unless `is_sized`, the height and width in `shape` are only nominal, and are left out.
+        """
+        entries = {LABELS: json_text(list(self.labels))} if self.labels else {}
+        if not (self.is_known and is_image_input((1, *shape))):
             return entries
         settings: dict[str, Any] = {
             "channels": _colours(shape),
-            "resize": None if self.lacks_size else self.size_for(shape),
+            "resize": None if self.lacks_size or not is_sized else self.size_for(shape),
             "scale": _short(1 if self.scale is None else self.scale),
-            "crop": shape[1:],
+            "crop": shape[1:] if is_sized else None,
         }
         mean = NO_MEAN if self.mean is None else self.mean
         if isinstance(mean, str):
@@ -136,25 +169,31 @@ class Preprocessing:
             settings["omitted"] = list(self.omitted)
         if self.is_draft:
             settings["draft"] = True
-        return {SETTINGS: json.dumps(settings), **entries}
+        return {SETTINGS: json_text(settings), **entries}
 
 
 def from_entries(entries: Mapping[str, str]) -> Preprocessing:
     """The reverse of `entries`. People may have edited them."""
     try:
         names = json.loads(entries.get(LABELS, "[]"))
-        labels = [name.strip() for name in list.copy(names)] or None
+        names = [name.strip() for name in list.copy(names)] or None
         if SETTINGS not in entries:
-            return Preprocessing(labels=labels)
+            return Preprocessing(labels=names)
         settings = json.loads(entries[SETTINGS])
         size, omitted = settings["resize"], list(map(str, settings.get("omitted", [])))
         # Images that were not cropped follow the input, if its size has been edited.
         crops = size != settings["crop"]
         resize = tuple(map(int, size)) if crops and size is not None else None
         mean, scale = _recorded_mean(settings, entries), float(settings["scale"])
+        shape = None
+        if settings["crop"] is not None:
+            height, width = map(int, settings["crop"])
+            shape = (1 if settings.get("channels") == "grey" else 3, height, width)
         is_sound = math.isfinite(scale) and len(resize or ()) < 3 and min(resize or [1]) > 0
         if is_sound and (isinstance(mean, str) or (mean.size and np.isfinite(mean).all())):
-            return Preprocessing(mean, scale, resize, labels, crops, omitted, "draft" in settings)
+            return Preprocessing(
+                mean, scale, resize, names, crops, omitted, "draft" in settings, shape
+            )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         pass
     raise InputError(f"its {PREFIX}* lines are damaged; export it again, or remove them")
@@ -168,6 +207,98 @@ def _recorded_mean(settings: dict[str, Any], entries: Mapping[str, str]) -> Arra
     channels, height, width = settings["mean_shape"]
     values = np.frombuffer(base64.b64decode(entries[MEAN_IMAGE]), "<f4")
     return values.reshape(channels, height, width)
+
+
+def read_record(path: str, paths: Paths) -> Preprocessing:
+    """What a snapshot or an export has recorded."""
+    with error_context(path):
+        found = from_entries(read_metadata(path))
+    if isinstance(found.mean, str):
+        return replace(found, mean=_find_mean(found.mean, paths))
+    return found
+
+
+def image_feed(layers: Iterable[LayerParameter]) -> LayerParameter | None:
+    """The data layer that a record describes: that of the first Convolution or InnerProduct."""
+    origins: dict[str, LayerParameter] = {}
+    for layer in layers:
+        origin = origins[layer.bottom[0]] if origins.keys() & layer.bottom[:1] else layer
+        if layer.type in ("Convolution", "InnerProduct") and origin.top and not origin.bottom:
+            return origin
+        origins |= dict.fromkeys(layer.top, origin)
+    return next((layer for layer in origins.values() if not layer.bottom), None)
+
+
+def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths) -> Preprocessing:
+    """The labels may also come from the data of the `net`'s other phases."""
+    sources = [path for path, top in labels.sources_of(net, paths) if top in layer.top]
+    known = Preprocessing(labels=labels.names_beside(sources) or None)
+    is_forks = layer.HasField("transform_param") and layer.type not in _UNTRANSFORMED
+    if not (layer.type in _IMAGE_LAYERS or is_forks):
+        return known
+    param, sample = layer.transform_param, _sample(layer, paths)
+    if any(image.dtype != np.uint8 for image in sample):  # Whoever stored them prepared them.
+        return known
+    mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1) if param.mean_value else NO_MEAN
+    crops = bool(param.crop_size) and layer.type != "WindowData"
+    return replace(
+        known,
+        mean=_find_mean(param.mean_file, paths) if param.mean_file else mean,
+        scale=layer.window_data_param.scale if layer.type == "WindowData" else param.scale,
+        resize=_size_before_crop(layer, sample) if crops else None,
+        crops=crops,
+        omitted=[name for name in added_fields(param) if name not in _without_effect(param)],
+    )
+
+
+def _without_effect(param: TransformationParameter) -> list[str]:
+    """SSD's fields that only augment, and its resizing where that is to the input's size."""
+    resize = param.resize_param
+    is_plain = resize.resize_mode == resize.WARP and not (param.crop_size or param.crop_h)
+    return [
+        "distort_param",
+        "expand_param",
+        "emit_constraint",
+        *(["resize_param"] if is_plain else []),
+    ]
+
+
+def _find_mean(written: str, paths: Paths) -> Array | str:
+    """The name stands for a file that is not at hand."""
+    with suppress(InputError):
+        return read_mean(paths.find(written))
+    return written
+
+
+def _sample(layer: LayerParameter, paths: Paths) -> list[Image]:
+    """The first images, if they are at hand and can tell more than the settings do."""
+    listed = layer.image_data_param
+    with suppress(InputError), glog.collected_warnings():
+        if layer.type == "Data":
+            count = SAMPLED_IMAGES if layer.transform_param.crop_size else 1
+            return first_images(open_database(paths.find(layer.data_param.source)), count)
+        if layer.type == "ImageData" and layer.transform_param.crop_size and not listed.new_height:
+            from caffelike.data import images  # OpenCV takes a while to import.
+
+            source = paths.find(listed.source)
+            names = lists.read_image_list(source, labels_optional=True)[0]
+            written = [listed.root_folder + name for name in names[:SAMPLED_IMAGES]]
+            files = paths.find_all(written, os.path.dirname(source))
+            return [images.read(file, False) for file in files]
+    return []
+
+
+def _size_before_crop(layer: LayerParameter, sample: list[Image]) -> Shape | None:
+    """Stored images of one size, or of one shorter side, were resized to it."""
+    listed, sizes = layer.image_data_param, {image.shape[1:] for image in sample}
+    if listed.new_height:
+        return listed.new_height, listed.new_width
+    if layer.type in ("ImageSegData", "ImageLabelmapData"):  # They crop images of any size.
+        return ()
+    if len(sizes) < 2:
+        return next(iter(sizes), None)
+    sides = set(map(min, sizes))
+    return tuple(sides) if len(sides) == 1 else ()
 
 
 def read_mean(path: str) -> Array:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import CaffelikeError
+from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
-from caffelike.export.samples import Sample
+from caffelike.export.project import Project
+from caffelike.export.samples import Sample, samples
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
@@ -82,6 +84,46 @@ def check(
         errors.append(error)
     shapes = [describe(sample[value].shape) for sample in samples for value in plan.inputs[:1]]
     return Agreement(max(errors), shapes)
+
+
+@torch.no_grad()
+def require_dependence(project: Project, tolerance: float) -> None:
+    """An output that is the same for all inputs agrees with any translation.
+
+    Refuse a net whose outputs all are, behind weights of zero. Warn of any other such output.
+    """
+    net, plan = project.net, project.plan()
+    axes = Axes(plan)
+    pair = [samples(axes, project.pixel_inputs, seed=seed)[0] for seed in (0, 1)]
+    results = []
+    for sample in pair:
+        forget_state(net)
+        results.append(net.run({value.name: x for value, x in sample.items()}, list(plan.outputs)))
+    constant = [name for name in plan.outputs if results[0][name].equal(results[1][name])]
+    if not constant:
+        return
+    # The step at which each constant blob stopped following the inputs.
+    varying, causes = set[Value](), dict[Value, Step]()
+    for (step, value, one), (*_, other) in zip(*(our_tops(net, x, {}) for x in pair), strict=True):
+        inherited = [causes[bottom] for bottom in step.bottoms if bottom in causes]
+        if not one.equal(other):
+            varying.add(value)
+        elif inherited:
+            causes[value] = inherited[0]
+        # A choice may well be the same twice, and PriorBox reads only its bottoms' shapes.
+        elif varying & {*step.bottoms} and not _chooses(step) and step.spec.type != "PriorBox":
+            causes[value] = step
+    for name in constant:
+        if cause := causes.get(plan.outputs[name]):
+            text = f"{cause.place}: from here on, {name!r} is the same for different random inputs"
+            is_zero = bool(cause.blobs()) and not cause.blobs()[0].any()
+            if is_zero and len(constant) == len(plan.outputs) and tolerance < math.inf:
+                raise CaffelikeError(
+                    f"{text}, since this layer's weights are all 0; nothing is written. Give "
+                    "weights for it, end the net before it with --outputs, or skip the check with "
+                    "--tolerance inf"
+                )
+            glog.warn(f"{text}, since this layer's weights are all 0" if is_zero else text)
 
 
 def _is_constant(output: Tensor) -> bool:

@@ -1,19 +1,19 @@
 """Export and port, from the files that a user names to the files that they get."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
-from caffelike.export.agreement import TOLERANCE, Agreement
+from caffelike.export.agreement import TOLERANCE, Agreement, require_dependence
 from caffelike.export.port.checked import require_room, translate, write_port
 from caffelike.export.port.state import load_state
 from caffelike.export.project import Project, Request, quietly
 from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
-from caffelike.formats.metadata import as_comments, as_model_field
+from caffelike.formats.metadata import as_comments, read_metadata, with_metadata
 from caffelike.formats.repacking import repack
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
@@ -36,11 +36,15 @@ def export_onnx(
 ) -> Agreement:
     with quietly():
         project = Project(request)
-        settings = replace(settings, free_size=settings.free_size or bool(project.deploy.unsized))
+        if any(fit.takes_any_size for fit in project.deploy.guessed.values()):
+            settings = replace(settings, free_size=True)
+        else:
+            project.require_size()
         plan = plan_for(project, settings)
         project.build()
         if not settings.random_weights:
             _require_weights(project, model, "; --random-weights exports the architecture alone")
+            require_dependence(project, settings.tolerance)
     agreement = write_onnx(project, plan, path, settings, overwrite=overwrite)
     project.expected.report()
     return agreement
@@ -62,15 +66,20 @@ def export_prototxt(
 def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
     """From a solver, it has the train net's layers, as a snapshot does."""
     if _needs_no_net(request, model, path):
-        write_whole({path: repack(request.paths.find(model.files[0]), path)}, overwrite=overwrite)
+        source = request.paths.find(model.files[0])
+        chunks = with_metadata(repack(source, path), read_metadata(source), path)
+        write_whole({path: chunks}, overwrite=overwrite)
         return
     with quietly():
         project = Project(request)
+        if path.lower().endswith(".caffemodel"):  # The other formats hold no shape of an input.
+            project.require_size()
         project.build(with_phases=True)
         _require_weights(project, model)
     chunks = weights.file_chunks(project.graphs[0], path)
-    if path.lower().endswith(".caffemodel"):
-        chunks = chain(chunks, [as_model_field(project.expected.entries)])
+    # Without its layers' definitions, a model cannot show which net has the transform in it.
+    if path.lower().endswith(".caffemodel") or not project.pixel_inputs:
+        chunks = with_metadata(chunks, project.expected.entries, path)
     write_whole({path: chunks}, overwrite=overwrite)
     project.expected.report()
 
@@ -92,11 +101,14 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
     require_room(folder)
     with quietly():
         project = Project(request)
+        project.require_size()
         project.build(with_phases=True)
         files = model.files or (project.solver.weight_files() if project.solver else [])
         lacking = _require_weights(project, model) if model.files else _load(project, files)
-        if lacking and files:
+        if lacking and files and not model.files:
             glog.warn(f"No weights were loaded for these layers: {lacking}")
+        if model.files or not lacking:  # A net that is yet to be trained may start from zero.
+            require_dependence(project, math.inf if project.phases and lacking else tolerance)
         agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
     project.expected.report()
     return agreement
@@ -111,6 +123,8 @@ def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
             f"{model.files[-1]} has no weights for these layers: {lacking}; "
             "with --keep-fillers they keep their fillers' values, as in Caffe"
         )
+    if lacking:
+        glog.warn(f"No weights were loaded for these layers: {lacking}")
     return lacking
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
-from caffelike.check.deploy import derive_deploy
-from caffelike.check.preprocessing import find_preprocessing
+from caffelike.check.preprocessing import find_deploy
 from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake, left_to_do
@@ -85,13 +84,14 @@ class Project:
         self.definition = definition = self._read()
         if definition.fitted and not (request.outputs or request.shapes):
             _require_runnable(definition)
-        self.deploy = derive_deploy(definition, request.shapes, request.outputs)
-        known = find_preprocessing(definition, self.deploy, request.weights)
+        self.deploy, known = find_deploy(
+            definition, request.shapes, request.outputs, request.weights
+        )
         with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, known, definition.paths)
         self.graph = build_without_user_code(self.deploy.definition(definition))
         self.expected = ExpectedInput(
-            self.graph, left_to_do(known, request.baking), request.outputs
+            self.graph, left_to_do(known, request.baking), request.outputs, not self.deploy.guessed
         )
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
@@ -109,11 +109,7 @@ class Project:
         return definition
 
     def require_size(self) -> None:
-        for name in self.deploy.unsized:
-            raise InputError(
-                f"{self.definition.source}: its weights fit images of any size, and its data is "
-                f"not found. Give the input's shape, as in --shape {name}=1,3,224,224"
-            )
+        self.deploy.require_size(self.definition.source)
 
     def plan(self, absorbs: Absorbs = is_affine_part) -> Plan:
         feeds = [step for step in self.graph.steps if isinstance(step.layer, Input)]

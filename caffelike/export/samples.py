@@ -17,12 +17,14 @@ from caffelike.net.interpreter import Interpreter
 Sample = dict[Value, Tensor]
 
 
-def samples(axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False) -> list[Sample]:
+def samples(
+    axes: Axes, pixels: Collection[str] = (), *, unbroken: bool = False, seed: int = 0
+) -> list[Sample]:
     """Inputs of two batch sizes, where the net takes two.
 
     Those named in `pixels` run from 0 to 255. With `unbroken`, flags such as `cont` are all 1.
     """
-    plan, generator = axes.plan, torch.Generator().manual_seed(0)
+    plan, generator = axes.plan, torch.Generator().manual_seed(seed)
     positive = any(step.layer.needs_positive for step in plan.steps)
 
     def draw(value: Value, shape: Shape, limit: int | None) -> Tensor:

@@ -15,7 +15,7 @@ from caffelike.formats.blobs import Array, Stored, StoredLayer
 from caffelike.formats.schema import RunState, StoredState
 
 _PLATEAU_FIELDS = {"minimum_loss": np.float32, "iter_last_event": np.int32}
-_RUN_STATE = "caffelike_run"
+_RUN_STATE, _RECORD = "caffelike_run", "caffelike_record"
 
 
 @contextmanager
@@ -59,6 +59,19 @@ def read_model(path: str) -> list[StoredLayer]:
         )
         file["data"].visititems(take)
     return layers
+
+
+def read_record(path: str) -> bytes:
+    with opened(path) as file:
+        return bytes(file[_RECORD][()].tobytes()) if _RECORD in file else b""
+
+
+def with_record(model: Iterable[wire.Chunk], record: bytes) -> memoryview:
+    """Caffe reads only a model's group `data`."""
+    image = io.BytesIO(b"".join(model))
+    with h5py.File(image, "r+") as file:
+        file[_RECORD] = np.frombuffer(record, np.uint8)
+    return image.getbuffer()
 
 
 def _run_state(file: h5py.File) -> RunState:

@@ -68,10 +68,6 @@ def recover_net(path: str, phase: int) -> Recovered:
     stamp = max((TRAIN, TEST), key=stamps.count)
     for layer in layers:
         _free_of_phase(layer, stamp, phase)
-        # Few write this default, and forks store its opposite, `ceil_mode: false`, the same way.
-        if layer.pooling_param.HasField("round_mode") and not layer.pooling_param.round_mode:
-            layer.pooling_param.ClearField("round_mode")
-            incomplete.add(layer.name)
     inputs = [LayerParameter(name="input", type="Input", top=shapeless)] if shapeless else []
     return Recovered(NetParameter(name=net.name or None, layer=inputs + layers), incomplete)
 

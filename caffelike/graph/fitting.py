@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from caffelike.data.preprocessing import image_feed
 from caffelike.errors import InputError
 from caffelike.formats import binary, blobs
-from caffelike.formats.blobs import Shape, StoredLayer
+from caffelike.formats.blobs import Shape, StoredLayer, describe
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter
 from caffelike.layers.base import LAYER_TYPES, Layer, layer_class
 from caffelike.layers.sources import Input, Source
@@ -32,14 +33,17 @@ class FittedShape(NamedTuple):
         return _SIDES[-1] in self.sides
 
     @property
+    def choice(self) -> str:
+        least, most = self.sides[0], "or more" if self.takes_any_size else f"to {self.sides[-1]}"
+        return (
+            f"the weights fit square images of side {least}{f' {most}' if self.sides[1:] else ''}"
+        )
+
+    @property
     def doubt(self) -> str | None:
         if not self.sides:
             return None
-        least, most = self.sides[0], "or more" if self.takes_any_size else f"to {self.sides[-1]}"
-        return (
-            f"the weights fit square images of side {least}{f' {most}' if self.sides[1:] else ''}; "
-            f"taking {self.shape[2]} x {self.shape[3]}, unless --shape says otherwise"
-        )
+        return f"{self.choice}; taking {describe(self.shape[2:])}, unless --shape says otherwise"
 
 
 def fit_inputs(
@@ -54,6 +58,17 @@ def fit_inputs(
             if shape := _Search(layers, stored, spec, top).best(_stated_size(spec, paths)):
                 fitted[top] = shape
     return fitted
+
+
+def weights_fit(net: NetParameter, model: Sequence[StoredLayer], paths: Paths, size: Shape) -> bool:
+    """Whether the weights fit the images that the net states, or else any of `size`, or squares."""
+    feed = image_feed(net.layer)
+    if feed is None:
+        return True
+    stored = {layer.name: layer for layer in model if layer.blobs}
+    search = _Search(list(_configured(net, paths)), stored, feed, feed.top[0])
+    size = tuple(feed.input_param.shape[0].dim[2:]) if feed.input_param.shape else size
+    return search.best(size or _stated_size(feed, paths)) is not None
 
 
 def _lacks_shapes(spec: LayerParameter) -> bool:

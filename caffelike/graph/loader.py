@@ -1,11 +1,13 @@
 """Reading a net: parsed, upgraded, and put into a state."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from caffelike import glog
+from caffelike.data.preprocessing import read_record
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
+from caffelike.formats.blobs import StoredLayer
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import (
     FIRST_FORK_FIELD,
@@ -16,7 +18,7 @@ from caffelike.formats.schema import (
 )
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.graph.dialects import mark_dialects
-from caffelike.graph.fitting import FittedShape, fit_inputs
+from caffelike.graph.fitting import FittedShape, fit_inputs, weights_fit
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.paths import Paths
 
@@ -55,19 +57,50 @@ def read_net(
 
 def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
     net, incomplete = recover_net(path, state.phase)
-    if floored := [layer.name for layer in net.layer if layer.pooling_param.round_mode]:
-        glog.warn(
-            f"{path}: taking {floored[0]!r} to have round_mode: FLOOR. A fork stores ceil_mode: "
-            "true as the same bytes; if the model is that fork's, give its prototxt"
-        )
     incomplete |= {layer.name for layer in net.layer if _has_foreign_block(layer)}
-    dialects = mark_dialects(net.layer, path)
-    fitted = fit_inputs(net, binary.read_model(path), paths)
+    dialects, model = mark_dialects(net.layer, path), binary.read_model(path)
+    incomplete |= _settle_rounding(net, model, path, paths)
+    fitted = fit_inputs(net, model, paths)
     for layer in net.layer:
         if layer.type == "Input" and not layer.input_param.shape and fitted.keys() >= {*layer.top}:
             for top in layer.top:
                 layer.input_param.shape.add(dim=fitted[top].shape)
     return NetDefinition(net, copy_of(state), path, paths, incomplete, True, fitted, dialects)
+
+
+def _settle_rounding(
+    net: NetParameter, model: Sequence[StoredLayer], path: str, paths: Paths
+) -> set[str]:
+    """A fork's `ceil_mode` is stored like `round_mode`, and means the opposite.
+
+    Take the reading that the weights fit. If both do, return the layers that cannot be read.
+    """
+    pools = [layer for layer in net.layer if layer.pooling_param.HasField("round_mode")]
+    if not pools:
+        return set()
+    forks = copy_of(net)
+    for param in (layer.pooling_param for layer in forks.layer):
+        if param.HasField("round_mode"):
+            param.round_mode = param.CEIL if param.round_mode == param.FLOOR else param.FLOOR
+    size = (read_record(path, paths).shape or ())[1:]
+    fits, fits_fork = (weights_fit(each, model, paths, size) for each in (net, forks))
+    if fits != fits_fork:
+        if fits_fork:
+            glog.note(f"{path}: its weights show that {pools[0].name!r} has a fork's ceil_mode")
+            net.CopyFrom(forks)
+        unclear = set[str]()
+    else:
+        # Few write out a default, so a stored CEIL may well be `ceil_mode: false`.
+        unclear = {layer.name for layer in pools if not layer.pooling_param.round_mode}
+        if floored := [layer.name for layer in pools if layer.name not in unclear]:
+            glog.warn(
+                f"{path}: taking {floored[0]!r} to have round_mode: FLOOR. A fork stores "
+                "ceil_mode: true as the same bytes; if the model is that fork's, give its prototxt"
+            )
+    for param in (layer.pooling_param for layer in net.layer):
+        if param.HasField("round_mode") and param.round_mode == param.CEIL:
+            param.ClearField("round_mode")  # Caffe 1.0 has no such field.
+    return unclear
 
 
 def _has_foreign_block(layer: LayerParameter) -> bool:

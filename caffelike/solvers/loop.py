@@ -97,7 +97,9 @@ class Solver:
         self._float32 = "tf32" if execution.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
-        self._writer = snapshots.SnapshotWriter(definition.snapshot_prefix, overwrite, as_hdf5)
+        self._writer = snapshots.SnapshotWriter(
+            definition.snapshot_prefix, overwrite, as_hdf5, self._graphs
+        )
         self._restored: tuple[str, str] | None = None
         self._debugging = False
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
@@ -321,6 +323,7 @@ class Solver:
         return resume.Snapshot(path, self.net.graph, self.updater, self.definition.paths)
 
     def _restore(self, snapshot: resume.Snapshot, *, is_latest: bool) -> None:
+        self._writer.resume(snapshot.model_path)
         snapshot.restore_tensors()
         self._run.resume(snapshot, is_latest=is_latest)
         path, state = snapshot.path, snapshot.state

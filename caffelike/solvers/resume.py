@@ -31,7 +31,7 @@ class Snapshot:
             model = binary.read_model(model_path) if model_path else []
         except InputError as error:
             raise DamagedSnapshotError(str(error)) from None
-        version = self.state.run.version
+        self.model_path, version = model_path, self.state.run.version
         require(
             not self.state.HasField("run") or version == binary.RUN_STATE_VERSION,
             f"{path}: its format version is {version}; upgrade caffelike to resume from it",

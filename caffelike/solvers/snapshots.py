@@ -1,22 +1,47 @@
 """Writing the .caffemodel and .solverstate of a run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from caffelike.errors import DivergenceError, MachineError, error_context
+from caffelike import glog
+from caffelike.data.labels import renumbered
+from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer, read_record
+from caffelike.errors import DivergenceError, InputError, MachineError, error_context
 from caffelike.files import draft_name, write_whole
 from caffelike.formats import binary, blobs
-from caffelike.formats.schema import StoredState
+from caffelike.formats.metadata import with_metadata
+from caffelike.formats.schema import TEST, StoredState, copy_of
 from caffelike.formats.wire import Chunk
 from caffelike.graph.model import Graph
+from caffelike.graph.rules import is_included
 from caffelike.net import weights
+from caffelike.paths import Paths
 from caffelike.solvers.update import Updater
 from caffelike.strings import for_message
 
 
 class SnapshotWriter:
-    def __init__(self, prefix: str, overwrite: bool, as_hdf5: bool) -> None:
+    def __init__(
+        self, prefix: str, overwrite: bool, as_hdf5: bool, graphs: Sequence[Graph]
+    ) -> None:
+        """`graphs` begins with the train net's. Its data may be made again while the run lasts."""
         self._prefix, self._overwrite, self._as_hdf5 = prefix, overwrite, as_hdf5
+        self._record = Preprocessing()
+        with suppress(InputError), glog.collected_warnings():
+            self._record = _record_of(graphs)
+
+    def resume(self, model: str) -> None:
+        """The data must still number the classes as that model does."""
+        trained, names = read_record(model, Paths()).labels, self._record.labels
+        for label, before in renumbered(trained or (), names or ()).items():
+            raise InputError(
+                f"{model} was trained with {(names or ())[label]!r} as class {before}, but it is "
+                f"class {label} in the data now. Make the data again with convert-imageset "
+                "--labels, or fine-tune from the model with --weights"
+            )
+        self._record = replace(self._record, labels=names or trained)
 
     def names(self, iteration: int) -> tuple[str, str]:
         stem = f"{self._prefix}_iter_{iteration}"
@@ -49,8 +74,9 @@ class SnapshotWriter:
         model, state = self.names(head.iter)
         head.learned_net, head.run.version = for_message(model), binary.RUN_STATE_VERSION
         diffs = updater.last_amounts if updater.solver.snapshot_diff else None
+        chunks = weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5)
         contents = {
-            model: weights.model_chunks(graph, diffs, as_hdf5=self._as_hdf5),
+            model: with_metadata(chunks, self._record.entries(self._record.shape or ()), model),
             state: self._state_chunks(head, map(weights.to_numpy, updater.history)),
         }
         run = f"{head.run.identity.settings[:1]} {head.run.identity.weights}"
@@ -62,3 +88,22 @@ class SnapshotWriter:
         from caffelike.formats import hdf5
 
         return [hdf5.state_bytes(head, history)]
+
+
+def _record_of(graphs: Sequence[Graph]) -> Preprocessing:
+    """The train net's preprocessing, with the size of the test images before their crop."""
+    train, test = graphs[0], graphs[:2][-1].definition
+    feed = image_feed(step.spec for step in train.steps)
+    if feed is None:
+        return Preprocessing()
+    shape = next(step.tops[0].shape[1:] for step in train.steps if step.spec is feed)
+    record = replace(of_layer(feed, [feed], train.definition.paths), shape=shape)
+    state = copy_of(test.state)
+    state.phase = TEST
+    twin = image_feed(layer for layer in test.net.layer if is_included(layer, state))
+    if record.crops and twin and twin.transform_param.crop_size == feed.transform_param.crop_size:
+        tested = of_layer(twin, (), test.paths)  # Training images are often padded.
+        if not tested.lacks_size and tested.size_for(shape) != record.size_for(shape):
+            mean = tested.mean if record.mean_size else record.mean
+            return replace(record, resize=tested.size_for(shape), mean=mean)
+    return record

@@ -1,6 +1,5 @@
 """save_output_param: detections in the files that VOC's, COCO's and ILSVRC's tools score."""
 
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from caffelike.errors import InputError, MissingInputError, error_context, requi
 from caffelike.files import expand_home, write_whole
 from caffelike.formats.blobs import Array
 from caffelike.paths import Paths
+from caffelike.strings import json_text
 
 _NEEDED = ("output_directory", "output_format", "label_map_file", "name_size_file")
 
@@ -84,7 +84,7 @@ class ResultWriter:
                 }
                 for name, label, score, box in self._detections()
             ]
-            return {".json": ["[\n", ",\n".join(map(json.dumps, entries)), "\n]\n"]}
+            return {".json": ["[\n", ",\n".join(map(json_text, entries)), "\n]\n"]}
         stems = (
             [names[label] for label in self._labels if label in names] if kind == "VOC" else [""]
         )

@@ -1,6 +1,5 @@
 """An evaluation as text, as JSON, and as CSV files."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,15 +20,15 @@ class Report:
 
     records: Records
     blob: str
-    names: list[str]
     models: list[dict[str, Any]] = field(default_factory=list)
     best: str = field(init=False)
     counts: Counts = field(init=False)
+    names: list[str] = field(init=False)
 
-    def add(self, model: str, counts: Counts) -> None:
+    def add(self, model: str, counts: Counts, names: list[str]) -> None:
         """Of models with the same top-1 accuracy, the first stays the best."""
         if not self.models or counts.right > self.counts.right:
-            self.best, self.counts = model, counts
+            self.best, self.counts, self.names = model, counts, names
         self.models.append({"weights": model, **counts.summary(), "outputs": counts.outputs})
 
     def lines(self) -> Iterator[str]:
@@ -80,13 +79,8 @@ class Report:
         ]
 
     def as_json(self) -> dict[str, Any]:
-        """JSON has no NaN, so the loss of a diverged model is null."""
-        models = [
-            model | {"outputs": {name: _finite(x) for name, x in model["outputs"].items()}}
-            for model in self.models
-        ]
         about = {"source": self.records.source, "records": len(self.records), "blob": self.blob}
-        return about | {"models": models, "best": self.best, "classes": self.classes()}
+        return about | {"models": self.models, "best": self.best, "classes": self.classes()}
 
     def files(self) -> dict[str, bytes]:
         from caffelike.experiments.evaluation import pictures  # matplotlib takes a while.
@@ -117,7 +111,3 @@ class Report:
 def _numbers(model: dict[str, Any]) -> dict[str, float]:
     own = {key: model[key] for key in _TITLES if key in model}
     return own | {f"net {name}": value for name, value in model["outputs"].items()}
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -62,8 +63,10 @@ class Scorer:
         return math.ceil(len(self.records) / self.records.batch_size)
 
     @torch.no_grad()
-    def score(self, progress: Callable[[int], None], done: int = 0) -> Counts:
-        """With the net's present weights, from the first record."""
+    def score(
+        self, progress: Callable[[int], None], done: int = 0, numbers: Sequence[int] = ()
+    ) -> Counts:
+        """With the net's present weights, from the first record. Label i becomes `numbers[i]`."""
         net, size, total = self.net, self.records.batch_size, len(self.records)
         counts = Counts(self.classes, self._are_probabilities)
         ends = {top for step in self._ends for top in step.tops if not top.shape}
@@ -73,6 +76,8 @@ class Scorer:
         for batch in range(self.batches):
             fresh = min(size, total - batch * size)
             run = _Pass(net, self._ends, self._judge, fresh, size)
+            if numbers:
+                run.observer = partial(self._renumber, numbers)
             for segment in net.segments:
                 segment.run_in(run)
             for value in sums:
@@ -87,6 +92,13 @@ class Scorer:
         require(counts.total, f"{self._judge.place}: every label is its ignore_label")
         counts.outputs = {value.name: sums[value] / total for value in sums}
         return counts
+
+    def _renumber(self, numbers: Sequence[int], step: Step, tops: list[Tensor]) -> None:
+        for at, top in enumerate(step.tops):
+            if top.name == self.label_blob and not step.bottoms:
+                labels, table = tops[at], tops[at].new_tensor(numbers)
+                places = labels.long().clamp(0, len(table) - 1)
+                tops[at] = torch.where(places == labels, table[places], labels)
 
     def rewind(self) -> None:
         restore_layers([self.net.graph], self._start)

@@ -9,8 +9,7 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.data import labels
-from caffelike.data.layer_preprocessing import of_layer
-from caffelike.data.preprocessing import is_image_input
+from caffelike.data.preprocessing import of_layer
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
@@ -72,10 +71,7 @@ def generate(
     size = " x ".join(map(str, design.input_size))
     about = f"{title} for inputs of {size} in {design.classes} classes, written by caffelike zoo."
     data = [layer for layer in train_val.layer if layer.name == "data"]
-    recorded = {}
-    if is_image_input((1, *design.input_size)):
-        known = replace(of_layer(data[-1], data, Paths()), is_draft=True)
-        recorded = known.entries(design.input_size)
+    recorded = replace(of_layer(data[-1], data, Paths()), is_draft=True).entries(design.input_size)
     files = {
         net_file: readable(train_val, about),
         os.path.join(folder, "deploy.prototxt"): readable(deploy, about) + as_comments(recorded),

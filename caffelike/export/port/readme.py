@@ -48,17 +48,24 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
         _USE,
         "| In order | Blob | Shape in the prototxt |\n|---|---|---|\n"
         + "\n".join(f"| {role} | {_quoted(n)} | {describe(v.shape)} |" for role, n, v in blobs),
-        _wrapped(
-            "Caffe reads images from 0 to 255, and colours as BGR. "
-            + " ".join(_transforms(project))
-        ),
     ]
     if (expected := project.expected).is_known:
-        text = f"`preprocess` gives {expected.preprocessing.describe(expected.shape)}."
+        text = f"`Net` takes {expected.preprocessing.describe(expected.shape)}. "
+        text += "`preprocess` makes those of image files."
+        if expected.preprocessing.lacks_size:
+            text += " The size before the crop is not known, so check `resize` in `preprocess.py`."
+        if omitted := _listed(expected.preprocessing.omitted or ()):
+            text += f" It leaves out transform_param's {omitted}."
         if isinstance(mean := expected.preprocessing.mean, str):
             text += f" Save the mean image {_quoted(mean)}, which was not found, as mean_image.npy."
         text += " `LABELS` has the names of the classes, if they are known."
         parts += ["## Image files", _wrapped(text), _PREDICTING]
+    if unknown := _listed(value.name for value in plan.inputs[expected.is_known :]):
+        text = (
+            f"The preprocessing of {unknown} is not known to this port, and `Net` does none. "
+            "Take it from the data layer or the script that fed the Caffe model."
+        )
+        parts += ["## Preprocessing", _wrapped(text)]
     if project.phases:
         advice = _wrapped(
             "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`, and "
@@ -83,22 +90,6 @@ def _listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
     return ", ".join(map(_quoted, distinct[:most])) + more
-
-
-def _transforms(project: Project) -> Iterator[str]:
-    for name, layer in project.deploy.data_layers.items():
-        param = layer.transform_param
-        steps = []
-        if param.mean_file:
-            steps.append(f"subtracts the mean image {_quoted(param.mean_file)}")
-        if param.mean_value:
-            steps.append(f"subtracts {', '.join(f'{value:g}' for value in param.mean_value)}")
-        if param.scale != 1:
-            steps.append(f"multiplies by {param.scale:g}")
-        if param.crop_size:
-            steps.append(f"crops to {param.crop_size} x {param.crop_size}")
-        if steps:
-            yield f"The data layer of {_quoted(name)} {' and '.join(steps)}; `Net` does not."
 
 
 def in_place_differences(project: Project) -> Iterator[str]:

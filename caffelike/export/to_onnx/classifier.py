@@ -1,13 +1,12 @@
 """An exported ONNX model as a function from images to scores."""
 
-import json
 import os
 from pathlib import Path
 
 import onnxruntime
 
 from caffelike import strings
-from caffelike.data.preprocessing import SETTINGS, from_entries, is_image_input
+from caffelike.data.preprocessing import from_entries, is_image_input
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.formats.blobs import Array
 
@@ -27,8 +26,7 @@ class OnnxClassifier:
                 session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             except Exception as error:  # Its errors have no base class but this.
                 raise InputError(f"onnxruntime cannot load it: {error}") from None
-            entries = session.get_modelmeta().custom_metadata_map
-            self.preprocessing = from_entries(entries)
+            self.preprocessing = from_entries(session.get_modelmeta().custom_metadata_map)
             inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
             require(
                 len(inputs) == 1 and is_image_input(inputs[0].shape),
@@ -36,8 +34,10 @@ class OnnxClassifier:
             )
             _, channels, *size = inputs[0].shape
             if not all(isinstance(side, int) for side in size):
-                require(SETTINGS in entries, "its input has a free size, and it records none")
-                size = json.loads(entries[SETTINGS])["crop"]
+                size = list(self.preprocessing.shape or ())[1:]
+                require(
+                    size, "its input has a free size, and it records none; export it with --shape"
+                )
             self.blob = blob or outputs[-1]
             hint = did_you_mean(self.blob, outputs)
             require(self.blob in outputs, f"it has no output {blob!r}{hint}")
