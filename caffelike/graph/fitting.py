@@ -67,7 +67,8 @@ def weights_fit(net: NetParameter, model: Sequence[StoredLayer], paths: Paths, s
         return True
     stored = {layer.name: layer for layer in model if layer.blobs}
     search = _Search(list(_configured(net, paths)), stored, feed, feed.top[0])
-    size = tuple(feed.input_param.shape[0].dim[2:]) if feed.input_param.shape else size
+    if feed.input_param.shape:
+        return not search.misfit(tuple(feed.input_param.shape[0].dim))
     return search.best(size or _stated_size(feed, paths)) is not None
 
 
@@ -115,13 +116,13 @@ class _Search:
             return None
         if first.spec.type == "InnerProduct" and spec.type not in _IMAGE_LAYERS:
             flat = (self._batch, weight.values.size // first.param.num_output)
-            return None if self._misfit(flat) else FittedShape(flat)
+            return None if self.misfit(flat) else FittedShape(flat)
         taken = (*weight.shape, 1, 1)[1] * first.spec.convolution_param.group
         for channels in dict.fromkeys((1, 3, taken, 2 * taken, weight.values.size)):
             if not all(size):
                 if square := self._square(channels):
                     return square
-            elif not self._misfit(shape := (self._batch, channels, *size)):
+            elif not self.misfit(shape := (self._batch, channels, *size)):
                 return FittedShape(shape)
         return None
 
@@ -134,7 +135,7 @@ class _Search:
 
     def _square(self, channels: int) -> FittedShape | None:
         def misfit(side: int) -> int:
-            return self._misfit((self._batch, channels, side, side), evening=True)
+            return self.misfit((self._batch, channels, side, side), evening=True)
 
         low = bisect_left(_SIDES, 0, key=misfit)
         sides = _SIDES[low : bisect_left(_SIDES, 1, low, key=misfit)]
@@ -142,11 +143,11 @@ class _Search:
         roundest = _NOMINAL_SIDE if _SIDES[-1] in sides else len(_SIDES)
         usual = _MNIST_SIDE if channels == 1 and _SIDES[-1] not in sides else None
         for side in sorted(sides, key=lambda side: (side != usual, -math.gcd(side, roundest))):
-            if not self._misfit(shape := (self._batch, channels, side, side)):
+            if not self.misfit(shape := (self._batch, channels, side, side)):
                 return FittedShape(shape, sides)
         return None
 
-    def _misfit(self, shape: Shape, *, evening: bool = False) -> int:
+    def misfit(self, shape: Shape, *, evening: bool = False) -> int:
         """-1 if an input of this shape is too small for the weights, 1 if too large, or else 0.
 
         Branches meet in one size only at some sides, which would mislead a bisection. With

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from caffelike.errors import InputError, error_context
 from caffelike.formats.blobs import Array
+from caffelike.strings import json_text
 
 _DEVIATION = 0.1
 _WHITE = 255
@@ -30,7 +31,7 @@ class ColourStatistics:
         mean = self._sums / self._count
         values, vectors = np.linalg.eigh(self._products / self._count - np.outer(mean, mean))
         found = {"eigenvalues": values[::-1].tolist(), "eigenvectors": vectors.T[::-1].tolist()}
-        return json.dumps(found) + "\n"
+        return json_text(found) + "\n"
 
 
 def read_axes(path: str) -> Array:

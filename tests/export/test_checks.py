@@ -93,6 +93,27 @@ def test_a_wrong_form_is_caught_behind_an_output_that_never_changes(project, mon
     assert "this TanH is the first layer that differs" in refusal(project, *command, *TRAINED)
 
 
+@COMMANDS
+@pytest.mark.parametrize("is_saved", [False, True], ids=["fillers", "saved"])
+def test_an_output_behind_weights_of_zero_does_not_pass(project, command, is_saved):
+    save_model(project, BACKBONE)
+    project.write(BACKBONE + dense("head", "bent", fillers="") + layer("Softmax", "p", "head"))
+    if is_saved:
+        net = caffelike.load_net("net.prototxt", weights="net.caffemodel")
+        net.save_weights("net.caffemodel", overwrite=True)
+    line = (*command, *TRAINED, "--keep-fillers")
+    assert "layer 'head': from here on, 'p' is the same" in refusal(project, *line)
+    assert not is_written(command)
+    assert "weights are all 0" in succeed(project, *line, "--tolerance", "inf").log
+
+
+@COMMANDS
+def test_any_other_output_that_ignores_the_input_gets_a_warning(project, command):
+    dead = layer("Power", "dead", "bent", rest="power_param { shift: -2 }")
+    save_model(project, BACKBONE + dead + layer("ReLU", "y", "dead"))
+    assert "layer 'y': from here on, 'y' is the same" in succeed(project, *command, *TRAINED).log
+
+
 MODULE = """
 import caffe
 

@@ -11,6 +11,7 @@ import caffelike
 from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.schema import LayerParameter, NetParameter
 from tests.export.running import assert_close, refusal, run_onnx, run_port, succeed
+from tests.export.test_preprocessing import forget_the_record
 from tests.nets import (
     PERCEPTRON,
     TEST_ONLY,
@@ -106,6 +107,7 @@ def test_the_recovered_prototxt_trains_as_the_lost_one(project):
 
 def test_a_size_that_the_weights_leave_open_is_stated_and_can_be_given(project):
     trained_and_lost(project, data(transform="scale: 0.01") + SMALL)
+    forget_the_record()
     # Its 5 x 4 cells come from no square image.
     assert "--shape data=" in refusal(project, "export", "--weights", MODEL, "-o", "net.onnx")
     succeed(project, "export", "--weights", MODEL, "--shape", "3,12,10", "-o", "net.onnx")
@@ -119,8 +121,11 @@ def test_the_weights_tell_the_shape_for_any_data_layer(project, kind):
     settings += 'hdf5_data_param { source: "absent" batch_size: 1 }' * (kind == "HDF5Data")
     net = layer(kind, "feed", "", "label data", settings) + SMALL
     write_model("m", net, blobs={"conv": [(4, 2, 3, 3), (4,)], "scores": [(5, 36), (5,)]})
-    log = succeed(project, "export", "--weights", "m", "-o", "net.onnx").log
-    assert "square images of side 7 to 8; taking 8 x 8" in log
+    for command in ("export", "-o", "net.onnx"), ("port", "-o", "port"), ("predict", "a.png"):
+        message = refusal(project, *command, "--weights", "m")
+        assert "square images of side 7 to 8" in message
+        assert message.endswith("--shape data=1,2,8,8")
+    succeed(project, "export", "--weights", "m", "-o", "net.onnx", "--shape", "data=1,2,8,8")
     assert run_onnx(images(1, 2, 8, 8))[0][0].shape == (1, 5)
 
 
@@ -153,6 +158,15 @@ def test_a_net_of_any_size_is_free_in_onnx_and_needs_a_shape_as_text(project):
     succeed(project, "export", "--weights", "m", "-o", "net.onnx")
     assert run_onnx(images(1, 3, 9, 20))[0][0].shape == (1, 4, 7, 18)
     assert "--shape data=" in refusal(project, "export", "--weights", "m", "-o", "d.prototxt")
+    assert "--shape data=" in refusal(project, "port", "--weights", "m", "-o", "port")
+    assert "records none" in refusal(project, "predict", "--model", "net.onnx", "a.png")
+
+
+def test_a_size_that_the_weights_fix_is_taken(project):
+    net = data("absent") + conv("conv", "data") + classify("conv")
+    write_model("m", net, blobs={"conv": [(4, 3, 3, 3), (4,)], "scores": [(5, 100), (5,)]})
+    log = succeed(project, "export", "--weights", "m", "-o", "net.onnx").log
+    assert "Input 'data' is 4 x 3 x 7 x 7" in log
 
 
 @pytest.mark.parametrize(
@@ -202,6 +216,21 @@ def test_a_rounding_that_has_two_readings_is_not_guessed(project):
         "m", given(data=(1, 1, 5, 5)) + pool("p", "data", "kernel_size: 2 round_mode: CEIL")
     )
     assert "layer 'p'" in refusal(project, "export", "--weights", "m", "-o", "net.onnx")
+
+
+@pytest.mark.parametrize("stored", ["CEIL", "FLOOR"])
+@pytest.mark.parametrize("side", [2, 3], ids=["rounded down", "rounded up"])
+def test_the_weights_decide_the_rounding(project, stored, side):
+    net = given(data=(1, 1, 5, 5))
+    net += pool("p", "data", f"kernel_size: 2 stride: 2 round_mode: {stored}") + dense("y", "p", 2)
+    write_model("m", net, blobs={"y": [(2, side**2), (2,)]})
+    assert "taking" not in succeed(project, "export", "--weights", "m", "-o", "net.onnx").log
+    assert caffelike.load_net("m").inspect({"data": torch.ones(1, 1, 5, 5)}, ["p"])["p"].shape == (
+        1,
+        1,
+        side,
+        side,
+    )
 
 
 def test_our_own_fork_fields_are_kept(project):

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.formats.schema import NetParameter
 from tests.export.running import assert_tidy, load_port, refusal, run_onnx, succeed
 from tests.nets import TEST_ONLY, TRAIN_ONLY, classify, conv, dense, given, layer
 from tests.workspace import colour_images, png, run_caffe
@@ -66,6 +67,13 @@ def lose_the_data():
         Path(name).unlink(missing_ok=True)
 
 
+def forget_the_record(path="run_iter_4.caffemodel"):
+    """Leave the model as Caffe would have written it."""
+    model = NetParameter.FromString(Path(path).read_bytes())
+    model.DiscardUnknownFields()
+    Path(path).write_bytes(model.SerializeToString())
+
+
 def predicted(project, line, names=NAMES):
     printed = succeed(project, "predict", "--json", *line.split(), *FILES).printed
     images = [json.loads(each)["predictions"] for each in printed.splitlines()]
@@ -104,6 +112,9 @@ def test_predict_takes_the_data_layer_from_any_file(project, transform, flags, s
     Path("old.prototxt").write_text(deploy)
     for net in "--solver solver.prototxt", "--model net.prototxt", "--model old.prototxt", "":
         assert_equal(predicted(project, f"{net} {WEIGHTS}"), expected)
+    forget_the_record()
+    for net in "--model net.prototxt", "--model old.prototxt", "":
+        assert_equal(predicted(project, f"{net} {WEIGHTS}"), expected)
     run(project, f"export {NET} -o deploy.prototxt")
     lose_the_data()
     assert_equal(predicted(project, f"--model deploy.prototxt {WEIGHTS}"), expected)
@@ -114,6 +125,9 @@ def test_the_test_images_size_overrules_that_of_the_training_images(project):
     run(project, "convert-imageset photos small --noshuffle --resize_height 8 --resize_width 8")
     head, _, tail = Path("net.prototxt").read_text().rpartition('"db"')
     project.write(f'{head}"small"{tail}')
+    project.train("--overwrite")
+    assert_equal(predicted(project, WEIGHTS), of_test_net())
+    forget_the_record()
     run(project, f"export {NET} -o a.prototxt")
     assert_equal(predicted(project, f"--model a.prototxt {WEIGHTS}"), of_test_net())
 
@@ -188,6 +202,15 @@ def test_a_port_has_a_preprocess_function(project, transform, line):
     assert "caffelike" not in Path("port/preprocess.py").read_text()
     assert_equal(ported(), expected)
     assert_tidy("port")
+    assert "not known" not in Path("port/README.md").read_text()
+
+
+def test_a_ports_readme_states_no_preprocessing_that_is_not_known(project):
+    project.write(given(data=(1, 1, 8, 8)) + conv("conv", "data"))
+    run(project, "port --model net.prototxt -o port")
+    text = Path("port/README.md").read_text()
+    assert "The preprocessing of `data` is not known" in text
+    assert "255" not in text
 
 
 @pytest.mark.parametrize("data_first", [True, slow(False)])
@@ -203,6 +226,7 @@ def test_zoos_deploy_net_has_it(project, data_first):
     if not data_first:
         edited.write_text(edited.read_text().replace("scale: 0.015625", "scale: 0.03"))
     run(project, "train --solver m/solver.prototxt --set random_seed=1")
+    forget_the_record("zoo_iter_4.caffemodel")
     expected = of_test_net("m/train_val.prototxt", "zoo_iter_4.caffemodel")
     if data_first:
         lose_the_data()
@@ -225,12 +249,13 @@ def test_a_net_with_its_preprocessing_as_layers_gets_none_from_the_weights(proje
     lines = Path("a.prototxt").read_text().splitlines()
     Path("a.prototxt").write_text("\n".join(line for line in lines if line[0] != "#"))
     line = f"--model a.prototxt {WEIGHTS} --resize 12,11"
-    assert_equal(predicted(project, line, ["0", "1", "2"]), expected)
+    assert_equal(predicted(project, line), expected)
     assert "No preprocessing is known" in run(project, f"predict {line} {FILES[0]}").log
 
 
 def test_flags_replace_one_setting_each(project):
     expected = train(project, MEAN_IMAGE)
+    forget_the_record()
     Path("mean.binaryproto").rename("moved.binaryproto")
     assert "mean.binaryproto, which is not found" in refusal(
         project, "predict", *WEIGHTS.split(), FILES[0]
@@ -242,6 +267,7 @@ def test_flags_replace_one_setting_each(project):
 
 def test_absent_data_leaves_the_size_to_the_weights_and_says_so(project):
     train(project)
+    forget_the_record()
     shutil.rmtree("db")
     assert "before the crop is not known" in run(project, f"predict {NET} {FILES[0]}").log
     project.write(reading("scale: 0.02") + BODY)

@@ -187,6 +187,7 @@ class TestWeights:
     def test_a_model_cut_between_two_layers(self, project, layers):
         model = NetParameter.FromString(project.bytes_of("old_iter_4.caffemodel"))
         del model.layer[layers:]
+        model.DiscardUnknownFields()  # The record, which comes last.
         os.truncate("old_iter_4.caffemodel", model.ByteSize())
         log = project.attempt("-weights", "old_iter_4.caffemodel", snapshot_prefix="new").log
         assert ("these layers: scores\n" if layers > 1 else "none of its layers") in log
