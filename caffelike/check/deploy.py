@@ -114,7 +114,7 @@ def _predicting(
     for name in outputs:
         require(name in known, f"there is no blob {name!r} to output{did_you_mean(name, known)}")
     if not outputs:
-        learned = _reached(body, _tops(list(filter(_has_weights, body))))
+        learned = _reached(body, _tops(list(filter(has_weights, body))))
         wanted = {name for judge in judges for name in _predictions(judge, learned)} & known
         # Other ends count too, unless they come from the labels alone.
         data = {name for layer in _ancestry(body, wanted) for name in layer.bottom} | wanted
@@ -157,7 +157,7 @@ def _predictions(judge: LayerParameter, learned: set[str]) -> list[str]:
     return [name for name in judge.bottom[:sides] if name in learned] or judge.bottom[:1]
 
 
-def _has_weights(layer: LayerParameter) -> bool:
+def has_weights(layer: LayerParameter) -> bool:
     return LAYER_TYPES.get(layer.type, Layer).declare is not Layer.declare
 
 

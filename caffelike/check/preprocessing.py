@@ -1,21 +1,68 @@
 """A deploy net, and what it expects of its first input, from wherever that is told."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from caffelike import glog
-from caffelike.check.deploy import Deploy, derive_deploy
-from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer, read_record
+from caffelike.check.deploy import Deploy, derive_deploy, has_weights
+from caffelike.data.preprocessing import (
+    Preprocessing,
+    image_feed,
+    is_image_input,
+    of_layer,
+    read_record,
+)
 from caffelike.errors import InputError
 from caffelike.formats import binary
+from caffelike.formats.blobs import describe
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, LayerParameter
 from caffelike.graph.loader import NetDefinition
+from caffelike.graph.model import Graph
 from caffelike.graph.rules import is_included
-from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.sources import GivenShapes
 from caffelike.paths import Paths
+
+
+class ExpectedInput:
+    """A net that takes no grey or colour images keeps only its labels."""
+
+    def __init__(
+        self, graph: Graph, preprocessing: Preprocessing, outputs: Sequence[str], is_sized: bool
+    ) -> None:
+        """Where the user has chosen the `outputs`, they may be features, and not classes."""
+        widths = {value.shape[1] for value in graph.outputs if len(value.shape) > 1}
+        if len(preprocessing.labels or ()) not in widths:
+            if outputs or not widths:
+                preprocessing = replace(preprocessing, labels=None)
+            else:
+                preprocessing = preprocessing.for_scores(max(widths))
+        self._is_sized = is_sized
+        self._inputs = graph.inputs
+        shape = graph.inputs[0].shape if graph.inputs else ()
+        self._is_image, self.shape = is_image_input(shape), shape[1:]
+        if not self._is_image:
+            preprocessing = Preprocessing(labels=preprocessing.labels)
+        self.preprocessing, self.is_known = preprocessing, preprocessing.is_known
+        self.entries = preprocessing.entries(self.shape, is_sized=is_sized)
+
+    def report(self) -> None:
+        for line in self._lines():
+            glog.note(line)
+        for doubt in self.preprocessing.doubts():
+            glog.warn(doubt)
+
+    def _lines(self) -> Iterator[str]:
+        for at, value in enumerate(self._inputs):
+            text = f"Input {value.name!r} is {describe(value.shape)}"
+            if at == 0 and not self._is_sized:
+                text = f"Input {value.name!r} has a free size; the size in training is not known"
+            elif at == 0 and self.is_known:
+                text += f": {self.preprocessing.describe(self.shape)}"
+            elif at == 0 and self._is_image:
+                text += "; no preprocessing is known for it"
+            yield text
 
 
 def find_deploy(
@@ -53,7 +100,7 @@ def find_deploy(
     size = tuple(first.input_param.shape[0].dim[2:])
     if size != (recorded.shape or ())[1:] or (recorded.crops and found.crops is False):
         # The net crops in another way than training did, so its own sizes hold.
-        mean = None if recorded.mean_size else recorded.mean
+        mean = recorded.mean if recorded.mean_size in ((), found.mean_size) else None
         found = Preprocessing(mean, recorded.scale, labels=recorded.labels).over(found)
         return deploy, found.over(recorded).over(fallback)
     return deploy, recorded.over(found).over(fallback)
@@ -81,9 +128,7 @@ def of_model(
         fallback = of_layer(feed, theirs, paths) if feed else Preprocessing()
     if not begins_alike:  # One of the nets may have the preprocessing as layers.
         record, fallback = Preprocessing(labels=record.labels), Preprocessing()
-    learned = [
-        x.name for x in layers if LAYER_TYPES.get(x.type, Layer).declare is not Layer.declare
-    ]
+    learned = [x.name for x in layers if has_weights(x)]
     if learned and names and learned[-1] not in names:  # The net is to be fine-tuned on new data.
         return Preprocessing(), replace(record.over(fallback), labels=None)
     return record, fallback

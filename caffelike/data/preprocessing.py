@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
 NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
-_IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
+IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
 # Caffe takes a transform_param in these too, and does nothing with it.
 _UNTRANSFORMED = ("Input", "MemoryData", "DummyData", "HDF5Data", "Python")
 
@@ -234,7 +234,7 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
     sources = [path for path, top in labels.sources_of(net, paths) if top in layer.top]
     known = Preprocessing(labels=labels.names_beside(sources) or None)
     is_forks = layer.HasField("transform_param") and layer.type not in _UNTRANSFORMED
-    if not (layer.type in _IMAGE_LAYERS or is_forks):
+    if not (layer.type in IMAGE_LAYERS or is_forks):
         return known
     param, sample = layer.transform_param, _sample(layer, paths)
     if any(image.dtype != np.uint8 for image in sample):  # Whoever stored them prepared them.

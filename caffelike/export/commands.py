@@ -1,6 +1,5 @@
 """Export and port, from the files that a user names to the files that they get."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -107,8 +106,6 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
         lacking = _require_weights(project, model) if model.files else _load(project, files)
         if lacking and files and not model.files:
             glog.warn(f"No weights were loaded for these layers: {lacking}")
-        if model.files or not lacking:  # A net that is yet to be trained may start from zero.
-            require_dependence(project, math.inf if project.phases and lacking else tolerance)
         agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
     project.expected.report()
     return agreement

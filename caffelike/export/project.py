@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
-from caffelike.check.preprocessing import find_deploy
+from caffelike.check.preprocessing import ExpectedInput, find_deploy
 from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake, left_to_do
-from caffelike.export.expected import ExpectedInput
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
 from caffelike.formats.schema import TEST, LayerParameter, NetState

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from caffelike.data.preprocessing import image_feed
+from caffelike.data.preprocessing import IMAGE_LAYERS, image_feed
 from caffelike.errors import InputError
 from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Shape, StoredLayer, describe
@@ -20,7 +20,6 @@ _SIDES = range(1, 2049)
 _NOMINAL_SIDE = 64
 _MNIST_SIDE = 28
 _JOINS = ("Concat", "Eltwise")
-_IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
 
 
 class FittedShape(NamedTuple):
@@ -114,7 +113,7 @@ class _Search:
         first = next((each for each in self._reached() if each.spec.name in self._stored), None)
         if first is None or not (weight := self._stored[first.spec.name].blobs[0]):
             return None
-        if first.spec.type == "InnerProduct" and spec.type not in _IMAGE_LAYERS:
+        if first.spec.type == "InnerProduct" and spec.type not in IMAGE_LAYERS:
             flat = (self._batch, weight.values.size // first.param.num_output)
             return None if self.misfit(flat) else FittedShape(flat)
         taken = (*weight.shape, 1, 1)[1] * first.spec.convolution_param.group

@@ -66,11 +66,13 @@ def test_trained_models(project, real_forward, record_property, name):
 def test_trained_models_without_their_nets(project, real_forward, record_property, name):
     """Caffe runs the published net, or the recovered one where the published does not fit."""
     shutil.copy(CORPUS / "models" / name, "net.caffemodel")
-    succeed(project, "export", "--weights", "net.caffemodel", "-o", "net.onnx")
     net = (CORPUS / "models" / name).with_name(MODELS[name]) if name in MODELS else "net.caffemodel"
     shape = ["--shape", "3,32,32"] if "svhn" in name else []
+    shape = ["--shape", "1,28,28"] if name == SLIM else shape
     succeed(project, "export", "--model", net, *shape, "-o", "deploy.prototxt")
     (theirs,) = caffelike.load_net("deploy.prototxt").graph.inputs
+    size = ",".join(map(str, theirs.shape[1:]))
+    succeed(project, "export", "--weights", "net.caffemodel", "--shape", size, "-o", "net.onnx")
     (ours,) = onnx.load("net.onnx").graph.input
     images = np.random.RandomState(0).uniform(-1, 1, (2, *theirs.shape[1:])).astype(np.float32)
     expected, found = real_forward([{theirs.name: images}]), run_onnx([{ours.name: images}])

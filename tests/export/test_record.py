@@ -72,6 +72,9 @@ def test_a_rebuilt_database_and_mean_change_no_result(project, model):
 def test_a_database_of_another_size_and_colour_changes_no_prediction(project):
     body = conv("conv", "data") + pool("pool", "conv", "global_pooling: true") + classify("pool", 3)
     expected = train(project, net=reading("scale: 0.02") + body)
+    assert "another size" not in run(project, f"evaluate {NET}").log
+    rebuild(project, flags="--resize_height 7 --resize_width 9")
+    assert "another size" in run(project, f"evaluate {NET}").log
     rebuild(project, flags="--gray --resize_height 7 --resize_width 9")
     for line in NET, WEIGHTS:
         assert_equal(predicted(project, line), expected)

@@ -109,7 +109,7 @@ def read_hdf5(path):
             facts.append(name)
         elif item.dtype.kind == "S":
             facts.append(item[()].decode())
-        elif name != "caffelike_run":
+        elif not name.startswith("caffelike_"):
             arrays[name] = BlobProto(shape={"dim": item.shape}, data=np.ravel(item).tolist())
 
     with h5py.File(path) as file:

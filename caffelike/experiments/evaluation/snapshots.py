@@ -24,6 +24,7 @@ from caffelike.formats import binary
 from caffelike.formats.metadata import read_metadata
 from caffelike.formats.schema import copy_of
 from caffelike.graph.loader import NetDefinition
+from caffelike.graph.model import Graph
 from caffelike.paths import Paths
 
 _MODEL = r"\.caffemodel(\.h5)?"
@@ -71,6 +72,7 @@ def score_models(
             if (entries := record.entries(record.shape or ())) != applied:
                 with _as_trained(definition, record, file) as net:
                     scorer, applied = make_scorer(net), entries
+                _compare_sizes(scorer.net.graph, record, file)
                 # A model that lacks a layer must not get it from the one before.
                 filled = deepcopy(scorer.net.state_dict()) if len(files) > 1 else {}
             else:
@@ -132,6 +134,16 @@ def _as_trained(
                         b"".join(binary.blob_chunks(record.mean[None]))
                     )
         yield definition
+
+
+def _compare_sizes(graph: Graph, record: Preprocessing, file: str) -> None:
+    feed = image_feed(step.spec for step in graph.steps)
+    if feed and record.shape and not record.lacks_size:
+        shape = next(step.tops[0].shape[1:] for step in graph.steps if step.spec is feed)
+        size = of_layer(feed, (), graph.definition.paths).size_for(shape)
+        if size != record.size_for(record.shape):
+            trained = record.describe(record.shape)
+            glog.warn(f"The data has another size than {file} was trained on, which took {trained}")
 
 
 def _classes(

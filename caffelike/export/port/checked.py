@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from caffelike import glog
 from caffelike.errors import CaffelikeError, error_context, require
-from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state
+from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state, require_dependence
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
@@ -69,6 +69,9 @@ def write_port(
     files["weights.pt"] = weights.getvalue()
     require_room(folder, files)
 
+    # A net that is yet to be trained may start from weights of zero.
+    if is_trained or (project.request.weights and not project.phases):
+        require_dependence(project, tolerance)
     scope = _load(sources, folder, model.code.arrays)
     agreement = _check(project, model.code, scope, is_trained, tolerance)
     for difference in in_place_differences(project):
