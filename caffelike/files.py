@@ -2,12 +2,16 @@
 
 import logging
 import os
+import platform
 import re
 import secrets
 import shutil
 import stat
+import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from glob import glob
 from itertools import count
 from typing import BinaryIO
@@ -17,6 +21,10 @@ from caffelike.errors import MachineError, require
 
 # The lock is held for a few renames. One that lasts this long was left by a kill.
 _LOCK_SECONDS = 20
+# Not every file system shows one machine's locks to another, so a draft's name tells its machine,
+# and another machine's draft is left alone for a day.
+_DRAFT = f".caffelike-{zlib.crc32(os.fsencode(platform.node())):08x}"
+_FOREIGN_DRAFT_SECONDS = 24 * 3600
 
 # The files that this process wrote, as it left them. It replaces them without a backup.
 own_files: dict[str, tuple[object, ...]] = {}
@@ -31,7 +39,7 @@ def write_whole(
     refer to an earlier one, is never seen without it. What is not a plain file is written through.
     A process's own files are backed up only if it wrote them for another `run`.
     """
-    drafts = {}
+    drafts, stack = {}, ExitStack()
     try:
         for path, chunks in contents.items():
             if not is_plain(path):
@@ -39,7 +47,7 @@ def write_whole(
                     file.writelines(chunks)
                 note_own(path)
                 continue
-            drafts[path] = draft_name(link_target(path))
+            drafts[path] = stack.enter_context(draft_for(link_target(path)))
             with open(drafts[path], "xb") as draft:
                 with suppress(OSError):
                     shutil.copymode(path, draft.name)
@@ -59,9 +67,7 @@ def write_whole(
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        for leftover in drafts.values():
-            with suppress(OSError):
-                os.remove(leftover)
+        stack.close()
 
 
 def open_output(path: str, *, overwrite: bool = False, append: bool = False) -> BinaryIO:
@@ -131,9 +137,47 @@ def link_target(path: str) -> str:
     return os.path.realpath(path) if os.path.islink(path) else path
 
 
-def draft_name(path: str) -> str:
-    """A hidden name in the folder of `path`, from which a rename is atomic."""
-    return os.path.join(os.path.dirname(path), f".caffelike-{secrets.token_hex(6)}.part")
+@contextmanager
+def draft_for(path: str) -> Iterator[str]:
+    """A hidden name in the folder of `path`, from which a rename is atomic.
+
+    Whatever still has that name at the end is removed. After a kill, the next process to write in
+    the folder removes it.
+    """
+    folder = os.path.dirname(path)
+    _remove_abandoned_drafts(os.path.abspath(folder))
+    draft = os.path.join(folder, f"{_DRAFT}-{secrets.token_hex(6)}.part")
+    with ExitStack() as stack:
+        stack.callback(_remove_draft, draft)
+        if os.path.isdir(folder or "."):  # filelock would create the folder.
+            with suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+                stack.enter_context(_lock_of(draft))
+        yield draft
+
+
+@cache
+def _remove_abandoned_drafts(folder: str) -> None:
+    for name in glob(".caffelike-*.part", root_dir=folder):
+        draft = os.path.join(folder, name)
+        with suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError.
+            age = time.time() - os.path.getmtime(draft)
+            if name.startswith(_DRAFT) or age > _FOREIGN_DRAFT_SECONDS:
+                with _lock_of(draft):
+                    _remove_draft(draft)
+
+
+def _lock_of(draft: str) -> AbstractContextManager[object]:
+    """The system releases it when its process ends, in whatever way."""
+    from filelock import FileLock
+
+    return FileLock(f"{draft}.lock", timeout=0)
+
+
+def _remove_draft(draft: str) -> None:
+    shutil.rmtree(draft, ignore_errors=True)  # A database is a folder.
+    for file in (draft, f"{draft}.lock"):
+        with suppress(OSError):
+            os.remove(file)
 
 
 def expand_home(path: str) -> str:

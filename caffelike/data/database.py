@@ -1,7 +1,6 @@
 """Caffe's two kinds of database, behind one interface."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Protocol
 
 from caffelike.data import Record
 from caffelike.errors import MachineError, error_context, require
-from caffelike.files import draft_name
+from caffelike.files import draft_for
 
 # The file by which each kind is known.
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
@@ -120,17 +119,18 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
         from caffelike.data.lmdb import writing
     else:
         from caffelike.data.leveldb.writer import writing
-    draft = draft_name(os.path.normpath(path))
+    target = os.path.normpath(path)
+    with error_context(path):
+        os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
     try:
-        with error_context(path):
-            os.makedirs(draft)
-        with writing(draft) as put:
-            yield put
-        os.rename(draft, path)
+        with draft_for(target) as draft:
+            with error_context(path):
+                os.mkdir(draft)
+            with writing(draft) as put:
+                yield put
+            os.rename(draft, path)
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def require_absent(path: str) -> None:

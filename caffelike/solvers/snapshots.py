@@ -9,7 +9,7 @@ from caffelike import glog
 from caffelike.data.labels import renumbered
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer, read_record
 from caffelike.errors import DivergenceError, InputError, MachineError, error_context
-from caffelike.files import draft_name, write_whole
+from caffelike.files import draft_for, write_whole
 from caffelike.formats import binary, blobs
 from caffelike.formats.metadata import with_metadata
 from caffelike.formats.schema import TEST, StoredState, copy_of
@@ -55,11 +55,10 @@ class SnapshotWriter:
 
             with error_context(graph.source):
                 hdf5.check_layer_names([step.name for step in graph.steps])
-        probe = draft_name(self._prefix)
         try:
-            os.makedirs(os.path.dirname(probe) or ".", exist_ok=True)
-            open(probe, "xb").close()
-            os.remove(probe)
+            os.makedirs(os.path.dirname(self._prefix) or ".", exist_ok=True)
+            with draft_for(self._prefix) as probe:
+                open(probe, "xb").close()
         except OSError as error:
             raise MachineError(
                 f"cannot write to snapshot_prefix {self._prefix!r}: {error.strerror}"

@@ -104,5 +104,6 @@ def test_kills_in_the_middle_of_snapshots_lose_nothing(project):
         for model in Path().glob("run_*.caffemodel"):
             assert binary.read_model(str(model))[-1].name == "loss"
     project.train("--snapshot=latest", **fields)
+    assert not list(Path().glob(".*.part*"))
     project.train(**fields | {"snapshot": 0, "snapshot_prefix": "unbroken"})
     assert weights_in("run_iter_12.caffemodel") == weights_in("unbroken_iter_12.caffemodel")
