@@ -1,6 +1,7 @@
 import shutil
 import signal
 import sys
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulate-gpu", action="store_true", help="Run the tests marked cuda on CPU tensors."
     )
+    parser.addoption("--share", metavar="K/N", help="Run share K, from 0, of N equal shares.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test's name decides its share, so adding a test moves no other."""
+    if share := config.getoption("share"):
+        index, count = map(int, share.split("/"))
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == index]
 
 
 def pytest_runtest_setup(item):
@@ -60,6 +69,7 @@ def tapes(monkeypatch):
         made.append(tape.taped(*arguments))
         return made[-1]
 
+    monkeypatch.setenv("CAFFELIKE_DEVICE", "cpu")  # Only there, and most solvers ask for a GPU.
     monkeypatch.setattr(runner, "taped", taped)
     monkeypatch.setattr(runner, "_PASSES_BEFORE_TAPING", 1)
     return made
