@@ -1,16 +1,21 @@
+import os
 import shutil
 import signal
 import sys
 import zlib
 from dataclasses import dataclass
+from multiprocessing import spawn
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 
+from caffelike import glog
 from caffelike.cli.main import run
+from caffelike.layers import base
 from caffelike.net.capture import tape
+from caffelike.pycaffe import process
 from caffelike.solvers import runner
 from tests import nets, simulated_gpu, without_lmdb, workspace
 
@@ -22,6 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if not workspace.is_installed("lmdb"):
     sys.modules["caffelike.data.lmdb"] = without_lmdb
 
+SCRIPTS = workspace.ROOT / "tests/pycaffe/scripts"
 NEEDS = {
     "caffe": (workspace.CAFFE_PREFIX, "CAFFE_PREFIX does not name an installation of real Caffe"),
     "cuda": (torch.cuda.is_available(), "there is no GPU"),
@@ -58,6 +64,38 @@ def simulation(request):
         if request.config.getoption("simulate_gpu") and request.node.get_closest_marker("cuda"):
             simulated_gpu.simulate(monkeypatch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def untouched_process(monkeypatch, tmp_path_factory):
+    """Undo what scripts, Python layers and plug-ins do to the process."""
+    modules, numpy_names, types = set(sys.modules), dict(vars(np)), dict(base.LAYER_TYPES)
+    monkeypatch.setattr(process, "state", process.State())
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    if guard := sys.modules.get("lmdb._envid"):
+        monkeypatch.setattr(guard, "env_keys", guard.env_keys)
+    monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+    monkeypatch.setattr(spawn, "get_preparation_data", spawn.get_preparation_data)
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(glog.logger, "propagate", True)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    level = glog.logger.level
+    with np.printoptions():
+        yield
+    glog.logger.setLevel(level)
+    for name in set(sys.modules) - modules:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+        is_users = file.startswith((str(tmp_path_factory.getbasetemp()), str(SCRIPTS)))
+        if is_users or name.partition(".")[0] == "caffe":
+            del sys.modules[name]
+    for name in vars(np).keys() - numpy_names.keys():
+        if not isinstance(vars(np)[name], type(np)):
+            delattr(np, name)
+    vars(np).update(numpy_names)
+    base.LAYER_TYPES.clear()
+    base.LAYER_TYPES.update(types)
 
 
 @pytest.fixture

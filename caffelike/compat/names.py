@@ -59,6 +59,8 @@ class Names:
             if key not in self.removed:
                 raise
             former = self.removed[key]
+            if kind is type(owner):  # Early NumPy 2 keeps a removed method's name, to raise.
+                return former.__get__(owner)
             return resolve_name(former) if type(former) is str else former
         adapter = self.changed.get(key)
         if adapter is None or not callable(found) or _is_the_projects(found):

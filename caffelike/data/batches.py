@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from caffelike.data import Image, Record, datum
 from caffelike.data.database import Database
-from caffelike.data.transform import Transform
+from caffelike.data.transform import Transform, channel_advice
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import RandomState
@@ -105,7 +105,8 @@ class Collator:
                 if image.shape != images[0].shape:
                     require(
                         self.transform.output_shape(image.shape) == shape,
-                        f"it is {describe(image.shape)}, but its batch is {describe(shape)}",
+                        f"it is {describe(image.shape)}, but its batch is {describe(shape)}"
+                        + channel_advice(len(image), len(images[0])),
                     )
         except InputError as error:
             raise InputError(f"{name_of(index)}: {error}") from None

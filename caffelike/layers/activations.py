@@ -128,7 +128,7 @@ class Sigmoid(Activation):
         return [saved.gradients[0] * saved.top * (1 - saved.top)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.over_one_plus_exp(1.0, g.op("Neg", x))
+        return g.over_one_plus_exp(1.0, g.op("Neg", x)) if g.keeps_tails else g.op("Sigmoid", x)
 
 
 @register

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape
@@ -26,7 +27,7 @@ from caffelike.pycaffe.lazy import LazySegment, lazy_segments
 from caffelike.pycaffe.weights import Weights
 from caffelike.runtime import true_float32
 
-_LONG_ROW = 2048
+_LONG_ROW, _SHORT_ROW = 2048, 1024
 
 
 @dataclass(frozen=True)
@@ -328,7 +329,7 @@ class Passes(Interpreter):
 
 
 def _long_row_product(step: Step, bottoms: Sequence[Tensor]) -> list[Tensor] | None:
-    """An InnerProduct of one item through oneDNN, which rounds a quarter as much as BLAS does.
+    """An InnerProduct of one item in parts, since one long sum rounds four times as much.
 
     Scripts, BVLC's on fine-tuning for one, assert that an item scores alone as it does in a batch.
     """
@@ -337,7 +338,9 @@ def _long_row_product(step: Step, bottoms: Sequence[Tensor]) -> list[Tensor] | N
     [x] = step.adapt(bottoms)
     if not (x.is_cpu and x.shape == (1, dense.in_features) and x.numel() >= _LONG_ROW):
         return None
-    return [dense(x.to_mkldnn()).to_dense()] if torch.backends.mkldnn.is_available() else None
+    parts = zip(x.split(_SHORT_ROW, 1), dense.weight.split(_SHORT_ROW, 1), strict=True)
+    top = torch.stack([F.linear(*part) for part in parts]).sum(0)
+    return [top if dense.bias is None else top + dense.bias]
 
 
 def _differentiate(

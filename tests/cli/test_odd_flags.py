@@ -2,15 +2,12 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import click
 import pytest
 
-from caffelike import glog
 from caffelike.cli.main import caffelike
-from caffelike.pycaffe import process
 from tests.nets import dense, layer
 from tests.workspace import SAMPLE
 
@@ -19,15 +16,20 @@ MNIST = f"{SAMPLE}/test-images-idx3-ubyte.gz {SAMPLE}/test-labels-idx1-ubyte.gz"
 # Flags, and arguments, with which each command works.
 COMMANDS = {
     "check": ("", "net.prototxt"),
+    "compare": ("--model relu.prototxt", "port.py:net"),
     "compute-image-mean": ("", "data/colour new"),
+    "convert-annoset": ("", "data/images/ data/even.txt new"),
     "convert-cifar": ("", "cifar new lmdb"),
     "convert-imageset": ("", "data/images/ data/even.txt new"),
     "convert-mnist": ("", f"{MNIST} new"),
+    "create-label-map": ("", "names.txt new"),
     "device-query": ("", ""),
     "diff": ("", "train.log train.log"),
     "draw": ("", "net.prototxt"),
+    "evaluate": (MODEL, ""),
     "export": (f"{MODEL} -o new.onnx", ""),
     "extract-features": ("", "run_iter_4.caffemodel net.prototxt scores new 1 lmdb CPU 0"),
+    "get-image-size": ("", "data/images/ data/even.txt new"),
     "gradcheck": (f"{MODEL} --samples 1", ""),
     "inspect": (MODEL, ""),
     "parse-log": ("", "train.log new"),
@@ -78,11 +80,9 @@ def attempt(project, monkeypatch):
     os.mkdir("cifar")
     for batch in ["test_batch", *(f"data_batch_{number}" for number in range(1, 6))]:
         Path(f"cifar/{batch}.bin").write_bytes(bytes(3073))
-    # What `run` changes in its process.
-    for owner, name in [(sys, "argv"), (process, "state"), (glog.logger, "propagate")]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    Path("names.txt").write_text("cat\n")
+    Path("port.py").write_text("import torch\nnet = torch.nn.ReLU()")
+    Path("relu.prototxt").write_text(deploy + layer("ReLU", "relu", "data"))
     copy = project.folder / "copy"
     monkeypatch.setenv("HOME", str(copy / "cifar"))
 

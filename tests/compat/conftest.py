@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from caffelike.compat import project as projects
-from tests.pycaffe.conftest import untouched_process  # noqa: F401
+from tests.pycaffe.conftest import default_threads  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from caffelike.cli import probes
 from caffelike.cli.main import run
 from tests.nets import XAVIER, conv, dense, dummy, given, in_place, layer, pool, softmax_loss
-from tests.pycaffe.conftest import untouched_process  # noqa: F401
 
 NET = "".join(
     [

@@ -29,7 +29,6 @@ from tests.nets import (
     softmax_loss,
 )
 from tests.parity.cases import CASES
-from tests.pycaffe.conftest import untouched_process  # noqa: F401
 from tests.ssd.layer_cases import DEPLOYED_CASES, SSD_GRADIENT_NETS
 
 STEM = data() + conv("x", "data")

@@ -26,6 +26,7 @@ from caffelike.solvers.loop import Solver
 from tests import nets, workspace
 from tests.conftest import Project
 from tests.parity.cases import CASES
+from tests.pycaffe.conftest import default_threads  # noqa: F401
 
 SOLVER = Project.SOLVER + " test_iter: 2 test_interval: 2"
 STORED = workspace.ROOT / "tests" / "stored" / "sweep-v1"

@@ -12,7 +12,6 @@ from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.op import Op
 from tests.export.running import TRAINED, load_port, prepare, refusal, succeed
 from tests.nets import classify, data, dense, given, layer
-from tests.pycaffe.conftest import untouched_process  # noqa: F401
 
 BACKBONE = given(x=(3, 4)) + dense("hidden", "x") + layer("TanH", "bent", "hidden")
 COMMANDS = pytest.mark.parametrize(

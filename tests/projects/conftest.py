@@ -1,1 +1,1 @@
-from tests.compat.conftest import no_open_projects, untouched_process  # noqa: F401
+from tests.compat.conftest import default_threads, no_open_projects  # noqa: F401

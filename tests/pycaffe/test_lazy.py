@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from caffelike import InputError
 from caffelike import pycaffe as caffe
 from caffelike.export.session import OnnxSession
-from caffelike.export.to_onnx.checked import open_session
 from caffelike.net import segments
 from tests import nets
 from tests.nets import conv, dense, in_place, layer, pool
@@ -235,14 +234,3 @@ def test_a_session_that_loses_small_results_is_dropped(project, monkeypatch, ses
         found = net.forward(x=TAILS)["y"]
         np.testing.assert_allclose(found, 1 / (1 + np.exp(-TAILS)), rtol=1e-5)
     assert session_runs
-
-
-def test_an_exported_sigmoid_keeps_small_results(project):
-    project.write(curve("Sigmoid", ""))
-    caffe.Net("net.prototxt", caffe.TEST).save("w.caffemodel")
-    done = project.command(
-        "export", "--model=net.prototxt", "--weights=w.caffemodel", "-o", "n.onnx"
-    )
-    assert done.code == 0, done.last_line
-    [found] = open_session("n.onnx").run(None, {"x": TAILS})
-    np.testing.assert_allclose(found, 1 / (1 + np.exp(-TAILS)), rtol=1e-5)

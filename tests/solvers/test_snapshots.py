@@ -11,6 +11,7 @@ import caffelike
 from caffelike.formats.schema import NetParameter, StoredState
 from caffelike.solvers import events
 from tests.nets import PERCEPTRON, TEST_ONLY, data, dense
+from tests.pycaffe.conftest import default_threads  # noqa: F401
 from tests.runs import LONG_RUN, RANDOM_NET, TRAIN, results_from
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import pytest
 
@@ -17,6 +18,12 @@ RUNS = [
 RUNS += [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in WHOLE]
 
 
+def truncates_hsv():
+    """The recorded forks' OpenCV did, as do all releases from 4 to 5.0. Later ones round."""
+    row = np.full((1, 64, 3), (0, 100, 100), np.uint8)  # Blue and green are 60.8.
+    return cv2.cvtColor(row, cv2.COLOR_HSV2BGR)[0, 0, 0] == 60
+
+
 def rows_of(name, text):
     if name.endswith(".json"):
         entries = json.loads(text)
@@ -28,6 +35,8 @@ def rows_of(name, text):
 def test_a_run_is_the_forks(project, data_folder, name, device):
     case, expected = CASES[name], outcome.load(name)
     assert expected["fingerprint"] == case.fingerprint, "run tools/record_ssd.py again"
+    if name in ("augmented", "distorted") and not truncates_hsv():
+        pytest.skip("this OpenCV gives other colours than the fork's; tools/check-floors runs it")
     case.write(project.folder, data_folder)
     found = outcome.collect(project.folder, project.train("--device", device))
     assert_same_log(found["log"], expected["log"])

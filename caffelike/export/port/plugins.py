@@ -3,7 +3,6 @@
 import ast
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
+from caffelike.compat.project import is_installed
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.library import defined_in, import_sections, names_in
 from caffelike.export.port.ops import source_of
@@ -23,7 +23,6 @@ from caffelike.layers.plugin import Plugin
 from caffelike.layers.user_code import user_code
 
 _Import: TypeAlias = ast.Import | ast.ImportFrom
-_INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
 def constructor(layer: Plugin) -> Source:
@@ -102,7 +101,7 @@ def _needed(layer: Plugin) -> list[str]:
     require(file and Path(file).is_file(), f"{kind.__name__} has no source file to copy")
     assert file
     require(kind.__qualname__ == kind.__name__, f"{kind.__name__} is not at its file's top level")
-    if _is_installed(file):
+    if is_installed(Path(file)):
         return [f"from {kind.__module__} import {kind.__name__}"]
     with open_source(file) as source:
         statements = dict(_statements(source.read()))
@@ -160,17 +159,13 @@ def _paths(node: _Import) -> Iterator[tuple[str, str]]:
         yield name, prefix + (alias.name if alias.asname else name)
 
 
-def _is_installed(file: str) -> bool:
-    return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)
-
-
 def _require_installed(node: _Import) -> None:
     for _, path in _paths(node):
         top = path.partition(".")[0]
         if top in sys.stdlib_module_names and not getattr(node, "level", 0):
             continue
         spec = None if getattr(node, "level", 0) else find_spec(top)
-        if top == "caffelike" or not (spec and spec.origin and _is_installed(spec.origin)):
+        if top == "caffelike" or not (spec and spec.origin and is_installed(Path(spec.origin))):
             raise InputError(
                 f"its class needs `{ast.unparse(node)}`, which a port would lack; "
                 "move what it uses into the plug-in's file"

@@ -16,7 +16,6 @@ from caffelike.formats.schema import NetParameter
 from tests.export.running import assert_close, run_onnx, run_port, succeed
 from tests.layers.forks.poses import POSE_DATA, POSE_NET, POSES, write_poses
 from tests.nets import XAVIER, conv, data, dense, dummy, given, layer, pool, softmax_loss
-from tests.pycaffe.conftest import untouched_process  # noqa: F401
 from tests.runs import results_from
 
 EDGES = [1, 0, 0, 2, 0, 0.5, 0, 1, 1, 0, 0, 0]
@@ -182,7 +181,7 @@ def test_a_resumed_run_keeps_its_dialect(project, suffix):
     assert results_from(overruled, 2) != results_from(unbroken, 2)
 
 
-def test_a_deploy_net_takes_the_dialect_of_its_weights(project, untouched_process):  # noqa: F811
+def test_a_deploy_net_takes_the_dialect_of_its_weights(project):
     project.write(TRAINING)
     project.train("--dialect=hed")
     Path("deploy.prototxt").write_text(DEPLOY)
