@@ -39,9 +39,12 @@ def connect(rank: int, size: int, gather: Callable[[int], list[int]]) -> list[so
     """Rank 0 gets a connection to each other rank, and each of those gets its end."""
     if rank:
         return [socket.create_connection((os.environ["MASTER_ADDR"], gather(0)[0]))]
-    both = socket.has_dualstack_ipv6()
+    # Ranks on one machine need no port that other machines can reach.
+    host = "127.0.0.1" if os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost") else ""
+    both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    with socket.create_server(("", 0), family=family, backlog=size, dualstack_ipv6=both) as server:
+    server = socket.create_server((host, 0), family=family, backlog=size, dualstack_ipv6=both)
+    with server:
         gather(server.getsockname()[1])
         return [server.accept()[0] for _ in range(size - 1)]
 

@@ -13,6 +13,7 @@ from caffelike.graph.model import Graph
 from caffelike.graph.rules import is_included
 from caffelike.layers.readers import Data
 from caffelike.layers.sources import DataLayer
+from caffelike.strings import for_message
 
 _BLOCKS = {"Data": "data_param", "ImageData": "image_data_param", "HDF5Data": "hdf5_data_param"}
 
@@ -34,7 +35,8 @@ def read_in_order(definition: NetDefinition, source: str | None, batch_size: int
     for block in blocks:
         for field in {"shuffle", "rand_skip"}.intersection(block.DESCRIPTOR.fields_by_name):
             block.ClearField(field)
-        block.source, block.batch_size = source or block.source, batch_size or block.batch_size
+        block.source = for_message(source) if source else block.source
+        block.batch_size = batch_size or block.batch_size
     for layer in layers:
         if layer.transform_param.mirror:
             glog.warn(f"{layer.name}: as in Caffe, mirror acts at random in TEST too; see --seed")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 import onnx
 import onnxruntime
@@ -19,7 +19,7 @@ from caffelike.export.plan import Absorbs, Operation, Plan, is_affine_part
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
-from caffelike.files import is_plain, link_target, write_whole
+from caffelike.files import draft_for, is_plain, link_target, write_whole
 from caffelike.formats.blobs import Array
 from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
@@ -89,7 +89,8 @@ def write_onnx(
     try:
         folder = os.path.dirname(os.path.abspath(link_target(path)))
         is_usable = is_plain(path) and strings.is_utf8(folder)  # onnx opens no other paths.
-        with TemporaryDirectory(prefix=".caffelike-", dir=folder if is_usable else None) as drafts:
+        with draft_for(os.path.join(folder if is_usable else gettempdir(), name)) as drafts:
+            os.mkdir(drafts, 0o700)
             draft = os.path.join(drafts, name)
             model.save(draft, project.expected.entries, external=external)
             with _refusals("onnx.checker"):
