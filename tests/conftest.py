@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from caffelike import glog
 from caffelike.cli.main import run
+from caffelike.formats.kinds import KINDS
 from caffelike.layers import base
 from caffelike.net.capture import tape
 from caffelike.pycaffe import process
@@ -70,6 +71,7 @@ def simulation(request):
 def untouched_process(monkeypatch, tmp_path_factory):
     """Undo what scripts, Python layers and plug-ins do to the process."""
     modules, numpy_names, types = set(sys.modules), dict(vars(np)), dict(base.LAYER_TYPES)
+    kinds = dict(KINDS)
     monkeypatch.setattr(process, "state", process.State())
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
@@ -96,6 +98,8 @@ def untouched_process(monkeypatch, tmp_path_factory):
     vars(np).update(numpy_names)
     base.LAYER_TYPES.clear()
     base.LAYER_TYPES.update(types)
+    KINDS.clear()
+    KINDS.update(kinds)
 
 
 @pytest.fixture

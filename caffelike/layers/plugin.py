@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from caffelike import glog
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Shape, Stored
+from caffelike.formats.kinds import KINDS, Kind
 from caffelike.formats.schema import FillerParameter, LayerState
 from caffelike.formats.unknown_fields import PLUGIN_TYPES
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
@@ -65,6 +66,8 @@ def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool 
             source_file=getattr(sys.modules.get(users_class.__module__), "__file__", None),
         )
         PLUGIN_TYPES.add(kind)
+        is_loss, is_data = LAYER_TYPES[kind].is_loss, base is DataPlugin
+        KINDS[kind] = Kind(is_loss, is_data=is_data, has_weights=not is_data, is_plugin=True)
         return users_class
 
     return add

@@ -18,10 +18,10 @@ RUNS = [
 RUNS += [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in WHOLE]
 
 
-def truncates_hsv():
-    """The recorded forks' OpenCV did, as do all releases from 4 to 5.0. Later ones round."""
-    row = np.full((1, 64, 3), (0, 100, 100), np.uint8)  # Blue and green are 60.8.
-    return cv2.cvtColor(row, cv2.COLOR_HSV2BGR)[0, 0, 0] == 60
+def has_the_forks_colours():
+    """OpenCV truncates whole vectors of pixels, and rounds the rest. The forks' had 32 in one."""
+    row = np.full((1, 53, 3), (0, 100, 100), np.uint8)  # Blue and green are 60.8.
+    return (cv2.cvtColor(row, cv2.COLOR_HSV2BGR)[0, :, 0] == 60).sum() == 32
 
 
 def rows_of(name, text):
@@ -35,7 +35,7 @@ def rows_of(name, text):
 def test_a_run_is_the_forks(project, data_folder, name, device):
     case, expected = CASES[name], outcome.load(name)
     assert expected["fingerprint"] == case.fingerprint, "run tools/record_ssd.py again"
-    if name in ("augmented", "distorted") and not truncates_hsv():
+    if name in ("augmented", "distorted") and not has_the_forks_colours():
         pytest.skip("this OpenCV gives other colours than the fork's; tools/check-floors runs it")
     case.write(project.folder, data_folder)
     found = outcome.collect(project.folder, project.train("--device", device))

@@ -1,0 +1,123 @@
+"""What is known of a layer type without running it. Other code asks this, not the type."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from caffelike.formats.schema import LayerParameter
+
+
+@dataclass(frozen=True)
+class Kind:
+    # Its first top has a loss_weight of 1, unless the net gives another.
+    is_loss: bool = False
+    # It only scores a prediction, as Accuracy does.
+    is_metric: bool = False
+    # It only writes its bottoms to a file, or drops them.
+    is_sink: bool = False
+    # How many of the first bottoms of a loss may be the net's predictions.
+    predictions: int = 1
+    # Data enters the net through it.
+    is_data: bool = False
+    # Its tops are what the caller gives.
+    is_input: bool = False
+    # Its tops are its bottom under other names.
+    is_split: bool = False
+    has_weights: bool = False
+    # The block that has its `source`, `batch_size` or `weight_filler`.
+    block: str = ""
+    # What its `source` names.
+    source: Literal["", "database", "images", "image pairs", "windows", "hdf5 files", "blob"] = ""
+    # It applies its transform_param.
+    transforms: bool = False
+    # A sweep over fillers replaces its weight_filler.
+    is_filled: bool = False
+    is_plugin: bool = False
+    # If not, the other facts are guessed from the layer.
+    is_known: bool = True
+
+    @property
+    def ends_net(self) -> bool:
+        """Whether it takes a prediction, and so is no part of a deploy net."""
+        return self.is_loss or self.is_metric or self.is_sink
+
+
+PLAIN, LEARNED = Kind(), Kind(has_weights=True)
+LOSS, METRIC, SINK = Kind(is_loss=True), Kind(is_metric=True), Kind(is_sink=True)
+CONVOLUTION = Kind(has_weights=True, block="convolution_param", is_filled=True)
+DATA = Kind(is_data=True, block="data_param", source="database", transforms=True)
+IMAGE_DATA = replace(DATA, block="image_data_param", source="images")
+
+KINDS: dict[str, Kind] = {}
+
+
+def declare(kind: Kind, types: str) -> None:
+    """Record the kind of one or more types, whose names are separated by spaces."""
+    KINDS.update(dict.fromkeys(types.split(), kind))
+
+
+declare(
+    PLAIN,
+    """AbsVal ArgMax BatchReindex BNLL Clip Concat Crop Dropout Eltwise ELU Exp Filter Flatten Log
+    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice Softmax SPP Swish TanH
+    Threshold Tile""",
+)
+declare(LEARNED, "BatchNorm Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
+declare(CONVOLUTION, "Convolution Deconvolution")
+declare(replace(CONVOLUTION, block="inner_product_param"), "InnerProduct")
+declare(LOSS, "HingeLoss MultinomialLogisticLoss SoftmaxWithLoss")
+declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss")
+declare(replace(LOSS, block="infogain_loss_param", source="blob"), "InfogainLoss")
+declare(METRIC, "Accuracy")
+declare(SINK, "HDF5Output Silence")
+declare(Kind(is_split=True), "Split")
+declare(DATA, "Data")
+declare(IMAGE_DATA, "ImageData")
+declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
+declare(Kind(is_data=True, block="hdf5_data_param", source="hdf5 files"), "HDF5Data")
+declare(Kind(is_data=True, block="memory_data_param"), "MemoryData")
+declare(Kind(is_data=True), "DummyData")
+declare(Kind(is_data=True, is_input=True), "Input")
+
+declare(
+    PLAIN,
+    """AutoCrop Axpy BoxAnnotatorOHEM ChannelScale ContinuationIndicator DetectionOutput Flip Interp
+    LabelSpecificAdd Permute Pooling3D PriorBox PSROIPooling ReLU6 Reorg Reverse ROIPooling
+    ShuffleChannel Transpose Upsample YoloDetectionOutput Yolov3DetectionOutput""",
+)
+declare(LEARNED, "BN Lstm Normalize")
+declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
+declare(replace(CONVOLUTION, block="convolution3d_param"), "Convolution3D Deconvolution3D")
+declare(LOSS, "CtcLoss SmoothL1Loss SmoothL1LossOHEM SoftmaxWithLossOHEM")
+declare(replace(LOSS, has_weights=True), "CenterLoss")
+declare(replace(LOSS, predictions=3), "MultiBoxLoss")
+declare(METRIC, "DetectionEvaluate LabelsequenceAccuracy SegAccuracy")
+declare(SINK, "MatWrite")
+declare(DATA, "AnnotatedData")
+declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData ImageSegData")
+declare(replace(IMAGE_DATA, source="image pairs", block="dense_image_data_param"), "DenseImageData")
+
+
+def kind_of(layer: "LayerParameter") -> Kind:
+    """A Python layer, or one of a type that we do not know, goes by its name and its blobs."""
+    is_data = bool(layer.top and not layer.bottom)
+    if layer.type == "Python":
+        return replace(KINDS["Python"], is_data=is_data)
+    return KINDS.get(layer.type) or Kind(
+        is_loss=bool(layer.bottom) and "Loss" in layer.type,
+        is_metric=bool(layer.bottom) and layer.type.endswith("Accuracy"),
+        is_data=is_data,
+        transforms=layer.HasField("transform_param"),
+        is_known=False,
+    )
+
+
+def adds_to_loss(layer: "LayerParameter") -> bool:
+    """Any layer does if it has a loss_weight, and a loss does not if its loss_weight is 0."""
+    return any(layer.loss_weight) if layer.loss_weight else kind_of(layer).is_loss
+
+
+def block_of(layer: "LayerParameter") -> Any:
+    """The block that has the layer's `source`, `batch_size` or `weight_filler`, or None."""
+    name = kind_of(layer).block
+    return getattr(layer, name) if name else None
