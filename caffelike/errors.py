@@ -23,6 +23,14 @@ class InputError(CaffelikeError):
 class MissingInputError(InputError):
     """A file that is named is not there."""
 
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class TemplateError(InputError):
+    """A prototxt has a placeholder where a value belongs."""
+
 
 class DivergenceError(CaffelikeError):
     """The loss or the weights are no longer finite."""
@@ -52,7 +60,9 @@ def error_context(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{place}: {error}") from None
+        placed = type(error)(f"{place}: {error}")
+        vars(placed).update(vars(error))
+        raise placed from None
     except OSError as error:
         kind = MachineError if error.errno in _NO_ROOM else InputError
         raise kind(f"{place}: {error.strerror or error}") from None

@@ -10,7 +10,7 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
-from caffelike.errors import InputError, error_context, require
+from caffelike.errors import InputError, TemplateError, error_context, require
 from caffelike.formats import lint, origins, schema, unknown_fields
 from caffelike.formats.recognition import without_needless_marks
 from caffelike.formats.unknown_fields import UnknownField
@@ -70,7 +70,8 @@ def parse_around(
         message = text_format.Parse(normalized(rest), message_class())
     except text_format.ParseError as error:
         place = f"{source}:{error.GetLine()}" if error.GetLine() else source
-        failure = _SyntaxError(f"{place}: {_explain(error, text)}")
+        kind, reason = _explain(error, text)
+        failure = kind(f"{place}: {reason}")
         failure.line = error.GetLine() or 0
         raise failure from None
     for blocks, span in dict.fromkeys(entry.holder for entry in unknown if entry.holder):
@@ -83,6 +84,10 @@ def parse_around(
 
 class _SyntaxError(InputError):
     line = 0
+
+
+class _TemplateSyntaxError(_SyntaxError, TemplateError):
+    pass
 
 
 def _block_at(message: Any, blocks: unknown_fields.Blocks) -> Any:
@@ -115,20 +120,23 @@ def _normalized_token(match: re.Match[str]) -> str:
     return token
 
 
-def _explain(error: text_format.ParseError, text: str) -> str:
+def _explain(error: text_format.ParseError, text: str) -> tuple[type[_SyntaxError], str]:
     if "\0" in text:
-        return "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
+        return (
+            _SyntaxError,
+            "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text",
+        )
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
-        return f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
+        return _SyntaxError, f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
     if template := lint.TEMPLATE.search(re.sub(lint.COMMENT_OR_STRING, "", line)):
-        return lint.describe_template(template[0])
+        return _TemplateSyntaxError, lint.describe_template(template[0])
     if "\\" in line:
-        return lint.describe_backslashes(line.strip())
+        return _SyntaxError, lint.describe_backslashes(line.strip())
     detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
     if len(detail) > 2 * _LONGEST_QUOTE:
-        return f"{detail[:_LONGEST_QUOTE]} ... {detail[-_LONGEST_QUOTE:]}"
-    return detail
+        return _SyntaxError, f"{detail[:_LONGEST_QUOTE]} ... {detail[-_LONGEST_QUOTE:]}"
+    return _SyntaxError, detail
 
 
 def render(message: Any) -> str:

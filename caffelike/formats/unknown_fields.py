@@ -37,11 +37,9 @@ class UnknownField:
     span: Span
     # If it is among a layer's settings: where that layer is, and its field that is or holds it.
     holder: tuple[Blocks, Span] | None = None
-
-    @property
-    def is_malformed(self) -> bool:
-        """Whether it is one of our fields, with a value that no fork would print."""
-        return self.message.startswith(f"{self.name} takes ") and ", not " in self.message
+    # Whether its value is a placeholder, or else one that no fork would print for this field.
+    is_template: bool = False
+    is_malformed: bool = False
 
 
 def find(text: str, message_class: Any) -> list[UnknownField]:
@@ -108,6 +106,7 @@ class _Walk:
             field = descriptor.fields_by_name.get(name)
             self.index += 1
             self.skip(":")
+            facts: dict[str, bool] = {}
             value_at, is_again = self.index, field and seen[name] and not field.is_repeated
             if field and field.message_type and self.token in _CLOSERS and not is_again:
                 for _ in self.items():
@@ -121,12 +120,13 @@ class _Walk:
             else:
                 self.value()
                 seen[name] += 1
-                message = _complaint(descriptor, name, self.text[slice(*self.span_from(value_at))])
+                value = self.text[slice(*self.span_from(value_at))]
+                message, facts = _complaint(descriptor, name, value)
                 if is_again and not message:
                     message = f"{name} is given twice in one {descriptor.name}"
             self.skip(",", ";")
             if message:
-                self.note(first, value_at, blocks, message)
+                self.note(first, value_at, blocks, message, **facts)
             is_setting = (
                 not field or name.endswith("_param") or (name == "type" and field.enum_type)
             )
@@ -156,13 +156,15 @@ class _Walk:
                 self.skip(*_PREFIXES[1:])
                 return
 
-    def note(self, first: int, value_at: int, blocks: Blocks, message: str) -> None:
+    def note(self, first: int, value_at: int, blocks: Blocks, message: str, **facts: Any) -> None:
         span = self.span_from(first)
         position, line = self._counted
         self._counted = span[0], line + self.text.count("\n", position, span[0])
         value = " ".join(token[0] for token in self.tokens[value_at : self.index]).rstrip(",; ")
         name = self.tokens[first][0]
-        self.unknown.append(UnknownField(self._counted[1], blocks, name, value, message, span))
+        self.unknown.append(
+            UnknownField(self._counted[1], blocks, name, value, message, span, **facts)
+        )
 
 
 def describe_unknown_field(descriptor: Any, name: str) -> str:
@@ -171,17 +173,17 @@ def describe_unknown_field(descriptor: Any, name: str) -> str:
 
 
 @lru_cache(4096)
-def _complaint(descriptor: Any, name: str, value: str) -> str:
+def _complaint(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
     if (field := descriptor.fields_by_name.get(name)) is None:
-        return describe_unknown_field(descriptor, name)
+        return describe_unknown_field(descriptor, name), {}
     if not value.isascii() and value[0] not in "'\"[{<":
-        return ""  # Curly quotes, which the parser explains.
+        return "", {}  # Curly quotes, which the parser explains.
     if value.lstrip("[ ")[:1] in "'\"" and field.cpp_type == field.CPPTYPE_STRING:
-        return ""
+        return "", {}
     with suppress(text_format.ParseError):
         message = message_factory.GetMessageClass(descriptor)()
         text_format.Parse(f"{name}: " + re.sub(r"-[ \t]+", "-", value), message)
-        return ""
+        return "", {}
     value = " ".join(value.split())[:_LONGEST_VALUE]
     enum = field.enum_type
     if enum and value.isidentifier():
@@ -189,15 +191,15 @@ def _complaint(descriptor: Any, name: str, value: str) -> str:
         unknown = (
             f"type {value!r} is not supported" if name == "type" else f"{name} has no value {value}"
         )
-        return origins.refusal(value, name) or unknown + hint
+        return origins.refusal(value, name) or unknown + hint, {}
     if lint.TEMPLATE.search(value) or re.fullmatch(r"_*[A-Z][A-Z0-9_]+|\{\w*\}|<\w+>", value):
-        return f"{name}: {lint.describe_template(value)}"
+        return f"{name}: {lint.describe_template(value)}", {"is_template": True}
     if value.startswith("[") and not field.is_repeated:
         advice = "; name several GPUs with --gpu 0,1" if name == "device_id" else ""
-        return f"{name} takes one value, and {value} is a fork's list{advice}"
+        return f"{name} takes one value, and {value} is a fork's list{advice}", {}
     if enum and descriptor.name == "V1LayerParameter":
-        return f"a 'layers' block takes a type such as RELU; for type: {value}, write 'layer'"
-    return f"{name} takes {_kind(field)}, not {value}"
+        return f"a 'layers' block takes a type such as RELU; for type: {value}, write 'layer'", {}
+    return f"{name} takes {_kind(field)}, not {value}", {"is_malformed": True}
 
 
 def _kind(field: Any) -> str:

@@ -31,7 +31,8 @@ class UserCodeError(CaffelikeError):
         self.place, self.original = place, original
         self.exit_code = getattr(original, "exit_code", 1) if _is_ours(original) else 1
         kind = "" if _is_ours(original) else f"{type(original).__name__}: "
-        super().__init__(f"{place}: {kind}{original}{_last_line(original)}{advice(original)}")
+        self.reason = f"{kind}{original}{_last_line(original)}{advice(original)}"
+        super().__init__(f"{place}: {self.reason}")
 
     def traceback(self) -> str:
         """From the first of the user's frames on."""

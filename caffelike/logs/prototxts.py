@@ -95,7 +95,7 @@ def _compare_named_nets(
             if names := ", ".join(field.name for field in unknown if field.blocks):
                 setups.notes.append(f"{path}: a fork's fields in its net are not compared: {names}")
         except MissingInputError as error:
-            missing.append(f"the nets are not compared: {str(error).partition(';')[0]}")
+            missing.append(f"the nets are not compared: {path}: {error.path!r} is not found")
     # With neither net at hand, the question was about the solvers alone.
     (setups.read_errors if sides else setups.notes).extend(missing)
     for place in sides[0] | sides[1] if len(sides) == 2 else ():

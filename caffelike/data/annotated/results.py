@@ -25,7 +25,7 @@ def writer_for(param: Any, labels: list[int], paths: Paths, layer: str) -> "Resu
             with error_context("save_output_param"):
                 return ResultWriter(param, labels, paths)
         except MissingInputError as error:
-            reason = str(error).removeprefix("save_output_param: ")
+            reason = f"{error.path!r} is not found"
     glog.warn(f"{layer}: save_output_param writes nothing, since {reason}")
     return None
 
