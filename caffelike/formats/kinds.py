@@ -104,7 +104,7 @@ def kind_of(layer: "LayerParameter") -> Kind:
     if layer.type == "Python":
         return replace(KINDS["Python"], is_data=is_data)
     return KINDS.get(layer.type) or Kind(
-        is_loss=bool(layer.bottom) and "Loss" in layer.type,
+        is_loss=bool(layer.bottom) and "loss" in layer.type.lower(),
         is_metric=bool(layer.bottom) and layer.type.endswith("Accuracy"),
         is_data=is_data,
         transforms=layer.HasField("transform_param"),

@@ -142,6 +142,10 @@ class Layer:
     def spell_out(spec: LayerParameter, earlier: Sequence[LayerParameter]) -> None:
         """Write into a layer the fields that its fork works out from the layers before it."""
 
+    @staticmethod
+    def edit_for_deploy(spec: LayerParameter) -> None:
+        """Take out the settings that serve only a train/val net."""
+
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
 

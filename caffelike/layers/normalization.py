@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes, register
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -32,6 +33,12 @@ class BatchNorm(Layer):
     modules_read = (CaffeBatchNorm, *TORCH_NORMS)
     runs_in_place = has_modes = True
     has_spare_top = suits_bfloat16 = True
+
+    @staticmethod
+    def edit_for_deploy(spec: LayerParameter) -> None:
+        if spec.include and spec.batch_norm_param.use_global_stats:
+            # It is the TEST half of a pair, and says what that phase does anyway.
+            spec.batch_norm_param.ClearField("use_global_stats")
 
     def configure(self) -> None:
         require(self.param.eps >= 0, "batch_norm_param.eps must not be negative")

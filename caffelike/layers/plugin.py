@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 from caffelike import glog
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Shape, Stored
-from caffelike.formats.kinds import KINDS, Kind
-from caffelike.formats.schema import FillerParameter, LayerState
+from caffelike.formats.kinds import KINDS, Kind, kind_of
+from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
 from caffelike.formats.unknown_fields import PLUGIN_TYPES
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.foreign import Foreign, Registered
@@ -67,7 +67,16 @@ def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool 
         )
         PLUGIN_TYPES.add(kind)
         is_loss, is_data = LAYER_TYPES[kind].is_loss, base is DataPlugin
-        KINDS[kind] = Kind(is_loss, is_data=is_data, has_weights=not is_data, is_plugin=True)
+        # The type that it replaces, or else its name, tells whether it scores predictions.
+        like = kind_of(LayerParameter(type=kind, bottom=[] if is_data else ["x"]))
+        KINDS[kind] = Kind(
+            is_loss,
+            is_metric=like.ends_net and not is_loss,
+            predictions=like.predictions,
+            is_data=is_data,
+            has_weights=not is_data,
+            is_plugin=True,
+        )
         return users_class
 
     return add

@@ -13,7 +13,7 @@ from caffelike.data.annotated.results import ResultWriter, writer_for
 from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
-from caffelike.formats.schema import FillerParameter, LayerState
+from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
 from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
 from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
@@ -196,6 +196,11 @@ class DetectionOutput(Layer):
     bottom_count = (3, 4)  # The fourth is the image, which the fork draws on.
     chooses, varying_axis = True, 2
     is_refined = clips = False
+
+    @staticmethod
+    def edit_for_deploy(spec: LayerParameter) -> None:
+        if spec.detection_output_param.HasField("save_output_param"):  # It names the test set.
+            spec.detection_output_param.ClearField("save_output_param")
 
     def configure(self) -> None:
         param = self.param
