@@ -91,7 +91,7 @@ class Paths:
                 is_alone = self.folder is None and list_folder is None
                 elsewhere = "" if is_alone else " or beside this file; --path-map can help"
                 raise MissingInputError(
-                    f"{path!r}{origin} is not found from the working folder{elsewhere}"
+                    f"{path!r}{origin} is not found from the working folder{elsewhere}", path
                 )
         if self.folder is not None and lookup not in self._found:
             for other in [*self._found, *self._named]:

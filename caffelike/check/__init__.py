@@ -1,1 +1,1 @@
-"""Looking at a project without its data or weights: shapes, errors, traps and drawings."""
+"""Looking at a project without its data or weights: shapes, errors, warnings and drawings."""

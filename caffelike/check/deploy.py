@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from caffelike.check.survey import Findings, survey_net
+from caffelike.check.inspection import inspect_net
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.formats.blobs import Shape
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState, copy_of
 from caffelike.graph.dialects import spell_out
 from caffelike.graph.fitting import FittedShape
@@ -14,7 +15,6 @@ from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import unknown_bottoms
 from caffelike.layers.base import LAYER_TYPES, Layer
-from caffelike.layers.losses import Comparing
 from caffelike.layers.sources import GivenShapes
 from caffelike.names import Names
 
@@ -53,15 +53,17 @@ def derive_deploy(
     with error_context(source):
         layers = _select(definition)
         feeds = data_layers(layers)
-        is_deploy = not (outputs or any(map(_judges, layers)))
+        body = [layer for layer in layers if layer not in feeds and layer.type != "Silence"]
+        is_deploy = not (outputs or any(map(_ends_net, body)))
         if is_deploy:
-            kept = [layer for layer in layers if layer not in feeds and layer.type != "Silence"]
-            outputs = sorted(_unread(layers) & _tops(kept) or _unread(kept))
+            kept, outputs = body, sorted(_unread(layers) & _tops(body) or _unread(body))
         else:
-            kept, outputs = _predicting(net, layers, feeds, outputs)
+            kept, outputs = _predicting(net, layers, feeds, body, outputs)
         require(outputs, "it computes nothing from its inputs, so there is nothing to deploy")
     needed = {name for layer in kept for name in layer.bottom}.union(outputs)
-    needed |= _tops([feed for feed in feeds if is_deploy and feed.type == "Input"])
+    readers = [feed for feed in feeds if not kind_of(feed).is_input]
+    if is_deploy:
+        needed |= _tops(feeds) - _tops(readers)
     inputs, guessed = _inputs(definition, feeds, needed, given or {})
     deploy = NetParameter(name=net.name or None, layer=inputs + kept)
     if strays := sorted(_unread(inputs + kept).difference(outputs)):
@@ -71,7 +73,7 @@ def derive_deploy(
         _drop_training_fields(layer)
     with error_context(source):
         spell_out(deploy)
-    data = {feed.top[0]: feed for feed in feeds if feed.type != "Input" and feed.top[0] in needed}
+    data = {feed.top[0]: feed for feed in readers if feed.top[0] in needed}
     return Deploy(deploy, list(dict.fromkeys(outputs)), data, guessed)
 
 
@@ -83,39 +85,35 @@ def _select(definition: NetDefinition) -> Layers:
         if dict(unknown_bottoms(layers)).keys() & set(other.top):
             layers.insert(0, copy_of(other))
     require(layers, "the net has no layers")
-    require_none(problem for _, problem in unknown_bottoms(layers))
+    require_none(message for _, message in unknown_bottoms(layers))
     return layers
 
 
-def _judges(layer: LayerParameter) -> bool:
-    """Whether it scores or stores a prediction. A type that we do not know goes by its name."""
-    if layer.type == "Python":
-        return any(layer.loss_weight)
-    known = LAYER_TYPES.get(layer.type, Layer)
-    if known is Layer and any(layer.loss_weight):  # Caffe stores one with each loss in a model.
-        return True
-    is_last = layer.type.endswith(("Accuracy", "HDF5Output", "MatWrite", "DetectionEvaluate"))
-    return bool(layer.bottom) and (known.is_loss or "Loss" in layer.type or is_last)
+def _ends_net(layer: LayerParameter) -> bool:
+    """Whether it scores or stores a prediction. Of foreign code, a loss_weight tells that."""
+    kind = kind_of(layer)
+    is_foreign = not kind.is_known or LAYER_TYPES[layer.type].needs_user_code
+    return kind.ends_net or (is_foreign and any(layer.loss_weight))
 
 
 def _predicting(
-    net: NetParameter, layers: Layers, feeds: Layers, outputs: Sequence[str]
+    net: NetParameter, layers: Layers, feeds: Layers, others: Layers, outputs: Sequence[str]
 ) -> tuple[Layers, list[str]]:
     ends = _unread(layers)
-    judges, body = [], []
-    for layer in layers:
-        if _judges(layer) or (any(layer.loss_weight) and ends.issuperset(layer.top)):
-            judges.append(layer)
-        elif layer not in feeds:
+    scorers, body = [], []
+    for layer in others:
+        if _ends_net(layer) or (any(layer.loss_weight) and ends.issuperset(layer.top)):
+            scorers.append(layer)
+        else:
             body.append(layer)
-    body += _softmaxes(net, layers, judges)
+    body += _softmaxes(net, layers, scorers)
     body = _computable(body, _tops(feeds))
     known = _tops(feeds + body)
     for name in outputs:
         require(name in known, f"there is no blob {name!r} to output{did_you_mean(name, known)}")
     if not outputs:
-        learned = _reached(body, _tops(list(filter(has_weights, body))))
-        wanted = {name for judge in judges for name in _predictions(judge, learned)} & known
+        learned = _reached(body, _tops([layer for layer in body if kind_of(layer).has_weights]))
+        wanted = {name for scorer in scorers for name in _predictions(scorer, learned)} & known
         # Other ends count too, unless they come from the labels alone.
         data = {name for layer in _ancestry(body, wanted) for name in layer.bottom} | wanted
         wanted |= (ends | _unread(body) - _bottoms(layers)) & _reached(body, data) & _tops(body)
@@ -123,14 +121,14 @@ def _predicting(
     return _ancestry(body, outputs), list(outputs)
 
 
-def _softmaxes(net: NetParameter, layers: Layers, judges: Layers) -> Layers:
-    """One for each SoftmaxWithLoss, even of another phase if its scores are judged in this one."""
-    judged = {name for judge in judges for name in judge.bottom[:1]}
+def _softmaxes(net: NetParameter, layers: Layers, scorers: Layers) -> Layers:
+    """One for each SoftmaxWithLoss, even of another phase if its scores are used in this one."""
+    scored = {name for scorer in scorers for name in scorer.bottom[:1]}
     present = {_scores_of(layer) for layer in layers if layer.type == "Softmax" and layer.bottom}
     losses = {
         _scores_of(layer): layer
         for layer in net.layer
-        if layer.type == "SoftmaxWithLoss" and judged.intersection(layer.bottom[:1])
+        if layer.type == "SoftmaxWithLoss" and scored.intersection(layer.bottom[:1])
     }
     names = Names(_tops(layers) | {layer.name for layer in layers})
     softmaxes = []
@@ -138,7 +136,7 @@ def _softmaxes(net: NetParameter, layers: Layers, judges: Layers) -> Layers:
         if (scores, axis) not in present:
             name = names.claim("prob" if len(losses) == 1 else f"{scores}_prob")
             softmax = LayerParameter(name=name, type="Softmax", bottom=[scores], top=[name])
-            if loss.top[1:] and loss in judges:
+            if loss.top[1:] and loss in scorers:
                 softmax.top[0] = loss.top[1]
             if axis != 1:
                 softmax.softmax_param.axis = axis
@@ -150,15 +148,10 @@ def _scores_of(layer: LayerParameter) -> tuple[str, int]:
     return layer.bottom[0], layer.softmax_param.axis
 
 
-def _predictions(judge: LayerParameter, learned: set[str]) -> list[str]:
+def _predictions(scorer: LayerParameter, learned: set[str]) -> list[str]:
     """Either side of a comparison may be the prediction, or both."""
-    sides = 2 if issubclass(LAYER_TYPES.get(judge.type, Layer), Comparing) else 1
-    sides = 3 if judge.type == "MultiBoxLoss" else sides  # Offsets, scores and priors.
-    return [name for name in judge.bottom[:sides] if name in learned] or judge.bottom[:1]
-
-
-def has_weights(layer: LayerParameter) -> bool:
-    return LAYER_TYPES.get(layer.type, Layer).declare is not Layer.declare
+    candidates = scorer.bottom[: kind_of(scorer).predictions]
+    return [name for name in candidates if name in learned] or scorer.bottom[:1]
 
 
 def _computable(layers: Layers, inputs: set[str]) -> Layers:
@@ -212,37 +205,37 @@ def _inputs(
     guessed: dict[str, FittedShape] = {}
     for feed in feeds:
         if tops := [name for name in feed.top if name in needed]:
-            alone = NetParameter(layer=[feed])
-            _drop_training_fields(alone.layer[0])
             own = {name: shape for name, shape in given.items() if name or not inputs}
-            findings = Findings()
-            survey = survey_net(definition._replace(net=alone), own, findings)
-            if feed.type in LAYER_TYPES and not own:
-                require_none(findings.problems)
-            guessed |= {name: fit for name, fit in findings.fitted.items() if len(fit.sides) > 1}
-            shapes = {top.name: survey.shape(top) for top in survey.graph.steps[0].tops}
-            inputs.append(LayerParameter(name=feed.name, type="Input", top=tops))
-            for name in tops:
-                if feed.type == "Input" and definition.is_model and shapes[name] == ():
-                    findings.notes.append(f"{definition.source}: it has no shape for {name!r}")
-                    shapes[name] = None
-                shape = _known(shapes[name], name, findings)
-                inputs[-1].input_param.shape.add(dim=shape)
+            shapes, fitted = _input_shapes(definition, feed, tops, own)
+            guessed |= {name: fit for name, fit in fitted.items() if len(fit.sides) > 1}
+            block = {"shape": [{"dim": shape} for shape in shapes]}
+            inputs.append(LayerParameter(name=feed.name, type="Input", top=tops, input_param=block))
     return inputs, guessed
 
 
-def _known(shape: Shape | None, name: str, findings: Findings) -> Shape:
-    if shape is None:
-        reason = (findings.problems + findings.notes)[0].partition(". Shapes from")[0]
+def _input_shapes(
+    definition: NetDefinition, feed: LayerParameter, tops: list[str], given: GivenShapes
+) -> tuple[list[Shape], dict[str, FittedShape]]:
+    """Inspect the data layer as a net of its own."""
+    alone, kind = NetParameter(layer=[feed]), kind_of(feed)
+    _drop_training_fields(alone.layer[0])
+    inspection = inspect_net(definition._replace(net=alone), given)
+    findings = inspection.findings
+    if kind.is_known and not given:
+        require_none(findings.texts("error"))
+    shapes = {top.name: inspection.shape(top) for top in inspection.graph.steps[0].tops}
+    for name in tops:
+        if shapes[name] is None:
+            reason = (findings.of("error") + findings.of("note"))[0].reason
+        elif shapes[name] == () and kind.is_input and definition.is_model:
+            reason = f"{definition.source}: it has no shape for {name!r}"
+        else:
+            continue
         raise InputError(f"{reason}. Give the input's shape, as in --shape {name}=1,3,224,224")
-    return shape
+    return [shapes[name] or () for name in tops], inspection.fitted
 
 
 def _drop_training_fields(layer: LayerParameter) -> None:
-    if layer.type == "BatchNorm" and layer.include and layer.batch_norm_param.use_global_stats:
-        # The TEST half of a pair, which says what that phase does anyway.
-        layer.batch_norm_param.ClearField("use_global_stats")
-    if layer.detection_output_param.HasField("save_output_param"):
-        layer.detection_output_param.ClearField("save_output_param")  # It is for the test set.
+    LAYER_TYPES.get(layer.type, Layer).edit_for_deploy(layer)
     for field in ("include", "exclude", "loss_weight"):
         layer.ClearField(field)

@@ -4,8 +4,8 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from caffelike.check.inspection import Inspection
 from caffelike.check.summary import show_shape
-from caffelike.check.survey import Survey
 from caffelike.errors import MachineError
 from caffelike.glog import one_line
 from caffelike.graph.model import Step, Value
@@ -28,7 +28,7 @@ class Drawing:
     direction: str
 
     @classmethod
-    def of(cls, survey: Survey, direction: str) -> "Drawing":
+    def of(cls, inspection: Inspection, direction: str) -> "Drawing":
         drawing = cls([], [], direction)
         # For each value, the node that wrote it, and the value's name there.
         origins: dict[Value, tuple[int, str]] = {}
@@ -36,12 +36,12 @@ class Drawing:
         def connect(value: Value) -> None:
             if value in origins:
                 writer, name = origins[value]
-                label = [show_shape(survey.shape(value))]
+                label = [show_shape(inspection.shape(value))]
                 label = label if name == drawing.nodes[writer][0][0] else [name, *label]
                 drawing.edges.append((writer, len(drawing.nodes), label))
 
-        for step in survey.graph.steps:
-            if step in survey.added:
+        for step in inspection.graph.steps:
+            if step in inspection.added:
                 if step.bottoms and step.bottoms[0] in origins:
                     origins |= dict.fromkeys(step.tops, origins[step.bottoms[0]])
                 continue
@@ -49,7 +49,7 @@ class Drawing:
                 connect(bottom)
             origins |= {top: (len(drawing.nodes), top.name) for top in step.tops}
             drawing.nodes.append(([step.name, step.spec.type + _detail(step)], _kind(step)))
-        for output in survey.graph.outputs:
+        for output in inspection.graph.outputs:
             connect(output)
             drawing.nodes.append(([origins.get(output, (0, output.name))[1]], "output"))
         return drawing

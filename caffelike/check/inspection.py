@@ -1,23 +1,19 @@
 """A graph built as far as it can be, with every error noted instead of the first raised."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from caffelike import glog
-from caffelike.errors import (
-    InputError,
-    MissingInputError,
-    did_you_mean,
-    error_context,
-    require_none,
-)
+from caffelike.check.findings import Findings
+from caffelike.errors import InputError, MissingInputError, error_context, require_none
 from caffelike.formats import prototxt
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import unhonoured_blocks
 from caffelike.formats.fork_fields import fork_blocks, known_blocks
-from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, copy_of
+from caffelike.formats.kinds import kind_of
+from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, NetParameter, copy_of
 from caffelike.formats.unknown_fields import old_type
 from caffelike.graph.backward import training_errors
 from caffelike.graph.build import Builder, build_graph
@@ -33,25 +29,8 @@ from caffelike.layers.user_code import UserCodeError
 from caffelike.randomness import fillers
 
 
-@dataclass
-class Findings:
-    # What stops a run; what runs, but perhaps not as meant; and what could not be looked at.
-    problems: list[str] = field(default_factory=list)
-    traps: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    # The inputs whose shapes come from a model's weights.
-    fitted: dict[str, FittedShape] = field(default_factory=dict)
-
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            self.problems.append(str(error))
-
-
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     graph: Graph
     # Values whose shapes, and steps whose blobs, cannot be told.
     unknown: set[Value | Step]
@@ -59,6 +38,9 @@ class Survey:
     added: set[Step]
     # The data layers whose data is there.
     opened: list[Source]
+    # The inputs whose shapes come from a model's weights.
+    fitted: dict[str, FittedShape]
+    findings: Findings
 
     def shape(self, value: Value) -> Shape | None:
         return None if value in self.unknown else value.shape
@@ -70,36 +52,41 @@ class Unknown(Layer):
     takes_fork_fields = True
 
 
-def survey_net(definition: NetDefinition, given: GivenShapes, findings: Findings) -> Survey:
+def inspect_net(
+    definition: NetDefinition, given: GivenShapes, findings: Findings | None = None
+) -> Inspection:
+    """It adds to `findings`, and takes out of the net what it has reported."""
     net, state, source, *_ = definition
+    findings = Findings() if findings is None else findings
     for layer in net.layer:
-        with findings.noting(), error_context(source):
+        with findings.catching(source=source):
             is_included(layer, state)
         if layer.include:
             layer.ClearField("exclude")
-        for block, problem in unhonoured_blocks(layer).items():
-            findings.problems += [f"{source}: {problem}"] * is_included(layer, state)
+        for block, message in unhonoured_blocks(layer).items():
+            if is_included(layer, state):
+                findings.add("error", message, source=source)
             layer.fork_field.append(f"{block} {{ {prototxt.render(getattr(layer, block))} }}")
             layer.ClearField(block)
     stages = {stage for layer in net.layer for rule in layer.include for stage in rule.stage}
-    if others := sorted(stages.difference(state.stage)):
-        findings.notes.append(f"{source}: layers of the stages {', '.join(others)}; see --stage")
-    surveyor = _Surveyor(definition, given, findings)
-    net = surveyor.net
+    if others := ", ".join(sorted(stages.difference(state.stage))):
+        findings.add("note", f"the stages {others} are not checked; see --stage", source=source)
+    inspector = _Inspector(definition, given, findings)
+    net = inspector.net
     lacking = dict(unknown_bottoms(net.layer))
-    for blob, problem in lacking.items():
-        findings.problems.append(f"{source}: {problem}{_where_written(blob, definition)}")
-    findings.problems += _unknown_types(net.layer, source)
+    for blob, message in lacking.items():
+        findings.add("error", message + _where_written(blob, definition), source=source)
+    findings.add_all("error", _unknown_types(net), source)
     stand_in = [LayerParameter(top=list(lacking))] if lacking else []
     written = {layer.name for layer in net.layer}
     for spec in insert_splits([*stand_in, *net.layer]):
-        surveyor.add(spec, is_stand_in=spec in stand_in)
-    graph = surveyor.finish()
-    findings.traps += graph.doubts
+        inspector.add(spec, is_stand_in=spec in stand_in)
+    graph = inspector.finish()
+    findings.add_all("warning", graph.doubts)
     if graph.is_train:
-        findings.problems += training_errors(graph)
+        findings.add_all("error", training_errors(graph))
     added = {step for step in graph.steps if step.name not in written}
-    return Survey(graph, surveyor.unknown, added, surveyor.opened)
+    return Inspection(graph, inspector.unknown, added, inspector.opened, inspector.fitted, findings)
 
 
 def _where_written(blob: str, definition: NetDefinition) -> str:
@@ -115,51 +102,44 @@ def _where_written(blob: str, definition: NetDefinition) -> str:
     return min(found)[1] if found else ""
 
 
-def _unknown_types(layers: Iterable[LayerParameter], source: str) -> Iterator[str]:
+def _unknown_types(net: NetParameter) -> Iterator[str]:
     """Each once. Reading has noted those of `layers` blocks."""
     unknown = defaultdict(list)
-    for layer in layers:
-        if layer.type not in LAYER_TYPES and not old_type(layer):
+    for layer in net.layer:
+        if not (kind_of(layer).is_known or old_type(layer)):
             unknown[layer.type].append(layer.name)
     for kind, (first, *others) in unknown.items():
         more = f" (and {len(others)} more)" if others else ""
-        yield f"{source}: layer {first!r}{more}: {describe_unknown_type(kind)}"
+        yield f"layer {first!r}{more}: {describe_unknown_type(kind)}"
 
 
 def build_without_user_code(definition: NetDefinition) -> Graph:
     """`build_graph`, for a command that runs no layer. Shapes after a Python layer mean nothing."""
     if any(LAYER_TYPES.get(layer.type, Layer).needs_user_code for layer in definition.net.layer):
-        copied = definition._replace(net=copy_of(definition.net))  # A survey mends what it notes.
-        survey = survey_net(copied, {}, findings := Findings())
-        if survey.graph.user_code_steps:
-            require_none(findings.problems)
-            for step in survey.graph.steps:
-                if isinstance(step.layer, Source) and step.layer not in survey.opened:
-                    with error_context(step.place):
-                        step.layer.connect()  # Raises what a survey only notes.
-            return survey.graph
+        inspection = inspect_net(definition._replace(net=copy_of(definition.net)), {})
+        if inspection.graph.user_code_steps:
+            require_none(inspection.findings.texts("error"))
+            require_none(each.reason for each in inspection.findings if each.kind == "missing file")
+            return inspection.graph
     return build_graph(definition)
 
 
-def unused_shapes(given: GivenShapes, surveys: list[Survey]) -> Iterator[str]:
-    names = {top.name for survey in surveys for step in survey.graph.steps for top in step.tops}
-    for name in given.keys() - names - {""}:
-        yield f"--shape: there is no blob {name!r}{did_you_mean(name, names)}"
-
-
-class _Surveyor(Builder):
+class _Inspector(Builder):
     def __init__(self, definition: NetDefinition, given: GivenShapes, findings: Findings) -> None:
         super().__init__(definition)
         self.given, self.findings = dict(given), findings
         self.unknown: set[Value | Step] = set()
         self.opened: list[Source] = []
+        self.fitted: dict[str, FittedShape] = {}
 
     def add(self, spec: LayerParameter, is_stand_in: bool = False) -> None:
         bottoms = [self.unread.pop(name) for name in spec.bottom]
         if not bottoms and spec.top and not is_stand_in and "" in self.given:
             top = next((top for top in spec.top if top in self.definition.fitted), spec.top[0])
             self.given.setdefault(top, self.given.pop(""))
-        for top in spec.top if spec.type not in ("Data", "ImageData", "WindowData") else []:
+        kind = kind_of(spec)
+        makes_batches = kind.transforms and kind.is_known
+        for top in [] if makes_batches else spec.top:
             fit = self.definition.fitted.get(top)
             if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
                 self.given[top] = (fit.shape[0], *self.given[top])
@@ -168,36 +148,36 @@ class _Surveyor(Builder):
         if not _can_be_made(spec):
             self._give_batch(spec)
         else:
-            with self._noting(spec):
+            with self._catching(spec):
                 layer = self.create(spec)
                 if layer.needs_user_code:
                     note = "its code is not imported, so its tops' shapes need --shape"
-                    self.findings.notes.append(f"{self.place(spec)}: {note}")
+                    self.findings.add("note", note, source=self.source, layer=spec.name)
                 elif isinstance(layer, Source):
                     shapes = self._source_shapes(layer)
                 elif self.unknown.isdisjoint(bottoms):
                     shapes = self.shapes(layer, bottoms)
                 else:
                     _check_without_shapes(layer)
-        with self._noting(spec):
+        with self._catching(spec):
             self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or layer.is_loss))
         step = self.steps[-1]
         if shapes is None:
             self._take_fitted(layer)  # For a Python or fork's data layer.
             self._guess(step)
         else:
-            with self._noting(spec):
+            with self._catching(spec):
                 self.table.add(step)
 
     @contextmanager
-    def _noting(self, spec: LayerParameter) -> Iterator[None]:
-        with self.findings.noting(), error_context(self.place(spec)):
+    def _catching(self, spec: LayerParameter) -> Iterator[None]:
+        with self.findings.catching(source=self.source, layer=spec.name):
             try:
                 yield
             except UserCodeError as error:  # Skeletons are filled in one at a time.
                 if not isinstance(error.original, NotImplementedError):
                     raise
-                raise InputError(str(error).removeprefix(f"{error.place}: ")) from None
+                raise InputError(error.reason) from None
 
     def _give_batch(self, spec: LayerParameter) -> None:
         """A fork's data layer turns one record into a batch, by fields with the usual names."""
@@ -221,8 +201,15 @@ class _Surveyor(Builder):
                 stated = layer.shapes_with(self.given, None)
             if not stated and (first := layer.spec.top[0]) in self.given:
                 self.given[first] = layer.stated_shape(self.given[first]) or self.given[first]
-            advice = "" if stated or fitted else ". Shapes from here on need it, or --shape"
-            self.findings.notes.append(f"{self.place(layer.spec)}: {error}{advice}")
+            self.findings.add(
+                "note",
+                str(error),
+                kind="missing file",
+                source=self.source,
+                layer=layer.spec.name,
+                path=error.path,
+                advice="" if stated or fitted else "Shapes from here on need it, or --shape",
+            )
             return stated
         self.opened.append(layer)
         if not layer.opens_data:
@@ -235,7 +222,7 @@ class _Surveyor(Builder):
         tops = [top for top in spec.top if top in self.definition.fitted and not spec.bottom]
         for top in (top for top in tops if top not in self.given):
             fit = self.definition.fitted[top]
-            self.given[top], self.findings.fitted[top] = fit.shape, fit
+            self.given[top], self.fitted[top] = fit.shape, fit
             if fit.doubt:
                 glog.warn(f"{self.source}: input {top!r}: {fit.doubt}")
         return bool(tops)
@@ -255,7 +242,7 @@ class _Surveyor(Builder):
 
 
 def _can_be_made(spec: LayerParameter) -> bool:
-    """Without a fork's fields, which reading has noted, its shapes and problems would be false."""
+    """Without a fork's fields, which reading has noted, its shapes and errors would be false."""
     kind = LAYER_TYPES.get(spec.type)
     return kind is not None and (kind.takes_fork_fields or not spec.fork_field)
 

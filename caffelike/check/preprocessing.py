@@ -5,17 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from caffelike import glog
-from caffelike.check.deploy import Deploy, derive_deploy, has_weights
+from caffelike.check.deploy import Deploy, derive_deploy
 from caffelike.data.preprocessing import (
     Preprocessing,
     image_feed,
     is_image_input,
+    new_size,
     of_layer,
     read_record,
 )
 from caffelike.errors import InputError
 from caffelike.formats import binary
-from caffelike.formats.blobs import describe
+from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, LayerParameter
 from caffelike.graph.loader import NetDefinition
@@ -50,8 +52,8 @@ class ExpectedInput:
     def report(self) -> None:
         for line in self._lines():
             glog.note(line)
-        for doubt in self.preprocessing.doubts():
-            glog.warn(doubt)
+        for warning in self.preprocessing.warnings():
+            glog.warn(warning)
 
     def _lines(self) -> Iterator[str]:
         for at, value in enumerate(self._inputs):
@@ -72,38 +74,47 @@ def find_deploy(
 
     A model without a record fills the gaps from its own data layer.
     """
-    paths, source = definition.paths, definition.source
-    layers = tested_layers(definition)
-    feed, own = image_feed(layers), read_record(source, paths)
-    recorded, fallback = Preprocessing(), Preprocessing()
-    # Whoever loads the weights reports what is wrong with them.
-    with suppress(InputError), glog.collected_warnings():
-        if weights and (model := Paths(paths.mapping).find(weights[-1])) != source:
-            recorded, fallback = of_model(model, layers, Paths(paths.mapping).named_by(model))
+    layers, own = tested_layers(definition), read_record(definition.source, definition.paths)
+    recorded, fallback = _of_weights(definition, layers, weights)
     if definition.is_model:
         recorded = recorded.over(own)
+    feed = image_feed(layers)
     if feed and recorded.shape and not given and _takes_size_from_data(feed, recorded):
         given = {feed.top[0]: recorded.shape}
     deploy = derive_deploy(definition, given, outputs)
     first = deploy.net.layer[0]
-    if not (first.type == "Input" and first.top):
+    if not (kind_of(first).is_input and first.top):
         return deploy, Preprocessing()
-    found = Preprocessing()
-    if first.top[0] in deploy.data_layers:
-        found = of_layer(deploy.data_layers[first.top[0]], definition.net.layer, paths)
-    if not found.is_known:
-        found = found.over(own)
+    reader, net = deploy.data_layers.get(first.top[0]), definition.net.layer
+    of_net = of_layer(reader, net, definition.paths) if reader else Preprocessing()
+    if not of_net.is_known:
+        of_net = of_net.over(own)
     if feed and first.top[0] not in feed.top:  # The model's record describes another input.
-        return deploy, Preprocessing(labels=recorded.labels).over(found)
-    if found.is_draft:  # The train/val net may have been edited since.
-        found = Preprocessing(fallback.mean, fallback.scale, is_draft=False).over(found)
+        return deploy, Preprocessing(labels=recorded.labels).over(of_net)
+    if of_net.is_draft:  # The train/val net may have been edited since.
+        of_net = Preprocessing(fallback.mean, fallback.scale, is_draft=False).over(of_net)
     size = tuple(first.input_param.shape[0].dim[2:])
-    if size != (recorded.shape or ())[1:] or (recorded.crops and found.crops is False):
-        # The net crops in another way than training did, so its own sizes hold.
-        mean = recorded.mean if recorded.mean_size in ((), found.mean_size) else None
-        found = Preprocessing(mean, recorded.scale, labels=recorded.labels).over(found)
-        return deploy, found.over(recorded).over(fallback)
-    return deploy, recorded.over(found).over(fallback)
+    return deploy, _combine(recorded, of_net, size).over(fallback)
+
+
+def _of_weights(
+    definition: NetDefinition, layers: Sequence[LayerParameter], weights: Sequence[str]
+) -> tuple[Preprocessing, Preprocessing]:
+    """Whoever loads the weights reports what is wrong with them."""
+    paths = Paths(definition.paths.mapping)
+    with suppress(InputError), glog.collected_warnings():
+        if weights and (model := paths.find(weights[-1])) != definition.source:
+            return of_model(model, layers, paths.named_by(model))
+    return Preprocessing(), Preprocessing()
+
+
+def _combine(recorded: Preprocessing, of_net: Preprocessing, size: Shape) -> Preprocessing:
+    """The record holds. But a net that crops in another way than training did keeps its sizes."""
+    stops_cropping = recorded.crops and of_net.crops is False
+    if size == (recorded.shape or ())[1:] and not stops_cropping:
+        return recorded.over(of_net)
+    mean = recorded.mean if recorded.mean_size in ((), of_net.mean_size) else None
+    return Preprocessing(mean, recorded.scale, labels=recorded.labels).over(of_net).over(recorded)
 
 
 def tested_layers(definition: NetDefinition) -> list[LayerParameter]:
@@ -116,26 +127,26 @@ def of_model(
     path: str, layers: Sequence[LayerParameter], paths: Paths
 ) -> tuple[Preprocessing, Preprocessing]:
     """What a model tells a net of `layers`: what overrules the net, and what only fills gaps."""
-    record, reader = read_record(path, paths), _first_reader(layers)
+    record, fallback, reader = read_record(path, paths), Preprocessing(), _first_reader(layers)
     try:
         theirs = list(recover_net(path, TEST).net.layer)
     except InputError:  # An HDF5 snapshot has only its layers' names.
-        names = {each.name for each in binary.read_model(path)} if record.is_known else None
-        begins_alike, fallback = bool(reader and reader[0] in (names or ())), Preprocessing()
+        names = {layer.name for layer in binary.read_model(path)} if record.is_known else set()
+        begins_alike = reader is not None and reader[0] in names
     else:
-        names, feed = {layer.name for layer in theirs}, image_feed(theirs)
-        begins_alike = reader == _first_reader(theirs)
-        fallback = of_layer(feed, theirs, paths) if feed else Preprocessing()
+        names, begins_alike = {layer.name for layer in theirs}, reader == _first_reader(theirs)
+        if feed := image_feed(theirs):
+            fallback = of_layer(feed, theirs, paths)
     if not begins_alike:  # One of the nets may have the preprocessing as layers.
         record, fallback = Preprocessing(labels=record.labels), Preprocessing()
-    learned = [x.name for x in layers if has_weights(x)]
+    learned = [layer.name for layer in layers if kind_of(layer).has_weights]
     if learned and names and learned[-1] not in names:  # The net is to be fine-tuned on new data.
         return Preprocessing(), replace(record.over(fallback), labels=None)
     return record, fallback
 
 
 def _takes_size_from_data(feed: LayerParameter, recorded: Preprocessing) -> bool:
-    is_sized = feed.type not in ("Data", "ImageData") or feed.image_data_param.new_height
+    is_sized = kind_of(feed).source not in ("database", "images", "image pairs") or new_size(feed)
     return not is_sized and bool(feed.transform_param.crop_size or not recorded.crops)
 
 

@@ -1,22 +1,25 @@
 """Checking a net or solver file, with all that it names."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from caffelike import glog
-from caffelike.check import traps
-from caffelike.check.reading import PLUG_IN_ADVICE, read_noting
-from caffelike.check.survey import Findings, Survey, survey_net, unused_shapes
-from caffelike.errors import InputError, MissingInputError, error_context
-from caffelike.formats import binary, prototxt
+from caffelike.check import settings
+from caffelike.check.findings import Findings, Severity
+from caffelike.check.inspection import Inspection, inspect_net
+from caffelike.errors import did_you_mean
+from caffelike.formats import binary, lint, prototxt, unknown_fields
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, define_net, read_net
-from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.readers import require_one_label_map
 from caffelike.layers.sources import GivenShapes
-from caffelike.net.weights import pair_layers
+from caffelike.net.dialects import dialect_of_model
+from caffelike.net.weights import differences_from, fitted_arrays, pair_by_name, pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import (
     SolverDefinition,
@@ -25,37 +28,89 @@ from caffelike.solvers.definition import (
     setting_errors,
 )
 
+_PLUG_IN_ADVICE = (
+    "A layer type can be added as a plug-in, with caffelike.register_layer and --plugin; "
+    "check --stubs FILE writes a skeleton for each"
+)
+
 
 @dataclass
-class Report(Findings):
+class Report:
+    given: GivenShapes
+    findings: Findings = field(default_factory=Findings)
     # A solver's train net comes first.
-    nets: list[Survey] = field(default_factory=list)
+    nets: list[Inspection] = field(default_factory=list)
     # The weights that they were checked against.
     model: str | None = None
+
+    @property
+    def errors(self) -> list[str]:
+        return self.findings.texts("error")
+
+    def inspect(self, definition: NetDefinition) -> Inspection:
+        self.nets.append(inspect_net(definition, self.given, self.findings))
+        return self.nets[-1]
+
+    def read(self, path: str, message_class: Any) -> Any:
+        """Report the fields that cannot be read, and go on with the rest."""
+        text = prototxt.read_text(path)
+        unknown = unknown_fields.find(text, message_class)
+        try:
+            message = prototxt.parse_around(unknown, text, message_class, path)
+            unknown = prototxt.untaken(unknown, message)
+        finally:
+            self._add_lines("error", path, ((x.line, x.message, x.is_template) for x in unknown))
+        templates = (
+            (text.count("\n", 0, found.start()) + 1, lint.describe_template(found[0]), True)
+            for found in lint.templates_in_strings(text)
+        )
+        self._add_lines("warning", path, templates)
+        return message
+
+    def _add_lines(
+        self, severity: Severity, path: str, found: Iterable[tuple[int, str, bool]]
+    ) -> None:
+        """What is said of several lines is said once."""
+        lines = defaultdict(list)
+        for line, message, is_template in found:
+            lines[message, "template" if is_template else "other"].append(line)
+        for (message, kind), (first, *others) in lines.items():
+            if others:
+                message += f" (and on {len(others)} more line{'s' * (len(others) > 1)})"
+            self.findings.add(severity, message, kind=kind, source=f"{path}:{first}")
 
 
 def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> Report:
     """`state` selects the layers of a net file, or is added to that of a solver's train net."""
-    report = Report()
-    with glog.collected_warnings() as warnings, report.noting():
-        checker = _Checker(report, given)
+    report = Report(given)
+    findings = report.findings
+    with glog.collected_warnings() as warnings, findings.catching():
         if binary.is_model(path):
-            checker.survey(read_net(path, state, paths))
+            report.inspect(read_net(path, state, paths))
         elif prototxt.is_solver(prototxt.read_text(path)):
-            checker.solver(path, state, paths)
+            _check_solver(report, path, state, paths)
         else:
-            checker.net(path, state, paths)
-        report.problems += unused_shapes(given, report.nets)
-        require_one_label_map(layer for survey in report.nets for layer in survey.opened)
-    for survey in report.nets:
-        report.traps += traps.in_place(survey.graph)
-    report.traps += warnings
-    steps = (step for survey in report.nets for step in survey.graph.steps)
-    if any(step.spec.type and step.spec.type not in LAYER_TYPES for step in steps):
-        report.notes.append(PLUG_IN_ADVICE)
-    for found in (report.problems, report.traps, report.notes):
-        found[:] = dict.fromkeys(found)  # The train and test nets have most in common.
+            _check_net(report, path, state, paths)
+        names = {top.name for net in report.nets for step in net.graph.steps for top in step.tops}
+        for name in given.keys() - names - {""}:
+            findings.add("error", f"--shape: there is no blob {name!r}{did_you_mean(name, names)}")
+        require_one_label_map(layer for net in report.nets for layer in net.opened)
+    for net in report.nets:
+        findings.extend(settings.in_place(net.graph))
+    findings.add_all("warning", warnings)
+    specs = (step.spec for net in report.nets for step in net.graph.steps)
+    if any(spec.type and not kind_of(spec).is_known for spec in specs):
+        findings.add("note", _PLUG_IN_ADVICE)
     return report
+
+
+def _check_net(report: Report, path: str, state: NetState, paths: Paths) -> None:
+    net = report.read(path, NetParameter)
+    definition = define_net(net, state, path, paths.named_by(path))
+    if not state.HasField("phase"):
+        definition.state.phase = TRAIN if _has_only_train_data(net) else TEST
+    graph = report.inspect(definition).graph
+    report.findings.add_all("warning", settings.zero_weights(graph), graph.source)
 
 
 def _has_only_train_data(net: NetParameter) -> bool:
@@ -67,56 +122,56 @@ def _has_only_train_data(net: NetParameter) -> bool:
     )
 
 
-class _Checker:
-    def __init__(self, report: Report, given: GivenShapes) -> None:
-        self.report, self.given = report, given
+def _check_solver(report: Report, path: str, state: NetState, paths: Paths) -> None:
+    findings, solver = report.findings, report.read(path, SolverParameter)
+    state.ClearField("phase")
+    solver.train_state.MergeFrom(state)
+    with findings.catching(source=path):
+        upgrade_solver(solver)
+    end = solver.max_iter
+    if lacks_max_iter(solver):
+        end, note = math.inf, "without max_iter, only a script can step this solver"
+        findings.add("note", note, kind="no max_iter", source=path)
+    unclear_nets = list(net_errors(solver))
+    findings.add_all("error", [*setting_errors(solver, end), *unclear_nets], path)
+    findings.add_all("warning", settings.solver_settings(solver), path)
+    if unclear_nets:
+        return
+    definition = SolverDefinition(solver, path, paths, report.read)
+    with findings.catching(if_missing="note"):
+        definition.weight_files()
+    train = report.inspect(definition.train_net())
+    if not solver.weights:
+        findings.add_all("warning", settings.zero_weights(train.graph), train.graph.source)
+    for index, test_iter in enumerate(solver.test_iter):
+        with findings.catching():
+            test = report.inspect(definition.test_net(index))
+            findings.add_all("warning", settings.coverage(test, test_iter), test.graph.source)
+            if not (train.unknown or test.unknown):
+                pair_layers(train.graph, test.graph)
 
-    def read(self, path: str, message_class: Any) -> Any:
-        return read_noting(path, message_class, self.report)
 
-    def survey(self, definition: NetDefinition) -> Survey:
-        survey = survey_net(definition, self.given, self.report)
-        self.report.nets.append(survey)
-        return survey
-
-    def net(self, path: str, state: NetState, paths: Paths) -> None:
-        net = self.read(path, NetParameter)
-        definition = define_net(net, state, path, paths.named_by(path))
-        if not state.HasField("phase"):
-            definition.state.phase = TRAIN if _has_only_train_data(net) else TEST
-        survey = self.survey(definition)
-        self.report.traps += traps.zero_weights(survey.graph)
-
-    def solver(self, path: str, state: NetState, paths: Paths) -> None:
-        report, solver = self.report, self.read(path, SolverParameter)
-        state.ClearField("phase")
-        solver.train_state.MergeFrom(state)
-        with report.noting(), error_context(path):
-            upgrade_solver(solver)
-        end = solver.max_iter
-        if lacks_max_iter(solver):
-            end = math.inf
-            report.notes.append(f"{path}: without max_iter, only a script can step this solver")
-        problems = [*setting_errors(solver, end), *(unclear := list(net_errors(solver)))]
-        report.problems += [f"{path}: {problem}" for problem in problems]
-        report.traps += [f"{path}: {trap}" for trap in traps.solver_settings(solver)]
-        if not unclear:
-            self.nets_of(SolverDefinition(solver, path, paths, self.read))
-
-    def nets_of(self, definition: SolverDefinition) -> None:
-        report, solver = self.report, definition.solver
-        try:
-            definition.weight_files()
-        except MissingInputError as error:
-            report.notes.append(str(error))
-        except InputError as error:
-            report.problems.append(str(error))
-        train = self.survey(definition.train_net())
-        if not solver.weights:
-            report.traps += traps.zero_weights(train.graph)
-        for index, test_iter in enumerate(solver.test_iter):
-            with report.noting():
-                test = self.survey(definition.test_net(index))
-                report.traps += traps.coverage(test, test_iter)
-                if not (train.unknown or test.unknown):
-                    pair_layers(train.graph, test.graph)
+def check_fit(report: Report, path: str) -> None:
+    """A model that does not fit is an error. What Caffe would load in silence is a warning."""
+    report.model, findings, model = path, report.findings, binary.read_model(path)
+    for net in report.nets:
+        if shown := dialect_of_model(net.graph, path):
+            findings[:] = [each for each in findings if each.message not in net.graph.doubts]
+            findings.add("note", f"with it, Crop is read in the dialect {shown[0]}", source=path)
+    if not report.nets:
+        return
+    graph, unknown = report.nets[0].graph, report.nets[0].unknown
+    pairs, _ = pair_by_name(model, graph)
+    for stored, step in pairs:
+        if step not in unknown:
+            with findings.catching(source=path):
+                fitted_arrays(stored, step, graph)
+    filled = {step for stored, step in pairs if stored.blobs}
+    if filled & unknown:
+        findings.add("note", "blobs are not checked where the net has no shapes", source=path)
+    if lacking := [step.name for step in graph.steps if step.layer.declared and step not in filled]:
+        findings.add("warning", f"it has no weights for {', '.join(lacking)}", source=path)
+    differences = differences_from(path, graph)
+    if differences is None:
+        findings.add("note", "it holds no definitions to compare the layers with", source=path)
+    findings.add_all("warning", differences or [], path)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from caffelike.check.survey import Survey
+from caffelike.check.findings import Finding
+from caffelike.check.inspection import Inspection
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
 from caffelike.solvers import policies
@@ -19,9 +20,9 @@ _READERS = {
 def zero_weights(graph: Graph) -> Iterator[str]:
     names = [repr(step.name) for step in graph.steps if _starts_at_zero(step)]
     if names:
-        more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         yield (
-            f"{graph.source}: unless a model is loaded, the weights of "
+            f"unless a model is loaded, the weights of "
             f"{', '.join(names[:_MOST_NAMES])}{more} start at zero, which is Caffe's default; "
             "give them a weight_filler"
         )
@@ -34,20 +35,21 @@ def _starts_at_zero(step: Step) -> bool:
     return filler is not None and (filler.type, filler.value) == ("constant", 0)
 
 
-def in_place(graph: Graph) -> Iterator[str]:
+def in_place(graph: Graph) -> Iterator[Finding]:
+    def warning(step: Step, effect: str) -> Finding:
+        message = f"this {step.spec.type} runs in place{effect}"
+        return Finding("warning", message, source=graph.source, layer=step.name)
+
     for value, writer in graph.overwrites.inputs.items():
-        yield (
-            f"{writer.place}: this {writer.spec.type} runs in place on memory that "
-            f"{value.name!r} shares, and so changes that blob too, as in Caffe"
-        )
+        shared = f" on memory that {value.name!r} shares"
+        yield warning(writer, f"{shared}, and so changes that blob too, as in Caffe")
     for step, stale in reversed(graph.overwrites.gradients.items()):
-        if step.runs_backward and not stale.lost:  # Which gets a warning.
-            whose = (
-                "its own" if stale.writer is step else f"layer {step.name!r} ({step.spec.type})'s"
-            )
-            yield (
-                f"{stale.writer.place}: this {stale.writer.spec.type} runs in place, so {whose} "
-                "gradient is not the true one, as in Caffe; a top of another name mends that"
+        if step.runs_backward and not stale.lost:  # A lost gradient has a warning of its own.
+            other = f"layer {step.name!r} ({step.spec.type})'s"
+            yield warning(
+                stale.writer,
+                f", so {'its own' if stale.writer is step else other} gradient is not the true "
+                "one, as in Caffe; a top of another name mends that",
             )
 
 
@@ -67,13 +69,13 @@ def solver_settings(solver: SolverParameter) -> Iterator[str]:
         yield "test_interval has no effect without test_iter, as in Caffe"
 
 
-def coverage(survey: Survey, test_iter: int) -> Iterator[str]:
-    for layer in survey.opened:
+def coverage(inspection: Inspection, test_iter: int) -> Iterator[str]:
+    for layer in inspection.opened:
         count = layer.record_count()
         if count and (seen := test_iter * layer.param.batch_size) % count:
             effect = "does not cover" if seen < count else "counts some twice of"
             yield (
-                f"{survey.graph.source}: layer {layer.spec.name!r}: test_iter {test_iter} x "
+                f"layer {layer.spec.name!r}: test_iter {test_iter} x "
                 f"batch_size {layer.param.batch_size} = {seen} {effect} the {count} test records, "
                 "and each test goes on where the last one stopped"
             )

@@ -11,14 +11,15 @@ from typing import Any
 from torch import nn
 
 from caffelike import glog
+from caffelike.check.inspection import Inspection
 from caffelike.check.project import Report
 from caffelike.check.summary import show_shape
-from caffelike.check.survey import Survey
 from caffelike.errors import InputError, require
 from caffelike.files import write_whole
 from caffelike.formats import binary
 from caffelike.formats.blobs import StoredLayer
 from caffelike.formats.fork_fields import Fields, argument_name, fork_blocks, known_blocks
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.plugin import is_caffes_own
@@ -34,7 +35,7 @@ from torch.utils.data import Dataset
 import caffelike
 '''
 
-Uses = list[tuple[Survey, Step]]
+Uses = list[tuple[Inspection, Step]]
 
 
 def write_stubs(report: Report, path: str) -> None:
@@ -47,12 +48,12 @@ def write_stubs(report: Report, path: str) -> None:
     glog.note(f"Wrote {path}, with a skeleton for {', '.join(types)}")
 
 
-def _lacking_types(surveys: Sequence[Survey]) -> dict[str, Uses]:
+def _lacking_types(inspections: Sequence[Inspection]) -> dict[str, Uses]:
     """A plug-in takes over all layers of its type, also those without a fork's fields."""
     uses: dict[str, Uses] = defaultdict(list)
-    for survey in surveys:
-        for step in survey.graph.steps:
-            uses[step.spec.type].append((survey, step))
+    for inspection in inspections:
+        for step in inspection.graph.steps:
+            uses[step.spec.type].append((inspection, step))
     return {
         kind: each
         for kind, each in uses.items()
@@ -90,8 +91,11 @@ def _class(
 ) -> Iterator[str]:
     steps = [step for _, step in uses]
     is_data = not any(step.bottoms for step in steps)
-    is_loss = not is_data and "loss" in kind.lower()
-    options = [ascii(kind), *["loss=True"] * is_loss, *["replace=True"] * is_caffes_own(kind)]
+    options = [ascii(kind)]
+    if kind_of(steps[0].spec).is_loss:
+        options.append("loss=True")
+    if is_caffes_own(kind):
+        options.append("replace=True")
     yield f"@caffelike.register_layer({', '.join(options)})"
     yield f"class {name}({'Dataset' if is_data else 'nn.Module'}):"
     examples = dict.fromkeys(_example(*use, shapes) for use in uses)
@@ -130,21 +134,21 @@ def _attribute(field: str) -> str:
     return f"{field}_" if hasattr(nn.Module, field) or field == "training" else field
 
 
-def _example(survey: Survey, step: Step, shapes: dict[str, list[Any]]) -> str:
-    bottoms = ", ".join(show_shape(survey.shape(value)) for value in step.bottoms)
+def _example(inspection: Inspection, step: Step, shapes: dict[str, list[Any]]) -> str:
+    bottoms = ", ".join(show_shape(inspection.shape(value)) for value in step.bottoms)
     blobs = ", ".join(map(show_shape, shapes.get(step.name, [])))
     facts = [f"bottoms {bottoms}"] * bool(bottoms) + [f"blobs {blobs}"] * bool(blobs)
     return f"As in layer {step.name!a}{': ' * bool(facts)}{'; '.join(facts)}."
 
 
-def _bottoms(survey: Survey, steps: Sequence[Step]) -> list[str]:
+def _bottoms(inspection: Inspection, steps: Sequence[Step]) -> list[str]:
     counts = {len(step.bottoms) for step in steps}
     if len(counts) > 1:
         return ["*bottoms"]
     # With the names of before the Splits.
     key = steps[0].name, steps[0].spec.type
     written = next(
-        spec for spec in survey.graph.definition.net.layer if (spec.name, spec.type) == key
+        spec for spec in inspection.graph.definition.net.layer if (spec.name, spec.type) == key
     )
     names = Names(["self", "torch", "nn", *keyword.kwlist])
     return [names.claim(_identifier(name, "bottom")) for name in written.bottom]

@@ -1,13 +1,13 @@
 """A check's report, as a table and as JSON."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from caffelike.check.findings import SEVERITIES, Finding
+from caffelike.check.inspection import Inspection
 from caffelike.check.project import Report
-from caffelike.check.survey import Survey
 from caffelike.formats.blobs import Shape
 from caffelike.formats.recognition import DIALECTS
 from caffelike.glog import one_line
@@ -17,20 +17,20 @@ from caffelike.graph.model import Step
 
 def as_json(report: Report, main: int) -> dict[str, Any]:
     """The keys of net number `main` also stand at the top."""
-    nets = [_describe(survey) for survey in report.nets]
+    nets = [_describe(inspection) for inspection in report.nets]
     return {
-        "ok": not report.problems,
+        "ok": not report.errors,
         **(nets[min(main, len(nets) - 1)] if nets else {"blobs": {}}),
-        "problems": report.problems,
-        "traps": report.traps,
-        "notes": report.notes,
+        **report.findings.as_json("problems", "traps", "notes"),
         "nets": nets,
     }
 
 
-def _describe(survey: Survey) -> dict[str, Any]:
-    graph = survey.graph
-    layers = [_describe_step(survey, step) for step in graph.steps if step not in survey.added]
+def _describe(inspection: Inspection) -> dict[str, Any]:
+    graph = inspection.graph
+    layers = [
+        _describe_step(inspection, step) for step in graph.steps if step not in inspection.added
+    ]
     complete = all(layer["flops"] is not None for layer in layers)
     owned = (math.prod(parameter.uses[0].blob.shape) for parameter in graph.parameters)
     return {
@@ -45,7 +45,7 @@ def _describe(survey: Survey) -> dict[str, Any]:
             top.name: top.shape
             for step in graph.steps
             for top in step.tops
-            if step.spec.top and top not in survey.unknown
+            if step.spec.top and top not in inspection.unknown
         },
         "layers": layers,
         "parameters": sum(owned) if complete else None,
@@ -53,34 +53,33 @@ def _describe(survey: Survey) -> dict[str, Any]:
     }
 
 
-def _describe_step(survey: Survey, step: Step) -> dict[str, Any]:
-    known, layer = step not in survey.unknown, step.layer
+def _describe_step(inspection: Inspection, step: Step) -> dict[str, Any]:
+    known, layer = step not in inspection.unknown, step.layer
     bottoms, tops = ([value.shape for value in values] for values in (step.bottoms, step.tops))
     return {
         "name": step.name,
         "type": step.spec.type,
-        "tops": {top.name: survey.shape(top) for top in step.tops},
+        "tops": {top.name: inspection.shape(top) for top in step.tops},
         "parameters": sum(math.prod(blob.shape) for blob in layer.declared) if known else None,
         "flops": layer.flops(bottoms, tops) if known else None,
     }
 
 
 def as_text(report: Report) -> str:
-    lines = [line for survey in report.nets for line in _table(_describe(survey))]
-    found = {"Problems": report.problems, "Traps": report.traps, "Not checked": report.notes}
-    for title, entries in found.items():
-        if entries:
-            lines += [f"{title}:", *(f"  {entry}" for entry in _gathered(entries)), ""]
-    count = len(report.problems)
-    verdict = f"It cannot run: {count} problem{'s' * (count > 1)}." if count else "No problems."
+    lines = [line for inspection in report.nets for line in _table(_describe(inspection))]
+    for severity in SEVERITIES:
+        if found := report.findings.of(severity):
+            lines += [f"{severity.title()}s:", *(f"  {text}" for text in _gathered(found)), ""]
+    count = len(report.errors)
+    verdict = f"It cannot run: {count} error{'s' * (count > 1)}." if count else "No errors."
     return "\n".join(map(one_line, [*lines, verdict]))
 
 
-def _gathered(entries: list[str]) -> Iterator[str]:
+def _gathered(findings: list[Finding]) -> Iterator[str]:
     """What is said of several layers is shown once."""
-    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for entry in entries:
-        alike[tuple(re.split(r": layer '[^']*': ", entry, maxsplit=1))].append(entry)
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.source, finding.message].append(str(finding))
     for first, *others in alike.values():
         more = f" (and in {len(others)} more layer{'s' * (len(others) > 1)})"
         yield first + (more if others else "")

@@ -19,6 +19,7 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.dialect import added_fields
+from caffelike.formats.kinds import block_of, kind_of
 from caffelike.formats.metadata import PREFIX, read_metadata
 from caffelike.formats.schema import LayerParameter, TransformationParameter
 from caffelike.paths import Paths
@@ -29,9 +30,6 @@ if TYPE_CHECKING:
 
 SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
 NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
-IMAGE_LAYERS = ("Data", "ImageData", "WindowData")
-# Caffe takes a transform_param in these too, and does nothing with it.
-_UNTRANSFORMED = ("Input", "MemoryData", "DummyData", "HDF5Data", "Python")
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ class Preprocessing:
             steps.append(f"cropped to the central {describe(crop)}")
         return ", ".join(steps)
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         if isinstance(self.mean, str):
             yield f"The mean image {self.mean} is not found, so only its name is recorded"
         elif self.lacks_size:
@@ -223,7 +221,7 @@ def image_feed(layers: Iterable[LayerParameter]) -> LayerParameter | None:
     origins: dict[str, LayerParameter] = {}
     for layer in layers:
         origin = origins[layer.bottom[0]] if origins.keys() & layer.bottom[:1] else layer
-        if layer.type in ("Convolution", "InnerProduct") and origin.top and not origin.bottom:
+        if kind_of(layer).is_filled and origin.top and not origin.bottom:
             return origin
         origins |= dict.fromkeys(layer.top, origin)
     return next((layer for layer in origins.values() if not layer.bottom), None)
@@ -233,18 +231,18 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
     """The labels may also come from the data of the `net`'s other phases."""
     sources = [path for path, top in labels.sources_of(net, paths) if top in layer.top]
     known = Preprocessing(labels=labels.names_beside(sources) or None)
-    is_forks = layer.HasField("transform_param") and layer.type not in _UNTRANSFORMED
-    if not (layer.type in IMAGE_LAYERS or is_forks):
+    kind = kind_of(layer)
+    if not (kind.transforms or (kind.is_plugin and layer.HasField("transform_param"))):
         return known
     param, sample = layer.transform_param, _sample(layer, paths)
     if any(image.dtype != np.uint8 for image in sample):  # Whoever stored them prepared them.
         return known
     mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1) if param.mean_value else NO_MEAN
-    crops = bool(param.crop_size) and layer.type != "WindowData"
+    crops = bool(param.crop_size) and kind.source != "windows"
     return replace(
         known,
         mean=_find_mean(param.mean_file, paths) if param.mean_file else mean,
-        scale=layer.window_data_param.scale if layer.type == "WindowData" else param.scale,
+        scale=block_of(layer).scale if kind.source == "windows" else param.scale,
         resize=_size_before_crop(layer, sample) if crops else None,
         crops=crops,
         omitted=[name for name in added_fields(param) if name not in _without_effect(param)],
@@ -272,29 +270,33 @@ def _find_mean(written: str, paths: Paths) -> Array | str:
 
 def _sample(layer: LayerParameter, paths: Paths) -> list[Image]:
     """The first images, if they are at hand and can tell more than the settings do."""
-    listed = layer.image_data_param
+    kind, block, crops = kind_of(layer), block_of(layer), layer.transform_param.crop_size
     with suppress(InputError), glog.collected_warnings():
-        if layer.type == "Data":
-            count = SAMPLED_IMAGES if layer.transform_param.crop_size else 1
-            return first_images(open_database(paths.find(layer.data_param.source)), count)
-        if layer.type == "ImageData" and layer.transform_param.crop_size and not listed.new_height:
+        if kind.source == "database":
+            database = open_database(paths.find(block.source))
+            return first_images(database, SAMPLED_IMAGES if crops else 1)
+        if kind.source == "images" and crops and not new_size(layer):
             from caffelike.data import images  # OpenCV takes a while to import.
 
-            source = paths.find(listed.source)
+            source = paths.find(block.source)
             names = lists.read_image_list(source, labels_optional=True)[0]
-            written = [listed.root_folder + name for name in names[:SAMPLED_IMAGES]]
+            written = [block.root_folder + name for name in names[:SAMPLED_IMAGES]]
             files = paths.find_all(written, os.path.dirname(source))
             return [images.read(file, False) for file in files]
     return []
 
 
+def new_size(layer: LayerParameter) -> Shape:
+    """The height and width to which a data layer resizes the images of its list, if it does."""
+    block = block_of(layer) or layer.image_data_param
+    return (block.new_height, block.new_width) if getattr(block, "new_height", 0) else ()
+
+
 def _size_before_crop(layer: LayerParameter, sample: list[Image]) -> Shape | None:
     """Stored images of one size, or of one shorter side, were resized to it."""
-    listed, sizes = layer.image_data_param, {image.shape[1:] for image in sample}
-    if listed.new_height:
-        return listed.new_height, listed.new_width
-    if layer.type in ("ImageSegData", "ImageLabelmapData"):  # They crop images of any size.
-        return ()
+    if new_size(layer) or kind_of(layer).source == "image pairs":  # Pairs may have any size.
+        return new_size(layer)
+    sizes = {image.shape[1:] for image in sample}
     if len(sizes) < 2:
         return next(iter(sizes), None)
     sides = set(map(min, sizes))

@@ -6,11 +6,12 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from caffelike import glog
+from caffelike.check.findings import Finding, Findings
 from caffelike.check.project import Report, check_file
 from caffelike.compat.project import VERSION_VARIABLE, is_installed
 from caffelike.compat.version import Choice, decide, find_root
@@ -22,12 +23,11 @@ from caffelike.projects.calls import calls_in
 from caffelike.projects.imports import Modules
 from caffelike.projects.launchers import PROGRAMS, is_launcher, launcher
 from caffelike.projects.listing import head, is_shell_script, list_files
-from caffelike.projects.obstacles import Obstacles, in_python
+from caffelike.projects.requirements import in_python
 
 _DEFINITION = re.compile(r"\.(prototxt|proto\.?te?xt|pb?txt|pt|solver|net)(\.\w+)?$|solver.*\.txt$")
 _NET = re.compile(r"(?m)^\s*layers?\s*:?\s*[{\[]")
 _LOG = re.compile(r"\b(solver|net|caffe)\.(cpp|cc):\d+\] ")
-_MISSING = re.compile(r"""('[^']*'|"[^"]*")(?: \(mapped from .*\))? is not found from""")
 _FILE_NAME = re.compile(r"[\w./+-]*\w\.(?:prototxt|pt|caffemodel|binaryproto|py)\b(?!\.)")
 _MATCAFFE = re.compile(r"(?m)^[^%\n]*\b(caffe\.[a-zA-Z_]+\(|caffe\(|matcaffe_)")
 _BARE_CALL = re.compile(r"(?m)(^|\s)caffe\s+(train|test|time)\b")
@@ -41,14 +41,15 @@ class Entry:
     file: str
     # To type in the project's folder.
     command: str = ""
-    obstacles: Obstacles = field(default_factory=Obstacles)
+    # A note names what the user can supply, and a warning a line that fails if it is reached.
+    findings: Findings = field(default_factory=Findings)
     remark: str = ""
 
     @property
     def verdict(self) -> str:
-        if self.obstacles.problems:
+        if self.findings.of("error"):
             return "cannot run" if self.kind in _RUNNABLE else "unreadable"
-        return "needs" if self.obstacles.needs else "may fail" if self.obstacles.doubts else "ready"
+        return "needs" if self.findings.of("note") else "may fail" if self.findings else "ready"
 
 
 @dataclass
@@ -59,17 +60,17 @@ class FolderReport:
     entries: list[Entry]
 
     @property
-    def problems(self) -> list[str]:
-        return [problem for entry in self.entries for problem in entry.obstacles.problems]
+    def errors(self) -> list[str]:
+        return [text for entry in self.entries for text in entry.findings.texts("error")]
 
     def as_json(self) -> dict[str, Any]:
         entries = [
             {"kind": each.kind, "file": each.file, "verdict": each.verdict, "remark": each.remark}
-            | {"command": each.command, **asdict(each.obstacles)}
+            | {"command": each.command, **each.findings.as_json("problems", "doubts", "needs")}
             for each in self.entries
         ]
         python = {root: choice._asdict() for root, choice in self.python.items()}
-        return {"ok": not self.problems, "python": python, "entries": entries}
+        return {"ok": not self.errors, "python": python, "entries": entries}
 
     def as_text(self) -> str:
         return "\n".join(map(glog.one_line, self._lines()))
@@ -85,9 +86,9 @@ class FolderReport:
             for entry in entries:
                 remark = f" ({entry.remark})" if entry.remark else ""
                 yield f"  {entry.verdict:10}  {entry.file}{remark}"
-                details = entry.obstacles.problems or [
-                    *(f"needs {line}" for line in entry.obstacles.needs),
-                    *entry.obstacles.doubts,
+                details = entry.findings.texts("error") or [
+                    *(f"needs {line}" for line in entry.findings.texts("note")),
+                    *entry.findings.texts("warning"),
                 ]
                 yield from (f"{'':16}{line}" for line in details[:_MOST_SHOWN])
                 if len(details) > _MOST_SHOWN:
@@ -95,13 +96,13 @@ class FolderReport:
                 if entry.command:
                     yield f"{'':16}$ {entry.command}"
         verdicts = [each.verdict for each in self.entries if each.kind in _RUNNABLE]
-        ready, waiting, doubtful, stopped = map(
+        ready, waiting, may_fail, stopped = map(
             verdicts.count, ("ready", "needs", "may fail", "cannot run")
         )
         yield ""
         yield (
             f"Of {len(verdicts)} solvers, nets and scripts: {ready} ready, "
-            f"{waiting} waiting for files or packages, {doubtful} that may fail, "
+            f"{waiting} waiting for files or packages, {may_fail} that may fail, "
             f"{stopped} that cannot run."
         )
 
@@ -119,7 +120,7 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
     for entry in entries:
-        entry.command = "" if entry.obstacles.problems else entry.command
+        entry.command = "" if entry.findings.of("error") else entry.command
     return FolderReport(folder, python, entries)
 
 
@@ -150,7 +151,7 @@ class _Checker:
         self.linked = own if links else []
 
     def entries(self) -> list[Entry]:
-        """Scripts come last, since they take over the obstacles of the files that they name."""
+        """Scripts come last, since they take over the findings of the files that they name."""
         for step in (
             self._stored,
             self._definition,
@@ -171,10 +172,8 @@ class _Checker:
         name = file.name.removesuffix(".h5")
         if name.endswith(".caffemodel"):
             entry = Entry("model", str(file), _command("check", file))
-            try:
+            with entry.findings.catching():
                 binary.read_model(str(file))
-            except InputError as error:
-                entry.obstacles.problems.append(str(error))
             return entry
         if name.endswith(".solverstate"):
             return Entry("snapshot", str(file))
@@ -192,27 +191,22 @@ class _Checker:
             return None
         entry = Entry("solver" if is_solver else "net", str(file))
         report = check_file(str(file), NetState(phase="TEST"), self.paths, {})
-        if report.problems and not is_solver and "TRAIN" in text:
+        if report.errors and not is_solver and "TRAIN" in text:
             training = check_file(str(file), NetState(phase="TRAIN"), self.paths, {})
-            if not training.problems:
+            if not training.errors:
                 report, entry.remark = training, "in the phase TRAIN only"
-        for line in report.problems:
-            if "is a template that is not filled in" in line:
-                entry.obstacles.needs.append("its placeholders filled in, as a script would")
-            elif not _MISSING.search(line):
-                entry.obstacles.problems.append(line.removeprefix(f"{file}: "))
-        for line in (*report.problems, *report.notes):
-            entry.obstacles.needs += [name.strip("'\"") for name in _MISSING.findall(line)]
+        entry.findings = _what_stops_it(report, str(file))
         flags = self._python_layers(report, entry)
-        entry.obstacles.tidy()
         is_training_net = bool(entry.remark)
         sources = (step for net in report.nets for step in net.graph.steps if not step.bottoms)
-        if any(step.spec.type == "Python" for step in sources):
+        if any(step.spec.python_param.module for step in sources):
             entry.remark = "a Python layer reads its data, which is not checked"
         if is_solver:
-            self.in_solvers.update(os.path.realpath(survey.graph.source) for survey in report.nets)
+            self.in_solvers.update(
+                os.path.realpath(inspection.graph.source) for inspection in report.nets
+            )
             entry.command = _command("train", "--solver", file, *flags)
-            if any("without max_iter" in note for note in report.notes):
+            if any(each.kind == "no max_iter" for each in report.findings):
                 entry.command, entry.remark = "", "only a script can step it, without max_iter"
         elif is_training_net:
             entry.command = _command("time", "--model", file, "--phase", "TRAIN", *flags)
@@ -223,14 +217,16 @@ class _Checker:
     def _python_layers(self, report: Report, entry: Entry) -> list[str]:
         """Add what their modules need, and return the flags with which they are found."""
         folders = []
-        steps = (step for survey in report.nets for step in survey.graph.steps)
-        for step in (step for step in steps if step.spec.type == "Python"):
-            name = step.spec.python_param.module
+        steps = (step for inspection in report.nets for step in inspection.graph.steps)
+        for step in steps:
+            if not (name := step.spec.python_param.module):
+                continue
             if module := self.modules.find(name, Path(entry.file)):
                 folders.append(module.parents[name.count(".") + (module.stem == "__init__")])
-                entry.obstacles.add(in_python(module, self.modules))
+                entry.findings += in_python(module, self.modules)
             elif step.layer.needs_user_code:
-                entry.obstacles.needs.append(f"the module {name}, of a Python layer")
+                needed = f"the module {name}, of a Python layer"
+                entry.findings.add("note", needed, kind="missing code")
         return [
             word for folder in dict.fromkeys(folders) for word in ("--python-path", str(folder))
         ]
@@ -258,21 +254,22 @@ class _Checker:
             return None
         entry = Entry("script", str(file), _command("run", file), in_python(file, self.modules))
         if file.suffix == ".py":
-            entry.obstacles.add(self._programs(file))
+            entry.findings += self._programs(file)
         # Its arguments may overrule a name, and it may write a file before it reads it.
-        named = self._of_named(file, filter(_FILE_NAME.fullmatch, source.strings))
-        absent = [f"it may need {line}" for line in named.needs]
-        entry.obstacles.add(Obstacles(named.problems, [], absent))
+        for found in self._of_named(file, filter(_FILE_NAME.fullmatch, source.strings)):
+            if found.severity == "note":
+                found = replace(found, severity="warning", message=f"it may need {found.message}")
+            entry.findings.append(found)
         return entry
 
     def _other_language(self, file: Path) -> Entry | None:
         if file.suffix == ".m" and _MATCAFFE.search(head(file)):
-            problem = "it uses matcaffe, Caffe's interface for MATLAB"
+            message = "it uses matcaffe, Caffe's interface for MATLAB"
         elif file in self.linked and re.search(r"\bmain ?\(", head(file)):
-            problem = "it is C++, in a project that links to libcaffe"
+            message = "it is C++, in a project that links to libcaffe"
         else:
             return None
-        return Entry("script", str(file), obstacles=Obstacles([problem]))
+        return Entry("script", str(file), findings=Findings([Finding("error", message)]))
 
     def _shell(self, file: Path) -> Entry | None:
         if not is_shell_script(file):
@@ -285,20 +282,20 @@ class _Checker:
         if not (is_caller or any(self._named(file, name) for name in names)):
             return None
         entry = Entry("script", str(file), _command("run", file), self._programs(file))
-        entry.obstacles.add(self._of_named(file, names))
+        entry.findings += self._of_named(file, names)
         return entry
 
-    def _programs(self, file: Path) -> Obstacles:
-        found, root = Obstacles(), Path.cwd()
+    def _programs(self, file: Path) -> Findings:
+        found, root = Findings(), Path.cwd()
         for program, place, _ in calls_in(file.absolute(), root):
             if program not in PROGRAMS:
-                found.problems.append(f"it calls {program}, a program that caffelike does not have")
+                found.add("error", f"it calls {program}, a program that caffelike does not have")
             elif head(place, 1000).encode() != launcher(program):
                 shown = place.relative_to(root) if place.is_relative_to(root) else place
                 is_taken = os.path.exists(place) and not is_launcher(place)
                 folder = [shown.parent] if is_taken or shown.is_absolute() else []
-                found.needs.append(f"{shown}, which `{_command('shim', *folder)}` writes")
-        found.tidy()
+                needed = f"{shown}, which `{_command('shim', *folder)}` writes"
+                found.add("note", needed, kind="missing file", path=str(shown))
         return found
 
     def _named(self, script: Path, name: str) -> Entry | None:
@@ -306,18 +303,32 @@ class _Checker:
         entries = (self.found[place] for place in places if place in self.found)
         return next((entry for entry in entries if entry.kind in _RUNNABLE), None)
 
-    def _of_named(self, script: Path, names: Iterable[str]) -> Obstacles:
-        found = Obstacles()
+    def _of_named(self, script: Path, names: Iterable[str]) -> Findings:
+        found = Findings()
         for name in sorted(names):
             if other := self._named(script, name):
-                problems = [f"it names {other.file}: {line}" for line in other.obstacles.problems]
-                found.add(Obstacles(problems[:1], other.obstacles.needs))
+                for error in other.findings.of("error")[:1]:
+                    found.add("error", f"it names {other.file}: {error}")
+                found += other.findings.of("note")
             elif name.endswith(".caffemodel") and not self._has_namesake(name):
-                found.needs.append(name)
+                found.add("note", name, kind="missing file", path=name)
         return found
 
     def _has_namesake(self, name: str) -> bool:
         return os.path.exists(name) or any(file.name == Path(name).name for file in self.found)
+
+
+def _what_stops_it(report: Report, file: str) -> Findings:
+    """The user can supply a missing file or a template's values, so those are notes."""
+    found = Findings()
+    for each in report.findings:
+        if each.kind == "missing file":
+            found.add("note", each.path, kind=each.kind, path=each.path)
+        elif each.severity == "error" and each.kind == "template":
+            found.add("note", "its placeholders filled in, as a script would", kind=each.kind)
+        elif each.severity == "error":
+            found.append(replace(each, source="") if each.source == file else each)
+    return found
 
 
 def _command(*words: object) -> str:

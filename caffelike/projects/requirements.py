@@ -2,12 +2,12 @@
 
 import sys
 import warnings
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 from caffelike import pycaffe
+from caffelike.check.findings import Findings, Severity
 from caffelike.compat import cython
 from caffelike.compat.python2.runtime import names as old_names
 from caffelike.layers.base import LAYER_TYPES
@@ -23,61 +23,43 @@ _ON_PYPI = {
 _ONLY_FOR_2 = ("PyQt4", "cv", "gtk", "pygtk")
 
 
-@dataclass
-class Obstacles:
-    # What stops it; what the user can supply; and what stops it if that line is reached.
-    problems: list[str] = field(default_factory=list)
-    needs: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-
-    def add(self, other: "Obstacles") -> None:
-        for kind, lines in vars(self).items():
-            lines += getattr(other, kind)
-        self.tidy()
-
-    def tidy(self) -> None:
-        for lines in vars(self).values():
-            lines[:] = dict.fromkeys(lines)
-
-
-def in_python(file: Path, modules: Modules) -> Obstacles:
+def in_python(file: Path, modules: Modules) -> Findings:
     """Of a script or module, and of all that it imports."""
-    found = Obstacles()
+    found = Findings()
     for source in modules.reached(file):
-        found.problems += source.errors
+        found.add_all("error", source.errors)
         where = "it" if source.file == file else str(source.file)
         for name in sorted(source.names):
             if own := modules.along(name, source.file):
-                if name in source.imports:
-                    found.needs += _unbuilt(own[-1])
+                if name in source.imports and _is_unbuilt(own[-1]):
+                    found.add("note", f"{own[-1]} to be built with Cython", kind="missing code")
             else:
                 _look_up(name, source, where, found)
-    found.tidy()
     return found
 
 
-def _unbuilt(module: Path) -> list[str]:
+def _is_unbuilt(module: Path) -> bool:
     is_cython = module.suffix == ".pyx" and not any(module.parent.glob(f"{module.stem}.*.so"))
     has_stand_in = module.name in (file for file, _ in cython.MODULES.values())
-    return [f"{module} to be built with Cython"] if is_cython and not has_stand_in else []
+    return is_cython and not has_stand_in
 
 
-def _look_up(name: str, source: Source, where: str, found: Obstacles) -> None:
+def _look_up(name: str, source: Source, where: str, found: Findings) -> None:
     is_certain, top = name in source.imports, name.partition(".")[0]
-    lines = found.problems if is_certain else found.doubts
+    severity: Severity = "error" if is_certain else "warning"
     if top == "caffe":
         if missing := _missing_in_caffe(name):
-            lines.append(f"{where} uses {missing}, which caffelike does not have")
+            found.add(severity, f"{where} uses {missing}, which caffelike does not have")
     elif top in _LIBRARIES and is_installed(top):
         if missing := _missing_in_library(name):
-            lines.append(f"{where} uses {missing}, which today's {top} does not have")
+            found.add(severity, f"{where} uses {missing}, which today's {top} does not have")
     elif is_certain and top and not _is_there(top, source):
         if top in _ONLY_FOR_2:
-            lines.append(f"{where} imports {top}, which today's Python does not have")
+            found.add(severity, f"{where} imports {top}, which today's Python does not have")
         elif top in _ON_PYPI:
-            found.needs.append(f"the package {_ON_PYPI[top]}")
+            found.add("note", f"the package {_ON_PYPI[top]}", kind="missing code")
         else:
-            found.needs.append(f"the module {top}")
+            found.add("note", f"the module {top}", kind="missing code")
 
 
 def _is_there(top: str, source: Source) -> bool:

@@ -43,7 +43,7 @@ def test_shapes_parameters_and_flops_need_no_memory(project):
     assert "2,000,050,000" in project.command("check", "net.prototxt").printed
 
 
-def test_absent_data_is_no_problem_and_a_shape_stands_in(project):
+def test_absent_data_is_no_error_and_a_shape_stands_in(project):
     project.write(ABSENT.replace("mean_value: 120", "crop_size: 5"))
     report = check(project)
     assert (report["ok"], report["blobs"], report["flops"]) == (True, {}, None)
@@ -68,7 +68,16 @@ def test_a_net_is_read_in_test_unless_told(project):
     assert "accuracy" not in check(project, "--phase", "TRAIN")["blobs"]
 
 
-def test_all_problems_at_once(project):
+def test_a_finding_has_its_facts_whatever_the_names_say(project):
+    path = "it's is a template that is not filled in"
+    project.write(ABSENT.replace("data/gone", path) + conv("d", "c", "${N}"))
+    template, *_ = findings = check(project)["findings"]
+    assert (template["severity"], template["kind"]) == ("error", "template")
+    missing = [(x["severity"], x["path"]) for x in findings if x["kind"] == "missing file"]
+    assert missing == [("note", path)]
+
+
+def test_all_errors_at_once(project):
     net = (
         data()
         + layer("Frob", "a", "data", rest="frob_param { deep { x: [1, 2] } }")
@@ -93,7 +102,7 @@ def test_all_problems_at_once(project):
     assert_each_once(check(project, file="solver.prototxt")["problems"], expected)
 
 
-def test_traps(project):
+def test_warnings(project):
     net = data().replace("backend", "mirror: true backend") + dense("h", "data", fillers="")
     net += in_place("Sigmoid", "h") + in_place("Dropout", "h") + classify("h")
     solver = (
@@ -111,7 +120,7 @@ def test_traps(project):
     assert_each_once(report["traps"], [*expected, "= 8 does not cover the 11 test records"])
 
 
-def test_in_place_traps_need_no_data(project):
+def test_in_place_warnings_need_no_data(project):
     chain = in_place("ReLU", "c") + in_place("BatchNorm", "c")
     project.write(data("gone") + conv("c", "data") + chain + classify("c"))
     assert_each_once(check(project)["traps"], ["layer 'c_batchnorm': this BatchNorm runs in place"])

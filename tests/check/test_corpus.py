@@ -48,7 +48,7 @@ def test_what_caffe_parses_is_read_and_upgraded(name):
 def test_the_recorded_shapes(name):
     expected = json.loads((CORPUS / f"{name}.shapes.json").read_text())
     report = check_file(str(CORPUS / name), schema.NetState(phase=schema.TEST), Paths(), {})
-    assert not report.problems
+    assert not report.errors
     steps = report.nets[0].graph.steps
     assert [[step.name, step.spec.type] for step in steps] == expected["layers"]
     assert {top.name: list(top.shape) for step in steps for top in step.tops} == expected["blobs"]

@@ -59,7 +59,7 @@ def test_one_cause_gives_one_message(project, text, message):
     assert message in project.refusal()
 
 
-def test_a_list_of_devices_hides_no_other_problem(project):
+def test_a_list_of_devices_hides_no_other_error(project):
     net = X + layer("Odd", "y", "x") + layer("Odd", "z", "y")
     project.write(net, f"device_id: [0,1]\nrichness: 2\n{project.SOLVER}")
     devices, richness, odd = check(project, "solver.prototxt")["problems"]
@@ -80,7 +80,7 @@ def test_what_holds_for_several_layers_is_shown_once(project):
     assert printed.count("takes at least 2") == printed.count("(and in 1 more layer)") == 1
 
 
-def test_a_field_of_another_type_hides_no_other_problem(project):
+def test_a_field_of_another_type_hides_no_other_error(project):
     loss = layer("EuclideanLoss", "y", "x x", rest="loss_param { class_weighting: 1 }")
     project.write(X + loss + layer("Odd", "z", "x"))
     weighting, odd = check(project)["problems"]
@@ -88,7 +88,7 @@ def test_a_field_of_another_type_hides_no_other_problem(project):
     assert "type 'Odd'" in odd
 
 
-def test_a_template_in_a_string_is_a_trap(project):
+def test_a_template_in_a_string_is_a_warning(project):
     project.write(data("${SET}"))
     assert "net.prototxt:1: ${SET} is a template" in check(project)["traps"][0]
 
@@ -113,7 +113,7 @@ def test_a_net_with_only_training_data_is_read_in_train(project, rule):
     assert project.command("check", "net.prototxt", "--phase=TEST").code == 1
 
 
-def test_a_wrong_number_of_propagate_down_is_one_problem(project):
+def test_a_wrong_number_of_propagate_down_is_one_error(project):
     project.write(nets.given(x=[2, 3]) + nets.dense("y", "x", rest="propagate_down: [true, true]"))
     result = project.command("check", "net.prototxt")
     assert result.code == 1

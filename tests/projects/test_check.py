@@ -85,3 +85,8 @@ def test_the_command_that_it_prints_runs(project):
 def test_refusals(project, arguments, message):
     os.mkdir("empty")
     assert message in project.command("check", *arguments).log
+
+
+def test_a_missing_file_is_named_as_it_is_written(project):
+    write({"net.prototxt": nets.PERCEPTRON.replace("data/colour", r"Ann's \"best\" lmdb")})
+    assert check(project)[1]["solver.prototxt"]["needs"] == ['Ann\'s "best" lmdb']
