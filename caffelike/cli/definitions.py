@@ -23,7 +23,7 @@ _TEXT_FORMATS = {"dot": "dot", "gv": "dot", "mermaid": "mermaid", "mmd": "mermai
 _TEXT_ENDINGS = (".prototxt", ".pbtxt", ".txt", ".pt", ".proto", ".prototext", ".textproto")
 
 
-def _surveying(command: Callable[..., None]) -> Callable[..., None]:
+def _inspecting(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets the `report` on FILE, and the number of the `main` net in it."""
 
     @click.argument("file")
@@ -58,37 +58,34 @@ def _surveying(command: Callable[..., None]) -> Callable[..., None]:
             _check_folder(folder, paths, **others)
         parts = [shape.rpartition("=") for shape in shapes]
         given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
-        from caffelike.check.project import check_file
+        from caffelike.check.project import check_file, check_fit
         from caffelike.formats.schema import NetState
 
         state = NetState(phase=phase, level=level, stage=stage.split(","))
         report = check_file(paths.mapped(file), state, paths, given)
         if weights:
-            from caffelike.check.fit import check_fit
-
             with error_context("weights"):
                 found = paths.find(weights)
             check_fit(report, found)
-            report.model = found
         command(report=report, main=int(phase == "TEST" and len(report.nets) > 1), **others)
 
     return with_report
 
 
 def _check_folder(folder: str, paths: Paths, as_json: bool) -> None:
-    from caffelike.projects.report import check_folder
+    from caffelike.projects.folder import check_folder
 
     report = check_folder(folder, paths)
     click.echo(json.dumps(report.as_json()) if as_json else report.as_text())
-    click.get_current_context().exit(1 if report.problems else 0)
+    click.get_current_context().exit(1 if report.errors else 0)
 
 
 @click.command()
-@_surveying
+@_inspecting
 @click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
 @click.option("--stubs", metavar="FILE", help="Write a plug-in's skeleton for the unknown types.")
 def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None:
-    """Show the shapes, problems and traps of a net, solver or .caffemodel, without data.
+    """Show the shapes, errors and warnings of a net, solver or .caffemodel, without data.
 
     Given a project's folder, it lists what is there, what will run, and the commands to type.
 
@@ -101,7 +98,7 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
         from caffelike.check.stubs import write_stubs
 
         write_stubs(report, stubs)
-    click.get_current_context().exit(1 if report.problems else 0)
+    click.get_current_context().exit(1 if report.errors else 0)
 
 
 @click.command()
@@ -118,7 +115,7 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
     default="TB",
     help="The direction of the drawing. TB is top to bottom.",
 )
-@_surveying
+@_inspecting
 def draw(report: "Report", main: int, output: str | None, kind: str | None, rankdir: str) -> None:
     """Draw a net with its shapes, as text or through Graphviz."""
     from caffelike.check.draw import IMAGE_FORMATS, Drawing
@@ -126,8 +123,8 @@ def draw(report: "Report", main: int, output: str | None, kind: str | None, rank
     kind = (kind or os.path.splitext(output or "")[1][1:] or "dot").lower()
     if kind not in (*_TEXT_FORMATS, *IMAGE_FORMATS):
         raise click.UsageError(f"{kind} is not one of dot, mermaid, {', '.join(IMAGE_FORMATS)}")
-    require(report.nets, "; ".join(report.problems))
-    for remark in report.problems + report.notes:
+    require(report.nets, "; ".join(report.errors))
+    for remark in report.errors + report.findings.texts("note"):
         glog.warn(remark)
     drawing = Drawing.of(report.nets[main], rankdir)
     if kind in IMAGE_FORMATS:

@@ -182,8 +182,8 @@ def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) 
             f"No preprocessing is known, so the net gets {text}. If its data had a mean or a "
             "scale, give --mean and --scale, or the train/val net as --model"
         )
-    for doubt in preprocessing.doubts():
-        glog.warn(doubt)
+    for warning in preprocessing.warnings():
+        glog.warn(warning)
     if oversample and preprocessing.size_for(shape) == shape[1:]:
         glog.warn(
             "The images have the input's size, so all crops are alike; give a larger --resize"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
+from caffelike.check.inspection import build_without_user_code, inspect_net
 from caffelike.check.preprocessing import ExpectedInput, find_deploy
-from caffelike.check.survey import Findings, build_without_user_code, survey_net
 from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake, left_to_do
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
@@ -141,24 +141,23 @@ class Project:
         return [*(phase.net.graph for phase in self.phases), self.graph]
 
     def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
-        findings = Findings()
-        survey = survey_net(definition, self.request.shapes, findings)
-        require_none(findings.problems)
+        inspection = inspect_net(definition, self.request.shapes)
+        require_none(inspection.findings.texts("error"))
         constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
         feeds = {}
-        for step in survey.graph.steps:
+        for step in inspection.graph.steps:
             require(
                 not step.layer.needs_user_code,
                 f"{step.place}: train.py cannot run a Python layer; {MODEL_ALONE}",
             )
-            if step in survey.unknown:
-                raise InputError(next(note for note in findings.notes if step.place in note))
+            if step in inspection.unknown:
+                raise InputError(next(str(x) for x in inspection.findings if x.layer == step.name))
             if isinstance(step.layer, Source) and step.name not in constants:
                 feeds[step] = step.layer
-                if step.layer not in survey.opened:
+                if step.layer not in inspection.opened:
                     stand_in = LayerParameter(name=step.name, type="Input", top=step.spec.top)
                     step.layer = Input(stand_in, definition.state.phase, definition.paths)
-        return Phase(Net(survey.graph, randomness, _CPU), feeds)
+        return Phase(Net(inspection.graph, randomness, _CPU), feeds)
 
     def load_model(self, path: str) -> set[Step]:
         """Return the steps that got weights."""

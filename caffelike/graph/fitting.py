@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from caffelike.data.preprocessing import IMAGE_LAYERS, image_feed
+from caffelike.data.preprocessing import image_feed
 from caffelike.errors import InputError
 from caffelike.formats import binary, blobs
 from caffelike.formats.blobs import Shape, StoredLayer, describe
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter
 from caffelike.layers.base import LAYER_TYPES, Layer, layer_class
 from caffelike.layers.sources import Input, Source
@@ -113,7 +114,7 @@ class _Search:
         first = next((each for each in self._reached() if each.spec.name in self._stored), None)
         if first is None or not (weight := self._stored[first.spec.name].blobs[0]):
             return None
-        if first.spec.type == "InnerProduct" and spec.type not in IMAGE_LAYERS:
+        if first.spec.type == "InnerProduct" and not kind_of(spec).transforms:
             flat = (self._batch, weight.values.size // first.param.num_output)
             return None if self.misfit(flat) else FittedShape(flat)
         taken = (*weight.shape, 1, 1)[1] * first.spec.convolution_param.group

@@ -5,7 +5,7 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.check.draw import Drawing
-from caffelike.check.survey import Findings, survey_net
+from caffelike.check.inspection import inspect_net
 from caffelike.files import write_whole
 from caffelike.formats.schema import TRAIN, NetParameter, NetState
 from caffelike.graph.loader import define_net
@@ -17,8 +17,8 @@ def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None =
     net = NetParameter.FromString(caffe_net.SerializeToString())
     state = NetState(phase=TRAIN if phase is None else phase)
     with glog.collected_warnings():
-        survey = survey_net(define_net(net, state, "the net", process.state.paths), {}, Findings())
-    drawing = Drawing.of(survey, rankdir)
+        inspection = inspect_net(define_net(net, state, "the net", process.state.paths), {})
+    drawing = Drawing.of(inspection, rankdir)
     return drawing.dot().encode() if ext in ("raw", "dot") else drawing.image(ext)
 
 

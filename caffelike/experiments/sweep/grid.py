@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from caffelike.check.survey import build_without_user_code
+from caffelike.check.inspection import build_without_user_code
 from caffelike.errors import error_context, require
 from caffelike.experiments.notation import parse_filler
 from caffelike.formats import prototxt

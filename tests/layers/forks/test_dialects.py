@@ -155,7 +155,7 @@ TRAINING = (
 def test_a_net_that_could_be_either_is_named_with_the_flag(project, monkeypatch):
     project.write(TRAINING)
     doubt = r"layer 'cut': .*cut at \[5, 2\].*--dialect hed, which also balances the loss"
-    assert re.search(f"(?s)Traps:.*{doubt}", succeed(project, "check", "net.prototxt").printed)
+    assert re.search(f"(?s)Warnings:.*{doubt}", succeed(project, "check", "net.prototxt").printed)
     assert len(re.findall(f"(?m)^W.*{doubt}", plain := project.train())) == 1
     asked = project.train("--dialect=bvlc")
     assert "Crop has no" not in asked
