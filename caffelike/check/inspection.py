@@ -138,8 +138,8 @@ class _Inspector(Builder):
             top = next((top for top in spec.top if top in self.definition.fitted), spec.top[0])
             self.given.setdefault(top, self.given.pop(""))
         kind = kind_of(spec)
-        makes_batches = kind.transforms and kind.is_known
-        for top in [] if makes_batches else spec.top:
+        # A data layer that transforms its images makes a batch of one record by itself.
+        for top in [] if kind.transforms and kind.is_known else spec.top:
             fit = self.definition.fitted.get(top)
             if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
                 self.given[top] = (fit.shape[0], *self.given[top])

@@ -16,6 +16,7 @@ from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
 from caffelike.graph.loader import NetDefinition, define_net, read_net
+from caffelike.graph.model import Step
 from caffelike.layers.readers import require_one_label_map
 from caffelike.layers.sources import GivenShapes
 from caffelike.net.dialects import dialect_of_model
@@ -46,6 +47,10 @@ class Report:
     @property
     def errors(self) -> list[str]:
         return self.findings.texts("error")
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for net in self.nets for step in net.graph.steps]
 
     def inspect(self, definition: NetDefinition) -> Inspection:
         self.nets.append(inspect_net(definition, self.given, self.findings))
@@ -91,15 +96,14 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
             _check_solver(report, path, state, paths)
         else:
             _check_net(report, path, state, paths)
-        names = {top.name for net in report.nets for step in net.graph.steps for top in step.tops}
+        names = {top.name for step in report.steps for top in step.tops}
         for name in given.keys() - names - {""}:
             findings.add("error", f"--shape: there is no blob {name!r}{did_you_mean(name, names)}")
         require_one_label_map(layer for net in report.nets for layer in net.opened)
     for net in report.nets:
         findings.extend(settings.in_place(net.graph))
     findings.add_all("warning", warnings)
-    specs = (step.spec for net in report.nets for step in net.graph.steps)
-    if any(spec.type and not kind_of(spec).is_known for spec in specs):
+    if any(step.spec.type and not kind_of(step.spec).is_known for step in report.steps):
         findings.add("note", _PLUG_IN_ADVICE)
     return report
 

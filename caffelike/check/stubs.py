@@ -48,12 +48,12 @@ def write_stubs(report: Report, path: str) -> None:
     glog.note(f"Wrote {path}, with a skeleton for {', '.join(types)}")
 
 
-def _lacking_types(inspections: Sequence[Inspection]) -> dict[str, Uses]:
+def _lacking_types(nets: Sequence[Inspection]) -> dict[str, Uses]:
     """A plug-in takes over all layers of its type, also those without a fork's fields."""
     uses: dict[str, Uses] = defaultdict(list)
-    for inspection in inspections:
-        for step in inspection.graph.steps:
-            uses[step.spec.type].append((inspection, step))
+    for net in nets:
+        for step in net.graph.steps:
+            uses[step.spec.type].append((net, step))
     return {
         kind: each
         for kind, each in uses.items()
@@ -134,22 +134,21 @@ def _attribute(field: str) -> str:
     return f"{field}_" if hasattr(nn.Module, field) or field == "training" else field
 
 
-def _example(inspection: Inspection, step: Step, shapes: dict[str, list[Any]]) -> str:
-    bottoms = ", ".join(show_shape(inspection.shape(value)) for value in step.bottoms)
+def _example(net: Inspection, step: Step, shapes: dict[str, list[Any]]) -> str:
+    bottoms = ", ".join(show_shape(net.shape(value)) for value in step.bottoms)
     blobs = ", ".join(map(show_shape, shapes.get(step.name, [])))
     facts = [f"bottoms {bottoms}"] * bool(bottoms) + [f"blobs {blobs}"] * bool(blobs)
     return f"As in layer {step.name!a}{': ' * bool(facts)}{'; '.join(facts)}."
 
 
-def _bottoms(inspection: Inspection, steps: Sequence[Step]) -> list[str]:
+def _bottoms(net: Inspection, steps: Sequence[Step]) -> list[str]:
     counts = {len(step.bottoms) for step in steps}
     if len(counts) > 1:
         return ["*bottoms"]
-    # With the names of before the Splits.
+    # The written layer has the bottoms' names from before the Splits.
     key = steps[0].name, steps[0].spec.type
-    written = next(
-        spec for spec in inspection.graph.definition.net.layer if (spec.name, spec.type) == key
-    )
+    layers = net.graph.definition.net.layer
+    written = next(spec for spec in layers if (spec.name, spec.type) == key)
     names = Names(["self", "torch", "nn", *keyword.kwlist])
     return [names.claim(_identifier(name, "bottom")) for name in written.bottom]
 

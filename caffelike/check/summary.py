@@ -17,7 +17,7 @@ from caffelike.graph.model import Step
 
 def as_json(report: Report, main: int) -> dict[str, Any]:
     """The keys of net number `main` also stand at the top."""
-    nets = [_describe(inspection) for inspection in report.nets]
+    nets = [_describe(net) for net in report.nets]
     return {
         "ok": not report.errors,
         **(nets[min(main, len(nets) - 1)] if nets else {"blobs": {}}),
@@ -26,11 +26,9 @@ def as_json(report: Report, main: int) -> dict[str, Any]:
     }
 
 
-def _describe(inspection: Inspection) -> dict[str, Any]:
-    graph = inspection.graph
-    layers = [
-        _describe_step(inspection, step) for step in graph.steps if step not in inspection.added
-    ]
+def _describe(net: Inspection) -> dict[str, Any]:
+    graph = net.graph
+    layers = [_describe_step(net, step) for step in graph.steps if step not in net.added]
     complete = all(layer["flops"] is not None for layer in layers)
     owned = (math.prod(parameter.uses[0].blob.shape) for parameter in graph.parameters)
     return {
@@ -45,7 +43,7 @@ def _describe(inspection: Inspection) -> dict[str, Any]:
             top.name: top.shape
             for step in graph.steps
             for top in step.tops
-            if step.spec.top and top not in inspection.unknown
+            if step.spec.top and top not in net.unknown
         },
         "layers": layers,
         "parameters": sum(owned) if complete else None,
@@ -53,20 +51,20 @@ def _describe(inspection: Inspection) -> dict[str, Any]:
     }
 
 
-def _describe_step(inspection: Inspection, step: Step) -> dict[str, Any]:
-    known, layer = step not in inspection.unknown, step.layer
+def _describe_step(net: Inspection, step: Step) -> dict[str, Any]:
+    known, layer = step not in net.unknown, step.layer
     bottoms, tops = ([value.shape for value in values] for values in (step.bottoms, step.tops))
     return {
         "name": step.name,
         "type": step.spec.type,
-        "tops": {top.name: inspection.shape(top) for top in step.tops},
+        "tops": {top.name: net.shape(top) for top in step.tops},
         "parameters": sum(math.prod(blob.shape) for blob in layer.declared) if known else None,
         "flops": layer.flops(bottoms, tops) if known else None,
     }
 
 
 def as_text(report: Report) -> str:
-    lines = [line for inspection in report.nets for line in _table(_describe(inspection))]
+    lines = [line for net in report.nets for line in _table(_describe(net))]
     for severity in SEVERITIES:
         if found := report.findings.of(severity):
             lines += [f"{severity.title()}s:", *(f"  {text}" for text in _gathered(found)), ""]

@@ -195,16 +195,13 @@ class _Checker:
             training = check_file(str(file), NetState(phase="TRAIN"), self.paths, {})
             if not training.errors:
                 report, entry.remark = training, "in the phase TRAIN only"
-        entry.findings = _what_stops_it(report, str(file))
+        entry.findings = _for_folder(report, str(file))
         flags = self._python_layers(report, entry)
         is_training_net = bool(entry.remark)
-        sources = (step for net in report.nets for step in net.graph.steps if not step.bottoms)
-        if any(step.spec.python_param.module for step in sources):
+        if any(step.spec.python_param.module and not step.bottoms for step in report.steps):
             entry.remark = "a Python layer reads its data, which is not checked"
         if is_solver:
-            self.in_solvers.update(
-                os.path.realpath(inspection.graph.source) for inspection in report.nets
-            )
+            self.in_solvers.update(os.path.realpath(net.graph.source) for net in report.nets)
             entry.command = _command("train", "--solver", file, *flags)
             if any(each.kind == "no max_iter" for each in report.findings):
                 entry.command, entry.remark = "", "only a script can step it, without max_iter"
@@ -217,8 +214,7 @@ class _Checker:
     def _python_layers(self, report: Report, entry: Entry) -> list[str]:
         """Add what their modules need, and return the flags with which they are found."""
         folders = []
-        steps = (step for inspection in report.nets for step in inspection.graph.steps)
-        for step in steps:
+        for step in report.steps:
             if not (name := step.spec.python_param.module):
                 continue
             if module := self.modules.find(name, Path(entry.file)):
@@ -318,7 +314,7 @@ class _Checker:
         return os.path.exists(name) or any(file.name == Path(name).name for file in self.found)
 
 
-def _what_stops_it(report: Report, file: str) -> Findings:
+def _for_folder(report: Report, file: str) -> Findings:
     """The user can supply a missing file or a template's values, so those are notes."""
     found = Findings()
     for each in report.findings:
