@@ -45,12 +45,12 @@ class Workload:
         return self.write(folder, batch, SOLVER | fields, 10_000 if tiny else _VALUES)
 
 
-def _random_images(shape: tuple[int, int, int], values: int) -> np.ndarray:
+def random_images(shape: tuple[int, int, int], values: int) -> np.ndarray:
     count = max(values // math.prod(shape), 2)
     return np.random.default_rng(0).integers(256, size=(count, *shape), dtype="u1")
 
 
-def _write_rows(folder: Path, **columns: np.ndarray) -> str:
+def write_rows(folder: Path, **columns: np.ndarray) -> str:
     with h5py.File(folder / "rows.h5", "w") as file:
         for name, rows in columns.items():
             file[name] = rows.astype("f4")
@@ -72,11 +72,11 @@ def _write_pixels(folder: Path, images: np.ndarray) -> str:
         write_database(str(folder / "source"), records, "lmdb")
         return "lmdb"
     if images.shape[2] <= 32:
-        return _write_rows(folder, data=images / np.float32(128) - 1, label=np.full(len(images), 3))
+        return write_rows(folder, data=images / np.float32(128) - 1, label=np.full(len(images), 3))
     return _write_files(folder, images, "bmp")
 
 
-def _write_jpegs(folder: Path, images: np.ndarray) -> str:
+def write_jpegs(folder: Path, images: np.ndarray) -> str:
     """Blurred, since noise takes far longer to decode than a photograph does."""
     blurred = [[cv2.blur(plane, (5, 5)) for plane in image] for image in images]
     return _write_files(folder, np.array(blurred), "jpg")
@@ -91,7 +91,7 @@ def _zoo(
     values: int,
     store: Callable[[Path, np.ndarray], str] = _write_pixels,
 ) -> str:
-    backend = store(folder, _random_images(stored, values))
+    backend = store(folder, random_images(stored, values))
     arguments += f" -o . --train source --test source --backend {backend}"
     arguments += "" if backend == "hdf5" else " --mean 128"
     arguments += f" --batch-size {batch} --test-batch-size {batch}"
@@ -140,7 +140,7 @@ def _lstm(folder: Path, batch: int, fields: dict[str, object], values: int) -> s
         _layer("SoftmaxWithLoss", "scores label", "loss", "softmax_param { axis: 2 }"),
     ]
     _write_definitions(folder, layers, fields)
-    return _write_rows(folder, words=words, cont=random.random(shape) > 0.05, label=label)
+    return write_rows(folder, words=words, cont=random.random(shape) > 0.05, label=label)
 
 
 def _autoencoder(folder: Path, batch: int, fields: dict[str, object], values: int) -> str:
@@ -150,12 +150,12 @@ def _autoencoder(folder: Path, batch: int, fields: dict[str, object], values: in
         layers.append(_layer("Sigmoid", top, top))
     layers[-1] = _layer("SigmoidCrossEntropyLoss", f"{top} x0", "loss")
     _write_definitions(folder, layers, fields | {"type": "Adam"})
-    return _write_rows(folder, x0=_random_images((1, 28, 28), values // 10) / 255)
+    return write_rows(folder, x0=random_images((1, 28, 28), values // 10) / 255)
 
 
 _MNIST, _CIFAR, _IMAGENET = (1, 28, 28), (3, 32, 32), (3, 256, 256)
 _SMALL_PHOTOGRAPHS = partial(
-    _zoo, "lenet --resize 32,32 --input-size 3,32,32", (3, 128, 128), store=_write_jpegs
+    _zoo, "lenet --resize 32,32 --input-size 3,32,32", (3, 128, 128), store=write_jpegs
 )
 WORKLOADS = {
     "lenet": Workload(partial(_zoo, "lenet", _MNIST), (64, 80), (64, 1000)),
