@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,11 @@ from caffelike.randomness.stream import Order, RandomStream
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Gives the memory for a batch of raw images, as `np.empty` does.
+Allocator = Callable[[Shape, np.dtype[Any]], Image]
 
 _THREADS = min(16, os.cpu_count() or 1)
+_BYTES_PER_COPY = 1 << 22  # Less is not worth another thread.
 
 
 class Share(NamedTuple):
@@ -50,14 +53,14 @@ class Batch:
     labels: Array
     following: Position
     wraps: int = 0
-    # Raw images are whole, and still to be transformed, with their placements if they have any.
+    # Raw images are still to be transformed, with their placements if they have any.
     is_raw: bool = False
     placements: NDArray[np.int64] | None = None
 
 
 class Reader(Protocol):
-    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
-        """With `leaves_raw`, the transform is left to the device wherever that can do it."""
+    def prepare(self, share: Share, allocate_raw: Allocator | None) -> None:
+        """With `allocate_raw`, the transform is left to the device wherever that can do it."""
 
     def seek(self, position: Position) -> None: ...
 
@@ -73,7 +76,11 @@ def in_parallel(decode: Callable[[Item], Result], items: Sequence[Item]) -> list
     """OpenCV lets other threads run while it decodes."""
     size = len(items) // (4 * _THREADS) + 1  # Handing over a task costs as much as a small image.
     tasks = (map(decode, items[start : start + size]) for start in range(0, len(items), size))
-    return list(chain.from_iterable(_decoders(os.getpid()).map(list, tasks)))
+    futures = [_decoders(os.getpid()).submit(list, task) for task in tasks]
+    try:
+        return [result for future in futures for result in future.result()]
+    finally:  # After an error, no task may go on reading memory that the caller gives up.
+        wait([future for future in futures if not future.cancel()])
 
 
 @cache
@@ -86,8 +93,8 @@ class Collator:
     """Transforms images into a batch, with a random stream of its own."""
 
     def __init__(self, transform: Transform) -> None:
-        self.transform, self.leaves_raw = transform, False
-        self._stream = RandomStream(0)
+        self.transform, self._stream = transform, RandomStream(0)
+        self.allocate_raw: Allocator | None = None
 
     def state(self) -> RandomState | None:
         return self._stream.state() if self.transform.is_random else None
@@ -126,14 +133,44 @@ class Collator:
         wraps: int = 0,
     ) -> Batch:
         self.shape(images, name_of)
-        transform, placements = self.transform, None
-        is_raw = self.leaves_raw and transform.is_plain and len({i.shape for i in images}) == 1
-        pixels = np.array(images) if is_raw else transform(images, self._stream)
-        if is_raw and (transform.crop or transform.mirror):
-            sizes = np.broadcast_to(pixels.shape[2:], (len(pixels), 2))
-            placements = transform.placements(sizes, self._stream)
+        allocate, placements = self.allocate_raw if self.transform.is_plain else None, None
+        if allocate:
+            images, placements = self._placed(images)
+        pixels = _stack(images, allocate) if allocate else self.transform(images, self._stream)
         following = replace(position, transform=self.state())
+        is_raw = allocate is not None
         return Batch(pixels, np.array(labels, np.float32), following, wraps, is_raw, placements)
+
+    def _placed(self, images: Sequence[Image]) -> tuple[Sequence[Image], NDArray[np.int64] | None]:
+        """Images are cropped before they are copied, unless a mean image needs them whole."""
+        transform, crop = self.transform, self.transform.crop
+        if not (crop or transform.mirror):
+            return images, None
+        placements = transform.placements(np.array([i.shape[1:] for i in images]), self._stream)
+        if crop and transform.mean_image is None:
+            images = [
+                image[:, top : top + crop, left : left + crop]
+                for image, (top, left, _) in zip(images, placements.tolist(), strict=True)
+            ]
+            placements[:, :2] = 0
+            return images, placements if transform.mirror else None
+        return images, placements
+
+
+def _stack(images: Sequence[Image], allocate: Allocator) -> Image:
+    """NumPy lets other threads run while it copies."""
+    batch = allocate((len(images), *images[0].shape), np.result_type(*{i.dtype for i in images}))
+    size = _BYTES_PER_COPY // batch[0].nbytes + 1
+
+    def copy(start: int) -> None:
+        for index, image in enumerate(images[start : start + size], start):
+            batch[index] = image
+
+    if len(starts := range(0, len(images), size)) > 1:
+        in_parallel(copy, starts)
+    else:
+        copy(0)
+    return batch
 
 
 class DatabaseReader:
@@ -148,8 +185,8 @@ class DatabaseReader:
         image, _ = self._decode(self._first)
         return self._collator.shape([image], lambda _: self._name(self._first[0]))
 
-    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
-        self.share, self._collator.leaves_raw = share, leaves_raw
+    def prepare(self, share: Share, allocate_raw: Allocator | None) -> None:
+        self.share, self._collator.allocate_raw = share, allocate_raw
 
     def seek(self, position: Position) -> None:
         self._key = position.key
@@ -161,14 +198,14 @@ class DatabaseReader:
         return records, Position(self._key), wraps
 
     def read(self) -> Batch:
-        records, position, wraps = self.take()
-        decoded = (
-            in_parallel(self._decode, records) if self.is_encoded else map(self._decode, records)
-        )
-        images, labels = zip(*decoded, strict=True)
-        return self._collator(
-            images, labels, lambda at: self._name(records[at][0]), position, wraps
-        )
+        # Copying an encoded record takes little time beside decoding it.
+        with nullcontext() if self.is_encoded else self.database.viewing():
+            records, position, wraps = self.take()
+            each = in_parallel if self.is_encoded else map
+            images, labels = zip(*each(self._decode, records), strict=True)
+            return self._collator(
+                images, labels, lambda at: self._name(records[at][0]), position, wraps
+            )
 
     def __len__(self) -> int:
         return len(self.database.keys)

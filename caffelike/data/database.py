@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain, takewhile
 from typing import Protocol
@@ -80,6 +80,10 @@ class Database:
         Also returns the key that follows them, and how often the end was passed.
         """
         return self.opened.read(start, count, rank, ranks)
+
+    def viewing(self) -> AbstractContextManager[None]:
+        """Within it, values may be memoryviews. Neither they nor arrays on them may outlive it."""
+        return getattr(self.opened, "viewing", nullcontext)()
 
 
 def backends_of(path: str) -> list[str]:

@@ -1,5 +1,7 @@
 """Datum records to and from images."""
 
+import re
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -7,6 +9,11 @@ from caffelike.data import Image, Record
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import Datum
+
+# Caffe writes channels, height, width and the length of `data`, each as a tag and a varint.
+_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_HEAD = re.compile(rb"(\x08%s\x10%s\x18%s)\x22(%s)" % ((_VARINT,) * 4))
+_LEAST_VIEWED_BYTES = 1 << 15  # Protobuf copies a smaller record faster than we find its pixels.
 
 
 def describe_record(database: str, key: bytes) -> str:
@@ -31,7 +38,9 @@ def decode(record: Record, database: str, colour: bool | None = None) -> tuple[I
     """`colour` forces an encoded image into colour or grey."""
     key, content = record
     try:
-        datum = Datum.FromString(content)
+        if len(content) >= _LEAST_VIEWED_BYTES and (viewed := _view(content)):
+            return viewed
+        datum = Datum.FromString(bytes(content))
         if datum.encoded:
             from caffelike.data import images  # OpenCV takes a while to import.
 
@@ -42,6 +51,20 @@ def decode(record: Record, database: str, colour: bool | None = None) -> tuple[I
     except InputError as error:
         problem = str(error)
     raise InputError(f"{describe_record(database, key)}: {problem}")
+
+
+def _view(content: bytes) -> tuple[Image, int] | None:
+    """The pixels where they lie, and the label, if the record is raw and as Caffe writes it."""
+    if not (head := _HEAD.match(content)):
+        return None
+    count = sum((byte & 127) << 7 * place for place, byte in enumerate(head[2]))
+    end = head.end() + count
+    rest = Datum.FromString(head[1] + content[end:])
+    shape = channels, height, width = rest.channels, rest.height, rest.width
+    is_whole = min(shape) > 0 and count == channels * height * width and end <= len(content)
+    if not is_whole or rest.encoded or rest.HasField("data"):
+        return None
+    return np.ndarray(shape, np.uint8, content, head.end()), rest.label
 
 
 def _unpack(datum: Datum) -> Image:

@@ -1,22 +1,35 @@
 """How batches of images reach the device, and what is left to do to them there."""
 
+import os
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from caffelike.data import Image, datum
 from caffelike.data.batches import Batch, Position, Reader, Share
-from caffelike.data.prefetch import Prefetcher
-from caffelike.data.resident import Table
+from caffelike.data.database import Database, backends_of, record_groups
+from caffelike.data.groups import decoded_groups
 from caffelike.data.transform import Transform
 from caffelike.devices import profile
+from caffelike.errors import InputError
+from caffelike.formats.blobs import Shape
 from caffelike.randomness.stream import RandomStream
 
 _VALUES_AT_ONCE = 1 << 18
+# Of a database that is to be resident, so much is loaded beside each batch.
+_BYTES_PER_PIECE = 1 << 21
+# The rest of a card's free memory is left to the nets, which may not have reached their peak.
+_RESIDENT_SHARE = 0.25
+_streamed_feeds: WeakSet["StreamedFeed"] = WeakSet()
 
 
 class Feed(Protocol):
@@ -31,95 +44,198 @@ class Feed(Protocol):
 
 
 class DeviceTransform:
-    """`Transform`'s arithmetic on a batch of whole images, with the same result to the bit."""
+    """`Transform`'s arithmetic on a batch of raw images, with the same result to the bit."""
 
     def __init__(self, transform: Transform, device: torch.device) -> None:
         self._crop, self._scale = transform.crop, float(transform.scale)
         mean = transform.channel_means if transform.mean_image is None else transform.mean_image
         self._mean = torch.tensor(mean).to(device) if mean.size else None
+        self._is_mean_image = transform.mean_image is not None
 
     def __call__(self, pixels: Tensor, placements: Tensor | None) -> Tensor:
-        batch = pixels.to(torch.float32, copy=True)
-        if self._mean is not None:
-            batch -= self._mean
-        if placements is not None:
-            top, left, mirrored = placements.T[:, :, None]
-            down, across = (
-                torch.arange(self._crop or size, device=batch.device) for size in batch.shape[2:]
-            )
-            rows, columns = top + down, left + torch.where(mirrored > 0, across.flip(0), across)
-            items = torch.arange(len(batch), device=batch.device)[:, None, None]
-            batch = batch[items, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
-            batch = batch.contiguous()  # As `Transform` leaves it, so that sums run in its order.
+        if self._is_mean_image:  # It is cropped and mirrored with the image.
+            batch = self._place(self._centre(pixels), placements)
+        else:  # Bytes are cheaper to move than floats.
+            batch = self._centre(self._place(pixels, placements))
         return batch if self._scale == 1 else batch.mul_(self._scale)
+
+    def _centre(self, pixels: Tensor) -> Tensor:
+        batch = pixels.to(torch.float32, copy=True)
+        return batch if self._mean is None else batch.sub_(self._mean)
+
+    def _place(self, batch: Tensor, placements: Tensor | None) -> Tensor:
+        if placements is None:
+            return batch
+        count, channels, height, width = batch.shape
+        top, left, mirrored = placements.T[:, :, None, None, None]
+        across = torch.arange(self._crop or width, device=batch.device)
+        if 0 < self._crop < height:
+            batch = batch.gather(2, (top + across[:, None]).expand(count, channels, -1, width))
+        columns = left + torch.where(mirrored > 0, across.flip(0), across)
+        return batch.gather(3, columns.expand(*batch.shape[:3], -1))
+
+
+class Table(NamedTuple):
+    """A whole database, decoded, on the device."""
+
+    keys: list[bytes]
+    images: Tensor
+    labels: Tensor
+
+
+def load_table(
+    database: Database, colour: bool | None, device: torch.device
+) -> Iterator[Table | None]:
+    """Gives None after each piece, and at last the table, if it fits and its images are alike.
+
+    Faults are left to the reader, which reports them when their batch is due.
+    """
+    most_bytes = profile(device).resident_bytes
+    if device.type == "cuda":
+        most_bytes = int(torch.cuda.mem_get_info(device)[0] * _RESIDENT_SHARE)
+    if database.opened.size > 2 * most_bytes:  # A database's pages are at least about half full.
+        return
+    with suppress(InputError, torch.OutOfMemoryError):
+        first, _ = datum.decode(database.read(b"", 1)[0][0], database.path, colour)
+        per_piece, count = _BYTES_PER_PIECE // first.nbytes + 1, 0
+        if "leveldb" in backends_of(database.path):  # It can only be counted by reading it.
+            for records in record_groups(database):
+                count += len(records)
+                if count % per_piece < len(records):
+                    yield None
+        if (count := count or len(database)) * first.nbytes > most_bytes:
+            return
+        empty = partial(torch.empty, device=device)
+        pixels = empty(count, *first.shape, dtype=getattr(torch, first.dtype.name))
+        table = Table([], pixels, empty(count, dtype=torch.float32))
+        for records, images, labels in decoded_groups(database, colour):
+            if images.dtype != first.dtype:
+                return
+            rows = slice(len(table.keys), len(table.keys) + len(records))
+            if profile(device).streams:
+                table.images[rows] = _send(np.array(images), device)
+                table.labels[rows] = _send(np.array(labels, np.float32), device)
+            else:  # Torch's copy would start a second set of threads, beside the net's.
+                table.images.numpy()[rows], table.labels.numpy()[rows] = images, labels
+            table.keys.extend(key for key, _ in records)
+            if rows.stop % per_piece < len(records):
+                yield None
+        yield table
+
+
+def _allocate(device: torch.device, shape: Shape, dtype: np.dtype[Any]) -> Image:
+    """Torch reuses pinned memory, but only once the copy from it has finished."""
+    if not profile(device).streams:
+        return np.empty(shape, dtype)
+    is_cuda = device.type == "cuda"
+    return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=is_cuda).numpy()
+
+
+def _send(array: Image, device: torch.device) -> Tensor:
+    # Torch knows of a copy from its pinned memory by the tensor that owns the memory.
+    tensor = array.base if isinstance(array.base, Tensor) else torch.from_numpy(array)
+    return (tensor.pin_memory() if profile(device).streams else tensor).to(
+        device, non_blocking=True
+    )
 
 
 class StreamedFeed:
-    """Reads ahead on a thread. For a GPU, that thread also copies, on a stream of its own."""
+    """Reads ahead on a thread. For a GPU, that thread also copies, on a stream of its own.
+
+    An error is raised when its batch is due.
+    """
 
     def __init__(
         self,
         reader: Reader,
         transform: Transform,
+        share: Share,
         depth: int,
         start: Position,
         device: torch.device,
     ) -> None:
-        self._device, self.taken = device, 0
+        self._reader, self._depth, self._device, self.taken = reader, depth, device, 0
         self._stream = torch.cuda.Stream(device) if profile(device).streams else None
         self._finish = DeviceTransform(transform, device)
-        self._batches = Prefetcher(reader, depth, start, self._send)
+        self._ahead: deque[Future[tuple[Batch, list[Tensor], torch.cuda.Event | None]]] = deque()
+        # Where the net stands; the reader runs ahead of it.
+        self.position = start
+        # The thread takes one step of `loading` beside each batch, and so gets `table`.
+        self.loading: Iterator[Table | None] = iter(())
+        self.table: Table | None = None
+        reader.prepare(share, partial(_allocate, device) if profile(device).raw_batches else None)
+        reader.seek(start)
+        self.start_worker()
+        _streamed_feeds.add(self)
 
-    @property
-    def position(self) -> Position:
-        return self._batches.position
+    def start_worker(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
+
+    def wait(self) -> None:
+        wait(self._ahead)
 
     def seek(self, position: Position) -> None:
-        self._batches.seek(position)
+        self.wait()
+        self._ahead.clear()
+        try:
+            self._reader.seek(position)
+            self.position = position
+        except InputError:
+            self._reader.seek(self.position)
+            raise
 
     def read_ahead(self) -> None:
-        self._batches.read_ahead()
+        while len(self._ahead) < self._depth:
+            self._ahead.append(self._worker.submit(self._fetch))
 
-    def _send(self, batch: Batch) -> tuple[list[Tensor], torch.cuda.Event | None]:
-        arrays = [
-            batch.images,
-            batch.labels,
-            *([] if batch.placements is None else [batch.placements]),
-        ]
-        tensors = list(map(torch.from_numpy, arrays))
+    def _fetch(self) -> tuple[Batch, list[Tensor], torch.cuda.Event | None]:
         if self._stream is None:
-            return tensors, None
+            return *self._read(), None
         torch.cuda.set_device(
             self._device
         )  # A thread starts on GPU 0, and would take memory there.
         with torch.cuda.stream(self._stream):
-            sent = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
-        return sent, self._stream.record_event()
+            return *self._read(), self._stream.record_event()
+
+    def _read(self) -> tuple[Batch, list[Tensor]]:
+        self.table = self.table or next(self.loading, None)
+        batch = self._reader.read()
+        arrays = batch.images, batch.labels, batch.placements
+        return batch, [_send(array, self._device) for array in arrays if array is not None]
 
     def take(self) -> tuple[Tensor, Tensor, int]:
         self.taken += 1
-        batch, (tensors, arrival) = self._batches.take()
+        self.read_ahead()
+        batch, tensors, arrival = self._ahead.popleft().result()
+        self.position = batch.following
         if arrival is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(arrival)
-            for tensor in tensors:
-                tensor.record_stream(stream)
-        images, labels, *placements = (tensor.to(self._device) for tensor in tensors)
+            self._receive(tensors, arrival)
+        images, labels, *placements = tensors
         if batch.is_raw:
             images = self._finish(images, placements[0] if placements else None)
         return images, labels, batch.wraps
+
+    def hand_over(self, table: Table) -> Table:
+        """Stop reading, and make the loaded table ready for the net's stream."""
+        self.seek(self.position)
+        if self._stream is not None:
+            self._receive([table.images, table.labels], self._stream.record_event())
+        return table
+
+    def _receive(self, tensors: list[Tensor], arrival: torch.cuda.Event) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(arrival)
+        for tensor in tensors:
+            tensor.record_stream(stream)
 
 
 class ResidentFeed:
     """Takes batches from a whole database that lies on the device."""
 
-    def __init__(
-        self, table: Table, transform: Transform, size: int, share: Share, device: torch.device
-    ) -> None:
-        self._keys, self._transform, self._size, self._share = table.keys, transform, size, share
-        self._images = torch.from_numpy(table.images).to(device)
-        self._labels = torch.from_numpy(table.labels).to(device)
-        self._finish = DeviceTransform(transform, device)
+    def __init__(self, table: Table, transform: Transform, size: int, share: Share) -> None:
+        self._keys, self._images, self._labels = table
+        self._transform, self._size, self._share = transform, size, share
+        self._finish = DeviceTransform(transform, table.images.device)
         self._index, self._stream = 0, RandomStream(0)
         self._ready: deque[tuple[Tensor, Tensor]] = deque()
 
@@ -152,13 +268,26 @@ class ResidentFeed:
         placements = None
         if is_placed:
             sizes = np.broadcast_to(self._images.shape[2:], (size, 2))
-            drawn = torch.from_numpy(self._transform.placements(sizes, self._stream))
-            placements = (drawn.pin_memory() if profile(device).streams else drawn).to(
-                device, non_blocking=True
-            )
+            placements = _send(self._transform.placements(sizes, self._stream), device)
         images, labels = self._finish(self._images[chosen], placements), self._labels[chosen]
         if batches == 1:
             return [(images, labels.clone())]
         # Not views: a product's last bit depends on its operands' alignment.
         split = torch.ops.aten.split_copy.Tensor
         return zip(split(images, size), split(labels, size), strict=True)
+
+
+def _wait_for_all() -> None:
+    """A forked DataLoader worker would find a busy thread's locks held for good, OpenCV's too."""
+    for feed in list(_streamed_feeds):
+        feed.wait()
+
+
+def _start_workers() -> None:
+    """A fork leaves the threads behind."""
+    for feed in _streamed_feeds:
+        feed.start_worker()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_all, after_in_child=_start_workers)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from caffelike.data import Image, images
-from caffelike.data.batches import Batch, Collator, Position, Share, in_parallel
+from caffelike.data.batches import Allocator, Batch, Collator, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context
@@ -40,8 +40,8 @@ class ListReader:
     def item_shape(self) -> Shape:
         return self._collator.shape([self._load(self.files[0])], self.files.__getitem__)
 
-    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
-        self._share, self._collator.leaves_raw = share, leaves_raw
+    def prepare(self, share: Share, allocate_raw: Allocator | None) -> None:
+        self._share, self._collator.allocate_raw = share, allocate_raw
 
     def seek(self, position: Position) -> None:
         self._epochs.seek(position)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import islice
-from threading import Lock
+from threading import Lock, RLock
 from weakref import WeakValueDictionary, finalize
 
 import lmdb
@@ -60,7 +60,7 @@ class LMDB:
         # Of the pages in use. Whoever opens it with `writemap` gives the file another length.
         self.size: int = self._version[0] * statistics["psize"]
         require(not self._is_cut_short(), f"{_data_file(path)} is cut short")
-        self._touched, self._lock = 0, Lock()
+        self._touched, self._lock, self._is_viewed = 0, RLock(), False
         self._count: int = statistics["entries"]
         require(self._count, f"{path} holds no records")
 
@@ -74,18 +74,7 @@ class LMDB:
     def read(
         self, start: bytes, count: int, rank: int, ranks: int
     ) -> tuple[list[Record], bytes, int]:
-        with self._reading():
-            if self.size > _MOST_MAPPED < self._touched:
-                self._environment.set_mapsize(self.size)
-                self._touched = 0
-            records, following, wraps = self._read(start, count, rank, ranks)
-            self._touched += sum(len(value) for _, value in records)
-        return records, following, wraps
-
-    def _read(
-        self, start: bytes, count: int, rank: int, ranks: int
-    ) -> tuple[list[Record], bytes, int]:
-        with self._environment.begin(buffers=True) as transaction:
+        with self._reading(), self._environment.begin(buffers=True) as transaction:
             cursor = transaction.cursor()
             if not (start and cursor.set_range(start)):
                 cursor.first()
@@ -95,8 +84,22 @@ class LMDB:
                 cursor.first()
                 items += islice(cursor, end + 1 - len(items))
                 wraps += 1
-            records = [(bytes(key), bytes(value)) for key, value in items[rank:end:ranks]]
+            records = [
+                (bytes(key), value if self._is_viewed else bytes(value))
+                for key, value in items[rank:end:ranks]
+            ]
+            self._touched += sum(len(value) for _, value in records)
             return records, bytes(items[end][0]), wraps
+
+    @contextmanager
+    def viewing(self) -> Iterator[None]:
+        """Values are views of the mapped file. The lock keeps other threads from unmapping it."""
+        with self._reading():
+            self._is_viewed = True
+            try:
+                yield
+            finally:
+                self._is_viewed = False
 
     def _read_version(self) -> tuple[int, int]:
         """The numbers of pages and of commits."""
@@ -116,8 +119,13 @@ class LMDB:
         changed = f"{self.path} was written to during the run; write to a copy of it instead"
         with self._lock, _reporting(self.path):
             require(not self.has_changed(), changed)
-            yield
-            require(not self.has_changed(), changed)
+            if self.size > _MOST_MAPPED < self._touched and not self._is_viewed:
+                self._environment.set_mapsize(self.size)
+                self._touched = 0
+            try:
+                yield
+            finally:  # A write also explains a record that could not be decoded.
+                require(not self.has_changed(), changed)
 
     def close(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelike.data import images, lists
-from caffelike.data.batches import Batch, Position, Share, in_parallel
+from caffelike.data.batches import Allocator, Batch, Position, Share, in_parallel
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, describe
@@ -78,7 +78,7 @@ class WindowReader:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_cached": {}}
 
-    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+    def prepare(self, share: Share, allocate_raw: Allocator | None) -> None:
         """Windows are drawn at random, and each rank has its own seed."""
         for file in self._files if self._param.cache_images else ():
             with error_context(file):

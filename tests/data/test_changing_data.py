@@ -32,7 +32,7 @@ def image_list(project):
 def test_images_are_read_as_far_ahead_as_in_caffe(image_list):
     net, seen = caffelike.load_net("net.prototxt", "TRAIN"), []
     for value in range(1, 9):
-        wait(net.graph.steps[0].layer.batches._batches._ahead)
+        wait(net.graph.steps[0].layer.batches._ahead)
         Path("image.pgm").write_bytes(PICTURE + bytes([value]))
         seen.append(net()["data"].max().item())
     assert seen == SEEN

@@ -15,7 +15,7 @@ def test_a_listed_image_is_decoded_again_only_once_its_content_changes(tmp_path,
     monkeypatch.setattr(images, "decode", lambda *given: decoded.append(1) or decode(*given))
     transform = Transform(TransformationParameter(mean_value=[1]), False, Paths())
     reader = ListReader([str(file)], [0], ImageDataParameter(batch_size=1), transform)
-    reader.prepare(Share(), leaves_raw=False)
+    reader.prepare(Share(), None)
     for level in 5, 5, 9, 9:
         file.write_bytes(images.encode(np.full((3, 4, 4), level, np.uint8), "bmp"))
         os.utime(file, (0, 0))

@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cramjam
 
 from caffelike.data.leveldb import coding
 from caffelike.errors import require
 
-_UNPACKERS: dict[int, Callable[[bytes], object]] = {
-    0: bytes,
+_UNPACKERS: dict[int, Callable[[memoryview], Any]] = {
+    0: memoryview,
     1: cramjam.snappy.decompress_raw,
     2: cramjam.zstd.decompress,
 }
@@ -58,7 +58,8 @@ class Table:
         require(offset + length + _TRAILER <= self.size, problem)
         stored = self._read(offset, length + _TRAILER)
         require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), problem)
-        block = bytes(_UNPACKERS[stored[length]](stored[:length]))  # type: ignore[call-overload]
+        # As a view, the block is not copied until a value is loaded.
+        block: Any = memoryview(_UNPACKERS[stored[length]](memoryview(stored)[:length]))
         # The block ends in a list of places at which to start reading, and its length.
         end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
         scanner, key = coding.Scanner(block), b""
