@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from caffelike.data import Image, images, lists
-from caffelike.data.batches import Batch, Position, Share, in_parallel
+from caffelike.data.batches import Allocator, Batch, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
@@ -164,7 +164,7 @@ class PairReader:
         self.files, self._transform, self._stream = files, transform, RandomStream(0)
         self._epochs = Epochs(len(files), transform.param.shuffle)
 
-    def prepare(self, share: Share, *, leaves_raw: bool) -> None:
+    def prepare(self, share: Share, allocate_raw: Allocator | None) -> None:
         self._share = share
 
     def seek(self, position: Position) -> None:

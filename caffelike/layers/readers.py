@@ -16,9 +16,8 @@ from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
 from caffelike.data.epochs import shuffled_start
-from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed
+from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed, load_table
 from caffelike.data.labels import require_agreement
-from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
 from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice
@@ -109,13 +108,12 @@ class Prefetching(DataLayer):
 
     def _make_feed(self) -> Feed:
         device = self.placement.device
-        self.reader.prepare(self.share, leaves_raw=profile(device).raw_batches)
         block = self.spec.data_param
         is_free = not (
             profile(device).raw_batches or block.HasField("prefetch") or self.reads_files
         )
         depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
-        feed = StreamedFeed(self.reader, self.transform, depth, self._start, device)
+        feed = StreamedFeed(self.reader, self.transform, self.share, depth, self._start, device)
         if self.reads_files:
             feed.read_ahead()
         return feed
@@ -231,22 +229,16 @@ class Data(Prefetching):
         return self.keeps_records
 
     def forward(self) -> list[Tensor]:
-        feed = self.batches
-        is_due = isinstance(feed, StreamedFeed) and feed.taken == _BATCHES_BEFORE_RESIDING - 1
-        if is_due and self.may_reside:
-            self._reside()
+        if isinstance(feed := self.batches, StreamedFeed):
+            # The run has now shown that it is not a short one.
+            if feed.taken == _BATCHES_BEFORE_RESIDING - 1 and self.may_reside:
+                colour, device = self.transform.colour, self.placement.device
+                feed.loading = load_table(self.database, colour, device)
+            if feed.table:
+                table, size = feed.hand_over(feed.table), self.param.batch_size
+                self.batches = ResidentFeed(table, self.transform, size, self.share)
+                self.batches.seek(feed.position)
         return super().forward()
-
-    def _reside(self) -> None:
-        """Once the run has shown that it is not a short one."""
-        device, position = self.placement.device, self.batches.position
-        self.batches.seek(position)  # The thread comes to rest, and leaves the database to us.
-        if table := read_table(
-            self.database, self.transform.colour, profile(device).resident_bytes
-        ):
-            size = self.param.batch_size
-            self.batches = ResidentFeed(table, self.transform, size, self.share, device)
-            self.batches.seek(position)
 
     def make_reader(self) -> DatabaseReader:
         return DatabaseReader(self.database, self.transform, self.param.batch_size)
