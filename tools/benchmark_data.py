@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -66,9 +65,9 @@ def _reader() -> Callable[[], object]:
     PROFILES["cpu"] = replace(PROFILES["cuda"], streams=False)
     layer = caffelike.load_net("net.prototxt", "TRAIN", seed=1, device="cpu").layers.data
     if not hasattr(layer, "reader"):
-        return partial(layer.forward)
+        return layer.forward
     layer.batches.seek(layer.batches.position)  # The prefetch thread comes to rest.
-    return partial(layer.reader.read)
+    return layer.reader.read
 
 
 def measure(batches: int) -> None:

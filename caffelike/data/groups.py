@@ -1,6 +1,6 @@
-"""All images of a database, which must have one shape, decoded many at a time."""
+"""A database's images, which must have one shape, decoded many at a time, and their mean."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,13 @@ from google.protobuf.message import DecodeError
 from caffelike.data import Image, Record, datum
 from caffelike.data.database import Database, record_groups
 from caffelike.errors import InputError
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import Datum
+from caffelike.randomness.colour import ColourStatistics
+
+# Up to so many images of bytes, single precision holds their sum exactly, in any order.
+_MOST_EXACT = 2**24 // 255
+_MOST_IN_16_BITS = 2**16 // 255
 
 
 class Group(NamedTuple):
@@ -58,3 +63,20 @@ def _one_by_one(records: list[Record], shape: Shape, database: str, colour: bool
                 f"but the first is {describe(shape)}"
             )
     return Group(records, np.array(images), list(labels))
+
+
+def mean_image(groups: Iterable[Image], colours: ColourStatistics | None = None) -> Array:
+    """As if summed in order and in single precision, so that the result is Caffe's to the bit."""
+    total: Array = np.zeros(0, np.float32)
+    count, is_exact = 0, True
+    for images in groups:
+        total = total if count else np.zeros(images.shape[1:], np.float32)
+        count += len(images)
+        is_exact &= images.dtype == np.uint8 and count <= _MOST_EXACT
+        is_summed = is_exact and 1 < len(images) <= _MOST_IN_16_BITS
+        for image in [images.sum(0, np.uint16)] if is_summed else images:
+            total += image
+        if colours is not None:
+            for image in images:
+                colours.add(image)
+    return total / np.float32(count)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from itertools import islice
 from threading import Lock, RLock
+from typing import Any
 from weakref import WeakValueDictionary, finalize
 
 import lmdb
@@ -84,7 +85,7 @@ class LMDB:
                 cursor.first()
                 items += islice(cursor, end + 1 - len(items))
                 wraps += 1
-            records = [
+            records: list[Any] = [
                 (bytes(key), value if self._is_viewed else bytes(value))
                 for key, value in items[rank:end:ranks]
             ]

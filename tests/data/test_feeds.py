@@ -101,3 +101,26 @@ def test_batches_stay_the_same_while_a_database_is_loaded(
     found, net = run(device)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert isinstance(net.layers.data.batches, feeds.ResidentFeed) == (case == "alike")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fork_reads_large_records_in_its_own_order(tmp_path, monkeypatch, device):
+    """The file is mapped anew between batches, but never under the records of one."""
+    monkeypatch.setattr(pytest.importorskip("caffelike.data.lmdb"), "_MOST_MAPPED", 1)
+    pose = Datum(float_data=[1, 2]).SerializeToString()
+    records = [(b"%02d" % at, datum.encode(image, at) + pose) for at, image in enumerate(IMAGES)]
+    write_database(str(tmp_path / "db"), records)
+
+    def second_batch(settings, shuffle):
+        (tmp_path / "net.prototxt").write_text(
+            f'layer {{ name: "data" type: "Data" top: "data" top: "label" {settings} data_param {{ '
+            f'source: "{tmp_path / "db"}" backend: LMDB batch_size: 5 {shuffle} }} }}'
+        )
+        net = caffelike.load_net(tmp_path / "net.prototxt", "TRAIN", seed=3, device=device)
+        return [top.cpu().numpy() for top in [net(), net()][1].values()]
+
+    images, labels = second_batch("", "shuffle: true")
+    assert np.array_equal(images, IMAGES[labels.astype(int)])
+    images, labels = second_batch('dialect: "posenet"', "")
+    assert np.array_equal(images, IMAGES[5:10])
+    assert labels.reshape(5, 2).tolist() == [[1, 2]] * 5

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from caffelike.data import datum, mean
+from caffelike.data import datum
 from caffelike.data.database import open_database, write_database
-from caffelike.data.groups import decoded_groups
+from caffelike.data.groups import decoded_groups, mean_image
 from caffelike.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(600, 2, 3, 4), dtype="u1")
@@ -36,4 +36,4 @@ def test_an_odd_record_is_named(tmp_path, odd):
 def test_a_sum_past_24_bits_is_rounded_image_by_image():
     images = np.random.default_rng(0).integers(250, 256, size=(70_000, 1, 1, 4), dtype="u1")
     expected = images.cumsum(0, np.float32)[-1] / np.float32(len(images))
-    assert np.array_equal(mean.mean_image(np.split(images, 280)), expected)
+    assert np.array_equal(mean_image(np.split(images, 280)), expected)

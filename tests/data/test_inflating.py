@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from caffelike.data.inflating import read_floats
+from caffelike.data.hdf5_rows import read_floats
 
 VALUES = np.random.default_rng(0).normal(0, 1000, (70, 50, 30))
 
