@@ -186,8 +186,8 @@ def convert_imageset(
     size = new_size(resize_height, resize_width)
 
     from caffelike.data import conversion, folders
+    from caffelike.data.conversion import held_out
     from caffelike.data.labels import map_path
-    from caffelike.data.splitting import held_out
 
     logs.open(f"caffelike {__version__}")
     *listing, database = map(paths.mapped, rest)
@@ -263,8 +263,7 @@ def compute_image_mean(
     logs: LogFiles,
 ) -> None:
     """Log the channel means of a database, and write its mean image to OUTPUT."""
-    from caffelike.data.groups import decoded_groups
-    from caffelike.data.mean import mean_image
+    from caffelike.data.groups import decoded_groups, mean_image
     from caffelike.formats.schema import BlobProto
     from caffelike.randomness.colour import ColourStatistics
 
