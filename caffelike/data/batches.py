@@ -198,8 +198,9 @@ class DatabaseReader:
         return records, Position(self._key), wraps
 
     def read(self) -> Batch:
-        # Copying an encoded record takes little time beside decoding it.
-        with nullcontext() if self.is_encoded else self.database.viewing():
+        # A copy of each record takes little time beside decoding or transforming it.
+        is_viewed = self._collator.allocate_raw and not self.is_encoded
+        with self.database.viewing() if is_viewed else nullcontext():
             records, position, wraps = self.take()
             each = in_parallel if self.is_encoded else map
             images, labels = zip(*each(self._decode, records), strict=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -30,17 +30,6 @@ _BYTES_PER_PIECE = 1 << 21
 # The rest of a card's free memory is left to the nets, which may not have reached their peak.
 _RESIDENT_SHARE = 0.25
 _streamed_feeds: WeakSet["StreamedFeed"] = WeakSet()
-
-
-class Feed(Protocol):
-    @property
-    def position(self) -> Position:
-        """After the last batch that was taken."""
-
-    def seek(self, position: Position) -> None: ...
-
-    def take(self) -> tuple[Tensor, Tensor, int]:
-        """Images, labels, and how often the end of the data was passed."""
 
 
 class DeviceTransform:
@@ -134,9 +123,8 @@ def _allocate(device: torch.device, shape: Shape, dtype: np.dtype[Any]) -> Image
 def _send(array: Image, device: torch.device) -> Tensor:
     # Torch knows of a copy from its pinned memory by the tensor that owns the memory.
     tensor = array.base if isinstance(array.base, Tensor) else torch.from_numpy(array)
-    return (tensor.pin_memory() if profile(device).streams else tensor).to(
-        device, non_blocking=True
-    )
+    tensor = tensor.pin_memory() if profile(device).streams else tensor
+    return tensor.to(device, non_blocking=True)
 
 
 class StreamedFeed:
@@ -171,11 +159,8 @@ class StreamedFeed:
     def start_worker(self) -> None:
         self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
 
-    def wait(self) -> None:
-        wait(self._ahead)
-
     def seek(self, position: Position) -> None:
-        self.wait()
+        wait(self._ahead)
         self._ahead.clear()
         try:
             self._reader.seek(position)
@@ -191,9 +176,8 @@ class StreamedFeed:
     def _fetch(self) -> tuple[Batch, list[Tensor], torch.cuda.Event | None]:
         if self._stream is None:
             return *self._read(), None
-        torch.cuda.set_device(
-            self._device
-        )  # A thread starts on GPU 0, and would take memory there.
+        # A thread starts on GPU 0, and would take memory there.
+        torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
             return *self._read(), self._stream.record_event()
 
@@ -204,6 +188,7 @@ class StreamedFeed:
         return batch, [_send(array, self._device) for array in arrays if array is not None]
 
     def take(self) -> tuple[Tensor, Tensor, int]:
+        """Images, labels, and how often the end of the data was passed."""
         self.taken += 1
         self.read_ahead()
         batch, tensors, arrival = self._ahead.popleft().result()
@@ -277,10 +262,13 @@ class ResidentFeed:
         return zip(split(images, size), split(labels, size), strict=True)
 
 
+Feed = StreamedFeed | ResidentFeed
+
+
 def _wait_for_all() -> None:
     """A forked DataLoader worker would find a busy thread's locks held for good, OpenCV's too."""
     for feed in list(_streamed_feeds):
-        feed.wait()
+        wait(feed._ahead)
 
 
 def _start_workers() -> None:
