@@ -26,7 +26,7 @@ class Profile:
     free_read_back: bool  # Looking at a value waits for nothing.
     cache_bound: bool  # Loops over parts of a batch pay, since the parts stay in the cache.
     fused_sgd: bool
-    replays_dropout: bool  # By default, Dropout takes the masks that Caffe's CPU code draws.
+    replays_dropout: bool  # Caffe's masks cost no more than torch's, so unseeded runs take them.
 
 
 _GPU = Profile(

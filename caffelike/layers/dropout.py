@@ -24,7 +24,7 @@ class SeededDropout(nn.Dropout):
 
     def draw(self, shape: Shape, device: torch.device) -> Tensor:
         with self.randomness.drawing():
-            return self.randomness.keep_mask(shape, device, 1 - self.p)
+            return self.randomness.keep_mask(shape, device, self.p)
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:

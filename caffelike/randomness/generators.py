@@ -1,9 +1,10 @@
-"""The generators of a run: Caffe's stream, libc's, and torch's on the device."""
+"""The generators of a run: Caffe's stream, cuRAND's, libc's, and torch's on the device."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.utils.module_tracker import ModuleTracker
 from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.formats.schema import RandomState
+from caffelike.randomness.curand import CurandStream
 from caffelike.randomness.libc import LibcRandom
 from caffelike.randomness.stream import RandomStream
 
@@ -36,7 +38,12 @@ class TorchStream(RandomStream):
 
 
 class Randomness:
-    """The random sources that all nets of a run share."""
+    """The random sources that all nets of a run share.
+
+    Masks are Caffe's: cuRAND's in `gpu_mode`, which is Caffe's mode and not our device, and else
+    the CPU's. A run that is not seeded has no numbers to match, so on a GPU it takes torch's
+    masks, which are faster. `replay_dropout` demands the CPU's masks, or if False torch's.
+    """
 
     # Whether Dropout, STOCHASTIC pooling and plug-ins draw as torch's own modules do.
     follows_torch = False
@@ -45,7 +52,10 @@ class Randomness:
         self, seed: int, replay_dropout: bool | None = None, rank: int = 0, ranks: int = 1
     ) -> None:
         self.seed, self.rank, self.ranks = seed, rank, ranks
+        self.gpu_mode, self.is_seeded = False, True
         self.stream = RandomStream(seed)
+        # A run that resumes from a snapshot without this stream keeps the masks that it had.
+        self._curand: CurandStream | None = CurandStream(seed)
         self.libc = LibcRandom()
         self._replay_dropout = replay_dropout
         self._generator: torch.Generator | None = None
@@ -55,11 +65,19 @@ class Randomness:
         """A GPU's generator could not be unpickled on a machine without one."""
         return vars(self) | {"_generator": None, "_stored": self._generator_state()}
 
+    def reseed(self, seed: int) -> None:
+        """Caffe's set_random_seed, which does not reach libc."""
+        self.seed, self.is_seeded = seed, True
+        self.stream.reseed(seed)
+        self._curand, self._generator, self._stored = CurandStream(seed), None, b""
+
     def part_from_other_ranks(self) -> None:
         """Up to here all ranks have drawn alike: the same weights, and the same orders."""
         if self.rank:
             self.stream.reseed(int(self.stream.raw(1)[0]) + self.rank)
             self._generator = None
+            if self._curand:
+                self._curand = CurandStream(self._curand.seed + self.rank, self._curand.offset)
 
     def drawing(self) -> AbstractContextManager[None]:
         """Surrounds each draw that a layer makes during a pass."""
@@ -69,16 +87,27 @@ class Randomness:
         """`value`, or in a pass that is repeated, the value that was given the first time."""
         return value
 
-    def keep_mask(self, shape: Sequence[int], device: torch.device, probability: float) -> Tensor:
-        """Caffe's own Dropout mask on the CPU; elsewhere, by default, one drawn on the device."""
-        replays = self._replay_dropout
-        if profile(device).replays_dropout if replays is None else replays:
-            mask = self.stream.bernoulli(math.prod(shape), probability)
-            return torch.from_numpy(mask).view(shape).to(device, non_blocking=True)
-        drawn = torch.empty(shape, dtype=torch.bool, device=device)
-        return drawn.bernoulli_(probability, generator=self._generator_on(device))
+    def mask_generator(self, device: torch.device) -> Literal["CPU", "cuRAND", "torch"]:
+        if self._replay_dropout is not None:
+            return "CPU" if self._replay_dropout else "torch"
+        if not (self.is_seeded and self._curand) and not profile(device).replays_dropout:
+            return "torch"
+        return "cuRAND" if self.gpu_mode and self._curand else "CPU"
+
+    def keep_mask(self, shape: Sequence[int], device: torch.device, ratio: float) -> Tensor:
+        generator = self.mask_generator(device)
+        if generator == "torch":
+            drawn = torch.empty(shape, dtype=torch.bool, device=device)
+            return drawn.bernoulli_(1 - ratio, generator=self._generator_on(device))
+        if self._curand and generator == "cuRAND":
+            return self._curand.keep_mask(math.prod(shape), ratio, device).view(shape)
+        mask = self.stream.bernoulli(math.prod(shape), 1 - ratio)
+        return torch.from_numpy(mask).view(shape).to(device, non_blocking=True)
 
     def fill_uniform(self, tensor: Tensor) -> Tensor:
+        """For STOCHASTIC pooling. Caffe has it only on a GPU, so either mode takes cuRAND's."""
+        if self._curand and self.mask_generator(tensor.device) != "torch":
+            return tensor.copy_(self._curand.uniform(tensor.numel(), tensor.device).view_as(tensor))
         return tensor.uniform_(generator=self._generator_on(tensor.device))
 
     def fill_normal(self, tensor: Tensor) -> Tensor:
@@ -96,6 +125,8 @@ class Randomness:
     def state(self) -> RandomState:
         state = self.stream.state()
         state.libc_words.extend(self.libc.state())
+        if self._curand:
+            state.curand_seed, state.curand_offset = self._curand.seed, self._curand.offset
         if generator := self._generator_state():
             state.device_generator = generator
         return state
@@ -108,6 +139,9 @@ class Randomness:
     def restore(self, state: RandomState, device: torch.device) -> None:
         self.stream.restore(state)
         self.libc.restore(state.libc_words or LibcRandom().state())
+        self._curand = None
+        if state.HasField("curand_seed"):
+            self._curand = CurandStream(state.curand_seed, state.curand_offset)
         self._generator, self._stored = None, state.device_generator
         if self._stored:
             self._generator_on(device)
@@ -163,13 +197,13 @@ class RepeatableRandomness(Randomness):
         finally:
             self._seek(now)
 
-    def _positions(self) -> tuple[Any, bytes]:
+    def _positions(self) -> tuple[Any, ...]:
         """Unlike `state`, this is quick enough for every draw."""
-        return self.stream.position, self._generator_state()
+        return self.stream.position, copy.copy(self._curand), self._generator_state()
 
-    def _seek(self, positions: tuple[Any, bytes]) -> None:
-        self.stream.position, self._stored = positions
-        self._generator = None
+    def _seek(self, positions: tuple[Any, ...]) -> None:
+        self.stream.position, curand, self._stored = positions
+        self._curand, self._generator = copy.copy(curand), None
 
 
 def _draw_from_torch() -> int:

@@ -7,7 +7,7 @@ from tests.parity.merged_cases import MERGED
 from tests.parity.outcome import Outcome, assert_same, run_ours
 from tests.runs import needs_compiler
 
-ON_CUDA = "--device cuda --replay-dropout"
+ON_CUDA = "--device cuda"
 # One case for each update rule, and each thing that changes what is compiled.
 COMPILED = MERGED | {
     name: CASES[name]

@@ -7,9 +7,7 @@ from tests.parity.merged_cases import MERGED
 from tests.parity.outcome import RECORDED, Outcome, assert_same, run_ours
 from tests.workspace import run_caffe
 
-ON_CUDA = pytest.param(
-    "--device cuda --replay-dropout --nocuda-graph", marks=pytest.mark.cuda, id="cuda"
-)
+ON_CUDA = pytest.param("--device cuda --nocuda-graph", marks=pytest.mark.cuda, id="cuda")
 ON_CPU = pytest.param("--device cpu", id="cpu")
 
 
