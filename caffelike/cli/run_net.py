@@ -64,6 +64,7 @@ def _load(
     stages = [] if stage is None else stage.split(",")
     graph = load_graph(paths.mapped(model), phase, level or 0, stages, paths.mapping)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
+    randomness.is_seeded = seed is not None
     return build_net(graph, randomness, device, found, is_seeded=seed is not None)
 
 

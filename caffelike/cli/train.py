@@ -46,7 +46,9 @@ if TYPE_CHECKING:
 @click.option(
     "--replay-dropout",
     cls=Switch,
-    help="On a GPU, give Dropout the masks that Caffe draws on the CPU. This is slower.",
+    default=None,
+    help="Give Dropout the masks of Caffe's CPU mode, even where a GPU is asked for. "
+    "--noreplay-dropout gives it torch's, which are the fastest on a GPU.",
 )
 @click.option(
     "--pca-noise",
@@ -83,7 +85,7 @@ def train(
     level: int | None,
     overrides: list[tuple[str, str]],
     paths: Paths,
-    replay_dropout: bool,
+    replay_dropout: bool | None,
     pca_noise: str | None,
     execution: ExecutionOptions,
     deterministic: bool,
@@ -127,7 +129,8 @@ def train(
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
-            replay_dropout=replay_dropout or None,
+            replay_dropout=replay_dropout,
+            gpu_flag=bool(click.get_current_context().params["gpu"]),
             overwrite=overwrite,
             execution=execution,
             group=group,

@@ -115,7 +115,9 @@ def _showing_tracebacks() -> Iterator[None]:
 @click.option(
     "--replay-dropout",
     cls=Switch,
-    help="On a GPU, give Dropout the masks that Caffe draws on the CPU. This is slower.",
+    default=None,
+    help="Give Dropout the masks of Caffe's CPU mode, even where a GPU is asked for. "
+    "--noreplay-dropout gives it torch's, which are the fastest on a GPU.",
 )
 @click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
@@ -127,7 +129,7 @@ def run(
     arguments: tuple[str, ...],
     device_name: str | None,
     paths: Paths,
-    replay_dropout: bool,
+    replay_dropout: bool | None,
     shell: bool,
     overwrite: bool,
     logs: LogFiles,

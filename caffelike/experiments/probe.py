@@ -40,13 +40,6 @@ class Probe:
             force_backward(self.net.graph)
 
 
-class _HostRandomness(Randomness):
-    """Draws on the CPU, so that a seed gives the same masks on every device."""
-
-    def fill_uniform(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(super().fill_uniform(torch.empty(tensor.shape)))
-
-
 def load_probe(
     model: str,
     weights: str | None,
@@ -69,7 +62,7 @@ def load_probe(
     graph = build_graph(definition)
     require_trainable(graph)
     require_room(graph, 2, device)
-    randomness = _HostRandomness(seed, replay_dropout=True)
+    randomness = Randomness(seed)
     net = Net(graph, randomness, device)
     if weights:
         with error_context("--weights"):

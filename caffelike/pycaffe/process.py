@@ -15,7 +15,6 @@ from caffelike.formats.schema import TEST, TRAIN, SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
-from caffelike.randomness.stream import RandomStream
 
 _CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"
@@ -39,18 +38,20 @@ class State:
     gpu: int = 0
     # Of the nets that were made without one, as all were until 2015.
     phase: int = TEST
-    replay_dropout: bool = False
+    replay_dropout: bool | None = None
     notices: set[str] = field(default_factory=set)
     heeded_log_level: str | None = field(default_factory=lambda: os.getenv(_LOG_LEVEL))
 
     def __post_init__(self) -> None:
-        self.randomness = Randomness(secrets.randbits(31), self.replay_dropout or None)
+        self.randomness = Randomness(secrets.randbits(31), self.replay_dropout)
+        self.randomness.is_seeded = False
 
     @property
     def device(self) -> torch.device:
         return self.forced_device or self.chosen_device
 
     def choose_device(self) -> None:
+        self.randomness.gpu_mode = self.gpu_mode
         wish = SolverParameter(solver_mode="GPU" if self.gpu_mode else "CPU", device_id=self.gpu)
         self.chosen_device, notice = preferred_device(wish)
         if notice and not self.forced_device:
@@ -115,10 +116,7 @@ def set_phase_test() -> None:
 
 def set_random_seed(seed: int) -> None:
     """In place, since it also reaches the nets that there are."""
-    randomness, fresh = state.randomness, RandomStream(int(seed)).state()
-    fresh.libc_words.extend(randomness.libc.state())
-    randomness.seed = int(seed)
-    randomness.restore(fresh, _CPU)
+    state.randomness.reseed(int(seed))
 
 
 def init_log(level: int = 0, stderr: bool = False) -> None:

@@ -48,6 +48,7 @@ class Solver:
         device: torch.device,
         *,
         replay_dropout: bool | None = None,
+        gpu_flag: bool = False,
         overwrite: bool = False,
         pca_noise: str | os.PathLike[str] | None = None,
         randomness: Randomness | None = None,
@@ -67,6 +68,10 @@ class Solver:
         if randomness is None or settings.random_seed >= 0:
             seed = secrets.randbits(31) if self._logs_seed else settings.random_seed
             randomness = Randomness(group.gather(seed)[0], replay_dropout, group.rank, group.size)
+            randomness.is_seeded = not self._logs_seed
+            # Although GPU is the field's default, `caffe train` takes the CPU unless it is written.
+            asks = settings.HasField("solver_mode") and settings.solver_mode == settings.GPU
+            randomness.gpu_mode = gpu_flag or asks
         self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
@@ -101,7 +106,7 @@ class Solver:
             definition.snapshot_prefix, overwrite, as_hdf5, self._graphs
         )
         self._restored: tuple[str, str] | None = None
-        self._debugging = False
+        self._debugging, self._logs_masks = False, True
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
         self._stop_requested = self._snapshot_requested = self._stopping = False
         self._last_display = (self.iteration, time.perf_counter())
@@ -167,9 +172,7 @@ class Solver:
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
         self._require_unedited()
-        if self._logs_seed:
-            self._logs_seed = False
-            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
+        self._log_randomness()
         self._handle_requests()
         with float32_as(self._float32), torch.enable_grad():
             while self.iteration < end and not self._stopping:
@@ -381,6 +384,17 @@ class Solver:
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
         resume.restore_layers(self._graphs, run.layers)
+
+    def _log_randomness(self) -> None:
+        draws = any(step.layer.draws for step in self.net.graph.steps)
+        masks = self.randomness.mask_generator(self.device) if draws else None
+        if self._logs_seed:
+            flag = " --noreplay-dropout" if masks == "torch" else ""
+            hint = f"--set random_seed={self.seed}{flag}"
+            glog.note(f"No random_seed is set; {hint} repeats this run")
+        if self._logs_masks and masks:
+            glog.note(f"Masks come from the {masks} generator")
+        self._logs_seed = self._logs_masks = False
 
     def _require_one_start(self) -> None:
         """On several machines, the ranks may have found different files."""
