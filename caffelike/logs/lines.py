@@ -14,7 +14,7 @@ PROTOTXT_LINE = rb'[ \t]*+(?:\w++:[ ](?:"(?:[^"\\\n]|\\.)*+"|[-+.\w]++)|\w++[ ]\
 _EVENT = rb"""(?:Creating\ (?:training|test|Layer)|Top\ shape:|Solving\ |Resuming\ from
     |Restoring\ prev|Finetuning\ from|Using\ GPUs|Use\ [CG]PU|Starting\ Opt|Optimization\ Done
     |Test\ loss:|Network\ init|Running\ for|Testing\ for|Training\ on|No\ random_seed|Loss:
-    |Computing\ in|This\ is\ NVCaffe)"""
+    |Computing\ in|Masks\ come|This\ is\ NVCaffe)"""
 # How each message that we read begins.
 MESSAGE = re.compile(
     rb"""Iteration:?\ [0-9]|(?:Train|Test)\ (?:net\ output|score)\ \#|Batch\ [0-9]++,

@@ -122,6 +122,8 @@ class Run:
     has_other_ranks: bool = False
     # The seed that caffelike logged, where the solver sets none.
     picked_seed: int | None = None
+    # The generator that caffelike said the masks come from.
+    masks: str = ""
     finetuned_from: str = ""
     resumed_from: str = ""
     first_iteration: int | None = None

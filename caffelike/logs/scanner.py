@@ -359,6 +359,8 @@ class Scanner:
                 run.is_rounded = True
             case ["No", *_] if seed := re.search(r"random_seed=([0-9]{1,19})", text):
                 run.picked_seed = int(seed[1])
+            case ["Masks", *_] if generator := re.search(r"the (\w+) generator", text):
+                run.masks = generator[1]
             case ["Starting", "Optimization"]:
                 self._run_being_set_up().from_command_line = True
             case ["Optimization", *_]:

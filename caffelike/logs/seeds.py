@@ -14,7 +14,7 @@ from caffelike.logs.setups import Change, is_batch_factor
 # JPEG decoders and resizers differ by a few levels of grey, and a database may hold JPEG files.
 _GAP_OF_DECODERS = {"ImageData": 0.02, "WindowData": 0.02, "Data": 0.001}
 _DRAWS_IN_PASS = re.compile(r'type: "(Dropout|DummyData)"|pool: STOCHASTIC')
-_DRAWS_ON_GPU = re.compile(r'type: "Dropout"|pool: STOCHASTIC')
+_DRAWS_MASKS = re.compile(r'type: "Dropout"|pool: STOCHASTIC')
 # The seed does not decide what data these layers give.
 _UNSEEDED = re.compile(
     r'type: "(Python|MemoryData|Input)"|hdf5_data_param \{[^}]*shuffle: true|^layers \{', re.M
@@ -38,6 +38,8 @@ def first_loss(
     reasons = [reason for run in runs for reason in _reasons_to_differ(run)]
     if _DRAWS_IN_PASS.search(nets) and any(c.is_of_test_net or "test" in c.field for c in changes):
         reasons.append("the tests differ, and draw from the same stream")
+    if _DRAWS_MASKS.search(nets) and len(set(map(_mask_generator, runs))) > 1:
+        reasons.append("the masks of Caffe's GPU mode are not those of its CPU mode")
     if any(map(is_batch_factor, changes)):
         reasons.append("the runs split the batch in different ways")
     if math.isclose(x, y, rel_tol=max(decoders, default=0)):
@@ -53,6 +55,10 @@ def _seed(run: Run) -> int | None:
     return run.picked_seed if given is None else given
 
 
+def _mask_generator(run: Run) -> str:
+    return run.masks or ("CPU" if run.on_cpu else "cuRAND")
+
+
 def _reasons_to_differ(run: Run) -> Iterator[str]:
     """Why this run may draw other random numbers than another run with its seed."""
     solver, net = run.solver, run.train_net
@@ -61,8 +67,8 @@ def _reasons_to_differ(run: Run) -> Iterator[str]:
         return
     if run.gpus > 1 or run.has_other_ranks:
         yield "several ranks share the data in their own way"
-    if not run.on_cpu and _DRAWS_ON_GPU.search(net.text):
-        yield "a GPU draws its own masks"
+    if run.masks == "torch":
+        yield "torch draws its own masks"
     if run.is_rounded:
         yield "one run computes with fewer digits than float32 has"
     if _UNSEEDED.search(net.text):

@@ -42,6 +42,7 @@ def seeded(loss, net=NET, start="Use CPU.", fork="", **fields):
         (2.45, {}),
         (2.45, {"start": "Using GPUs 0"}),
         (2.45, {"net": DROPOUT}),
+        (2.45, {"net": DROPOUT, "start": "Using GPUs 0"}),
         (2.401, {"net": HDF5 % "false"}),
     ],
 )
@@ -55,7 +56,7 @@ def test_one_seed_gives_one_first_loss(read, loss, options):
     "options",
     [
         {"random_seed": -1},
-        {"net": DROPOUT, "start": "Using GPUs 0"},
+        {"net": DROPOUT, "start": "Masks come from the torch generator"},
         {"start": "Using GPUs 0, 1"},
         {"start": "Training on 2 ranks, each with the whole batch size"},
         {"start": "Computing in bf16"},
@@ -69,6 +70,13 @@ def test_one_seed_gives_one_first_loss(read, loss, options):
 )
 def test_runs_that_need_not_draw_alike_may_start_apart(read, options):
     assert compare(read(seeded(2.4, **options)), read(seeded(2.43, **options))).consistent
+
+
+def test_first_losses_are_compared_only_between_runs_with_the_same_masks(read):
+    on_gpu, on_cpu = seeded(2.4, DROPOUT, "Using GPUs 0"), seeded(2.43, DROPOUT)
+    assert compare(read(on_gpu), read(on_cpu)).consistent
+    as_on_gpu = on_cpu + line("Masks come from the cuRAND generator")
+    assert compare(read(on_gpu), read(as_on_gpu)).first_iteration == 0
 
 
 def test_rounding_other_seeds_and_other_tests_may_move_the_first_loss(read):
