@@ -18,6 +18,7 @@ from caffelike.randomness.generators import Randomness
 from caffelike.runtime import is_traced
 
 _VALUES_IN_CACHE = 600_000
+_CUDNN_MAX_SIZE = 16
 
 
 @register
@@ -62,13 +63,17 @@ class LRN(Layer):
         }
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        param = self.param
+        fits_cudnn = param.engine != param.CAFFE and param.local_size <= _CUDNN_MAX_SIZE
+        self.uses_cudnn = randomness.gpu_mode and fits_cudnn
         return (FusedLRN if self.across else FusedWithinChannelNorm)(*op.args, **op.kwargs)
 
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         [gradient], [x], lrn = saved.gradients, saved.bottoms, saved.module
-        base = lrn.base(saved.original)
+        # cuDNN computes everything again from the bottom, where Caffe's own code keeps it.
+        base = lrn.base(x if self.uses_cudnn else saved.original)
         factor = inverse_power(base, lrn.beta)
-        y = saved.top if self.across else x * factor
+        y = saved.top if self.across and not self.uses_cudnn else x * factor
         return [lrn.gradient(gradient, x, factor, y / base)]
 
     def onnx(self, g: Writer, x: Wire) -> str:

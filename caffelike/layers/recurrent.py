@@ -7,7 +7,7 @@ is a node of its own, unless the user promises whole sequences.
 import math
 from collections.abc import Sequence
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -128,7 +128,9 @@ class Recurrent(Layer):
         # Caffe fills these for every timestep, and keeps the first.
         for blob in self.blobs_of_a_step() * (self.steps - 1):
             fillers.fill(blob.filler, blob.shape, randomness.stream)
-        return op.build()
+        module = cast(recurrent.Recurrent, op.build())
+        module.gpu_mode = randomness.gpu_mode
+        return module
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         def advance(gates: Tensor, cont: Tensor, state: list[Tensor]) -> Any:
@@ -231,13 +233,17 @@ class LSTMUnit(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(recurrent.lstm_step)
 
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        self.gpu_mode = randomness.gpu_mode
+        return (Op(recurrent.lstm_step, gpu_mode=True) if self.gpu_mode else op).build()
+
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         cell, gates, cont = bottoms
         return list(point.module(cell, _surrogate_gates(point, gates, cont), cont))
 
     def backward(self, saved: SavedTensors) -> Sequence[Tensor | None]:
         before, gates, cont = saved.bottoms
-        opened = recurrent.open_gates(gates, cont)
+        opened = recurrent.open_gates(gates, cont, self.gpu_mode)
         return recurrent.lstm_gradients(before, opened, saved.top, *saved.gradients)
 
     def onnx(self, g: Writer, before: Wire, gates: Wire, cont: Wire) -> list[str]:

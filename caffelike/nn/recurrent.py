@@ -8,22 +8,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def open_gates(gates: Tensor, cont: Tensor) -> list[Tensor]:
-    """They come in the order i, f, o, g, where torch has i, f, g, o."""
+def open_gates(gates: Tensor, cont: Tensor, gpu_mode: bool) -> list[Tensor]:
+    """i, f, o, g, where torch has i, f, g, o; and what the backward pass takes for f's sigmoid."""
     i, f, o, g = gates.chunk(4, -1)
-    return [torch.sigmoid(i), torch.sigmoid(f) * cont[..., None], torch.sigmoid(o), torch.tanh(g)]
+    sigmoid = torch.sigmoid(f)
+    f = sigmoid * cont[..., None]
+    return [torch.sigmoid(i), f, torch.sigmoid(o), torch.tanh(g), sigmoid if gpu_mode else f]
 
 
 def lstm_gradients(
     before: Tensor, opened: list[Tensor], cell: Tensor, of_cell: Tensor, of_hidden: Tensor
 ) -> tuple[Tensor, Tensor, None]:
-    """Caffe's. f (1 - f) is the true derivative only where cont is 0 or 1."""
-    i, f, o, g = opened
+    """Caffe's. Those of its CPU mode are the true ones only where cont is 0 or 1."""
+    i, f, o, g, sigmoid = opened
     squashed = torch.tanh(cell)
     total = of_cell + of_hidden * o * (1 - squashed * squashed)
     of_gates = [
         total * g * i * (1 - i),
-        total * before * f * (1 - f),
+        total * before * f * (1 - sigmoid),
         of_hidden * squashed * o * (1 - o),
         total * i * (1 - g * g),
     ]
@@ -32,23 +34,27 @@ def lstm_gradients(
 
 class LSTMStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, before: Tensor, gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor]:
-        i, f, o, g = opened = open_gates(gates, cont)
+    def forward(
+        ctx: Any, before: Tensor, gates: Tensor, cont: Tensor, gpu_mode: bool
+    ) -> tuple[Tensor, Tensor]:
+        i, f, o, g, _ = opened = open_gates(gates, cont, gpu_mode)
         cell = f * before + i * g
         ctx.save_for_backward(before, cell, *opened)
         return cell, o * torch.tanh(cell)
 
     @staticmethod
-    def backward(ctx: Any, of_cell: Tensor, of_hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, of_cell: Tensor, of_hidden: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("Caffe's LSTM has no second derivative, which create_graph asks for")
         before, cell, *opened = ctx.saved_tensors
-        return lstm_gradients(before, opened, cell, of_cell, of_hidden)
+        return *lstm_gradients(before, opened, cell, of_cell, of_hidden), None
 
 
-def lstm_step(cell: Tensor, gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor]:
+def lstm_step(
+    cell: Tensor, gates: Tensor, cont: Tensor, gpu_mode: bool = False
+) -> tuple[Tensor, Tensor]:
     """The new cell and hidden state."""
-    state: tuple[Tensor, Tensor] = LSTMStep.apply(cell, gates, cont)
+    state: tuple[Tensor, Tensor] = LSTMStep.apply(cell, gates, cont, gpu_mode)
     return state
 
 
@@ -60,6 +66,7 @@ class Recurrent(nn.Module):
     """
 
     gate_count = state_count = 1
+    gpu_mode = False  # Whether the gradients are those of Caffe's GPU code.
 
     def __init__(self, input_size: int, hidden_size: int, static_size: int = 0) -> None:
         super().__init__()
@@ -117,7 +124,7 @@ class CaffeLSTM(Recurrent):
     gate_count, state_count = 4, 2
 
     def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
-        cell, hidden = lstm_step(state[1], gates, cont)
+        cell, hidden = lstm_step(state[1], gates, cont, self.gpu_mode)
         return [hidden, cell]
 
 
