@@ -1,0 +1,32 @@
+"""In GPU mode, the cases that Caffe's GPU code changes give the numbers of a real GPU run.
+
+by_gpu.txt has each loss and output that BVLC's master, with cuDNN 9, logged on an H100.
+"""
+
+import re
+
+import pytest
+
+from tests.parity.cases import CASES
+from tests.parity.outcome import LOG_TOLERANCE, RECORDED
+
+ROWS = map(str.split, (RECORDED / "by_gpu.txt").read_text().splitlines())
+LOGGED = {name: list(map(float, numbers)) for name, *numbers in ROWS}
+# docs/differences.md says why these differ from the GPU.
+NOT_FOLLOWED = {
+    *("layer-lrn-within", "in-place-lrn-within", "data-mixed-sizes-one-by-one"),
+    *("loss-sigmoid-ignore", "loss-sigmoid-full", "loss-contrastive-legacy"),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", LOGGED)
+def test_against_a_recorded_gpu_run(project, data_folder, name, device):
+    CASES[name].write(project.folder, data_folder)
+    log = project.train(*CASES[name].flags.split(), "-gpu", "0", "--device", device)
+    ours = list(map(float, re.findall(r"(?:, loss|net output #\d+: \S+) = (\S+)", log)))
+    assert len(ours) == len(LOGGED[name])
+    if name in NOT_FOLLOWED:
+        assert ours != pytest.approx(LOGGED[name], rel=LOG_TOLERANCE, abs=0)
+    else:
+        assert ours == pytest.approx(LOGGED[name], rel=LOG_TOLERANCE, abs=0)
