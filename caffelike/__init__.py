@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from caffelike import hooks
 from caffelike.errors import CaffelikeError, DivergenceError, InputError, MachineError
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 # Otherwise onnxruntime reports to Microsoft. It reads this as it loads, and a script or a child
 # process may load it before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# The core imports neither of these. A Python layer needs pycaffe for its own `import caffe`.
+import_module("caffelike.forks")
+hooks.BEFORE_PYTHON_LAYER.append(lambda: import_module("caffelike.pycaffe").install())
 
 __version__ = "0.1.0"
 __all__ = [

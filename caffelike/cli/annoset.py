@@ -90,8 +90,8 @@ def convert_annoset(
     if anno_type == "detection" and label_type != "txt" and not label_map_file:
         raise click.UsageError(f"the names in {label_type} files need a --label_map_file")
 
-    from caffelike.data.annotated import conversion, label_maps
     from caffelike.data.conversion import read_list
+    from caffelike.forks.ssd.data import conversion, label_maps
 
     logs.open(f"caffelike {__version__}")
     listing, database, labels = paths.mapped(listing), paths.mapped(database), {}
@@ -141,7 +141,7 @@ def create_label_map(
 
     Each line of NAMES has a name, and perhaps its label, and then perhaps a name for display.
     """
-    from caffelike.data.annotated import label_maps
+    from caffelike.forks.ssd.data import label_maps
     from caffelike.formats import prototxt
 
     logs.open(f"caffelike {__version__}")
@@ -166,8 +166,8 @@ def get_image_size(
 ) -> None:
     """Write SSD's name_size_file: each listed image's name, height and width."""
     from caffelike.data import images, lists
-    from caffelike.data.annotated import conversion
     from caffelike.data.batches import in_parallel
+    from caffelike.forks.ssd.data import conversion
 
     logs.open(f"caffelike {__version__}")
     entries = conversion.read_pairs(paths.mapped(listing), os.path.join(root, ""), paths)

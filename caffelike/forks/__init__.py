@@ -1,22 +1,13 @@
-"""The forks' layers, by family. Importing a family registers its types."""
+"""A folder for each fork of Caffe, or family of forks. Importing one registers what it adds.
 
-from caffelike.layers.forks import (  # noqa: F401
-    annotated,
-    edges,
-    faces,
-    label_maps,
-    mat_write,
-    mobile,
-    multi_label,
-    normalization,
-    ohem,
-    proposal,
-    rcnn,
-    readers,
-    segmentation,
-    sequences,
-    ssd,
-    ssd_training,
-    volumes,
-    yolo,
-)
+Every command imports these packages, so their `__init__.py` files import no torch, NumPy,
+protobuf or OpenCV.
+"""
+
+from importlib import import_module
+
+# Where the variants or dialects of two forks both fit a layer, the earlier fork wins.
+FORKS = "edges ssd yolo faces posenet rcnn segmentation sequences mobile volumes batch_norms nvidia"
+
+for fork in FORKS.split():
+    import_module(f"{__name__}.{fork}")

@@ -5,20 +5,15 @@ from typing import Any
 
 from caffelike import glog
 from caffelike.errors import require, require_none
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import (
     FIRST_FORK_FIELD,
     FIRST_TUNING_FIELD,
     LayerParameter,
     NetParameter,
 )
-from caffelike.formats.unknown_fields import PLUGIN_TYPES
 
-# Blocks that several layer types have, and those types that honour the forks' fields in them.
-_HONOURED_BY = {
-    "transform_param": ("AnnotatedData", "Data", "ImageData", "ImageSegData"),
-    "data_param": ("Data",),
-    "loss_param": ("SoftmaxWithLoss", "SmoothL1LossOHEM"),
-}
+_SHARED_BLOCKS = ("transform_param", "data_param", "loss_param")
 
 
 def added_fields(message: Any) -> list[str]:
@@ -29,7 +24,7 @@ def added_fields(message: Any) -> list[str]:
 
 def adapt_net(net: NetParameter) -> None:
     note_tuning(net)
-    for layer in (layer for layer in net.layer if layer.type not in PLUGIN_TYPES):
+    for layer in (layer for layer in net.layer if not kind_of(layer).is_plugin):
         pooling, normalization = layer.pooling_param, layer.batch_norm_param
         if pooling.HasField("ceil_mode"):
             mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
@@ -47,10 +42,11 @@ def adapt_net(net: NetParameter) -> None:
 
 def unhonoured_blocks(layer: LayerParameter) -> dict[str, str]:
     """Those with a fork's field that only other types honour, each with its message."""
+    kind = kind_of(layer)
     return {
         block: f"layer {layer.name!r}: {layer.type} does not support {', '.join(names)}"
-        for block, types in _HONOURED_BY.items()
-        if layer.HasField(block) and layer.type not in types and layer.type not in PLUGIN_TYPES
+        for block in _SHARED_BLOCKS
+        if layer.HasField(block) and block not in kind.fork_blocks and not kind.is_plugin
         if (names := added_fields(getattr(layer, block)))
     }
 

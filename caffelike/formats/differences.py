@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from caffelike.formats.fields import UNSET, Field, differing, differing_settings
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter, copy_of
 from caffelike.formats.spelling import respelled
 
@@ -13,7 +14,6 @@ INPUT = "the input"
 
 # A deploy net and its train net differ in these as a matter of course.
 _PASSING = ("Split", "Dropout")
-_ENDS = ("Softmax", "Accuracy", "Silence")
 _OWN_FIELDS = ("param", "blobs", "propagate_down")
 _TRAINING = ("filler", "engine", "use_global_stats", "moving_average_fraction", "loss_weight")
 
@@ -106,9 +106,10 @@ def _computing(layers: Sequence[LayerParameter]) -> WiredNet:
     for layer in copies:
         for name in _OWN_FIELDS:
             layer.ClearField(name)
+    ends = {"Softmax"} | {layer.type for layer in layers if kind_of(layer).ends_net}
     net = {name: x for name, x in wired(copies, TEST, _PASSING).items() if x.inputs}
     return {
         name: replace(layer, inputs=[x if x[0] in net else ("an input", 0) for x in layer.inputs])
         for name, layer in net.items()
-        if not (layer.type in _ENDS or "Loss" in layer.type)
+        if layer.type not in ends
     }

@@ -30,8 +30,11 @@ class Kind:
     source: Literal["", "database", "images", "image pairs", "windows", "hdf5 files", "blob"] = ""
     # It applies its transform_param.
     transforms: bool = False
+    # Of the blocks that several types have, those in which it honours the forks' fields.
+    fork_blocks: tuple[str, ...] = ()
     # A sweep over fillers replaces its weight_filler.
     is_filled: bool = False
+    # A class of the user's runs it, and takes whatever fields its layer has.
     is_plugin: bool = False
     # If not, the other facts are guessed from the layer.
     is_known: bool = True
@@ -49,11 +52,37 @@ DATA = Kind(is_data=True, block="data_param", source="database", transforms=True
 IMAGE_DATA = replace(DATA, block="image_data_param", source="images")
 
 KINDS: dict[str, Kind] = {}
+_BUILT_IN: dict[str, Kind] = {}
 
 
 def declare(kind: Kind, types: str) -> None:
     """Record the kind of one or more types, whose names are separated by spaces."""
-    KINDS.update(dict.fromkeys(types.split(), kind))
+    for name in types.split():
+        KINDS[name] = _BUILT_IN[name] = kind
+
+
+def declare_plugin(name: str, *, is_data: bool, is_loss: bool | None) -> None:
+    """A plug-in inherits the other facts from the type that it replaces."""
+    old = _BUILT_IN.get(name, PLAIN)
+    is_loss = old.is_loss if is_loss is None else is_loss
+    # A plug-in that is named like a loss, but is not registered as one, only scores.
+    ends_net = (_BUILT_IN.get(name) or _guessed(name, has_bottoms=not is_data)).ends_net
+    KINDS[name] = replace(
+        old,
+        is_loss=is_loss,
+        is_metric=ends_net and not is_loss,
+        is_data=is_data,
+        has_weights=not is_data,
+        is_plugin=True,
+    )
+
+
+def _guessed(name: str, *, has_bottoms: bool) -> Kind:
+    return Kind(
+        is_loss=has_bottoms and "Loss" in name,
+        is_metric=has_bottoms and name.endswith("Accuracy"),
+        is_known=False,
+    )
 
 
 declare(
@@ -65,37 +94,20 @@ declare(
 declare(LEARNED, "BatchNorm Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
 declare(CONVOLUTION, "Convolution Deconvolution")
 declare(replace(CONVOLUTION, block="inner_product_param"), "InnerProduct")
-declare(LOSS, "HingeLoss MultinomialLogisticLoss SoftmaxWithLoss")
+declare(LOSS, "HingeLoss MultinomialLogisticLoss")
+declare(replace(LOSS, fork_blocks=("loss_param",)), "SoftmaxWithLoss")
 declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss")
 declare(replace(LOSS, block="infogain_loss_param", source="blob"), "InfogainLoss")
 declare(METRIC, "Accuracy")
 declare(SINK, "HDF5Output Silence")
 declare(Kind(is_split=True), "Split")
-declare(DATA, "Data")
-declare(IMAGE_DATA, "ImageData")
+declare(replace(DATA, fork_blocks=("transform_param", "data_param")), "Data")
+declare(replace(IMAGE_DATA, fork_blocks=("transform_param",)), "ImageData")
 declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
 declare(Kind(is_data=True, block="hdf5_data_param", source="hdf5 files"), "HDF5Data")
 declare(Kind(is_data=True, block="memory_data_param"), "MemoryData")
 declare(Kind(is_data=True), "DummyData")
 declare(Kind(is_data=True, is_input=True), "Input")
-
-declare(
-    PLAIN,
-    """AutoCrop Axpy BoxAnnotatorOHEM ChannelScale ContinuationIndicator DetectionOutput Flip Interp
-    LabelSpecificAdd Permute Pooling3D PriorBox PSROIPooling ReLU6 Reorg Reverse ROIPooling
-    ShuffleChannel Transpose Upsample YoloDetectionOutput Yolov3DetectionOutput""",
-)
-declare(LEARNED, "BN Lstm Normalize")
-declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
-declare(replace(CONVOLUTION, block="convolution3d_param"), "Convolution3D Deconvolution3D")
-declare(LOSS, "CtcLoss SmoothL1Loss SmoothL1LossOHEM SoftmaxWithLossOHEM")
-declare(replace(LOSS, has_weights=True), "CenterLoss")
-declare(replace(LOSS, predictions=3), "MultiBoxLoss")
-declare(METRIC, "DetectionEvaluate LabelsequenceAccuracy SegAccuracy")
-declare(SINK, "MatWrite")
-declare(DATA, "AnnotatedData")
-declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData ImageSegData")
-declare(replace(IMAGE_DATA, source="image pairs", block="dense_image_data_param"), "DenseImageData")
 
 
 def kind_of(layer: "LayerParameter") -> Kind:
@@ -103,12 +115,10 @@ def kind_of(layer: "LayerParameter") -> Kind:
     is_data = bool(layer.top and not layer.bottom)
     if layer.type == "Python":
         return replace(KINDS["Python"], is_data=is_data)
-    return KINDS.get(layer.type) or Kind(
-        is_loss=bool(layer.bottom) and "loss" in layer.type.lower(),
-        is_metric=bool(layer.bottom) and layer.type.endswith("Accuracy"),
+    return KINDS.get(layer.type) or replace(
+        _guessed(layer.type, has_bottoms=bool(layer.bottom)),
         is_data=is_data,
         transforms=layer.HasField("transform_param"),
-        is_known=False,
     )
 
 

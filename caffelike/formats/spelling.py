@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter, copy_of
 
 _FILLER_FIELDS = {
@@ -40,9 +41,10 @@ def respelled(layers: Iterable[LayerParameter], phase: int) -> list[LayerParamet
 def _simplify_layer(layer: LayerParameter, phase: int) -> None:
     for name in "include", "exclude", "phase":
         layer.ClearField(name)
-    if not layer.loss_weight and layer.type.endswith("Loss"):
+    is_loss = kind_of(layer).is_loss
+    if not layer.loss_weight and is_loss:
         layer.loss_weight.append(1)
-    while layer.loss_weight[-1:] == [0] and not layer.type.endswith("Loss"):
+    while layer.loss_weight[-1:] == [0] and not is_loss:
         del layer.loss_weight[-1]
     if layer.type == "BatchNorm":
         layer.ClearField("param")
@@ -52,7 +54,7 @@ def _simplify_layer(layer: LayerParameter, phase: int) -> None:
         layer.scale_param.filler.value = 1
     if layer.type == "PReLU" and not layer.prelu_param.HasField("filler"):
         layer.prelu_param.filler.value = 0.25
-    if layer.type.endswith("Loss") and not layer.loss_param.HasField("normalization"):
+    if is_loss and not layer.loss_param.HasField("normalization"):
         _spell_normalization(layer)
     if len(set(layer.transform_param.mean_value)) == 1:
         del layer.transform_param.mean_value[any(layer.transform_param.mean_value) :]

@@ -12,12 +12,11 @@ from google.protobuf import message_factory, text_format
 
 from caffelike.errors import did_you_mean
 from caffelike.formats import lint, origins
+from caffelike.formats.kinds import KINDS, kind_of
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
 _PREFIXES = ("-", "$", "%", "@")  # A sign, or how a template begins.
 _LONGEST_VALUE = 80
-# A plug-in takes whatever fields its layer has, and in a `layers` block its name as the type.
-PLUGIN_TYPES: set[str] = set()
 
 Span = tuple[int, int]
 Blocks = tuple[tuple[str, int], ...]
@@ -61,9 +60,10 @@ def without(text: str, spans: Iterable[Span]) -> str:
 def plugin_type(layer: Any) -> str | None:
     """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
     if isinstance(layer.type, str):
-        return layer.type if layer.type in PLUGIN_TYPES else None
+        return layer.type if kind_of(layer).is_plugin else None
     written = old_type(layer) or layer.LayerType.Name(layer.type)
-    return next((kind for kind in sorted(PLUGIN_TYPES) if _plain(kind) == _plain(written)), None)
+    plugins = sorted(name for name, kind in KINDS.items() if kind.is_plugin)
+    return next((name for name in plugins if _plain(name) == _plain(written)), None)
 
 
 def old_type(layer: Any) -> str | None:

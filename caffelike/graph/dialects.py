@@ -1,14 +1,19 @@
-"""Giving the layers of a net the meaning that they have in its fork."""
+"""Giving a net's layers the meaning that they have in its fork, model or snapshot."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from caffelike import glog
-from caffelike.errors import InputError, error_context
-from caffelike.formats.geometry import aligned_offsets
+from caffelike import glog, hooks
+from caffelike.errors import InputError, error_context, require
+from caffelike.formats import binary
 from caffelike.formats.recognition import BVLC, DIALECTS, Layers, chosen_dialect, recognise
-from caffelike.formats.schema import LayerParameter, NetParameter
-from caffelike.layers.base import CHANGED_TYPES, LAYER_TYPES, layer_class
+from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, RunState, copy_of
+from caffelike.graph.rules import select_layers
+from caffelike.layers.base import CHANGED_TYPES, LAYER_TYPES, Impure, layer_class
+
+if TYPE_CHECKING:
+    from caffelike.graph.model import Graph, Step
 
 ASKED = "as asked"
 
@@ -61,35 +66,105 @@ def spell_out(net: NetParameter) -> None:
         earlier.append(layer)
 
 
-def is_undecided_crop(layer: LayerParameter, dialects: Mapping[str, str]) -> bool:
-    """RCF's Crop is BVLC's."""
-    is_bare = layer.type == "Crop" and len(layer.bottom) == 2 and not layer.HasField("crop_param")
-    is_open = is_bare and not layer.dialect and not LAYER_TYPES["Crop"].takes_fork_fields
-    return is_open and dialects.keys().isdisjoint({BVLC, "rcf"})
-
-
-def doubts(layers: Layers, dialects: Mapping[str, str], source: str) -> Iterator[str]:
+def doubts(layers: Layers, dialects: Mapping[str, str], source: str) -> list[str]:
     """Where the layers of one phase could be of two forks, whose numbers would differ."""
-    loss = next((layer for layer in layers if layer.type == "SigmoidCrossEntropyLoss"), None)
-    if shifted := list(_shifted_crops(layers, dialects)):
-        (name, offsets), more = shifted[0], f" (and {len(shifted) - 1} more)" * (len(shifted) > 1)
-        hed = "--dialect hed" + (", which also balances the loss," if loss else "")
-        yield (
-            f"{source}: layer {name!r}{more}: this Crop has no crop_param, so it cuts at 0, as in "
-            f"BVLC Caffe. The forks of HED and FCN align its bottoms, and cut at {offsets}; "
-            f"choose with --dialect bvlc, {hed} or --dialect fcn"
-        )
-    is_guess = dialects.get("hed", "").endswith("ImageLabelmapData")
-    if loss and is_guess and not any(layer.type == "Crop" for layer in layers):
-        yield (
-            f"{source}: layer {loss.name!r}: the net could be HED's or RCF's, whose losses and "
-            "labels differ, and is read as HED's; choose with --dialect hed or --dialect rcf"
-        )
+    return [
+        f"{source}: {text}" for warn in hooks.DIALECT_WARNINGS for text in warn(layers, dialects)
+    ]
 
 
-def _shifted_crops(layers: Layers, dialects: Mapping[str, str]) -> Iterator[tuple[str, list[int]]]:
-    for index, layer in enumerate(layers):
-        with suppress(InputError):  # Then the forks could not run it.
-            is_open = is_undecided_crop(layer, dialects)
-            if is_open and any(offsets := aligned_offsets(layer, layers[:index])):
-                yield layer.name, offsets
+def follow_model(graphs: Iterable["Graph"], path: str) -> None:
+    """A deploy net has lost the layers that show its fork, but the model that it trained has them.
+
+    Only undecided types follow. A loss does not, since weights also start other forks' nets.
+    """
+    for graph in graphs:
+        if shown := dialect_of_model(graph, path):
+            graph.doubts.clear()
+            _adopt(graph, dict.fromkeys(_decided_by(shown[0]), shown[0]), f"in {path} {shown[1]}")
+
+
+def spell_out_for_models(graph: "Graph", paths: Iterable[str]) -> None:
+    """`follow_model`, for a deploy net that is only written as text, and so has no first pass."""
+    net = graph.definition.net
+    for name, _ in filter(None, (dialect_of_model(graph, path) for path in paths)):
+        graph.doubts.clear()
+        for layer in net.layer:
+            if layer.type in _decided_by(name):
+                layer.dialect = name
+        with error_context(graph.source):
+            spell_out(net)
+    for doubt in graph.doubts:
+        glog.warn(doubt)
+
+
+def dialect_of_model(graph: "Graph", path: str) -> tuple[str, str] | None:
+    """A dialect and its reason, if the net's own text leaves a layer of the model undecided."""
+    undecided = {
+        (step.name, step.spec.type)
+        for step in graph.steps
+        if (is_undecided := hooks.UNDECIDED_TYPES.get(step.spec.type))
+        if is_undecided(step.spec, graph.definition.dialects)
+    }
+    if undecided:
+        with suppress(InputError):  # A fork's fields may have the numbers of Caffe's.
+            layers = binary.read_definition(path).layer
+            name, reason = next(iter(recognise(layers).items()), (BVLC, ""))
+            types = {layer.type for layer in layers if (layer.name, layer.type) in undecided}
+            if types & CHANGED_TYPES[name]:
+                return name, reason
+    return None
+
+
+def _decided_by(dialect: str) -> set[str]:
+    return hooks.UNDECIDED_TYPES.keys() & CHANGED_TYPES[dialect]
+
+
+def marks_of(graph: "Graph") -> list[dict[str, str]]:
+    """For a RunState: the dialect that each type must have in a resumed run."""
+    marks = {step.spec.type: step.spec.dialect for step in graph.steps if step.spec.dialect}
+    return [{"type": kind, "dialect": name} for kind, name in marks.items()]
+
+
+def follow_snapshot(graphs: Iterable["Graph"], run: RunState) -> None:
+    """The run goes on as it began, unless the user names a dialect."""
+    marks = {mark.type: mark.dialect for mark in run.dialects}
+    for graph in graphs:
+        now = {step.spec.type: step.spec.dialect for step in graph.steps}
+        changes = {kind: name for kind, name in marks.items() if now.get(kind, name) != name}
+        if changes and ASKED not in graph.definition.dialects.values():
+            graph.doubts.clear()
+            _adopt(graph, changes, "the snapshot was trained in it")
+
+
+def _adopt(graph: "Graph", marks: Mapping[str, str], reason: str) -> None:
+    net = graph.definition.net
+    for layer in net.layer:
+        if layer.type in marks:
+            layer.dialect = marks[layer.type]
+    with error_context(graph.source), glog.collected_warnings():
+        spell_out(selected := select_layers(net, graph.definition.state))
+    specs = (layer for layer in selected.layer if layer.type in marks)
+    steps = (step for step in graph.steps if step.spec.type in marks)
+    for step, spec in zip(steps, specs, strict=True):
+        with error_context(step.place):
+            _change_meaning(step, spec)
+    for name in dict.fromkeys(marks.values()):
+        what = "BVLC's meanings" if name == BVLC else describe_dialect(name, reason, net.layer)
+        glog.note(f"Reading {graph.source} in {what}")
+
+
+def _change_meaning(step: "Step", written: LayerParameter) -> None:
+    spec, old = copy_of(written), step.layer
+    spec.bottom[:], spec.loss_weight[:] = step.spec.bottom, step.spec.loss_weight  # After Splits.
+    kind = layer_class(spec)
+    if kind is type(old) and spec.crop_param == old.spec.crop_param:
+        old.spec.dialect = spec.dialect
+        return
+    shapes = [bottom.shape for bottom in step.bottoms]
+    advice = f"it was trained in the dialect {spec.dialect}; give --dialect {spec.dialect}"
+    require(not (isinstance(old, Impure) or old.declared or step.is_edited), advice)
+    layer = kind(spec, TRAIN if old.training else TEST, old.paths)
+    layer.configure()
+    require(layer.top_shapes(*shapes) == old.top_shapes(*shapes), advice)
+    step.replace_layer(layer, layer.lower(*shapes))

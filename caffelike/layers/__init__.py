@@ -8,7 +8,6 @@ from caffelike.layers import (  # noqa: F401
     convolution,
     dense,
     dropout,
-    forks,
     hdf5,
     losses,
     lrn,

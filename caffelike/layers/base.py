@@ -1,17 +1,22 @@
 """What a layer type must say about itself, and the registry of types."""
 
 import math
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
+from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.layers.indices import Indices
@@ -83,7 +88,6 @@ class Layer:
     blocks: ClassVar[tuple[str, ...]] = ()
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
-    is_loss: ClassVar[bool] = False
     runs_in_place = False
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
@@ -122,6 +126,10 @@ class Layer:
     @property
     def param(self) -> Any:
         return getattr(self.spec, self.blocks[0]) if self.blocks else None
+
+    @property
+    def is_loss(self) -> bool:
+        return kind_of(self.spec).is_loss
 
     @property
     def pinned_mode(self) -> bool | None:
@@ -289,16 +297,37 @@ class Impure(Layer, nn.Module):
         self.restore(state)
 
 
-LAYER_TYPES: dict[str, type[Layer]] = {}
+Entry = TypeVar("Entry")
+
+
+@cache
+def _import_layer_modules() -> None:
+    for name in hooks.LAYER_MODULES:
+        import_module(name)
+
+
+class _Registry(UserDict[str, Entry]):
+    """A dict whose first use imports the forks' layers, which add themselves to `so_far`."""
+
+    def __init__(self, so_far: dict[str, Entry]) -> None:
+        self.so_far = so_far
+
+    @property
+    def data(self) -> dict[str, Entry]:  # type: ignore[override]
+        _import_layer_modules()
+        return self.so_far
+
+
+LAYER_TYPES: _Registry[type[Layer]] = _Registry({})
 # The types that each dialect changes.
-CHANGED_TYPES: dict[str, set[str]] = {name: set() for name in NAMES}
-VARIANTS: dict[str, list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = {}
+CHANGED_TYPES: _Registry[set[str]] = _Registry({name: set() for name in NAMES})
+VARIANTS: _Registry[list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = _Registry({})
 LayerType = TypeVar("LayerType", bound=type[Layer])
 
 
 def register(layer_type: LayerType) -> LayerType:
     """Make a class available under its own name as a layer's `type`."""
-    LAYER_TYPES[layer_type.__name__] = layer_type
+    LAYER_TYPES.so_far[layer_type.__name__] = layer_type
     return layer_type
 
 
@@ -307,13 +336,13 @@ def register_variant(
 ) -> Callable[[LayerType], LayerType]:
     """Let a class take over those layers of type `name` to which it `applies`.
 
-    With `dialect`, a name in formats/recognition.py, it does so only in that fork's nets.
+    With `dialect`, a name that its fork declares, it does so only in that fork's nets.
     """
 
     def add(layer_type: LayerType) -> LayerType:
-        variants = VARIANTS.setdefault(name, [])
+        variants = VARIANTS.so_far.setdefault(name, [])
         if dialect:
-            CHANGED_TYPES[dialect].add(name)
+            CHANGED_TYPES.so_far[dialect].add(name)
             variants.insert(0, (lambda spec: spec.dialect == dialect and applies(spec), layer_type))
         else:
             variants.append((applies, layer_type))

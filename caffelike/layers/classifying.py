@@ -64,7 +64,6 @@ class CrossEntropy(Classifying):
     """A loss on the softmax of the scores, which is also its second top."""
 
     top_count = (1, 2)
-    is_loss = True
     gradient_note = f"{_CAPPED}, and passes no gradient from a second top"
 
     def configure(self) -> None:
@@ -141,8 +140,6 @@ class InfogainLoss(CrossEntropy):
 
 class PerItem(Classifying):
     """Has one label for each item, whose values all count as classes."""
-
-    is_loss = True
 
     def class_axis(self, scores: Shape) -> tuple[int, int, int]:
         require(scores, "the first bottom is a scalar")

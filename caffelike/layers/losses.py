@@ -32,7 +32,6 @@ def ignore_label_of(block: Any) -> int | None:
 
 class Comparing(Layer):
     bottom_count = (2, 2)
-    is_loss = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         first, second = bottoms[:2]

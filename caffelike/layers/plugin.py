@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import cache
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
@@ -14,9 +15,8 @@ from torch.utils.data import Dataset
 from caffelike import glog
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Shape, Stored
-from caffelike.formats.kinds import KINDS, Kind, kind_of
-from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.formats.unknown_fields import PLUGIN_TYPES
+from caffelike.formats.kinds import declare_plugin
+from caffelike.formats.schema import FillerParameter, LayerState
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.foreign import Foreign, Registered
 from caffelike.layers.op import is_tracing
@@ -27,7 +27,12 @@ from caffelike.randomness.generators import Randomness
 UsersClass = TypeVar("UsersClass", bound=type[nn.Module] | type[Dataset[Any]])
 # The graph itself makes and reads these.
 _IRREPLACEABLE = ("Input", "Split", "Silence")
-_BUILT_IN = dict(LAYER_TYPES)
+
+
+@cache
+def _built_in_types() -> dict[str, type[Layer]]:
+    """As they were before the first plug-in."""
+    return dict(LAYER_TYPES)
 
 
 @overload
@@ -54,29 +59,17 @@ def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool 
             f"the layer type {kind!r} is built in; register yours under another name, "
             "or with replace=True",
         )
-        built_in = _BUILT_IN.get(kind, Layer)
-        if kind in _BUILT_IN:
+        built_in = _built_in_types().get(kind, Layer)
+        if built_in is not Layer:
             glog.note(f"The plug-in {users_class.__name__} replaces the built-in type {kind}")
         LAYER_TYPES[kind] = base.named(
             kind,
             module_type=users_class,
-            is_loss=built_in.is_loss if loss is None else loss,
             built_in_blocks=built_in.blocks,
             # A file that --plugin runs is among the modules only while it runs.
             source_file=getattr(sys.modules.get(users_class.__module__), "__file__", None),
         )
-        PLUGIN_TYPES.add(kind)
-        is_loss, is_data = LAYER_TYPES[kind].is_loss, base is DataPlugin
-        # The type that it replaces, or else its name, tells whether it scores predictions.
-        like = kind_of(LayerParameter(type=kind, bottom=[] if is_data else ["x"]))
-        KINDS[kind] = Kind(
-            is_loss,
-            is_metric=like.ends_net and not is_loss,
-            predictions=like.predictions,
-            is_data=is_data,
-            has_weights=not is_data,
-            is_plugin=True,
-        )
+        declare_plugin(kind, is_data=base is DataPlugin, is_loss=loss)
         return users_class
 
     return add
@@ -84,7 +77,8 @@ def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool 
 
 def is_caffes_own(kind: str) -> bool:
     """A fork's type may be replaced freely, since other forks use its name for other things."""
-    return kind in _BUILT_IN and ".forks." not in _BUILT_IN[kind].__module__
+    built_in = _built_in_types().get(kind)
+    return built_in is not None and built_in.__module__.startswith("caffelike.layers.")
 
 
 def _base_for(users_class: Any) -> type[Registered]:

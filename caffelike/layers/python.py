@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffelike import hooks
 from caffelike.compat.project import import_users_module
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats import blobs
@@ -95,10 +96,8 @@ class Python(Foreign):
 
     def _import(self) -> object:
         name = self.param.module
-        # The module's own `import caffe` needs it. Only a net with such a layer gets here.
-        from caffelike import pycaffe
-
-        pycaffe.install()
+        for prepare in hooks.BEFORE_PYTHON_LAYER:
+            prepare()
         with user_code(self.title):
             try:
                 return import_users_module(name)

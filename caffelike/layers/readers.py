@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
@@ -22,8 +22,7 @@ from caffelike.data.transform import Transform
 from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape
-from caffelike.formats.recognition import BVLC, chosen_dialect
-from caffelike.formats.schema import Datum, LayerState
+from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.lazily import Lazily
@@ -211,18 +210,9 @@ class Data(Prefetching):
             "transform_param takes force_color or force_gray, not both",
         )
         shape = reader.item_shape()
-        self._warn_of_float_labels()
+        for hook in hooks.AFTER_DATABASE_OPENS:
+            hook(self)
         return shape
-
-    def _warn_of_float_labels(self) -> None:
-        if len(self.spec.top) == 2 and not self.spec.dialect and chosen_dialect() != BVLC:
-            first = Datum.FromString(self.database.read(b"", 1)[0][0][1])
-            if first.data and first.float_data:
-                glog.warn(
-                    f"layer {self.spec.name!r}: its records have float_data beside their pixels, "
-                    "which BVLC Caffe ignores and PoseNet's fork gives as the label; "
-                    "choose with --dialect bvlc or --dialect posenet"
-                )
 
     @property
     def may_reside(self) -> bool:

@@ -10,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
+from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import prototxt
 from caffelike.graph.model import Graph, Step, Value
-from caffelike.layers.forks.annotated import check_labels_when_read
 from caffelike.layers.op import is_tracing
 from caffelike.names import Names
 from caffelike.net import weights
@@ -78,7 +78,8 @@ class Net(_FixedParts):
         self.layers = Layers()
         weights.initialise(graph, self.layers, randomness, device, fills=model is None)
         self.layers.fix_names()
-        check_labels_when_read([step.layer for step in graph.steps])
+        for hook in hooks.AFTER_NET_IS_BUILT:
+            hook([step.layer for step in graph.steps])
         self.train(graph.is_train)
         self.fusions = find_fusions(graph)
         self.segments = [Segment(graph, graph.steps, None)]

@@ -5,20 +5,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from caffelike import hooks
 from caffelike.errors import require
+from caffelike.formats.schema import SolverParameter
 from caffelike.glog import say
 from caffelike.net import debug
-from caffelike.net.detections import MeanPrecision, evaluations
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
 
 
 class Tally:
-    """DetectionEvaluate's rows are gathered instead, and come to their mAP."""
+    """An output whose layer type has a test summary is gathered instead, and then summarised."""
 
-    def __init__(self, net: Net, precision: MeanPrecision = MeanPrecision()) -> None:  # noqa: B008
-        self._net, self._batches, self._precision = net, 0, precision
-        self._rows: dict[str, list[Tensor]] = {name: [] for name in evaluations(net.graph)}
+    def __init__(self, net: Net, solver: SolverParameter) -> None:
+        self._net, self._batches, self._solver = net, 0, solver
+        self._summaries = {
+            step.tops[0].name: summary
+            for step in net.graph.steps
+            if (summary := hooks.TEST_SUMMARIES.get(step.spec.type))
+            if step.tops[0] in net.graph.outputs
+        }
+        self._gathered: dict[str, list[Tensor]] = {}
         self._sums: dict[str, Tensor] = {}
         self._loss = net.placement.new_zeros(())
 
@@ -27,8 +34,8 @@ class Tally:
         self._batches += 1
         self._loss += outputs.loss
         for name, tensor in outputs.items():
-            if name in self._rows:
-                self._rows[name].append(tensor.reshape(-1, 5).float().cpu())
+            if name in self._summaries:
+                self._gathered.setdefault(name, []).append(tensor.float().cpu())
                 continue
             require(
                 name not in sums or sums[name].shape == tensor.shape,
@@ -41,9 +48,8 @@ class Tally:
     def means(self) -> Outputs:
         self._net.verify()
         means = Outputs({name: total / self._batches for name, total in self._sums.items()})
-        for name, rows in self._rows.items():
-            if rows:
-                means[name] = self._loss.new_tensor(self._precision(torch.cat(rows).numpy()))
+        for name, batches in self._gathered.items():
+            means[name] = self._loss.new_tensor(self._summaries[name](batches, self._solver))
         means.loss = self._loss / self._batches
         return means
 
@@ -55,7 +61,7 @@ def with_weight(value: float, weight: float) -> str:
 @torch.no_grad()
 def log_scores(net: Net, iterations: int, progress: Callable[[int], None]) -> None:
     say("caffe.cpp:290", f"Running for {iterations} iterations.")
-    tally = Tally(net)
+    tally = Tally(net, SolverParameter())
     for batch in range(iterations):
         outputs = debug.run(net, {}) if net.graph.debug_info else net.run({})
         net.verify()

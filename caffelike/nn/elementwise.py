@@ -6,7 +6,6 @@ from functools import reduce
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 
 def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
@@ -35,10 +34,6 @@ def logarithm(x: Tensor, base: float | None = None, scale: float = 1, shift: flo
 
 def swish(x: Tensor, beta: float) -> Tensor:
     return x * torch.sigmoid(beta * x)
-
-
-def leaky_relu6(x: Tensor, negative_slope: float) -> Tensor:
-    return torch.where(x > 0, F.relu6(x), negative_slope * x)
 
 
 def is_above(x: Tensor, threshold: float) -> Tensor:
@@ -79,11 +74,6 @@ def reduction(x: Tensor, operation: str, axis: int = 0, coefficient: float = 1) 
     elif operation == "SUMSQ":
         rows = rows.square()
     return affine(rows.mean(-1) if operation == "MEAN" else rows.sum(-1), coefficient)
-
-
-def axpy(a: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """a * x + y, with one a for each channel of each item."""
-    return torch.addcmul(y, a.reshape(*x.shape[:2], 1, 1), x)
 
 
 class UnscaledDropout(nn.Dropout):

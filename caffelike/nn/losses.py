@@ -1,10 +1,9 @@
 """Caffe's losses and accuracy. Labels may be floats of any shape, as its blobs are."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from caffelike.nn.elementwise import with_gradient_of
@@ -124,36 +123,6 @@ def smooth_l1_loss(found: Tensor, wanted: Tensor, *weights: Tensor, sigma: float
     errors = (found - wanted.reshape(found.shape)) * inside
     terms = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=sigma**-2)
     return (terms * outside).sum() / found.shape[0]
-
-
-class PullCentres(torch.autograd.Function):
-    """The centres follow the paper's own rule, which takes no account of the loss weight."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
-        ctx.save_for_backward(x, centres, labels)
-        return (x - centres[labels]).square().sum() / (2 * x.shape[0])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, centres, labels = ctx.saved_tensors
-        gaps = x - centres[labels]  # Here, so that a second derivative follows them.
-        counts = torch.ones_like(centres[:, :1]).index_add_(0, labels, torch.ones_like(gaps[:, :1]))
-        pulls = torch.zeros_like(centres).index_add_(0, labels, -gaps)
-        return gradient * gaps / gaps.shape[0], pulls / counts, None
-
-
-class CenterLoss(nn.Module):
-    """Half the mean squared distance of each item from its class's learned centre."""
-
-    def __init__(self, classes: int, width: int) -> None:
-        super().__init__()
-        self.centres = nn.Parameter(torch.zeros(classes, width))
-
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        rows = x.reshape(labels.numel(), -1)
-        loss: Tensor = PullCentres.apply(rows, self.centres, labels.flatten().long())
-        return loss
 
 
 def top_k_accuracy(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 
 def with_four_axes(x: Tensor) -> Tensor:
@@ -64,56 +63,3 @@ def filtered(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
     kept = tensors[-1].flatten().nonzero()[:, 0]
     batches = [batch.index_select(0, kept) for batch in tensors[:-1]]
     return tuple(batches) if len(batches) > 1 else batches[0]
-
-
-def shuffle_channels(x: Tensor, groups: int) -> Tensor:
-    return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).flatten(1, 2)
-
-
-def reorg(x: Tensor, stride: int, reverse: bool = False) -> Tensor:
-    """YOLO's. It has the shapes of F.pixel_unshuffle, but another order."""
-    items, _, height, width = x.shape
-    if reverse:
-        x = x.reshape(items, stride, stride, -1, height, width).permute(0, 3, 4, 1, 5, 2)
-        return x.reshape(items, -1, height * stride, width * stride)
-    x = x.reshape(items, -1, height, stride, width, stride).permute(0, 3, 5, 1, 2, 4)
-    return x.reshape(items, -1, height // stride, width // stride)
-
-
-def unpooled_size(sizes: Sequence[int], scale: Sequence[int], cut: Sequence[int]) -> list[int]:
-    return [size * times - less for size, times, less in zip(sizes, scale, cut, strict=True)]
-
-
-def unpool(
-    x: Tensor,
-    mask: Tensor,
-    size: Sequence[int] | None = None,
-    scale: Sequence[int] = (2, 2),
-    cut: Sequence[int] = (0, 0),
-) -> Tensor:
-    """Put each value at the place in its plane that the mask names."""
-    height, width = size or unpooled_size(x.shape[2:], scale, cut)
-    planes = x.new_zeros((*x.shape[:2], height * width))
-    planes = planes.scatter(2, mask.flatten(2).long(), x.flatten(2))
-    return planes.reshape(*x.shape[:2], height, width)
-
-
-def zoomed_size(sizes: Sequence[int], zoom: int, shrink: int) -> list[int]:
-    """The factors apply to the gaps between pixels, so that the corners stay."""
-    return [(size - 1) // shrink * zoom + 1 for size in sizes]
-
-
-def interpolate(
-    x: Tensor,
-    pattern: Tensor | None = None,
-    size: Sequence[int] | None = None,
-    zoom: int = 1,
-    shrink: int = 1,
-    cut: Sequence[int] = (0, 0),
-) -> Tensor:
-    """Bilinear, from corner to corner, after `cut` pixels go from the start and the end."""
-    x = x[:, :, cut[0] : x.shape[2] - cut[1], cut[0] : x.shape[3] - cut[1]]
-    if pattern is not None:
-        size = pattern.shape[2:]
-    size = size or zoomed_size(x.shape[2:], zoom, shrink)
-    return F.interpolate(x, list(size), mode="bilinear", align_corners=True)

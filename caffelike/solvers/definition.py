@@ -8,8 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from caffelike import glog
-from caffelike.data.annotated.evaluation import AP_VERSIONS
-from caffelike.errors import InputError, choice_errors, error_context, require, require_none
+from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.files import expand_home
 from caffelike.formats import prototxt
 from caffelike.formats.dialect import note_tuning
@@ -135,8 +134,6 @@ def setting_errors(solver: SolverParameter, end: float = math.inf) -> Iterator[s
     """What is wrong for a run that stops at iteration `end`."""
     yield from rules.problems(solver)
     yield from policies.problems(solver, end)
-    yield from choice_errors("eval_type", solver.eval_type, ("classification", "detection"))
-    yield from choice_errors("ap_version", solver.ap_version, AP_VERSIONS)
     if solver.average_loss <= 0:
         yield "average_loss must be positive"
     if "\0" in solver.snapshot_prefix:

@@ -12,6 +12,7 @@ import torch
 
 from caffelike.devices import profile
 from caffelike.formats.schema import SolverParameter
+from caffelike.hooks import gradient_scaling
 from caffelike.nn.optim import RuleSettings, Tensors, over_root
 from caffelike.solvers.rules import RULES
 
@@ -58,7 +59,7 @@ def find(solver: SolverParameter, weights: Tensors, settings: RuleSettings) -> F
     suits = (
         solver.type in _FUSED
         and solver.regularization_type == "L2"
-        and not solver.larc
+        and not gradient_scaling(solver)
         and 0 < settings.momentum < 1
         and settings.momentum2 < 1
         and isinstance(settings.lr, float)

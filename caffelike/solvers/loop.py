@@ -10,17 +10,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, StoredState
+from caffelike.graph import dialects
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
-from caffelike.net import debug, dialects, weights
+from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
-from caffelike.net.detections import MeanPrecision, require_eval_type
 from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
@@ -30,7 +30,6 @@ from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
-from caffelike.solvers.fork_policies import Plateau
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.report import log_event
@@ -84,7 +83,8 @@ class Solver:
         with self._rank_0_only():
             for index in range(0 if group.rank else len(settings.test_iter)):
                 self.test_nets.append(net := self._build(definition.test_net(index)))
-                require_eval_type(net.graph, settings.eval_type)
+                for check in hooks.TEST_NET_CHECKS:
+                    check(net.graph, settings)
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
         randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
@@ -95,7 +95,8 @@ class Solver:
 
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
-        self._current_step, self._plateau = 0, Plateau()
+        watcher = policies.policy_of(settings).watcher
+        self._current_step, self._watcher = 0, watcher() if watcher else None
         self.updater = Updater(settings, self.net.graph)
         self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
@@ -208,8 +209,7 @@ class Solver:
         self._debugging = displays and settings.debug_info
         current_step = policies.current_step_at(settings, iteration, self._current_step)
         rate = policies.rate_at(settings, iteration, current_step)
-        follows_loss = settings.lr_policy == "plateau"
-        whole_step = None if inputs or self._debugging or follows_loss else self._runner.whole_step
+        whole_step = None if inputs or self._debugging or self._watcher else self._runner.whole_step
         if whole_step and not self._runner.may_replay(whole_step):
             whole_step = None
         if whole_step:
@@ -222,13 +222,13 @@ class Solver:
             self._display(outputs)
         del outputs
 
-        if follows_loss:
+        if self._watcher:
             self._synchronize()
             smoothed = self._monitor.smoothed_loss
-            current_step = self._plateau.current_step(settings, iteration, current_step, smoothed)
+            current_step = self._watcher.current_step(settings, iteration, current_step, smoothed)
             rate = policies.rate_at(settings, iteration, current_step)
         step_before, self._current_step = self._current_step, current_step
-        if current_step != step_before and settings.lr_policy in ("multistep", "plateau"):
+        if current_step != step_before and policies.policy_of(settings).title:
             self._synchronize()
             self._emit(events.RateCut(iteration, current_step))
         if displays:
@@ -291,7 +291,7 @@ class Solver:
 
     def _test_one(self, index: int) -> dict[str, Tensor] | None:
         net, settings = self.test_nets[index], self.settings
-        tally = Tally(net, MeanPrecision(settings.ap_version, settings.show_per_class_result))
+        tally = Tally(net, settings)
         for _ in range(settings.test_iter[index]):
             if self._stop_requested:
                 return None
@@ -309,8 +309,8 @@ class Solver:
         first, *others = self.group.gather(self._run_state().SerializeToString())
         if not self.group.rank:
             head = StoredState(iter=self.iteration, current_step=self._current_step)
-            if self.settings.lr_policy == "plateau":
-                head.MergeFrom(StoredState(**vars(self._plateau)))
+            if self._watcher:
+                self._watcher.store(head)
             head.run.MergeFromString(first)
             head.run.identity.CopyFrom(self._run.identity())
             head.run.other_ranks.extend(map(RunState.FromString, others))
@@ -331,7 +331,8 @@ class Solver:
         self._run.resume(snapshot, is_latest=is_latest)
         path, state = snapshot.path, snapshot.state
         self.iteration, self._current_step = state.iter, max(0, state.current_step)
-        self._plateau = Plateau(state.minimum_loss, state.iter_last_event)
+        if self._watcher:
+            self._watcher.restore(state)
         self._restored = (os.path.realpath(path), self._progress())
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)

@@ -12,7 +12,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.net.weights import entries_by_tensor
 from caffelike.nn.optim import CaffeOptimizer, RuleSettings, Tensors
-from caffelike.solvers import fork_policies, policies
+from caffelike.solvers import policies
 from caffelike.solvers.rules import RULES
 from caffelike.solvers.update import parameter_groups, prepare_gradients, update_group
 
@@ -46,9 +46,7 @@ class SolverOptimizer(CaffeOptimizer):
         self, group: dict[str, Any], gradients: Tensors, history: list[Tensors], s: RuleSettings
     ) -> None:
         """With the forks' additions, and fused where that is possible."""
-        s = s._replace(
-            momentum=fork_policies.momentum_at(self.solver, group["updates"] - 1, s.momentum)
-        )
+        s = s._replace(momentum=policies.momentum_at(self.solver, group["updates"] - 1, s.momentum))
         # What the user has frozen must not decay, nor move by its momentum.
         kept = [x.requires_grad or x not in self._learners for x in group["params"]]
         weights, gradients, *history = (
@@ -62,7 +60,10 @@ class CaffeScheduler(LRScheduler):
     """Step it once per iteration, after the optimizer."""
 
     def __init__(self, solver: SolverParameter, optimizer: Optimizer) -> None:
-        require(solver.lr_policy != "plateau", 'lr_policy "plateau" needs load_solver\'s own loop')
+        require(
+            not policies.policy_of(solver).watcher,
+            f'lr_policy "{solver.lr_policy}" needs load_solver\'s own loop',
+        )
         self.solver = solver
         self.cuts = 0  # Caffe's current_step, under the name that saved state_dicts have.
         super().__init__(optimizer)

@@ -4,6 +4,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.glog import say
 from caffelike.net.scoring import with_weight
 from caffelike.solvers import events
+from caffelike.solvers.policies import policy_of
 
 
 def log_event(solver: SolverParameter, event: events.Event) -> None:
@@ -24,8 +25,7 @@ def log_event(solver: SolverParameter, event: events.Event) -> None:
             say("solver.cpp:218", f"{at} ({pace}/{solver.display} iters), loss = {loss:g}")
             _log_outputs("solver.cpp:237", "Train", outputs)
         case events.RateCut(cuts=cuts):
-            policy = "Plateau" if solver.lr_policy == "plateau" else "MultiStep"
-            say("sgd_solver.cpp:46", f"{policy} Status: {at}, step = {cuts}")
+            say("sgd_solver.cpp:46", f"{policy_of(solver).title} Status: {at}, step = {cuts}")
         case events.RateDisplayed(rate=rate):
             say("sgd_solver.cpp:105", f"{at}, lr = {rate:g}")
         case events.Clipped(norm=norm):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
+from caffelike.hooks import gradient_scaling
 from caffelike.net.weights import entries_by_tensor, tensor_of
 from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
-from caffelike.solvers import fork_policies, fused_rules, larc
+from caffelike.solvers import fused_rules, policies
 from caffelike.solvers.rules import RULES
 
 # Gives what an update subtracted from the weights, until the history changes again.
@@ -23,8 +24,7 @@ def parameter_groups(graph: Graph, solver: SolverParameter) -> dict[tuple[float,
     """All parameters, frozen ones too, by (lr_mult, decay_mult)."""
     groups: dict[tuple[float, float], Tensors] = defaultdict(list)
     for tensor, parameter in entries_by_tensor(graph).items():
-        # LARC's own factor takes the place of lr_mult.
-        lr_mult = float(parameter.lr_mult > 0) if solver.larc else parameter.lr_mult
+        lr_mult = float(parameter.lr_mult > 0) if gradient_scaling(solver) else parameter.lr_mult
         groups[lr_mult, parameter.decay_mult].append(tensor)
     return groups
 
@@ -51,9 +51,8 @@ def update_group(
     if fused := fused_rules.find(solver, weights, settings):
         fused.update(settings, decay, weights, gradients, *history)
         return partial(fused.amounts, settings, *history)
-    factors = solver.larc and larc.factors(
-        solver, weights, gradients, settings.lr, settings.momentum
-    )
+    scaling = gradient_scaling(solver)
+    factors = scaling and scaling(solver, weights, gradients, settings.lr, settings.momentum)
     add_decay_(gradients, weights, decay, l1=solver.regularization_type == "L1")
     if factors:
         torch._foreach_mul_(gradients, factors)
@@ -121,7 +120,7 @@ class Updater:
     def apply(self, gradients: Tensors, rate: float | Tensor, number: int) -> Tensor | None:
         """Takes a gradient for each of `weights`."""
         solver = self.solver
-        momentum = fork_policies.momentum_at(solver, number - 1, solver.momentum)
+        momentum = policies.momentum_at(solver, number - 1, solver.momentum)
         with torch.set_grad_enabled(False):
             norm = prepare_gradients(solver, gradients)
             for lr_mult, decay_mult, places, weights, history in self._groups:

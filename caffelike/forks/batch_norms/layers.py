@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from caffelike.errors import require
+from caffelike.forks.batch_norms.nn import NVCaffeNorm, RunningNorm, SegNetNorm
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter
 from caffelike.layers.base import Blob, Layer, four_axes, register, register_variant
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn.normalization import NVCaffeNorm, RunningNorm, SegNetNorm
 
 _SEGNET_FIELDS = ("scale_filler", "shift_filler", "bn_mode")
 _PSPNET_FIELDS = ("slope_filler", "bias_filler", "momentum", "eps", "frozen")

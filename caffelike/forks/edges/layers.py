@@ -1,19 +1,20 @@
-"""What the edge detectors HED and RCF mean by Crop and SigmoidCrossEntropyLoss."""
+"""HED's and RCF's crops, losses and data layers."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import functional as F
 
+from caffelike.forks.edges.geometry import aligned_offsets
+from caffelike.forks.edges.nn import balanced_sigmoid_loss
+from caffelike.forks.segmentation.data_layers import LabelMapData
 from caffelike.formats.blobs import Shape
-from caffelike.formats.geometry import aligned_offsets
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import register_variant
+from caffelike.layers.base import register, register_variant
 from caffelike.layers.losses import SigmoidCrossEntropyLoss
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 from caffelike.layers.shaping import Crop
-from caffelike.nn.fork_losses import balanced_sigmoid_loss
 
 
 @register_variant("Crop", dialect="hed")
@@ -51,3 +52,21 @@ class RCFLoss(SigmoidCrossEntropyLoss):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(balanced_sigmoid_loss, negative_weight=1.1)
+
+
+@register
+class AutoCrop(AlignedCrop):
+    """RCF's name for HED's Crop."""
+
+
+@register
+class ImageLabelmapData(LabelMapData):
+    """HED's. The label maps have the share of annotators who drew an edge, from 0 to 255."""
+
+    size_line = "image_labelmap_data_layer.cpp:107"
+    transform_type = "HedTransform"
+
+
+@register_variant("ImageLabelmapData", dialect="rcf")
+class RcfLabelmapData(ImageLabelmapData):
+    transform_type = "RcfTransform"

@@ -7,6 +7,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from caffelike.errors import require, require_choice
+from caffelike.forks.counts import Counting
+from caffelike.forks.faces.nn import (
+    UNIT_EPS,
+    Margin,
+    UnitLinear,
+    scale_vectors,
+    to_unit,
+    unit_features,
+)
+from caffelike.forks.sequences.layers import Reverse
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import (
     Content,
@@ -17,13 +27,10 @@ from caffelike.layers.base import (
     register_variant,
 )
 from caffelike.layers.dense import InnerProduct
-from caffelike.layers.forks.counts import Counting
-from caffelike.layers.forks.sequences import Reverse
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn.faces import UNIT_EPS, Margin, UnitLinear, scale_vectors, to_unit, unit_features
 
 
 @register

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from caffelike.errors import require
+from caffelike.forks.mobile import nn as modules
+from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.activations import Activation
 from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
@@ -14,9 +16,6 @@ from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn import losses
-from caffelike.nn.elementwise import axpy, leaky_relu6
-from caffelike.nn.shaping import reorg, shuffle_channels
 
 
 @register
@@ -143,7 +142,6 @@ class CenterLoss(Layer):
     blocks = ("center_loss_param",)
     gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
-    is_loss = True
 
     def configure(self) -> None:
         require(self.param.num_output > 0, "center_loss_param.num_output must be positive")
@@ -165,7 +163,7 @@ class CenterLoss(Layer):
         return bottom == 0
 
     def lower(self, *bottoms: Shape) -> Op:
-        return Op(losses.CenterLoss, *self.declared[0].shape)
+        return Op(modules.CenterLoss, *self.declared[0].shape)
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         centres, labels = point.module.centres, bottoms[1].flatten().long()

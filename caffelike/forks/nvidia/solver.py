@@ -1,16 +1,22 @@
-"""NVCaffe's, Intel's and SSD's additions to the rate policies and to momentum."""
+"""NVCaffe's and Intel's learning rates, momentum policy and layer-wise rate control (LARC)."""
 
-import math
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from caffelike import hooks
 from caffelike.errors import choice_errors
-from caffelike.formats.schema import SolverParameter
-from caffelike.nn.schedules import float32
+from caffelike.solvers.policies import POLICIES, Policy, base_rate
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from caffelike.formats.schema import SolverParameter
 
 
-def problems(solver: SolverParameter) -> Iterator[str]:
+def _errors(solver: SolverParameter) -> Iterator[str]:
     yield from choice_errors("momentum_policy", solver.momentum_policy, ("fixed", "poly"))
     yield from choice_errors("larc_policy", solver.larc_policy, ("scale", "clip"))
     if (solver.larc or solver.momentum_policy != "fixed") and solver.type != "SGD":
@@ -23,32 +29,18 @@ def problems(solver: SolverParameter) -> Iterator[str]:
         yield "give rampup_interval or warmup_iter, not both"
 
 
-def staged_rate(solver: SolverParameter, iteration: int) -> float:
+def _staged_factor(solver: SolverParameter, iteration: int, step: int) -> float:
     """A stage includes its own stageiter, and the last goes on for good."""
     stage = bisect_left(solver.stageiter, iteration)
-    return float(solver.stagelr[min(stage, len(solver.stagelr) - 1)])
+    return float(solver.stagelr[min(stage, len(solver.stagelr) - 1)]) / base_rate(solver)
 
 
-@dataclass
-class Plateau:
-    """The rate is cut when a plateau_winsize has passed with no cut and no new lowest loss."""
-
-    minimum_loss: float = math.inf
-    iter_last_event: int = 0
-
-    def current_step(self, solver: SolverParameter, iteration: int, step: int, loss: float) -> int:
-        if float32(loss) < self.minimum_loss:
-            self.minimum_loss, self.iter_last_event = float32(loss), iteration
-        windows = solver.plateau_winsize
-        if step < len(windows) and iteration >= self.iter_last_event + windows[step]:
-            self.iter_last_event = iteration
-            return step + 1
-        return step
-
-
-def adjusted_rate(solver: SolverParameter, iteration: int, rate: float) -> float:
-    """What becomes of the policy's own `rate`."""
-    base, floor = solver.base_lr, solver.min_lr
+def _adjusted_factor(solver: SolverParameter, iteration: int, factor: float) -> float:
+    """Warm up, and keep the rate above min_lr."""
+    is_adjusted = solver.rampup_interval or solver.warmup_iter or solver.min_lr
+    if not (is_adjusted and (unit := base_rate(solver))):
+        return factor
+    rate, base, floor = unit * factor, solver.base_lr, solver.min_lr
     if iteration < solver.rampup_interval:
         share = (iteration / solver.rampup_interval) ** 2
         rate = solver.rampup_lr + share * (base - solver.rampup_lr)
@@ -57,11 +49,35 @@ def adjusted_rate(solver: SolverParameter, iteration: int, rate: float) -> float
         rate = solver.warmup_start_lr + share * (base - solver.warmup_start_lr)
     elif floor and base and solver.lr_policy == "poly":
         rate = floor + rate * (base - floor) / base
-    return float(max(rate, floor) if floor else rate)
+    return float(max(rate, floor) if floor else rate) / unit
 
 
-def momentum_at(solver: SolverParameter, iteration: int, momentum: float) -> float:
+def _momentum_at(solver: SolverParameter, iteration: int, momentum: float) -> float:
     if solver.momentum_policy == "fixed":
         return momentum
     share = min(1, iteration / solver.max_iter) ** solver.momentum_power
     return float(momentum + share * (solver.max_momentum - momentum))
+
+
+def _larc_factors(
+    solver: SolverParameter,
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    rate: float | Tensor,
+    momentum: float,
+) -> list[Tensor]:
+    """What each blob's rate is multiplied by. Its gradient does not yet hold the decay."""
+    import torch
+
+    sizes, pulls = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+    local = torch.where(sizes * pulls > 0, (1 - momentum) * solver.larc_eta * sizes / pulls, 1)
+    return list(
+        local if solver.larc_policy == "scale" else (local / rate).clamp(max=1).nan_to_num()
+    )
+
+
+POLICIES["multifixed"] = Policy(_staged_factor, "stagelr stageiter", needs_base_lr=False)
+hooks.SOLVER_CHECKS.append(_errors)
+hooks.RATE_ADJUSTMENTS.append(_adjusted_factor)
+hooks.MOMENTUM_ADJUSTMENTS.append(_momentum_at)
+hooks.GRADIENT_SCALINGS["larc"] = _larc_factors

@@ -1,25 +1,19 @@
-"""Several labels for one item: PoseNet's Data, and bottom-up-attention's SoftmaxWithLoss."""
+"""PoseNet's Data, which has several labels for each item."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from caffelike import glog, hooks
 from caffelike.data import Image, Record
 from caffelike.data.batches import DatabaseReader
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
+from caffelike.formats.recognition import BVLC, chosen_dialect
 from caffelike.formats.schema import Datum
 from caffelike.layers.base import register_variant
-from caffelike.layers.classifying import SoftmaxWithLoss
-from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.layers.readers import Data
 from caffelike.layers.sources import GivenShapes, PortedDataset
-from caffelike.nn.fork_losses import multi_label_softmax_loss
-from caffelike.nn.losses import normalized_sum
 
 
 @register_variant("Data", lambda spec: len(spec.top) == 2, dialect="posenet")
@@ -69,34 +63,15 @@ class _PoseReader(DatabaseReader):
         return image, values.reshape(self.label_shape)
 
 
-@register_variant("SoftmaxWithLoss", dialect="bottom-up-attention")
-class MultiLabelSoftmaxWithLoss(SoftmaxWithLoss):
-    """The labels of one position share its weight. With one label each, it is Caffe's loss."""
+def _warn_of_float_labels(layer: Data) -> None:
+    if len(layer.spec.top) == 2 and not layer.spec.dialect and chosen_dialect() != BVLC:
+        first = Datum.FromString(layer.database.read(b"", 1)[0][0][1])
+        if first.data and first.float_data:
+            glog.warn(
+                f"layer {layer.spec.name!r}: its records have float_data beside their pixels, "
+                "which BVLC Caffe ignores and PoseNet's fork gives as the label; "
+                "choose with --dialect bvlc or --dialect posenet"
+            )
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = bottoms
-        outer, _, inner = self.class_axis(scores)
-        require(
-            math.prod(labels) and outer * inner and math.prod(labels) % (outer * inner) == 0,
-            f"scores of {describe(scores)} need a multiple of {outer * inner} labels, "
-            f"but the second bottom is {describe(labels)}",
-        )
-        return super().top_shapes(scores, (outer, inner))
 
-    def lower(self, *bottoms: Shape) -> Op:
-        return Op(
-            multi_label_softmax_loss,
-            axis=self.param.axis % len(bottoms[0]),
-            ignore_label=self.ignored,
-            normalization=self.normalization,
-            with_probabilities=len(self.spec.top) == 2,
-        )
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        scores, labels = bottoms
-        outer, classes, inner = self.class_axis(scores.shape)
-        logs = scores.reshape(outer, classes, inner).log_softmax(1).mT
-        rows = labels.reshape(outer, inner, -1).long()
-        counted = rows != (-1 if self.ignored is None else self.ignored)
-        terms = (-logs.gather(2, rows * counted) * counted).sum(2) / counted.sum(2).clamp(min=1)
-        return [normalized_sum(terms, counted.any(2), self.normalization)]
+hooks.AFTER_DATABASE_OPENS.append(_warn_of_float_labels)

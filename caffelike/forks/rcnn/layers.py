@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape
+from caffelike.forks import onnx_boxes
+from caffelike.forks.rcnn.nn import multi_label_softmax_loss, psroi_pool, roi_pool
+from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.dropout import Dropout, SeededDropout
-from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 from caffelike.nn.elementwise import UnscaledDropout
-from caffelike.nn.losses import smooth_l1_loss
-from caffelike.nn.regions import psroi_pool, roi_pool
+from caffelike.nn.losses import normalized_sum, smooth_l1_loss
 from caffelike.randomness.generators import Randomness
 
 
@@ -134,7 +135,6 @@ class SmoothL1Loss(Layer):
     blocks = ("smooth_l1_loss_param",)
     gradient_note = "its weights get no gradient"
     bottom_count = (2, 4)
-    is_loss = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require(self.param.sigma > 0, "smooth_l1_loss_param.sigma must be positive")
@@ -182,3 +182,36 @@ class ForkDropout(Dropout):
 
 class _SeededUnscaled(UnscaledDropout, SeededDropout):
     pass
+
+
+@register_variant("SoftmaxWithLoss", dialect="bottom-up-attention")
+class MultiLabelSoftmaxWithLoss(SoftmaxWithLoss):
+    """The labels of one position share its weight. With one label each, it is Caffe's loss."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        scores, labels = bottoms
+        outer, _, inner = self.class_axis(scores)
+        require(
+            math.prod(labels) and outer * inner and math.prod(labels) % (outer * inner) == 0,
+            f"scores of {describe(scores)} need a multiple of {outer * inner} labels, "
+            f"but the second bottom is {describe(labels)}",
+        )
+        return super().top_shapes(scores, (outer, inner))
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(
+            multi_label_softmax_loss,
+            axis=self.param.axis % len(bottoms[0]),
+            ignore_label=self.ignored,
+            normalization=self.normalization,
+            with_probabilities=len(self.spec.top) == 2,
+        )
+
+    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        scores, labels = bottoms
+        outer, classes, inner = self.class_axis(scores.shape)
+        logs = scores.reshape(outer, classes, inner).log_softmax(1).mT
+        rows = labels.reshape(outer, inner, -1).long()
+        counted = rows != (-1 if self.ignored is None else self.ignored)
+        terms = (-logs.gather(2, rows * counted) * counted).sum(2) / counted.sum(2).clamp(min=1)
+        return [normalized_sum(terms, counted.any(2), self.normalization)]

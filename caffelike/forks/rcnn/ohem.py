@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from caffelike.errors import require
+from caffelike.forks.rcnn.nn import hardest_regions, smooth_l1_losses, softmax_losses
 from caffelike.formats.blobs import Shape
 from caffelike.layers.base import Layer, four_axes, listed, register
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn.ohem import hardest_regions, smooth_l1_losses, softmax_losses
 
 
 @register
@@ -38,7 +38,6 @@ class SmoothL1LossOHEM(Layer):
     blocks = ("loss_param",)
     gradient_note = "its gradient leaves out the weights' factor, and only the loss passes one"
     bottom_count, top_count = (2, 3), (1, 2)
-    is_loss = True
 
     def configure(self) -> None:
         param = self.param

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import InputError, require
+from caffelike.forks import onnx_boxes
+from caffelike.forks.rcnn import nn as modules
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import Layer, listed, register_variant
-from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn import detection
 
 # The original takes these from its project's configuration; here they have its defaults.
 OVERLAP = 0.7
@@ -91,7 +91,7 @@ class Proposal(Layer):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(
-            detection.Proposal,
+            modules.Proposal,
             anchors=list(map(tuple, self.anchors.tolist())),
             stride=self.stride,
             overlap=OVERLAP,

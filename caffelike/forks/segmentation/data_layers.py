@@ -1,4 +1,4 @@
-"""Data layers with a label for each pixel, and RCF's crop to their size."""
+"""Data layers with a label for each pixel."""
 
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,39 +10,33 @@ from caffelike import glog
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import added_fields
-from caffelike.layers.base import register, register_variant
-from caffelike.layers.forks.edges import AlignedCrop
+from caffelike.layers.base import register
 from caffelike.layers.readers import ImageData
 from caffelike.layers.sources import GivenShapes, Source
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import RandomStream
 
 if TYPE_CHECKING:  # OpenCV takes a while to import.
-    from caffelike.data.label_maps import PairTransform
-
-
-@register
-class AutoCrop(AlignedCrop):
-    """RCF's name for HED's Crop."""
+    from caffelike.forks.segmentation.label_maps import PairTransform
 
 
 class LabelMapData(ImageData):
     """Each line of `source` names an image and its labels."""
 
     ported: Any = Source.ported
-    # The name of its class in data/label_maps.py.
+    # The name of its class in label_maps.py.
     transform_type: ClassVar[str]
     transform: "PairTransform"
     factor = 1
 
     def make_transform(self) -> "PairTransform":
-        from caffelike.data import label_maps
+        from caffelike.forks.segmentation import label_maps
 
         kind: type[PairTransform] = getattr(label_maps, self.transform_type)
         return kind(self.spec, self.param, self.in_train_phase, self.paths)
 
     def open(self) -> Shape:
-        from caffelike.data.label_maps import PairReader
+        from caffelike.forks.segmentation.label_maps import PairReader
 
         source = self.find_source()
         glog.note(f"Opening file {source}")
@@ -51,7 +45,7 @@ class LabelMapData(ImageData):
         return self.reader.item(0, RandomStream(0))[0].shape
 
     def read_list(self, source: str) -> list[tuple[str, str]]:
-        from caffelike.data.label_maps import read_rows
+        from caffelike.forks.segmentation.label_maps import read_rows
 
         rows = read_rows(source, 2, "an image's file and its label map's")
         images, labels = (self.find_images([row[at] for row in rows], source) for at in (0, 1))
@@ -123,7 +117,7 @@ class ImageSegData(LabelMapData):
         return self.spec.transform_param.crop_height, self.spec.transform_param.crop_width
 
     def read_list(self, source: str) -> list[tuple[str, str]]:
-        from caffelike.data.label_maps import read_rows
+        from caffelike.forks.segmentation.label_maps import read_rows
 
         param = self.param
         if param.label_type == param.PIXEL:
@@ -138,19 +132,6 @@ class ImageSegData(LabelMapData):
                     f"{source}: {label!r} is not a class; label maps need label_type: PIXEL",
                 )
         return list(zip(self.find_images([row[0] for row in rows], source), labels, strict=True))
-
-
-@register
-class ImageLabelmapData(LabelMapData):
-    """HED's. The label maps have the share of annotators who drew an edge, from 0 to 255."""
-
-    size_line = "image_labelmap_data_layer.cpp:107"
-    transform_type = "HedTransform"
-
-
-@register_variant("ImageLabelmapData", dialect="rcf")
-class RcfLabelmapData(ImageLabelmapData):
-    transform_type = "RcfTransform"
 
 
 @register

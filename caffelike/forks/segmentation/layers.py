@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import require
+from caffelike.forks.counts import Counting
+from caffelike.forks.segmentation import nn as modules
+from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Content, Layer, four_axes, listed, register, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
-from caffelike.layers.forks.counts import Counting
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn import segmentation
-from caffelike.nn.shaping import interpolate, unpool, unpooled_size, zoomed_size
 
 
 @register
@@ -185,4 +185,4 @@ class SegAccuracy(Counting):
 
     def lower(self, *bottoms: Shape) -> Op:
         ignored, resets = tuple(self.param.ignore_label), self.param.reset
-        return Op(segmentation.SegAccuracy, bottoms[0][1], ignored=ignored, resets=resets)
+        return Op(modules.SegAccuracy, bottoms[0][1], ignored=ignored, resets=resets)

@@ -1,9 +1,10 @@
-"""DeepLab's scores for a segmentation."""
+"""SegNet's unpooling, and DeepLab's interpolation and scores."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class SegAccuracy(nn.Module):
@@ -37,3 +38,42 @@ class SegAccuracy(nn.Module):
         recall = (hits / sizes.clamp(min=1)).sum() / (sizes > 0).sum().clamp(min=1)
         overlap = torch.where(unions > 0, hits / unions, 1).mean()
         return torch.stack([accuracy, recall, overlap]).view(1, 1, 1, 3)
+
+
+def unpooled_size(sizes: Sequence[int], scale: Sequence[int], cut: Sequence[int]) -> list[int]:
+    return [size * times - less for size, times, less in zip(sizes, scale, cut, strict=True)]
+
+
+def unpool(
+    x: Tensor,
+    mask: Tensor,
+    size: Sequence[int] | None = None,
+    scale: Sequence[int] = (2, 2),
+    cut: Sequence[int] = (0, 0),
+) -> Tensor:
+    """Put each value at the place in its plane that the mask names."""
+    height, width = size or unpooled_size(x.shape[2:], scale, cut)
+    planes = x.new_zeros((*x.shape[:2], height * width))
+    planes = planes.scatter(2, mask.flatten(2).long(), x.flatten(2))
+    return planes.reshape(*x.shape[:2], height, width)
+
+
+def zoomed_size(sizes: Sequence[int], zoom: int, shrink: int) -> list[int]:
+    """The factors apply to the gaps between pixels, so that the corners stay."""
+    return [(size - 1) // shrink * zoom + 1 for size in sizes]
+
+
+def interpolate(
+    x: Tensor,
+    pattern: Tensor | None = None,
+    size: Sequence[int] | None = None,
+    zoom: int = 1,
+    shrink: int = 1,
+    cut: Sequence[int] = (0, 0),
+) -> Tensor:
+    """Bilinear, from corner to corner, after `cut` pixels go from the start and the end."""
+    x = x[:, :, cut[0] : x.shape[2] - cut[1], cut[0] : x.shape[3] - cut[1]]
+    if pattern is not None:
+        size = pattern.shape[2:]
+    size = size or zoomed_size(x.shape[2:], zoom, shrink)
+    return F.interpolate(x, list(size), mode="bilinear", align_corners=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import require
+from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
 from caffelike.layers.indices import Indices
@@ -15,7 +16,6 @@ from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 from caffelike.layers.recurrent import LSTM
-from caffelike.nn.sequences import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
 
 
 @register
@@ -42,7 +42,6 @@ class CtcLoss(Layer):
     blocks = ("ctc_loss_param",)
     gradient_note = "its loss is divided by the batch size, but its gradient is not"
     bottom_count = (2, 2)
-    is_loss = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         (scores, labels), param = bottoms, self.param

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from caffelike import glog
-from caffelike.data.annotated import sampling
+from caffelike import glog, hooks
 from caffelike.data.batches import Position
 from caffelike.data.transform import Transform
 from caffelike.errors import require
+from caffelike.forks.ssd.data import sampling
+from caffelike.forks.ssd.training import ReadsObjects
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import Layer, register, register_variant
-from caffelike.layers.forks.ssd_training import ReadsObjects
 from caffelike.layers.readers import Data, ImageData, Prefetching
 from caffelike.layers.sources import GivenShapes, Source
 
 if TYPE_CHECKING:  # OpenCV takes a while to import.
-    from caffelike.data.annotated.reader import AnnotatedReader
+    from caffelike.forks.ssd.data.reader import AnnotatedReader
 
 _FOR_BOXES = ("distort_param", "expand_param", "emit_constraint")
 _FIELDS = {"resize_param", "noise_param", "crop_h", "crop_w", *_FOR_BOXES}
@@ -33,7 +33,7 @@ class Augmenting(Prefetching):
     narrows_ratios = False
 
     def configure(self) -> None:
-        from caffelike.data.annotated.augmentation import Augmentation
+        from caffelike.forks.ssd.data.augmentation import Augmentation
 
         super().configure()
         transform, data = self.spec.transform_param, self.spec.data_param
@@ -70,12 +70,12 @@ class AnnotatedData(Augmenting, Data):
         return super().ignored_fields() + [f"a limit on {m}, beside an earlier one," for m in later]
 
     def make_transform(self) -> Transform:
-        from caffelike.data.annotated.transform import LastTransform
+        from caffelike.forks.ssd.data.transform import LastTransform
 
         return LastTransform(self.augmentation, self.paths)
 
     def make_reader(self) -> "AnnotatedReader":
-        from caffelike.data.annotated.reader import AnnotatedReader
+        from caffelike.forks.ssd.data.reader import AnnotatedReader
 
         reader = AnnotatedReader(
             self.database, self.transform, self.param.batch_size, self.augmentation
@@ -110,7 +110,7 @@ class TextBoxesAnnotatedData(AnnotatedData):
     narrows_ratios = True
 
 
-def check_labels_when_read(layers: Sequence[Layer]) -> None:
+def _check_labels_when_read(layers: Sequence[Layer]) -> None:
     """Only the reader knows a record's key, so it learns what the net asks of its labels."""
     sources: dict[str, AnnotatedData] = {}
     for layer in layers:
@@ -123,12 +123,15 @@ def check_labels_when_read(layers: Sequence[Layer]) -> None:
             sources[bottoms[layer.objects_bottom]].reader.classes.append(layer.classes())
 
 
+hooks.AFTER_NET_IS_BUILT.append(_check_labels_when_read)
+
+
 class WithoutBoxes(Augmenting):
     def ignored_fields(self) -> list[str]:
         return super().ignored_fields() + self.unread("transform_param", _FOR_BOXES)
 
     def make_transform(self) -> Transform:
-        from caffelike.data.annotated.transform import WholeTransform
+        from caffelike.forks.ssd.data.transform import WholeTransform
 
         return WholeTransform(self.augmentation, self.paths)
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
-from caffelike.data.annotated.results import ResultWriter, writer_for
 from caffelike.errors import require
+from caffelike.forks import onnx_boxes
+from caffelike.forks.ssd import nn as modules
+from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
 from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
-from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn import detection, normalization
 from caffelike.randomness.generators import Randomness
 
 f32 = np.float32
@@ -90,7 +90,7 @@ class Normalize(Layer):
 
     def lower(self, *bottoms: Shape) -> Op:
         shape = self.declared[0].shape
-        return Op(normalization.Normalize, shape, dim=self.axes, eps=self.param.eps)
+        return Op(modules.Normalize, shape, dim=self.axes, eps=self.param.eps)
 
     def onnx(self, g: Writer, x: Wire) -> str:
         squares = g.op("Add", g.reduce("ReduceSumSquare", x, self.axes), self.param.eps)
@@ -148,7 +148,7 @@ class PriorBox(Layer):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(
-            detection.PriorBox,
+            modules.PriorBox,
             sizes=self.sizes,
             variances=list(self.param.variance) or [0.1],
             offset=self.param.offset,
@@ -222,7 +222,7 @@ class DetectionOutput(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         param, nms = self.param, self.param.nms_param
         return Op(
-            detection.DetectionOutput,
+            modules.DetectionOutput,
             classes=param.num_classes,
             coding=enum_name(param, "code_type"),
             overlap=nms.nms_threshold,
@@ -339,7 +339,7 @@ class DetectionOutput(Layer):
         return g.cast(g.op("Reshape", mask, g.op("Shape", g.op("Flatten", scores))), BOOL)
 
 
-class _SavingDetectionOutput(detection.DetectionOutput):
+class _SavingDetectionOutput(modules.DetectionOutput):
     def __init__(self, writer: ResultWriter, **settings: Any) -> None:
         super().__init__(**settings)
         self.writer = writer

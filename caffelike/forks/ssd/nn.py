@@ -1,13 +1,23 @@
-"""SSD's loss: objects are matched to prior boxes, and the hardest of the rest are negatives."""
+"""SSD's prior boxes, detections and loss."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from caffelike.nn.detection import best_first, box_areas, box_overlaps, decode_boxes, suppress
+from caffelike.nn.dense import scale_by
+from caffelike.nn.detection import (
+    best_first,
+    box_areas,
+    box_overlaps,
+    cell_positions,
+    move_boxes,
+    suppress,
+)
 from caffelike.nn.elementwise import with_gradient_of
 from caffelike.nn.losses import SMALLEST_NORMAL
 
@@ -226,3 +236,131 @@ def hardest(hardness: Tensor, eligible: Tensor, wanted: Tensor) -> Tensor:
     order = hardness.masked_fill(~eligible, -math.inf).argsort(descending=True, stable=True)
     ranks = torch.arange(order.shape[1], device=order.device)
     return torch.zeros_like(eligible).scatter_(1, order, ranks < wanted[:, None]) & eligible
+
+
+def decode_boxes(priors: Tensor, deltas: Tensor, coding: str) -> Tensor:
+    if coding == "CENTER_SIZE":
+        return move_boxes(priors, deltas)
+    if coding == "CORNER_SIZE":
+        deltas = deltas * (priors[..., 2:] - priors[..., :2]).tile(2)
+    return priors + deltas
+
+
+class PriorBox(nn.Module):
+    """Boxes around each cell, as shares of the image, and then their variances.
+
+    Sizes and steps are pairs of a width and a height, in pixels. With `doubled`, as in TextBoxes,
+    each box is followed by one that lies half a cell lower.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[Sequence[float]],
+        variances: Sequence[float],
+        offset: float = 0.5,
+        clip: bool = False,
+        image_size: Sequence[float] | None = None,
+        step: Sequence[float] | None = None,
+        doubled: bool = False,
+    ) -> None:
+        super().__init__()
+        self.sizes, self.variances, self.offset = sizes, variances, offset
+        self.clip, self.image_size, self.step, self.doubled = clip, image_size, step, doubled
+
+    def forward(self, cells: Tensor, image: Tensor) -> Tensor:
+        # Rounded where the fork rounds: the last bit decides between priors that fit equally well.
+        floats = partial(torch.tensor, dtype=torch.float32, device=cells.device)
+        extent = floats(self.image_size or image.shape[:1:-1])
+        step = floats(self.step) if self.step else extent / floats(cells.shape[:1:-1])
+        shifts = floats([[0, 0], [0, 0.5]] if self.doubled else [[0, 0]]) + self.offset
+        centres = ((cell_positions(cells).float() + shifts) * step).double()[:, None]
+        halves = floats(self.sizes).double()[:, None] / 2
+        boxes = torch.cat([centres - halves, centres + halves], 3) / extent.repeat(2)
+        boxes = boxes.clamp(0, 1) if self.clip else boxes
+        variances = floats(self.variances).double().expand_as(boxes)
+        return torch.stack([boxes, variances]).reshape(1, 2, -1).to(cells.dtype)
+
+
+class DetectionOutput(nn.Module):
+    """Rows of (image, class, score, box), by image, class and falling score.
+
+    If nothing is found at all, each image gets one row that is filled up with -1. With `clip`, as
+    in TextBoxes, boxes end at the image's edge, and there is one such row for all. RefineDet adds
+    its first stage's probabilities and offsets, of which the first count only with `objectness`.
+    """
+
+    def __init__(
+        self,
+        classes: int,
+        coding: str,
+        overlap: float,
+        eta: float = 1,
+        background: int = 0,
+        threshold: float = -math.inf,
+        top_k: int | None = None,
+        keep_top_k: int | None = None,
+        use_variances: bool = True,
+        clip: bool = False,
+        objectness: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.classes, self.coding, self.background = classes, coding, background
+        self.overlap, self.eta, self.threshold = overlap, eta, threshold
+        self.top_k, self.keep_top_k = top_k, keep_top_k
+        self.use_variances, self.clip, self.objectness = use_variances, clip, objectness
+
+    def forward(
+        self, offsets: Tensor, scores: Tensor, priors: Tensor, *first_stage: Tensor
+    ) -> Tensor:
+        boxes = self.decode(priors, *first_stage[1:], offsets).detach().float().cpu()
+        tables = scores.detach().reshape(len(boxes), -1, self.classes)
+        if self.objectness is not None:
+            is_empty = first_stage[0].reshape(len(boxes), -1, 2)[:, :, 1:] < self.objectness
+            only_first = torch.arange(self.classes, device=scores.device) == 0
+            tables = torch.where(is_empty, only_first, tables)
+        tables, images = tables.float().cpu(), range(len(boxes))
+        rows = torch.cat([self.detect(n, boxes[n], tables[n]) for n in images])
+        if self.clip:
+            rows[:, 3:].clamp_(0, 1)
+        if not len(rows):
+            rows = boxes.new_tensor([[n] + [-1] * 6 for n in ([-1] if self.clip else images)])
+        return rows.to(offsets)[None, None]
+
+    def decode(self, priors: Tensor, *stages: Tensor) -> Tensor:
+        """The priors, moved by each stage's offsets, as (image, prior, class or 1, 4)."""
+        boxes, variances = priors[0].reshape(2, -1, 1, 4).unbind()
+        for offsets in stages:
+            deltas = offsets.reshape(len(offsets), len(variances), -1, 4)
+            deltas = deltas * variances if self.use_variances else deltas
+            boxes = decode_boxes(boxes, deltas, self.coding)
+        return boxes
+
+    def detect(self, image: int, boxes: Tensor, table: Tensor) -> Tensor:
+        rows, threshold = boxes.new_zeros(0, 7), self.threshold
+        for label, scores in enumerate(table.T):
+            if label != self.background:
+                own = boxes[:, label % boxes.shape[1]]
+                likely = (scores > threshold).nonzero()[:, 0]
+                order = likely[best_first(scores[likely], self.top_k)]
+                kept = order[suppress(own[order], self.overlap, self.eta, self.keep_top_k)]
+                heads = boxes.new_tensor([image, label]).expand(len(kept), 2)
+                rows = torch.cat([rows, torch.cat([heads, scores[kept, None], own[kept]], dim=1)])
+                if self.keep_top_k is not None and len(rows) > self.keep_top_k:
+                    ranked = best_first(rows[:, 2], None)
+                    # Later classes' boxes need not be looked at unless they beat one that is out.
+                    threshold = float(rows[ranked[self.keep_top_k], 2])
+                    rows = rows[ranked[: self.keep_top_k].sort().values]
+        return rows
+
+
+class Normalize(nn.Module):
+    """To unit length over some axes, and then scaled by learned factors."""
+
+    def __init__(self, shape: Sequence[int], dim: Sequence[int], eps: float) -> None:
+        super().__init__()
+        self.dim, self.eps = dim, eps
+        self.weight = nn.Parameter(torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        lengths = torch.sqrt(x.square().sum(list(self.dim), keepdim=True) + self.eps)
+        return scale_by(x / lengths, self.weight)

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from caffelike.data.annotated import boxes, evaluation, label_maps
-from caffelike.data.annotated.records import BOX, Classes
 from caffelike.errors import error_context, require
+from caffelike.forks.ssd import nn as modules
+from caffelike.forks.ssd.data import boxes, evaluation, label_maps
+from caffelike.forks.ssd.data.records import BOX, Classes
+from caffelike.forks.ssd.layers import enum_name, require_fitting
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Impure, Layer, listed, register, register_variant
-from caffelike.layers.forks.ssd import enum_name, require_fitting
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn import multibox
 from caffelike.randomness.generators import Randomness
 
 
@@ -50,7 +50,7 @@ def _checked_objects(bottom: Tensor, classes: Classes) -> Array:
 class MultiBoxLoss(ReadsObjects):
     blocks = ("multibox_loss_param", "loss_param")
     bottom_count, objects_bottom = (4, 4), 3
-    is_loss = chooses = True
+    chooses = True
     gradient_note = "the fork holds the targets fixed, and does not divide by encoded variances"
 
     def configure(self) -> None:
@@ -134,10 +134,10 @@ class MultiBoxLoss(ReadsObjects):
         settings = self.settings()
         changed = {
             field.name: settings[field.name]
-            for field in dataclasses.fields(multibox.MultiBoxLoss)
+            for field in dataclasses.fields(modules.MultiBoxLoss)
             if settings.get(field.name, field.default) != field.default
         }
-        return Op(multibox.MultiBoxLoss, **changed)
+        return Op(modules.MultiBoxLoss, **changed)
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         return _CheckedLoss(self.classes(), **op.kwargs)
@@ -151,7 +151,7 @@ class MultiBoxLoss(ReadsObjects):
         return [point.module(offsets, scores, priors, *others)]
 
 
-class _CheckedLoss(multibox.MultiBoxLoss):
+class _CheckedLoss(modules.MultiBoxLoss):
     """For objects that come from the caller, and not through AnnotatedData's own check."""
 
     def __init__(self, classes: Classes, **settings: Any) -> None:

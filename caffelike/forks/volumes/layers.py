@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from caffelike.errors import require
+from caffelike.forks.volumes.nn import C3DConv, c3d_avg_pool, c3d_max_pool
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Content, Layer, register
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn.volumes import C3DConv, c3d_avg_pool, c3d_max_pool
 
 
 class Volumetric(Layer):

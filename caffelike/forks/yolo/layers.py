@@ -4,12 +4,12 @@ import numpy as np
 from torch import nn
 
 from caffelike.errors import require
+from caffelike.forks import onnx_boxes
+from caffelike.forks.yolo.nn import YoloOutput
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import MANY, Layer, listed, register, register_variant
-from caffelike.layers.forks import onnx_boxes
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn.yolo import YoloOutput
 
 
 @register_variant("Upsample", lambda spec: len(spec.bottom) == 1)

@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 import numpy as np
 
 from caffelike import strings
-from caffelike.data.annotated import boxes
-from caffelike.data.annotated.label_maps import whole_number
-from caffelike.data.annotated.records import lost_boxes
 from caffelike.errors import InputError, did_you_mean, require
+from caffelike.forks.ssd.data import boxes
+from caffelike.forks.ssd.data.label_maps import whole_number
+from caffelike.forks.ssd.data.records import lost_boxes
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import AnnotatedDatum
 

@@ -12,12 +12,12 @@ import cv2
 import numpy as np
 
 from caffelike.data import Image
-from caffelike.data.annotated import boxes, effects
-from caffelike.data.annotated.draws import Draws
-from caffelike.data.annotated.records import BOX, COLUMNS, Annotated
-from caffelike.data.annotated.sampling import Sampler
 from caffelike.data.transform import channel_advice
 from caffelike.errors import InputError, error_context, require
+from caffelike.forks.ssd.data import boxes, effects
+from caffelike.forks.ssd.data.draws import Draws
+from caffelike.forks.ssd.data.records import BOX, COLUMNS, Annotated
+from caffelike.forks.ssd.data.sampling import Sampler
 from caffelike.formats.blobs import Array, describe
 from caffelike.formats.schema import LayerParameter
 

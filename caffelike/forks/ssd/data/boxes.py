@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.data.annotated.records import BOX
 from caffelike.errors import require
+from caffelike.forks.ssd.data.records import BOX
 from caffelike.formats.blobs import Array
 
 f32 = np.float32

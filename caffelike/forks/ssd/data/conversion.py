@@ -11,11 +11,11 @@ import numpy as np
 
 from caffelike import glog
 from caffelike.data import Image, Record, datum, images
-from caffelike.data.annotated import annotation_files
-from caffelike.data.annotated.label_maps import numbered_lines
-from caffelike.data.annotated.records import is_sideways
 from caffelike.data.batches import in_parallel
 from caffelike.errors import InputError, error_context, require
+from caffelike.forks.ssd.data import annotation_files
+from caffelike.forks.ssd.data.label_maps import numbered_lines
+from caffelike.forks.ssd.data.records import is_sideways
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import AnnotatedDatum, Datum
 from caffelike.paths import Paths

@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 
 from caffelike.data import Image
-from caffelike.data.annotated import boxes
-from caffelike.data.annotated.draws import Draws
 from caffelike.errors import require
+from caffelike.forks.ssd.data import boxes
+from caffelike.forks.ssd.data.draws import Draws
 
 f32 = np.float32
 Step = Callable[[Image], Image]

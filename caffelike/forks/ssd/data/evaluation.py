@@ -1,11 +1,13 @@
 """Which detections are right, and the average precision that follows."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.data.annotated import boxes
+from caffelike import glog
+from caffelike.forks.ssd.data import boxes
 from caffelike.formats.blobs import Array
 
 
@@ -62,3 +64,19 @@ def average_precision(scores: Array, is_true: Array, objects: int, version: str)
     hits = is_true[np.argsort(-scores, kind="stable")].cumsum(dtype=np.float32)
     precision = hits / np.arange(1, len(hits) + 1, dtype=np.float32)
     return AP_VERSIONS[version](precision, hits / np.float32(objects))
+
+
+def mean_average_precision(rows: Array, version: str, logs_classes: bool) -> float:
+    """From the rows that DetectionEvaluate gave in all batches of a test."""
+    counts, detections = rows[rows[:, 0] == -1], rows[(rows[:, 0] != -1) & rows[:, 3:].any(1)]
+    labels, total = np.unique(counts[:, 1]).astype(int), 0.0
+    for label in labels:
+        own, objects = detections[detections[:, 1] == label], counts[counts[:, 1] == label, 2].sum()
+        precision = average_precision(own[:, 2], own[:, 3], int(objects), version)
+        total += precision
+        if not len(own):
+            text = f"Missing true_pos for label: {label}"
+            glog.say("solver.cpp:524", text, level=logging.WARNING)
+        elif logs_classes:
+            glog.say("solver.cpp:540", f"class{label}: {precision:g}")
+    return total / max(1, len(labels))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from caffelike.data.annotated.boxes import Size
 from caffelike.data.lists import read_text
 from caffelike.errors import InputError, require
+from caffelike.forks.ssd.data.boxes import Size
 from caffelike.formats import prototxt
 from caffelike.formats.schema import LabelMap
 from caffelike.strings import is_utf8

@@ -8,13 +8,13 @@ import numpy as np
 
 from caffelike import glog
 from caffelike.data import Record
-from caffelike.data.annotated import records
-from caffelike.data.annotated.augmentation import Augmentation, Plan
-from caffelike.data.annotated.draws import Draws
 from caffelike.data.batches import Batch, DatabaseReader, Position, in_parallel
 from caffelike.data.database import Database
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
+from caffelike.forks.ssd.data import records
+from caffelike.forks.ssd.data.augmentation import Augmentation, Plan
+from caffelike.forks.ssd.data.draws import Draws
 from caffelike.formats.blobs import Array, Shape
 from caffelike.randomness.stream import RandomStream
 

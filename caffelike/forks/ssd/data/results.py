@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from caffelike import glog, strings
-from caffelike.data.annotated import boxes, label_maps
 from caffelike.errors import InputError, MissingInputError, error_context, require, require_choice
 from caffelike.files import expand_home, write_whole
+from caffelike.forks.ssd.data import boxes, label_maps
 from caffelike.formats.blobs import Array
 from caffelike.paths import Paths
 from caffelike.strings import json_text

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.data.annotated.draws import Draws
 from caffelike.errors import require
+from caffelike.forks.ssd.data.draws import Draws
 from caffelike.formats.blobs import Array
 
 f32 = np.float32

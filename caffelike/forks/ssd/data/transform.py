@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from caffelike.data import Image
-from caffelike.data.annotated import effects
-from caffelike.data.annotated.augmentation import Augmentation, Plan
-from caffelike.data.annotated.draws import Draws
-from caffelike.data.annotated.records import Annotated
 from caffelike.data.batches import in_parallel
 from caffelike.data.transform import Transform
+from caffelike.forks.ssd.data import effects
+from caffelike.forks.ssd.data.augmentation import Augmentation, Plan
+from caffelike.forks.ssd.data.draws import Draws
+from caffelike.forks.ssd.data.records import Annotated
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import copy_of
 from caffelike.paths import Paths

@@ -1,0 +1,22 @@
+"""AMSoftmax, for face recognition."""
+
+from typing import TYPE_CHECKING
+
+from caffelike import hooks
+from caffelike.formats.kinds import PLAIN, declare
+from caffelike.formats.recognition import Layers, declare_dialect
+
+if TYPE_CHECKING:
+    from caffelike.formats.schema import LayerParameter
+
+hooks.LAYER_MODULES += [f"{__name__}.layers"]
+declare(PLAIN, "ChannelScale Flip LabelSpecificAdd")
+
+
+def _amsoftmax(layer: "LayerParameter", net: Layers) -> str | None:
+    if layer.inner_product_param.normalize or layer.HasField("normalize_param"):
+        return "normalizes as only this fork does"
+    return f"is a {layer.type}" if layer.type in ("Flip", "LabelSpecificAdd") else None
+
+
+declare_dialect("amsoftmax", "happynear/caffe-windows", _amsoftmax)

@@ -1,0 +1,11 @@
+"""Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2 and center loss."""
+
+from dataclasses import replace
+
+from caffelike import hooks
+from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
+
+hooks.LAYER_MODULES += [f"{__name__}.layers"]
+declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
+declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
+declare(replace(LOSS, has_weights=True), "CenterLoss")

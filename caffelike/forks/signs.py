@@ -1,0 +1,26 @@
+"""What the signs of several dialects look for in a net."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from caffelike.formats.recognition import Layers
+
+if TYPE_CHECKING:
+    from caffelike.formats.schema import LayerParameter
+
+
+def origins(blob: str, net: Layers) -> Iterator["LayerParameter"]:
+    """The layers that make a blob's values, before they are rearranged and joined."""
+    writers = {top: layer for layer in reversed(net) for top in layer.top}
+    waiting = [blob]
+    while waiting:
+        if (layer := writers.pop(waiting.pop(), None)) is None:
+            continue
+        if layer.type in ("Concat", "Flatten", "Permute", "Reshape"):
+            waiting += layer.bottom
+        else:
+            yield layer
+
+
+def output_count(layer: "LayerParameter") -> int:
+    return int(layer.convolution_param.num_output or layer.inner_product_param.num_output)

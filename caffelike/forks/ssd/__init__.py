@@ -1,0 +1,48 @@
+"""SSD, with RefineDet and TextBoxes."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from caffelike import hooks
+from caffelike.forks.signs import origins, output_count
+from caffelike.forks.ssd import solver  # noqa: F401
+from caffelike.formats.kinds import DATA, LEARNED, LOSS, METRIC, PLAIN, declare
+from caffelike.formats.recognition import Layers, declare_dialect
+
+if TYPE_CHECKING:
+    from caffelike.formats.schema import LayerParameter
+
+hooks.LAYER_MODULES += [f"{__name__}.layers", f"{__name__}.training", f"{__name__}.data_layers"]
+declare(PLAIN, "DetectionOutput Permute PriorBox")
+declare(LEARNED, "Normalize")
+declare(replace(LOSS, predictions=3), "MultiBoxLoss")
+declare(METRIC, "DetectionEvaluate")
+declare(replace(DATA, fork_blocks=("transform_param",)), "AnnotatedData")
+
+
+def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
+    if layer.type not in ("DetectionOutput", "MultiBoxLoss") or len(layer.bottom) < 3:
+        return None
+    shared = (
+        layer.detection_output_param.share_location and layer.multibox_loss_param.share_location
+    )
+    offsets = sum(output_count(head) for head in origins(layer.bottom[0], net))
+    boxes = sum(map(_box_count, origins(layer.bottom[2], net)))
+    if shared and boxes and offsets == 2 * 4 * boxes:
+        return "gets offsets for twice as many boxes as SSD's PriorBox makes"
+    return None
+
+
+def _box_count(layer: "LayerParameter") -> int:
+    param = layer.prior_box_param
+    ratios = {1.0, *param.aspect_ratio, *(1 / r for r in param.aspect_ratio if r and param.flip)}
+    return len({round(ratio, 5) for ratio in ratios}) * len(param.min_size) + len(param.max_size)
+
+
+def _refinedet(layer: "LayerParameter", net: Layers) -> str | None:
+    most = {"DetectionOutput": 4, "MultiBoxLoss": 4}.get(layer.type, len(layer.bottom))
+    return f"has {len(layer.bottom)} bottoms" if len(layer.bottom) > most else None
+
+
+declare_dialect("textboxes", "MhLiao/TextBoxes", _textboxes)
+declare_dialect("refinedet", "sfzhang15/RefineDet", _refinedet)

@@ -1,0 +1,21 @@
+"""The conversions from darknet, and MobileNet-YOLO."""
+
+from typing import TYPE_CHECKING
+
+from caffelike import hooks
+from caffelike.formats.kinds import PLAIN, declare
+from caffelike.formats.recognition import Layers, declare_dialect
+
+if TYPE_CHECKING:
+    from caffelike.formats.schema import LayerParameter
+
+hooks.LAYER_MODULES += [f"{__name__}.layers"]
+declare(PLAIN, "YoloDetectionOutput Yolov3DetectionOutput")
+
+
+def _darknet(layer: "LayerParameter", net: Layers) -> str | None:
+    is_nearest = layer.type == "Upsample" and len(layer.bottom) == 1
+    return "is an Upsample without a mask" if is_nearest else None
+
+
+declare_dialect("darknet", "conversions from darknet", _darknet)
