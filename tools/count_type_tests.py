@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import caffelike.layers.plugin
-from caffelike.layers.base import Layer
+from caffelike.layers.base import LAYER_TYPES, Layer
 
 PACKAGE = Path(caffelike.__file__).parent
 # Other things that have a `type`.
@@ -37,7 +37,7 @@ def _tests_type(node: ast.AST, classes: set[str]) -> bool:
 
 
 def type_tests() -> Iterator[str]:
-    classes = _class_names(Layer)
+    classes = set(LAYER_TYPES) | _class_names(Layer)  # The first imports the forks' classes.
     for path in sorted(PACKAGE.rglob("*.py")):
         if (name := path.relative_to(PACKAGE)).parts[0] not in ("layers", "forks"):
             text = path.read_text()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from caffelike.formats import prototxt
+from caffelike.formats.kinds import KINDS
 from caffelike.formats.schema import NetParameter
 from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer, layer_class
 from caffelike.layers.sources import Source
@@ -13,6 +14,7 @@ from tests.layers.forks.recorded_cases import RECORDED_CASES
 from tests.parity.cases import CASES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"
+LOSSES = tuple(LAYER_TYPES[name] for name, kind in KINDS.items() if kind.is_loss)
 INTRODUCTION = """# Layers
 
 caffelike has every layer type of BVLC Caffe, and the types of [several forks](forks.md). Each runs
@@ -91,7 +93,7 @@ def row(kind: type[Layer], references: dict[str, set[str]]) -> str:
     name = kind.__name__
     reference = next((title for title, names in references.items() if name in names), "formula")
     is_absent = issubclass(kind, Source) or name in LEFT_OUT
-    onnx = "yes" if kind.onnx else "-" if is_absent or kind.is_loss else "no"
+    onnx = "yes" if kind.onnx else "-" if is_absent or issubclass(kind, LOSSES) else "no"
     is_lowered = kind.lower is not Layer.lower and name not in ("Silence", "Split")
     ported = is_lowered or getattr(kind, "ported", Source.ported) is not Source.ported
     port = "yes" if ported else "-" if name in {*LEFT_OUT, "Input"} else "no"
@@ -108,12 +110,11 @@ def page() -> str:
     }
     kinds = [*LAYER_TYPES.values(), *(kind for listed in VARIANTS.values() for _, kind in listed)]
     lines = [INTRODUCTION]
-    for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.layers.forks")):
+    for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.forks")):
         own = [
             kind
             for kind in kinds
-            if kind.__module__.rpartition(".")[0] == package
-            and not kind.__module__.endswith("plugin")
+            if kind.__module__.startswith(package) and not kind.__module__.endswith("plugin")
         ]
         lines += [f"## {title}\n", "| Type | Tested against | ONNX | Port |", "|---|---|---|---|"]
         lines += [*sorted({row(kind, references) for kind in own}), ""]

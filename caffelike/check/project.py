@@ -15,11 +15,11 @@ from caffelike.formats import binary, lint, prototxt, unknown_fields
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.dialects import dialect_of_model
 from caffelike.graph.loader import NetDefinition, define_net, read_net
 from caffelike.graph.model import Step
 from caffelike.layers.readers import require_one_label_map
 from caffelike.layers.sources import GivenShapes
-from caffelike.net.dialects import dialect_of_model
 from caffelike.net.weights import differences_from, fitted_arrays, pair_by_name, pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import (

@@ -6,9 +6,9 @@ from itertools import islice, product
 
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.plan import Plan
+from caffelike.forks.rcnn.proposal import Proposal
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
-from caffelike.layers.forks.proposal import Proposal
 from caffelike.layers.onnx_writer import Dims
 from caffelike.layers.recurrent import LSTMUnit, Recurrent
 

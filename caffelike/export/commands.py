@@ -14,9 +14,9 @@ from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
 from caffelike.formats.metadata import as_comments, read_metadata, with_metadata
 from caffelike.formats.repacking import repack
+from caffelike.graph.dialects import spell_out_for_models
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
-from caffelike.net.dialects import spell_out_for_models
 
 WEIGHTS_ENDINGS = (".caffemodel", ".h5", *named.ENDINGS)
 ENDINGS = ".onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors"

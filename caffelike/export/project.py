@@ -15,12 +15,12 @@ from caffelike.export.baking import Baking, bake, left_to_do
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
 from caffelike.formats.schema import TEST, LayerParameter, NetState
+from caffelike.graph.dialects import follow_model
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.sources import GivenShapes, Input, Source
 from caffelike.net import weights
-from caffelike.net.dialects import follow_model
 from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness

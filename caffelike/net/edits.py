@@ -242,7 +242,8 @@ def _leaves(
 def _spec_of(module: nn.Module, shape: Shape, step: Step) -> LayerParameter:
     kind = type_before_parametrizations(module)
     # A user's subclass may do anything. Ours are only faster, or draw from Caffe's stream.
-    kinds = set(kind.__mro__) if kind.__module__.startswith("caffelike.layers") else {kind}
+    is_ours = kind.__module__.startswith("caffelike.") and "nn" not in kind.__module__.split(".")
+    kinds = set(kind.__mro__) if is_ours else {kind}
     for name, layer_type in LAYER_TYPES.items():
         if kinds.intersection(vars(layer_type).get("modules_read", ())):
             block = layer_type.blocks[:1]

@@ -19,11 +19,11 @@ from caffelike.formats.differences import differences
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
+from caffelike.graph.dialects import follow_model
 from caffelike.graph.model import Graph, Parameter, Step
 from caffelike.layers.base import Impure, listed
 from caffelike.layers.op import Op
 from caffelike.net import checkpoints
-from caffelike.net.dialects import follow_model
 from caffelike.net.edits import Edits
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness

@@ -17,6 +17,7 @@ from caffelike.formats import binary
 from caffelike.formats.blobs import Array
 from caffelike.formats.schema import PHASES, TRAIN, NetParameter
 from caffelike.formats.wire import Chunk
+from caffelike.graph.dialects import follow_model
 from caffelike.graph.model import Step
 from caffelike.layers.arrays import BlobVec
 from caffelike.layers.exclusive import exclusive
@@ -24,7 +25,6 @@ from caffelike.layers.python import Python
 from caffelike.layers.sources import MemoryData
 from caffelike.layers.user_code import UserCodeError
 from caffelike.net import module, weights
-from caffelike.net.dialects import follow_model
 from caffelike.pycaffe import process
 from caffelike.pycaffe.early import EarlyMethods
 from caffelike.pycaffe.passes import Passes

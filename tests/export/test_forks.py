@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import caffelike
+from caffelike.formats.kinds import KINDS
 from caffelike.layers.base import LAYER_TYPES, VARIANTS, Impure, Layer
 from tests.export.running import (
     TRAINED,
@@ -87,12 +88,13 @@ def test_export_and_port_give_our_outputs(project, record_property, name):
 
 def test_every_type_of_the_forks_has_its_forms():
     kinds = [*LAYER_TYPES.values(), *(kind for each in VARIANTS.values() for _, kind in each)]
-    forks = [k for k in kinds if k.__module__.startswith("caffelike.layers.forks")]
+    forks = [k for k in kinds if k.__module__.startswith("caffelike.forks")]
     layers = [kind for kind in forks if not issubclass(kind, Impure)]
     assert len(layers) > 20
     assert all(kind.lower is not Layer.lower for kind in layers)
     deployed = [kind for kind in layers if not kind.__name__.endswith(("Accuracy", "OHEM"))]
-    assert all(kind.onnx for kind in deployed if not kind.is_loss)
+    losses = tuple(LAYER_TYPES[name] for name, kind in KINDS.items() if kind.is_loss)
+    assert all(kind.onnx for kind in deployed if not issubclass(kind, losses))
 
 
 def detector(step=""):

@@ -3,6 +3,7 @@
 import pytest
 
 from caffelike.formats import prototxt
+from caffelike.formats.kinds import KINDS
 from caffelike.formats.schema import NetParameter
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.sources import Source
@@ -49,7 +50,7 @@ def test_export_and_port_give_caffes_outputs(project, request, name, by_caffe):
 def test_every_type_of_caffes_own_has_its_forms_and_a_case():
     own = {n: t for n, t in LAYER_TYPES.items() if t.__module__.count(".") == 2}
     data = {name for name, kind in own.items() if issubclass(kind, Source)}
-    judges = {name for name, kind in own.items() if kind.is_loss} | {"Accuracy"}
+    judges = {name for name in own if KINDS[name].is_loss} | {"Accuracy"}
     at_inference = own.keys() - data - judges - {"Split", "Silence", "HDF5Output", "Python"}
     assert all(own[name].onnx for name in at_inference)
     assert all(own[name].lower is not Layer.lower for name in at_inference | judges)

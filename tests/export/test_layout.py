@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from caffelike.export.port.layout import formatted
-from caffelike.export.port.library import Library, defined_in
+from caffelike.export.port.library import NN_FILES, Library, defined_in
 from caffelike.export.port.training import MODULES
 from tests.export.running import assert_tidy
 from tests.workspace import ROOT
@@ -35,10 +35,10 @@ def test_long_lines_are_split_and_mean_the_same(tmp_path):
 
 
 def test_no_two_files_of_nn_define_one_name():
-    files = ROOT.glob("caffelike/nn/*.py")
+    files = [file for pattern in NN_FILES for file in ROOT.glob(f"caffelike/{pattern}")]
     names = Counter(name for file in files for name in defined_in(file.read_text()))
     assert [name for name, count in names.items() if count > 1] == []
-    assert names.keys() == Library("nn/*.py").definitions.keys()
+    assert names.keys() == Library(*NN_FILES).definitions.keys()
 
 
 @pytest.mark.parametrize("module", ["optimizer", "utils"])

@@ -192,4 +192,5 @@ def packages_for(sources: Mapping[str, str]) -> list[str]:
 
 TEMPLATES = "export/port/templates"
 # What the layers' code may use.
-LIBRARY = Library("nn/*.py")
+NN_FILES = ("nn/*.py", "forks/*/nn.py")
+LIBRARY = Library(*NN_FILES)

@@ -14,6 +14,7 @@ from caffelike.export.port.fillers import filler_call
 from caffelike.export.port.functions import Body
 from caffelike.export.port.library import (
     LIBRARY,
+    NN_FILES,
     TEMPLATES,
     Library,
     defined_in,
@@ -54,7 +55,7 @@ MODULES = {
         "Reads a LevelDB's files directly, since LevelDB's library would lock and rewrite them.",
     ),
 }
-_TRAIN = Library("nn/*.py", f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py")
+_TRAIN = Library(*NN_FILES, f"{TEMPLATES}/dataloader.py", f"{TEMPLATES}/train.py")
 
 _LR_FACTORS = {
     "fixed": "1",
