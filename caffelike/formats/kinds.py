@@ -79,7 +79,7 @@ def declare_plugin(name: str, *, is_data: bool, is_loss: bool | None) -> None:
 
 def _guessed(name: str, *, has_bottoms: bool) -> Kind:
     return Kind(
-        is_loss=has_bottoms and "Loss" in name,
+        is_loss=has_bottoms and "loss" in name.lower(),
         is_metric=has_bottoms and name.endswith("Accuracy"),
         is_known=False,
     )

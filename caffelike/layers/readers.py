@@ -214,14 +214,10 @@ class Data(Prefetching):
             hook(self)
         return shape
 
-    @property
-    def may_reside(self) -> bool:
-        return self.keeps_records
-
     def forward(self) -> list[Tensor]:
         if isinstance(feed := self.batches, StreamedFeed):
             # The run has now shown that it is not a short one.
-            if feed.taken == _BATCHES_BEFORE_RESIDING - 1 and self.may_reside:
+            if feed.taken == _BATCHES_BEFORE_RESIDING - 1 and self.keeps_records:
                 colour, device = self.transform.colour, self.placement.device
                 feed.loading = load_table(self.database, colour, device)
             if feed.table:

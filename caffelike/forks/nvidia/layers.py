@@ -48,13 +48,11 @@ class ForkImageData(Resizing, ImageData):
 
 @register_variant("Data", lambda spec: _resizes(spec) or spec.data_param.shuffle)
 class ForkData(Resizing, Data):
+    keeps_records = False
+
     def make_reader(self) -> DatabaseReader:
         kind = _ShuffledReader if self.param.shuffle else DatabaseReader
         return kind(self.database, self.transform, self.param.batch_size)
-
-    @property
-    def may_reside(self) -> bool:
-        return False
 
     def first_position(self) -> Position:
         return shuffled_start(len(self.database), self.stream) if self.param.shuffle else Position()

@@ -21,6 +21,7 @@ class PoseData(Data):
     """If the first record has `float_data`, that is each record's label."""
 
     reader: "_PoseReader"
+    keeps_records = False
 
     def make_reader(self) -> DatabaseReader:
         return _PoseReader(self.database, self.transform, self.param.batch_size)
@@ -33,10 +34,6 @@ class PoseData(Data):
         """Only the data tells how many values a label has."""
         is_known = found is not None or self.spec.top[1] in given
         return super().shapes_with(given, found) if is_known else None
-
-    @property
-    def may_reside(self) -> bool:
-        return False
 
     def ported(self) -> PortedDataset | None:
         dataset = super().ported()

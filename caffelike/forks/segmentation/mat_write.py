@@ -1,15 +1,19 @@
 """DeepLab's MatWrite, which hands scores to its MATLAB scripts and its CRF."""
 
+import struct
+
 import torch
 from torch import Tensor
 
 from caffelike.data import lists
 from caffelike.errors import error_context, require
 from caffelike.files import expand_home, write_whole
-from caffelike.formats import matlab
-from caffelike.formats.blobs import Shape
+from caffelike.formats.blobs import Array, Shape
 from caffelike.layers.base import MANY, Impure, four_axes, register
 from caffelike.randomness.generators import Randomness
+
+_HEADER = b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\1IM"
+_INT8, _INT32, _UINT32, _SINGLE, _MATRIX = 1, 5, 6, 7, 14
 
 
 @register
@@ -52,5 +56,20 @@ class MatWrite(Impure):
         )
         for index, bottom in enumerate(bottoms):
             values = bottom.detach().reshape(four_axes(tuple(bottom.shape))).float().cpu().numpy()
-            write_whole({f"{stem}_blob_{index}.mat": matlab.chunks("data", values.T)})
+            write_whole({f"{stem}_blob_{index}.mat": _mat_file("data", values.T)})
         return []
+
+
+def _mat_file(name: str, values: Array) -> list[bytes]:
+    """A MAT file of level 5 with one variable, in single precision."""
+    matrix = (
+        _element(_UINT32, struct.pack("<II", _SINGLE, 0))
+        + _element(_INT32, struct.pack(f"<{values.ndim}i", *values.shape))
+        + _element(_INT8, name.encode())
+        + _element(_SINGLE, values.astype("<f4", copy=False).tobytes("F"))
+    )
+    return [_HEADER, _element(_MATRIX, matrix)]
+
+
+def _element(kind: int, content: bytes) -> bytes:
+    return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)

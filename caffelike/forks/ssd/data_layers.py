@@ -30,7 +30,7 @@ def _augments(spec: LayerParameter) -> bool:
 
 class Augmenting(Prefetching):
     ported: Any = Source.ported
-    narrows_ratios = False
+    narrows_ratios = keeps_records = False
 
     def configure(self) -> None:
         from caffelike.forks.ssd.data.augmentation import Augmentation
@@ -40,10 +40,6 @@ class Augmenting(Prefetching):
         others = sorted({*added_fields(transform), *added_fields(data)} - _FIELDS)
         require(not others, f"SSD's transform_param does not go with {', '.join(others)}")
         self.augmentation = Augmentation(self.spec, self.in_train_phase, self.narrows_ratios)
-
-    @property
-    def may_reside(self) -> bool:
-        return False
 
     def stated_shape(self, given: Shape | None) -> Shape | None:
         param, resize = self.spec.transform_param, self.spec.transform_param.resize_param
