@@ -1,6 +1,7 @@
 """A layer's torch form. The same Op is built into the module that trains, and printed by a port."""
 
 from collections.abc import Callable, Sequence
+from inspect import ismethoddescriptor
 from typing import Any, Self
 
 import torch
@@ -38,11 +39,15 @@ class Function(nn.Module):
     def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         self.function, self.args = function, args
+        # torch 2.11 can compile a method of Tensor only if it is called by name.
+        self._method = function.__name__ if ismethoddescriptor(function) else ""
         self.kwargs = {name: v for name, v in kwargs.items() if not isinstance(v, Tensor)}
         for name in kwargs.keys() - self.kwargs.keys():
             self.register_buffer(name, kwargs[name], persistent=False)
 
     def forward(self, *bottoms: Tensor) -> Any:
+        if self._method:
+            return getattr(bottoms[0], self._method)(*self.args, **self.kwargs)
         inputs = [bottoms] if self.function is torch.cat else bottoms
         return self.function(*inputs, *self.args, **self.kwargs, **self._buffers)
 
