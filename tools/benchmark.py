@@ -1,51 +1,72 @@
-"""Time training in caffelike, in a plain PyTorch loop and, given CAFFE_PREFIX, in real Caffe.
+"""Time training in caffelike, in PyTorch and, given CAFFE_PREFIX, in real Caffe.
 
     CAFFE_PREFIX=/path/to/caffe python -m tools.benchmark [WORKLOAD...]
 
-The programs take turns, so that a busy machine slows all. Times are read from their logs: a run
-has a test pass and an interval of training to warm up, and then one of each that counts.
+The programs take turns, so that a busy machine slows all. Each starts a long run with no flag and
+no seed, and is stopped once it has warmed up. Times are read from its log: those of the last
+interval and of the last test count, and start_s is all the time that the run took beyond that pace.
 Raw images are in an LMDB or, without that library, in HDF5 (small ones) or a list of BMP files.
 """
 
 import math
-import os
 import sys
 import tempfile
-import time
-from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
-from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from time import perf_counter
+from typing import NamedTuple
 
 import click
 import torch
 
 from caffelike.api import load_graph
 from caffelike.devices import describe_device
-from caffelike.runtime import true_float32
-from tools.measuring import CAFFELIKE, Run, describe_blas, moment, real_caffe, run
+from tools import plain_loops
+from tools.measuring import (
+    CAFFELIKE,
+    SCRIPT,
+    Table,
+    describe_blas,
+    moment,
+    real_caffe,
+    run,
+    take_turns,
+)
 from tools.workloads import WORKLOADS
 
+COLUMNS = (
+    "net", "batch", "data", "program", "ms", "target_ms", "test_ms", "speed", "test_speed",
+    "start_s", "cold_start_s", "peak_mb", "percent_of_gflops",
+)  # fmt: skip
+TRAIN = "train", "-solver", "solver.prototxt"
+_ON_THE_CPU = (
+    "lenet", "perceptron", "alexnet", "wrn-16-4", "resnet-50", "lstm", "autoencoder", "jpegs",
+)  # fmt: skip
 
-@dataclass(frozen=True)
-class Timing:
-    """Seconds for a training iteration, for a test batch, and up to the first test."""
+
+class Timing(NamedTuple):
+    """Seconds for a training iteration, for a test batch, and for starting."""
 
     iteration: float
     test: float
     start: float
     megabytes: float
 
-    @classmethod
-    def of(cls, done: Run, iterations: int) -> "Timing":
-        warm, last = (moment(done.log, rf"Iteration {n * iterations} \(") for n in (1, 2))
-        test = moment(done.log, "Test net output", -1) - moment(done.log, "Testing net", -1)
-        start = moment(done.log, "Testing net") - done.started
-        return cls((last - warm) / iterations, test / iterations, start, done.megabytes)
 
-
-UNKNOWN = Timing(*[math.nan] * 4)
+def time_run(
+    folder: Path, iterations: int, laps: int, command: list[object], **environment: object
+) -> Timing:
+    """A lap is two intervals and a test. After the laps comes the interval that counts."""
+    marks = [f"Iteration {n * iterations}" for n in (2 * laps, 2 * laps + 1)]
+    done = run(command, folder, until=f"{marks[1]} (", **environment)
+    warm, last = (moment(done.log, rf"{mark} \(") for mark in marks)
+    test = moment(done.log, "Test net output", -1) - moment(done.log, "Testing net", -1)
+    start = last - done.started - (2 * laps + 1) * (last - warm) - (laps + 1) * test
+    return Timing((last - warm) / iterations, test / iterations, start, done.megabytes)
 
 
 def count_operations(folder: Path) -> float:
@@ -60,116 +81,117 @@ def count_operations(folder: Path) -> float:
     )
 
 
-def multiply_rate(device: torch.device, size: int) -> float:
-    """Float32 operations per second, in the best of some large matrix products."""
-    matrix, seconds = torch.randn(size, size, device=device), []
+def multiply_rate(size: int = 2048) -> float:
+    """The CPU's operations per second, in the best of some large matrix products."""
+    matrix, seconds = torch.randn(size, size), []
     # Also as a 1 x 1 convolution: on AMD's processors, torch's BLAS leaves AVX-512 unused.
     pixels, filters = matrix.view(1, -1, 32, size).permute(0, 3, 1, 2), matrix[:, :, None, None]
     products = [lambda: matrix @ matrix, lambda: torch.conv2d(pixels, filters)]
-    with true_float32():
-        for product in products * 6:
-            start = time.perf_counter()
-            product()[0, 0].sum().item()
-            seconds.append(time.perf_counter() - start)
+    for product in products * 6:
+        start = perf_counter()
+        product()
+        seconds.append(perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
 
-def measure(
-    programs: dict[str, list[object]], folder: Path, iterations: int, rounds: int
-) -> dict[str, list[Timing]]:
-    """Caffe tries each thread count in the first round, and keeps its best.
-
-    A program that fails is left out, and the others go on.
-    """
-    cores = os.cpu_count() or 1
-    counts = sorted({cores} | {2**power for power in range(cores.bit_length())})
-    timings: dict[str, list[Timing]] = defaultdict(list)
-    for _ in range(rounds):
-        for title, command in programs.items():
-            if title in timings and not timings[title]:
-                continue
-            try:
-                tried = {
-                    count: Timing.of(run(command, folder, OPENBLAS_NUM_THREADS=count), iterations)
-                    for count in (counts if title == "Caffe" else [1])
-                }
-            except click.ClickException as error:
-                print(f"{title} failed on {folder.name}:\n{error.message}", file=sys.stderr)
-                timings[title] = []
-                continue
-            best = min(tried, key=lambda threads: tried[threads].iteration)
-            counts = [best] if title == "Caffe" else counts
-            timings[title].append(tried[best])
-    return timings
+def peers(name: str, batch: int, iterations: int, device: str) -> dict[str, list[object]]:
+    loop = [sys.executable, "-m", "tools.plain_loops", name, batch, iterations, device]
+    styles = ("stock", "tuned") if name in plain_loops.MODELS else ()
+    return {f"{style} PyTorch": [*loop, style] for style in styles}
 
 
-def report(name: str, backend: str, timings: dict[str, list[Timing]], least_seconds: float) -> None:
-    peer = next(iter(timings.values()))
-    for title, rounds in timings.items():
-        if not rounds:
-            print(f"| {name} | {backend} | {title} | failed |", flush=True)
-            continue
-        pairs = list(zip(peer or [UNKNOWN] * len(rounds), rounds, strict=True))
-        train = [theirs.iteration / ours.iteration for theirs, ours in pairs]
-        seconds = median(timing.iteration for timing in rounds)
-        cells = [
-            name,
-            "ready" if title == "plain PyTorch" else backend,
-            title,
-            f"{1000 * seconds:.4g}",
-            f"{median(train):.2f} ({min(train):.2f} to {max(train):.2f})",
-            f"{median(theirs.test / ours.test for theirs, ours in pairs):.2f}",
-            f"{median(timing.megabytes for timing in rounds):.0f}",
-            f"{median(timing.start for timing in rounds):.1f}",
-            f"{least_seconds / seconds:.0%}",
-        ]
-        print("|", " | ".join(cells), "|", flush=True)
+def scripts(title: str, python: list[object]) -> dict[str, list[object]]:
+    return {
+        f"{title} step(1)": [*python, SCRIPT, "step", "solver.prototxt"],
+        f"{title} step(1) on Python data": [*python, SCRIPT, "step", "python_solver.prototxt"],
+    }
+
+
+def figures(
+    timings: dict[str, list[Timing]], target: float, cold_start: float, least_seconds: float
+) -> dict[str, list[object]]:
+    """By program, the columns from ms on. Speeds are multiples of the first program's."""
+    medians = {
+        title: Timing(*map(median, zip(*rounds or [[math.nan] * 4], strict=True)))
+        for title, rounds in timings.items()
+    }
+    peer, rows = next(iter(medians.values())), {}
+    # A script may take a tenth longer than our own `train`, and 0.3 ms more.
+    for_scripts = math.nan if math.isnan(target) else 1100 * medians["caffelike"].iteration + 0.3
+    for title, own in medians.items():
+        is_default = title == "caffelike"
+        aim = target if is_default else for_scripts if "caffelike step" in title else math.nan
+        times = 1000 * own.iteration, aim, 1000 * own.test
+        speeds = peer.iteration / own.iteration, peer.test / own.test
+        starts = own.start, cold_start if is_default else math.nan
+        row = [*times, *speeds, *starts, own.megabytes, 100 * least_seconds / own.iteration]
+        rows[title] = row if timings[title] else ["failed"]
+    return rows
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--caffe-prefix", envvar="CAFFE_PREFIX", type=Path)
 @click.option("--rounds", default=3)
-@click.option("--device", default="cpu")
-@click.option("--precision", default="float32")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--also", multiple=True, metavar="FLAGS", help="Time caffelike with these flags too.")
+@click.option("--step", multiple=True, metavar="NAME", help="Time this one from a script too.")
+@click.option("--nopeers", is_flag=True, help="Leave out PyTorch.")
+@click.option("--overlap", is_flag=True, help="First run all at once, to compile them.")
 @click.option("--tiny", is_flag=True, help="Only show that it works; the times mean nothing.")
+@Table.option
 def main(
     names: tuple[str, ...],
     caffe_prefix: Path | None,
     rounds: int,
     device: str,
-    precision: str,
     also: tuple[str, ...],
+    step: tuple[str, ...],
+    nopeers: bool,
+    overlap: bool,
     tiny: bool,
+    file: Path | None,
 ) -> None:
-    place, train = torch.device(device), ["train", "-solver", "solver.prototxt"]
-    rate = multiply_rate(place, 128 if tiny else 8192 if place.type == "cuda" else 2048)
-    caffe = real_caffe(caffe_prefix) if caffe_prefix and place.type == "cpu" else None
-    if caffe:
-        print(describe_blas(caffe))
-    print(f"torch {torch.__version__} on {describe_device(place)}: {rate / 1e9:.0f} GFLOPS\n")
-    print("| Net | Data | Program | ms | Training | Test pass | Peak MB | Start, s | Of GFLOPS |")
-    print("|---|---|---|--:|--:|--:|--:|--:|--:|")
-    has_failed = False
-    for name in names or WORKLOADS:
-        workload = WORKLOADS[name]
-        batch, iterations = workload.on_cpu if place.type == "cpu" else workload.on_gpu
-        batch, iterations = (2, 1) if tiny else (batch, iterations)
-        programs: dict[str, list[object]] = {"Caffe": [*caffe, *train]} if caffe else {}
-        plain = [sys.executable, "-m", "tools.plain_loops"]
-        programs["plain PyTorch"] = [*plain, name, batch, iterations, device, precision]
-        for flags in ("", *also):
-            command = [*CAFFELIKE, *train, "--device", device, "--precision", precision]
-            programs[f"caffelike {flags}".strip()] = [*command, *flags.split()]
-        with tempfile.TemporaryDirectory() as parent:
-            folder = Path(parent, name)
+    gpu = device == "cuda"
+    rate = math.nan if gpu or tiny else multiply_rate()
+    if caffe_prefix:
+        print(describe_blas(real_caffe(caffe_prefix)))
+    print(f"torch {torch.__version__} on {describe_device(torch.device(device))}")
+    print("" if math.isnan(rate) else f"{rate / 1e9:.0f} GFLOPS\n")
+    table, has_failed = Table(file, *COLUMNS), False
+    with tempfile.TemporaryDirectory() as parent:
+        sizes, backends, timers = {}, {}, {}
+        for name in names or (WORKLOADS if gpu else _ON_THE_CPU):
+            workload, folder = WORKLOADS[name], Path(parent, name)
+            if workload.needs_lmdb and not find_spec("lmdb"):
+                table.add(name, "", "", "caffelike", "not run: the lmdb package is missing")
+                continue
+            sizes[name] = (2, 1) if tiny else workload.on_gpu if gpu else workload.on_cpu
             folder.mkdir()
-            backend = workload.prepare(folder, batch, iterations, tiny=tiny)
-            operations = count_operations(folder)
-            timings = measure(programs, folder, iterations, rounds)
-        report(name, backend, timings, operations / rate)
-        has_failed |= not all(timings.values())
+            backends[name] = workload.prepare(folder, *sizes[name], gpu=gpu, tiny=tiny)
+            timers[name] = partial(time_run, folder, sizes[name][1], 3 if gpu else 1)
+        # These runs disturb each other, so only their start-up counts.
+        with ThreadPoolExecutor(len(WORKLOADS)) as pool:
+            cold = {n: pool.submit(timers[n], [*CAFFELIKE, *TRAIN]) for n in timers if overlap}
+        starts = {name: done.result().start for name, done in cold.items() if not done.exception()}
+
+        for name, timer in timers.items():
+            programs = {"Caffe": [*real_caffe(caffe_prefix), *TRAIN]} if caffe_prefix else {}
+            programs |= {} if nopeers else peers(name, *sizes[name], device)
+            for flags in ("", *also):
+                programs[f"caffelike {flags}".strip()] = [*CAFFELIKE, *TRAIN, *flags.split()]
+            if name in step:
+                programs |= scripts("caffelike", [*CAFFELIKE, "run"])
+                if caffe_prefix:
+                    programs |= scripts("Caffe", real_caffe(caffe_prefix, "python"))
+            timings = take_turns(programs, timer, rounds)
+            has_failed |= not all(timings.values())
+            target = WORKLOADS[name].target if gpu else math.nan
+            is_counted = not math.isnan(rate) and backends[name] != "python"
+            least = count_operations(Path(parent, name)) / rate if is_counted else math.nan
+            for title, row in figures(timings, target, starts.get(name, math.nan), least).items():
+                data = "ready" if "PyTorch" in title else backends[name]
+                table.add(name, sizes[name][0], data, title, *row)
     sys.exit(has_failed)
 
 

@@ -130,6 +130,8 @@ def write_files(folder: Path) -> None:
 
 def write_project(name: str, folder: Path) -> None:
     WORKLOADS[name].prepare(folder, 64 if name == "lenet" else 4, 1)
+    solver = folder / "solver.prototxt"  # A sweep trains it to the end.
+    solver.write_text(re.sub(r"max_iter: \d+", "max_iter: 3", solver.read_text()))
     settings = "snapshot_after_train=true", "max_iter=1", "test_initialization=false"
     run([*CAFFELIKE, "train", "-solver=solver.prototxt", *(f"-set={x}" for x in settings)], folder)
     next(folder.rglob("*.caffemodel")).rename(folder / "w.caffemodel")

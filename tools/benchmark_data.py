@@ -10,46 +10,42 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 import numpy as np
 
-from caffelike.data import datum
-from caffelike.data.database import write_database
-from caffelike.formats.schema import Datum
 from tools import measuring, workloads
 
 _CROP = "transform_param { crop_size: 227 mirror: true mean_value: 128 }"
+_DATABASE = "Data", "data_param", "backend: LMDB"
 _LAYERS = {
-    "lmdb": ("Data", "data_param", "backend: LMDB"),
-    "encoded-lmdb": ("Data", "data_param", "backend: LMDB"),
+    "lmdb": _DATABASE,
+    "encoded-lmdb": _DATABASE,
     "leveldb": ("Data", "data_param", "backend: LEVELDB"),
     "images": ("ImageData", "image_data_param", "new_height: 256 new_width: 256"),
     "hdf5": ("HDF5Data", "hdf5_data_param", ""),
 }
+_WRITERS = {
+    "lmdb": workloads.write_raw,
+    "encoded-lmdb": workloads.write_encoded,
+    "leveldb": partial(workloads.write_raw, backend="leveldb"),
+    "images": partial(workloads.write_jpegs, repeats=2000),
+}
+# Images a second, from 16 cores.
+_TARGETS = {"lmdb": 20_000, "encoded-lmdb": 6000, "images": 6000}
 
 
 def _write(kind: str, folder: Path, batch: int) -> None:
     """Raw images are 256 x 256, and JPEG files are 500 x 375."""
-    is_jpeg = kind in ("encoded-lmdb", "images")
-    shape = (3, 375, 500) if is_jpeg else (3, 256, 256)
+    shape = workloads.PHOTOGRAPH if kind in ("encoded-lmdb", "images") else workloads.IMAGENET
     images = workloads.random_images(shape, batch * int(np.prod(shape)))
-    source = folder / "source"
-    if is_jpeg:
-        workloads.write_jpegs(folder, images)
-    if kind == "images":  # A short list would be decoded only once.
-        source.write_text(source.read_text() * 2000)
-    elif kind == "hdf5":
+    if kind == "hdf5":
         workloads.write_rows(folder, data=images[:, :, :227, :227], label=np.zeros(len(images)))
     else:
-        source.unlink(missing_ok=True)
-        files = (file.read_bytes() for file in folder.glob("*.jpg"))
-        encoded = (Datum(data=file, label=3, encoded=True).SerializeToString() for file in files)
-        values = encoded if is_jpeg else (datum.encode(image, 3) for image in images)
-        records = ((b"%08d" % index, value) for index, value in enumerate(values))
-        write_database(str(source), records, kind.removeprefix("encoded-"))
+        _WRITERS[kind](folder, images)
     layer, block, fields = _LAYERS[kind]
     (folder / "net.prototxt").write_text(
         f'layer {{ name: "data" type: "{layer}" top: "data" top: "label" '
@@ -87,14 +83,17 @@ def measure(batches: int) -> None:
 @click.option("--batch", default=256, show_default=True)
 @click.option("--batches", default=10, show_default=True, help="How many batches to time.")
 @click.option("--cores", "counts", multiple=True, type=int, help="By default 1, 2, 4... and all.")
-def main(kinds: tuple[str, ...], batch: int, batches: int, counts: tuple[int, ...]) -> None:
+@measuring.Table.option
+def main(
+    kinds: tuple[str, ...], batch: int, batches: int, counts: tuple[int, ...], file: Path | None
+) -> None:
     cores = sorted(os.sched_getaffinity(0))
     doubling = {2**power for power in range(len(cores).bit_length())}
-    click.echo("| Data | Cores | Images a second | Serial µs an image | Parallel µs an image |")
-    click.echo("|---|--:|--:|--:|--:|")
+    columns = "data", "cores", "images_a_second", "target", "serial_us", "parallel_us"
+    table = measuring.Table(file, *columns)
     for kind in kinds or _LAYERS:
         if "lmdb" in kind and not find_spec("lmdb"):
-            click.echo(f"| {kind} | | not run: the lmdb package is missing | | |")
+            table.add(kind, "", "not run: the lmdb package is missing")
             continue
         with tempfile.TemporaryDirectory() as folder:
             _write(kind, Path(folder), batch)
@@ -106,8 +105,8 @@ def main(kinds: tuple[str, ...], batch: int, batches: int, counts: tuple[int, ..
                 log = measuring.run([sys.executable, "-c", code], Path(folder)).log
                 seconds = log.partition("Seconds:")[2].split()[:3]
                 elapsed, serial, parallel = (float(each) * 1e6 / batch for each in seconds)
-                rate = 1e6 / elapsed
-                click.echo(f"| {kind} | {count} | {rate:,.0f} | {serial:.0f} | {parallel:.0f} |")
+                target = _TARGETS.get(kind, "") if count == 16 else ""
+                table.add(kind, count, 1e6 / elapsed, target, serial, parallel)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Run the CUDA tests and the benchmark within 8 minutes, and write one report.
+"""Run the CUDA tests, or time a group of nets, within ten minutes, and write one report.
 
-It needs no Caffe, no network and no installation. Name STEPS to take only those.
-The steps of tests run side by side, and then the benchmark has the machine to itself.
+It needs no Caffe, no network and no installation. Without STEPS, it takes all steps of tests, side
+by side. Each step of timings has the machine to itself, and ten minutes of its own.
 """
 
 import json
@@ -35,9 +35,36 @@ TESTS = {
     "gradcheck": (r"test_device_check", 1),
     "other": (r"", 1),
 }
-# Seconds from the start by which each part must end. So time that one leaves goes to the next.
-LISTED_BY, TESTED_BY, TIMED_BY = 90, 260, 470
-TIMED = "--device cuda --also=--nocuda-graph lenet perceptron alexnet wrn-16-4 resnet-50"
+# The tool, and its arguments on a GPU and in a rehearsal.
+TIMINGS = {
+    "time-small": (
+        "benchmark",
+        "lenet cifar10-quick resnet-56 wrn-16-4 --step lenet --step resnet-56",
+        "lenet --step lenet --overlap",
+    ),
+    "time-classic": (
+        "benchmark",
+        "alexnet vgg-16 googlenet --step googlenet",
+        "googlenet --nopeers",
+    ),
+    "time-modern": (
+        "benchmark",
+        "resnet-50 squeezenet mobilenet --step resnet-50",
+        "squeezenet --nopeers",
+    ),
+    "time-irregular": ("benchmark", "lstm-1000 mobilenet-ssd fcn-8s", "lstm --nopeers"),
+    "time-jpegs": ("benchmark", "alexnet-jpegs alexnet-encoded", "jpegs --nopeers"),
+    "time-forward": ("benchmark_scripts", "", "lenet --nopeers"),
+    "time-readers": ("benchmark_data", "lmdb encoded-lmdb images hdf5", "images"),
+}
+# What each tool always gets, on a GPU and in a rehearsal.
+FLAGS = {
+    "benchmark": ("--rounds=1 --device=cuda --overlap", "--rounds=1 --tiny"),
+    "benchmark_scripts": ("--rounds=1 --device=cuda", "--rounds=1"),
+    "benchmark_data": ("", "--batch=2 --batches=1 --cores=1"),
+}
+# Seconds from the start by which the tests must end, and those that a step of timings may take.
+LISTED_BY, TESTED_BY, TIMED_IN = 90, 560, 550
 PYTEST = "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider"
 MACHINE = """
 import importlib.util, os, platform, sys, torch
@@ -154,6 +181,15 @@ def run_steps(
     return results
 
 
+def run_timing(name: str, rehearse: bool, report: Path) -> Result:
+    """Its results also go to a CSV file beside the report."""
+    tool, *arguments = TIMINGS[name]
+    words = f"{FLAGS[tool][rehearse]} {arguments[rehearse]}".split()
+    file = report.resolve().with_name(f"{report.stem}-{name}.csv")
+    command = ["-m", f"tools.{tool}", *words, f"--csv={file}"]
+    return python(command, time.monotonic() + TIMED_IN, CAFFE_PREFIX="")
+
+
 def render(results: dict[str, Result], rehearse: bool) -> str:
     lines = ["# A rehearsal on the CPU" if rehearse else "# The check of a GPU", ""]
     lines += [
@@ -165,8 +201,8 @@ def render(results: dict[str, Result], rehearse: bool) -> str:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in result.counts.items())
         verdict = "FAILED" if result.failures else "passed"
         lines.append(f"| {name} | {verdict} | {result.seconds:.0f} | {counts} |")
-    if "benchmark" in results:
-        lines += ["", "## Benchmark", "", results["benchmark"].printed]
+    for name in filter(results.__contains__, TIMINGS):
+        lines += ["", f"## {name}", "", results[name].printed]
     for name, result in results.items():
         lines += ["", f"## Failures of {name}", ""] if result.failures else []
         for index, (line, details) in enumerate(result.failures):
@@ -177,9 +213,9 @@ def render(results: dict[str, Result], rehearse: bool) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("steps", nargs=-1, type=click.Choice([*TESTS, "benchmark"]))
+@click.argument("steps", nargs=-1, type=click.Choice([*TESTS, *TIMINGS]))
 @click.option("--report", type=Path, default=ROOT / "build" / "check-gpu.md", show_default=True)
-@click.option("--rehearse", is_flag=True, help="Take the steps on the CPU, at a tiny size.")
+@click.option("--rehearse", is_flag=True, help="Take every step on the CPU, at a tiny size.")
 @click.option(
     "--jobs",
     type=click.IntRange(1),
@@ -187,7 +223,8 @@ def render(results: dict[str, Result], rehearse: bool) -> str:
     help="About how many processes share the GPU; by default, one for each core, up to 16.",
 )
 def main(steps: tuple[str, ...], report: Path, rehearse: bool, jobs: int) -> None:
-    steps, results, started = steps or (*TESTS, "benchmark"), {}, time.monotonic()
+    steps = steps or (*TESTS, *(TIMINGS if rehearse else ()))
+    results, started = {}, time.monotonic()
     report.parent.mkdir(parents=True, exist_ok=True)
 
     def by(seconds: int) -> float:
@@ -205,10 +242,11 @@ def main(steps: tuple[str, ...], report: Path, rehearse: bool, jobs: int) -> Non
             listing = python([*PYTEST, "--collect-only"], by(LISTED_BY))
             record({"collection": listing})
             record(run_steps(names, listing.printed, jobs, rehearse, by(TESTED_BY)))
-        if "benchmark" in steps:
-            flags = "--tiny lenet resnet-50" if rehearse else TIMED
-            command = ["-m", "tools.benchmark", "--rounds=1", *flags.split()]
-            record({"benchmark": python(command, by(TIMED_BY), CAFFE_PREFIX="")})
+        names = [name for name in TIMINGS if name in steps]
+        with ThreadPoolExecutor(jobs if rehearse else 1) as pool:
+            timed = pool.map(lambda name: run_timing(name, rehearse, report), names)
+            for name, result in zip(names, timed, strict=True):
+                record({name: result})
     # The failures' details may be long, and would push the rest off the screen.
     print(
         render(results, rehearse).partition("\n## Failures")[0], f"The report is {report}", sep="\n"

@@ -1,5 +1,6 @@
-"""What benchmark_scripts times, as a user's script. Real pycaffe's Python 3.7 runs it too."""
+"""What the benchmarks time, as a user's script. Real pycaffe's Python 3.7 runs it too."""
 
+import os
 import statistics
 import sys
 import time
@@ -9,29 +10,17 @@ import numpy as np
 PYRAMID = [(int(288 * 0.709**level), int(384 * 0.709**level)) for level in range(9)]
 
 
-class Noise:
-    """A Python data layer's work, without Caffe's base class."""
-
-    def setup(self, bottom, top):
-        self.images = np.random.RandomState(0).rand(64, 1, 28, 28)
-
-    def reshape(self, bottom, top):
-        top[0].reshape(*self.images.shape)
-        top[1].reshape(len(self.images))
-
-    def forward(self, bottom, top):
-        top[0].data[...], top[1].data[...] = self.images, 3
-
-
 def pycaffe(net, weights):
     import caffe
 
+    if os.environ.get("TIMED_DEVICE") == "cuda":
+        caffe.set_mode_gpu()
     loaded = caffe.Net(net, caffe.TEST, weights=weights)
 
     def forward(image):
         loaded.blobs[loaded.inputs[0]].reshape(*image.shape)
         loaded.blobs[loaded.inputs[0]].data[...] = image
-        loaded.forward()
+        return loaded.forward()[loaded.outputs[0]].flat[0]
 
     return forward
 
@@ -85,14 +74,23 @@ def report(call):
     print("Milliseconds:", 1000 * statistics.median(times))
 
 
+def step(solver):
+    """Until it is stopped. The solver's log tells the times."""
+    import caffe
+
+    with open(solver) as file:
+        if "solver_mode: GPU" in file.read():
+            caffe.set_mode_gpu()
+    loaded = caffe.get_solver(solver)
+    while True:
+        loaded.step(1)
+
+
 def main(work, *arguments):
     if work == "weights":
         write_weights(*arguments)
     elif work == "step":
-        import caffe
-
-        solver = caffe.get_solver(*arguments)
-        report(lambda: solver.step(1))
+        step(*arguments)
     else:
         net, weights, channels, *size = arguments
         forward = globals()[work](net, weights)

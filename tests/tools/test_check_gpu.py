@@ -1,7 +1,6 @@
 """The tools that check a GPU and time real Caffe say what happened."""
 
 import os
-import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.workspace import CAFFE_PREFIX
-from tools import benchmark, check_gpu, measuring
+from tools import check_gpu, measuring
 
 SAMPLES = """
 import os, pytest
@@ -47,9 +46,9 @@ def test_a_step_that_hangs_fails():
 @pytest.mark.parametrize(
     ("steps", "code", "expected"),
     [
-        ("other benchmark", 0, ["| other | passed | 0 | 1 passed |", "the table"]),
-        ("parity other benchmark", 1, ["| parity | FAILED", "- a cause", "| other | passed"]),
-        ("pycaffe benchmark", 1, ["| pycaffe | FAILED", "- no test ran", "the table"]),
+        ("other time-small", 0, ["| other | passed | 0 | 1 passed |", "the table"]),
+        ("parity other time-small", 1, ["| parity | FAILED", "- a cause", "| other | passed"]),
+        ("pycaffe time-small", 1, ["| pycaffe | FAILED", "- no test ran", "the table"]),
     ],
 )
 def test_one_report_holds_every_step(tmp_path, monkeypatch, steps, code, expected):
@@ -66,16 +65,6 @@ def test_one_report_holds_every_step(tmp_path, monkeypatch, steps, code, expecte
     done = CliRunner().invoke(check_gpu.main, [*steps.split(), f"--report={report}"])
     assert done.exit_code == code
     assert [text for text in expected if text not in report.read_text()] == []
-
-
-def test_the_benchmark_goes_on_past_a_program_that_fails(tmp_path, capsys):
-    marks = "Testing net", "Iteration 1 (", "Iteration 2 (", "Testing net", "Test net output"
-    log = "".join(f"I0101 00:00:0{second}.000000 {mark}\n" for second, mark in enumerate(marks))
-    programs = {"broken": [sys.executable, "-c", "exit('a cause')"], "sound": ["echo", log]}
-    benchmark.report("net", "hdf5", benchmark.measure(programs, tmp_path, 1, 2), 1)
-    captured = capsys.readouterr()
-    assert "| broken | failed |\n| net | hdf5 | sound | 1000 | nan" in captured.out
-    assert captured.err.count("a cause") == 1
 
 
 def test_caffe_alone_loses_the_variables_that_choose_a_kernel(tmp_path, monkeypatch):
