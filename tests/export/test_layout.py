@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from caffelike.export.port.layout import formatted
 from caffelike.export.port.library import Library, defined_in
+from caffelike.export.port.syntax import literal, wrapped
 from caffelike.export.port.training import MODULES
 from tests.export.running import assert_tidy
 from tests.workspace import ROOT
@@ -15,12 +15,8 @@ NAMES = [f"branch_number_{index}" for index in range(9)]
 LONG = {
     "call": f"x = max({', '.join(NAMES)})",
     "nested": f"x = max([{', '.join(NAMES)}], key=min({', '.join(NAMES)}))",
-    "sum": f"x = {' + '.join(NAMES)}",
-    "weighted": f"x = {' - 0.5 * '.join(NAMES)}",
-    "sum-inside": f"x = abs({' + '.join(NAMES)})",
-    "tuple": f"x = {', '.join(NAMES)}",
-    "table": "x = " + str({f"a, (b = '{name}": (1, 1e20) for name in NAMES}),
-    "loop": f"for x in [{', '.join(NAMES)}]:\n        print(x ** 2, abs(x) ** 2, 'e+ ** 2')",
+    "table": "x = " + literal({f"a, (b = '{name}": (1, 1e20) for name in NAMES}),
+    "loop": f"for x in [{', '.join(NAMES)}]:\n        print(x, {literal('e+ (')})",
 }
 
 
@@ -29,8 +25,8 @@ def test_long_lines_are_split_and_mean_the_same(tmp_path):
         text = (
             f"def function({', '.join(NAMES)}) -> tuple[int, ...]:\n    {line}\n    return x, x\n"
         )
-        (tmp_path / f"{name.replace('-', '_')}.py").write_text(formatted(text))
-        assert ast.dump(ast.parse(formatted(text))) == ast.dump(ast.parse(text))
+        (tmp_path / f"{name.replace('-', '_')}.py").write_text(wrapped(text))
+        assert ast.dump(ast.parse(wrapped(text))) == ast.dump(ast.parse(text))
     assert_tidy(tmp_path)
 
 

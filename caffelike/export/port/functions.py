@@ -129,6 +129,9 @@ class Body:
 
 
 def _substituted(expression: str, inner: Statement) -> str:
-    """By way of the syntax tree, which keeps just the brackets that are needed."""
-    nested = re.sub(rf"\b{inner.targets[0]}\b", f"({inner.expression})", expression)
-    return ast.unparse(ast.parse(nested))
+    """A sum or product gets brackets, unless it is a whole argument."""
+    token, text = inner.targets[0], inner.expression
+    is_argument = re.search(rf"([(\[]|, ){token}[,)\]]", expression)
+    if not is_argument and isinstance(ast.parse(text, mode="eval").body, ast.BinOp):
+        text = f"({text})"
+    return re.sub(rf"\b{token}\b", lambda _: text, expression)

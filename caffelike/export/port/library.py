@@ -1,17 +1,15 @@
 """Copying definitions out of our own files. A port gets those that it uses, and no others."""
 
 import ast
-import re
 import symtable
 import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from caffelike.export.port.layout import formatted
+from caffelike.export.port.syntax import wrapped
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf"}
@@ -35,17 +33,13 @@ class Library:
         self.definitions: dict[str, _Definition] = {}
         for pattern in patterns:
             for file in sorted(_ROOT.glob(pattern)):
-                self._add(re.sub(r"  # type: ignore\S*", "", file.read_text(encoding="utf-8")))
+                self._add(_standalone(file.read_bytes()))
 
     @property
     def names(self) -> set[str]:
         return {*self._imports, *self.definitions}
 
     def _add(self, text: str) -> None:
-        # In a port, `coding.checksum` is `checksum`.
-        for names in re.findall(r"^from caffelike\S* import (.*)", text, re.MULTILINE):
-            for name in re.findall(r"\b[a-z]\w+", names):
-                text = re.sub(rf"(?<![\w.]){name}\.(?=\w)", "", text)
         lines, end, paragraph = text.splitlines(keepends=True), 0, 0
         for node in ast.parse(text).body:
             start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
@@ -77,7 +71,7 @@ class Library:
         `conditions` is decided now. `beside` has the names to import from the port's other files.
         """
         texts = {name: definition.text for name, definition in self.definitions.items()}
-        texts |= {name: formatted(text) for name, text in replaced.items()}
+        texts |= {name: wrapped(text) for name, text in replaced.items()}
         origins = {name: module for module, names in [*beside.items()][::-1] for name in names}
         used: set[str] = set()
         waiting = {*wanted, *names_in(ending)}
@@ -97,20 +91,34 @@ class Library:
             for name, definition in self.definitions.items()
             if name in used and name not in origins
         ]
-        blocks += [_Definition("", formatted(ending), -1)] if ending else []
+        blocks += [_Definition("", wrapped(ending), -1)] if ending else []
         return _joined("\n\n".join(filter(None, sections)), dict.fromkeys(blocks))
 
 
-def _decided(text: str, conditions: Mapping[str, bool]) -> str:
-    def branch(match: re.Match[str]) -> str:
-        return textwrap.indent(
-            textwrap.dedent(match[3 if conditions[match[2]] else 4] or ""), match[1]
-        )
+def _standalone(source: bytes) -> str:
+    """Without mypy's comments, and with `checksum` for `coding.checksum`: a port has no package."""
+    tree, lines = ast.parse(source), source.splitlines()
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    ours = {x.name for node in imports if "caffelike" in str(node.module) for x in node.names}
+    owners = [node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    for node in sorted(owners, key=lambda node: -node.col_offset):
+        if isinstance(node, ast.Name) and node.id in ours and node.id.islower():
+            line, start = lines[node.lineno - 1], node.col_offset
+            lines[node.lineno - 1] = line[:start] + line[start + len(node.id) + 1 :]
+    return "".join(line.decode().partition("  # type: ignore")[0] + "\n" for line in lines)
 
-    block = r"((?:\1 .*\n)+)"
-    pattern = rf"(?m)^( +)if ({'|'.join(conditions)}):\n{block}(?:\1else:\n{block})?"
-    text, count = re.subn(pattern, branch, text + "\n")
-    return _decided(text.rstrip("\n"), conditions) if count else text.rstrip("\n")
+
+def _decided(text: str, conditions: Mapping[str, bool]) -> str:
+    """Each `if NAME:` of the `conditions` gives way to the branch that is taken."""
+    lines = text.split("\n")
+    for node in ast.walk(ast.parse(text)) if any(name in text for name in conditions) else ():
+        match node:
+            case ast.If(test=ast.Name(id=name)) if name in conditions:
+                branch = node.body if conditions[name] else node.orelse
+                kept = lines[branch[0].lineno - 1 : branch[-1].end_lineno] if branch else []
+                lines[node.lineno - 1 : node.end_lineno] = [x.removeprefix("    ") for x in kept]
+                return _decided("\n".join(lines), conditions)
+    return text
 
 
 def import_sections(imports: Collection[tuple[str, str]]) -> str:
@@ -131,7 +139,7 @@ def _import_lines(imports: Iterable[tuple[str, str]]) -> str:
         f"from {origin} import {', '.join(names)}".removeprefix("from  ")
         for (origin, _), names in sorted(groups.items())
     )
-    return formatted("\n".join(lines))
+    return wrapped("\n".join(lines))
 
 
 def _sort_key(name: str) -> tuple[bool, bool, str]:
@@ -142,7 +150,7 @@ def _joined(text: str, blocks: Iterable[_Definition]) -> str:
     """With two blank lines around functions and classes, and one between paragraphs."""
     before = _Definition("", "", -1)
     for block in blocks:
-        if re.search(r"(?m)^(def|class) ", f"{before.text}\n{block.text}"):
+        if any(x.startswith(("@", "def ", "class ")) for x in (before.text, block.text)):
             text += "\n\n"
         elif block.paragraph != before.paragraph:
             text += "\n"
@@ -180,13 +188,14 @@ def imported_from(module: str, texts: Iterable[str]) -> set[str]:
 
 
 def _top_module(name: str) -> str:
-    return re.split(r"[. ]", name)[0]
+    return name.split()[0].partition(".")[0]
 
 
 def packages_for(sources: Mapping[str, str]) -> list[str]:
     """What pip must install for these files."""
-    found = re.findall(r"^(?:import|from) (\w+)", "\n".join(sources.values()), re.MULTILINE)
-    outside = set(found) - sys.stdlib_module_names - {Path(name).stem for name in sources}
+    lines = "\n".join(sources.values()).split("\n")
+    found = {_top_module(x.split()[1]) for x in lines if x.startswith(("import ", "from "))}
+    outside = found - sys.stdlib_module_names - {Path(name).stem for name in sources}
     return sorted(_PACKAGES.get(name, name).replace("_", "-") for name in outside)
 
 

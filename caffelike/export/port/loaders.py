@@ -7,10 +7,10 @@ from contextlib import suppress
 from caffelike import glog
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError
-from caffelike.export.port.fillers import filler_call
 from caffelike.export.port.syntax import Source as Code
 from caffelike.export.port.syntax import call, literal
 from caffelike.formats.blobs import Array
+from caffelike.formats.schema import FillerParameter
 from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
@@ -106,3 +106,24 @@ def _prefixes(layer: Source, ported: PortedDataset) -> dict[str, tuple[str, str]
     while written and written[-1:] == found[-1:]:
         written, found = written[:-1], found[:-1]
     return {"prefix": (found, ""), "written_prefix": (written, "")}
+
+
+def filler_call(filler: FillerParameter, target: str) -> str:
+    tensor = Code(target)
+    match filler.type:
+        case "constant" if filler.value in (0, 1):
+            return call("nn.init.ones_" if filler.value else "nn.init.zeros_", tensor)
+        case "constant":
+            return call("nn.init.constant_", tensor, filler.value)
+        case "uniform":
+            return call("nn.init.uniform_", tensor, filler.min, filler.max)
+        case "gaussian" if filler.sparse < 0:
+            return call("nn.init.normal_", tensor, mean=(filler.mean, 0), std=(filler.std, 1))
+        case "gaussian":
+            return call("sparse_normal_", tensor, filler.mean, filler.std, filler.sparse)
+        case "xavier" | "msra":
+            mode = filler.VarianceNorm.Name(filler.variance_norm)
+            return call(f"{filler.type}_", tensor, mode=(mode, "FAN_IN"))
+    return call(
+        {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}[filler.type], tensor
+    )

@@ -10,6 +10,9 @@ from caffelike.export.port.plugins import with_plugins
 from caffelike.export.port.syntax import identifier, indented
 from caffelike.export.project import MODEL_ALONE
 
+# A longer one needs brackets, within which it is wrapped.
+_LONGEST_BARE_TUPLE = 83
+
 
 class Model:
     """What the train, test and deploy nets all compute is one method, which they all call."""
@@ -59,6 +62,7 @@ class Model:
             lines += self._method(self._trunk_name, self._takes, self._trunk, self._gives)
         if pinning:
             lines += [
+                "",
                 'def train(self, mode: bool = True) -> "Net":',
                 '    """The net\'s definition holds some layers in one mode."""',
                 *indented(["super().train(mode)", *pinning, "return self"]),
@@ -73,8 +77,11 @@ class Model:
         body = Body(self.code, inputs, statements, results, "self")
         parameters = ", ".join(["self", *(f"{name}: Tensor" for name in body.parameters)])
         kind = "Tensor" if len(results) == 1 else "tuple[Tensor, ...]"
-        lines = [*body.lines, f"return {', '.join(body.results)}"]
-        return [f"def {name}({parameters}) -> {kind}:", *indented(lines)]
+        returned = ", ".join(body.results)
+        if len(results) > 1 and len(returned) > _LONGEST_BARE_TUPLE:
+            returned = f"({returned})"
+        lines = [*body.lines, f"return {returned}"]
+        return ["", f"def {name}({parameters}) -> {kind}:", *indented(lines)]
 
     def _construction(self) -> Iterator[str]:
         """A module whose weights are all another's is that module; single weights are tied."""

@@ -36,6 +36,8 @@ def is_held(op: Op) -> bool:
 def source_of(op: Op, bottoms: Sequence[str] = ()) -> Source:
     """A constructor, or a call of a function on `bottoms`. Default arguments are left out."""
     target = _FUNCTIONS.get(op.target, op.target)
+    if target is operator.add and len(bottoms) > 3:  # Only a call can be wrapped.
+        return Source(f"sum([{', '.join(bottoms)}])")
     if target in _OPERATORS:
         return Source(_OPERATORS[target].join(bottoms))
     name, inputs = _name_of(target), list(bottoms)

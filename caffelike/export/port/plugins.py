@@ -16,7 +16,7 @@ from caffelike.compat.project import is_installed
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.library import defined_in, import_sections, names_in
 from caffelike.export.port.ops import source_of
-from caffelike.export.port.syntax import Source
+from caffelike.export.port.syntax import Source, literal
 from caffelike.graph.model import Step
 from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin
@@ -29,9 +29,10 @@ def constructor(layer: Plugin) -> Source:
     arguments = layer.arguments()
     require("spec" not in arguments, "its class takes `spec`, a message that a port does not have")
     if not all(str(key).isidentifier() for key in arguments):
-        return source_of(Op(layer.module_type, Source(f"**{arguments!a}")))
+        return source_of(Op(layer.module_type, Source(f"**{literal(arguments, exact=True)}")))
     # Not as literals of float32, since the module gets Python's numbers.
-    return source_of(Op(layer.module_type, **{k: Source(ascii(v)) for k, v in arguments.items()}))
+    exact = {key: Source(literal(value, exact=True)) for key, value in arguments.items()}
+    return source_of(Op(layer.module_type, **exact))
 
 
 def calling(layer: Plugin, token: str, bottoms: list[str]) -> str:

@@ -10,7 +10,6 @@ from caffelike import glog
 from caffelike.errors import error_context, require, require_none
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine
-from caffelike.export.port.fillers import filler_call
 from caffelike.export.port.functions import Body
 from caffelike.export.port.library import (
     LIBRARY,
@@ -19,7 +18,7 @@ from caffelike.export.port.library import (
     defined_in,
     imported_from,
 )
-from caffelike.export.port.loaders import Loaders
+from caffelike.export.port.loaders import Loaders, filler_call
 from caffelike.export.port.model import Model
 from caffelike.export.port.plugins import refilling
 from caffelike.export.port.syntax import Source, call, indented, literal
@@ -229,18 +228,17 @@ def _root(folder: Path) -> Source:
     return call("Path", str(root))
 
 
-def _multipliers(train: Phase, model: Model) -> Source:
+def _multipliers(train: Phase, model: Model) -> dict[str, tuple[float, float]]:
     """Weights that only test nets have are not trained."""
     table = {tensor_of(e): (e.lr_mult, e.decay_mult) for e in train.net.graph.parameters}
-    entries = [
-        f"{literal(key)}: {literal(multipliers)}"
+    return {
+        key: multipliers
         for module in model.code.modules.values()
         for slot in module.slots
         if not slot.is_buffer
         and (multipliers := table.get(slot.parameter, (0, 0))) != (1, 1)
         and (key := module.key(slot)) not in model.owners
-    ]
-    return Source(f"{{{', '.join(entries)}}}")
+    }
 
 
 def _filling(model: Model) -> Iterator[str]:
