@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from caffelike.compare.trace import Call, Trace
+from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
 from caffelike.export.agreement import forget_state
 from caffelike.graph.model import Step, Value
@@ -15,16 +16,6 @@ from caffelike.net.module import Net
 
 # How many layers a changed result is followed through, to see whether the port has it too.
 _REACH = 12
-
-
-def gap(found: Tensor, expected: Tensor) -> float:
-    """The largest error, as a share of the largest magnitude."""
-    if found.shape != expected.shape:
-        return math.inf
-    error, size = _magnitude(found - expected), _magnitude(expected)
-    if error == 0:
-        return 0
-    return error / size if size and math.isfinite(error) else math.inf
 
 
 class Alignment:
@@ -53,7 +44,7 @@ class Alignment:
         self.softmaxes = self._omitted_softmaxes()
         self.returned = {*trace.returned, *self.softmaxes}
         for call in (*trace.calls, *self.softmaxes):
-            self._by_count[call.output.numel()].append((call, _magnitude(call.output)))
+            self._by_count[call.output.numel()].append((call, magnitude(call.output)))
         forget_state(net)
         interpreter = Interpreter(net.graph, inputs, self._borrow)
         interpreter.run(self.steps)
@@ -88,11 +79,11 @@ class Alignment:
             self.tensors[value] = tops[index].detach()
 
     def _matches(self, ours: Tensor, tolerance: float) -> list[tuple[float, Call, Tensor]]:
-        matches, magnitude = [], _magnitude(ours)
+        matches, size = [], magnitude(ours)
         for call, theirs in self._by_count[ours.numel()]:
-            if abs(theirs - magnitude) <= tolerance * magnitude:
+            if abs(theirs - size) <= tolerance * size:
                 for layout in layouts(call.output, ours):
-                    if (error := gap(layout, ours)) <= tolerance:
+                    if (error := value_error(layout, ours)) <= tolerance:
                         matches.append((error, call, layout))
                         break
         return matches
@@ -108,7 +99,7 @@ class Alignment:
         return bool(self._by_count[count])
 
     def first_not_finite(self) -> Step | None:
-        broken = (x for x, tensor in self.tensors.items() if not math.isfinite(_magnitude(tensor)))
+        broken = (x for x, tensor in self.tensors.items() if not math.isfinite(magnitude(tensor)))
         return next((self.writers[value] for value in broken), None)
 
     def lacks_before(self, name: str) -> bool:
@@ -170,7 +161,7 @@ class Alignment:
                 count += step not in tops
                 top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
                 # Where the gap is small, a wrong slip would also come within the tolerance.
-                news = self.find_new(top, gap(top, own) / 20)
+                news = self.find_new(top, value_error(top, own) / 20)
                 first = first or next(iter(news), None)
                 is_end = step.tops[0] in self.outputs and self.returned.intersection(news)
                 if is_end or (news and step.layer.declared):
@@ -202,10 +193,3 @@ def layouts(theirs: Tensor, ours: Tensor) -> list[Tensor]:
     if theirs.ndim == ours.ndim > 2 and theirs.movedim(-1, 1).shape == ours.shape:
         found.append(theirs.movedim(-1, 1))
     return found
-
-
-def _magnitude(tensor: Tensor) -> float:
-    if not tensor.numel():
-        return 0
-    least, most = tensor.aminmax()
-    return float(most.maximum(-least))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from caffelike.compare import slips
-from caffelike.compare.alignment import Alignment, gap, layouts, mixes
+from caffelike.compare.alignment import Alignment, layouts, mixes
 from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
 from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
 from caffelike.compare.report import Difference
 from caffelike.compare.slips import Scene, Slip
 from caffelike.compare.trace import Call
+from caffelike.distances import value_error
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step, Value
@@ -167,7 +168,7 @@ def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None
         centred = xs - xs.mean(1, keepdim=True)
         factor = ((centred * ys).sum(1) / centred.square().sum(1)).nan_to_num(1)
         shift = ys.mean(1) - factor * xs.mean(1)
-        if xs.shape[1] > 8 and gap(factor[:, None] * xs + shift[:, None], ys) <= tolerance:
+        if xs.shape[1] > 8 and value_error(factor[:, None] * xs + shift[:, None], ys) <= tolerance:
             return factor, torch.where(shift.abs() > 1e-6 * ys.abs().max(), shift, 0)
     return None
 
@@ -225,7 +226,7 @@ def _other_bottoms(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
 
 def _difference(alignment: Alignment, scene: Scene, slip: Slip, call: Call) -> Difference:
     ours, theirs = alignment.tensors[scene.step.tops[0]], slip.result()
-    error = gap(theirs, ours)
+    error = value_error(theirs, ours)
     place = (slip.call or call).place
     if not slip.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
         place = f"after {before[0].place}"  # The port does nothing here.
@@ -373,7 +374,7 @@ def _unexplained(
 ) -> Difference:
     ours = alignment.tensors[scene.step.tops[0]]
     alike = [
-        (gap(y, ours), c)
+        (value_error(y, ours), c)
         for c in scene.calls
         if c.output.numel() == ours.numel()
         for y in layouts(c.output, ours)

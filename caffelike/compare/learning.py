@@ -11,6 +11,7 @@ from torch import Tensor
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Difference
+from caffelike.distances import norm_error
 from caffelike.graph.model import Step
 from caffelike.randomness import fillers
 from caffelike.randomness.stream import RandomStream
@@ -140,8 +141,8 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
         theirs = port.gradient()
         found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape) / factor
         # A bias before a BatchNorm has a gradient of zero, of which only rounding is left.
-        size = max(float(ours.norm()), 0.01 * largest[matching.block_of(caffe.step)])
-        if (error := float((found - ours).norm())) <= _GRADIENT_TOLERANCE * size:
+        error = norm_error(found, ours, 0.01 * largest[matching.block_of(caffe.step)])
+        if error <= _GRADIENT_TOLERANCE and ours.isfinite().all():
             continue
         cause: str | None = "gradient"
         if not port.stored.requires_grad:
@@ -151,6 +152,5 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
         else:
             norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
             cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
-        share = error / size if size else math.inf
-        return Difference.at(caffe.step, cause, text, remedy, port.place, share)
+        return Difference.at(caffe.step, cause, text, remedy, port.place, error)
     return None

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from caffelike.compare.alignment import Alignment, gap
+from caffelike.compare.alignment import Alignment
 from caffelike.compare.report import Difference
+from caffelike.distances import value_error
 from caffelike.graph.model import Step, Value
 
 _SQUASHES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
@@ -46,7 +47,10 @@ def compare_losses(passes: Sequence[tuple[Alignment, Tensor]]) -> Difference | N
     """Each pass comes with the port's loss. A slip must explain them all."""
 
     def explains(slip: _Slip) -> bool:
-        return all(gap(loss.detach().cpu(), _total(each, slip)) <= 1e-4 for each, loss in passes)
+        return all(
+            loss.isfinite() and value_error(loss.detach().cpu(), _total(each, slip)) <= 1e-4
+            for each, loss in passes
+        )
 
     alignment, loss = passes[0]
     steps = loss_steps(alignment.steps)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from caffelike.compare.trace import Call, Trace, Weight, in_order_of
 from caffelike.errors import InputError, error_context
+from caffelike.export.to_onnx.runtime import open_session
 
 # torch's names for a node and its inputs. Other nodes keep their own, in lower case.
 _NODES = {
@@ -95,12 +96,7 @@ class OnnxPort:
             ir_version=whole.ir_version,
             functions=whole.functions,
         )
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        options.enable_cpu_mem_arena = False
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        return open_session(model.SerializeToString(), threads=1, arena=False)
 
     def _calls(
         self, node: onnx.NodeProto, arrays: dict[str, Any], calls: dict[str, Call]

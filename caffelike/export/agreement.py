@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
+from caffelike.distances import value_error
 from caffelike.errors import CaffelikeError
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
@@ -45,16 +46,8 @@ class Agreement:
         return f"the largest error is {self.error:.2g}{inputs}{weights}"
 
 
-def error_of(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:
-        return math.inf
-    if not expected.numel():
-        return 0
-    same = (found == expected) | (found.isnan() & expected.isnan())
-    gaps = torch.where(same, 0, (found - expected).abs()).nan_to_num(math.inf, math.inf)
-    return float(gaps.max()) / max(
-        _LEAST_MAGNITUDE, float(expected.nan_to_num(0, 0, 0).abs().max())
-    )
+def _error_of(found: Tensor, expected: Tensor) -> float:
+    return value_error(found, expected, _LEAST_MAGNITUDE)
 
 
 @torch.no_grad()
@@ -65,8 +58,10 @@ def check(
     errors = [0.0]
     # A trained detector finds nothing in noise, and its output would then agree with any other's.
     is_detector = any(step.layer.varying_axis == 2 for step in plan.steps)
-    # A choice among NaNs is finite, and means as little.
-    chosen_from = [value.name for step in filter(_chooses, plan.steps) for value in step.bottoms]
+    # ArgMax of NaN is finite, so also check the values before it.
+    chosen_from = [
+        value.name for step in plan.steps if step.layer.chooses for value in step.bottoms
+    ]
     for sample in samples:
         forget_state(net)
         inputs = {value.name: tensor for value, tensor in sample.items()}
@@ -77,7 +72,7 @@ def check(
             errors.append(math.inf)
             continue
         found = zip(plan.outputs, translation.outputs(sample), strict=True)
-        error = max((error_of(tensor, expected[name]) for name, tensor in found), default=0)
+        error = max((_error_of(tensor, expected[name]) for name, tensor in found), default=0)
         is_blind = is_detector or any(_is_constant(expected[name]) for name in plan.outputs)
         if error > tolerance or is_blind:
             error = _explain(net, plan, translation, sample, tolerance, error)
@@ -111,7 +106,7 @@ def require_dependence(project: Project, tolerance: float) -> None:
         elif inherited:
             causes[value] = inherited[0]
         # A choice may well be the same twice, and PriorBox reads only its bottoms' shapes.
-        elif varying & {*step.bottoms} and not _chooses(step) and step.spec.type != "PriorBox":
+        elif varying & {*step.bottoms} and not step.layer.chooses and step.spec.type != "PriorBox":
             causes[value] = step
     for name in constant:
         if cause := causes.get(plan.outputs[name]):
@@ -128,7 +123,7 @@ def require_dependence(project: Project, tolerance: float) -> None:
 
 def _is_constant(output: Tensor) -> bool:
     """The same for every item, as behind weights of zero or a saturated Softmax."""
-    return output.ndim > 0 and len(output) > 1 and error_of(output, output.roll(1, 0)) <= TOLERANCE
+    return output.ndim > 0 and len(output) > 1 and _error_of(output, output.roll(1, 0)) <= TOLERANCE
 
 
 def _not_finite(net: Net, sample: Sample) -> CaffelikeError:
@@ -144,12 +139,12 @@ def _explain(
     net: Net, plan: Plan, translation: Translation, sample: Sample, tolerance: float, error: float
 ) -> float:
     """Compare layer by layer. Only near ties excuse an error; return that without them."""
-    choosing = [operation for operation in plan.operations if _chooses(operation.step)]
+    choosing = [operation for operation in plan.operations if operation.step.layer.chooses]
     theirs = translation.values(sample)
     borrowed = {v: theirs[v] for operation in choosing for v in operation.bottoms if v in theirs}
     errors = []
     for step, value, ours in our_tops(net, sample, borrowed):
-        errors.append(own := error_of(theirs[value], ours) if value in theirs else 0)
+        errors.append(own := _error_of(theirs[value], ours) if value in theirs else 0)
         if own > tolerance:
             raise CaffelikeError(
                 f"{step.place}: this {step.spec.type} is the first layer that differs, by "
@@ -165,10 +160,6 @@ def _explain(
         )
     glog.warn(f"{choosing[0].step.place}: rounding changes its picks among near ties")
     return max(errors)
-
-
-def _chooses(step: Step) -> bool:
-    return step.layer.chooses
 
 
 def our_tops(

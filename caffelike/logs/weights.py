@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from caffelike.distances import finite_parts
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances
@@ -129,13 +130,12 @@ def _gap(name: str, index: int, a: Any, b: Any, tolerance: float) -> BlobGap:
     squares, largest, problem = np.zeros(3), 0.0, ""
     for start in range(0, a.size, _VALUES_AT_ONCE):
         x, y = (side.reshape(-1)[start : start + _VALUES_AT_ONCE].astype(float) for side in (a, b))
-        finite = np.isfinite(x) & np.isfinite(y)
-        if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
+        if not (parts := finite_parts(x, y)):
             whose = " and ".join(n for n, v in (("A", x), ("B", y)) if not np.isfinite(v).all())
             return BlobGap(name, index, shape, False, f"nan or inf in {whose}")
         if np.isnan(x).any():
             problem = "nan in A and B"
-        x, y = x[finite], y[finite]
+        x, y = parts
         squares += [(x - y) @ (x - y), x @ x, y @ y]
         largest = max(largest, float(np.abs(x - y).max(initial=0)))
     size = max(squares[1:])

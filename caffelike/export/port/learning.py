@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from caffelike.distances import norm_error
 from caffelike.errors import CaffelikeError
 from caffelike.export.agreement import Translation, forget_state, our_tops
 from caffelike.export.port.code import Code, Slot
@@ -189,11 +190,8 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
-    """In the L2 norm. Where Caffe's own is not finite, there is nothing to compare."""
-    if not expected.isfinite().all():
-        return 0
-    gap = float((found - expected).detach().norm().nan_to_num(math.inf))
-    return gap and gap / max(float(expected.detach().norm()), floor, 1e-30)
+    """Where Caffe's own gradient is not finite, there is nothing to compare."""
+    return norm_error(found, expected, max(floor, 1e-30)) if expected.isfinite().all() else 0
 
 
 @contextmanager

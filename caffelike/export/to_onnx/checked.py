@@ -19,8 +19,8 @@ from caffelike.export.plan import Absorbs, Operation, Plan, is_affine_part
 from caffelike.export.project import Project
 from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
+from caffelike.export.to_onnx.runtime import open_session
 from caffelike.files import draft_for, is_plain, link_target, write_whole
-from caffelike.formats.blobs import Array
 from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
 from caffelike.layers.convolution import Filtering
@@ -28,7 +28,6 @@ from caffelike.layers.dense import InnerProduct, Scale
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.plugin import Plugin
 from caffelike.layers.recurrent import Recurrent
-from caffelike.runtime import flushes_denormals
 
 
 @dataclass(frozen=True)
@@ -129,27 +128,13 @@ def _free_axes(plan: Plan, settings: Settings) -> Axes:
 
 
 @contextmanager
-def _refusals(judge: str) -> Iterator[None]:
+def _refusals(checker: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Their errors have no base class but this.
-        raise CaffelikeError(f"{judge} refuses the model, so nothing is written: {error}") from None
-
-
-def open_session(
-    model: str | bytes, external: Mapping[str, Array] | None = None
-) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    if external:  # The session copies them.
-        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, external.values()))
-        options.add_external_initializers(list(external), values)
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Between runs, its threads would spin on the cores that torch needs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # The first session of a process gives this mode to the calling thread too.
-    options.add_session_config_entry("session.set_denormal_as_zero", str(int(flushes_denormals())))
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        raise CaffelikeError(
+            f"{checker} refuses the model, so nothing is written: {error}"
+        ) from None
 
 
 class _Runner:
@@ -159,7 +144,7 @@ class _Runner:
 
     def _open(self, path: str) -> onnxruntime.InferenceSession:
         with _refusals("onnxruntime"):
-            return open_session(path)
+            return open_session(path, threads=torch.get_num_threads())
 
     def _run(
         self, session: onnxruntime.InferenceSession, names: list[str], sample: Sample

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-import onnxruntime
-
 from caffelike import strings
 from caffelike.data.preprocessing import from_entries, is_image_input
 from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.export.to_onnx.runtime import open_session
 from caffelike.formats.blobs import Array
 
 
@@ -17,13 +16,12 @@ class OnnxClassifier:
     is_pure = True
 
     def __init__(self, path: str, blob: str | None = None) -> None:
-        self._path, options = path, onnxruntime.SessionOptions()
-        options.log_severity_level = 4
+        self._path = path
         with error_context(path):
             os.stat(path)
             model = path if strings.is_utf8(path) else Path(path).read_bytes()
             try:
-                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+                session = open_session(model)
             except Exception as error:  # Its errors have no base class but this.
                 raise InputError(f"onnxruntime cannot load it: {error}") from None
             self.preprocessing = from_entries(session.get_modelmeta().custom_metadata_map)
