@@ -1,4 +1,4 @@
-"""A port in training: its first weights, Dropout, running means and gradients."""
+"""A port in training: its first weights, Dropout, running means, gradients and updates."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,8 @@ from caffelike.compare.alignment import Alignment
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Difference
 from caffelike.distances import norm_error
-from caffelike.graph.model import Step
+from caffelike.export.updates import UpdateMistake, Updates, WeightPair
+from caffelike.graph.model import Graph, Step
 from caffelike.randomness import fillers
 from caffelike.randomness.stream import RandomStream
 
@@ -154,3 +155,32 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
             cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
         return Difference.at(caffe.step, cause, text, remedy, port.place, error)
     return None
+
+
+def update_differences(updates: Updates, graph: Graph, matching: Matching) -> list[Difference]:
+    """One for each cause, at the first layer that shows it."""
+    pairs = [
+        WeightPair(caffe.step, caffe.stored, port.stored, port.name)
+        for caffe, port in matching.slots()
+        if caffe.stored is not None and port.stored is not None
+    ]
+    found: dict[str | None, Difference] = {}
+    for mistake in [*updates.mistakes(graph, pairs), *_extra_parameters(updates, matching)]:
+        found.setdefault(mistake.cause, Difference.at(*mistake))
+    return list(found.values())
+
+
+def _extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMistake]:
+    for pair in matching.pairs:
+        # A bias before a BatchNorm learns nothing.
+        roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})
+        for role, slot in pair.port.slots.items():
+            learns = slot.stored is not None and slot.stored.requires_grad
+            if (
+                role in roles - pair.caffe.slots.keys()
+                and learns
+                and slot.stored in updates.group_of
+            ):
+                text = f"The port learns {slot.name}, which Caffe's net does not have."
+                step = pair.caffe.first.step
+                yield UpdateMistake(step, "extra parameter", text, "Remove it.", slot.place)

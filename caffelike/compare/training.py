@@ -19,10 +19,10 @@ from caffelike.compare.matching import Matching
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
 from caffelike.compare.trace import Trace
-from caffelike.compare.updates import Updates
 from caffelike.errors import CaffelikeError, InputError, error_context, require
 from caffelike.export.axes import Axes
 from caffelike.export.project import Phase, Project
+from caffelike.export.updates import Updates
 from caffelike.graph.inputs import is_data, with_inputs
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -184,7 +184,8 @@ class TrainingComparer(Comparer):
         with error_context(self.project.solver.source):
             prepare_update_settings(solver)
         updates = Updates(solver, self.port.module, make)
-        self._add("updates", "The updates agree.", *updates.differences(self.net.graph, matching))
+        differences = learning.update_differences(updates, self.net.graph, matching)
+        self._add("updates", "The updates agree.", *differences)
         if updates.scheduler is None and len(set(updates.expected.values())) > 1:
             self.note("The optimizer came without a scheduler, so it was given Caffe's rates.")
         left = {"clip_gradients": solver.clip_gradients >= 0, "iter_size": solver.iter_size > 1}

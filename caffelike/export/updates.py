@@ -1,9 +1,12 @@
-"""The port's optimizer against Caffe's solver, on the same made-up weights and gradients."""
+"""A port's optimizer against Caffe's solver, on the same made-up weights and gradients.
+
+`compare` reports what this finds in a hand port, and `port` writes nothing if it finds anything.
+"""
 
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,14 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from caffelike.compare.blocks import CaffeSlot, Slot
-from caffelike.compare.matching import Matching
-from caffelike.compare.report import Difference
 from caffelike.errors import require
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.user_code import user_code
-from caffelike.net.weights import entries_by_tensor
+from caffelike.net.weights import tensor_of
 from caffelike.nn.optim import RuleSettings, add_decay_
 from caffelike.solvers import policies
 from caffelike.solvers.rules import RULES
@@ -46,9 +46,25 @@ class _Rule(NamedTuple):
     decoupled: bool = False
 
 
+class WeightPair(NamedTuple):
+    """One of Caffe's blobs, and the port's parameter for it."""
+
+    step: Step
+    ours: Tensor
+    theirs: Tensor
+    name: str
+
+
+class UpdateMistake(NamedTuple):
+    step: Step
+    cause: str | None
+    explanation: str
+    remedy: str
+    place: str
+
+
 class _Outcome(NamedTuple):
-    caffe: CaffeSlot
-    port: Slot
+    pair: WeightPair
     ours: _Rule
     # The rule that the port's optimizer follows for this array, if it is a known one.
     theirs: _Rule | None
@@ -71,8 +87,12 @@ class Updates:
         self._paths: dict[Tensor, list[Tensor]] = {x: [] for x in module.parameters()}
         # The first iteration with another rate than Caffe's, and the port's factor there.
         self._departure: tuple[int, float] | None = None
+        # Doubles show even a rate of 1e-10. The number of axes stays, as groups often go by it.
+        small = {
+            x: _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1)) for x in self._paths
+        }
         # Warnings are about the order of the two steps.
-        with _shrunk(module), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+        with holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
             takes_parameters = "param" in next(iter(inspect.signature(make).parameters), "")
             made = make(module.parameters() if takes_parameters else module)
             parts: list[Any] = [*made, None] if isinstance(made, tuple | list) else [made, None]
@@ -83,6 +103,7 @@ class Updates:
                 for group in self.optimizer.param_groups
             ]
             self._run()
+        self.group_of = {weight: group for group in self._groups for weight in group["params"]}
 
     def _run(self) -> None:
         pairs = list(zip(self._groups, self.optimizer.param_groups, strict=True))
@@ -113,18 +134,8 @@ class Updates:
         for parameter, path in self._paths.items():
             path.append(parameter.detach().flatten().to("cpu", copy=True))
 
-    def differences(self, graph: Graph, matching: Matching) -> list[Difference]:
-        """One for each cause, at the first layer that shows it."""
-        found: dict[str | None, Difference] = {}
-        for step, cause, text, remedy, place in self._findings(graph, matching):
-            found.setdefault(cause, Difference.at(step, cause, text, remedy, place))
-        return list(found.values())
-
-    def _findings(
-        self, graph: Graph, matching: Matching
-    ) -> Iterator[tuple[Step, str | None, str, str, str]]:
-        groups = {parameter: group for group in self._groups for parameter in group["params"]}
-        outcomes = list(self._outcomes(graph, matching, groups))
+    def mistakes(self, graph: Graph, pairs: Iterable[WeightPair]) -> Iterator[UpdateMistake]:
+        outcomes = list(self._outcomes(graph, pairs))
         if self._departure and outcomes:
             at, factor = self._departure
             text = (
@@ -132,42 +143,27 @@ class Updates:
                 f"{self.expected[at]:.4g} times. The scheduler was stepped once an iteration."
             )
             remedy = f'Follow lr_policy "{self.solver.lr_policy}".'
-            yield (
-                outcomes[0].caffe.step,
-                "rate schedule",
-                text,
-                remedy,
-                type(self.scheduler).__name__,
-            )
-        for outcome in outcomes:
-            place = f"{outcome.port.name} under {type(self.optimizer).__name__}"
-            for change in _changes(outcome.ours, outcome.theirs, outcomes):
-                yield outcome.caffe.step, *change, place
-        for pair in matching.pairs:
-            # A bias before a BatchNorm learns nothing.
-            roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})
-            for role, slot in pair.port.slots.items():
-                learns = slot.stored is not None and slot.stored.requires_grad
-                if role in roles - pair.caffe.slots.keys() and learns and slot.stored in groups:
-                    text = f"The port learns {slot.name}, which Caffe's net does not have."
-                    yield pair.caffe.first.step, "extra parameter", text, "Remove it.", slot.place
+            place = type(self.scheduler).__name__
+            yield UpdateMistake(outcomes[0].pair.step, "rate schedule", text, remedy, place)
+        for pair, ours, theirs in outcomes:
+            place = f"{pair.name} under {type(self.optimizer).__name__}"
+            for change in _changes(ours, theirs, outcomes):
+                yield UpdateMistake(pair.step, *change, place)
 
-    def _outcomes(
-        self, graph: Graph, matching: Matching, groups: dict[Tensor, dict[str, Any]]
-    ) -> Iterator[_Outcome]:
-        entries, known = entries_by_tensor(graph), dict[object, _Rule | None]()
-        for caffe, port in matching.slots():
-            if port.stored is None:
-                continue
-            entry, group = entries[caffe.stored], groups.get(port.stored)
-            ours = _rule_of(self.solver, entry.lr_mult, entry.decay_mult)
-            path = self._paths.get(port.stored) or [_first_weights()] * len(self._iterations)
+    def _outcomes(self, graph: Graph, pairs: Iterable[WeightPair]) -> Iterator[_Outcome]:
+        multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters}
+        known: dict[object, _Rule | None] = {}
+        for pair in pairs:
+            # A weight that only a test net has must stay as it is.
+            ours = _rule_of(self.solver, *multipliers.get(pair.ours, (0, 0)))
+            group = self.group_of.get(pair.theirs)
+            path = self._paths.get(pair.theirs) or [_first_weights()] * len(self._iterations)
             key = ours, id(group), tuple(path[-1].tolist())
             if key not in known:
                 factors = group["factors"] if group else [1.0] * len(path)
                 fitting = (rule for rule in _variants(ours, group) if _follows(rule, factors, path))
                 known[key] = next(fitting, None)
-            yield _Outcome(caffe, port, ours, known[key])
+            yield _Outcome(pair, ours, known[key])
 
 
 def _caffe_factors(solver: SolverParameter) -> dict[int, float]:
@@ -203,19 +199,16 @@ def _first_weights() -> Tensor:
 
 
 @contextmanager
-def _shrunk(module: nn.Module) -> Iterator[None]:
-    """Doubles show even a rate of 1e-10. The number of axes stays, as groups often go by it."""
-    saved = {parameter: parameter.data for parameter in module.parameters()}
+def holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Within the block, these parameters have other contents. They lose their gradients."""
+    before = {parameter: parameter.data for parameter in contents}
     try:
-        for parameter in saved:
-            parameter.grad = None
-            parameter.data = (
-                _first_weights().to(parameter.device).view(-1, *[1] * (parameter.ndim - 1))
-            )
+        for parameter, content in contents.items():
+            parameter.grad, parameter.data = None, content
         yield
     finally:
-        for parameter, data in saved.items():
-            parameter.grad, parameter.data = None, data
+        for parameter, content in before.items():
+            parameter.grad, parameter.data = None, content
 
 
 def _rule_of(s: SolverParameter, lr_mult: float, decay_mult: float) -> _Rule:
@@ -282,7 +275,7 @@ def _changes(
     ours: _Rule, theirs: _Rule | None, outcomes: list[_Outcome]
 ) -> Iterator[tuple[str | None, str, str]]:
     if theirs is None:
-        yield None, f"On the same gradients, it moves otherwise than under {ours.type}.", ""
+        yield None, f"On the same gradients, its update is not that of {ours.type}.", ""
         return
     use = "Use caffelike.nn.optim.CaffeOptimizer"
     if theirs.type != ours.type:

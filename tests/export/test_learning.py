@@ -25,6 +25,7 @@ SETTINGS = " momentum: 0.9 weight_decay: 0.0005 clip_gradients: 5 iter_size: 2"
         ("WEIGHT_DECAY = 0.0005", "WEIGHT_DECAY = 0.0004", "the port's update"),
         ("momentum=0.9", "momentum=0.5", "the port's update"),
         ("CLIP_GRADIENTS = 5", "CLIP_GRADIENTS = 6", "the port's update"),
+        ("return 1\n", "return 0.9\n", "for lr_policy, the port's update"),
         ("ITER_SIZE = 2", "ITER_SIZE = 1", "the port's update"),
     ],
 )

@@ -16,13 +16,13 @@ from caffelike.export.agreement import Translation, forget_state, our_tops
 from caffelike.export.port.code import Code, Slot
 from caffelike.export.port.functions import leading_to
 from caffelike.export.samples import Sample
+from caffelike.export.updates import Updates, WeightPair, holding
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.dropout import Dropout
 from caffelike.net.module import Net
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies
-from caffelike.solvers.update import Updater
 
 # Gradients sum many more rounded terms than outputs do.
 _GRADIENT_LEEWAY = 10
@@ -71,7 +71,7 @@ class LearningCheck:
 
     def __init__(self, net: Net, code: Code, port: nn.Module, script: Mapping[str, Any]) -> None:
         self._net, self._port, self._script, self._plan = net, port, script, code.routines[0].plan
-        self._optimizer = script["make_optimizer"](port)
+        script["make_optimizer"](port)  # It freezes the weights whose lr_mult is 0.
         self._learners = {tensor_of(entry) for entry in net.graph.parameters if entry.lr_mult}
         self._weights: list[tuple[Slot, Tensor]] = [
             (slot, port.get_parameter(module.key(slot)))
@@ -124,7 +124,7 @@ class LearningCheck:
         floor = 1e-3 * max((float(gradient.norm()) for gradient in ours), default=0)
         errors: dict[Step, float] = {}
         for (slot, _), expected, found in zip(pairs, ours, theirs, strict=True):
-            with _holding({slot.parameter: expected.contiguous()}):
+            with holding({slot.parameter: expected.contiguous()}):
                 error = _error(found, slot.view(), floor)
             errors[slot.step] = max(error, errors.get(slot.step, 0))
         return errors
@@ -145,41 +145,38 @@ class LearningCheck:
             if wrong.isdisjoint(operation.tops) and wrong.intersection(operation.bottoms):
                 yield operation.step
 
-    def updates(self, solver: SolverParameter, tolerance: float) -> None:
-        """A few doubles stand in for each blob, so that even the weight decay shows.
+    def updates(self, solver: SolverParameter) -> None:
+        pairs = [
+            WeightPair(slot.step, slot.parameter, weight, slot.blob.name)
+            for slot, weight in self._weights
+        ]
+        updates = Updates(solver, self._port, self._script["make_optimizer"])
+        for step, _, explanation, _, place in updates.mistakes(self._net.graph, pairs):
+            raise CaffelikeError(
+                f"{step.place}: the port's update of its {place} differs, so nothing is written. "
+                f"{explanation}"
+            )
+        for field, found, expected in self._loop_factors(solver):
+            if not math.isclose(found, expected, rel_tol=1e-4, abs_tol=1e-30):
+                raise CaffelikeError(
+                    f"{self._net.graph.source}: for {field}, the port's update has a factor of "
+                    f"{found:g}, and Caffe's {expected:g}; nothing is written"
+                )
 
-        The first update has small gradients. The second has momentum, and gradients to clip.
-        """
-        generator, script = torch.Generator().manual_seed(0), self._script
-
-        def draw() -> Tensor:
-            return torch.randn(8, dtype=torch.float64, generator=generator)
-
-        updater, current_step = Updater(solver, self._net.graph), 0
-        scheduler = script["LambdaLR"](self._optimizer, script["lr_factor"])
-        pairs = self._weights
-        ours = {weight: draw() for weight in [*updater.weights, *(s.parameter for s, _ in pairs)]}
-        with _holding(ours | {weight: ours[slot.parameter].clone() for slot, weight in pairs}):
-            for iteration, size in enumerate(
-                [1e-3, 2 + abs(solver.clip_gradients)][: solver.max_iter]
-            ):
-                before = [weight.detach().clone() for _, weight in pairs]
-                for slot, weight in pairs:
-                    if slot.parameter in self._learners:
-                        weight.grad = draw() * size
-                        slot.parameter.grad = weight.grad.clone()
-                current_step = policies.current_step_at(solver, iteration, current_step)
-                updater.update(policies.rate_at(solver, iteration, current_step), iteration + 1)
-                with redirect_stderr(io.StringIO()):
-                    script.get("prepare_gradients", id)(self._port)
-                self._optimizer.step()
-                scheduler.step()
-                for (slot, weight), start in zip(pairs, before, strict=True):
-                    if (error := _error(weight - start, slot.parameter - start, 1e-10)) > tolerance:
-                        raise CaffelikeError(
-                            f"{slot.step.place}: the port's update of its {slot.blob.name} differs "
-                            f"by {error:.2g}, which is past {tolerance:g}; nothing is written"
-                        )
+    def _loop_factors(self, solver: SolverParameter) -> Iterator[tuple[str, float, float]]:
+        """What train.py's loop, and Caffe's, multiply the first rates and a gradient by."""
+        step = 0
+        for iteration in range(min(2, solver.max_iter)):
+            step = policies.current_step_at(solver, iteration, step)
+            expected = policies.rate_factor(solver, iteration, step)
+            yield "lr_policy", self._script["lr_factor"](iteration), expected
+        limit, holder = solver.clip_gradients, nn.ParameterList([torch.zeros(())])
+        for size in (1e-3, 2 + abs(limit)):
+            holder[0].grad = gradient = torch.tensor(size)
+            with redirect_stderr(io.StringIO()):
+                self._script.get("prepare_gradients", id)(holder)
+            expected = (min(1, limit / size) if limit >= 0 else 1) / solver.iter_size
+            yield "clip_gradients and iter_size", float(gradient) / size, expected
 
 
 def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
@@ -192,19 +189,6 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
     """Where Caffe's own gradient is not finite, there is nothing to compare."""
     return norm_error(found, expected, max(floor, 1e-30)) if expected.isfinite().all() else 0
-
-
-@contextmanager
-def _holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """For a while, these parameters have other contents."""
-    before = {parameter: parameter.data for parameter in contents}
-    try:
-        for parameter, content in contents.items():
-            parameter.data = content
-        yield
-    finally:
-        for parameter, content in before.items():
-            parameter.grad, parameter.data = None, content
 
 
 @contextmanager
