@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from caffelike.export.port.syntax import wrapped
+from caffelike.export.port.syntax import LINE_LENGTH, wrapped
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf"}
@@ -135,10 +135,10 @@ def _import_lines(imports: Iterable[tuple[str, str]]) -> str:
     for origin, name in sorted(imports, key=lambda pair: _sort_key(pair[1])):
         is_alone = not origin or " as " in name
         groups[origin, name if is_alone else ""].append(name)
-    lines = (
-        f"from {origin} import {', '.join(names)}".removeprefix("from  ")
-        for (origin, _), names in sorted(groups.items())
-    )
+    lines = []
+    for (origin, _), names in sorted(groups.items()):
+        start, listed = f"from {origin} import " if origin else "import ", ", ".join(names)
+        lines.append(start + listed if len(start + listed) <= LINE_LENGTH else f"{start}({listed})")
     return wrapped("\n".join(lines))
 
 

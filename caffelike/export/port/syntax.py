@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 _LONGEST_NAME = 48
-_LINE_LENGTH = 100
+LINE_LENGTH = 100
 
 
 class Source(str):
@@ -70,7 +70,7 @@ def wrapped(text: str) -> str:
 
 
 def _wrapped_line(line: str) -> str:
-    brackets = _outer_brackets(line) if len(line) > _LINE_LENGTH else []
+    brackets = _outer_brackets(line) if len(line) > LINE_LENGTH else []
     if not brackets:
         return line
     code = line.lstrip()
