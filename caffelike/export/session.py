@@ -66,7 +66,7 @@ class OnnxSession:
         written = dict(zip(plan.outputs, model.outputs, strict=True))
         self._names = [written[name] for name in names]
         try:
-            self._session = open_session(*model.in_memory())
+            self._session = open_session(*model.in_memory(), threads=torch.get_num_threads())
         except Exception as error:  # Their errors have no base class but this.
             raise InputError(str(error)) from None
         _sessions.add(self)

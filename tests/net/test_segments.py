@@ -86,9 +86,9 @@ def test_a_session_needs_no_array_that_it_was_opened_with(project, answers, monk
     project.write(START + END)
     open_session = checked.open_session
 
-    def spoiling(model, external):
+    def spoiling(model, external, **options):
         copies = {name: array.copy() for name, array in external.items()}
-        opened = open_session(model, copies)
+        opened = open_session(model, copies, **options)
         assert copies
         for array in copies.values():
             array.fill(np.nan)
