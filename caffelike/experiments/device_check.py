@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from caffelike.distances import value_error
 from caffelike.experiments.gradcheck import Finding, unsplit_name
 from caffelike.experiments.probe import Probe
 from caffelike.graph.model import Step, Value
@@ -107,11 +108,5 @@ def _gradient(tensor: Tensor) -> Tensor:
 
 
 def _error(found: Tensor, reference: Tensor) -> float:
-    """The largest gap over the largest value. It is 1 if shapes, infinities or NaNs differ."""
-    if found.shape != reference.shape:
-        return 1
-    differs = (found != reference) & ~(found.isnan() & reference.isnan())
-    if not differs.any():
-        return 0
-    largest = max(tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (found, reference))
-    return float(((found - reference)[differs].abs().max() / largest).nan_to_num(1, 1))
+    """It is 1 at most, also where shapes, infinities or NaNs differ."""
+    return min(1, value_error(found, reference))
