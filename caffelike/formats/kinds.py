@@ -23,6 +23,10 @@ class Kind:
     is_input: bool = False
     # Its tops are its bottom under other names.
     is_split: bool = False
+    # It drops random values in training, and otherwise passes its bottom on.
+    drops: bool = False
+    # The function with which it turns the scores in its first bottom into probabilities.
+    squash: Literal["", "softmax", "sigmoid"] = ""
     has_weights: bool = False
     # The block that has its `source`, `batch_size` or `weight_filler`.
     block: str = ""
@@ -58,19 +62,23 @@ def declare(kind: Kind, types: str) -> None:
 
 declare(
     PLAIN,
-    """AbsVal ArgMax BatchReindex BNLL Clip Concat Crop Dropout Eltwise ELU Exp Filter Flatten Log
-    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice Softmax SPP Swish TanH
+    """AbsVal ArgMax BatchReindex BNLL Clip Concat Crop Eltwise ELU Exp Filter Flatten Log
+    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice SPP Swish TanH
     Threshold Tile""",
 )
 declare(LEARNED, "BatchNorm Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
 declare(CONVOLUTION, "Convolution Deconvolution")
 declare(replace(CONVOLUTION, block="inner_product_param"), "InnerProduct")
-declare(LOSS, "HingeLoss MultinomialLogisticLoss SoftmaxWithLoss")
-declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss")
+declare(LOSS, "HingeLoss MultinomialLogisticLoss")
+declare(replace(LOSS, squash="softmax"), "SoftmaxWithLoss")
+declare(replace(LOSS, squash="sigmoid", predictions=2), "SigmoidCrossEntropyLoss")
+declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss")
 declare(replace(LOSS, block="infogain_loss_param", source="blob"), "InfogainLoss")
 declare(METRIC, "Accuracy")
 declare(SINK, "HDF5Output Silence")
 declare(Kind(is_split=True), "Split")
+declare(Kind(drops=True), "Dropout")
+declare(Kind(squash="softmax"), "Softmax")
 declare(DATA, "Data")
 declare(IMAGE_DATA, "ImageData")
 declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
