@@ -10,6 +10,7 @@ from caffelike.compare.trace import Call, Trace
 from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
 from caffelike.export.agreement import forget_state
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
@@ -56,7 +57,7 @@ class Alignment:
         calls = []
         for value in self.outputs:
             step = self.writers[value]
-            for call in self.trace.returned if step.spec.type == "Softmax" else []:
+            for call in self.trace.returned if is_softmax(step) else []:
                 axis = step.spec.softmax_param.axis % len(value.shape)
                 scores, others = call.output, math.prod(value.shape[1:])
                 if others and scores.numel() % others == 0 and axis:
@@ -67,7 +68,7 @@ class Alignment:
 
     def _borrow(self, step: Step, tops: list[Tensor]) -> None:
         for index, (value, ours) in enumerate(zip(step.tops, tops, strict=True)):
-            if step.spec.type == "Split":
+            if kind_of(step.spec).is_split:
                 self.found[value] = self.found[step.bottoms[0]]
             else:
                 matches = self._matches(ours.detach(), self.tolerance)
@@ -123,7 +124,7 @@ class Alignment:
             if step.bottoms and lacking.intersection(step.tops):
                 steps.append(step)
                 lacking.update(value for value in step.bottoms if not self.found[value])
-        return [step for step in reversed(steps) if step.spec.type != "Split"]
+        return [step for step in reversed(steps) if not kind_of(step.spec).is_split]
 
     def calls_after(self, step: Step) -> list[Call]:
         """What the port does with the last blobs before `step` that it has, and Caffe does not."""
@@ -157,7 +158,7 @@ class Alignment:
                     return first, first is not None
             else:
                 continue
-            if step.spec.type != "Split":
+            if not kind_of(step.spec).is_split:
                 count += step not in tops
                 top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
                 # Where the gap is small, a wrong slip would also come within the tolerance.
@@ -180,7 +181,12 @@ def leading_to(steps: Sequence[Step], values: Sequence[Value]) -> list[Step]:
 
 def _hides(step: Step) -> bool:
     """A saturated Softmax, or weights of zero, give the same top for other bottoms."""
-    return step.spec.type == "Softmax" or (mixes(step) and not step.blobs()[0].any())
+    return is_softmax(step) or (mixes(step) and not step.blobs()[0].any())
+
+
+def is_softmax(step: Step) -> bool:
+    kind = kind_of(step.spec)
+    return kind.squash == "softmax" and not kind.is_loss
 
 
 def mixes(step: Step) -> bool:

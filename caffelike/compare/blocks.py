@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from caffelike.compare.trace import Call, Trace, Weight
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.layers.activations import PReLU
 from caffelike.layers.base import Blob
@@ -197,7 +198,7 @@ class Blocks(Generic[S]):
 def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
     blocks = Blocks[CaffeSlot]()
     for step in steps:
-        reshapes = step.layer.shares_memory() or step.spec.type == "Dropout"
+        reshapes = step.layer.shares_memory() or kind_of(step.spec).drops
         slots = _slots_of_step(step)
         if block := blocks.add(step.spec.type, step.bottoms, step.tops, slots, reshapes):
             if "variance" in slots:

@@ -20,6 +20,7 @@ from caffelike.compare.trace import Call
 from caffelike.distances import value_error
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 
 # A slip may lie this many layers behind the first blob that the port lacks, as where it has
@@ -81,7 +82,7 @@ def _scene(alignment: Alignment, step: Step) -> Scene:
 
 def _maker(alignment: Alignment, value: Value) -> Step:
     step = alignment.writers[value]
-    return _maker(alignment, step.bottoms[0]) if step.spec.type == "Split" else step
+    return _maker(alignment, step.bottoms[0]) if kind_of(step.spec).is_split else step
 
 
 def _candidates(
@@ -118,7 +119,7 @@ def _before_layer(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
         for title, function in _extras(scene, x).items():
             y = function(x)
             if calls := alignment.find_new(y):
-                is_second = "softmax" in title and scene.step.spec.type.startswith("Softmax")
+                is_second = "softmax" in title and kind_of(scene.step.spec).squash == "softmax"
                 text = f"The port applies {title} to the output of {name}, and Caffe does not."
                 cause = "second softmax" if is_second else "extra activation"
                 yield Slip(cause, text, "Remove it.", _feeding(scene, at, y), calls[0])
@@ -142,7 +143,7 @@ def _extras(scene: Scene, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
 
 def _unflattened(alignment: Alignment, value: Value) -> Tensor:
     step = alignment.writers[value]
-    is_flat = len(value.shape) < 4 and (step.layer.shares_memory() or step.spec.type == "Dropout")
+    is_flat = len(value.shape) < 4 and (step.layer.shares_memory() or kind_of(step.spec).drops)
     return _unflattened(alignment, step.bottoms[0]) if is_flat else alignment.tensors[value]
 
 
@@ -209,7 +210,7 @@ def _other_bottoms(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
     """The layer is right, but is given another of the port's tensors."""
     earlier = alignment.steps[: alignment.steps.index(scene.step)]
     for at, (x, name) in enumerate(zip(scene.bottoms, scene.names, strict=True)):
-        values = [v for step in earlier if step.spec.type != "Split" for v in step.tops]
+        values = [v for step in earlier if not kind_of(step.spec).is_split for v in step.tops]
         values = [v for v in values if alignment.tensors[v].shape == x.shape and alignment.found[v]]
         for value in values[:-9:-1]:
             text = f"The port gives it the output of {alignment.writers[value].name}."
@@ -238,7 +239,7 @@ def _in_dropout(alignment: Alignment, scene: Scene) -> Difference | None:
         if call.drops and call.inputs[0] in alignment.explained:
             before = _maker(alignment, scene.step.bottoms[0])
             return Difference.at(
-                before if before.spec.type == "Dropout" else scene.step,
+                before if kind_of(before.spec).drops else scene.step,
                 "Dropout at test time",
                 "The port drops values even after eval().",
                 "Pass training=self.training, or use nn.Dropout.",
@@ -359,7 +360,7 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     scene = Scene(step, [x], [step.name], calls, alignment.has_size)
     for title, function in _extras(scene, x).items():
         if set(found := alignment.find(function(x))).intersection(alignment.trace.returned):
-            is_second = "softmax" in title and step.spec.type == "Softmax"
+            is_second = "softmax" in title and kind_of(step.spec).squash == "softmax"
             cause = "second softmax" if is_second else "extra activation"
             text = f"The port applies {title} to this output, and Caffe does not."
             return Difference.at(step, cause, text, "Remove it.", found[0].place)
@@ -382,11 +383,14 @@ def _unexplained(
     error, call = min(
         alike, key=lambda pair: pair[0], default=(None, next(iter(scene.calls), None))
     )
-    text = f"Its bottoms agree, but the port has nothing like its top of {describe(ours.shape)}."
+    text = (
+        f"The inputs of {scene.step.name} match, but no tensor of the port matches its output "
+        f"of {describe(ours.shape)}."
+    )
     if failure := alignment.trace.error:
         text += f" The pass fails in {failure}"
     elif (
         block := next(filter(None, map(matching.block_of, missing)), None)
     ) and block not in matching.partners:
-        text += f" Nor has it weights for {block.first.name}, which follows."
+        text += f" The port also has no weights for the later layer {block.first.name}."
     return Difference.at(scene.step, None, text, "", call.place if call else "", error)

@@ -22,6 +22,7 @@ from caffelike.export.project import Project, quietly
 from caffelike.export.samples import randomise_weights, samples
 from caffelike.files import write_whole
 from caffelike.formats.blobs import describe
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net import weights
 
@@ -48,7 +49,7 @@ class Comparer:
     def __init__(self, project: Project, port: Port, settings: Settings) -> None:
         self.project, self.port, self.settings = project, port, settings
         self.result, self.preparation = Comparison(), settings.preparation
-        self.judges = settings.own_weights and bool(settings.weights)
+        self.checks_weights = settings.own_weights and bool(settings.weights)
         self.takes_back = settings.own_weights and not settings.weights
         # The port's tensors, or with `takes_back` Caffe's, that have got the other net's weights.
         self._filled: set[int] = set()
@@ -80,7 +81,7 @@ class Comparer:
         if not files:
             self.note("Both nets got the same random weights.")
         elif lacking := project.lacking(self.loaded):
-            is_fine_tuning = self.trains and not (settings.save or self.judges)
+            is_fine_tuning = self.trains and not (settings.save or self.checks_weights)
             require(is_fine_tuning, f"{files[-1]} has no weights for these layers: {lacking}")
             self.note(f"These layers got random weights: {lacking}.")
 
@@ -104,14 +105,14 @@ class Comparer:
         return batch, trace
 
     def _copy(self, matching: Matching) -> None:
-        if not self.judges:
+        if not self.checks_weights:
             self._filled.update(map(id, matching.copy(to_caffe=self.takes_back)))
 
     def _forward(self) -> Difference | None:
         batch, trace = self._find_batch(self.axes)
         self.outputs = self._outputs(len(trace.returned))
         steps = leading_to(self.project.graph.steps, self.outputs)
-        matching = Matching(steps, trace, by_value=self.judges)
+        matching = Matching(steps, trace, by_value=self.checks_weights)
         del trace
         self._copy(matching)
         self._describe(matching, batch)
@@ -121,7 +122,11 @@ class Comparer:
             if not other or other.layer != found.layer:
                 self.note("The port does the data layer's mean and scale itself.")
                 self.preparation, found = usual, other
-        if found and not (found.cause or self.judges) and found.layer in matching.unsure_layers:
+        if (
+            found
+            and not (found.cause or self.checks_weights)
+            and found.layer in matching.unsure_layers
+        ):
             raise InputError(
                 f"layer {found.layer!r} differs, but the port may lay out the weights of this "
                 f"{found.type} otherwise than Caffe; give --weights, and your conversion as --state"
@@ -135,7 +140,9 @@ class Comparer:
         written = {x.tops[0]: x.bottoms[0] for x in plan.operations if x.rereads}
         outputs = {name: written.get(value, value) for name, value in plan.outputs.items()}
         if 0 < returned < len(outputs):
-            losses = [x for x in self.project.definition.net.layer if "Loss" in x.type and x.bottom]
+            losses = [
+                x for x in self.project.definition.net.layer if kind_of(x).is_loss and x.bottom
+            ]
             shares = {x.bottom[0]: max(x.loss_weight, default=1) for x in losses}
             lesser = {name for name, share in shares.items() if share < max(shares.values())}
             heads = lesser | {f"{name}_prob" for name in lesser}
@@ -166,7 +173,7 @@ class Comparer:
         if omits and not found:
             self.note("The port leaves out the last Softmax.")
         layers = sum(
-            bool(step.bottoms) and step.spec.type != "Split"
+            bool(step.bottoms) and not kind_of(step.spec).is_split
             for step in leading_to(net.graph.steps, outputs)
         )
         shapes = " and ".join(describe(batch.tensors[name].shape) for name in self.names)

@@ -13,6 +13,7 @@ from caffelike.compare.matching import Matching
 from caffelike.compare.report import Difference
 from caffelike.distances import norm_error
 from caffelike.export.updates import UpdateMistake, Updates, WeightPair
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step
 from caffelike.randomness import fillers
 from caffelike.randomness.stream import RandomStream
@@ -81,7 +82,7 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
     """Dropouts pair off by the weights that they follow, as a ReLU may be on either side."""
     calls = [call for call in alignment.trace.calls if call.drops and call.settings.get("p", 0.5)]
     for step in alignment.steps:
-        if step.spec.type != "Dropout" or not step.layer.draws or not step.layer.in_train_phase:
+        if not kind_of(step.spec).drops or not step.layer.draws or not step.layer.in_train_phase:
             continue
         ratio = step.layer.param.dropout_ratio
         parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
@@ -105,7 +106,7 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
             x for x in reversed(alignment.steps) for v in x.tops if call in alignment.found[v]
         )
         text = "The port has a Dropout after it, and Caffe has none."
-        step = next((x for x in before if x.spec.type != "Split"), alignment.steps[-1])
+        step = next((x for x in before if not kind_of(x.spec).is_split), alignment.steps[-1])
         yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place)
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.report import Difference
 from caffelike.distances import value_error
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 
-_SQUASHES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
-    "SoftmaxWithLoss": ("softmax", lambda scores: scores.softmax(1)),
-    "SigmoidCrossEntropyLoss": ("sigmoid", torch.sigmoid),
+_SQUASHES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda scores: scores.softmax(1),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -92,10 +93,11 @@ def _slips(alignment: Alignment, ratio: float) -> Iterator[_Slip]:
         yield _Slip(group[0], "loss weight", text, remedy, dict.fromkeys(group, 0))
         text = f"The port gives {names} a weight of 1, and Caffe {weights[group[0]]:g}."
         yield _Slip(group[0], "loss weight", text, remedy, {x: 1 / weights[x] for x in group})
-    for step in (step for step in steps if step.spec.type in _SQUASHES):
-        name, squash = _SQUASHES[step.spec.type]
-        text = f"The port applies {name} to the scores, and its loss does so again."
-        yield _Slip(step, f"second {name}", text, "Give the loss the scores.", squash=squash)
+    for step in steps:
+        if name := kind_of(step.spec).squash:
+            text = f"The port applies {name} to the scores, and its loss does so again."
+            remedy = "Give the loss the scores."
+            yield _Slip(step, f"second {name}", text, remedy, squash=_SQUASHES[name])
     cause, remedy = "loss normalization", "Divide as Caffe's layer does."
     if main.spec.type == "EuclideanLoss":
         remedy = "Take half the sum of squares, over the batch size."

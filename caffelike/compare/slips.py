@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from caffelike.compare.trace import Call, leaves
 from caffelike.formats.blobs import describe
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step
 from caffelike.layers.activations import Activation
 from caffelike.layers.op import one_or_all
@@ -57,7 +58,7 @@ def in_layer(scene: Scene) -> Iterator[Slip]:
     step, kind = scene.step, scene.step.spec.type
     if kind in _BY_TYPE:
         yield from _BY_TYPE[kind](scene)
-    elif isinstance(step.layer, Activation) and kind != "Dropout":
+    elif isinstance(step.layer, Activation) and not kind_of(step.spec).drops:
         yield from _activation(scene)
     elif not step.layer.declared:
         yield Slip(

@@ -23,6 +23,7 @@ from caffelike.errors import CaffelikeError, InputError, error_context, require
 from caffelike.export.axes import Axes
 from caffelike.export.project import Phase, Project
 from caffelike.export.updates import Updates
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.inputs import is_data, with_inputs
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -57,7 +58,7 @@ class TrainingComparer(Comparer):
         self.net = phase.net
         with self._training(), self.port.borrowed():  # BatchNorm counts the batch.
             batch, trace = self._find_batch(Axes(phase.plan()))
-        matching = Matching(self.net.graph.steps, trace, by_value=self.judges)
+        matching = Matching(self.net.graph.steps, trace, by_value=self.checks_weights)
         del trace
         is_fresh = not settings.own_weights and any(
             slot.step not in self.loaded for slot, _ in matching.slots()
@@ -81,7 +82,7 @@ class TrainingComparer(Comparer):
     def _training(self) -> Iterator[None]:
         """Neither net drops values."""
         for step in self.net.graph.steps:
-            if step.spec.type == "Dropout":
+            if kind_of(step.spec).drops:
                 step.module.eval()
         self.port.module.train()
         yield

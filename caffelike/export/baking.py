@@ -10,6 +10,7 @@ from caffelike.data.preprocessing import NO_MEAN, Preprocessing
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import LayerParameter, copy_of
 from caffelike.names import Names
 from caffelike.paths import Paths
@@ -29,7 +30,7 @@ def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> 
 
     `known` is the first input's preprocessing, for when it has no data layer.
     """
-    inputs = [layer for layer in deploy.net.layer if layer.type == "Input"]
+    inputs = [layer for layer in deploy.net.layer if kind_of(layer).is_input]
     shapes = {
         name: tuple(shape.dim)
         for layer in inputs

@@ -7,6 +7,7 @@ from caffelike.errors import InputError
 from caffelike.export import commands
 from caffelike.export.project import Request
 from caffelike.export.to_onnx.checked import Settings
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, copy_of
 from caffelike.graph.rules import is_included
 from caffelike.net.edits import Edits
@@ -20,7 +21,10 @@ def export_net(net: Net, path: str, overwrite: bool) -> None:
     # A train net's inputs, from `shape`, also stand in for the data layers of TEST.
     layers = [spec for spec in definition.net.layer if is_included(spec, definition.state)]
     tops = {
-        name for spec in layers if not spec.bottom and spec.type != "Input" for name in spec.top
+        name
+        for spec in layers
+        if not spec.bottom and not kind_of(spec).is_input
+        for name in spec.top
     }
     shapes = {value.name: value.shape for value in net.graph.inputs if value.name in tops}
     request = Request(paths=definition.paths, shapes=shapes, definition=definition)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.base import Content, Layer
 from caffelike.layers.normalization import BatchNorm
@@ -76,7 +77,7 @@ class _Flow:
 
     def add(self, step: Step, absorbs: Absorbs, outputs: Sequence[str]) -> None:
         bottoms = [self.read(value) for value in step.bottoms]
-        if step.spec.type == "Split":
+        if kind_of(step.spec).is_split:
             self.aliases |= dict.fromkeys(step.tops, bottoms[0])
         elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step):
             self.done[-1].absorbed.append(step)

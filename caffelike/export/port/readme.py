@@ -8,6 +8,7 @@ from caffelike.export.port.library import packages_for
 from caffelike.export.port.model import Model
 from caffelike.export.project import Phase, Project
 from caffelike.formats.blobs import describe
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import SolverParameter
 from caffelike.layers.sources import Source
 
@@ -130,7 +131,7 @@ def _training_differences(solver: SolverParameter, phases: list[Phase]) -> Itera
     yield "`--fill` draws from the fillers' distributions, but not Caffe's very numbers."
     if names := _listed(layer.spec.name for layer in layers if _draws(layer)):
         yield f"Random crops, mirrors, orders and dummy values are not Caffe's draws. ({names})"
-    if names := _listed(layer.spec.name for layer in layers if layer.spec.type == "Input"):
+    if names := _listed(layer.spec.name for layer in layers if kind_of(layer.spec).is_input):
         yield f"Input layers give zeros until you feed them in `train_batches`. ({names})"
     uses = [
         use for entry in phases[0].net.graph.parameters if not entry.lr_mult for use in entry.uses
