@@ -113,7 +113,7 @@ class Alignment:
         lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
         wanted = leading_to(self.steps, [*self.outputs, *needed])
         lacking.update(x.bottoms[0] for x in wanted if _hides(x) and not self.found[x.bottoms[0]])
-        # A deep net may all but forget a slip. So two convolutions in a row cannot be lacking.
+        # A deep net may all but forget a mistake. So two convolutions in a row cannot be lacking.
         depths: dict[Value, int] = defaultdict(int)
         for step in wanted:
             depth = max((depths[value] for value in step.bottoms), default=0) + mixes(step)
@@ -161,7 +161,7 @@ class Alignment:
             if not kind_of(step.spec).is_split:
                 count += step not in tops
                 top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
-                # Where the gap is small, a wrong slip would also come within the tolerance.
+                # Where the gap is small, a wrong mistake would also come within the tolerance.
                 news = self.find_new(top, value_error(top, own) / 20)
                 first = first or next(iter(news), None)
                 is_end = step.tops[0] in self.outputs and self.returned.intersection(news)

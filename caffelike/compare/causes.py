@@ -10,12 +10,12 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from caffelike.compare import slips
+from caffelike.compare import mistakes
 from caffelike.compare.alignment import Alignment, layouts, mixes
 from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
 from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
+from caffelike.compare.mistakes import Context, Mistake
 from caffelike.compare.report import Difference
-from caffelike.compare.slips import Scene, Slip
 from caffelike.compare.trace import Call
 from caffelike.distances import value_error
 from caffelike.errors import InputError
@@ -23,7 +23,7 @@ from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 
-# A slip may lie this many layers behind the first blob that the port lacks, as where it has
+# A mistake may lie this many layers behind the first blob that the port lacks, as where it has
 # folded or swapped layers.
 _SUSPECTS = 6
 _DIVIDE = "Divide the first two blobs by the third."
@@ -51,33 +51,33 @@ def first_difference(
 
 
 def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> Difference:
-    scenes = [_scene(alignment, step) for step in missing[:_SUSPECTS] if step.tops]
+    contexts = [_context_of(alignment, step) for step in missing[:_SUSPECTS] if step.tops]
     partly = None
-    for scene, slip, tops in _candidates(alignment, scenes):
+    for context, mistake, tops in _candidates(alignment, contexts):
         call, is_whole = alignment.try_out(tops)
-        # A changed bottom that the port's own weights get is a slip, whatever else differs.
-        if not call and scene is scenes[0] and mixes(scene.step):
-            call = next((x for x in scene.calls if x.mixes and slip.call in x.inputs), None)
-            call = call if slip.cause != "extra operation" else None
+        # A changed bottom that the port's own weights get is a mistake, whatever else differs.
+        if not call and context is contexts[0] and mixes(context.step):
+            call = next((x for x in context.calls if x.mixes and mistake.call in x.inputs), None)
+            call = call if mistake.cause != "extra operation" else None
         if call:
-            found = _difference(alignment, scene, slip, call)
+            found = _difference(alignment, context, mistake, call)
             if is_whole:
                 return found
             # Almost any pooling nearby is this one with another window.
-            partly = partly or (None if slip.cause == "pooling window" else found)
-    if read := _in_dropout(alignment, scenes[0]) or _in_weights(alignment, matching, missing[0]):
+            partly = partly or (None if mistake.cause == "pooling window" else found)
+    if read := _in_dropout(alignment, contexts[0]) or _in_weights(alignment, matching, missing[0]):
         return read
     if partly:
         return replace(
             partly, explanation=f"{partly.explanation} That is not all that differs here."
         )
-    return _unexplained(alignment, matching, scenes[0], missing)
+    return _unexplained(alignment, matching, contexts[0], missing)
 
 
-def _scene(alignment: Alignment, step: Step) -> Scene:
+def _context_of(alignment: Alignment, step: Step) -> Context:
     bottoms = [alignment.tensors[value] for value in step.bottoms]
     names = [_maker(alignment, value).name for value in step.bottoms]
-    return Scene(step, bottoms, names, alignment.calls_after(step), alignment.has_size)
+    return Context(step, bottoms, names, alignment.calls_after(step), alignment.has_size)
 
 
 def _maker(alignment: Alignment, value: Value) -> Step:
@@ -86,59 +86,63 @@ def _maker(alignment: Alignment, value: Value) -> Step:
 
 
 def _candidates(
-    alignment: Alignment, scenes: list[Scene]
-) -> Iterator[tuple[Scene, Slip, dict[Step, Tensor]]]:
+    alignment: Alignment, contexts: list[Context]
+) -> Iterator[tuple[Context, Mistake, dict[Step, Tensor]]]:
     """The more specific come first."""
-    scenes = [
-        s for s in scenes if s is scenes[0] or not mixes(s.step) or alignment.find(s.bottoms[0])
+    contexts = [
+        s for s in contexts if s is contexts[0] or not mixes(s.step) or alignment.find(s.bottoms[0])
     ]
-    for source in (slips.in_layer, partial(_before_layer, alignment)):
-        for scene in scenes:
-            for slip in source(scene):
-                with suppress(InputError, RuntimeError):  # The slip does not fit these shapes.
-                    yield scene, slip, {scene.step: slip.result()}
+    for source in (mistakes.in_layer, partial(_before_layer, alignment)):
+        for context in contexts:
+            for mistake in source(context):
+                with suppress(InputError, RuntimeError):  # The mistake does not fit these shapes.
+                    yield context, mistake, {context.step: mistake.result()}
     # One activation after a Concat stands for those of all its branches.
-    alike = [s for s in scenes if s.step.spec.type == scenes[0].step.spec.type == "ReLU"]
-    alike = [scene for scene in alike if alignment.found[scene.step.bottoms[0]]]
-    for row in zip(*map(slips.in_layer, alike), strict=False) if len(alike) > 1 else []:
-        yield alike[0], row[0], {s.step: slip.result() for s, slip in zip(alike, row, strict=True)}
-    for slip in _other_bottoms(alignment, scenes[0]):
+    alike = [s for s in contexts if s.step.spec.type == contexts[0].step.spec.type == "ReLU"]
+    alike = [context for context in alike if alignment.found[context.step.bottoms[0]]]
+    for row in zip(*map(mistakes.in_layer, alike), strict=False) if len(alike) > 1 else []:
+        yield (
+            alike[0],
+            row[0],
+            {s.step: mistake.result() for s, mistake in zip(alike, row, strict=True)},
+        )
+    for mistake in _other_bottoms(alignment, contexts[0]):
         with suppress(InputError, RuntimeError):
-            yield scenes[0], slip, {scenes[0].step: slip.result()}
+            yield contexts[0], mistake, {contexts[0].step: mistake.result()}
 
 
-def _feeding(scene: Scene, at: int, bottom: Tensor) -> Callable[[], Tensor]:
-    return lambda: scene.step.run([*scene.bottoms[:at], bottom, *scene.bottoms[at + 1 :]])[0]
+def _feeding(context: Context, at: int, bottom: Tensor) -> Callable[[], Tensor]:
+    return lambda: context.step.run([*context.bottoms[:at], bottom, *context.bottoms[at + 1 :]])[0]
 
 
-def _before_layer(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
+def _before_layer(alignment: Alignment, context: Context) -> Iterator[Mistake]:
     """What a port may do to a bottom before a layer that is itself right."""
-    for at, (x, name) in enumerate(zip(scene.bottoms, scene.names, strict=True)):
-        if not alignment.found[scene.step.bottoms[at]]:
+    for at, (x, name) in enumerate(zip(context.bottoms, context.names, strict=True)):
+        if not alignment.found[context.step.bottoms[at]]:
             continue
-        for title, function in _extras(scene, x).items():
+        for title, function in _extras(context, x).items():
             y = function(x)
             if calls := alignment.find_new(y):
-                is_second = "softmax" in title and kind_of(scene.step.spec).squash == "softmax"
+                is_second = "softmax" in title and kind_of(context.step.spec).squash == "softmax"
                 text = f"The port applies {title} to the output of {name}, and Caffe does not."
                 cause = "second softmax" if is_second else "extra activation"
-                yield Slip(cause, text, "Remove it.", _feeding(scene, at, y), calls[0])
-        image = _unflattened(alignment, scene.step.bottoms[at])
+                yield Mistake(cause, text, "Remove it.", _feeding(context, at, y), calls[0])
+        image = _unflattened(alignment, context.step.bottoms[at])
         for order in list(
-            permutations(range(1, 4)) if image.ndim == 4 and mixes(scene.step) else []
+            permutations(range(1, 4)) if image.ndim == 4 and mixes(context.step) else []
         )[1:]:
             axes = ", ".join(["", "channel", "height", "width"][axis] for axis in order)
             if calls := alignment.find(y := image.permute(0, *order).reshape(x.shape)):
                 text = f"The port flattens {name} by {axes}, and Caffe by channel, height, width."
                 remedy = "Flatten it as N x C x H x W."
-                yield Slip("flattening order", text, remedy, _feeding(scene, at, y), calls[0])
-        yield from _rescaled(alignment, scene, at)
+                yield Mistake("flattening order", text, remedy, _feeding(context, at, y), calls[0])
+        yield from _rescaled(alignment, context, at)
 
 
-def _extras(scene: Scene, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+def _extras(context: Context, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
     axis = min(1, x.ndim - 1)
     softmaxes = {f.__name__: partial(f, dim=axis) for f in (torch.softmax, torch.log_softmax)}
-    return softmaxes | slips.activations(scene)
+    return softmaxes | mistakes.activations(context)
 
 
 def _unflattened(alignment: Alignment, value: Value) -> Tensor:
@@ -147,19 +151,21 @@ def _unflattened(alignment: Alignment, value: Value) -> Tensor:
     return _unflattened(alignment, step.bottoms[0]) if is_flat else alignment.tensors[value]
 
 
-def _rescaled(alignment: Alignment, scene: Scene, at: int) -> Iterator[Slip]:
+def _rescaled(alignment: Alignment, context: Context, at: int) -> Iterator[Mistake]:
     """A factor and a shift for each channel, fitted to the port's tensors."""
-    x = scene.bottoms[at]
-    is_input = not _maker(alignment, scene.step.bottoms[at]).bottoms
-    calls = [call for call in scene.calls if call.output.numel() == x.numel() and not call.mixes]
+    x = context.bottoms[at]
+    is_input = not _maker(alignment, context.step.bottoms[at]).bottoms
+    calls = [call for call in context.calls if call.output.numel() == x.numel() and not call.mixes]
     for call in reversed(calls[:12] if x.ndim > 1 else []):
         for y in layouts(call.output, x):
             for flips in [False, True][: 1 + (is_input and x.shape[1] > 1)]:
                 if fit := _fit(x.flip(1) if flips else x, y, alignment.tolerance):
                     words = (
-                        _input_slip(flips, *fit) if is_input else _inner_slip(scene.names[at], *fit)
+                        _input_mistake(flips, *fit)
+                        if is_input
+                        else _inner_mistake(context.names[at], *fit)
                     )
-                    yield Slip(*words, _feeding(scene, at, y), call)
+                    yield Mistake(*words, _feeding(context, at, y), call)
 
 
 def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
@@ -181,7 +187,7 @@ def _listed(values: Tensor) -> str:
     )
 
 
-def _input_slip(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+def _input_mistake(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
     mean, scale = _listed(-shift / factor), _listed(factor)
     parts = [
         ("channel order", "reverses the channels, as from RGB to BGR", "--rgb", flips),
@@ -198,7 +204,7 @@ def _input_slip(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, s
     )
 
 
-def _inner_slip(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+def _inner_mistake(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
     added = f" and adds {_listed(shift)}" if shift.any() else ""
     text = (
         f"The port multiplies the output of {name} by {_listed(factor)}{added}, and Caffe does not."
@@ -206,40 +212,42 @@ def _inner_slip(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str
     return "extra scaling", text, "Remove that."
 
 
-def _other_bottoms(alignment: Alignment, scene: Scene) -> Iterator[Slip]:
+def _other_bottoms(alignment: Alignment, context: Context) -> Iterator[Mistake]:
     """The layer is right, but is given another of the port's tensors."""
-    earlier = alignment.steps[: alignment.steps.index(scene.step)]
-    for at, (x, name) in enumerate(zip(scene.bottoms, scene.names, strict=True)):
+    earlier = alignment.steps[: alignment.steps.index(context.step)]
+    for at, (x, name) in enumerate(zip(context.bottoms, context.names, strict=True)):
         values = [v for step in earlier if not kind_of(step.spec).is_split for v in step.tops]
         values = [v for v in values if alignment.tensors[v].shape == x.shape and alignment.found[v]]
         for value in values[:-9:-1]:
             text = f"The port gives it the output of {alignment.writers[value].name}."
-            feeding = _feeding(scene, at, alignment.tensors[value])
+            feeding = _feeding(context, at, alignment.tensors[value])
             if not torch.equal(alignment.tensors[value], x):
-                yield Slip("wrong bottom", text, f"Give it that of {name}.", feeding)
-        calls = [call for call in scene.calls if call.output.numel() == x.numel()]
+                yield Mistake("wrong bottom", text, f"Give it that of {name}.", feeding)
+        calls = [call for call in context.calls if call.output.numel() == x.numel()]
         for call in reversed(calls[:8]):
             text = f"The layer is right, but the port changes the output of {name} before it."
-            feeding = _feeding(scene, at, call.output.reshape(x.shape))
+            feeding = _feeding(context, at, call.output.reshape(x.shape))
             if not call.drops:
-                yield Slip("extra operation", text, "Caffe has no such step.", feeding, call)
+                yield Mistake("extra operation", text, "Caffe has no such step.", feeding, call)
 
 
-def _difference(alignment: Alignment, scene: Scene, slip: Slip, call: Call) -> Difference:
-    ours, theirs = alignment.tensors[scene.step.tops[0]], slip.result()
+def _difference(alignment: Alignment, context: Context, mistake: Mistake, call: Call) -> Difference:
+    ours, theirs = alignment.tensors[context.step.tops[0]], mistake.result()
     error = value_error(theirs, ours)
-    place = (slip.call or call).place
-    if not slip.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
+    place = (mistake.call or call).place
+    if not mistake.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
         place = f"after {before[0].place}"  # The port does nothing here.
-    return Difference.at(scene.step, slip.cause, slip.explanation, slip.remedy, place, error)
+    return Difference.at(
+        context.step, mistake.cause, mistake.explanation, mistake.remedy, place, error
+    )
 
 
-def _in_dropout(alignment: Alignment, scene: Scene) -> Difference | None:
-    for call in scene.calls:
+def _in_dropout(alignment: Alignment, context: Context) -> Difference | None:
+    for call in context.calls:
         if call.drops and call.inputs[0] in alignment.explained:
-            before = _maker(alignment, scene.step.bottoms[0])
+            before = _maker(alignment, context.step.bottoms[0])
             return Difference.at(
-                before if kind_of(before.spec).drops else scene.step,
+                before if kind_of(before.spec).drops else context.step,
                 "Dropout at test time",
                 "The port drops values even after eval().",
                 "Pass training=self.training, or use nn.Dropout.",
@@ -284,7 +292,7 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         theirs, ours = describe(first.tensor.shape), describe(block.first.tensor.shape)
         text = f"{first.name} is {theirs}, and Caffe's weights are {ours}."
         return Difference.at(
-            step, "weight shape", text, f"Use {slips.module_of(step)}.", first.place
+            step, "weight shape", text, f"Use {mistakes.module_of(step)}.", first.place
         )
     if (
         "mean" in block.slots
@@ -357,8 +365,8 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     calls = [
         c for c in alignment.trace.after(alignment.found[value]) if c not in alignment.explained
     ]
-    scene = Scene(step, [x], [step.name], calls, alignment.has_size)
-    for title, function in _extras(scene, x).items():
+    context = Context(step, [x], [step.name], calls, alignment.has_size)
+    for title, function in _extras(context, x).items():
         if set(found := alignment.find(function(x))).intersection(alignment.trace.returned):
             is_second = "softmax" in title and kind_of(step.spec).squash == "softmax"
             cause = "second softmax" if is_second else "extra activation"
@@ -371,20 +379,20 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
 
 
 def _unexplained(
-    alignment: Alignment, matching: Matching, scene: Scene, missing: list[Step]
+    alignment: Alignment, matching: Matching, context: Context, missing: list[Step]
 ) -> Difference:
-    ours = alignment.tensors[scene.step.tops[0]]
+    ours = alignment.tensors[context.step.tops[0]]
     alike = [
         (value_error(y, ours), c)
-        for c in scene.calls
+        for c in context.calls
         if c.output.numel() == ours.numel()
         for y in layouts(c.output, ours)
     ]
     error, call = min(
-        alike, key=lambda pair: pair[0], default=(None, next(iter(scene.calls), None))
+        alike, key=lambda pair: pair[0], default=(None, next(iter(context.calls), None))
     )
     text = (
-        f"The inputs of {scene.step.name} match, but no tensor of the port matches its output "
+        f"The inputs of {context.step.name} match, but no tensor of the port matches its output "
         f"of {describe(ours.shape)}."
     )
     if failure := alignment.trace.error:
@@ -393,4 +401,4 @@ def _unexplained(
         block := next(filter(None, map(matching.block_of, missing)), None)
     ) and block not in matching.partners:
         text += f" The port also has no weights for the later layer {block.first.name}."
-    return Difference.at(scene.step, None, text, "", call.place if call else "", error)
+    return Difference.at(context.step, None, text, "", call.place if call else "", error)

@@ -72,7 +72,7 @@ class Comparer:
     def _load_weights(self) -> None:
         project, settings = self.project, self.settings
         files = settings.weights or (project.solver.weight_files() if project.solver else [])
-        if self.trains or not files:  # Fillers would often give zeros, which hide any slip.
+        if self.trains or not files:  # Fillers would often give zeros, which hide any mistake.
             randomise_weights(self.axes, samples(self.axes)[-1])
         for file in files:
             with error_context("weights"):

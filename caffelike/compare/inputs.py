@@ -12,7 +12,7 @@ from caffelike.export.axes import Axes
 from caffelike.export.baking import fitted
 from caffelike.export.samples import samples
 
-# Pixels less their mean are about so large. LRN's slips hardly show on smaller values.
+# Pixels less their mean are about so large. LRN's mistakes hardly show on smaller values.
 _PIXELS = 64
 # torch's losses take class numbers as integers, without axes of length 1.
 LABEL_FORMS = ("classes", "as in Caffe", "squeezed")
@@ -58,7 +58,7 @@ class Batch:
     def like_pixels(self) -> "Batch":
         """Large values, with little change across a plane.
 
-        On noise, the maximum of a window is nearly always positive, which hides a ReLU's slips.
+        On noise, the maximum of a window is nearly always positive, which hides a ReLU's mistakes.
         """
 
         def changed(x: Tensor) -> Tensor:

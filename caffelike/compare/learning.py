@@ -111,7 +111,7 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
 
 
 def running_means(matching: Matching) -> Iterator[Difference]:
-    """torch's usual momentum only follows the data more closely, so that counts as no slip."""
+    """torch's usual momentum only follows the data more closely, so that counts as no mistake."""
     for pair in matching.pairs:
         ours, theirs = pair.caffe.momentum, pair.port.momentum
         if (

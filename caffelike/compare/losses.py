@@ -19,7 +19,7 @@ _SQUASHES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class _Slip(NamedTuple):
+class _Mistake(NamedTuple):
     step: Step
     cause: str
     explanation: str
@@ -45,25 +45,25 @@ def predictions(steps: Sequence[Step]) -> list[Value]:
 
 
 def compare_losses(passes: Sequence[tuple[Alignment, Tensor]]) -> Difference | None:
-    """Each pass comes with the port's loss. A slip must explain them all."""
+    """Each pass comes with the port's loss. A mistake must explain them all."""
 
-    def explains(slip: _Slip) -> bool:
+    def explains(mistake: _Mistake) -> bool:
         return all(
-            loss.isfinite() and value_error(loss.detach().cpu(), _total(each, slip)) <= 1e-4
+            loss.isfinite() and value_error(loss.detach().cpu(), _total(each, mistake)) <= 1e-4
             for each, loss in passes
         )
 
     alignment, loss = passes[0]
     steps = loss_steps(alignment.steps)
-    none = _Slip(steps[-1], "", "", "")
+    none = _Mistake(steps[-1], "", "", "")
     # A port may divide by the prototxt's batch size, which ours is not.
     share = 1 / math.prod(steps[-1].bottoms[0].shape[:1])
     if explains(none) or explains(none._replace(factors=dict.fromkeys(steps, share), sums=True)):
         return None
     ours, theirs = float(_total(alignment, none)), loss.item()
-    slip = next(filter(explains, _slips(alignment, theirs / ours if ours else 0)), none)
-    text = f"The port's loss is {theirs:.6g}, and Caffe's {ours:.6g}. {slip.explanation}"
-    return Difference.at(slip.step, slip.cause or None, text.strip(), slip.remedy)
+    mistake = next(filter(explains, _mistakes(alignment, theirs / ours if ours else 0)), none)
+    text = f"The port's loss is {theirs:.6g}, and Caffe's {ours:.6g}. {mistake.explanation}"
+    return Difference.at(mistake.step, mistake.cause or None, text.strip(), mistake.remedy)
 
 
 def _batch_size(alignment: Alignment) -> int:
@@ -71,18 +71,18 @@ def _batch_size(alignment: Alignment) -> int:
 
 
 @torch.no_grad()
-def _total(alignment: Alignment, slip: _Slip) -> Tensor:
+def _total(alignment: Alignment, mistake: _Mistake) -> Tensor:
     total = torch.zeros(())
     for step in loss_steps(alignment.steps):
         bottoms = [alignment.tensors[value] for value in step.bottoms]
-        if slip.step is step:
-            bottoms[0] = slip.squash(bottoms[0])
+        if mistake.step is step:
+            bottoms[0] = mistake.squash(bottoms[0])
         for value, top in zip(step.tops, step.run(bottoms), strict=True):
-            total += top.sum() * value.loss_weight * slip.factors.get(step, 1)
-    return total * _batch_size(alignment) if slip.sums else total
+            total += top.sum() * value.loss_weight * mistake.factors.get(step, 1)
+    return total * _batch_size(alignment) if mistake.sums else total
 
 
-def _slips(alignment: Alignment, ratio: float) -> Iterator[_Slip]:
+def _mistakes(alignment: Alignment, ratio: float) -> Iterator[_Mistake]:
     steps = loss_steps(alignment.steps)
     weights = {step: max((top.loss_weight for top in step.tops), key=abs) for step in steps}
     main = max(reversed(steps), key=lambda step: abs(weights[step]))
@@ -90,20 +90,20 @@ def _slips(alignment: Alignment, ratio: float) -> Iterator[_Slip]:
     for group in [*([step] for step in steps), others] if others else []:
         names, remedy = " and ".join(step.name for step in group), "Add it times its loss_weight."
         text = f"The port leaves out {names}."
-        yield _Slip(group[0], "loss weight", text, remedy, dict.fromkeys(group, 0))
+        yield _Mistake(group[0], "loss weight", text, remedy, dict.fromkeys(group, 0))
         text = f"The port gives {names} a weight of 1, and Caffe {weights[group[0]]:g}."
-        yield _Slip(group[0], "loss weight", text, remedy, {x: 1 / weights[x] for x in group})
+        yield _Mistake(group[0], "loss weight", text, remedy, {x: 1 / weights[x] for x in group})
     for step in steps:
         if name := kind_of(step.spec).squash:
             text = f"The port applies {name} to the scores, and its loss does so again."
             remedy = "Give the loss the scores."
-            yield _Slip(step, f"second {name}", text, remedy, squash=_SQUASHES[name])
+            yield _Mistake(step, f"second {name}", text, remedy, squash=_SQUASHES[name])
     cause, remedy = "loss normalization", "Divide as Caffe's layer does."
     if main.spec.type == "EuclideanLoss":
         remedy = "Take half the sum of squares, over the batch size."
-    yield _Slip(main, cause, "The port sums over the batch.", remedy, sums=True)
+    yield _Mistake(main, cause, "The port sums over the batch.", remedy, sums=True)
     text = f"It is {ratio:.6g} times Caffe's on both batches."
-    yield _Slip(main, cause, text, remedy, dict.fromkeys(steps, ratio))
+    yield _Mistake(main, cause, text, remedy, dict.fromkeys(steps, ratio))
     each = ratio / _batch_size(alignment)
     text = f"It is Caffe's times the batch size, times {each:.6g}."
-    yield _Slip(main, cause, text, remedy, dict.fromkeys(steps, each), sums=True)
+    yield _Mistake(main, cause, text, remedy, dict.fromkeys(steps, each), sums=True)

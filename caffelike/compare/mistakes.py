@@ -1,4 +1,4 @@
-"""The known slips: for each type of layer, what a port may compute in its place.
+"""The known mistakes: for each type of layer, what a port may compute in its place.
 
 They are only candidates. One is named when the port's own tensors equal its result.
 """
@@ -23,7 +23,7 @@ from caffelike.layers.op import one_or_all
 from caffelike.nn.pooling import CaffeAvgPool2d, CaffeMaxPool2d, Windows
 
 
-class Slip(NamedTuple):
+class Mistake(NamedTuple):
     cause: str
     explanation: str
     remedy: str
@@ -32,7 +32,7 @@ class Slip(NamedTuple):
     call: Call | None = None
 
 
-class Scene(NamedTuple):
+class Context(NamedTuple):
     """A layer of Caffe's that differs, and what the port does there."""
 
     step: Step
@@ -54,34 +54,34 @@ class Scene(NamedTuple):
         return list(dict.fromkeys([tuple(own), *((int(x),) * len(own) for x in whole)]))
 
 
-def in_layer(scene: Scene) -> Iterator[Slip]:
-    step, kind = scene.step, scene.step.spec.type
+def in_layer(context: Context) -> Iterator[Mistake]:
+    step, kind = context.step, context.step.spec.type
     if kind in _BY_TYPE:
-        yield from _BY_TYPE[kind](scene)
+        yield from _BY_TYPE[kind](context)
     elif isinstance(step.layer, Activation) and not kind_of(step.spec).drops:
-        yield from _activation(scene)
+        yield from _activation(context)
     elif not step.layer.declared:
-        yield Slip(
-            "missing layer", f"The port lacks this {kind}.", "Add it.", scene.bottoms[0].clone
+        yield Mistake(
+            "missing layer", f"The port lacks this {kind}.", "Add it.", context.bottoms[0].clone
         )
 
 
-def activations(scene: Scene) -> dict[str, Callable[[Tensor], Tensor]]:
-    slopes = [x for x in scene.numbers(0.01, 0.1, 0.2) if 0 < x < 1]
+def activations(context: Context) -> dict[str, Callable[[Tensor], Tensor]]:
+    slopes = [x for x in context.numbers(0.01, 0.1, 0.2) if 0 < x < 1]
     plain = "relu relu6 tanh sigmoid elu selu gelu silu mish hardswish hardtanh softplus abs"
     return {name: getattr(torch, name, None) or getattr(F, name) for name in plain.split()} | {
         f"leaky_relu({slope:g})": partial(F.leaky_relu, negative_slope=slope) for slope in slopes
     }
 
 
-def _activation(scene: Scene) -> Iterator[Slip]:
-    step, x = scene.step, scene.bottoms[0]
+def _activation(context: Context) -> Iterator[Mistake]:
+    step, x = context.step, context.bottoms[0]
     kind, remedy = step.spec.type, f"Use {module_of(step)}."
-    yield Slip("missing activation", f"The port lacks this {kind}.", remedy, x.clone)
-    for name, function in activations(scene).items():
+    yield Mistake("missing activation", f"The port lacks this {kind}.", remedy, x.clone)
+    for name, function in activations(context).items():
         is_slope = kind == "ReLU" and (name == "relu" or name.startswith("leaky"))
         cause = "activation slope" if is_slope else "other activation"
-        yield Slip(cause, f"The port applies {name} here.", remedy, partial(function, x))
+        yield Mistake(cause, f"The port applies {name} here.", remedy, partial(function, x))
 
 
 def module_of(step: Step) -> str:
@@ -95,13 +95,13 @@ def _shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else repr(value)
 
 
-def _softmax(scene: Scene) -> Iterator[Slip]:
-    x, own = scene.bottoms[0], scene.step.layer.param.axis
+def _softmax(context: Context) -> Iterator[Mistake]:
+    x, own = context.bottoms[0], context.step.layer.param.axis
     for axis in set(range(x.ndim)) - {own % x.ndim}:
         for function in (torch.softmax, torch.log_softmax):
             text = f"The port's softmax runs along axis {axis}."
-            yield Slip("softmax axis", text, f"Give it dim={own}.", partial(function, x, axis))
-    yield Slip("missing layer", "The port lacks this Softmax.", "Add it.", x.clone)
+            yield Mistake("softmax axis", text, f"Give it dim={own}.", partial(function, x, axis))
+    yield Mistake("missing layer", "The port lacks this Softmax.", "Add it.", x.clone)
 
 
 class _Pool(NamedTuple):
@@ -124,33 +124,33 @@ _EDGES = {
 }
 
 
-def _pooling(scene: Scene) -> Iterator[Slip]:
-    layer: Any = scene.step.layer
-    x = scene.bottoms[0]
+def _pooling(context: Context) -> Iterator[Mistake]:
+    layer: Any = context.step.layer
+    x = context.bottoms[0]
     own, plane = layer.windows(tuple(x.shape)), tuple(x.shape[2:])
     if layer.method not in _EDGES or len(plane) != 2:
         return
     window = tuple(own.kernel), tuple(own.stride)
     caffe = _Pool(layer.method, window, tuple(own.padding), "", own.ceil_mode)
-    kernels = dict.fromkeys([*scene.sizes(own.kernel, min(plane) + 1), plane])
-    windows = list(product(kernels, scene.sizes(own.stride, min(plane))))
+    kernels = dict.fromkeys([*context.sizes(own.kernel, min(plane) + 1), plane])
+    windows = list(product(kernels, context.sizes(own.stride, min(plane))))
     forms = [
         _Pool(method, window, padding, edge, rounding)
         for method, window, rounding in product(_EDGES, windows, (True, False))
-        for padding in scene.sizes(own.padding, min(window[0]) // 2, least=0)
+        for padding in context.sizes(own.padding, min(window[0]) // 2, least=0)
         for edge in ("", *_EDGES[method])
     ]
     for form in sorted(forms, key=lambda form: sum(map(ne, form, caffe))):
         grid = Windows(plane, *form.window, form.padding, form.rounding)
         count, changes = math.prod([*x.shape[:2], *grid.counts]), list(_changes(form, caffe))
-        if changes and min(grid.counts) > 0 and scene.has_size(count):
+        if changes and min(grid.counts) > 0 and context.has_size(count):
             text = f"The port {', and '.join(words for _, words in changes)}."
             if grid.counts != own.counts:
                 sizes = describe(tuple(grid.counts)), describe(tuple(own.counts))
                 text += " So it gets {}, and Caffe {}.".format(*sizes)
-            remedy = f"Use {_pooling_module(scene.step, own)}."
-            yield Slip(changes[0][0], text, remedy, partial(_pool, x, form, grid))
-    yield Slip("missing layer", "The port lacks this Pooling.", "Add it.", x.clone)
+            remedy = f"Use {_pooling_module(context.step, own)}."
+            yield Mistake(changes[0][0], text, remedy, partial(_pool, x, form, grid))
+    yield Mistake("missing layer", "The port lacks this Pooling.", "Add it.", x.clone)
 
 
 def _changes(form: _Pool, caffe: _Pool) -> Iterator[tuple[str, str]]:
@@ -191,23 +191,23 @@ def _pool(x: Tensor, form: _Pool, grid: Windows) -> Tensor:
     return summed(grid.pad(x)) / (counts or summed(grid.pad(torch.ones_like(x[:1, :1]))))
 
 
-def _lrn(scene: Scene) -> Iterator[Slip]:
-    layer: Any = scene.step.layer
-    x, param, remedy = scene.bottoms[0], layer.param, f"Use {module_of(scene.step)}."
+def _lrn(context: Context) -> Iterator[Mistake]:
+    layer: Any = context.step.layer
+    x, param, remedy = context.bottoms[0], layer.param, f"Use {module_of(context.step)}."
     size, alpha = param.local_size, param.alpha
     own = {"size": size, "alpha": alpha, "beta": param.beta, "k": param.k if layer.across else 1}
     own["across"] = layer.across
-    yield Slip("LRN", "The port lacks this LRN.", remedy, x.clone)
-    numbers = scene.numbers(1, 2, 3, 5, 0.5, 0.75, 1e-4)
+    yield Mistake("LRN", "The port lacks this LRN.", remedy, x.clone)
+    numbers = context.numbers(1, 2, 3, 5, 0.5, 0.75, 1e-4)
     changes: list[dict[str, Any]] = [
         {key: call.settings[key] for key in own.keys() & call.settings.keys()} | {"across": True}
-        for call in scene.calls
+        for call in context.calls
         if call.name == "local_response_norm"
     ]
     changes += [{"across": not layer.across}]
     changes += [{"alpha": alpha * size**power} for power in (1, -1, 2, -2)]
     changes += [{key: number} for key in ("k", "alpha", "beta") for number in numbers if number > 0]
-    changes += [{"size": n} for (n,) in scene.sizes([size], 2 * size + 1)]
+    changes += [{"size": n} for (n,) in context.sizes([size], 2 * size + 1)]
     for change in changes:
         words = [
             f"{key} {value:g} where Caffe has {own[key]:g}"
@@ -218,7 +218,7 @@ def _lrn(scene: Scene) -> Iterator[Slip]:
         ]
         if words:
             text = f"In effect the port has {', and '.join(words)}."
-            yield Slip("LRN", text, remedy, partial(_normalise, x, **own | change))
+            yield Mistake("LRN", text, remedy, partial(_normalise, x, **own | change))
 
 
 def _normalise(x: Tensor, size: int, alpha: float, beta: float, k: float, across: bool) -> Tensor:
@@ -228,24 +228,28 @@ def _normalise(x: Tensor, size: int, alpha: float, beta: float, k: float, across
     return x / (k + alpha * F.avg_pool2d(squares, size, 1)) ** beta
 
 
-def _convolution(scene: Scene) -> Iterator[Slip]:
-    layer: Any = scene.step.layer
-    x = scene.bottoms[0]
+def _convolution(context: Context) -> Iterator[Mistake]:
+    layer: Any = context.step.layer
+    x = context.bottoms[0]
     if x.ndim != 4 or layer.axis != 1:
         return
-    pads = [(pad, pad) for pad in scene.sizes(layer.pad, max(layer.reach), least=0)]
+    pads = [(pad, pad) for pad in context.sizes(layer.pad, max(layer.reach), least=0)]
     if all(layer.pad):  # As TensorFlow's SAME pads under a stride.
         pads.append((tuple(pad - 1 for pad in layer.pad), tuple(layer.pad)))
     own = tuple(layer.stride), tuple(layer.dilation), pads[0], "zeros"
     modes = ("zeros", "reflect", "replicate", "circular")
-    forms = product(scene.sizes(layer.stride, 4), scene.sizes(layer.dilation, 36), pads, modes)
+    forms = product(context.sizes(layer.stride, 4), context.sizes(layer.dilation, 36), pads, modes)
     for form in sorted(forms, key=lambda form: sum(map(ne, form, own)))[1:]:
         stride, dilation, (before, after), mode = form
         sizes = zip(x.shape[2:], before, after, layer.kernel, dilation, stride, strict=True)
         counts = [(n + a + b - d * (k - 1) - 1) // s + 1 for n, a, b, k, d, s in sizes]
         count = len(x) * layer.param.num_output * math.prod(counts)
         was_tried = mode != "zeros" and (form[:3] != own[:3] or not any(after))
-        if min(counts) < 1 or was_tried or not any(c.output.numel() == count for c in scene.calls):
+        if (
+            min(counts) < 1
+            or was_tried
+            or not any(c.output.numel() == count for c in context.calls)
+        ):
             continue
         padding = describe(after) + (" at the end only" if before != after else "")
         words = [
@@ -256,8 +260,8 @@ def _convolution(scene: Scene) -> Iterator[Slip]:
         ]
         changes = [pair for pair, a, b in zip(words, form, own, strict=True) if a != b]
         text = f"The port has {', and '.join(part for _, part in changes)}."
-        remedy = f"Use {module_of(scene.step)}."
-        yield Slip(changes[0][0], text, remedy, partial(_convolve, scene.step, x, *form))
+        remedy = f"Use {module_of(context.step)}."
+        yield Mistake(changes[0][0], text, remedy, partial(_convolve, context.step, x, *form))
 
 
 def _convolve(step: Step, x: Tensor, stride: Any, dilation: Any, pads: Any, mode: str) -> Tensor:
@@ -267,25 +271,25 @@ def _convolve(step: Step, x: Tensor, stride: Any, dilation: Any, pads: Any, mode
     return F.conv2d(padded, weight, bias, stride, 0, dilation, step.layer.param.group)
 
 
-def _concat(scene: Scene) -> Iterator[Slip]:
-    names = scene.names
+def _concat(context: Context) -> Iterator[Mistake]:
+    names = context.names
     for order in list(permutations(range(len(names))) if len(names) < 6 else [])[1:]:
         text = f"The port joins {', '.join(names[at] for at in order)}."
-        joined = partial(_run, scene.step, [scene.bottoms[at] for at in order])
-        yield Slip("concat order", text, f"Join {', '.join(names)}.", joined)
+        joined = partial(_run, context.step, [context.bottoms[at] for at in order])
+        yield Mistake("concat order", text, f"Join {', '.join(names)}.", joined)
 
 
 def _run(step: Step, bottoms: list[Tensor]) -> Tensor:
     return step.run(bottoms)[0]
 
 
-def _eltwise(scene: Scene) -> Iterator[Slip]:
-    names, stacked = scene.names, torch.stack(scene.bottoms)
-    param = scene.step.layer.param
+def _eltwise(context: Context) -> Iterator[Mistake]:
+    names, stacked = context.names, torch.stack(context.bottoms)
+    param = context.step.layer.param
     factors = f", with the factors {', '.join(map(_shown, param.coeff))}" if param.coeff else ""
     remedy = f"Take the {param.EltwiseOp.Name(param.operation)} of {' and '.join(names)}{factors}."
-    for name, x in zip(names, scene.bottoms, strict=True):
-        yield Slip("missing branch", f"The port goes on with {name} alone.", remedy, x.clone)
+    for name, x in zip(names, context.bottoms, strict=True):
+        yield Mistake("missing branch", f"The port goes on with {name} alone.", remedy, x.clone)
     kinds: dict[str, Callable[..., Tensor]] = {
         "plain sum": torch.sum,
         "mean": torch.mean,
@@ -293,7 +297,9 @@ def _eltwise(scene: Scene) -> Iterator[Slip]:
         "maximum": torch.amax,
     }
     for name, function in kinds.items():
-        yield Slip("Eltwise", f"The port takes the {name}.", remedy, partial(function, stacked, 0))
+        yield Mistake(
+            "Eltwise", f"The port takes the {name}.", remedy, partial(function, stacked, 0)
+        )
 
 
 _BY_TYPE = {

@@ -36,7 +36,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class OnnxPort:
-    """The nodes run one by one, so that a shape which a later one refuses hides no slip."""
+    """The nodes run one by one, so that a shape which a later one refuses hides no mistake."""
 
     def __init__(self, path: str) -> None:
         with error_context(path):

@@ -23,7 +23,7 @@ class Difference:
     # The name and type of Caffe's layer.
     layer: str
     type: str
-    # None if no known slip explains it.
+    # None if no known mistake explains it.
     cause: str | None
     explanation: str
     remedy: str = ""
@@ -41,7 +41,7 @@ class Difference:
         yield f"{_HEADINGS[self.stage]} {self.layer} ({self.type}){size}."
         rows = {
             "In the port": self.port,
-            "Cause": f"{self.cause or 'none of the known slips fits'}. {self.explanation}",
+            "Cause": f"{self.cause or 'none of the known mistakes fits'}. {self.explanation}",
             "Remedy": self.remedy,
         }
         yield from (f"  {title}: {text}" for title, text in rows.items() if text)

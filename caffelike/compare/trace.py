@@ -46,7 +46,7 @@ class Call:
 class Trace:
     calls: list[Call] = field(default_factory=list)
     returned: list[Call] = field(default_factory=list)
-    # What ended the pass early. A slip often shows only as a shape that a later layer refuses.
+    # What ended the pass early. A mistake often shows only as a shape that a later layer refuses.
     error: Exception | None = None
     # What a module returned, for its loss.
     result: Any = None

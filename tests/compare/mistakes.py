@@ -1,4 +1,4 @@
-"""One slip each: in this port, this text becomes that, and this layer and cause must be named.
+"""One mistake each: in this port, this text becomes that, and this layer and cause must be named.
 
 The table was written before the matcher, and its labels are model-labelled.
 """

@@ -1,4 +1,4 @@
-"""Writes a Caffe original and its port, with one slip or none, and compares them."""
+"""Writes a Caffe original and its port, with one mistake or none, and compares them."""
 
 import runpy
 from pathlib import Path

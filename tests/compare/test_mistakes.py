@@ -1,11 +1,11 @@
 import pytest
 
-from tests.compare import originals, planting, slips
+from tests.compare import mistakes, originals, planting
 
 WAYS = [
-    (planting.forward, slips.FORWARD, originals.NETS),
-    (planting.state, slips.STATE, ["lenet", "resnet"]),
-    (planting.training, slips.TRAINING, originals.SOLVERS),
+    (planting.forward, mistakes.FORWARD, originals.NETS),
+    (planting.state, mistakes.STATE, ["lenet", "resnet"]),
+    (planting.training, mistakes.TRAINING, originals.SOLVERS),
 ]
 
 
@@ -22,6 +22,6 @@ def test_a_right_port_passes(tmp_path, way, name):
         for row in rows
     ],
 )
-def test_a_slip_is_named(tmp_path, way, name, old, new, layer, cause):
+def test_a_mistake_is_named(tmp_path, way, name, old, new, layer, cause):
     [found] = way(tmp_path, name, old, new).differences
     assert (found.layer, found.cause) == (layer, cause)

@@ -1,4 +1,4 @@
-"""Right ports in many styles pass, and their slips are found too."""
+"""Right ports in many styles pass, and their mistakes are found too."""
 
 from dataclasses import dataclass
 
@@ -137,7 +137,7 @@ def test_a_right_port_passes(against, style):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
-def test_a_slip_is_found_in_every_style(against, style):
+def test_a_mistake_is_found_in_every_style(against, style):
     leaky = NORMED.replace('type: "ReLU"', 'type: "ReLU" relu_param { negative_slope: 0.1 }')
     assert first(against(leaky, STYLES[style]())) == ("relu", "activation slope")
 
@@ -159,7 +159,7 @@ def test_a_slip_is_found_in_every_style(against, style):
         ({"fc": nn.Sequential(nn.Flatten(), nn.Linear(35, 36))}, "fc", None),
     ],
 )
-def test_other_slips(against, changes, layer, cause):
+def test_other_mistakes(against, changes, layer, cause):
     assert first(against(NORMED, port(**changes))) == (layer, cause)
 
 
@@ -221,7 +221,7 @@ def test_branches_of_one_shape(against, layers, function, matches):
         (lambda m, x: m.r(m.q(m.p(x)) + x), "sum", "wrong bottom"),
     ],
 )
-def test_slips_in_the_wiring(against, function, name, cause):
+def test_mistakes_in_the_wiring(against, function, name, cause):
 
     layers = conv("a", "data", 3, 1) + conv("b", "a", 3, 1) + layer("sum", "Eltwise", "a b")
     module = Port(function, **convs("p", "q", "r"))
@@ -234,13 +234,13 @@ def test_a_folded_deconvolution(against):
     assert against(layers, nn.ConvTranspose2d(3, 6, 3, padding=1, groups=3)).consistent
 
 
-def test_a_slip_that_hardly_shows_gets_no_other_slips_name(against):
+def test_a_mistake_that_hardly_shows_gets_no_other_mistakes_name(against):
     layers = layer("norm", "LRN", "data", "lrn_param { alpha: 0.0001 }") + conv("c", "norm", 3, 1)
     module = nn.Sequential(nn.LocalResponseNorm(5, 0.00002), nn.Conv2d(3, 3, 1))
     assert "alpha 2e-05" in against(layers, module).first_difference.explanation
 
 
-def test_a_slip_that_the_output_hides(against):
+def test_a_mistake_that_the_output_hides(against):
     layers = over("data", "relu") + conv("a", "data", 3, 1) + conv("b", "a", 3, 1)
     layers += layer("faint", "Power", "b", "power_param { scale: 1e-9 shift: 1 }")
     module = Port(lambda m, x: m.q(m.p(x.tanh())) * 1e-9 + 1, **convs("p", "q"))
@@ -256,7 +256,7 @@ def test_the_module_and_the_random_state_are_left_alone(against):
     assert torch.equal(random, torch.get_rng_state())
 
 
-def test_computed_weights_can_only_be_judged(against):
+def test_computed_weights_can_only_be_compared(against):
     module = port(conv=nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)))
     with pytest.raises(caffelike.InputError, match="computed from others"):
         against(NORMED, module)

@@ -1,4 +1,4 @@
-"""With a solver. The slips in slips.py cover the commonest cases."""
+"""With a solver. The mistakes in mistakes.py cover the commonest cases."""
 
 import pytest
 import torch
