@@ -8,6 +8,7 @@ import torch
 from caffelike.check.deploy import derive_deploy
 from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import error_context, require, require_choice
+from caffelike.export.net import Net
 from caffelike.formats.recognition import choosing_dialect
 from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
@@ -16,7 +17,6 @@ from caffelike.graph.inputs import with_inputs
 from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
-from caffelike.net.module import Net
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness, RepeatableRandomness, TorchRandomness
 from caffelike.runtime import true_float32
@@ -132,6 +132,7 @@ def load_solver(
             overwrite=overwrite,
             pca_noise=pca_noise,
             execution=ExecutionOptions(precision, compile, cuda_graph),
+            net_type=Net,
         )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import prototxt
+from caffelike.formats.metadata import with_metadata
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.forks.annotated import check_labels_when_read
 from caffelike.layers.op import is_tracing
@@ -86,12 +87,12 @@ class Net(_FixedParts):
         self._source_names = {
             top.name for step in graph.steps if not step.bottoms for top in step.tops
         }
-        self.__class__ = _class_taking(tuple(self.input_names))
+        self.__class__ = _class_taking(type(self), tuple(self.input_names))
         if model is not None:
             weights.fill_unloaded(graph, weights.load([graph], [model]), randomness)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank_net, (tuple(self.input_names),), vars(self)
+        return _blank_net, (type(self).__base__, tuple(self.input_names)), vars(self)
 
     def _admit(self, name: str, part: nn.Module | nn.Parameter | None) -> None:
         if name == "layers" and self._modules.get(name, part) is part:
@@ -216,6 +217,7 @@ class Net(_FixedParts):
     def save_weights(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a .caffemodel, .h5, .npz or .safetensors. A file in the way becomes a backup."""
         chunks = weights.file_chunks(Edits(self.graph).whole(), os.fspath(path))
+        chunks = with_metadata(chunks, self._metadata(), os.fspath(path))
         write_whole({os.fspath(path): chunks}, overwrite=overwrite)
 
     def save_prototxt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -223,15 +225,13 @@ class Net(_FixedParts):
         text = prototxt.render(Edits(self.graph).definition().net)
         write_whole({os.fspath(path): [text.encode(errors="surrogateescape")]}, overwrite=overwrite)
 
-    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the deploy net as `caffelike export` does: a .prototxt, .caffemodel or .onnx."""
-        from caffelike.export.edited import export_net
-
-        export_net(self, os.fspath(path), overwrite)
+    def _metadata(self) -> Mapping[str, str]:
+        """What `save_weights` records beside the weights."""
+        return {}
 
 
 @cache
-def _class_taking(names: tuple[str, ...]) -> type[Net]:
+def _class_taking(base: type[Net], names: tuple[str, ...]) -> type[Net]:
     """torch.export and the ONNX exporter learn the inputs from the signature of `forward`."""
 
     def forward(self: Net, /, *inputs: Tensor, **named: Tensor) -> Outputs:
@@ -245,11 +245,11 @@ def _class_taking(names: tuple[str, ...]) -> type[Net]:
         Parameter("named", Parameter.VAR_KEYWORD),
     ]
     vars(forward)["__signature__"] = Signature(parameters)
-    return type("Net", (Net,), {"forward": forward})
+    return type("Net", (base,), {"forward": forward})
 
 
-def _blank_net(names: tuple[str, ...]) -> Net:
-    return object.__new__(_class_taking(names))
+def _blank_net(base: type[Net], names: tuple[str, ...]) -> Net:
+    return object.__new__(_class_taking(base, names))
 
 
 def _require_known(names: Collection[str], known: Collection[str], role: str) -> None:

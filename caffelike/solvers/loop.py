@@ -53,10 +53,11 @@ class Solver:
         randomness: Randomness | None = None,
         execution: ExecutionOptions = ExecutionOptions(),  # noqa: B008
         group: ProcessGroup | None = None,
+        net_type: type[Net] = Net,
     ) -> None:
         """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
-        self.definition, self.device = definition, device
+        self.definition, self.device, self._net_type = definition, device, net_type
         self.settings = settings = definition.solver
         self.group = group = group or ProcessGroup()
         glog.say(
@@ -112,7 +113,7 @@ class Solver:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
         copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1
         memory.require_room(graph, copies, self.device)
-        return Net(graph, self.randomness, self.device)
+        return self._net_type(graph, self.randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Copy models into the train and test nets by layer name, later files over earlier."""

@@ -30,7 +30,7 @@ class SnapshotWriter:
         self._prefix, self._overwrite, self._as_hdf5 = prefix, overwrite, as_hdf5
         self._record = Preprocessing()
         with suppress(InputError), glog.collected_warnings():
-            self._record = _record_of(graphs)
+            self._record = record_of(graphs)
 
     def resume(self, model: str) -> None:
         """The data must still number the classes as that model does."""
@@ -89,7 +89,7 @@ class SnapshotWriter:
         return [hdf5.state_bytes(head, history)]
 
 
-def _record_of(graphs: Sequence[Graph]) -> Preprocessing:
+def record_of(graphs: Sequence[Graph]) -> Preprocessing:
     """The train net's preprocessing, with the size of the test images before their crop."""
     train, test = graphs[0], graphs[:2][-1].definition
     feed = image_feed(step.spec for step in train.steps)
