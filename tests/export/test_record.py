@@ -1,6 +1,7 @@
 """What a model was trained with travels in its snapshots, and wins over whatever is made later."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
+import caffelike
 from tests.export.running import refusal
 from tests.export.test_preprocessing import (
     BODY,
@@ -192,3 +194,34 @@ def test_scores_that_are_not_finite_are_null_in_json(project):
     found = json.loads(result.printed, parse_constant=pytest.fail)["predictions"]
     assert [each["score"] for each in found] == [None] * 3
     assert "the scores are not finite" in result.log
+
+
+@pytest.mark.parametrize("keeps_file", [True, False])
+@pytest.mark.parametrize("seed", [None, 1])
+def test_a_loaded_net_saves_and_exports_its_models_record(project, keeps_file, seed):
+    expected = train(project, MEAN_IMAGE)
+    run(project, "export --model net.prototxt -o deploy.prototxt")
+    rebuild(project)
+    recompute_the_mean(project)
+    net = caffelike.load_net("net.prototxt", weights="run_iter_4.caffemodel", seed=seed)
+    if not keeps_file:
+        Path("run_iter_4.caffemodel").unlink()
+    net.export("a.onnx")
+    assert_equal(predicted(project, "--model a.onnx"), expected)
+    net.save_weights("a.caffemodel")
+    assert_equal(predicted(project, "--model net.prototxt --weights a.caffemodel"), expected)
+    deploy = caffelike.load_net("deploy.prototxt", weights="a.caffemodel", seed=seed)
+    pickle.loads(pickle.dumps(deploy)).export("b.onnx")
+    assert_equal(predicted(project, "--model b.onnx"), expected)
+
+
+def test_a_solvers_net_saves_its_data_layers_record(project):
+    expected = train(project, MEAN_IMAGE)
+    solver = caffelike.load_solver("solver.prototxt")
+    solver.load_weights(["run_iter_4.caffemodel"])
+    solver.net.export("a.onnx")
+    solver.net.save_weights("a.caffemodel")
+    rebuild(project)
+    recompute_the_mean(project)
+    assert_equal(predicted(project, "--model a.onnx"), expected)
+    assert_equal(predicted(project, "--model net.prototxt --weights a.caffemodel"), expected)
