@@ -50,8 +50,9 @@ class OnnxSession:
         self, graph: Graph, steps: Sequence[Step], example: Tensors, outputs: Collection[Value]
     ) -> None:
         # Importing these takes as long as a few passes, so a short run does without.
-        from caffelike.export.to_onnx.checked import absorber, open_session
+        from caffelike.export.to_onnx.checked import absorber
         from caffelike.export.to_onnx.model import Model
+        from caffelike.export.to_onnx.runtime import open_session
 
         self.outputs = [top for step in steps for top in step.tops if top in outputs]
         names = [value.name for value in self.outputs]

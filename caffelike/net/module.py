@@ -231,7 +231,7 @@ class Net(_FixedParts):
 
 
 @cache
-def _class_taking(base: type[Net], names: tuple[str, ...]) -> type[Net]:
+def _class_taking(base: type, names: tuple[str, ...]) -> type[Net]:
     """torch.export and the ONNX exporter learn the inputs from the signature of `forward`."""
 
     def forward(self: Net, /, *inputs: Tensor, **named: Tensor) -> Outputs:
@@ -248,7 +248,7 @@ def _class_taking(base: type[Net], names: tuple[str, ...]) -> type[Net]:
     return type("Net", (base,), {"forward": forward})
 
 
-def _blank_net(base: type[Net], names: tuple[str, ...]) -> Net:
+def _blank_net(base: type, names: tuple[str, ...]) -> Net:
     return object.__new__(_class_taking(base, names))
 
 

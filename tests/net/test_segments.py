@@ -9,7 +9,7 @@ import torch
 
 from caffelike import load_net
 from caffelike.export import session
-from caffelike.export.to_onnx import checked
+from caffelike.export.to_onnx import runtime
 from caffelike.net import segments
 from caffelike.runtime import tuned_process
 from tests.nets import classify, conv, data, dense, in_place
@@ -84,7 +84,7 @@ def test_a_session_that_disagrees_is_tried_once(project, answers, monkeypatch):
 
 def test_a_session_needs_no_array_that_it_was_opened_with(project, answers, monkeypatch):
     project.write(START + END)
-    open_session = checked.open_session
+    open_session = runtime.open_session
 
     def spoiling(model, external, **options):
         copies = {name: array.copy() for name, array in external.items()}
@@ -94,7 +94,7 @@ def test_a_session_needs_no_array_that_it_was_opened_with(project, answers, monk
             array.fill(np.nan)
         return opened
 
-    monkeypatch.setattr(checked, "open_session", spoiling)
+    monkeypatch.setattr(runtime, "open_session", spoiling)
     assert losses(10**6) == pytest.approx(losses(), rel=1e-5)
     assert len(answers) == 3
 
@@ -112,7 +112,7 @@ def test_the_first_session_of_a_process_leaves_denormals_flushed(project):
     project.write(START)
     load_net("net.prototxt").export("net.onnx")
     code = """from caffelike import runtime
-from caffelike.export.to_onnx.checked import open_session
+from caffelike.export.to_onnx.runtime import open_session
 with runtime.flushing_denormals():
     before = runtime.flushes_denormals()
     open_session("net.onnx")
