@@ -45,7 +45,7 @@ class Net(module.Net):
             self._model = os.path.abspath(path), read_metadata(path)
 
     def _metadata(self) -> Mapping[str, str]:
-        """A train net records its data layer, as a snapshot does. Otherwise the model comes first."""
+        """A train net records its data layer, as a snapshot does. Others prefer their model's."""
         own = recorded = fallback = Preprocessing()
         with glog.collected_warnings():
             with suppress(InputError):

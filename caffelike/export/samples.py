@@ -25,6 +25,23 @@ def samples(
     Those named in `pixels` run from 0 to 255. With `unbroken`, flags such as `cont` are all 1.
     """
     plan, generator = axes.plan, torch.Generator().manual_seed(seed)
+    # The statistics of one or two items are degenerate.
+    least_batch = 3 if any(measures_batches(step.layer) for step in plan.steps) else 1
+    return [
+        draw_sample(plan, shapes, generator, pixels, unbroken=unbroken)
+        for shapes in axes.examples(least_batch)
+    ]
+
+
+def draw_sample(
+    plan: Plan,
+    shapes: Shapes,
+    generator: torch.Generator,
+    pixels: Collection[str] = (),
+    *,
+    unbroken: bool = False,
+) -> Sample:
+    """Standard normal values, but whole numbers where the net reads labels or indices."""
     positive = any(step.layer.needs_positive for step in plan.steps)
 
     def draw(value: Value, shape: Shape, limit: int | None) -> Tensor:
@@ -37,19 +54,13 @@ def samples(
             return torch.rand(shape, generator=generator) * (255 if value.name in pixels else 1)
         return torch.randn(shape, generator=generator)
 
-    # The statistics of one or two items are degenerate.
-    least_batch = 3 if any(measures_batches(step.layer) for step in plan.steps) else 1
-    drawn = []
-    for shapes in axes.examples(least_batch):
-        limits = _limits(plan, shapes)
-        drawn.append({v: draw(v, shapes[v], limits.get(v)) for v in plan.inputs})
-        for operation in plan.operations:
-            bottoms = [] if operation.rereads else operation.bottoms
-            if bottoms and bottoms[-1] in plan.inputs:
-                placed = operation.step.layer.draw_last_bottom(
-                    generator, *(shapes[v] for v in bottoms)
-                )
-                drawn[-1] |= {} if placed is None else {bottoms[-1]: placed}
+    limits = _limits(plan, shapes)
+    drawn = {value: draw(value, shapes[value], limits.get(value)) for value in plan.inputs}
+    for operation in plan.operations:
+        bottoms = [] if operation.rereads else operation.bottoms
+        if bottoms and bottoms[-1] in plan.inputs:
+            placed = operation.step.layer.draw_last_bottom(generator, *(shapes[v] for v in bottoms))
+            drawn |= {} if placed is None else {bottoms[-1]: placed}
     return drawn
 
 
@@ -70,7 +81,7 @@ def _demands(step: Step, shapes: Shapes, limits: dict[Value, int]) -> Iterator[t
     picks = step.layer.chooses and shapes[step.tops[0]] != shapes[step.bottoms[0]]
     if not (step.layer.declared or picks):
         for index, top in enumerate(step.tops):
-            sources = step.bottoms[index : index + 1] if step.tops[1:] else step.bottoms
+            sources = step.bottoms[index : index + 1] if len(step.tops) > 1 else step.bottoms
             if top in limits:
                 yield from ((bottom, limits[top]) for bottom in sources or step.bottoms)
 

@@ -151,7 +151,9 @@ class Updates:
                 yield UpdateMistake(pair.step, *change, place)
 
     def _outcomes(self, graph: Graph, pairs: Iterable[WeightPair]) -> Iterator[_Outcome]:
-        multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters}
+        multipliers: dict[Tensor, tuple[float, float]] = {
+            tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters
+        }
         known: dict[object, _Rule | None] = {}
         for pair in pairs:
             # A weight that only a test net has must stay as it is.

@@ -1,4 +1,4 @@
-"""Running an ONNX model under onnxruntime, without torch."""
+"""Opening an ONNX model under onnxruntime, without torch."""
 
 import sys
 from collections.abc import Mapping
