@@ -8,6 +8,8 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.errors import error_context, require
+from caffelike.export.plan import is_affine_part, make_plan
+from caffelike.export.samples import draw_sample
 from caffelike.formats.schema import PHASES, LayerParameter, NetState
 from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
@@ -102,21 +104,8 @@ def _indices(step: Step) -> Indices | None:
 
 
 def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
-    """Standard normal, but whole numbers where those are read, directly or further on."""
-    bounds: dict[object, int] = {}
-    for step in reversed(graph.steps):
-        later = [bounds[top.buffer] for top in step.tops if top.buffer in bounds]
-        for index, bottom in enumerate(step.bottoms):
-            if is_index(step, index):
-                bounds[bottom.buffer] = min(2, rule.count if (rule := _indices(step)) else 2)
-            elif later and not step.layer.declared:
-                bounds[bottom.buffer] = min(later)
-    generator = torch.Generator().manual_seed(seed % 2**63)
-    return {
-        top.name: torch.randint(bounds[top.buffer], top.shape, generator=generator)
-        if top.buffer in bounds
-        else torch.randn(top.shape, generator=generator)
-        for step in graph.steps
-        if step.spec.type in ("Input", "MemoryData")
-        for top in step.tops
-    }
+    feeds = [step for step in graph.steps if step.spec.type in ("Input", "MemoryData")]
+    plan = make_plan(graph, feeds, [], is_affine_part)
+    shapes = {top: top.shape for step in graph.steps for top in step.tops}
+    drawn = draw_sample(plan, shapes, torch.Generator().manual_seed(seed % 2**63))
+    return {value.name: tensor for value, tensor in drawn.items()}
