@@ -77,9 +77,14 @@ class Updates:
     """
 
     def __init__(
-        self, solver: SolverParameter, module: nn.Module, make: Callable[..., Any]
+        self,
+        solver: SolverParameter,
+        module: nn.Module,
+        make: Callable[..., Any],
+        tolerance: float = _TOLERANCE,
     ) -> None:
         self.solver, self.expected = solver, _caffe_factors(solver)
+        self._tolerance = tolerance
         first = self.expected[0] or 1
         change = next((at for at, x in self.expected.items() if not 0.7 < x / first < 1.4), 0)
         start = max(change, _UPDATES)
@@ -163,7 +168,8 @@ class Updates:
             key = ours, id(group), tuple(path[-1].tolist())
             if key not in known:
                 factors = group["factors"] if group else [1.0] * len(path)
-                fitting = (rule for rule in _variants(ours, group) if _follows(rule, factors, path))
+                rules = _variants(ours, group)
+                fitting = (x for x in rules if _follows(x, factors, path, self._tolerance))
                 known[key] = next(fitting, None)
             yield _Outcome(pair, ours, known[key])
 
@@ -251,7 +257,7 @@ def _is_same(first: Any, second: Any) -> bool:
     return first == second if isinstance(second, str) else math.isclose(first, second, rel_tol=1e-6)
 
 
-def _follows(rule: _Rule, factors: list[float], path: list[Tensor]) -> bool:
+def _follows(rule: _Rule, factors: list[float], path: list[Tensor], tolerance: float) -> bool:
     """Whether the rule leads along the port's `path`."""
     kind, before = RULES[rule.type], _first_weights()
     history = [[torch.zeros_like(before)] for _ in range(kind.histories)]
@@ -266,7 +272,7 @@ def _follows(rule: _Rule, factors: list[float], path: list[Tensor]) -> bool:
         amount = kind.amounts(settings, gradients, *history)[0] * (rate if rule.rate_outside else 1)
         amount = amount + (rate * rule.decay * before if rule.decoupled else 0)
         if (
-            (before - after - amount).abs() > _TOLERANCE * amount.abs() + 1e-15 * before.abs()
+            (before - after - amount).abs() > tolerance * amount.abs() + 1e-15 * before.abs()
         ).any():
             return False
         before = after

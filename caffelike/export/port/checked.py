@@ -112,7 +112,7 @@ def _check(
         runner = _Runner(code, code.routines[0], port, scope["train_outputs"], scope)
         learning = LearningCheck(nets[0], code, port, scope)
         learning.gradients(inputs[0][-1], runner, tolerance)
-        learning.updates(project.solver.solver)
+        learning.updates(project.solver.solver, tolerance)
     return Agreement(max([agreement.error, *errors]), agreement.shapes, not is_trained)
 
 

@@ -145,19 +145,19 @@ class LearningCheck:
             if wrong.isdisjoint(operation.tops) and wrong.intersection(operation.bottoms):
                 yield operation.step
 
-    def updates(self, solver: SolverParameter) -> None:
+    def updates(self, solver: SolverParameter, tolerance: float) -> None:
         pairs = [
             WeightPair(slot.step, slot.parameter, weight, slot.blob.name)
             for slot, weight in self._weights
         ]
-        updates = Updates(solver, self._port, self._script["make_optimizer"])
+        updates = Updates(solver, self._port, self._script["make_optimizer"], tolerance)
         for step, _, explanation, _, place in updates.mistakes(self._net.graph, pairs):
             raise CaffelikeError(
                 f"{step.place}: the port's update of its {place} differs, so nothing is written. "
                 f"{explanation}"
             )
         for field, found, expected in self._loop_factors(solver):
-            if not math.isclose(found, expected, rel_tol=1e-4, abs_tol=1e-30):
+            if not math.isclose(found, expected, rel_tol=tolerance, abs_tol=1e-30):
                 raise CaffelikeError(
                     f"{self._net.graph.source}: for {field}, the port's update has a factor of "
                     f"{found:g}, and Caffe's {expected:g}; nothing is written"
