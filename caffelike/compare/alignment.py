@@ -10,6 +10,7 @@ from caffelike.compare.trace import Call, Trace
 from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
 from caffelike.export.agreement import forget_state
+from caffelike.export.plan import leading_to
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
@@ -168,15 +169,6 @@ class Alignment:
                 if is_end or (news and step.layer.declared):
                     return first, True
         return first, False
-
-
-def leading_to(steps: Sequence[Step], values: Sequence[Value]) -> list[Step]:
-    wanted, found = set(values), []
-    for step in reversed(steps):
-        if wanted.intersection(step.tops):
-            wanted.update(step.bottoms)
-            found.append(step)
-    return found[::-1]
 
 
 def _hides(step: Step) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from caffelike.compare.alignment import Alignment, leading_to
+from caffelike.compare.alignment import Alignment
 from caffelike.compare.blocks import converted
 from caffelike.compare.causes import INPUT_CAUSES, first_difference
 from caffelike.compare.inputs import Batch, Preparation, find_batch
@@ -18,6 +18,7 @@ from caffelike.compare.trace import Port, Trace
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.axes import Axes
+from caffelike.export.plan import leading_to
 from caffelike.export.project import Project, quietly
 from caffelike.export.samples import randomise_weights, samples
 from caffelike.files import write_whole

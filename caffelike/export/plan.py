@@ -1,7 +1,9 @@
 """A graph as plain data flow, without the Splits and shared memory that only Caffe has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import TypeVar
 
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step, Value
@@ -36,6 +38,7 @@ class Plan:
 
 
 Absorbs = Callable[[Operation, Step], bool]
+_Node = TypeVar("_Node")
 
 
 def make_plan(
@@ -109,3 +112,18 @@ def is_affine_part(operation: Operation, step: Step) -> bool:
 def measures_batches(layer: Layer) -> bool:
     """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
     return isinstance(layer, BatchNorm) and layer.in_train_phase
+
+
+def leading_to(
+    nodes: Sequence[_Node],
+    results: Iterable[object],
+    reads: Callable[[_Node], Iterable[object]] = attrgetter("bottoms"),
+    writes: Callable[[_Node], Iterable[object]] = attrgetter("tops"),
+) -> list[_Node]:
+    """The steps, statements or ONNX nodes that the `results` depend on, in their order."""
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if needed.intersection(writes(node)):
+            needed.update(reads(node))
+            kept.append(node)
+    return kept[::-1]

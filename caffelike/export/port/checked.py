@@ -18,7 +18,7 @@ from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
-from caffelike.export.port.functions import leading_to, spelled
+from caffelike.export.port.functions import needed_for, spelled
 from caffelike.export.port.learning import LearningCheck, checking_dropout
 from caffelike.export.port.model import Model
 from caffelike.export.port.preprocess import preprocess_files
@@ -186,7 +186,7 @@ class _Runner:
             tokens[top]: operation.step for operation in plan.operations for top in operation.tops
         }
         scope = {**self._scope, "net": self._port} | {tokens[v]: t for v, t in sample.items()}
-        for statement in leading_to(self._routine.statements, self._routine.results):
+        for statement in needed_for(self._routine.statements, self._routine.results):
             expression = spelled(self._code, statement.expression, "net", {})
             try:
                 exec(f"{', '.join(statement.targets)} = {expression}", scope)

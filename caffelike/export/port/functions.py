@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from caffelike.export.plan import leading_to
 from caffelike.export.port.code import Code, Statement
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.syntax import identifier
@@ -25,13 +26,8 @@ def reads(statement: Statement) -> list[str]:
     return _VALUE.findall(statement.expression)
 
 
-def leading_to(statements: Sequence[Statement], results: Sequence[str]) -> list[Statement]:
-    needed, kept = set(results), []
-    for statement in reversed(statements):
-        if needed.intersection(statement.targets):
-            needed.update(reads(statement))
-            kept.append(statement)
-    return kept[::-1]
+def needed_for(statements: Sequence[Statement], results: Sequence[str]) -> list[Statement]:
+    return leading_to(statements, results, reads, lambda statement: statement.targets)
 
 
 def spelled(code: Code, text: str, owner: str, variables: Mapping[str, str]) -> str:
@@ -62,7 +58,7 @@ class Body:
         self._code, self._owner = code, owner
         self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net", "load_tensor"}
         self._names = Names(self._reserved)
-        statements = leading_to(statements, results)
+        statements = needed_for(statements, results)
         self._uses = Counter([*(token for s in statements for token in reads(s)), *results])
         self._variables: dict[str, str] = {}
         # For each name in use, the token that holds it.

@@ -14,7 +14,7 @@ from caffelike.distances import norm_error
 from caffelike.errors import CaffelikeError
 from caffelike.export.agreement import Translation, forget_state, our_tops
 from caffelike.export.port.code import Code, Slot
-from caffelike.export.port.functions import leading_to
+from caffelike.export.port.functions import needed_for
 from caffelike.export.samples import Sample
 from caffelike.export.updates import Updates, WeightPair, holding
 from caffelike.formats.schema import SolverParameter
@@ -36,7 +36,7 @@ def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[
     Each module that drops something must then be called within the block.
     """
     first, unused = code.routines[0].plan, dict[nn.Module, Step]()
-    statements = leading_to(code.routines[0].statements, code.routines[0].results)
+    statements = needed_for(code.routines[0].statements, code.routines[0].results)
     needed = re.findall(r"\w+", " ".join(statement.expression for statement in statements))
 
     def note_call(module: nn.Module, *_: object) -> None:

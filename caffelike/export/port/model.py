@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from caffelike.errors import InputError
 from caffelike.export.port.code import Code, Module, Routine, Slot, Statement
-from caffelike.export.port.functions import OWNER, Body, leading_to, reads
+from caffelike.export.port.functions import OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.plugins import with_plugins
 from caffelike.export.port.syntax import identifier, indented
@@ -24,7 +24,7 @@ class Model:
         self.untied: list[Module] = []
         # For the state_dict's keys of tied weights, the key under which torch lists them.
         self.owners: dict[str, str] = {}
-        lists = [leading_to(routine.statements, routine.results) for routine in code.routines]
+        lists = [needed_for(routine.statements, routine.results) for routine in code.routines]
         common = set(lists[0]).intersection(*lists[1:])
         self._trunk = [statement for statement in lists[0] if statement in common]
         self._tails = [[s for s in statements if s not in common] for statements in lists]

@@ -1,7 +1,7 @@
 """A plan as an ONNX graph under Caffe's blob names, and that graph as files."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import BinaryIO
@@ -15,10 +15,11 @@ from torch import Tensor
 from caffelike import __version__
 from caffelike.errors import error_context
 from caffelike.export.axes import UNNAMED, Axes
+from caffelike.export.plan import leading_to
 from caffelike.export.to_onnx.plugins import write_plugin
 from caffelike.formats.blobs import Array
 from caffelike.graph.model import Step, Value
-from caffelike.layers.onnx_writer import FLOAT, Dims, Node, Wire, Writer
+from caffelike.layers.onnx_writer import FLOAT, Dims, Wire, Writer
 from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
 
@@ -44,7 +45,9 @@ class Model:
         self.tensors = {v: v.name or self._names.claim("blob") for v in self.plan.inputs}
         self._translate()
         self.outputs = self._name_tensors()
-        self._nodes = _leading_to(self._writer.nodes, self.outputs)
+        self._nodes = leading_to(
+            self._writer.nodes, self.outputs, lambda x: x.input, lambda x: x.output
+        )
         read = {name for node in self._nodes for name in node.input}
         self._constants = {n: array for n, array in self._writer.constants.items() if n in read}
         written = {name for node in self._nodes for name in node.output}
@@ -162,12 +165,3 @@ def _channel_map(steps: Sequence[Step]) -> tuple[Tensor, Tensor] | None:
 def _declared(name: str, dims: Dims) -> onnx.ValueInfoProto:
     named = [f"{name}_axis_{axis}" if dim == UNNAMED else dim for axis, dim in enumerate(dims)]
     return helper.make_tensor_value_info(name, FLOAT, named)
-
-
-def _leading_to(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            kept.append(node)
-    return kept[::-1]
