@@ -40,6 +40,12 @@ def test_a_fault_in_the_code_is_named(project, monkeypatch, right, wrong, words)
     assert not os.path.exists("port")
 
 
+@pytest.mark.parametrize("kind", ["Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"])
+def test_a_right_update_passes(project, kind):
+    project.write(NET, project.SOLVER + f' type: "{kind}" weight_decay: 0.0005 clip_gradients: 5')
+    succeed(project, *PORT)
+
+
 def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypatch):
     project.write(NET)
     right, wrong = code.source_of, "torch.tanh({0}) + {0} - {0}.detach()"
