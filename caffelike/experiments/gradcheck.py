@@ -275,6 +275,9 @@ def _slopes(
         values[at] = value
         change = 0.0
         for top, before, weight in zip(tops, unmoved, weights, strict=False):
+            if top.shape != before.shape:  # Proposal, for one, may now keep other boxes.
+                change = math.nan
+                break
             # Subtracting before the sum keeps the rounding of untouched values out of it.
             touched = top != before
             change += ((top - before) * weight)[touched].sum().item()
