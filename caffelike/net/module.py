@@ -87,7 +87,8 @@ class Net(_FixedParts):
         self._source_names = {
             top.name for step in graph.steps if not step.bottoms for top in step.tops
         }
-        self.__class__ = _class_taking(type(self), tuple(self.input_names))
+        base: type = type(self)
+        self.__class__ = _class_taking(base, tuple(self.input_names))
         if model is not None:
             weights.fill_unloaded(graph, weights.load([graph], [model]), randomness)
 
