@@ -26,7 +26,7 @@ from caffelike.cli.options import (
     state_options,
 )
 from caffelike.cli.outputs import overwrite_option, reporting_system_errors, spare
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import CaffelikeError, did_you_mean, require
 from caffelike.paths import Paths
 

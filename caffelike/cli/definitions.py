@@ -11,7 +11,7 @@ import click
 from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import PHASE, parse_dims, path_map_option, state_options
-from caffelike.cli.user_code import plugin_option
+from caffelike.cli.run import plugin_option
 from caffelike.errors import error_context, require
 from caffelike.files import write_whole
 from caffelike.paths import Paths

@@ -12,7 +12,7 @@ from caffelike.cli.logs import LogFiles
 from caffelike.cli.options import path_map_option, state_options
 from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import error_context, require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
@@ -99,7 +99,7 @@ def evaluate(
     from caffelike.graph.build import build_graph
     from caffelike.net.module import Net
     from caffelike.randomness.generators import Randomness
-    from caffelike.solvers.tested import read_tested
+    from caffelike.net_source import read_tested
 
     glog.logger.setLevel("WARNING")
     files = [file for written in weights for file in find_models(written, paths)]

@@ -14,7 +14,7 @@ from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.options import net_and_weights, parse_dims, path_map_option, state_options
 from caffelike.cli.predict import read_mean
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from caffelike.cli import (
     log_tools,
     run_net,
     startup,
-    user_code,
+    run as user_code,
 )
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import device_query

@@ -14,7 +14,7 @@ from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles
 from caffelike.cli.options import finite, finite_mean, net_and_weights, parse_dims, path_map_option
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import InputError, error_context
 from caffelike.paths import Paths
 from caffelike.strings import json_text
@@ -147,7 +147,7 @@ def _load(
     from caffelike.net.classifier import Classifier
     from caffelike.net.module import Net
     from caffelike.randomness.generators import Randomness
-    from caffelike.solvers.tested import read_tested
+    from caffelike.net_source import read_tested
 
     model, files = net_and_weights(model, solver, [weights] if weights else [], paths)
     if not files:

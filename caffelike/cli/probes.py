@@ -16,9 +16,9 @@ from caffelike.cli.gflags import Switch
 from caffelike.cli.options import PHASE, model_option, path_map_option, state_options
 from caffelike.cli.outputs import overwrite_option, picture_name
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import require
-from caffelike.experiments.tables import aligned
+from caffelike.tables import aligned
 from caffelike.logs.wording import json_number
 from caffelike.strings import json_text
 

@@ -17,7 +17,7 @@ from caffelike.cli.options import (
     state_options,
 )
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.strings import for_message

@@ -23,7 +23,7 @@ from caffelike.cli.sweep_workers import (
     run_task,
     stop_requests,
 )
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
 from caffelike.solvers.options import ExecutionOptions

@@ -16,7 +16,7 @@ from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import overrides_option, path_map_option, state_options
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
-from caffelike.cli.user_code import plugin_option, python_path_option
+from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard

@@ -26,7 +26,7 @@ from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.definition import SolverDefinition
 from caffelike.solvers.resume import find_model
-from caffelike.solvers.tested import read_tested
+from caffelike.net_source import read_tested
 
 MODEL_ALONE = "--model ports the net without training"
 _CPU = torch.device("cpu")

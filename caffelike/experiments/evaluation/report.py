@@ -7,7 +7,7 @@ from typing import Any
 from caffelike import glog
 from caffelike.experiments.evaluation.counts import Counts
 from caffelike.experiments.evaluation.records import Records
-from caffelike.experiments.tables import aligned, as_csv
+from caffelike.tables import aligned, as_csv
 
 MOST_IN_MATRIX = 2000
 _MOST_PRINTED = 50

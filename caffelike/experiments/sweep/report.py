@@ -12,7 +12,7 @@ from caffelike.errors import InputError
 from caffelike.experiments.sweep.labels import slug
 from caffelike.experiments.sweep.outcome import LOG_FILE
 from caffelike.experiments.sweep.results import Group, Results
-from caffelike.experiments.tables import aligned
+from caffelike.tables import aligned
 from caffelike.logs.curves import Curves
 from caffelike.logs.plot import plot_logs
 from caffelike.logs.reader import read_log

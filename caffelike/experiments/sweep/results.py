@@ -9,7 +9,7 @@ from caffelike.experiments.sweep.grid import SEED_AXES, Point
 from caffelike.experiments.sweep.labels import Labels
 from caffelike.experiments.sweep.outcome import Outcome
 from caffelike.experiments.sweep.store import Job
-from caffelike.experiments.tables import as_csv
+from caffelike.tables import as_csv
 
 _VECTOR_ELEMENT = re.compile(r".*\[\d+\]", re.DOTALL)
 
