@@ -1,22 +1,19 @@
 """The library's entry points."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 
-from caffelike.check.deploy import derive_deploy
 from caffelike.devices import demand_device, preferred_device
-from caffelike.errors import error_context, require, require_choice
+from caffelike.errors import error_context, require
 from caffelike.formats.recognition import choosing_dialect
-from caffelike.formats.schema import PHASES, NetState
 from caffelike.graph.backward import require_trainable
-from caffelike.graph.build import build_graph
-from caffelike.graph.inputs import with_inputs
-from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
 from caffelike.net.module import Net
+from caffelike.net_source import NetSource, shapes_by_name
+from caffelike.net_source import Shapes as Shapes
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness, RepeatableRandomness, TorchRandomness
 from caffelike.runtime import true_float32
@@ -36,7 +33,6 @@ __all__ = [
 ]
 
 FilePath = str | os.PathLike[str]
-Shapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 
 def load_net(
@@ -93,16 +89,9 @@ def load_graph(
     path_map: Mapping[str, str] | None = None,
     shape: Shapes | None = None,
 ) -> Graph:
-    require_choice("phase", phase, PHASES)
-    state = NetState(phase=PHASES[phase], level=level, stage=stages)
-    definition = read_net(os.fspath(path), state, Paths(path_map or {}))
-    by_name = {} if shape is None else shape if isinstance(shape, Mapping) else {"": shape}
-    given = {name: tuple(dims) for name, dims in by_name.items()}
-    if definition.is_model and phase == "TEST":
-        definition = derive_deploy(definition, given).definition(definition)
-    elif shape is not None:
-        definition = with_inputs(definition, given)
-    return build_graph(definition)
+    paths, shapes = Paths(path_map or {}), shapes_by_name(shape)
+    source = NetSource(os.fspath(path), None, paths, list(stages), level, shapes, maps_model=False)
+    return source.graph(phase, opens_data=shape is None)
 
 
 def load_solver(

@@ -72,13 +72,13 @@ def error_context(place: str) -> Iterator[None]:
 
 def did_you_mean(word: str, names: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in names}
-    likely = [name for name in by_lower_case if _is_slip(word.lower(), name)]
+    likely = [name for name in by_lower_case if _is_typo(word.lower(), name)]
     matches = get_close_matches(word.lower(), likely, n=1, cutoff=0)
     return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
 
 
-def _is_slip(word: str, name: str) -> bool:
-    """A letter or two apart, or cut short. Flip is no slip for Clip, nor Pooling3D for Pooling."""
+def _is_typo(word: str, name: str) -> bool:
+    """A letter or two apart, or cut short. Flip is no typo of Clip, nor Pooling3D of Pooling."""
     word, name = word.replace("_", ""), name.replace("_", "")
     if word[:1] != name[:1] or re.sub(r"\D", "", word) != re.sub(r"\D", "", name):
         return False
@@ -97,6 +97,6 @@ def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
     require_none(choice_errors(field, value, choices))
 
 
-def require_none(problems: Iterable[str]) -> None:
-    for problem in problems:
-        raise InputError(problem)
+def require_none(errors: Iterable[str]) -> None:
+    for error in errors:
+        raise InputError(error)

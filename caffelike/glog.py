@@ -76,6 +76,14 @@ class Formatter(logging.Formatter):
         )
 
 
+class PlainFormatter(logging.Formatter):
+    """For the commands that Caffe never had, whose lines no old script reads."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefixes = {logging.INFO: "", logging.WARNING: "Warning: "}
+        return prefixes.get(record.levelno, "Error: ") + record.getMessage()
+
+
 class _StderrHandler(logging.Handler):
     """Looks stderr up for each line, because a progress bar replaces it while it shows."""
 

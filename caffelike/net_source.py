@@ -1,35 +1,90 @@
-"""The net that a model is run in: a net file in TEST, or a solver's test net."""
+"""From flags or keywords to a net. The methods import torch, so that the commands start quickly."""
 
-from caffelike.errors import error_context, require, require_none
-from caffelike.formats.schema import TEST, NetState
-from caffelike.formats.upgrade import upgrade_solver
-from caffelike.graph.loader import NetDefinition, read_net
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
+
+from caffelike.errors import error_context, require, require_choice, require_none
 from caffelike.paths import Paths
-from caffelike.solvers.definition import SolverDefinition, net_errors, read_solver
+
+if TYPE_CHECKING:
+    from caffelike.graph.loader import NetDefinition
+    from caffelike.graph.model import Graph
+    from caffelike.solvers.definition import SolverDefinition
+
+Shapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 
-def read_tested(
-    model: str | None, solver: str | None, state: NetState, paths: Paths, index: int = 0
-) -> tuple[NetDefinition, SolverDefinition | None]:
-    """A solver gives its test net number `index`, or its train net if it has none."""
-    owner = None
-    if solver is None:
-        in_test = NetState(phase=TEST)
-        in_test.MergeFrom(state)
-        definition = read_net(paths.mapped(model or ""), in_test, paths, "give it as --solver")
-    else:
-        source = paths.mapped(solver)
-        owner = SolverDefinition(read_solver(source), source, paths)
+def shapes_by_name(shape: Shapes | None) -> dict[str, tuple[int, ...]]:
+    """The empty name stands for the first input."""
+    by_name = {} if shape is None else shape if isinstance(shape, Mapping) else {"": shape}
+    return {name: tuple(dims) for name, dims in by_name.items()}
+
+
+@dataclass(frozen=True)
+class NetSource:
+    """A net file or a solver, and the settings with which its net is read."""
+
+    model: str | None = None
+    solver: str | None = None
+    paths: Paths = field(default_factory=Paths)
+    stages: Sequence[str] = ()
+    # By default, a net file has level 0, as in Caffe, and a solver's nets have their own.
+    level: int | None = None
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    _: KW_ONLY
+    weights: Sequence[str] = ()
+    device: str | None = None
+    # The library maps only the paths inside a file, and the commands also the file's own.
+    maps_model: bool = True
+
+    def read(self, phase: str, if_solver: str = "give the file of its net") -> "NetDefinition":
+        from caffelike.formats.schema import PHASES, NetState
+        from caffelike.graph.loader import read_net
+
+        require_choice("phase", phase, PHASES)
+        state = NetState(phase=phase, level=self.level or 0, stage=self.stages)
+        path = self.paths.mapped(self.model or "") if self.maps_model else self.model or ""
+        return read_net(path, state, self.paths, if_solver)
+
+    def read_tested(self, index: int = 0) -> tuple["NetDefinition", "SolverDefinition | None"]:
+        """A solver gives its test net number `index`, or its train net in TEST if it has none."""
+        from caffelike.formats.schema import TEST, NetState
+        from caffelike.formats.upgrade import upgrade_solver
+        from caffelike.solvers.definition import SolverDefinition, net_errors, read_solver
+
+        if self.solver is None:
+            return self.read("TEST", "give it as --solver"), None
+        source = self.paths.mapped(self.solver)
+        owner = SolverDefinition(read_solver(source), source, self.paths)
         tests = len(owner.solver.test_iter)
         with error_context(source):
             upgrade_solver(owner.solver)
             require_none(net_errors(owner.solver))
             require(index < max(1, tests), f"it has {tests} test nets, which are numbered from 0")
-        # As `caffe train` does, whatever level the net file states.
-        train_state = owner.solver.train_state
-        train_state.MergeFrom(NetState(level=train_state.level))
+        state, train_state = NetState(level=self.level, stage=self.stages), owner.solver.train_state
+        # As in `caffe train`, the solver's level overrules that of the train net's file.
+        train_state.level = train_state.level
         train_state.MergeFrom(state)
         definition = owner.test_net(index) if tests else owner.train_net()
         definition.state.MergeFrom(state)
-    definition.state.phase = TEST
-    return definition, owner
+        definition.state.phase = TEST
+        return definition, owner
+
+    def graph(self, phase: str, *, opens_data: bool = True) -> "Graph":
+        """In TEST, a .caffemodel gives its deploy net."""
+        from caffelike.check.deploy import derive_deploy
+        from caffelike.graph.build import build_graph
+        from caffelike.graph.inputs import with_inputs
+
+        definition = self.read(phase)
+        if definition.is_model and phase == "TEST":
+            definition = derive_deploy(definition, self.shapes).definition(definition)
+        elif not opens_data:
+            definition = with_inputs(definition, self.shapes)
+        return build_graph(definition)
+
+    def find_weights(self) -> str | None:
+        """The first file of weights, if any is given."""
+        with error_context("weights"):
+            return self.paths.find(self.weights[0]) if self.weights else None

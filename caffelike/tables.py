@@ -1,14 +1,25 @@
-"""Tables for a terminal, and for a spreadsheet."""
+"""Tables for a terminal or a spreadsheet, and lists that are cut short."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from caffelike.glog import one_line
-from caffelike.logs.wording import printable
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def printable(text: str) -> str:
+    """Control characters are escaped, so that a name cannot forge a line or steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    """As in "a, b and 3 more"."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
@@ -21,11 +32,11 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
 
 def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    csv.writer(text).writerows(map(csv_cell, row) for row in rows)
     return text.getvalue().encode()
 
 
-def _as_text(cell: object) -> object:
+def csv_cell(cell: Any) -> Any:
     """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
     if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell

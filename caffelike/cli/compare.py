@@ -2,13 +2,11 @@
 
 import inspect
 import json
-import math
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import reduce, wraps
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -18,44 +16,20 @@ import click
 
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import (
-    finite_mean,
-    net_and_weights,
-    parse_dims,
-    path_map_option,
-    state_options,
+from caffelike.cli.net_options import net_options, with_net_and_weights
+from caffelike.cli.options import at_least, finite_mean, json_option, read_mean, split_names
+from caffelike.cli.outputs import (
+    overwrite_option,
+    spare,
+    with_diffs_exit_codes,
 )
-from caffelike.cli.outputs import overwrite_option, reporting_system_errors, spare
-from caffelike.cli.run import plugin_option, python_path_option
-from caffelike.errors import CaffelikeError, did_you_mean, require
-from caffelike.paths import Paths
-
-
-def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
-    """As in diff(1), 1 is kept for a difference."""
-
-    @wraps(command)
-    def wrapped(**options: Any) -> None:
-        try:
-            with reporting_system_errors():
-                command(**options)
-        except CaffelikeError as error:
-            error.exit_code = 2
-            raise
-        except (click.ClickException, click.exceptions.Exit, click.Abort):
-            raise
-        except Exception:  # Python's own code for it would be 1.
-            traceback.print_exc()
-            click.get_current_context().exit(2)
-
-    return wrapped
+from caffelike.errors import did_you_mean, require
+from caffelike.net_source import NetSource
 
 
 @click.command()
 @click.argument("port", metavar="FILE:NAME|FILE.onnx")
-@click.option("--model", metavar="FILE", help="Caffe's net. By default, that in --weights.")
 @click.option("--solver", metavar="FILE", help="A solver, to compare the training too.")
-@click.option("--weights", metavar="FILES", help="A .caffemodel, or a,b. By default, random ones.")
 @click.option(
     "--state",
     metavar="FILE",
@@ -89,52 +63,35 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--outputs", metavar="BLOBS", help="The port ends at these blobs (a,b).")
 @click.option(
-    "--shape",
-    "shapes",
-    metavar="[BLOB=]N,C,H,W",
-    multiple=True,
-    help="An input's shape. Repeatable.",
-)
-@click.option(
     "--tolerance",
     type=float,
     default=1e-4,
+    callback=at_least(0),
     show_default=True,
     help="The largest error of one layer.",
 )
-@click.option("--json", "as_json", cls=Switch, help="Report in JSON.")
-@_with_exit_codes
-@state_options
-@path_map_option
-@plugin_option
-@python_path_option
+@json_option
+@with_diffs_exit_codes
+@net_options("model models shape state")
 @overwrite_option
 def compare(
+    source: NetSource,
     port: str,
-    model: str | None,
-    solver: str | None,
-    weights: str | None,
     loss: str | None,
     optimizer: str | None,
     mean: str | None,
     scale: str | None,
     outputs: str | None,
-    shapes: tuple[str, ...],
     as_json: bool,
-    stage: str,
-    paths: Paths,
     **others: Any,
 ) -> None:
     """Find the first layer in which a PyTorch port or an ONNX file differs from Caffe's net.
 
-    NAME is a module, its class, or a function that returns one. The exit code is 0 if the two
-    agree, 1 if they differ, and 2 on trouble.
+    NAME is a module, its class, or a function that returns one. Without --weights, random ones
+    are used. The exit code is 0 if the two agree, 1 if they differ, and 2 on trouble.
     """
-    if not 0 <= others["tolerance"] < math.inf:
-        raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
-    named, files = net_and_weights(model, solver, _split(weights), paths)
-    parts = [shape.rpartition("=") for shape in shapes]
-    given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
+    source = with_net_and_weights(source)
+    named, files, paths = source.model, source.weights, source.paths
     spare(filter(None, [named, others["state"], *files]), filter(None, [others["save"]]))
     from caffelike import compare as library
 
@@ -143,30 +100,21 @@ def compare(
         result = library.compare(
             port if port.lower().endswith(".onnx") else _module(port, load(port)),
             model=None if named in files else named,
-            solver=solver,
+            solver=source.solver,
             weights=files,
             loss=_instance(load(loss)) if loss else None,
             optimizer=load(optimizer) if optimizer else None,
-            mean=_numbers(mean, paths),
-            scale=_numbers(scale, paths),
-            shape=given,
-            outputs=_split(outputs),
-            stages=_split(stage),
+            mean=read_mean(mean, paths),
+            scale=read_mean(scale, paths),
+            shape=source.shapes,
+            outputs=split_names(outputs),
+            stages=source.stages,
+            level=source.level,
             path_map=paths,
             **others,
         )
     click.echo(json.dumps(result.as_json(), indent=2) if as_json else result.as_text().rstrip("\n"))
     click.get_current_context().exit(0 if result.consistent else 1)
-
-
-def _split(names: str | None) -> list[str]:
-    return names.split(",") if names else []
-
-
-def _numbers(flag: str | None, paths: Paths) -> Any:
-    from caffelike.cli.predict import read_mean
-
-    return read_mean(flag, paths).copy() if flag else None
 
 
 @contextmanager

@@ -288,6 +288,3 @@ def compute_image_mean(
     for channel, plane in enumerate(mean):
         value = plane.cumsum()[-1] / plane.size  # Added in order, as Caffe adds.
         glog.say("compute_image_mean.cpp:119", f"mean_value channel [{channel}]: {value:g}")
-
-
-COMMANDS = [convert_mnist, convert_cifar, convert_imageset, compute_image_mean]

@@ -2,18 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable
-from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from caffelike import glog
-from caffelike.cli.gflags import Switch
-from caffelike.cli.options import PHASE, parse_dims, path_map_option, state_options
-from caffelike.cli.run import plugin_option
-from caffelike.errors import error_context, require
+from caffelike.cli.net_options import net_options
+from caffelike.cli.options import PHASE, json_option
+from caffelike.errors import require
 from caffelike.files import write_whole
+from caffelike.net_source import NetSource
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
@@ -23,53 +21,21 @@ _TEXT_FORMATS = {"dot": "dot", "gv": "dot", "mermaid": "mermaid", "mmd": "mermai
 _TEXT_ENDINGS = (".prototxt", ".pbtxt", ".txt", ".pt", ".proto", ".prototext", ".textproto")
 
 
-def _inspecting(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets the `report` on FILE, and the number of the `main` net in it."""
+_phase_option = click.option(
+    "--phase", type=PHASE, help="By default TEST, or TRAIN for a solver or a train-only net."
+)
 
-    @click.argument("file")
-    @click.option(
-        "--phase", type=PHASE, help="By default TEST, or TRAIN for a solver or a train-only net."
-    )
-    @state_options
-    @click.option(
-        "--shape",
-        "shapes",
-        metavar="[BLOB=]N,C,H,W",
-        multiple=True,
-        help="An input's shape, where the data is absent. C,H,W alone is one record. Repeatable.",
-    )
-    @click.option("--weights", metavar="FILE", help="A model that the net should fit.")
-    @path_map_option
-    @plugin_option
-    @wraps(command)
-    def with_report(
-        file: str,
-        phase: str | None,
-        stage: str,
-        level: int | None,
-        shapes: tuple[str, ...],
-        weights: str | None,
-        paths: Paths,
-        **others: Any,
-    ) -> None:
-        if command.__name__ == "check" and os.path.isdir(folder := paths.mapped(file)):
-            if phase or stage or level is not None or shapes or weights or others.pop("stubs"):
-                raise click.UsageError("the flags that describe one net need a FILE, not a folder")
-            _check_folder(folder, paths, **others)
-        parts = [shape.rpartition("=") for shape in shapes]
-        given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
-        from caffelike.check.project import check_file, check_fit
-        from caffelike.formats.schema import NetState
 
-        state = NetState(phase=phase, level=level, stage=stage.split(","))
-        report = check_file(paths.mapped(file), state, paths, given)
-        if weights:
-            with error_context("weights"):
-                found = paths.find(weights)
-            check_fit(report, found)
-        command(report=report, main=int(phase == "TEST" and len(report.nets) > 1), **others)
+def _check_file(source: NetSource, file: str, phase: str | None) -> tuple["Report", int]:
+    """Also return the number of the report's main net."""
+    from caffelike.check.project import check_file, check_fit
+    from caffelike.formats.schema import NetState
 
-    return with_report
+    state = NetState(phase=phase, level=source.level, stage=source.stages)
+    report = check_file(source.paths.mapped(file), state, source.paths, source.shapes)
+    if found := source.find_weights():
+        check_fit(report, found)
+    return report, int(phase == "TEST" and len(report.nets) > 1)
 
 
 def _check_folder(folder: str, paths: Paths, as_json: bool) -> None:
@@ -81,18 +47,29 @@ def _check_folder(folder: str, paths: Paths, as_json: bool) -> None:
 
 
 @click.command()
-@_inspecting
-@click.option("--json", "as_json", cls=Switch, help="Print the report as JSON.")
+@click.argument("file")
+@_phase_option
+@json_option
 @click.option("--stubs", metavar="FILE", help="Write a plug-in's skeleton for the unknown types.")
-def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None:
+@net_options("weights shape state", runs_python=False)
+def check(
+    source: NetSource, file: str, phase: str | None, as_json: bool, stubs: str | None
+) -> None:
     """Show the shapes, errors and warnings of a net, solver or .caffemodel, without data.
 
     Given a project's folder, it lists what is there, what will run, and the commands to type.
 
     With --weights, it shows how a net differs from the one that trained that model.
     """
+    if os.path.isdir(folder := source.paths.mapped(file)):
+        if any(
+            [phase, stubs, source.stages, source.shapes, source.weights, source.level is not None]
+        ):
+            raise click.UsageError("the flags that describe one net need a FILE, not a folder")
+        _check_folder(folder, source.paths, as_json)
     from caffelike.check import summary
 
+    report, main = _check_file(source, file, phase)
     click.echo(json.dumps(summary.as_json(report, main)) if as_json else summary.as_text(report))
     if stubs:
         from caffelike.check.stubs import write_stubs
@@ -102,6 +79,7 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
 
 
 @click.command()
+@click.argument("file")
 @click.option("--output", "-o", metavar="FILE", help="A .dot, .mmd, .png, .svg, .pdf or .jpg.")
 @click.option(
     "--format",
@@ -115,14 +93,23 @@ def check(report: "Report", main: int, as_json: bool, stubs: str | None) -> None
     default="TB",
     help="The direction of the drawing. TB is top to bottom.",
 )
-@_inspecting
-def draw(report: "Report", main: int, output: str | None, kind: str | None, rankdir: str) -> None:
+@_phase_option
+@net_options("weights shape state", runs_python=False)
+def draw(
+    source: NetSource,
+    file: str,
+    phase: str | None,
+    output: str | None,
+    kind: str | None,
+    rankdir: str,
+) -> None:
     """Draw a net with its shapes, as text or through Graphviz."""
     from caffelike.check.draw import IMAGE_FORMATS, Drawing
 
     kind = (kind or os.path.splitext(output or "")[1][1:] or "dot").lower()
     if kind not in (*_TEXT_FORMATS, *IMAGE_FORMATS):
         raise click.UsageError(f"{kind} is not one of dot, mermaid, {', '.join(IMAGE_FORMATS)}")
+    report, main = _check_file(source, file, phase)
     require(report.nets, "; ".join(report.errors))
     for remark in report.errors + report.findings.texts("note"):
         glog.warn(remark)
@@ -143,15 +130,13 @@ def upgrade(file: str, output: str | None) -> None:
     An OUTPUT such as net.prototxt gets a .caffemodel's definitions, without the weights.
     """
     from caffelike.formats import binary, prototxt
-    from caffelike.formats.schema import NetState
     from caffelike.formats.upgrade import upgraded_file
 
     if output and output.lower().endswith(_TEXT_ENDINGS) and binary.is_model(file):
         from caffelike.formats.metadata import as_comments, read_metadata
         from caffelike.formats.recovery import FORK_SETTINGS
-        from caffelike.graph.loader import read_net
 
-        definition = read_net(file, NetState(phase="TRAIN"), Paths())
+        definition = NetSource(file).read("TRAIN")
         for name in sorted(definition.incomplete):
             glog.warn(f"{file}: layer {name!r}: {FORK_SETTINGS}; add them to {output}")
         text = prototxt.render(definition.net) + as_comments(read_metadata(file))
@@ -169,6 +154,3 @@ def _deliver(content: bytes, output: str | None) -> None:
         glog.note(f"Wrote {output}")
     else:
         click.echo(content, nl=False)
-
-
-COMMANDS = [check, draw, upgrade]

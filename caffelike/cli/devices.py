@@ -1,5 +1,6 @@
 """Choosing the device of a command, and what surrounds its work there."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from caffelike import __version__, glog
-from caffelike.cli import startup
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.errors import MachineError, require
@@ -17,6 +17,13 @@ from caffelike.solvers.options import PRECISIONS, ExecutionOptions
 if TYPE_CHECKING:
     import torch
 
+_USUAL_THRESHOLD, _STARTUP_THRESHOLD = gc.get_threshold()[0], 1_000_000
+
+gpu_option = click.option(
+    "--gpu",
+    metavar="N",
+    help="Run on this GPU, and stop if it is absent. train also takes N,M or all.",
+)
 device_option = click.option(
     "--device",
     metavar="NAME",
@@ -29,11 +36,7 @@ device_option = click.option(
 def device_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --gpu and --device. The command gets `device_name`, or None if neither is given."""
 
-    @click.option(
-        "--gpu",
-        metavar="N",
-        help="Run on this GPU, and stop if it is absent. train also takes N,M or all.",
-    )
+    @gpu_option
     @device_option
     @wraps(command)
     def with_device(gpu: str | None, device: str | None, **others: Any) -> None:
@@ -110,6 +113,28 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
     logs.open(first_line, overwrite=overwrite)
 
 
+def open_device(name: str | None, logs: LogFiles | None = None) -> "torch.device":
+    """As in Caffe, the CPU is the default. Without `logs`, the command shows only warnings."""
+    from caffelike.devices import demand_device
+
+    if logs is None:
+        glog.logger.setLevel("WARNING")
+    open_log(logs or LogFiles(None, None), device := demand_device(name or "cpu"))
+    return device
+
+
+def begin_startup() -> None:
+    """The garbage collector would scan torch's objects several times while they are imported."""
+    gc.set_threshold(_STARTUP_THRESHOLD)
+
+
+def end_startup() -> None:
+    """Before nets and the user's code make objects, which must be freed and closed as usual."""
+    if gc.get_threshold()[0] == _STARTUP_THRESHOLD:
+        gc.freeze()
+        gc.set_threshold(_USUAL_THRESHOLD)
+
+
 @contextmanager
 def computing(*, for_script: bool = False) -> Iterator[None]:
     """A script's own arithmetic stays as it would be under plain Python."""
@@ -117,7 +142,7 @@ def computing(*, for_script: bool = False) -> Iterator[None]:
     from caffelike.devices import is_out_of_memory
     from caffelike.solvers.memory import ADVICE
 
-    startup.end()
+    end_startup()
     try:
         with runtime.tuned_process(), ExitStack() as arithmetic:
             if not for_script:

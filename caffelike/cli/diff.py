@@ -1,7 +1,6 @@
 """`caffelike diff`."""
 
 import json
-import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,10 +8,14 @@ from typing import Any
 
 import click
 
-from caffelike.cli.gflags import Switch
-from caffelike.cli.outputs import overwrite_option, picture_name, reporting_system_errors, spare
-from caffelike.cli.tables import read_logs, table_options
-from caffelike.errors import CaffelikeError
+from caffelike.cli.log_tools import read_logs, table_options
+from caffelike.cli.options import at_least, json_option
+from caffelike.cli.outputs import (
+    overwrite_option,
+    picture_name,
+    spare,
+    with_diffs_exit_codes,
+)
 from caffelike.logs.tolerances import Tolerances
 
 # Snapshots of 2014 end in their iteration, and our backups in a number.
@@ -21,21 +24,15 @@ _PROTOTXT = re.compile(r"\.(proto?txt|pbtxt|proto|pt)(\.txt|\.bak\d*|\.orig)?$",
 _EXIT_CODES = {"consistent": 0, "different": 1, "inconclusive": 5}
 
 
-class _TroubleError(CaffelikeError):
-    """As in diff(1), 1 is kept for a difference."""
-
-    exit_code = 2
-
-
 def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[Any], Any]:
-    def check(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-        if value is not None and not least <= value < math.inf:
-            raise click.BadParameter(f"give a number of {least:g} or more")
-        return value
-
     default = getattr(Tolerances, name)
     return click.option(
-        flag, name, type=float, metavar="X", callback=check, help=f"{text}  [default: {default:g}]"
+        flag,
+        name,
+        type=float,
+        metavar="X",
+        callback=at_least(least),
+        help=f"{text}  [default: {default:g}]",
     )
 
 
@@ -49,7 +46,7 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[A
     multiple=True,
     help="A run like A with another seed, which shows how far two seeds differ. Repeatable.",
 )
-@click.option("--json", "as_json", cls=Switch, help="Report in JSON.")
+@json_option
 @click.option("--plot", metavar="FILE", callback=picture_name, help="Also draw both runs.")
 @_tolerance(
     "--tolerance",
@@ -73,6 +70,7 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[A
 )
 @table_options
 @overwrite_option
+@with_diffs_exit_codes
 def diff(
     a: str,
     b: str,
@@ -101,15 +99,11 @@ def diff(
         raise click.UsageError("prototxts take only --json")
     if kind == "log" and "weights" in given:
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
-    try:
-        if kind == "log":
-            text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
-        else:
-            text, data = _files(kind, a, b, tolerances)
-        with reporting_system_errors():
-            click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
-    except CaffelikeError as error:
-        raise _TroubleError(str(error)) from None
+    if kind == "log":
+        text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
+    else:
+        text, data = _files(kind, a, b, tolerances)
+    click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     return _EXIT_CODES[data["verdict"]]
 
 

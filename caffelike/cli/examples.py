@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_option
+from caffelike.cli.devices import computing, open_device
 from caffelike.cli.main import caffelike, main
-from caffelike.cli.options import path_map_option
+from caffelike.cli.net_options import net_options
+from caffelike.cli.predict import print_prediction
 from caffelike.data.database import write_database
 from caffelike.errors import error_context, require
-from caffelike.paths import Paths
+from caffelike.net_source import NetSource
 
 if TYPE_CHECKING:
     from caffelike.data import Record
@@ -24,37 +25,27 @@ if TYPE_CHECKING:
 @click.argument("mean")
 @click.argument("labels")
 @click.argument("image")
-@device_option
-@path_map_option
-def classification(
-    model: str, weights: str, mean: str, labels: str, image: str, device: str | None, paths: Paths
-) -> None:
+@net_options("device")
+def classification(source: NetSource, mean: str, labels: str, image: str) -> None:
     """Print the five likeliest classes of IMAGE.
 
     Like Caffe's program, and unlike predict, it ignores how the model was trained. It resizes the
     image to the net's input, and subtracts the average of each of MEAN's channels.
     """
     from caffelike.data.labels import read_names
-    from caffelike.devices import demand_device
-    from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
-    from caffelike.graph.loader import read_net
     from caffelike.net.classifier import Classifier
     from caffelike.net.module import Net
     from caffelike.randomness.generators import Randomness
 
-    glog.logger.setLevel("WARNING")
+    paths, device = source.paths, open_device(source.device)
     with computing():
-        graph = build_graph(read_net(paths.mapped(model), NetState(phase="TEST", level=0), paths))
-        chosen = demand_device((device or "cpu").partition(",")[0])
-        classifier = Classifier(Net(graph, Randomness(0), chosen, paths.mapped(weights)))
+        graph = build_graph(source.read("TEST"))
+        classifier = Classifier(Net(graph, Randomness(0), device, source.find_weights()))
         pixels = _prepared(paths.mapped(image), paths.mapped(mean), classifier.shape)
         output = classifier(pixels[None])
     scores = output.ravel()[: output.shape[1]]
-    names = read_names(paths.mapped(labels), len(scores))
-    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
-    for at in (-scores).argsort(stable=True)[:5]:
-        click.echo(glog.one_line(f'{scores[at]:.4f} - "{names[at]}"'))
+    print_prediction(image, scores, read_names(paths.mapped(labels), len(scores)), 5, False)
 
 
 def _prepared(path: str, mean_file: str, shape: "Shape") -> "Array":

@@ -1,6 +1,5 @@
 """Commands that take a net out of Caffe: export and port."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -12,78 +11,43 @@ from click.core import ParameterSource
 from caffelike import glog
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import net_and_weights, parse_dims, path_map_option, state_options
-from caffelike.cli.predict import read_mean
-from caffelike.cli.run import plugin_option, python_path_option
-from caffelike.paths import Paths
+from caffelike.cli.net_options import net_options, with_net_and_weights
+from caffelike.cli.options import at_least, read_mean, split_names
+from caffelike.net_source import NetSource
 
 if TYPE_CHECKING:
     from caffelike.export.project import Request
 
 
 def _requesting(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets the `request`, and the `files` of weights."""
+    """The command gets the `request`."""
 
-    @click.option("--model", metavar="FILE", help="A net. By default, that in --weights.")
-    @click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
-    @click.option(
-        "--weights",
-        metavar="FILES",
-        help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b.",
-    )
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
     @click.option("--keep-fillers", cls=Switch, help="Accept a model that lacks some layers.")
     @click.option("--outputs", metavar="BLOBS", help="Output these blobs (a,b), and no others.")
     @click.option(
-        "--shape",
-        "shapes",
-        metavar="[BLOB=]N,C,H,W",
-        multiple=True,
-        help="An input's shape, as for absent data. C,H,W alone is one record. Repeatable.",
-    )
-    @click.option(
         "--tolerance",
-        type=click.FloatRange(min=0),
+        callback=at_least(0, infinite=True),
         default=1e-4,
         show_default=True,
         help="The largest error that the check accepts.",
     )
-    @state_options
-    @path_map_option
-    @plugin_option
-    @python_path_option
+    @net_options("model solver models shape state")
     @wraps(command)
     def with_request(
-        model: str | None,
-        solver: str | None,
-        weights: str | None,
-        snapshot: str | None,
-        outputs: str | None,
-        shapes: tuple[str, ...],
-        stage: str,
-        level: int | None,
-        paths: Paths,
-        **others: Any,
+        source: NetSource, snapshot: str | None, outputs: str | None, **others: Any
     ) -> None:
-        if weights and snapshot:
+        if source.weights and snapshot:
             raise click.UsageError("give --weights or --snapshot, not both")
-        if math.isnan(others["tolerance"]):
-            raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
-        parts = [shape.rpartition("=") for shape in shapes]
-        given = {name: parse_dims(dims, "--shape") for name, _, dims in parts}
         from caffelike.export.project import Request, model_of_snapshot
 
-        files = [model_of_snapshot(snapshot, paths)] if snapshot else _split(weights)
-        model, files = net_and_weights(model, solver, files, paths)
-        request = Request(model, solver, paths, _split(stage), level, given, _split(outputs))
+        if snapshot:
+            source = replace(source, weights=[model_of_snapshot(snapshot, source.paths)])
+        request = Request(**vars(with_net_and_weights(source)), outputs=split_names(outputs))
         with computing():
-            command(request=replace(request, weights=files), files=files, **others)
+            command(request=request, **others)
 
     return with_request
-
-
-def _split(names: str | None) -> list[str]:
-    return names.split(",") if names else []
 
 
 def _refuse(names: list[str], reason: str) -> None:
@@ -130,7 +94,6 @@ def _refuse(names: list[str], reason: str) -> None:
 @click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
 def export(
     request: "Request",
-    files: list[str],
     output: str,
     bake_transform: bool,
     mean: str | None,
@@ -147,8 +110,8 @@ def export(
     from caffelike.export.baking import Baking
     from caffelike.export.to_onnx.checked import Settings
 
-    baking = Baking(bake_transform, read_mean(mean, request.paths) if mean else None, scale)
-    request, name = replace(request, baking=baking), output.lower()
+    baking = Baking(bake_transform, read_mean(mean, request.paths), scale)
+    request, name, files = replace(request, baking=baking), output.lower(), request.weights
     model = commands.Weights(files, keep_fillers)
     if name.endswith(".onnx"):
         if settings["random_weights"]:
@@ -172,18 +135,14 @@ def export(
 @click.command()
 @click.option("--output", "-o", metavar="DIR", required=True, help="The folder to write into.")
 @_requesting
-def port(
-    request: "Request", files: list[str], output: str, keep_fillers: bool, tolerance: float
-) -> None:
+def port(request: "Request", output: str, keep_fillers: bool, tolerance: float) -> None:
     """Write a net, and with a solver its training, as checked PyTorch source."""
     from caffelike.export import commands
 
-    agreement = commands.port(request, commands.Weights(files, keep_fillers), output, tolerance)
+    model = commands.Weights(request.weights, keep_fillers)
+    agreement = commands.port(request, model, output, tolerance)
     _report(f"Wrote the port to {output}. When its code is run, {agreement}")
 
 
 def _report(text: str) -> None:
     click.echo(glog.one_line(text))
-
-
-COMMANDS = [export, port]

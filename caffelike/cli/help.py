@@ -6,11 +6,14 @@ from typing import Any
 import click
 
 JOBS = {
-    "Train and run projects": {
-        "check": "solver.prototxt",
+    "Main commands": {
         "train": "--solver solver.prototxt --snapshot latest",
+        "export": "--weights w.caffemodel -o net.onnx",
+        "port": "--solver solver.prototxt --weights w.caffemodel -o ported",
+        "compare": "--model deploy.prototxt --weights w.caffemodel mine.py:Net",
+        "diff": "original.log new.log",
         "run": "demo.py --its-own-flag",
-        "shim": "&& examples/mnist/train_lenet.sh",
+        "check": "solver.prototxt",
     },
     "Use a model": {
         "test": "--model train_val.prototxt --weights w.caffemodel --iterations 100",
@@ -18,15 +21,9 @@ JOBS = {
         "predict": "--weights w.caffemodel shoe.png",
         "extract-features": "w.caffemodel val.prototxt fc7 features 10 lmdb",
     },
-    "Find out why runs differ": {
-        "diff": "original.log new.log",
-        "compare": "--model deploy.prototxt --weights w.caffemodel mine.py:Net",
+    "Read logs": {
         "plot": "original.log new.log -o curves.png",
         "parse-log": "train.log tables",
-    },
-    "Leave Caffe": {
-        "export": "--weights w.caffemodel -o net.onnx",
-        "port": "--solver solver.prototxt --weights w.caffemodel -o ported",
     },
     "Look into a net": {
         "draw": "deploy.prototxt -o net.svg",
@@ -39,7 +36,7 @@ JOBS = {
         "zoo": "resnet-20 --train train_lmdb --test val_lmdb",
         "sweep": "--solver solver.prototxt --vary type=SGD,Adam --seed 1,2 -o study",
     },
-    "Make data and update old files": {
+    "Make data, and update old projects": {
         "convert-imageset": "photos train_lmdb --validation val_lmdb",
         "convert-mnist": "train-images-idx3-ubyte train-labels-idx1-ubyte train_lmdb",
         "convert-cifar": "cifar-10-batches-bin cifar10 lmdb",
@@ -48,6 +45,7 @@ JOBS = {
         "create-label-map": "--include_background classes.txt map.prototxt",
         "get-image-size": "VOC/ test.txt test_name_size.txt",
         "upgrade": "old.prototxt new.prototxt",
+        "shim": "&& examples/mnist/train_lenet.sh",
     },
 }
 

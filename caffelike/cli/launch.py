@@ -5,7 +5,6 @@ torch's `elastic_launch` will not do: it answers SIGINT and SIGHUP by ending eve
 """
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from caffelike.cli.signals import STOP_SIGNALS, exit_code, handling
 from caffelike.errors import refuse_on_windows
 from caffelike.solvers.watchdog import GRACE_SECONDS
 
@@ -35,17 +35,10 @@ def launch(arguments: Sequence[str], count: int) -> int:
             )
             for rank in range(count)
         ]
-        passed_on = [
-            number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
-        ]
-        before = [
-            signal.signal(n, lambda number, _: ranks[0].send_signal(number)) for n in passed_on
-        ]
         try:
-            return _await(ranks)
+            with handling(STOP_SIGNALS, lambda number, _: ranks[0].send_signal(number)):
+                return _await(ranks)
         finally:
-            for number, handler in zip(passed_on, before, strict=True):
-                signal.signal(number, handler)
             for rank in ranks:
                 rank.kill()
                 rank.wait()
@@ -59,5 +52,5 @@ def _await(ranks: list[subprocess.Popen[bytes]]) -> int:
         if not failure and any(codes):
             failure, deadline = min(filter(None, codes)), time.monotonic() + GRACE_SECONDS
         if None not in codes or time.monotonic() > deadline:
-            return failure if failure >= 0 else 128 - failure
+            return failure if failure >= 0 else exit_code(-failure)
         time.sleep(_POLL_SECONDS)

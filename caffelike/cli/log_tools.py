@@ -2,18 +2,70 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from caffelike import glog
-from caffelike.cli.diff import diff
 from caffelike.cli.gflags import Switch
-from caffelike.cli.outputs import overwrite_option, picture_name, spare
-from caffelike.cli.tables import read_logs, require_used, table_options
-from caffelike.errors import error_context
-from caffelike.files import write_whole
+from caffelike.cli.outputs import overwrite_option, picture_name, say_wrote, spare, write_into
+from caffelike.errors import did_you_mean, require
+
+if TYPE_CHECKING:
+    from caffelike.logs.records import Log
+
+
+def _columns(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
+    pairs = [text.partition("=")[::2] for text in given]
+    if not all(map(all, pairs)):
+        raise click.BadParameter("give a usual name and the table's own, as in loss=cost")
+    return dict(pairs)
+
+
+def _size(context: click.Context, option: click.Parameter, size: float | None) -> float | None:
+    if size is not None and not 1 <= size <= 1e9:
+        raise click.BadParameter("give a number from 1 to 1e9")
+    return size
+
+
+def table_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The command gets the keywords of `read_log`."""
+    options = [
+        click.option(
+            "--column",
+            "columns",
+            metavar="USUAL=OWN",
+            multiple=True,
+            callback=_columns,
+            help="Read a table's column OWN as iteration, epoch, loss, lr, val_acc... Repeatable.",
+        ),
+        click.option(
+            "--epoch-size", type=float, metavar="N", callback=_size, help="Iterations in an epoch."
+        ),
+        click.option(
+            "--first-epoch", type=click.IntRange(0, 1), help="The number of a table's first epoch."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def read_logs(paths: Sequence[str], layout: dict[str, Any]) -> list["Log"]:
+    from caffelike.logs import read_log
+
+    logs = [read_log(path, **layout) for path in paths]
+    _require_used(logs, layout)
+    return logs
+
+
+def _require_used(logs: Sequence["Log"], layout: dict[str, Any]) -> None:
+    headings = [heading for log in logs for heading in log.columns]
+    for own in layout["columns"].values():
+        require(own in headings, f"--column: no table has {own!r}{did_you_mean(own, headings)}")
+    is_given = layout["epoch_size"] or layout["first_epoch"] is not None
+    require(headings or not is_given, "--epoch-size and --first-epoch are for tables, not logs")
 
 
 def _delimiter(context: click.Context, option: click.Parameter, value: str) -> str:
@@ -59,7 +111,7 @@ def parse_log(
             train.add(train_part)
             test.add(test_part)
         found = reader.log
-        require_used([found], layout)
+        _require_used([found], layout)
         _warn(log, found.warnings)
         _warn(log, [] if train.parts or test.parts else ["it has no loss or test line"])
         _warn(log, (f"a run failed: {run.failure}" for run in found.runs if run.failure))
@@ -72,11 +124,9 @@ def parse_log(
             _warn(log, gaps if echoes else ["it shows no solver or net"])
             files |= echoes
         spare([log], files)
-        with error_context(folder):
-            os.makedirs(folder, exist_ok=True)
-        write_whole(files, overwrite=overwrite)
-    for path in files if verbose else []:
-        click.echo(f"Wrote {click.format_filename(path)}")
+        write_into(folder, files, overwrite)
+    if verbose:
+        say_wrote(*files)
 
 
 @click.command()
@@ -132,12 +182,9 @@ def plot(
     log_scale = None if scale is None else scale == "log"
     figure = plot_logs(logs, labels, x=x, smooth=smooth, log_scale=log_scale, title=title)
     save_plot(figure, output, overwrite=overwrite)
-    click.echo(f"Wrote {click.format_filename(output)}")
+    say_wrote(output)
 
 
 def _warn(log: str, warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
         glog.warn(f"{log}: {warning}")
-
-
-COMMANDS: list[click.Command] = [parse_log, plot, diff]

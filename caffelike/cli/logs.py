@@ -26,11 +26,12 @@ def log_to_stderr() -> Iterator[None]:
     handlers, level = list(logger.handlers), logger.level
     logger.setLevel(logging.INFO)
     glog.stderr.setLevel(logging.INFO)
-    _attach(glog.stderr)
+    logger.addHandler(glog.stderr)
     try:
         yield
     finally:
         logger.setLevel(level)
+        glog.stderr.setFormatter(glog.Formatter())
         for handler in set(logger.handlers).difference(handlers):
             logger.removeHandler(handler)
             handler.close()

@@ -1,15 +1,19 @@
 """Flags that several commands share."""
 
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from caffelike.errors import error_context, require
+from caffelike.cli.gflags import Switch
 from caffelike.files import expand_home
 from caffelike.paths import Paths
-from caffelike.strings import for_message
+
+if TYPE_CHECKING:
+    from caffelike.formats.blobs import Array
 
 _LARGEST_FLOAT32 = 3.4028235e38
 
@@ -22,6 +26,21 @@ def split_pairs(
         if not (left and equals):
             raise click.BadParameter(f"{left!r} is not of the form {option.metavar}")
     return [(left, right) for left, _, right in pairs]
+
+
+def split_names(text: str | None) -> list[str]:
+    return text.split(",") if text else []
+
+
+def at_least(least: float, *, infinite: bool = False) -> Callable[..., float | None]:
+    """A callback. click's own FloatRange lets NaN through."""
+
+    def check(context: click.Context, option: click.Parameter, value: float | None) -> Any:
+        if value is None or (value >= least and (infinite or value < math.inf)):
+            return value
+        raise click.BadParameter(f"give a number of {least:g} or more")
+
+    return check
 
 
 def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -65,42 +84,25 @@ overrides_option = click.option(
 )
 
 PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
+COUNT = click.IntRange(1, 2**31 - 1)
 
-model_option = click.option("--model", metavar="FILE", required=True, help="The net's prototxt.")
+phase_option = click.option(
+    "--phase", type=PHASE, default="TRAIN", show_default=True, help="The net's phase."
+)
+batch_size_option = click.option(
+    "--batch-size", type=COUNT, metavar="N", help="Use this batch size in place of the net's own."
+)
+json_option = click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the text.")
+replay_dropout_option = click.option(
+    "--replay-dropout",
+    cls=Switch,
+    default=None,
+    help="Give Dropout the masks of Caffe's CPU mode, even where a GPU is asked for. "
+    "--noreplay-dropout gives it torch's, which are the fastest on a GPU.",
+)
 seed_option = click.option(
     "--seed", type=int, metavar="N", help="Seed the random draws, so that a run can be repeated."
 )
-
-
-def state_options(command: Callable[..., None]) -> Callable[..., None]:
-    level = click.IntRange(-(2**31), 2**31 - 1)
-    command = click.option(
-        "--level", type=level, metavar="N", help="The net's level, for its include rules."
-    )(command)
-    return click.option(
-        "--stage",
-        metavar="NAMES",
-        type=for_message,
-        default="",
-        help="The net's stages, for its include rules: a,b.",
-    )(command)
-
-
-def net_and_weights(
-    model: str | None, solver: str | None, weights: list[str], paths: Paths
-) -> tuple[str | None, list[str]]:
-    """A .caffemodel serves as both, whichever flag names it."""
-    from caffelike.formats.binary import is_model
-
-    if (model and solver) or not (model or solver or weights):
-        raise click.UsageError("give either --model or --solver, or a .caffemodel as --weights")
-    if model and not weights and is_model(paths.mapped(model)):
-        return model, [model]
-    if not (model or solver):
-        with error_context("weights"):
-            model = paths.find(weights[0])
-        require(is_model(model), f"{model}: this is not a caffemodel")
-    return model, weights
 
 
 def parse_dims(text: str, flag: str) -> tuple[int, ...]:
@@ -108,3 +110,15 @@ def parse_dims(text: str, flag: str) -> tuple[int, ...]:
     if not all(re.fullmatch(r"\d{1,10}", dim) and 0 < int(dim) < 2**31 for dim in dims):
         raise click.UsageError(f"{flag} {text}: give positive whole numbers, with commas between")
     return tuple(map(int, dims))
+
+
+def read_mean(flag: str | None, paths: Paths) -> "Array | None":
+    """--mean gives a number for each channel, or a file."""
+    import numpy as np
+
+    from caffelike.data import preprocessing
+
+    try:
+        return np.array(flag.split(","), np.float32).reshape(-1, 1, 1) if flag else None
+    except ValueError:
+        return np.array(preprocessing.read_mean(paths.mapped(flag or "")))

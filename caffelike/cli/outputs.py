@@ -2,15 +2,19 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import wraps
 from itertools import product
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from caffelike.cli.gflags import Switch
-from caffelike.errors import MachineError, error_context, require
-from caffelike.files import expand_home
+from caffelike.errors import CaffelikeError, MachineError, error_context, require
+from caffelike.files import expand_home, write_whole
 
 overwrite_option = click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
 
@@ -28,14 +32,33 @@ def spare(inputs: Iterable[str], outputs: Iterable[str]) -> None:
             require(not os.path.samefile(source, target), f"{target} would replace {source}")
 
 
-def expand_homes(group: click.Group) -> None:
-    """Give ~ its meaning in every path of every command, but not in a script's arguments."""
+def write_into(folder: str, files: Mapping[str, Iterable[Any]], overwrite: bool) -> None:
+    with error_context(folder):
+        os.makedirs(folder, exist_ok=True)
+    write_whole(files, overwrite=overwrite)
+
+
+def say_wrote(*paths: str) -> None:
+    for path in paths:
+        click.echo(f"Wrote {click.format_filename(path)}")
+
+
+class _Path(click.types.StringParamType):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return expand_home(value)
+
+    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
+def mark_paths(group: click.Group) -> None:
+    """Every path of every command takes ~, and is completed. A script's arguments stay as typed."""
     for command in group.commands.values():
         for param in command.params:
             is_path = isinstance(param, click.Argument) and param.name != "arguments"
             is_path |= (param.metavar or "").startswith(("FILE", "DIR", "PATH", "LOG"))
             if is_path and param.type is click.STRING:
-                param.type = click.types.convert_type(expand_home)
+                param.type = _Path()
 
 
 @contextmanager
@@ -54,6 +77,26 @@ def reporting_system_errors() -> Iterator[None]:
             f"cannot write to stdout or to the temporary folder: {error.strerror or error}"
         ) from None
     _flush_stdout()
+
+
+def with_diffs_exit_codes(command: Callable[..., Any]) -> Callable[..., Any]:
+    """As in diff(1), 1 is kept for a difference, and an error gives 2."""
+
+    @wraps(command)
+    def wrapped(**options: Any) -> Any:
+        try:
+            with reporting_system_errors():
+                return command(**options)
+        except CaffelikeError as error:
+            error.exit_code = 2
+            raise
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception:  # Python's own code for it would be 1.
+            traceback.print_exc()
+            click.get_current_context().exit(2)
+
+    return wrapped
 
 
 def _flush_stdout() -> None:

@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_options, open_log
+from caffelike.cli.devices import computing, open_device
 from caffelike.cli.gflags import Switch
-from caffelike.cli.logs import LogFiles
-from caffelike.cli.options import finite, finite_mean, net_and_weights, parse_dims, path_map_option
+from caffelike.cli.net_options import net_options, with_net_and_weights
+from caffelike.cli.options import (
+    finite,
+    finite_mean,
+    parse_dims,
+    read_mean,
+)
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.run import plugin_option, python_path_option
-from caffelike.errors import InputError, error_context
-from caffelike.paths import Paths
+from caffelike.errors import InputError
+from caffelike.net_source import NetSource
 from caffelike.strings import json_text
 
 if TYPE_CHECKING:
@@ -24,14 +28,10 @@ if TYPE_CHECKING:
     from caffelike.export.to_onnx.classifier import OnnxClassifier
     from caffelike.formats.blobs import Array, Shape
     from caffelike.net.classifier import Classifier
-    from caffelike.net.module import Net
 
 
 @click.command()
 @click.argument("images", nargs=-1, required=True)
-@click.option("--model", metavar="FILE", help="A net or a .onnx. By default, that in --weights.")
-@click.option("--solver", metavar="FILE", help="A solver, in place of --model.")
-@click.option("--weights", metavar="FILE", help="The .caffemodel.")
 @click.option(
     "--mean",
     metavar="FILE|B,G,R",
@@ -42,9 +42,6 @@ if TYPE_CHECKING:
     "--scale", type=float, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
 )
 @click.option("--resize", metavar="H,W", help="Resize the images to this before they are cropped.")
-@click.option(
-    "--shape", metavar="C,H,W", help="The input's shape, if neither the net nor its data tells it."
-)
 @click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
 @click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
 @click.option(
@@ -59,52 +56,51 @@ if TYPE_CHECKING:
     "--blob", metavar="NAME", help="The blob with the scores, if it is not the last output."
 )
 @click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
-@device_options
-@path_map_option
-@plugin_option
-@python_path_option
+@net_options("model solver weights shape state gpu device")
 def predict(
+    source: NetSource,
     images: tuple[str, ...],
-    model: str | None,
-    solver: str | None,
-    weights: str | None,
     mean: str | None,
     scale: float | None,
     resize: str | None,
-    shape: str | None,
     oversample: bool,
     labels: str | None,
     top_k: int,
     blob: str | None,
     as_json: bool,
-    paths: Paths,
-    device_name: str | None,
 ) -> None:
     """Print the likeliest classes of IMAGES, prepared as the model's data was.
 
     The mean, scale, size and labels come from the model's record of its training, or else from
-    the data layer. The flags replace them.
+    the data layer. The flags replace them. --model may also name a .onnx.
     """
     from caffelike.data.labels import read_names
     from caffelike.data.preprocessing import Preprocessing
     from caffelike.experiments.prediction import OVERSAMPLED_CROPS, predictions
 
+    model, paths = source.model, source.paths
     size = parse_dims(resize, "--resize") if resize else None
     if size and len(size) > 2:
         raise click.UsageError("--resize takes a height and a width")
-    typed = Preprocessing(read_mean(mean, paths) if mean else None, scale, size and (size * 2)[:2])
+    typed = Preprocessing(read_mean(mean, paths), scale, size and (size * 2)[:2])
     glog.logger.setLevel("WARNING")
     with ExitStack() as stack:
         classifier: Classifier | OnnxClassifier
         if model and model.lower().endswith(".onnx"):
-            if solver or weights or shape or (device_name or "cpu") != "cpu":
-                raise click.UsageError("a .onnx takes no --solver, --weights, --shape or GPU")
-            classifier, found = _load_onnx(paths.mapped(model), blob)
+            has_state = source.stages or source.level is not None
+            has_gpu = source.device not in (None, "cpu")
+            if source.solver or source.weights or source.shapes or has_gpu or has_state:
+                raise click.UsageError(
+                    "a .onnx takes no --solver, --weights, --shape, --stage, --level or GPU"
+                )
+            from caffelike.export.to_onnx import classifier as onnx
+
+            classifier = onnx.OnnxClassifier(paths.mapped(model), blob)
+            found = classifier.preprocessing
         else:
             stack.enter_context(computing())
-            given = {"": parse_dims(shape, "--shape")} if shape else {}
-            classifier, found = _load(model, solver, weights, given, blob, paths, device_name)
-            _accelerate(classifier.net, len(images) * (OVERSAMPLED_CROPS if oversample else 1))
+            crops = len(images) * (OVERSAMPLED_CROPS if oversample else 1)
+            classifier, found = _load(with_net_and_weights(source), blob, crops)
         # A mean image that is typed brings its own size.
         preprocessing = typed.over(replace(found, resize=None) if typed.mean_size else found)
         preparation = preprocessing.preparation(classifier.shape)
@@ -118,45 +114,24 @@ def predict(
                 # The scores of another blob than the last need not be those of the classes.
                 is_named = not blob or len(found.labels or ()) == len(scores)
                 names = (found if is_named else Preprocessing()).names(len(scores))
-            _print_prediction(image, scores, names, top_k, as_json)
+            print_prediction(image, scores, names, top_k, as_json)
             show(done)
 
 
-def _load_onnx(path: str, blob: str | None) -> tuple["OnnxClassifier", "Preprocessing"]:
-    from caffelike.export.to_onnx.classifier import OnnxClassifier
-
-    classifier = OnnxClassifier(path, blob)
-    return classifier, classifier.preprocessing
-
-
-def _load(
-    model: str | None,
-    solver: str | None,
-    weights: str | None,
-    given: dict[str, "Shape"],
-    blob: str | None,
-    paths: Paths,
-    device_name: str | None,
-) -> tuple["Classifier", "Preprocessing"]:
+def _load(source: NetSource, blob: str | None, crops: int) -> tuple["Classifier", "Preprocessing"]:
     from caffelike.check.preprocessing import find_deploy
-    from caffelike.devices import demand_device
+    from caffelike.export.session import accelerate
     from caffelike.formats import binary
-    from caffelike.formats.schema import NetState
     from caffelike.graph.build import build_graph
     from caffelike.graph.fitting import fit_inputs
     from caffelike.net.classifier import Classifier
     from caffelike.net.module import Net
     from caffelike.randomness.generators import Randomness
-    from caffelike.net_source import read_tested
 
-    model, files = net_and_weights(model, solver, [weights] if weights else [], paths)
-    if not files:
+    if not (file := source.find_weights()):
         raise click.UsageError("give the .caffemodel as --weights")
-    with error_context("weights"):
-        file = paths.find(files[0])
-    device = demand_device((device_name or "cpu").partition(",")[0])
-    open_log(LogFiles(None, None), device)
-    definition, _ = read_tested(model, solver, NetState(level=None if solver else 0), paths)
+    device = open_device(source.device)
+    definition, given = source.read_tested()[0], source.shapes
     try:
         deploy, found = find_deploy(definition, given, (), [file])
     except InputError:  # Where the data is absent, the weights may tell the input's shape.
@@ -164,13 +139,9 @@ def _load(
         deploy, found = find_deploy(definition._replace(fitted=fitted), given, (), [file])
     deploy.require_size(file)
     net = Net(build_graph(deploy.definition(definition)), Randomness(0), device, file)
-    return Classifier(net, blob), found
-
-
-def _accelerate(net: "Net", crops: int) -> None:
-    from caffelike.export.session import accelerate
-
+    classifier = Classifier(net, blob)
     accelerate(net, crops / max(1, net.graph.inputs[0].shape[0]))
+    return classifier, found
 
 
 def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) -> None:
@@ -190,18 +161,7 @@ def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) 
         )
 
 
-def read_mean(flag: str, paths: Paths) -> "Array":
-    import numpy as np
-
-    from caffelike.data.preprocessing import read_mean
-
-    try:
-        return np.array(flag.split(","), np.float32).reshape(-1, 1, 1)
-    except ValueError:
-        return read_mean(paths.mapped(flag))
-
-
-def _print_prediction(
+def print_prediction(
     image: str, scores: "Array", names: Sequence[str], top_k: int, as_json: bool
 ) -> None:
     best: list[dict[str, Any]] = [

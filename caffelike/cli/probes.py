@@ -1,26 +1,30 @@
 """Commands that look into a net on one batch: gradcheck and inspect."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from caffelike import glog
-from caffelike.cli.devices import computing, device_options
-from caffelike.cli.gflags import Switch
-from caffelike.cli.options import PHASE, model_option, path_map_option, state_options
-from caffelike.cli.outputs import overwrite_option, picture_name
+from caffelike.cli.devices import computing, open_device
+from caffelike.cli.net_options import net_options
+from caffelike.cli.options import (
+    at_least,
+    batch_size_option,
+    json_option,
+    phase_option,
+)
+from caffelike.cli.outputs import overwrite_option, picture_name, say_wrote
 from caffelike.cli.progress import progress_bar
-from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import require
-from caffelike.tables import aligned
 from caffelike.logs.wording import json_number
+from caffelike.net_source import NetSource
 from caffelike.strings import json_text
+from caffelike.tables import aligned
 
 if TYPE_CHECKING:
     from caffelike.experiments.gradcheck import Finding
@@ -30,63 +34,27 @@ if TYPE_CHECKING:
 _VERDICTS = {"ok": "ok", "caffe": "CAFFE", "wrong": "WRONG", "unchecked": "unchecked"}
 
 
+_seed_option = click.option(
+    "--seed", default=1, metavar="N", help="Seed the fillers, the crops and Dropout's masks."
+)
+
+
 def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the table."),
-        python_path_option,
-        plugin_option,
-        path_map_option,
-        click.option(
-            "--seed",
-            default=1,
-            metavar="N",
-            help="Seed the fillers, the crops and Dropout's masks.",
-        ),
-        state_options,
-        click.option(
-            "--phase", type=PHASE, default="TRAIN", show_default=True, help="The net's phase."
-        ),
-        click.option(
-            "--batch-size",
-            type=click.IntRange(1, 2**31 - 1),
-            metavar="N",
-            help="Use this batch size in place of the net's own.",
-        ),
-    ):
-        command = option(command)
-    return command
+    return batch_size_option(phase_option(_seed_option(json_option(command))))
 
 
 def _load(
-    model: str,
-    weights: str | None,
-    device: str,
-    *,
-    double: bool = False,
-    is_copy: bool = False,
-    stage: str,
-    **settings: Any,
+    source: NetSource, device: str | None, *, is_copy: bool = False, **settings: Any
 ) -> "Probe":
-    import torch
-
-    from caffelike.devices import demand_device
     from caffelike.experiments.probe import load_probe
 
-    glog.logger.setLevel("ERROR" if is_copy else "WARNING")
-    require(demand_device(device).type != "meta", f"--device {device} cannot compute")
-    return load_probe(
-        model,
-        weights,
-        stages=stage.split(","),
-        device=demand_device(device),
-        dtype=torch.float64 if double else torch.float32,
-        **settings,
-    )
+    chosen = open_device(device)
+    if is_copy:  # The first net has given the warnings.
+        glog.logger.setLevel("ERROR")
+    return load_probe(source, chosen, **settings)
 
 
 @click.command()
-@model_option
-@click.option("--weights", metavar="FILE", help="A .caffemodel. By default, the fillers' values.")
 @click.option(
     "--samples",
     type=click.IntRange(min=1),
@@ -97,18 +65,13 @@ def _load(
 @click.option(
     "--tolerance",
     type=float,
+    callback=at_least(0),
     help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU.",
 )
 @_probe_options
-@device_options
+@net_options("prototxt weights state gpu device")
 def gradcheck(
-    model: str,
-    weights: str | None,
-    samples: int,
-    tolerance: float | None,
-    as_json: bool,
-    device_name: str | None,
-    **settings: Any,
+    source: NetSource, samples: int, tolerance: float | None, as_json: bool, **settings: Any
 ) -> None:
     """Compare each layer's gradients with finite differences, in float64.
 
@@ -118,16 +81,14 @@ def gradcheck(
     With --gpu, give each layer the same inputs on that GPU and on the CPU instead, and name those
     whose outputs or gradients differ.
     """
-    gpu = None if device_name == "cpu" else device_name
+    gpu = None if source.device == "cpu" else source.device
     if tolerance is None:
         tolerance = 1e-3 if gpu else 1e-6
-    if not 0 <= tolerance < math.inf:
-        raise click.BadParameter("give a number of 0 or more", param_hint="--tolerance")
     from caffelike.experiments.device_check import DeviceCheck
     from caffelike.experiments.gradcheck import GradientCheck
 
     findings: list[Finding] = []
-    load: Callable[..., Probe] = partial(_load, model, weights, **settings)
+    load: Callable[..., Probe] = partial(_load, source, **settings)
     check: DeviceCheck | GradientCheck
     with computing():
         if gpu:
@@ -139,7 +100,7 @@ def gradcheck(
             for done, step in enumerate(check.steps, start=1):
                 findings += check.check(step)
                 show(done)
-    require(findings, f"{model}: no layer of it has a gradient")
+    require(findings, f"{source.model}: no layer of it has a gradient")
     counts = Counter(finding.verdict for finding in findings)
     passed = not (counts["wrong"] or counts["unchecked"])
     if as_json:
@@ -198,18 +159,18 @@ def _print_findings(findings: list["Finding"], heading: str) -> None:
 )
 @overwrite_option
 @_probe_options
-@device_options
+@net_options("state gpu device")
 def inspect(
+    source: NetSource,
     models: tuple[str, ...],
-    weights: tuple[str, ...],
     types: tuple[str, ...],
     output: str,
     overwrite: bool,
     as_json: bool,
-    device_name: str | None,
     **settings: Any,
 ) -> None:
     """Show the mean and standard deviation of each layer's response and gradient on a batch."""
+    weights = source.weights
     if len(models) == 1:
         models *= len(weights) or 1
     if len(weights) not in (0, len(models)):
@@ -223,9 +184,9 @@ def inspect(
         raise click.UsageError("one net is given twice")
     nets = {}
     with computing():
-        for name, model, file in zip(names, models, weights or [None] * len(names), strict=True):
-            probe = _load(model, file, device_name or "cpu", **settings)
-            nets[name] = measure(probe, types)
+        for at, (name, model) in enumerate(zip(names, models, strict=True)):
+            one = replace(source, model=model, weights=weights[at : at + 1])
+            nets[name] = measure(_load(one, source.device, **settings), types)
     labels = short_paths(names)
     figure = plot_responses({labels[name]: rows for name, rows in nets.items()})
     save_plot(figure, output, overwrite=overwrite)
@@ -234,7 +195,7 @@ def inspect(
         return
     for name, rows in nets.items():
         click.echo("\n".join([glog.one_line(name), *_table(rows), ""]))
-    click.echo(f"Wrote {click.format_filename(output)}")
+    say_wrote(output)
 
 
 def _as_json(row: "Response") -> dict[str, Any]:

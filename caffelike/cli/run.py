@@ -1,108 +1,31 @@
-"""Flags and commands that bring in the user's own Python."""
+"""`caffelike run`."""
 
-import logging
 import os
-import runpy
 import signal
+import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import wraps
-from importlib import import_module
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from caffelike import glog
 from caffelike.cli.devices import computing, device_options, open_log
-from caffelike.cli.dialects import dialect_option
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option
-from caffelike.cli.shell_script import run_shell_script
-from caffelike.errors import CaffelikeError, require
+from caffelike.cli.net_options import plugin_option, python_path_option
+from caffelike.cli.options import PATH_MAP_VARIABLE, path_map_option, replay_dropout_option
+from caffelike.cli.signals import exit_code, handling
+from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.origins import MATCAFFE
 from caffelike.paths import Paths
 from caffelike.projects.launchers import on_path
-from caffelike.projects.listing import is_shell_script
+from caffelike.projects.listing import head, is_shell_script
 
-
-def plugin_option(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --plugin and --dialect. An error in users' code ends the command with its traceback."""
-
-    @click.option(
-        "--plugin",
-        "plugins",
-        metavar="FILE|MODULE",
-        multiple=True,
-        help="Load layer types made with caffelike.register_layer. Repeatable.",
-    )
-    @dialect_option
-    @wraps(command)
-    def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
-        with _showing_tracebacks():
-            for plugin in plugins:
-                _load_plugin(plugin)
-            command(**others)
-
-    return with_plugins
-
-
-def python_path_option(command: Callable[..., None]) -> Callable[..., None]:
-    def extend(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
-        folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
-        for folder in folders:
-            require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
-        sys.path[:0] = map(os.path.abspath, folders)
-
-    def choose(context: click.Context, option: click.Parameter, version: str | None) -> None:
-        if version:
-            from caffelike.compat.project import choosing
-
-            context.with_resource(choosing(version))
-
-    command = click.option(
-        "--python",
-        type=click.Choice(["2", "3"]),
-        expose_value=False,
-        callback=choose,
-        help="The Python that the project's code is written for. By default its files decide.",
-    )(command)
-    return click.option(
-        "--python-path",
-        metavar="DIR",
-        multiple=True,
-        expose_value=False,
-        callback=extend,
-        help="Look here first for the modules of Python layers. Repeatable.",
-    )(command)
-
-
-def _load_plugin(name: str) -> None:
-    from caffelike.layers.user_code import user_code
-
-    is_file = name.endswith(".py") or os.sep in name or os.path.isfile(name)
-    require(not is_file or os.path.isfile(name), f"--plugin {name}: there is no such file")
-    with user_code(f"--plugin {name}"):
-        if is_file:
-            sys.path.append(os.path.dirname(os.path.abspath(name)))  # For the modules beside it.
-            runpy.run_path(name, run_name="caffelike_plugin")
-        else:
-            import_module(name)
-
-
-@contextmanager
-def _showing_tracebacks() -> Iterator[None]:
-    try:
-        yield
-    except CaffelikeError as error:
-        from caffelike.layers.user_code import UserCodeError
-
-        if isinstance(error, UserCodeError):
-            glog.say("user_code.py:0", f"In {error.place}:", error.traceback(), level=logging.ERROR)
-        raise
+_PASSED_ON = ("script", "arguments", "python", "device", "paths")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -112,13 +35,7 @@ def _showing_tracebacks() -> Iterator[None]:
 @path_map_option
 @plugin_option
 @python_path_option
-@click.option(
-    "--replay-dropout",
-    cls=Switch,
-    default=None,
-    help="Give Dropout the masks of Caffe's CPU mode, even where a GPU is asked for. "
-    "--noreplay-dropout gives it torch's, which are the fastest on a GPU.",
-)
+@replay_dropout_option
 @click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
@@ -142,7 +59,7 @@ def run(
     require(os.path.isfile(script), f"{script}: there is no such file")
     require(not script.endswith(".m"), f"{script} is for MATLAB: {MATCAFFE}")
     if is_shell_script(Path(script)):
-        click.get_current_context().exit(run_shell_script(script, arguments))
+        click.get_current_context().exit(_run_shell_script(script, arguments))
     is_notebook = script.lower().endswith(".ipynb")
     require(is_notebook or not shell, "--shell is for notebooks")
     require(not (is_notebook and arguments), "a notebook takes no arguments; flags go before it")
@@ -188,4 +105,34 @@ def _become(script: str, arguments: Sequence[str]) -> None:
         print()
 
 
-COMMANDS = [run]
+def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
+    """With the shell that its first line names, though it may have lost its mode of a program."""
+    refuse_on_windows("a shell script", "it needs sh")
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if is_given and option.name not in _PASSED_ON:
+            raise click.UsageError(f"{option.opts[0]} cannot reach a shell script's programs")
+    first = head(Path(script), 200).partition("\n")[0]
+    named = first[2:].split() if first.startswith("#!") else []
+    shell = named if named and os.path.exists(named[0]) else ["bash"]
+    command = [*shell, script, *arguments]
+    with (
+        on_path(),
+        subprocess.Popen(command, env=_environment(context)) as child,
+        # Ctrl-C reaches its programs directly, and they may take a while to write a snapshot.
+        handling(["SIGINT"], signal.SIG_IGN),
+        handling(["SIGTERM"], lambda number, _: child.send_signal(number)),
+    ):
+        code = child.wait()
+    return exit_code(-code) if code < 0 else code
+
+
+def _environment(context: click.Context) -> dict[str, str]:
+    """It carries --device and --path-map to the script's programs, wherever they start."""
+    mapping = context.params["paths"].mapping
+    flags = {
+        "CAFFELIKE_DEVICE": context.params["device"],
+        PATH_MAP_VARIABLE: ";".join(f"{old}={os.path.abspath(mapping[old])}" for old in mapping),
+    }
+    return os.environ | {name: value for name, value in flags.items() if value}

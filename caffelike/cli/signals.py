@@ -1,10 +1,10 @@
-"""What signals do to a training run."""
+"""Handling signals, and what they do to a training run."""
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from caffelike.solvers.loop import Solver
 
 EFFECTS = ("stop", "snapshot", "none")
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def exit_code(number: int) -> int:
@@ -30,6 +31,17 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
+def handling(names: Collection[str], handler: Any) -> Iterator[None]:
+    """Signals go by name, because Windows lacks some."""
+    before = {each: signal.signal(each, handler) for each in signal.Signals if each.name in names}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextmanager
 def steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[None]:
     """SIGTERM, which a batch system sends before it kills, always stops. A stop snapshots first."""
     effects = {"SIGINT": sigint, "SIGHUP": sighup, "SIGTERM": "stop"}
@@ -43,12 +55,7 @@ def steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[N
             stops.append(number)
             solver.request_stop()
 
-    numbers = [number for number in signal.Signals if number.name in effects]
-    before = [signal.signal(number, handle) for number in numbers]
-    try:
+    with handling(effects, handle):
         yield
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
     if stops and solver.iteration < solver.settings.max_iter:
         raise click.exceptions.Exit(exit_code(stops[0]))

@@ -12,7 +12,9 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
+from caffelike.cli.net_options import plugin_option, python_path_option
 from caffelike.cli.options import overrides_option, path_map_option, split_pairs
+from caffelike.cli.outputs import say_wrote
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import exit_code
 from caffelike.cli.sweep_workers import (
@@ -23,7 +25,6 @@ from caffelike.cli.sweep_workers import (
     run_task,
     stop_requests,
 )
-from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
 from caffelike.solvers.options import ExecutionOptions
@@ -191,6 +192,5 @@ def _conclude(cells: Sequence["Job"], store: "Store") -> set[str]:
     results = Results(cells)
     store.write_summaries({"results.csv": results.as_csv(), **report.report_files(results)})
     click.echo(report.as_text(results))
-    for name in "results.csv", "report.md":
-        click.echo(f"Wrote {click.format_filename(os.path.join(store.folder, name))}")
+    say_wrote(os.path.join(store.folder, "results.csv"), os.path.join(store.folder, "report.md"))
     return {outcome.status for outcome in results.outcomes}

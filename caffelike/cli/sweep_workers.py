@@ -15,6 +15,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.devices import computing
+from caffelike.cli.signals import STOP_SIGNALS, handling
 from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
@@ -38,15 +39,10 @@ class RepeatableCommand(click.Command):
 def stop_requests() -> Iterator[list[int]]:
     """Gives a list, which gains the numbers of the signals that ask for an end."""
     received: list[int] = []
-    numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     # Under nohup, a closed terminal is no reason to stop.
-    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    before = [signal.signal(number, lambda n, _: received.append(n)) for number in numbers]
-    try:
+    ignored = {each.name for each in signal.Signals if signal.getsignal(each) == signal.SIG_IGN}
+    with handling({*STOP_SIGNALS} - ignored, lambda number, _: received.append(number)):
         yield received
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
 
 
 def run_here(

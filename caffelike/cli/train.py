@@ -13,10 +13,10 @@ from caffelike.cli.devices import computing, device_options, execution_options, 
 from caffelike.cli.gflags import Switch
 from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import overrides_option, path_map_option, state_options
+from caffelike.cli.net_options import plugin_option, python_path_option, state_options
+from caffelike.cli.options import overrides_option, path_map_option, replay_dropout_option
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
-from caffelike.cli.run import plugin_option, python_path_option
 from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard
@@ -43,13 +43,7 @@ if TYPE_CHECKING:
 @path_map_option
 @plugin_option
 @python_path_option
-@click.option(
-    "--replay-dropout",
-    cls=Switch,
-    default=None,
-    help="Give Dropout the masks of Caffe's CPU mode, even where a GPU is asked for. "
-    "--noreplay-dropout gives it torch's, which are the fastest on a GPU.",
-)
+@replay_dropout_option
 @click.option(
     "--pca-noise",
     metavar="FILE",

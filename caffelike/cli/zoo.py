@@ -1,17 +1,13 @@
 """`caffelike zoo`."""
 
 import math
-import os
 from typing import Any
 
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import finite, finite_mean, overrides_option, parse_dims
-from caffelike.errors import error_context
-from caffelike.files import write_whole
-
-_COUNT = click.IntRange(1, 2**31 - 1)
+from caffelike.cli.options import COUNT, finite, finite_mean, overrides_option, parse_dims
+from caffelike.cli.outputs import overwrite_option, say_wrote, write_into
 
 
 def _one_of(*names: str) -> click.Choice[str]:
@@ -33,7 +29,7 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
     "--output", "-o", "folder", metavar="DIR", help="The folder to write into. By default, NAME."
 )
 @click.option(
-    "--classes", type=_COUNT, metavar="N", help="The number of classes. By default, the data's."
+    "--classes", type=COUNT, metavar="N", help="The number of classes. By default, the data's."
 )
 @click.option(
     "--input-size",
@@ -47,10 +43,10 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option(
     "--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="The kind of both sources."
 )
-@click.option("--batch-size", type=_COUNT, metavar="N", help="The batch size in training.")
+@click.option("--batch-size", type=COUNT, metavar="N", help="The batch size in training.")
 @click.option(
     "--test-batch-size",
-    type=_COUNT,
+    type=COUNT,
     metavar="N",
     help="By default, a size that divides the test set.",
 )
@@ -107,7 +103,7 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 )
 @click.option("--rules", cls=Switch, help="Add a solver for each update rule of a published study.")
 @overrides_option
-@click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
+@overwrite_option
 def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
     """Write a well-known model's train_val, deploy and solver files.
 
@@ -122,8 +118,5 @@ def zoo(name: str, folder: str | None, overwrite: bool, **choices: Any) -> None:
 
     folder = folder or name
     files = generate(name, folder, **choices)
-    with error_context(folder):
-        os.makedirs(folder, exist_ok=True)
-    write_whole({path: [text.encode()] for path, text in files.items()}, overwrite=overwrite)
-    for path in files:
-        click.echo(f"Wrote {click.format_filename(path)}")
+    write_into(folder, {path: [text.encode()] for path, text in files.items()}, overwrite)
+    say_wrote(*files)

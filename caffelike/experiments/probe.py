@@ -1,25 +1,22 @@
 """A net made ready to be looked into on one batch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from caffelike import glog
-from caffelike.errors import error_context, require
-from caffelike.formats.schema import PHASES, LayerParameter, NetState
+from caffelike.errors import require
+from caffelike.formats.kinds import kind_of
+from caffelike.formats.schema import LayerParameter
 from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
-from caffelike.graph.loader import read_net
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.indices import Indices
 from caffelike.net.module import Net
-from caffelike.paths import Paths
+from caffelike.net_source import NetSource
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.memory import require_room
-
-_BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
 
 
 @dataclass(frozen=True)
@@ -41,43 +38,38 @@ class Probe:
 
 
 def load_probe(
-    model: str,
-    weights: str | None,
-    *,
+    source: NetSource,
+    device: torch.device,
     phase: str,
-    stages: Sequence[str],
-    level: int | None,
     batch_size: int | None,
     seed: int,
-    paths: Paths,
-    device: torch.device,
-    dtype: torch.dtype,
+    *,
+    double: bool = False,
 ) -> Probe:
-    source = paths.mapped(model)
-    state = NetState(phase=PHASES[phase], level=level, stage=stages)
-    definition = read_net(source, state, paths, "give --model its net")
+    definition = source.read(phase, "give --model its net")
+    dtype, file = torch.float64 if double else torch.float32, definition.source
     if batch_size:
         resized = [_set_batch_size(layer, batch_size) for layer in definition.net.layer]
-        require(any(resized), f"{source}: --batch-size finds no data or Input layer in it")
+        require(any(resized), f"{file}: --batch-size finds no data or Input layer that it can set")
     graph = build_graph(definition)
     require_trainable(graph)
     require_room(graph, 2, device)
     randomness = Randomness(seed)
     net = Net(graph, randomness, device)
-    if weights:
-        with error_context("--weights"):
-            found = paths.find(weights)
+    if found := source.find_weights():
         net.load_weights(found)
     inputs = {k: v.to(device, dtype) for k, v in _random_inputs(graph, seed).items()}
     if inputs:
-        glog.warn(f"{source} has no data for {', '.join(inputs)}, so random values stand in")
+        glog.warn(f"{file} has no data for {', '.join(inputs)}, so random values stand in")
     return Probe(net.to(dtype), randomness, inputs)
 
 
 def _set_batch_size(layer: LayerParameter, size: int) -> bool:
-    blocks = [name for name in (*_BATCHED_BLOCKS, "memory_data_param") if layer.HasField(name)]
-    for name in blocks:
-        getattr(layer, name).batch_size = size
+    # A plug-in may read the block of the type that it replaces, so every block is looked at.
+    blocks = [block for _, block in layer.ListFields() if hasattr(block, "batch_size")]
+    blocks = blocks if kind_of(layer).is_data else []
+    for block in blocks:
+        block.batch_size = size
     shapes = [shape for shape in layer.input_param.shape if shape.dim]
     for shape in shapes:
         shape.dim[0] = size

@@ -14,39 +14,32 @@ from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake, left_to_do
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
-from caffelike.formats.schema import TEST, LayerParameter, NetState
+from caffelike.formats.kinds import kind_of
+from caffelike.formats.schema import TEST, LayerParameter
 from caffelike.graph.dialects import follow_model
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.base import LAYER_TYPES
-from caffelike.layers.sources import GivenShapes, Input, Source
+from caffelike.layers.sources import Input, Source
 from caffelike.net import weights
 from caffelike.net.module import Net
+from caffelike.net_source import NetSource
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.definition import SolverDefinition
 from caffelike.solvers.resume import find_model
-from caffelike.net_source import read_tested
 
 MODEL_ALONE = "--model ports the net without training"
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Request:
-    """Either `model` or `solver` names the file, or `definition` is a net that has been read."""
+class Request(NetSource):
+    """What to export. A `definition` that has been read takes the place of the file."""
 
-    model: str | None = None
-    solver: str | None = None
-    paths: Paths = field(default_factory=Paths)
-    stages: Sequence[str] = ()
-    level: int | None = None
-    shapes: GivenShapes = field(default_factory=dict)
     outputs: Sequence[str] = ()
     baking: Baking = field(default_factory=Baking)
     definition: NetDefinition | None = None
-    # The models that will be loaded, which may tell the preprocessing.
-    weights: Sequence[str] = ()
 
 
 @dataclass
@@ -80,7 +73,11 @@ class Project:
         self.request = request
         self.solver: SolverDefinition | None = None
         self.phases: list[Phase] = []
-        self.definition = definition = self._read()
+        if definition := request.definition:
+            definition.state.phase = TEST
+        else:
+            definition, self.solver = request.read_tested()
+        self.definition: NetDefinition = definition
         if definition.fitted and not (request.outputs or request.shapes):
             _require_runnable(definition)
         self.deploy, known = find_deploy(
@@ -98,20 +95,11 @@ class Project:
                 "TEST, as in Caffe; for the stored ones, remove use_global_stats: false"
             )
 
-    def _read(self) -> NetDefinition:
-        request = self.request
-        if request.definition:
-            request.definition.state.phase = TEST
-            return request.definition
-        state = NetState(level=request.level, stage=request.stages)
-        definition, self.solver = read_tested(request.model, request.solver, state, request.paths)
-        return definition
-
     def require_size(self) -> None:
         self.deploy.require_size(self.definition.source)
 
     def plan(self, absorbs: Absorbs = is_affine_part) -> Plan:
-        feeds = [step for step in self.graph.steps if isinstance(step.layer, Input)]
+        feeds = [step for step in self.graph.steps if kind_of(step.spec).is_input]
         return make_plan(self.graph, feeds, self.deploy.outputs, absorbs)
 
     def build(self, *, with_phases: bool = False) -> None:
@@ -184,12 +172,12 @@ def _require_runnable(definition: NetDefinition) -> None:
     """A train net often has a Python or fork's layer between its predictions and its losses."""
     computed, ends, first = set(definition.fitted), list[str](), None
     for spec in definition.net.layer:
-        kind = LAYER_TYPES.get(spec.type)
-        if not spec.bottom or any(spec.loss_weight) or "Loss" in spec.type:
+        known, kind = LAYER_TYPES.get(spec.type), kind_of(spec)
+        if not spec.bottom or any(spec.loss_weight) or kind.is_loss:
             continue
         if computed.issuperset(spec.bottom):
             computed.update(spec.top)
-        elif (kind is None or kind.needs_user_code) and not spec.type.endswith("Accuracy"):
+        elif (known is None or known.needs_user_code) and not kind.is_metric:
             read = [x for x in spec.bottom if x in computed and x not in definition.fitted]
             ends, first = ends + read, first or (spec if read else None)
     if first:

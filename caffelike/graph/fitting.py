@@ -13,7 +13,6 @@ from caffelike.formats.blobs import Shape, StoredLayer, describe
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter, NetParameter
 from caffelike.layers.base import LAYER_TYPES, Layer, layer_class
-from caffelike.layers.sources import Input, Source
 from caffelike.paths import Paths
 
 _SIDES = range(1, 2049)
@@ -73,9 +72,10 @@ def weights_fit(net: NetParameter, model: Sequence[StoredLayer], paths: Paths, s
 
 
 def _lacks_shapes(spec: LayerParameter) -> bool:
-    if spec.bottom or (kind := LAYER_TYPES.get(spec.type)) is Input:
+    if spec.bottom or kind_of(spec).is_input:
         return not (spec.bottom or spec.input_param.shape)
-    return kind is None or kind.needs_user_code or (issubclass(kind, Source) and kind.opens_data)
+    known = LAYER_TYPES.get(spec.type)
+    return known is None or known.needs_user_code or getattr(known, "opens_data", False)
 
 
 def _stated_size(spec: LayerParameter, paths: Paths) -> Shape:
@@ -135,7 +135,7 @@ class _Search:
 
     def _square(self, channels: int) -> FittedShape | None:
         def misfit(side: int) -> int:
-            return self.misfit((self._batch, channels, side, side), evening=True)
+            return self.misfit((self._batch, channels, side, side), forcing_joins=True)
 
         low = bisect_left(_SIDES, 0, key=misfit)
         sides = _SIDES[low : bisect_left(_SIDES, 1, low, key=misfit)]
@@ -147,19 +147,19 @@ class _Search:
                 return FittedShape(shape, sides)
         return None
 
-    def misfit(self, shape: Shape, *, evening: bool = False) -> int:
+    def misfit(self, shape: Shape, *, forcing_joins: bool = False) -> int:
         """-1 if an input of this shape is too small for the weights, 1 if too large, or else 0.
 
-        Branches meet in one size only at some sides, which would mislead a bisection. With
-        `evening`, they always do.
+        Branches have equal sizes where they join only for some inputs, which would mislead a
+        bisection. `forcing_joins` treats those sizes as equal.
         """
         shapes, has_weights = {self._top: shape}, False
         for layer in self._layers:
             spec = layer.spec
-            if not spec.bottom or layer.is_loss or not all(name in shapes for name in spec.bottom):
+            if not spec.bottom or kind_of(spec).is_loss or not shapes.keys() >= {*spec.bottom}:
                 continue
             bottoms = [shapes[name] for name in spec.bottom]
-            if evening and spec.type in _JOINS:
+            if forcing_joins and spec.type in _JOINS:
                 bottoms = [(*each[:2], *bottoms[0][2:]) for each in bottoms]
             try:
                 layer.declared = layer.declare(*bottoms)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.formats.blobs import Shape
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import LayerParameter, copy_of
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -14,8 +15,8 @@ _KEPT_FIELDS = ("name", "top", "loss_weight", "include", "exclude")
 
 
 def is_data(layer: LayerParameter) -> bool:
-    is_own = layer.type in ("Parameter", "ContinuationIndicator")
-    return bool(layer.top and not layer.bottom and not is_own)
+    kind = kind_of(layer)
+    return bool(layer.top and not layer.bottom) and (kind.is_data or kind.is_plugin)
 
 
 def data_layers(layers: Sequence[LayerParameter]) -> list[LayerParameter]:

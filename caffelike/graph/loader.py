@@ -8,6 +8,7 @@ from caffelike.data.preprocessing import read_record
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
 from caffelike.formats.blobs import StoredLayer
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import (
     FIRST_FORK_FIELD,
@@ -62,7 +63,8 @@ def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
     incomplete |= _settle_rounding(net, model, path, paths)
     fitted = fit_inputs(net, model, paths)
     for layer in net.layer:
-        if layer.type == "Input" and not layer.input_param.shape and fitted.keys() >= {*layer.top}:
+        lacks_shape = kind_of(layer).is_input and not layer.input_param.shape
+        if lacks_shape and fitted.keys() >= {*layer.top}:
             for top in layer.top:
                 layer.input_param.shape.add(dim=fitted[top].shape)
     return NetDefinition(net, copy_of(state), path, paths, incomplete, True, fitted, dialects)

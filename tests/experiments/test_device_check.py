@@ -50,9 +50,9 @@ def plant(request, monkeypatch):
     """Replaces torch functions in the GPU's net alone. A net on the CPU can stand in for that."""
     load, kernels = probes._load, {}
 
-    def load_planted(model, weights, device, **settings):
+    def load_planted(source, device, **settings):
         is_gpu = device != "cpu"
-        probe = load(model, weights, request.param if is_gpu else device, **settings)
+        probe = load(source, request.param if is_gpu else device, **settings)
 
         def run_planted(run, bottoms):
             with monkeypatch.context() as patch:

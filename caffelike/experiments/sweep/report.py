@@ -12,12 +12,12 @@ from caffelike.errors import InputError
 from caffelike.experiments.sweep.labels import slug
 from caffelike.experiments.sweep.outcome import LOG_FILE
 from caffelike.experiments.sweep.results import Group, Results
-from caffelike.tables import aligned
 from caffelike.logs.curves import Curves
 from caffelike.logs.plot import plot_logs
 from caffelike.logs.reader import read_log
 from caffelike.logs.records import Column, Log, Run, Table
 from caffelike.logs.wording import printable
+from caffelike.tables import aligned
 
 # What Markdown or HTML could take for markup, or for the start of a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")

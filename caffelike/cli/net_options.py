@@ -1,0 +1,205 @@
+"""The flags that name a net, and those that bring in the layers that it needs."""
+
+import logging
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+import click
+
+from caffelike import glog
+from caffelike.cli.devices import device_names, device_option, gpu_option
+from caffelike.cli.options import parse_dims, path_map_option, split_names
+from caffelike.errors import CaffelikeError, require
+from caffelike.formats.recognition import NAMES, VARIABLE
+from caffelike.net_source import NetSource
+from caffelike.strings import for_message
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+_stage_option = click.option(
+    "--stage",
+    metavar="NAMES",
+    type=for_message,
+    default="",
+    help="The net's stages, for its include rules: a,b.",
+)
+_level_option = click.option(
+    "--level",
+    type=click.IntRange(-(2**31), 2**31 - 1),
+    metavar="N",
+    help="The net's level, for its include rules. By default 0, or what a solver gives its net.",
+)
+
+
+def state_options(command: Command) -> Command:
+    return _stage_option(_level_option(command))
+
+
+_OPTIONS: dict[str, Decorator] = {
+    "prototxt": click.option("--model", metavar="FILE", required=True, help="The net's prototxt."),
+    "model": click.option("--model", metavar="FILE", help="A net. By default, that in --weights."),
+    "solver": click.option("--solver", metavar="FILE", help="A solver, in place of --model."),
+    "weights": click.option("--weights", metavar="FILE", help="The net's .caffemodel."),
+    "models": click.option(
+        "--weights",
+        metavar="FILES",
+        callback=lambda context, option, files: split_names(files),
+        help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b.",
+    ),
+    "state": state_options,
+    "shape": click.option(
+        "--shape",
+        metavar="[BLOB=]N,C,H,W",
+        multiple=True,
+        help="An input's shape, where the data is absent. C,H,W alone is one record. Repeatable.",
+    ),
+    "gpu": gpu_option,
+    "device": device_option,
+}
+
+
+def net_options(names: str, *, runs_python: bool = True) -> Decorator:
+    """Add the named `_OPTIONS`, --path-map, --plugin and --dialect. The command gets `source`.
+
+    A `model`, `solver` or `weights` that the command declares itself goes into `source` too.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_source(**flags: Any) -> None:
+            weights = flags.pop("weights", None)
+            shapes = (shape.rpartition("=") for shape in flags.pop("shape", ()))
+            devices = device_names(flags.pop("gpu", None), flags.pop("device", None))
+            source = NetSource(
+                flags.pop("model", None),
+                flags.pop("solver", None),
+                flags.pop("paths"),
+                split_names(flags.pop("stage", None)),
+                flags.pop("level", None),
+                {name: parse_dims(dims, "--shape") for name, _, dims in shapes},
+                weights=[weights] if isinstance(weights, str) else list(weights or ()),
+                device=devices[0] if devices else None,  # As in Caffe, only train uses several.
+            )
+            command(source=source, **flags)
+
+        decorated = python_path_option(with_source) if runs_python else with_source
+        decorated = path_map_option(plugin_option(decorated))
+        for name in reversed(names.split()):
+            decorated = _OPTIONS[name](decorated)
+        return decorated
+
+    return decorate
+
+
+def with_net_and_weights(source: NetSource) -> NetSource:
+    """A .caffemodel serves as both, whichever flag names it."""
+    from caffelike.formats.binary import is_model
+
+    model, solver, weights = source.model, source.solver, source.weights
+    if (model and solver) or not (model or solver or weights):
+        raise click.UsageError("give either --model or --solver, or a .caffemodel as --weights")
+    if model and not weights and is_model(source.paths.mapped(model)):
+        return replace(source, weights=[model])
+    if not (model or solver):
+        model = source.find_weights() or ""
+        require(is_model(model), f"{model}: this is not a caffemodel")
+    return replace(source, model=model)
+
+
+def _choose_dialect(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    """Through the environment, so that a script's child processes follow it too."""
+    if name is None:
+        return
+    before, os.environ[VARIABLE] = os.environ.get(VARIABLE, ""), name
+    context.call_on_close(lambda: os.environ.update({VARIABLE: before}))
+
+
+def plugin_option(command: Command) -> Command:
+    """Add --plugin and --dialect. An error in users' code ends the command with its traceback."""
+
+    @click.option(
+        "--plugin",
+        "plugins",
+        metavar="FILE|MODULE",
+        multiple=True,
+        help="Load layer types made with caffelike.register_layer. Repeatable.",
+    )
+    @click.option(
+        "--dialect",
+        type=click.Choice(NAMES, case_sensitive=False),
+        metavar="NAME",
+        expose_value=False,
+        callback=_choose_dialect,
+        help=f"Read layers as this fork does, whatever the net shows: {', '.join(NAMES)}.",
+    )
+    @wraps(command)
+    def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
+        with _showing_tracebacks():
+            for plugin in plugins:
+                _load_plugin(plugin)
+            command(**others)
+
+    return with_plugins
+
+
+def python_path_option(command: Command) -> Command:
+    def extend(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+        folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
+        for folder in folders:
+            require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
+        sys.path[:0] = map(os.path.abspath, folders)
+
+    def choose(context: click.Context, option: click.Parameter, version: str | None) -> None:
+        if version:
+            from caffelike.compat.project import choosing
+
+            context.with_resource(choosing(version))
+
+    command = click.option(
+        "--python",
+        type=click.Choice(["2", "3"]),
+        expose_value=False,
+        callback=choose,
+        help="The Python that the project's code is written for. By default its files decide.",
+    )(command)
+    return click.option(
+        "--python-path",
+        metavar="DIR",
+        multiple=True,
+        expose_value=False,
+        callback=extend,
+        help="Look here first for the modules of Python layers. Repeatable.",
+    )(command)
+
+
+def _load_plugin(name: str) -> None:
+    from caffelike.layers.user_code import user_code
+
+    is_file = name.endswith(".py") or os.sep in name or os.path.isfile(name)
+    require(not is_file or os.path.isfile(name), f"--plugin {name}: there is no such file")
+    with user_code(f"--plugin {name}"):
+        if is_file:
+            sys.path.append(os.path.dirname(os.path.abspath(name)))  # For the modules beside it.
+            runpy.run_path(name, run_name="caffelike_plugin")
+        else:
+            import_module(name)
+
+
+@contextmanager
+def _showing_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except CaffelikeError as error:
+        from caffelike.layers.user_code import UserCodeError
+
+        if isinstance(error, UserCodeError):
+            glog.say("user_code.py:0", f"In {error.place}:", error.traceback(), level=logging.ERROR)
+        raise
