@@ -11,6 +11,7 @@ from torch import Tensor
 
 from caffelike.experiments.gradcheck import Finding, unsplit_name
 from caffelike.experiments.probe import Probe
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.layers.foreign import Foreign
 from caffelike.net.interpreter import Interpreter
@@ -44,13 +45,13 @@ class DeviceCheck:
             _run(self._single, in_single, bottoms, weights)
         _, rounded = _run(self._single, in_single, bottoms, weights)
         findings = [
-            self._judge(step, name, found, reference[index][1], rounded[index][1])
+            self._compare(step, name, found, reference[index][1], rounded[index][1])
             for index, (name, found) in enumerate(results)
         ]
-        is_plumbing = step.spec.type in ("Split", "Input")
-        return [finding for finding in findings if finding.verdict != "ok" or not is_plumbing]
+        only_copies = kind_of(step.spec).is_split or kind_of(step.spec).is_input
+        return [finding for finding in findings if finding.verdict != "ok" or not only_copies]
 
-    def _judge(
+    def _compare(
         self, step: Step, name: str, found: Tensor, reference: Tensor, rounded: Tensor
     ) -> Finding:
         about, count = (step.name, step.spec.type, name), reference.numel()

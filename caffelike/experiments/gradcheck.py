@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from caffelike.experiments.probe import Probe, is_index
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Overwrites, StaleReads, Step, Value
 from caffelike.layers.point import Point
@@ -157,11 +158,11 @@ class GradientCheck:
             intact = list(self._targets(step, self._backward_intact(step, stale, weights)))
         with torch.no_grad():
             findings = [
-                self._judge(step, weights, target, other.gradient)
+                self._compare(step, weights, target, other.gradient)
                 for target, other in zip(targets, intact, strict=True)
             ]
-        is_plumbing = step.spec.type == "Split"
-        return [finding for finding in findings if finding.verdict != "ok" or not is_plumbing]
+        is_split = kind_of(step.spec).is_split
+        return [finding for finding in findings if finding.verdict != "ok" or not is_split]
 
     def _backward_intact(
         self, step: Step, stale: StaleReads, weights: Sequence[Tensor]
@@ -207,7 +208,7 @@ class GradientCheck:
             if weight.requires_grad and not (blob.detached or blob.statistic):
                 yield target(f"({blob.name})", weight.data, weight.grad, None)
 
-    def _judge(
+    def _compare(
         self, step: Step, weights: Sequence[Tensor], target: _Target, intact: Tensor
     ) -> Finding:
         """A gap is Caffe's only if it closes once the known causes are taken into account."""
@@ -294,6 +295,6 @@ def _in_place(writer: Step) -> str:
 def unsplit_name(value: Value, steps: Sequence[Step]) -> str:
     """The name that the prototxt has, where Caffe put a Split between."""
     for step in steps if "_split_" in value.name else []:
-        if step.spec.type == "Split" and value in step.tops:
+        if kind_of(step.spec).is_split and value in step.tops:
             return step.bottoms[0].name
     return value.name

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -183,3 +184,34 @@ class TestConvertMnist:
         assert result.code == 1
         assert message in result.last_line
         assert not os.path.exists("db")
+
+
+def test_only_caffes_own_commands_have_glogs_prefix(project):
+    assert project.command("inspect", "--model=absent").log.startswith("Error: absent")
+    assert GLOG_LINE.match(project.command("time", "--model=absent").last_line)
+    project.write(nets.given(x=(2, 3)) + nets.dense("y", "x"))
+    assert project.command("gradcheck", "--model=net.prototxt").log.startswith("Warning: net.pro")
+
+
+@pytest.mark.parametrize("command", ["check", "inspect --model", "export -o d.prototxt --model"])
+def test_a_net_file_has_level_0_unless_the_flag_gives_another(project, command):
+    deep = nets.layer("TanH", "deep", "y", rest="include { min_level: 1 }")
+    project.write("state { level: 1 }" + nets.given(x=(2, 3)) + nets.dense("y", "x") + deep)
+
+    def has_deep_layer(*flags):
+        printed = project.command(*command.split(), "net.prototxt", *flags).printed
+        return "TanH" in (Path("d.prototxt").read_text() if "export" in command else printed)
+
+    assert (has_deep_layer(), has_deep_layer("--level=1")) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [("caffelike exp", "plain,export"), ("caffelike check --lev", "plain,--level"),
+     ("caffelike train --solver so", "file,so")],
+)  # fmt: skip
+def test_the_module_completes_commands_flags_and_files(words, expected):
+    asked = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+    environment = os.environ | asked | {"_CAFFELIKE_COMPLETE": "bash_complete"}
+    printed = subprocess.check_output([sys.executable, "-m", "caffelike"], env=environment)
+    assert printed.decode().split() == [expected]

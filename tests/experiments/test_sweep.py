@@ -202,6 +202,16 @@ def test_a_stored_sweep_of_format_1_goes_on_in_another_place(project):
         assert float(resumed["loss"]) == pytest.approx(float(whole["loss"]), rel=1e-4)
 
 
+def test_a_stored_sweep_of_a_forks_data_goes_on_and_then_notices_other_data(project):
+    """Its fingerprints cover neither the list nor the filler of its Convolution3D."""
+    shutil.copytree(STORED.with_name("sweep-v1-forks"), ".", dirs_exist_ok=True)
+    flags = "--seed 1,2 --filler xavier"
+    assert "Runs to train: 2 of 2" in sweep(project, flags).log
+    assert [row["status"] for row in rows()] == ["finished"] * 2
+    Path("pairs.txt").write_text("image.png image.png\n" * 3)
+    assert "was set up with another solver, net, data" in sweep(project, flags, code=1).log
+
+
 def test_a_sweep_can_gain_values_and_a_removed_cell_starts_afresh(project):
     sweep(project, "--seed 1")
     assert "Runs to train: 1 of 2" in sweep(project, "--seed 1,2").log

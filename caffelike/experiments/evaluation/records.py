@@ -7,29 +7,30 @@ from caffelike import glog
 from caffelike.data import Image, datum, images
 from caffelike.data.image_list import ListReader
 from caffelike.errors import require
+from caffelike.formats.kinds import block_of, kind_of
 from caffelike.formats.schema import LayerParameter
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph
 from caffelike.graph.rules import is_included
 from caffelike.layers.readers import Data
-from caffelike.layers.sources import DataLayer
 from caffelike.strings import for_message
 
-_BLOCKS = {"Data": "data_param", "ImageData": "image_data_param", "HDF5Data": "hdf5_data_param"}
 
-
-def source_block(layer: LayerParameter) -> Any:
-    return getattr(layer, _BLOCKS[layer.type]) if layer.type in _BLOCKS else None
+def _has_records(layer: LayerParameter) -> bool:
+    """WindowData draws its windows at random, so no pass reads each of them once."""
+    kind = kind_of(layer)
+    return kind.is_data and kind.source not in ("", "windows")
 
 
 def read_in_order(definition: NetDefinition, source: str | None, batch_size: int | None) -> None:
     """Make the data layers read each record once, from `source` if that is given."""
     layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
-    blocks = [block for block in map(source_block, layers) if block is not None]
+    blocks = [block_of(layer) for layer in layers if _has_records(layer)]
+    others = [f"{each.name!r} is a {each.type} layer" for each in layers if kind_of(each).is_data]
     require(
         blocks,
-        f"{definition.source}: it has no Data, ImageData or HDF5Data layer in TEST; "
-        "give a train/val net or a solver",
+        f"{definition.source}: in TEST, no layer reads a database, images or HDF5 files in order"
+        f"{f' ({others[0]})' if others else ''}; give a train/val net or a solver",
     )
     require(len(blocks) == 1 or not source, "--source: the net has several data layers")
     for block in blocks:
@@ -38,7 +39,7 @@ def read_in_order(definition: NetDefinition, source: str | None, batch_size: int
         block.source = for_message(source) if source else block.source
         block.batch_size = batch_size or block.batch_size
     for layer in layers:
-        if layer.transform_param.mirror:
+        if layer.transform_param.mirror or getattr(block_of(layer), "mirror", False):
             glog.warn(f"{layer.name}: as in Caffe, mirror acts at random in TEST too; see --seed")
 
 
@@ -46,8 +47,7 @@ class Records:
     """Those of the first data layer. Any other must run in step with it."""
 
     def __init__(self, graph: Graph) -> None:
-        layers = [step.layer for step in graph.steps if source_block(step.spec) is not None]
-        readers = [layer for layer in layers if isinstance(layer, DataLayer)]
+        readers: list[Any] = [step.layer for step in graph.steps if _has_records(step.spec)]
         self._layer = first = readers[0]
         self.source: str = first.param.source
         self.batch_size: int = first.param.batch_size
@@ -57,7 +57,7 @@ class Records:
                 (layer.record_count(), layer.param.batch_size) == (self._count, self.batch_size),
                 f"{first.spec.name!r} and {layer.spec.name!r} differ in records or in batch_size",
             )
-            if isinstance(layer, Data):
+            if kind_of(layer.spec).source == "database":
                 layer.keeps_records = False
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Records:
     def _read(self, numbers: list[int]) -> Iterator[tuple[str, Image]]:
         layer, key, at = self._layer, b"", 0
         for number in numbers:
-            if isinstance(layer, Data):
+            if type(layer) is Data:  # A fork's database may hold other messages than Datums.
                 gap = number - at
                 [record], key, _ = layer.database.read(key, 1, gap, gap + 1)
                 at = number + 1

@@ -11,8 +11,9 @@ from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.experiments.evaluation.counts import Counts
 from caffelike.experiments.evaluation.records import Records
 from caffelike.export.session import accelerate
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
-from caffelike.layers.classifying import Accuracy, Classifying
+from caffelike.layers.classifying import Classifying
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
 from caffelike.nn.losses import by_class
@@ -31,28 +32,28 @@ class Scorer:
 
         def origin(value: Value) -> Value:
             step = writers[value]
-            return origin(step.bottoms[0]) if step.spec.type == "Split" else value
+            return origin(step.bottoms[0]) if kind_of(step.spec).is_split else value
 
         with error_context(graph.source):
             self.records = Records(graph)
-            judges = {
+            heads = {
                 step: (origin(step.bottoms[0]), step.layer)
                 for step in graph.steps
                 if isinstance(step.layer, Classifying)
             }
-            self._judge = _choose({step: judges[step][0].name for step in judges}, blob)
-        scores, self._layer = judges[self._judge]
-        self.blob, self.label_blob = scores.name, origin(self._judge.bottoms[1]).name
+            self._head = _choose({step: heads[step][0].name for step in heads}, blob)
+        scores, self._layer = heads[self._head]
+        self.blob, self.label_blob = scores.name, origin(self._head.bottoms[1]).name
         self._are_probabilities = writers[scores].spec.type in ("Softmax", "Sigmoid")
         items, self.classes, _ = self._layer.class_axis(scores.shape)
         require(
             scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
-            f"{self._judge.place}: the first axis of {self.blob!r} is not the batch of records",
+            f"{self._head.place}: the first axis of {self.blob!r} is not the batch of records",
         )
         self._ends = [
             step
             for step in graph.steps
-            if step.bottoms and (step in judges or step.layer.is_loss)
+            if step.bottoms and (step in heads or kind_of(step.spec).is_loss)
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
         ]
         self._start = layer_states([graph])
@@ -75,21 +76,21 @@ class Scorer:
         first = 0
         for batch in range(self.batches):
             fresh = min(size, total - batch * size)
-            run = _Pass(net, self._ends, self._judge, fresh, size)
+            run = _Pass(net, self._ends, self._head, fresh, size)
             if numbers:
                 run.observer = partial(self._renumber, numbers)
             for segment in net.segments:
                 segment.run_in(run)
             for value in sums:
                 sums[value] += run.tensors[value].item() * fresh
-            waiting.append(run.judged)
+            waiting.append(run.scored)
             end = batch * size + fresh
-            if end == total or len(waiting) * run.judged[0].numel() >= _SCORES_AT_ONCE:
+            if end == total or len(waiting) * run.scored[0].numel() >= _SCORES_AT_ONCE:
                 net.verify()
                 self._count(counts, waiting, range(first, end))
                 waiting, first = [], end
             progress(done + batch + 1)
-        require(counts.total, f"{self._judge.place}: every label is its ignore_label")
+        require(counts.total, f"{self._head.place}: every label is its ignore_label")
         counts.outputs = {value.name: sums[value] / total for value in sums}
         return counts
 
@@ -128,15 +129,15 @@ def _choose(scores: dict[Step, str], blob: str | None) -> Step:
     if not steps:
         hint = did_you_mean(str(blob), scores.values())
         raise InputError(f"--blob: no Accuracy or loss takes {blob!r} as its scores{hint}")
-    return ([step for step in steps if isinstance(step.layer, Accuracy)] or steps)[-1]
+    return ([step for step in steps if kind_of(step.spec).is_metric] or steps)[-1]
 
 
 class _Pass(Interpreter):
     """The last batch wraps round. It runs whole, and the `ends` see only its `fresh` records."""
 
-    def __init__(self, net: Net, ends: list[Step], judge: Step, fresh: int, size: int) -> None:
+    def __init__(self, net: Net, ends: list[Step], head: Step, fresh: int, size: int) -> None:
         super().__init__(net.graph, {}, None, net.fusions)
-        self._ends, self._judge, self._fresh, self._size = ends, judge, fresh, size
+        self._ends, self._head, self._fresh, self._size = ends, head, fresh, size
 
     def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
         if step not in self._ends:
@@ -147,8 +148,8 @@ class _Pass(Interpreter):
             by_record = 2 if isinstance(step.layer, Classifying) else len(whole)
             cut = [x[: len(x) * self._fresh // self._size] for x in whole[:by_record]]
             cut += whole[by_record:]
-        if step is self._judge:
-            self.judged = cut[:2]
+        if step is self._head:
+            self.scored = cut[:2]
         tops = step.run(cut)
         if cut is not whole and len(tops) > 1:  # Later layers may read a loss's probabilities.
             tops[1:] = step.run(whole)[1:]

@@ -12,6 +12,7 @@ from caffelike.check.inspection import build_without_user_code
 from caffelike.errors import error_context, require
 from caffelike.experiments.notation import parse_filler
 from caffelike.formats import prototxt
+from caffelike.formats.kinds import block_of, kind_of
 from caffelike.formats.schema import FillerParameter, NetParameter, SolverParameter, copy_of
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
@@ -28,13 +29,6 @@ Pairs = Sequence[tuple[str, str]]
 SEED_AXES = ("seed", "random_seed")
 NET_FIELDS = ("net", "net_param", "train_net", "train_net_param", "test_net", "test_net_param")
 MOST_CELLS = 10_000
-_FILLED = {
-    "Convolution": "convolution_param",
-    "ConvolutionDepthwise": "convolution_param",
-    "Deconvolution": "convolution_param",
-    "DepthwiseConvolution": "convolution_param",
-    "InnerProduct": "inner_product_param",
-}
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,8 @@ class Setup:
     solver: SolverParameter
     nets: list[NetDefinition]
     weight_files: list[str]
+    # The nets as the first release filled them, from which a fingerprint starts.
+    first_nets: list[NetParameter]
 
 
 def points_of(
@@ -96,12 +92,15 @@ class Planner:
         definition.check()
         require(solver.HasField("max_iter"), f"{source}: max_iter is missing")
         nets = [definition.train_net(), *map(definition.test_net, range(len(solver.test_iter)))]
+        first_nets = [copy_of(entry.net) for entry in nets]
         if point["filler"]:
             filler = parse_filler(point["filler"])
+            for net in first_nets:
+                replace_fillers(net, filler, spared="convolution3d_param")
             replaced = [replace_fillers(entry.net, filler) for entry in nets]
             require(replaced[0], f"{nets[0].source}: --filler finds no weights to fill in it")
         self._check(nets)
-        return Setup(point, solver, nets, definition.weight_files())
+        return Setup(point, solver, nets, definition.weight_files(), first_nets)
 
     def _fields(self, point: Point) -> Pairs:
         varied = {_field(k): value for k, value in point.items() if k not in ("solver", "filler")}
@@ -135,9 +134,10 @@ class Planner:
             self._checked.add(key)
 
 
-def replace_fillers(net: NetParameter, filler: FillerParameter) -> int:
+def replace_fillers(net: NetParameter, filler: FillerParameter, spared: str = "") -> int:
     """Return how many were replaced."""
-    blocks = [getattr(layer, _FILLED[layer.type]) for layer in net.layer if _starts_afresh(layer)]
+    layers = filter(_starts_afresh, net.layer)
+    blocks = [block_of(layer) for layer in layers if kind_of(layer).block != spared]
     for block in blocks:
         block.weight_filler.CopyFrom(filler)
     return len(blocks)
@@ -146,8 +146,8 @@ def replace_fillers(net: NetParameter, filler: FillerParameter) -> int:
 def _starts_afresh(layer: Any) -> bool:
     """Frozen and bilinear weights are part of a net's design, as in ResNet's shortcut A."""
     return (
-        layer.type in _FILLED
+        kind_of(layer).is_filled
         and not layer.blobs
         and all(weights.lr_mult for weights in layer.param[:1])
-        and layer.convolution_param.weight_filler.type != "bilinear"
+        and block_of(layer).weight_filler.type != "bilinear"
     )

@@ -124,12 +124,14 @@ class Store:
             cell = Cell(setup, folder := os.path.join(self.folder, name), precision)
             if key in begun:
                 _require_unchanged(entry := begun[key], cell, folder)
+                entry.fingerprint = cell.fingerprint  # It may cover more than the recorded one.
             else:
                 digests = {file: _digest(content) for file, content in cell.files.items()}
                 entry = Entry(setup.point, name, cell.fingerprint, cell.places, digests)
                 fresh.append(cell)
             moves = dict(zip(entry.places, cell.places, strict=False))
-            jobs.append(Job(setup.point, folder, moves if entry.places != cell.places else {}))
+            has_moved = any(old != new for old, new in moves.items())
+            jobs.append(Job(setup.point, folder, (moves if has_moved else {}) | cell.plugin_paths))
             entries.append(entry)
         self._entries = entries
         self._save()
@@ -158,7 +160,7 @@ class Store:
 def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
     remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
     require(
-        entry.fingerprint == cell.fingerprint,
+        entry.fingerprint in (cell.fingerprint, cell.first_fingerprint),
         f"{folder} was set up with another solver, net, data or precision than now; {remedy}",
     )
     for name, digest in {} if Outcome.read(folder).is_final else entry.files.items():

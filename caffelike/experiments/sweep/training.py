@@ -14,6 +14,7 @@ from caffelike.errors import CaffelikeError, DivergenceError, error_context
 from caffelike.experiments.sweep.cell import SOLVER_FILE, SWEEP_STEM
 from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
 from caffelike.files import LogFile
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import SolverParameter
 from caffelike.paths import Paths
 from caffelike.solvers import events
@@ -104,9 +105,9 @@ def _finished(solver: Solver, tests: Mapping[int, events.Tested]) -> Outcome:
                 outcome.outputs |= {f"{name}[{at}]": value for at, value in enumerate(values)}
                 continue
             outcome.outputs[name] = values[0]
-            if step.spec.type == "Accuracy":
+            if kind_of(step.spec).is_metric:
                 outcome.signs[name] = 1
-            elif output.loss_weight or step.layer.is_loss:
+            elif output.loss_weight or kind_of(step.spec).is_loss:
                 outcome.signs[name] = 1 if output.loss_weight < 0 else -1
     return outcome
 
