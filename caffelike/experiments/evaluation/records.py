@@ -26,7 +26,7 @@ def read_in_order(definition: NetDefinition, source: str | None, batch_size: int
     """Make the data layers read each record once, from `source` if that is given."""
     layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
     blocks = [block_of(layer) for layer in layers if _has_records(layer)]
-    others = [f"{each.name!r} is a {each.type} layer" for each in layers if kind_of(each).is_data]
+    others = [f"{each.name!r} is of type {each.type}" for each in layers if kind_of(each).is_data]
     require(
         blocks,
         f"{definition.source}: in TEST, no layer reads a database, images or HDF5 files in order"
