@@ -1,7 +1,11 @@
 """From flags or keywords to a net. The methods import torch, so that the commands start quickly."""
 
+import os
+import runpy
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from caffelike.errors import error_context, require, require_choice, require_none
@@ -88,3 +92,23 @@ class NetSource:
         """The first file of weights, if any is given."""
         with error_context("weights"):
             return self.paths.find(self.weights[0]) if self.weights else None
+
+
+def load_plugin(name: str) -> None:
+    from caffelike.layers.user_code import user_code
+
+    is_file = name.endswith(".py") or os.sep in name or os.path.isfile(name)
+    require(not is_file or os.path.isfile(name), f"--plugin {name}: there is no such file")
+    with user_code(f"--plugin {name}"):
+        if is_file:
+            sys.path.append(os.path.dirname(os.path.abspath(name)))  # For the modules beside it.
+            runpy.run_path(name, run_name="caffelike_plugin")
+        else:
+            import_module(name)
+
+
+def search_first(folders: Sequence[str]) -> None:
+    """For the modules of Python layers."""
+    for folder in folders:
+        require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
+    sys.path[:0] = map(os.path.abspath, folders)

@@ -2,13 +2,10 @@
 
 import logging
 import os
-import runpy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
-from importlib import import_module
 from typing import Any
 
 import click
@@ -18,7 +15,7 @@ from caffelike.cli.devices import device_names, device_option, gpu_option
 from caffelike.cli.options import parse_dims, path_map_option, split_names
 from caffelike.errors import CaffelikeError, require
 from caffelike.formats.recognition import NAMES, VARIABLE
-from caffelike.net_source import NetSource
+from caffelike.net_source import NetSource, load_plugin, search_first
 from caffelike.strings import for_message
 
 Command = Callable[..., None]
@@ -144,7 +141,7 @@ def plugin_option(command: Command) -> Command:
     def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
         with _showing_tracebacks():
             for plugin in plugins:
-                _load_plugin(plugin)
+                load_plugin(plugin)
             command(**others)
 
     return with_plugins
@@ -152,10 +149,7 @@ def plugin_option(command: Command) -> Command:
 
 def python_path_option(command: Command) -> Command:
     def extend(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
-        folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
-        for folder in folders:
-            require(os.path.exists(folder), f"--python-path {folder}: there is no such folder")
-        sys.path[:0] = map(os.path.abspath, folders)
+        search_first([folder for value in values for folder in value.split(os.pathsep) if folder])
 
     def choose(context: click.Context, option: click.Parameter, version: str | None) -> None:
         if version:
@@ -178,19 +172,6 @@ def python_path_option(command: Command) -> Command:
         callback=extend,
         help="Look here first for the modules of Python layers. Repeatable.",
     )(command)
-
-
-def _load_plugin(name: str) -> None:
-    from caffelike.layers.user_code import user_code
-
-    is_file = name.endswith(".py") or os.sep in name or os.path.isfile(name)
-    require(not is_file or os.path.isfile(name), f"--plugin {name}: there is no such file")
-    with user_code(f"--plugin {name}"):
-        if is_file:
-            sys.path.append(os.path.dirname(os.path.abspath(name)))  # For the modules beside it.
-            runpy.run_path(name, run_name="caffelike_plugin")
-        else:
-            import_module(name)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def windows(monkeypatch):
 def test_what_cannot_work_says_so_by_name(project, windows, line, name):
     result = project.command(*line.split())
     assert (result.code, os.path.exists("out")) == (4, False)
-    assert f"] {name} does not work on Windows" in result.last_line
+    assert f" {name} does not work on Windows" in result.last_line
 
 
 def test_training_and_a_sweep_of_one_job_work(project, windows):
