@@ -110,6 +110,7 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
 
 def _check_net(report: Report, path: str, state: NetState, paths: Paths) -> None:
     net = report.read(path, NetParameter)
+    state.level = state.level  # As in NetSource, 0 overrules the level that the file states.
     definition = define_net(net, state, path, paths.named_by(path))
     if not state.HasField("phase"):
         definition.state.phase = TRAIN if _has_only_train_data(net) else TEST
@@ -129,6 +130,7 @@ def _has_only_train_data(net: NetParameter) -> bool:
 def _check_solver(report: Report, path: str, state: NetState, paths: Paths) -> None:
     findings, solver = report.findings, report.read(path, SolverParameter)
     state.ClearField("phase")
+    solver.train_state.level = solver.train_state.level  # As in `caffe train`.
     solver.train_state.MergeFrom(state)
     with findings.catching(source=path):
         upgrade_solver(solver)
