@@ -17,14 +17,16 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.compare import compare
 from caffelike.data import datum
 from caffelike.data.database import open_database
+from caffelike.errors import InputError
 from caffelike.experiments.sweep import report
 from caffelike.formats.kinds import KINDS
 from caffelike.formats.schema import BlobProto
 from caffelike.logs import plot
 from tests import workspace
-from tests.nets import conv, dense, dummy, layer, softmax_loss
+from tests.nets import conv, dense, dummy, given, layer, softmax_loss
 from tests.ssd import pictures
 
 PLUGIN = """
@@ -300,3 +302,13 @@ def test_a_command_gives_the_right_result_or_refuses_by_name(project, monkeypatc
                 command(case)
             return
     command(case)
+
+
+def test_the_library_compares_with_the_flags_that_bring_in_layers(project):
+    Path("plugin.py").write_text(PLUGIN)
+    loss = layer("PluginCost", "loss", "y wanted")
+    project.write(given(x=(2, 3), wanted=(2, 2)) + dense("y", "x", 2) + loss)
+    port, flags = torch.nn.Linear(3, 2), {"plugin": "plugin.py", "python_path": ".", "python": 3}
+    assert compare(port, model="net.prototxt", dialect="bvlc", **flags).consistent
+    with pytest.raises(InputError, match="dialect 'none'"):
+        compare(port, model="net.prototxt", dialect="none")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ from caffelike.compare.inputs import Preparation
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
 from caffelike.compare.training import TrainedProject, TrainingComparer
+from caffelike.compat.project import choosing
+from caffelike.data.preprocessing import read_mean
 from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.project import Project, Request, quietly
+from caffelike.formats.recognition import choosing_dialect
+from caffelike.net_source import load_plugin, search_first, shapes_by_name
 from caffelike.paths import Paths
 from caffelike.runtime import true_float32
 
@@ -43,13 +48,16 @@ def compare(
     level: int | None = None,
     stages: Iterable[str] = (),
     path_map: Mapping[str, str] | Paths | None = None,
+    dialect: str | None = None,
+    plugin: FilePath | Sequence[FilePath] = (),
+    python_path: FilePath | Sequence[FilePath] = (),
+    python: int | str | None = None,
 ) -> Comparison:
     """Compare a module or an ONNX file with Caffe's net, as `caffelike compare` does.
 
     The module is left as it was, and so is torch's random state.
     """
-    given = [weights] if isinstance(weights, str | os.PathLike) else weights
-    files, target = [os.fspath(path) for path in given], save and os.fspath(save)
+    files, target = _listed(weights), save and os.fspath(save)
     require(not (model and solver), "give a model or a solver, not both")
     require(model or solver or files, "give a model, a solver or weights")
     is_module = isinstance(port, nn.Module)
@@ -71,14 +79,13 @@ def compare(
             files and not own_weights,
             f"{target} would get Caffe's weights, so give those, to a module without a state",
         )
-    shapes = {} if shape is None else shape if isinstance(shape, Mapping) else {"": shape}
     request = Request(
         None if solver else os.fspath(model or files[0]),
         os.fspath(solver) if solver else None,
         path_map if isinstance(path_map, Paths) else Paths(path_map or {}),
         list(stages),
         level,
-        {name: tuple(dims) for name, dims in shapes.items()},
+        shapes_by_name(shape),
         outputs,
         weights=files,
     )
@@ -95,9 +102,16 @@ def compare(
         overwrite,
     )
     trains = bool(solver) and is_module
-    with quietly():
-        project = (TrainedProject if trains else Project)(request)
-    with torch.random.fork_rng([]), true_float32():
+    search_first(_listed(python_path))
+    for name in _listed(plugin):
+        load_plugin(name)
+    with choosing_dialect(dialect), ExitStack() as stack:
+        if python:
+            stack.enter_context(choosing(str(python)))
+        with quietly():
+            project = (TrainedProject if trains else Project)(request)
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(true_float32())
         if not isinstance(port, nn.Module):
             from caffelike.compare.onnx_port import OnnxPort  # onnxruntime takes a while to import.
 
@@ -110,5 +124,11 @@ def compare(
             return (TrainingComparer if trains else Comparer)(project, wrapped, settings).run()
 
 
+def _listed(given: FilePath | Sequence[FilePath]) -> list[str]:
+    return list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+
+
 def _values(given: Any) -> Tensor | None:
+    if isinstance(given, str | os.PathLike):
+        given = read_mean(os.fspath(given)).copy()
     return None if given is None else torch.atleast_1d(torch.as_tensor(given, dtype=torch.float32))
