@@ -7,6 +7,7 @@ from caffelike.check.inspection import Inspection
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
 from caffelike.solvers import policies
+from caffelike.tables import first_few
 
 _MOST_NAMES = 8
 # Solver fields, and the types that read them.
@@ -20,10 +21,9 @@ _READERS = {
 def zero_weights(graph: Graph) -> Iterator[str]:
     names = [repr(step.name) for step in graph.steps if _starts_at_zero(step)]
     if names:
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         yield (
             f"unless a model is loaded, the weights of "
-            f"{', '.join(names[:_MOST_NAMES])}{more} start at zero, which is Caffe's default; "
+            f"{first_few(names, _MOST_NAMES)} start at zero, which is Caffe's default; "
             "give them a weight_filler"
         )
 

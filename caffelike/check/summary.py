@@ -13,6 +13,7 @@ from caffelike.formats.recognition import DIALECTS
 from caffelike.glog import one_line
 from caffelike.graph.dialects import describe_dialect
 from caffelike.graph.model import Step
+from caffelike.tables import aligned
 
 
 def as_json(report: Report, main: int) -> dict[str, Any]:
@@ -90,13 +91,10 @@ def _table(net: dict[str, Any]) -> Iterator[str]:
         tops = ", ".join(map(show_shape, layer["tops"].values()))
         counts = (layer["parameters"], layer["flops"])
         shown = ["?" if count is None else f"{count:,}" if count else "" for count in counts]
-        rows.append([one_line(layer["name"]), one_line(layer["type"]), tops, *shown])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.append([layer["name"], layer["type"], tops, *shown])
     yield f"{net['source']}, phase {net['phase']}"
     yield from (f"It is read in {dialect}." for dialect in net["dialects"].values())
-    for row in rows:
-        cells = zip(row, "<<<>>", widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+    yield from aligned(rows, "<<<>>")
     yield ""
 
 

@@ -8,6 +8,7 @@ from caffelike import glog
 from caffelike.data import images, labels
 from caffelike.data.conversion import Listed
 from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.tables import first_few
 
 # A file with one of these is meant as an image, so it is an error if it cannot be read.
 _IMAGE_SUFFIXES = {
@@ -54,8 +55,7 @@ class _Survey:
             else:
                 self._left_out["folders without images, which are no classes"].append(path)
         for reason, paths in self._left_out.items():
-            more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-            glog.warn(f"Left out {reason}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}")
+            glog.warn(f"Left out {reason}: {first_few(paths, _MOST_NAMED)}")
         return found
 
     def _images(self, path: Path, above: set[Path]) -> Iterator[Path]:
