@@ -24,6 +24,7 @@ from caffelike.files import write_whole
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step, Value
 from caffelike.net import weights
+from caffelike.tables import first_few
 
 CAFFEMODELS = (".caffemodel", ".h5")
 
@@ -223,5 +224,4 @@ class Comparer:
 
 
 def _some(names: Iterable[str]) -> str:
-    first, *others = dict.fromkeys(names)
-    return f"{first} and {len(others)} more" if others else first
+    return first_few(list(dict.fromkeys(names)), 1)

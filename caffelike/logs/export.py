@@ -17,12 +17,12 @@ from google.protobuf.text_encoding import CEscape
 from caffelike.errors import error_context
 from caffelike.logs.echo import Echo
 from caffelike.logs.records import Column, Log, Outputs, Run, Table, full_names
-from caffelike.logs.wording import json_number, printable
+from caffelike.logs.wording import json_number
+from caffelike.tables import csv_cell
 
 Files = dict[str, Iterable[bytes | memoryview]]
 
 _FIRST_COLUMNS = ("NumIters", "Seconds", "LearningRate")
-_PLAIN_NAME = re.compile(r"[\w\[\]]+")
 _NET_FIELDS = re.compile(r'^(?=(?:net|train_net|test_net): ")', re.MULTILINE)
 
 
@@ -95,9 +95,7 @@ def _csv_rows(columns: list[Any], delimiter: str) -> str:
 
 
 def _as_heading(name: str, taken: list[str]) -> str:
-    """A spreadsheet would run a name such as =cmd, even in the middle of a cell that it splits."""
-    if not _PLAIN_NAME.fullmatch(name):
-        name = re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(name))
+    name = csv_cell(name)
     return f"{name}_" if name in taken else name
 
 

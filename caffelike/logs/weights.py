@@ -19,6 +19,7 @@ from caffelike.logs.wording import (
     printable_lines,
     require_verdict,
 )
+from caffelike.tables import aligned
 
 _VALUES_AT_ONCE = 1 << 20
 # Below this root mean square, a blob holds only rounding: a bias ahead of BatchNorm, for one.
@@ -79,8 +80,7 @@ class WeightComparison:
             figures = ("" if x is None else f"{x:.3g}" for x in (blob.distance, blob.largest_gap))
             remark = blob.problem or ("" if blob.same else "differs")
             rows.append((brief(blob.layer, 60), str(blob.index), blob.shape, *figures, remark))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        yield from ("  ".join(map(str.ljust, row, widths)) for row in rows)
+        yield from aligned(rows, "<" * len(rows[0]))
         if any(blob.distance for blob in apart):
             yield ""
             yield "Unrelated weights are about 1.4 apart. Training makes rounding alone grow too."

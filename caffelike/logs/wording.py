@@ -4,13 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from caffelike.errors import require
+from caffelike.tables import printable as printable
 
 _LONGEST = 200
-
-
-def printable(text: str) -> str:
-    """Control characters are escaped, so that a name cannot forge a line or steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def printable_lines(lines: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from caffelike.export.project import Phase, Project
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import SolverParameter
 from caffelike.layers.sources import Source
+from caffelike.tables import first_few
 
 _MOST_NAMES = 6
 _USE = """\
@@ -87,9 +88,7 @@ def _quoted(name: str) -> str:
 
 
 def _listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(map(_quoted, distinct[:most])) + more
+    return first_few([_quoted(name) for name in dict.fromkeys(names)], most)
 
 
 def in_place_differences(project: Project) -> Iterator[str]:
