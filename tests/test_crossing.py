@@ -264,9 +264,10 @@ COMMANDS += [check, draw, export_and_compare, port, sweep]
 PAIRS = "ImageSegData ImageLabelmapData DenseImageData"
 # For each command, words of a refusal, and the types that get it.
 REFUSALS = {
-    **dict.fromkeys(
-        [train, score, time, extract_features, sweep], {"{} has no data": "MemoryData"}
-    ),
+    **{
+        each: {"{} has no data": "MemoryData"}
+        for each in (train, score, time, extract_features, sweep)
+    },
     evaluate: {
         "'data' is of type {}": "WindowData MemoryData DummyData Input PluginData",
         "no loss over classes": """ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss CtcLoss
@@ -284,6 +285,9 @@ def crossed():
         for command in COMMANDS:
             is_quick = name in DATA and command in (evaluate, sweep)
             marks = [] if is_quick else [pytest.mark.slow]
+            if (name, command) == ("MultiBoxLoss", export_and_compare):
+                reason = "compare does not find a PriorBox that an ONNX file holds as a constant"
+                marks.append(pytest.mark.xfail(reason=reason, strict=True))
             yield pytest.param(name, command, marks=marks, id=f"{name}-{command.__name__}")
 
 
