@@ -125,7 +125,8 @@ def compare(
 
 
 def _listed(given: FilePath | Sequence[FilePath]) -> list[str]:
-    return list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    return [os.fspath(path) for path in paths]
 
 
 def _values(given: Any) -> Tensor | None:
