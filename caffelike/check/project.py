@@ -15,11 +15,11 @@ from caffelike.formats import binary, lint, prototxt, unknown_fields
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
+from caffelike.graph.dialects import dialect_of_model
 from caffelike.graph.loader import NetDefinition, define_net, read_net
 from caffelike.graph.model import Step
 from caffelike.layers.readers import require_one_label_map
 from caffelike.layers.sources import GivenShapes
-from caffelike.net.dialects import dialect_of_model
 from caffelike.net.weights import differences_from, fitted_arrays, pair_by_name, pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import (
@@ -110,6 +110,7 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
 
 def _check_net(report: Report, path: str, state: NetState, paths: Paths) -> None:
     net = report.read(path, NetParameter)
+    state.level = state.level  # As in NetSource, 0 overrules the level that the file states.
     definition = define_net(net, state, path, paths.named_by(path))
     if not state.HasField("phase"):
         definition.state.phase = TRAIN if _has_only_train_data(net) else TEST
@@ -129,6 +130,7 @@ def _has_only_train_data(net: NetParameter) -> bool:
 def _check_solver(report: Report, path: str, state: NetState, paths: Paths) -> None:
     findings, solver = report.findings, report.read(path, SolverParameter)
     state.ClearField("phase")
+    solver.train_state.level = solver.train_state.level  # As in `caffe train`.
     solver.train_state.MergeFrom(state)
     with findings.catching(source=path):
         upgrade_solver(solver)

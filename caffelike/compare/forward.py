@@ -26,6 +26,7 @@ from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net import weights
+from caffelike.tables import first_few
 
 CAFFEMODELS = (".caffemodel", ".h5")
 
@@ -231,5 +232,4 @@ class Comparer:
 
 
 def _some(names: Iterable[str]) -> str:
-    first, *others = dict.fromkeys(names)
-    return f"{first} and {len(others)} more" if others else first
+    return first_few(list(dict.fromkeys(names)), 1)
