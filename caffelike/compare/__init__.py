@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from caffelike.api import FilePath, Shapes
+from caffelike.api import FilePath
 from caffelike.compare.forward import CAFFEMODELS, Comparer, Settings
 from caffelike.compare.inputs import Preparation
 from caffelike.compare.report import Comparison, Difference
@@ -20,7 +20,7 @@ from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.project import Project, Request, quietly
 from caffelike.formats.recognition import choosing_dialect
-from caffelike.net_source import load_plugin, search_first, shapes_by_name
+from caffelike.net_source import Shapes, load_plugin, search_first, shapes_by_name
 from caffelike.paths import Paths
 from caffelike.runtime import true_float32
 
