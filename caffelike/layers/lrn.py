@@ -72,9 +72,9 @@ class LRN(Layer):
         [gradient], [x], lrn = saved.gradients, saved.bottoms, saved.module
         # cuDNN computes everything again from the bottom, where Caffe's own code keeps it.
         base = lrn.base(x if self.uses_cudnn else saved.original)
-        factor = inverse_power(base, lrn.beta)
+        factor = lrn.factor(base)
         y = saved.top if self.across and not self.uses_cudnn else x * factor
-        return [lrn.gradient(gradient, x, factor, y / base)]
+        return [lrn.gradient(x, gradient * factor, gradient * y / base)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
         param, size = self.param, self.param.local_size
@@ -95,7 +95,7 @@ class LRN(Layer):
 
 
 class _Fused(nn.Module):
-    """Half the passes over memory that autograd would need, and only the bottom is kept."""
+    """LRN in under half the passes over memory that autograd would need."""
 
     k: float
     beta: float
@@ -112,10 +112,13 @@ class _Fused(nn.Module):
     def base(self, x: Tensor) -> Tensor:
         return self.nearby(x * x).add_(self.k)
 
-    def gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
-        """Spends `y_by_base`."""
-        pulls = self.nearby(y_by_base.mul_(gradient)).mul_(x).mul_(-2 * self.beta)
-        return pulls.addcmul_(gradient, factor)
+    def factor(self, base: Tensor) -> Tensor:
+        """On a GPU, one power costs less than the three passes over memory of its roots."""
+        return inverse_power(base, self.beta) if profile(base).cache_bound else base.pow(-self.beta)
+
+    def gradient(self, x: Tensor, direct: Tensor, pulls: Tensor) -> Tensor:
+        """Takes the top's gradient times the factor, which it spends, and times top / base."""
+        return direct.addcmul_(self.nearby(pulls), x, value=-2 * self.beta)
 
 
 class FusedWithinChannelNorm(_Fused, WithinChannelNorm):
@@ -140,30 +143,34 @@ class _LocalResponse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lrn: _Fused, bottom: Tensor) -> Tensor:
         ctx.lrn = lrn
-        ctx.save_for_backward(bottom)
-        return _in_portions(lambda x: inverse_power(lrn.base(x), lrn.beta).mul_(x), bottom)
+        if profile(bottom).cache_bound:  # The base is cheaper to compute again than to store.
+            ctx.save_for_backward(bottom)
+            return _in_portions(lambda x: lrn.factor(lrn.base(x)).mul_(x), bottom)
+        base = lrn.base(bottom)
+        ctx.save_for_backward(bottom, base)
+        return lrn.factor(base).mul_(bottom)
 
     @staticmethod
     def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
         lrn: _Fused = ctx.lrn
         if torch.is_grad_enabled():  # The gradient will be differentiated in turn.
-            [x] = ctx.saved_tensors
+            x = ctx.saved_tensors[0]
             return None, torch.autograd.grad(lrn.plain(x), x, top_gradient, create_graph=True)[0]
 
-        def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
-            base = lrn.base(x)
-            factor = inverse_power(base, lrn.beta)
-            return lrn.gradient(gradient, x, factor, (x * factor).div_(base))
+        def pass_down(gradient: Tensor, x: Tensor, base: Tensor | None = None) -> Tensor:
+            base = lrn.base(x) if base is None else base
+            direct = lrn.factor(base).mul_(gradient)
+            return lrn.gradient(x, direct, (direct * x).div_(base))
 
-        return None, _in_portions(pass_down, *ctx.saved_tensors, top_gradient)
+        return None, _in_portions(pass_down, top_gradient, *ctx.saved_tensors)
 
 
 def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
     """On the CPU, a few items at a time, so that what lies between stays in the cache."""
-    first = batches[0]
-    if not profile(first).cache_bound or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
+    bottom = batches[-1]  # The result takes its layout.
+    if not profile(bottom).cache_bound or bottom.numel() <= _VALUES_IN_CACHE or is_traced.get():
         return function(*batches)
-    result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
+    result, items = torch.empty_like(bottom), max(1, _VALUES_IN_CACHE // bottom[0].numel())
     for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):
         place.copy_(function(*portions))
     return result
