@@ -25,7 +25,7 @@ class Profile:
     streams: bool  # CUDA's streams, pinned memory and graphs.
     free_read_back: bool  # Looking at a value waits for nothing.
     cache_bound: bool  # Loops over parts of a batch pay, since the parts stay in the cache.
-    fused_sgd: bool
+    exact_dampening: bool  # torch's fused SGD is known to take 1 - dampening in double.
     replays_dropout: bool  # Caffe's masks cost no more than torch's, so unseeded runs take them.
 
 
@@ -36,7 +36,7 @@ _GPU = Profile(
     streams=True,
     free_read_back=False,
     cache_bound=False,
-    fused_sgd=False,
+    exact_dampening=False,
     replays_dropout=False,
 )
 PROFILES = {
@@ -47,7 +47,7 @@ PROFILES = {
         streams=False,
         free_read_back=True,
         cache_bound=True,
-        fused_sgd=True,
+        exact_dampening=True,
         replays_dropout=True,
     ),
     "cuda": _GPU,

@@ -12,7 +12,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.hooks import gradient_scaling
 from caffelike.net.weights import entries_by_tensor, tensor_of
-from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_, gradient_of
+from caffelike.nn.optim import RuleSettings, Tensors, add_decay_, clip_gradients_
 from caffelike.solvers import fused_rules, policies
 from caffelike.solvers.rules import RULES
 
@@ -59,6 +59,17 @@ def update_group(
     amounts = RULES[solver.type].amounts(settings, gradients, *history)
     torch._foreach_sub_(weights, list(amounts))
     return lambda: amounts
+
+
+def _with_zeros(given: Sequence[Tensor | None], weights: Tensors) -> Tensors:
+    """Each BatchNorm has three blobs without a gradient, so one kernel clears them all."""
+    gradients = [
+        torch.empty_like(weight) if gradient is None else gradient
+        for gradient, weight in zip(given, weights, strict=True)
+    ]
+    if missing := [new for new, old in zip(gradients, given, strict=True) if old is None]:
+        torch._foreach_zero_(missing)
+    return gradients
 
 
 class _Group(NamedTuple):
@@ -113,13 +124,15 @@ class Updater:
 
     def update(self, rate: float, number: int) -> Tensor | None:
         """Make update `number`, counted from 1. Return the gradients' norm, if it clips by that."""
-        gradients = list(map(gradient_of, self.weights))
+        gradients = [weight.grad for weight in self.weights]
         self.clear_gradients()
         return self.apply(gradients, self.corrected(rate, number), number)
 
-    def apply(self, gradients: Tensors, rate: float | Tensor, number: int) -> Tensor | None:
-        """Takes a gradient for each of `weights`."""
-        solver = self.solver
+    def apply(
+        self, given: Sequence[Tensor | None], rate: float | Tensor, number: int
+    ) -> Tensor | None:
+        """Takes a gradient or None for each of `weights`."""
+        solver, gradients = self.solver, _with_zeros(given, self.weights)
         momentum = policies.momentum_at(solver, number - 1, solver.momentum)
         with torch.set_grad_enabled(False):
             norm = prepare_gradients(solver, gradients)
