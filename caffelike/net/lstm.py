@@ -1,11 +1,16 @@
-"""Caffe's LSTM as one call of torch's, which has no `cont` to reset a stream in mid-sequence.
+"""Caffe's LSTM over a whole sequence, in fewer calls than the module's loop makes.
 
+On the CPU it is one call of torch's LSTM, which has no `cont` to reset a stream in mid-sequence.
 So each reset becomes a timestep of its own, in which the input and forget gates are shut. That
 leaves a state of zeros. Streams with fewer resets end in timesteps that keep their cell as it is.
+
+A GPU would have to wait for `cont` to be read, so there the loop stays, with a backward pass of
+its own.
 """
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +18,7 @@ from torch.nn import functional as F
 
 from caffelike.devices import profile
 from caffelike.graph.model import Step
-from caffelike.nn.recurrent import CaffeLSTM
+from caffelike.nn.recurrent import CaffeLSTM, lstm_gradients, open_gates
 
 # Added to a gate, this leaves its sigmoid at exactly 0 or 1.
 _DECISIVE = 1e20
@@ -24,16 +29,16 @@ _PRODUCTS_PER_TIMESTEP, _PRODUCTS_PER_WEIGHT = 3_000_000, 150
 
 def run(step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
     lstm: CaffeLSTM = step.module  # type: ignore[assignment]
-    if not _suits(lstm, *bottoms[:2]):
+    x, cont = bottoms[:2]
+    may_look = profile(x).free_read_back
+    if not x.numel() or (may_look and not _suits(lstm, x, cont)):
         return step.run(bottoms)
-    tops = lstm.run(partial(_unroll, lstm), *bottoms)
+    tops = lstm.run(partial(_unroll if may_look else _loop, lstm), *bottoms)
     return list(tops) if isinstance(tops, tuple) else [tops]
 
 
 def _suits(lstm: CaffeLSTM, x: Tensor, cont: Tensor) -> bool:
     """A wide layer spends its time in the products, which the added timesteps only add to."""
-    if not (profile(x).free_read_back and x.numel()):
-        return False
     resets = cont[1:] == 0
     added = int(resets.sum(0).max()) * x.shape[1]
     if lstm.has_static:  # It is multiplied anew at every timestep.
@@ -75,3 +80,56 @@ def _unroll(
 def _in_torchs_order(blob: Tensor) -> Tensor:
     i, f, o, g = blob.chunk(4)
     return torch.cat([i, f, g, o])
+
+
+def _loop(
+    lstm: CaffeLSTM, x: Tensor, cont: Tensor, static: Tensor | None, state: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    inputs = lstm.gate_inputs(x, static)
+    hidden, cell = _Loop.apply(inputs, lstm.hidden_weight, cont, lstm.gpu_mode, *state)
+    return hidden, [hidden[-1].clone(), cell]
+
+
+class _Loop(torch.autograd.Function):
+    """All that needs no other timestep's result is done outside the loops, for all at once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, cont: Tensor, gpu_mode: bool, *first: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        gates, width = inputs.clone(), weight.shape[1]
+        # The hidden state and the cell before each timestep, and after the last.
+        states = inputs.new_empty(len(gates) + 1, 2, *first[0].shape)
+        state = torch.stack(first, out=states[0])
+        for own, goes_on, after in zip(gates, cont[..., None], states[1:], strict=True):
+            recalled, kept = state * goes_on
+            i, f, o, _ = own.addmm_(recalled, weight.T).sigmoid().chunk(4, 1)
+            cell = torch.addcmul(f * kept, i, own[:, -width:].tanh(), out=after[1])
+            torch.mul(o, cell.tanh(), out=after[0])
+            state = after
+        ctx.gpu_mode = gpu_mode
+        ctx.save_for_backward(gates, weight, cont, states)
+        return states[1:, 0].clone(), state[1].clone()
+
+    @staticmethod
+    def backward(ctx: Any, of_top: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Caffe's LSTM has no second derivative, which create_graph asks for")
+        gates, weight, cont, states = ctx.saved_tensors
+        opened, cont = open_gates(gates, cont, ctx.gpu_mode), cont[..., None]
+        (hidden, cells), one = states.unbind(1), gates.new_ones(())
+        # What a gradient of 1 at each cell, and at each hidden state, sends to the others.
+        to_before, of_gates, _unused = lstm_gradients(cells[:-1], opened, cells[1:], one, 0 * one)
+        o, squashed = opened[2], cells[1:].tanh()
+        to_cell, to_output_gate = o * (1 - squashed * squashed), hidden[1:] * (1 - o)
+
+        of_hidden, of_cell = of_top[-1], 0 * one
+        for t in reversed(range(len(gates))):
+            total = torch.addcmul(of_cell, of_hidden, to_cell[t])
+            own = of_gates[t].unflatten(1, (4, -1)).mul_(total[:, None])
+            torch.mul(of_hidden, to_output_gate[t], out=own[:, 2])
+            if t:
+                of_hidden = torch.addcmul(of_top[t - 1], of_gates[t] @ weight, cont[t])
+                of_cell = total * to_before[t]
+        of_weight = of_gates.flatten(0, 1).T @ (hidden[:-1] * cont).flatten(0, 1)
+        return of_gates, of_weight, None, None, None, None

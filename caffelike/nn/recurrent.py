@@ -104,14 +104,16 @@ class Recurrent(nn.Module):
         self, x: Tensor, cont: Tensor, static: Tensor | None, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """The hidden state at all times, and the whole state at the last."""
-        inputs, hidden = F.linear(x, self.weight, self.bias), []
-        if static is not None:
-            inputs = inputs + F.linear(static, self.static_weight)
+        inputs, hidden = self.gate_inputs(x, static), []
         for gates, goes_on in zip(inputs.unbind(), cont.unbind(), strict=True):
             recalled = gates.addmm(state[0] * goes_on[:, None], self.hidden_weight.T)
             state = self.advance(recalled, goes_on, state)
             hidden.append(state[0])
         return torch.stack(hidden), state
+
+    def gate_inputs(self, x: Tensor, static: Tensor | None) -> Tensor:
+        inputs = F.linear(x, self.weight, self.bias)
+        return inputs if static is None else inputs + F.linear(static, self.static_weight)
 
     def advance(self, gates: Tensor, cont: Tensor, state: list[Tensor]) -> list[Tensor]:
         return [gates.tanh()]
