@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
+from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.ssd import nn as modules
@@ -18,7 +19,7 @@ from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
 from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
-from caffelike.layers.op import Op
+from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
 
 f32 = np.float32
@@ -147,6 +148,7 @@ class PriorBox(Layer):
         return pair if all(pair) else None
 
     def lower(self, *bottoms: Shape) -> Op:
+        self.planes = [shape[2:] for shape in bottoms]
         return Op(
             modules.PriorBox,
             sizes=self.sizes,
@@ -158,10 +160,13 @@ class PriorBox(Layer):
             doubled=self.doubled,
         )
 
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        return _StoredPriors(self.planes, **op.kwargs)
+
     def onnx(self, g: Writer, cells: Wire, image: Wire) -> str:
         if all(isinstance(dim, int) for dim in (*cells.dims[2:], *image.dims[2:])):
             empties = (torch.empty(0, 0, *wire.shape[2:]) for wire in (cells, image))
-            return g.op("Identity", self.lower().build()(*empties))
+            return g.op("Identity", self.lower(cells.shape, image.shape).build()(*empties))
         param = self.param
         size, step = self.stated("img_size", "img"), self.stated("step", "step")
         extent = g.floats(size) if size else g.cast(g.tensor(g.lengths(image, 2)[::-1]))
@@ -176,6 +181,32 @@ class PriorBox(Layer):
         variances = g.op("Expand", g.floats(list(param.variance) or [0.1]), g.op("Shape", boxes))
         both = g.op("Concat", g.op("Clip", boxes, 0, 1) if self.clips else boxes, variances, axis=0)
         return g.reshape(both, [1, 2, -1])
+
+
+class _StoredPriors(modules.PriorBox):
+    """Works out the priors of the declared planes once, and copies nothing from the host."""
+
+    bits: Tensor
+
+    def __init__(self, planes: list[Shape], **settings: Any) -> None:
+        super().__init__(**settings)
+        self.planes = planes
+        empties = (torch.empty(0, 0, *plane, dtype=torch.float32) for plane in planes)
+        # As integers, so that `half()` does not round them.
+        self.register_buffer("bits", super().forward(*empties).view(torch.int32), persistent=False)
+
+    def forward(self, cells: Tensor, image: Tensor) -> Tensor:
+        is_plain = cells.dtype == torch.float32 and not is_tracing()
+        if is_plain and [cells.shape[2:], image.shape[2:]] == self.planes:
+            return self.bits.view(torch.float32).clone()
+        return super().forward(cells, image)
+
+    def floats(self, values: Any, device: torch.device) -> Tensor:
+        if is_tracing() or profile(device).free_read_back:
+            return super().floats(values, device)
+        if isinstance(values, Sequence):
+            return torch.stack([self.floats(value, device) for value in values])
+        return torch.full((), values, dtype=torch.float32, device=device)
 
 
 @register_variant("PriorBox", dialect="textboxes")

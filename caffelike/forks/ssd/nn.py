@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,15 +51,18 @@ def pair_off(overlaps: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     All objects ask for their best box at once, and those that are outbid ask for their next.
     That ends in the same pairs as taking them one by one.
     """
-    left, objects = overlaps.clone(), torch.arange(len(overlaps), device=overlaps.device)
+    left = overlaps.clone()
     while True:
         bids, boxes = left.max(1)
-        wanted, places = (groups * left.shape[1] + boxes).unique(return_inverse=True)
-        winners = best_in_groups(bids[:, None], places, len(wanted))[1][places, 0]
-        outbid = (bids > 0) & (winners != objects)
+        ranked = best_first(bids, None)
+        wanted, order = (groups * left.shape[1] + boxes)[ranked].sort(stable=True)
+        # Of those that want the same box, the highest bidder now comes first.
+        follows = wanted.diff(prepend=wanted[:1] - 1) == 0
+        outbid = torch.zeros_like(follows).scatter_(0, ranked[order], follows) & (bids > 0)
         if not outbid.any():
-            return objects[bids > 0], boxes[bids > 0]
-        left[objects[outbid], boxes[outbid]] = 0
+            winners = bids.nonzero()[:, 0]
+            return winners, boxes[winners]
+        left.scatter_(1, boxes[:, None], bids.masked_fill(outbid, 0)[:, None])
 
 
 @dataclass(eq=False, repr=False)
@@ -157,7 +161,7 @@ class MultiBoxLoss(nn.Module):
             else:
                 counted[image, prior] = True
 
-        conf_loss = self.conf_losses(scores[counted], targets[counted]).sum()
+        conf_loss = self.conf_loss(scores, targets, counted)
         divisors = {"VALID": len(loc_losses), "FULL": items * count, "BATCH_SIZE": items, "NONE": 1}
         total = self.loc_weight * loc_losses.sum() + self.conf_weight * conf_loss
         return total / max(1, divisors[self.normalization])
@@ -183,7 +187,8 @@ class MultiBoxLoss(nn.Module):
         matches = images.new_full((items * sets, count), UNMATCHED)
         if self.ignore_cross_boundary_bbox:
             crosses = ((candidates < 0) | (candidates > 1)).any(3).flatten(0, 1)
-            matches[crosses], overlaps[crosses[groups]] = CROSSING, 0
+            matches.masked_fill_(crosses, CROSSING)
+            overlaps.masked_fill_(crosses[groups], 0)
         best, nearest = best_in_groups(overlaps, groups, items * sets)
         if self.match_type == "PER_PREDICTION":
             matches = torch.where((best > 0) & (best >= self.overlap_threshold), nearest, matches)
@@ -209,6 +214,9 @@ class MultiBoxLoss(nn.Module):
         if self.loc_loss_type == "L2":
             return errors.square().sum(1) / 2
         return F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").sum(1)
+
+    def conf_loss(self, scores: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
+        return self.conf_losses(scores[counted], targets[counted]).sum()
 
     def conf_losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         if self.conf_loss_type == "LOGISTIC":
@@ -269,7 +277,7 @@ class PriorBox(nn.Module):
 
     def forward(self, cells: Tensor, image: Tensor) -> Tensor:
         # Rounded where the fork rounds: the last bit decides between priors that fit equally well.
-        floats = partial(torch.tensor, dtype=torch.float32, device=cells.device)
+        floats = partial(self.floats, device=cells.device)
         extent = floats(self.image_size or image.shape[:1:-1])
         step = floats(self.step) if self.step else extent / floats(cells.shape[:1:-1])
         shifts = floats([[0, 0], [0, 0.5]] if self.doubled else [[0, 0]]) + self.offset
@@ -279,6 +287,9 @@ class PriorBox(nn.Module):
         boxes = boxes.clamp(0, 1) if self.clip else boxes
         variances = floats(self.variances).double().expand_as(boxes)
         return torch.stack([boxes, variances]).reshape(1, 2, -1).to(cells.dtype)
+
+    def floats(self, values: Any, device: torch.device) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 class DetectionOutput(nn.Module):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffelike.devices import profile
 from caffelike.errors import error_context, require
 from caffelike.forks.ssd import nn as modules
 from caffelike.forks.ssd.data import boxes, evaluation, label_maps
@@ -161,6 +162,13 @@ class _CheckedLoss(modules.MultiBoxLoss):
     def objects(self, truth: Tensor, items: int) -> tuple[Tensor, Tensor, Tensor]:
         _checked_objects(truth, self.classes)
         return super().objects(truth, items)
+
+    def conf_loss(self, scores: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
+        if profile(scores).free_read_back:
+            return super().conf_loss(scores, targets, counted)
+        # To pick the counted priors out, the host would have to wait for their number.
+        losses = self.conf_losses(torch.where(counted[..., None], scores, 0), targets)
+        return torch.where(counted, losses, 0).sum()
 
 
 @register_variant("MultiBoxLoss", lambda spec: len(spec.bottom) > 4)
