@@ -1,5 +1,6 @@
 """Caffe's batch, mean-variance and local response normalisation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ class _NormalizeByMoments(torch.autograd.Function):
 
 def stored_statistics(mean_sum: Tensor, variance_sum: Tensor, count: Tensor) -> list[Tensor]:
     """Caffe stores the mean and the variance times a count."""
-    share = torch.where(count == 0, 0, 1 / count)
+    share = count.reciprocal().nan_to_num(math.nan, posinf=0, neginf=0)  # 0 for a count of 0.
     return [(mean_sum * share).detach(), (variance_sum * share).detach()]
 
 
