@@ -147,7 +147,7 @@ class CapturedStep(CapturedPass):
 
     def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
         given: dict[Tensor, Tensor] = dict(zip(self._weights, gradients, strict=True))
-        every = [given[w] if w in given else torch.zeros_like(w) for w in self._updater.weights]
+        every = [given.get(weight) for weight in self._updater.weights]
         norm = self._updater.apply(every, self._rate, 0)
         return [] if norm is None else [norm]
 
