@@ -86,7 +86,7 @@ def _loop(
     lstm: CaffeLSTM, x: Tensor, cont: Tensor, static: Tensor | None, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     inputs = lstm.gate_inputs(x, static)
-    hidden, cell = _Loop.apply(inputs, lstm.hidden_weight, cont, lstm.gpu_mode, *state)
+    hidden, cell = _Loop.apply(inputs, lstm.hidden_weight, cont, lstm.gpu_mode, *state)  # type: ignore[no-untyped-call]
     return hidden, [hidden[-1].clone(), cell]
 
 

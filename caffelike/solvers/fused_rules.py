@@ -35,7 +35,7 @@ def _sgd(
     gradients by its inverse, which may be a tensor, but which leaves out the kernel's own decay.
     """
     if _survives_dampening(s.lr, weights):
-        dampening, inverse = 1 - s.lr, None
+        dampening, inverse = 1 - float(s.lr), None
     else:
         add_decay_(gradients, weights, decay, l1=False)
         decay, dampening, inverse = 0, 0, _scalar(s.lr, weights[0].device).reciprocal()
