@@ -64,7 +64,9 @@ class StepRunner:
 
         graphs = options.cuda_graph
         if graphs is None:
-            size = sum(_values(net.graph) for net in nets) * _BYTES_PER_GRAPHED_VALUE
+            # A test net keeps no blob for a backward pass, and has no gradients.
+            values = _values(self._net.graph) + sum(_values(net.graph) for net in nets[1:]) / 4
+            size = values * _BYTES_PER_GRAPHED_VALUE
             graphs = is_on_gpu and randomness.ranks == 1 and size < memory_of(device)
         if options.compile or options.cuda_graph:
             with error_context(
