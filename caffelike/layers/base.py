@@ -95,6 +95,9 @@ class Layer:
     gradient_note: ClassVar[str] = ""
     # Whether it acts differently in training, and whether it then draws random numbers.
     has_modes = draws = False
+    # Whether a replay of its torch operations does all that it does. It must not look at values,
+    # take them from the host, or change anything but its parameters and buffers.
+    is_capturable = True
     # Whether its result jumps when rounding turns a near tie round.
     chooses = False
     # Whether only positive bottoms give a finite result.
@@ -263,6 +266,7 @@ class Layer:
 class Impure(Layer, nn.Module):
     """A layer that reads or writes files, or calls the user's Python. It is its own module."""
 
+    is_capturable = False
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
 

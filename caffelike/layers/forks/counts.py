@@ -13,6 +13,8 @@ from caffelike.layers.base import Layer
 class Counting(Layer):
     """Its module may carry a row of whole numbers, which a resumed run takes up."""
 
+    is_capturable = False
+
     def carried_size(self, module: Any) -> int:
         return 1
 

@@ -26,6 +26,7 @@ from caffelike.randomness.generators import Randomness
 class RegionPooling(Layer):
     bottom_count = (2, 2)
     chooses = True
+    is_capturable = False
 
     def check_bottoms(self, features: Shape, regions: Shape) -> None:
         require(

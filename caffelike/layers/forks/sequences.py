@@ -39,6 +39,7 @@ class ContinuationIndicator(Layer):
 class CtcLoss(Layer):
     """Takes scores of (time, items, classes), and a row of labels for each item."""
 
+    is_capturable = False
     blocks = ("ctc_loss_param",)
     gradient_note = "its loss is divided by the batch size, but its gradient is not"
     bottom_count = (2, 2)

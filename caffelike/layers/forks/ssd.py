@@ -102,6 +102,7 @@ class Normalize(Layer):
 class PriorBox(Layer):
     """Boxes around each cell of the first bottom, as shares of the second; and their variances."""
 
+    is_capturable = False
     blocks = ("prior_box_param",)
     bottom_count = (2, 2)
     doubled = False

@@ -26,6 +26,7 @@ from caffelike.randomness.generators import Randomness
 class ReadsObjects(Layer):
     """One of its bottoms has AnnotatedData's rows, one for each object."""
 
+    is_capturable = False
     objects_bottom: int
 
     def classes(self) -> Classes:
