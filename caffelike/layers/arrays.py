@@ -4,7 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,8 +16,10 @@ from caffelike.layers.exclusive import exclusive, lock
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The tensor itself on the CPU, and a copy of any other."""
-    return tensor.cpu()
+    """The tensor itself on the CPU, and a copy of any other in pinned memory."""
+    if tensor.is_cpu:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
 
 class Store:
@@ -27,6 +29,9 @@ class Store:
     as long as the user holds a view of it: by a `push` before the tensor is used, and a `pull`
     after it is changed.
     """
+
+    # Those that have an array, and so may need a `push` or a `pull`.
+    with_array: ClassVar["weakref.WeakSet[Store]"] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self.device, self.capacity = torch.device("cpu"), 0
@@ -84,6 +89,7 @@ class Store:
         self.was_seen = True
         if self._host is None:
             self._host = on_host(self.tensor)
+            Store.with_array.add(self)
         array = self._held()
         if array is None:
             array = self._host.numpy()
@@ -104,6 +110,7 @@ class Store:
                 self.tensor.copy_(self._host)
             if self._held() is None:
                 self._host = None
+                Store.with_array.discard(self)
 
     def pull(self) -> None:
         if self._host is not None and self._host is not self._tensor:
@@ -127,8 +134,12 @@ class Store:
 class ArrayBlob:
     """pycaffe's Blob."""
 
+    # How often any blob has changed its shape, so that a pass need not ask each.
+    reshapes: ClassVar[int] = 0
+
     def __init__(self, *dims: int, data_store: Store | None = None) -> None:
         self.data_store, self.diff_store = data_store or Store(), Store()
+        self.dims: Shape = ()
         self.reshape(*dims)
 
     def reshape(self, *dims: int) -> None:
@@ -136,7 +147,8 @@ class ArrayBlob:
         shape = tuple(int(dim) if dim % 1 == 0 else operator.index(dim) for dim in dims)
         require(min(shape, default=0) >= 0, f"a blob cannot be reshaped to {shape}")
         with lock:
-            self.dims: Shape = shape
+            ArrayBlob.reshapes += shape != self.dims
+            self.dims = shape
             self.data_store.reserve(self.count)
             self.diff_store.reserve(self.count)
 

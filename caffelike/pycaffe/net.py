@@ -170,7 +170,7 @@ class Net(SetOnce, EarlyMethods):
     def _forward(self, start: int, end: int) -> float:
         self.follow_mode()
         loss = self.passes.forward(start, end)
-        self.passes.net.verify()
+        self.passes.verify()
         return loss.item()
 
     @exclusive()

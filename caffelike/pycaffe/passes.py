@@ -8,22 +8,29 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from caffelike.devices import profile
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.arrays import ArrayBlob, Store
-from caffelike.layers.base import SavedTensors
+from caffelike.layers.base import Layer, SavedTensors
 from caffelike.layers.dense import Parameter
 from caffelike.layers.python import Python
 from caffelike.layers.sources import DummyData, Input, MemoryData
 from caffelike.net.interpreter import Interpreter, weighted_loss
 from caffelike.net.module import Net
-from caffelike.pycaffe.lazy import LazySegment, lazy_segments
+from caffelike.pycaffe.deferred import (
+    RECENT_PASSES,
+    PlainSegment,
+    inference_segments,
+    torch_segments,
+)
 from caffelike.pycaffe.weights import Weights
 from caffelike.runtime import true_float32
 
@@ -43,17 +50,22 @@ class Passes(Interpreter):
         super().__init__(net.graph, {})
         self.net = net
         self._numbers = {step: number for number, step in enumerate(net.graph.steps)}
-        # Each is called once, before the next pass, or before the weights move to other memory.
-        self.watchers: set[Callable[[], None]] = set()
+        # By the first and last layer, the net's mode, and whether a backward pass is expected.
+        self._segments: dict[tuple[int, int, bool, bool], list[PlainSegment]] = {}
+        # The layers and segments of the last forward pass.
+        self._span, self._current = (0, 0), list[PlainSegment]()
+        self._runs_backward = any(step.runs_backward for step in net.graph.steps)
+        self._goes_backward = self._has_learned = False
+        self._plain_to_go = 0
         self._is_repeating = False
-        self.weights = Weights(net.graph, net.placement.device, before_moving=self._touch)
+        self.weights = Weights(net.graph, net.placement.device, before_moving=self._catch_up)
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
         self.callbacks: dict[str, list[Callable[[int], object]]] = defaultdict(list)
-        self._segments: dict[tuple[int, int, bool], list[LazySegment]] = {}
         self._records: dict[Step, _Record] = {}
         self._shapes = {step: [value.shape for value in step.bottoms] for step in net.graph.steps}
         self._read = {value for step in net.graph.steps for value in step.bottoms}
+        self._guarded = [s for s in net.graph.steps if type(s.layer).indices is not Layer.indices]
         stores: dict[object, Store] = defaultdict(Store)
         for step in net.graph.steps:
             self._add_tops(step, stores)
@@ -85,13 +97,19 @@ class Passes(Interpreter):
             return False
         return layer.lends_gradient() or step.propagates[0]
 
-    def _touch(self) -> None:
-        while self.watchers:
-            self.watchers.pop()()
+    def _catch_up(self) -> None:
+        for segment in chain.from_iterable(self._segments.values()):
+            segment.catch_up()
+
+    def forget_records(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._records.pop(step, None)
 
     def move(self, device: torch.device) -> None:
-        self._touch()
+        self._catch_up()
         self._records.clear()
+        self._segments.clear()
+        self._current = []
         self.weights.touch()
         self.weights.move(device)
         self.net.to(device)
@@ -117,23 +135,59 @@ class Passes(Interpreter):
                 self.reshape_step(step)
 
     def reshape_anew(self, steps: Sequence[Step]) -> None:
-        """Also the tops that a script has reshaped itself."""
+        """Also the tops that a script has reshaped itself. A loss keeps the weights in its diff."""
         for step in steps:
-            self._shapes[step] = []
+            if not any(top.loss_weight for top in step.tops):
+                self._shapes[step] = []
             self.reshape_step(step)
 
     def forward(self, first: int, last: int) -> Tensor:
         """Run these layers and those between. Return their part of the loss."""
-        self._touch()
-        self.loss = self.net.placement.new_zeros(())
+        is_on_gpu = profile(self.net.placement).streams
+        if not is_on_gpu:  # There the script's passes need every blob, so fusing would be wasted.
+            self._plain_to_go = RECENT_PASSES if self._has_learned else 0
         with self.weights.in_use(), true_float32():
-            if any(self.callbacks.values()) or not self.net.placement.is_cpu:
-                self.run(self.graph.steps[first : last + 1])
-                return self.loss
-            if (span := (first, last, self.net.training)) not in self._segments:
-                self._segments[span] = lazy_segments(self, self.graph.steps[first : last + 1])
-            for segment in self._segments[span]:
-                segment.forward()
+            segments = self._segments_of(first, last, learns=is_on_gpu and self._goes_backward)
+            return self._take_forward(segments, (first, last), by_solver=False)
+
+    def verify(self) -> None:
+        """As `Net.verify`, without a visit to the layers that take no labels or indices."""
+        for step in self._guarded:
+            with error_context(step.place):
+                step.guard.verify()
+
+    def learn(self) -> Tensor:
+        """A solver's forward and backward pass. Return the loss."""
+        span = 0, len(self.graph.steps) - 1
+        with self.weights.in_use(), true_float32():
+            segments = self._segments_of(*span, learns=not self._plain_to_go)
+            self._plain_to_go, self._has_learned = max(self._plain_to_go - 1, 0), True
+            loss = self._take_forward(segments, span, by_solver=True)
+            for segment in reversed(segments):
+                segment.backward(by_solver=True)
+        return loss
+
+    def _segments_of(self, first: int, last: int, *, learns: bool) -> list[PlainSegment]:
+        steps = self.graph.steps[first : last + 1]
+        if any(self.callbacks.values()):
+            return [PlainSegment(self, steps)]
+        if (key := (first, last, self.net.training, learns)) not in self._segments:
+            if learns or profile(self.net.placement).streams:
+                self._segments[key] = list(torch_segments(self, steps, learns=learns))
+            else:
+                self._segments[key] = list(inference_segments(self, steps))
+        return self._segments[key]
+
+    def _take_forward(
+        self, segments: list[PlainSegment], span: tuple[int, int], *, by_solver: bool
+    ) -> Tensor:
+        # A layer's backward pass needs the record of its last forward pass.
+        if segments is not self._current and self._runs_backward:
+            self._catch_up()
+        self._span, self._current = span, segments
+        self.loss = self.net.placement.new_zeros(())
+        for segment in segments:
+            segment.forward(by_solver=by_solver)
         return self.loss
 
     def visit(self, step: Step) -> None:
@@ -146,9 +200,14 @@ class Passes(Interpreter):
 
     def backward(self, last: int, first: int) -> None:
         """Replace the diffs of the bottoms, and add to those of the parameters."""
-        self._touch()
+        self._goes_backward = True
         with self.weights.in_use(), true_float32():
-            self.run_backward(self.graph.steps[first : last + 1])
+            if (first, last) == self._span and self._current and not any(self.callbacks.values()):
+                for segment in reversed(self._current):
+                    segment.backward(by_solver=False)
+            else:
+                self._catch_up()
+                self.run_backward(self.graph.steps[first : last + 1])
 
     def run_backward(self, steps: Sequence[Step]) -> None:
         for step in reversed(steps):
@@ -208,7 +267,7 @@ class Passes(Interpreter):
                     blob.write_data(tensor)
         elif not isinstance(layer, Input):
             self._records.pop(step, None)
-            if step.module.training:  # It may keep statistics.
+            if step.module.training and not self._is_repeating:  # It may keep statistics.
                 for blob in self.weights.of_step[step]:
                     blob.data_store.touch()
             record = self._record(step)

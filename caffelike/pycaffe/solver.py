@@ -7,6 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from caffelike import glog
+from caffelike.devices import profile
 from caffelike.errors import DivergenceError, error_context, require, require_choice
 from caffelike.formats.schema import RunState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
@@ -15,7 +16,6 @@ from caffelike.layers.exclusive import exclusive, has_signals
 from caffelike.net import module
 from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
-from caffelike.pycaffe.fused import FusedPasses
 from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
@@ -42,7 +42,6 @@ class _Loop(loop.Solver):
                 self._share(index)
         self.weights.pull()
         self.updater.on_update = self.weights.defer_diffs  # In Caffe it takes the gradient's place.
-        self._fused = FusedPasses(self.views[self.net].passes)
         self.listeners.append(self._hear)
         if settings.debug_info:
             glog.warn(f"{definition.source}: debug_info is not supported in a script")
@@ -64,9 +63,10 @@ class _Loop(loop.Solver):
         """Take up what the script has done since the last call."""
         for view in self.views.values():
             view.follow_mode()
-        self.device = self.net.placement.device
-        for tensor in self.updater.history:
-            tensor.data = tensor.data.to(self.device)
+        if self.device != self.net.placement.device:
+            self.device = self.net.placement.device
+            for tensor in self.updater.history:
+                tensor.data = tensor.data.to(self.device)
         self.weights.push()
         for name in self.weights.untrained_layers():
             process.state.warn_once(
@@ -81,6 +81,7 @@ class _Loop(loop.Solver):
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         """The script sees only the blobs of the last iteration, so the others need keep none."""
         is_watched = self.on_start or self.settings.snapshot_diff or end - self.iteration < 2
+        is_watched = is_watched or profile(self.device).streams  # Its segments are CUDA graphs.
         is_plain = not (is_watched or self.views[self.net].has_new_shapes())
         self._unseen_until = (
             end - 1 if is_plain and self.views[self.net].passes.is_as_defined() else 0
@@ -118,7 +119,7 @@ class _Loop(loop.Solver):
         if backward and self.iteration < self._unseen_until:
             return super().run_pass(net, inputs, backward=True)
         passes, last = self.views[net].passes, len(net.graph.steps) - 1
-        loss = self._fused.learn() if backward else passes.forward(0, last)
+        loss = passes.learn() if backward else passes.forward(0, last)
         outputs = Outputs(
             (value.name, passes.blobs[value].read_data().clone()) for value in net.graph.outputs
         )

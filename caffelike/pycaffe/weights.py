@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +93,10 @@ class Weights:
         self._graph, self._device, self._before_moving = graph, device, before_moving
         self.of_step = {step: _blobs_of(step) for step in graph.steps}
         self._slots: list[_Slot] = []
+        # It grows whenever a parameter moves to other memory, or its blob changes its shape.
+        self.version = 0
+        self._layout: list[object] = []
+        self._last_seen: object = None
         for parameter in graph.parameters:
             tensor, uses = tensor_of(parameter), parameter.uses
             blobs = [self.of_step[use.step][_index(use)] for use in uses]
@@ -104,6 +109,15 @@ class Weights:
 
     def push(self) -> None:
         """Let the layers have what the script has written or assigned."""
+        blobs = list(chain.from_iterable(self.of_step.values()))
+        seen = ArrayBlob.reshapes, blobs, list(map(attrgetter("data_store"), blobs)), self._device
+        if seen != self._last_seen:
+            self._last_seen = seen
+            self._attach(blobs)
+        for store in self._stores.intersection(Store.with_array):
+            store.push()
+
+    def _attach(self, blobs: list[ArrayBlob]) -> None:
         for slot in self._slots:
             slot.follow(self.of_step[slot.use.step], self._before_moving)
         self._entries: dict[Tensor, _Entry] = {
@@ -111,11 +125,16 @@ class Weights:
         }
         for entry in self._entries.values():
             entry.attach(self._device, self._before_moving)
+        self._stores = {entry.blob.data_store for entry in self._entries.values()}
+        layout: list[object] = [(blob, blob.dims) for blob in blobs]
+        layout += [(entry, entry.tensor.data_ptr()) for entry in self._entries.values()]
+        self.version += layout != self._layout
+        self._layout = layout
 
     def pull(self) -> None:
         """Let the script's views have what the layers or the solver have written."""
-        for entry in self._entries.values():
-            entry.blob.data_store.pull()
+        for store in self._stores.intersection(Store.with_array):
+            store.pull()
 
     def touch(self) -> None:
         """Before the weights change in another way than through their blobs."""

@@ -14,10 +14,11 @@ from caffelike.graph.model import Graph
 from caffelike.layers.base import Impure
 from caffelike.layers.sources import Source
 from caffelike.net.capture.backend import Backend, Function
+from caffelike.net.capture.check import checked
 from caffelike.net.capture.compiler import compiled
 from caffelike.net.capture.cuda_graph import graphed
-from caffelike.net.capture.passes import CapturedPass
-from caffelike.net.capture.purity import obstacles
+from caffelike.net.capture.passes import CapturedPass, why_not_whole
+from caffelike.net.capture.runs import BYTES_PER_GRAPHED_VALUE
 from caffelike.net.capture.tape import taped
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Outputs
@@ -33,8 +34,6 @@ _PASSES_BEFORE_TAPING = 60
 _MOST_TAPED_VALUES = 1 << 22
 # With less to do in a pass, moving the weights between cores costs more than a second core saves.
 _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
-# A CUDA graph keeps its memory to itself, so by default it is for nets that leave much to spare.
-_BYTES_PER_GRAPHED_VALUE = 32
 
 
 class StepRunner:
@@ -44,7 +43,7 @@ class StepRunner:
         self, nets: list[Net], updater: Updater, randomness: Randomness, options: ExecutionOptions
     ) -> None:
         require_choice("precision", options.precision, PRECISIONS)
-        self._net, self._updater, self._randomness = nets[0], updater, randomness
+        self._net, self._updater, self._is_alone = nets[0], updater, randomness.ranks == 1
         self._bfloat16, self._owns_nets = options.precision == "bf16", options.owns_process
         device = self._net.placement.device
         is_on_gpu = profile(device).streams
@@ -62,24 +61,26 @@ class StepRunner:
         # If there is one, it takes the place of the train net's pass and of the update.
         self.whole_step: CapturedStep | None = None
 
-        graphs = options.cuda_graph
-        if graphs is None:
-            size = sum(_values(net.graph) for net in nets) * _BYTES_PER_GRAPHED_VALUE
-            graphs = is_on_gpu and randomness.ranks == 1 and size < memory_of(device)
-        if options.compile or options.cuda_graph:
-            with error_context(
-                f"{'--cuda-graph' if options.cuda_graph else '--compile'} cannot be used"
-            ):
-                require_none(obstacles(self._net, randomness))
+        may_graph = options.cuda_graph
+        if may_graph is None:
+            may_graph = is_on_gpu and self._is_alone
+        self._graph_memory = memory_of(device) if may_graph else 0
+        size = sum(_values(net.graph) for net in nets) * BYTES_PER_GRAPHED_VALUE
+        graphs_whole = options.cuda_graph or size < self._graph_memory
         if options.compile:
+            with error_context("--compile cannot be used"):
+                require_none(why_not_whole(self._net))
             glog.note("With --compile, the first iteration takes longer")
-            self._capture(self._net, _compiled_and_graphed if graphs else compiled)
-        elif options.cuda_graph:
-            self._capture(self._net, graphed)
-        elif graphs and self._is_pure(self._net):
-            self._capture(self._net, _or_eagerly(graphed))
-        for net in filter(self._is_pure, nets[1:] if graphs and self._owns_nets else ()):
-            self._capture(net, _or_eagerly(graphed))
+            self._capture(self._net, _compiled_and_graphed if graphs_whole else compiled)
+        for net in (nets if self._owns_nets else nets[:1]) if may_graph else ():
+            if not graphs_whole or any(why_not_whole(net)):
+                backend: Backend | None = None
+            elif options.cuda_graph and net is self._net:
+                backend = graphed
+            else:
+                backend = checked(graphed, bfloat16=self._bfloat16)
+            if not (options.compile and net is self._net):
+                self._capture(net, backend)
         if self._owns_nets and not is_on_gpu:
             small = [net for net in nets if _values(net.graph) <= _MOST_TAPED_VALUES]
             kinds = {(net, net is self._net) for net in small} - set(self._captured)
@@ -88,16 +89,17 @@ class StepRunner:
             if most <= _MOST_FLOPS_ON_ONE_THREAD:
                 torch.set_num_threads(1)
 
-    def _is_pure(self, net: Net) -> bool:
-        return not any(obstacles(net, self._randomness))
-
-    def _capture(self, net: Net, backend: Backend, *, with_update: bool = True) -> None:
-        learns, is_alone = net is self._net, self._randomness.ranks == 1
-        if learns and with_update and is_alone and CapturedStep.suits(self._updater.solver):
-            self.whole_step = CapturedStep(net, backend, self._updater, bfloat16=self._bfloat16)
+    def _capture(self, net: Net, backend: Backend | None, *, with_update: bool = True) -> None:
+        learns, bfloat16, memory = net is self._net, self._bfloat16, self._graph_memory
+        with_update &= learns and self._is_alone and CapturedStep.suits(self._updater.solver)
+        if backend and with_update:
+            self.whole_step = CapturedStep(
+                net, backend, self._updater, bfloat16=bfloat16, memory=memory
+            )
         else:
-            captured = CapturedPass(net, backend, learns=learns, bfloat16=self._bfloat16)
-            self._captured[net, learns] = captured
+            self._captured[net, learns] = CapturedPass(
+                net, backend, learns=learns, bfloat16=bfloat16, memory=memory
+            )
 
     def may_replay(self, captured: CapturedPass) -> bool:
         return self._owns_nets or captured.is_valid
@@ -106,10 +108,10 @@ class StepRunner:
         kind = net, backward
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]
-            if self._is_pure(net):
-                self._capture(net, _or_eagerly(taped), with_update=False)
+            if not any(why_not_whole(net)):
+                self._capture(net, checked(taped, bfloat16=self._bfloat16), with_update=False)
         captured = self._captured.get(kind)
-        if captured and not inputs and (self._owns_nets or captured.is_valid):
+        if captured and not inputs and self.may_replay(captured):
             return captured.run(accumulates=self._accumulates)
         if kind in self._passes_to_go:
             self._passes_to_go[kind] -= 1
@@ -125,8 +127,10 @@ class StepRunner:
 class CapturedStep(CapturedPass):
     """Forward, backward and the update as one, with the learning rate as a tensor."""
 
-    def __init__(self, net: Net, backend: Backend, updater: Updater, *, bfloat16: bool) -> None:
-        super().__init__(net, backend, learns=True, bfloat16=bfloat16)
+    def __init__(
+        self, net: Net, backend: Backend, updater: Updater, *, bfloat16: bool, memory: float
+    ) -> None:
+        super().__init__(net, backend, learns=True, bfloat16=bfloat16, memory=memory)
         self._updater = updater
         self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
 
@@ -159,21 +163,6 @@ def _compiled_and_graphed(
     function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
 ) -> Function:
     return graphed(compiled(function, arguments, state), arguments, state)
-
-
-def _or_eagerly(backend: Backend) -> Backend:
-    """For a capture that nobody asked for, and which so must not end the run."""
-
-    def attempt(
-        function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]
-    ) -> Function:
-        try:
-            return backend(function, arguments, state)
-        except Exception as error:  # The back ends rest on calls that torch may change or remove.
-            glog.note(f"The pass cannot be captured, so it runs eagerly: {error!r}")
-            return function
-
-    return attempt
 
 
 def _values(graph: Graph) -> int:

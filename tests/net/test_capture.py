@@ -1,4 +1,4 @@
-"""Only pure layers are captured, whoever wrote them, and a capture is never needed."""
+"""Each type says truly whether it can be captured, and a capture is never needed."""
 
 import itertools
 import random
@@ -12,14 +12,23 @@ import torch
 from torch import nn
 
 import caffelike
+from caffelike.api import load_graph
 from caffelike.errors import InputError, MachineError
-from caffelike.layers.base import LAYER_TYPES, Layer
+from caffelike.layers.base import LAYER_TYPES, VARIANTS, Layer
 from caffelike.layers.op import Op
 from caffelike.net import interpreter
 from caffelike.net.capture import tape
+from caffelike.net.capture.runs import can_capture
+from caffelike.net.module import Net
+from caffelike.randomness.generators import Randomness
 from caffelike.solvers import fused_rules, runner
-from tests.nets import classify, data, dense, in_place, layer
+from tests.layers.forks.cases import FORK_CASES
+from tests.layers.forks.recorded_cases import GRADIENT_NETS, RECORDED_CASES
+from tests.net.purity import impurity
+from tests.nets import classify, data, dense, given, in_place, layer
+from tests.parity.cases import CASES
 from tests.runs import needs_compiler, weights_in
+from tests.ssd.layer_cases import DEPLOYED_CASES, SSD_GRADIENT_NETS
 
 NET = (
     data()
@@ -96,10 +105,12 @@ PURE = {
 
 @pytest.fixture
 def define(project, monkeypatch):
-    """Registers a layer type that says nothing of what its module does."""
+    """Registers a layer type whose module computes this."""
 
     def register(compute):
         class NewType(Layer):
+            is_capturable = compute in PURE.values()
+
             def lower(self, x):
                 return Op(nn.Identity)
 
@@ -127,21 +138,77 @@ def assert_trains_as_without_a_tape(project, monkeypatch):
     assert found == trained(project)
 
 
+PAIR, SCORES = given(x=(4, 1, 3, 3), y=(4, 1, 3, 3)), given(x=(4, 2), label=(4,))
+WEIGHTED = "loss_param { weight_by_label_freqs: true class_weighting: [1, 2] }"
+# The types for which no other test has a net of their own.
+RARE_NETS = [
+    PAIR + layer("Clip", "z", "x", rest="clip_param { min: 0 max: 1 }") + layer("Swish", "w", "y"),
+    PAIR + layer("BatchNorm", "z", "x", rest="batch_norm_param { stats_batch_size: 2 }"),
+    *(PAIR + layer(kind, "z", "x y") for kind in ("SmoothL1Loss", "AutoCrop")),
+    PAIR + layer("Crop", "z", "x y", rest='dialect: "hed"'),
+    PAIR + layer("SigmoidCrossEntropyLoss", "z", "x y", rest='dialect: "hed"'),
+    PAIR + layer("SigmoidCrossEntropyLoss", "z", "x y", rest='dialect: "rcf"'),
+    SCORES + layer("CenterLoss", "z", "x label", rest="center_loss_param { num_output: 2 }"),
+    SCORES + layer("SoftmaxWithLoss", "z", "x label", rest=WEIGHTED),
+    SCORES + layer("SoftmaxWithLoss", "z", "x label", rest='dialect: "bottom-up-attention"'),
+]
+
+
+def built():
+    randomness = Randomness(1)
+    return Net(load_graph("net.prototxt", "TRAIN"), randomness, torch.device("cpu")), randomness
+
+
+def impurity_of_the_new_layer():
+    net, randomness = built()
+    [step] = (step for step in net.graph.steps if step.name == "new")
+    return impurity(net, step, randomness)
+
+
 @pytest.mark.parametrize("kind", IMPURE)
-def test_an_impure_type_is_not_captured(project, monkeypatch, define, tapes, kind):
+def test_the_trial_finds_an_impure_type(define, kind):
     compute, reason = IMPURE[kind]
     define(compute)
-    refusal = project.refusal("--compile")
-    assert "layer 'new' (New) needs Python on every pass" in refusal
-    assert reason in refusal
-    assert_trains_as_without_a_tape(project, monkeypatch)
-    assert not tapes
+    assert reason in impurity_of_the_new_layer()
 
 
-def test_a_number_from_outside_the_module_is_noticed(project, define):
+def test_the_trial_finds_a_number_from_outside_the_module(define):
     clock = itertools.count()
     define(lambda m, x: x * next(clock))
-    assert "operations differ from pass to pass" in project.refusal("--compile")
+    assert "operations differ from pass to pass" in impurity_of_the_new_layer()
+
+
+def test_every_type_that_says_it_can_be_captured_passes_the_trial(project, data_folder):
+    cases = [*FORK_CASES.values(), *RECORDED_CASES.values(), *DEPLOYED_CASES.values()]
+    texts = ["force_backward: true " + case.net for case in cases if "source:" not in case.net]
+    texts += ["force_backward: true " + net for net in RARE_NETS]
+    texts += [*GRADIENT_NETS.values(), *SSD_GRADIENT_NETS.values()]
+    groups = "layer", "activation", "shape", "spatial", "loss", "recurrent"
+    writers = [partial(project.write, text) for text in texts]
+    writers += [
+        partial(case.write, project.folder, data_folder)
+        for name, case in CASES.items()
+        if name.startswith(groups)
+    ]
+    tried, impure = set(), {}
+    for write in writers:
+        write()
+        net, randomness = built()
+        for step in filter(can_capture, net.graph.steps):
+            tried.add(type(step.layer))
+            if reason := impurity(net, step, randomness):
+                impure[type(step.layer).__name__] = reason
+    assert not impure
+    types = {*LAYER_TYPES.values(), *(kind for each in VARIANTS.values() for _, kind in each)}
+    untried = [kind for kind in types - tried if kind.is_capturable and kind.varying_axis is None]
+    assert not " ".join(kind.__name__ for kind in untried)
+
+
+def test_a_type_that_cannot_be_captured_is_not(project, monkeypatch, define, tapes):
+    define(carries)
+    assert "layer 'new' (New) needs Python on every pass" in project.refusal("--compile")
+    assert_trains_as_without_a_tape(project, monkeypatch)
+    assert not tapes
 
 
 @pytest.mark.parametrize("kind", PURE)
@@ -163,16 +230,15 @@ def test_a_pure_type_is_compiled(define):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["buffer", "index", "carried", "device-draw"])
-def test_a_cuda_graph_by_default_takes_pure_nets(project, define, graph_replays, kind):
+def test_a_cuda_graph_by_default_takes_the_pure_layers(project, define, graph_replays, kind):
     define(PURE.get(kind) or IMPURE[kind][0])
     flags = "--device=cuda", "--deterministic"
     run = partial(trained, project, *flags, test_iter=2, test_interval=3)
     eager = run("--nocuda-graph")
     assert not graph_replays
     assert run() == eager
-    assert len(set(graph_replays)) == (2 if kind in PURE else 0)  # The test net has one too.
-    if kind not in PURE:
-        assert "layer 'new' (New) needs Python" in project.refusal(*flags, "--cuda-graph")
+    # Around the new layer are two runs. Each has two graphs in training, and one in the test net.
+    assert len(set(graph_replays)) == (2 if kind in PURE else 6)
 
 
 def fail(*args, **kwargs):

@@ -23,14 +23,11 @@ COMPILED = MERGED | {
 @pytest.mark.parametrize("name", NAMES)
 def test_a_cuda_graph(project, data_folder, graph_replays, name):
     case, flags = CASES[name], f"{ON_CUDA} --cuda-graph"
-    if name in NEED_PYTHON:
-        case.write(project.folder, data_folder)
-        assert "needs Python on every pass" in project.refusal(*flags.split())
-        return
     ours = run_ours(project, case, data_folder, flags)
     assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
     # The fillers' cases take no step, and debug_info looks into every pass.
-    assert bool(graph_replays) != (name.startswith("filler-") or name == "format-debug-info")
+    if name not in NEED_PYTHON:  # Their runs may end before a graph is made.
+        assert bool(graph_replays) != (name.startswith("filler-") or name == "format-debug-info")
 
 
 @pytest.mark.slow

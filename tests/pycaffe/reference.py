@@ -20,8 +20,8 @@ from tests.workspace import CAFFE_PREFIX
 FOLDER = Path(__file__).parent / "scripts"
 RECORDED = Path(__file__).parent / "recorded"
 SCRIPTS = [
-    "classify", "containers", "detect", "gradients", "images", "pyramid", "python_layers",
-    "rewriting", "solve", "specify", "surgery",
+    "classify", "containers", "detect", "fuzz", "gradients", "images", "pyramid",
+    "python_layers", "rewriting", "solve", "specify", "surgery",
 ]  # fmt: skip
 # Stands for `caffe train` on the files that this script writes.
 TRAINING = "python_net"

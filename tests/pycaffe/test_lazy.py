@@ -120,7 +120,7 @@ def test_a_blob_that_is_read_after_each_pass_comes_from_the_session(
     net = caffe.Net("net.prototxt", caffe.TEST)
     for passes in range(6):
         if passes == 3:
-            monkeypatch.delattr(segments.Segment, "one_by_one")
+            monkeypatch.delattr("caffelike.pycaffe.passes.Passes.repeat")
         net.forward(x=np.ones((2, 3, 8, 8)))
         assert net.blobs["b"].data.any()
     assert len(session_runs) == 2 * 4

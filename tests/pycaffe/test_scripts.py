@@ -46,3 +46,15 @@ def test_against_live_pycaffe(project, data_folder, command):
     reference.prepare(project.folder / "real", data_folder)
     caffes = reference.real_output(project.folder / "real", *command)
     assert_same_output(our_output(project, data_folder, *command), caffes)
+
+
+@pytest.mark.caffe
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--gpu", "0", "--replay-dropout"], marks=pytest.mark.cuda)]
+)
+def test_more_sequences_of_calls_against_live_pycaffe(project, data_folder, monkeypatch, flags):
+    monkeypatch.setattr("caffelike.net.segments._SECONDS_TO_OPEN", 0)
+    reference.prepare(project.folder / "real", data_folder)
+    caffes = reference.real_output(project.folder / "real", "fuzz", "4", "24")
+    assert_same_output(our_output(project, data_folder, "fuzz", "4", "24", flags=flags), caffes)

@@ -1,5 +1,5 @@
 """Capturing a pass once, so that later ones skip Python and autograd.
 
-`purity` finds out whether a net can be captured, and `passes` makes its pass a function of
-tensors. A back end captures that function: `tape`, `compiler` or `cuda_graph`.
+`passes` makes a net's pass a function of tensors, and `runs` does so for some of its layers. A
+back end captures such a function: `tape`, `compiler` or `cuda_graph`. `check` tests the result.
 """

@@ -12,14 +12,14 @@ Backend = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Function]
 
 
 @contextmanager
-def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Capturing runs the function, which must leave no trace."""
+def preserved(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Capturing runs the function, which must leave no trace. Gives the values from before."""
     copies = [tensor.detach().clone() for tensor in tensors]
     try:
-        yield
+        yield copies
     finally:
         for tensor, copy in zip(tensors, copies, strict=True):
-            tensor.detach().copy_(copy)
+            tensor.data.copy_(copy)  # Autograd may have saved it, and must see no change.
 
 
 def replaying(

@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,11 +17,8 @@ _WARM_UP_RUNS = 3
 
 def graphed(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
     device = arguments[0].device
-    main, side, graph = (
-        torch.cuda.current_stream(device),
-        torch.cuda.Stream(device),
-        torch.cuda.CUDAGraph(),
-    )
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    graph = torch.cuda.CUDAGraph()
     for run in range(_WARM_UP_RUNS):
         with preserved([*arguments, *state]):
             side.wait_stream(main)
@@ -35,6 +33,12 @@ def graphed(function: Function, arguments: Sequence[Tensor], state: Sequence[Ten
     with _collector_off(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         results = function(*arguments)
     return replaying([graph.replay], arguments, results)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since a backward pass runs on the stream of its forward pass."""
+    return torch.cuda.Stream(device)
 
 
 def _never_waits(function: Function, arguments: Sequence[Tensor]) -> bool:

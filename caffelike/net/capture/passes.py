@@ -3,27 +3,64 @@
 All that changes from one pass to the next enters it as a tensor: the batch and Dropout's masks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from caffelike.graph.model import Step
 from caffelike.layers.dropout import SeededDropout
-from caffelike.layers.sources import Source
+from caffelike.layers.sources import DummyData, Source
 from caffelike.net.capture.backend import Backend, Function, preserved
-from caffelike.net.capture.purity import drops
-from caffelike.net.interpreter import Outputs
+from caffelike.net.capture.runs import (
+    LayerRun,
+    RunResult,
+    can_capture,
+    drops,
+    inputs_of,
+    laid_out_like,
+    state_of,
+)
+from caffelike.net.interpreter import Interpreter, Outputs, weighted_loss
 from caffelike.net.module import Net, has_hooks
 
 
-class CapturedPass:
-    """Forward, and if it `learns`, backward. The outputs last until the next call."""
+def why_not_whole(net: Net) -> Iterator[str]:
+    """What keeps a net's pass from being captured in one piece."""
+    if net.is_customised:
+        yield "the net has hooks or replaced modules"
+    if not any(map(_is_source, net.graph.steps)):
+        yield "the net has no data layer"
+    has_dropped = False
+    for step in net.graph.steps:
+        has_dropped |= drops(step)
+        if has_dropped and isinstance(step.layer, DummyData):
+            yield f"layer {step.name!r} draws its data after a Dropout has drawn"
+        elif not (_is_source(step) or can_capture(step)):
+            yield f"layer {step.name!r} ({step.spec.type}) needs Python on every pass"
 
-    def __init__(self, net: Net, backend: Backend, *, learns: bool, bfloat16: bool) -> None:
+
+def _is_source(step: Step) -> bool:
+    return isinstance(step.layer, Source)
+
+
+class CapturedPass:
+    """Forward, and if it `learns`, backward. The outputs last until the next call.
+
+    The `backend` captures the whole pass for the declared shapes. Without one, and for other
+    shapes, the pass goes in runs of layers, whose CUDA graphs may take so many bytes of `memory`.
+    """
+
+    def __init__(
+        self, net: Net, backend: Backend | None, *, learns: bool, bfloat16: bool, memory: float
+    ) -> None:
         self._net, self._backend, self._bfloat16 = net, backend, bfloat16
         self._learns, self._names = learns, net.output_names
+        self._parts = list(self._split(memory)) if memory and not net.graph.overwrites else []
         steps = net.graph.steps
-        self._sources = [step for step in steps if isinstance(step.layer, Source)]
+        self._sources = [step for step in steps if _is_source(step)]
         self._tops = [top for step in self._sources for top in step.tops]
         self._shapes = [top.shape for top in self._tops]
         self._dropouts = [
@@ -60,20 +97,59 @@ class CapturedPass:
 
     def _run(self) -> tuple[Outputs, list[Tensor] | None]:
         """The outputs, and the function's other results. A batch of another shape has none."""
+        if self._backend is None:
+            return self._in_parts({}), None
         feeds = []
         for step in self._sources:
             feeds += self._net.run_source(step)
         if [feed.shape for feed in feeds] != self._shapes:
-            eager = self._net.learn if self._learns else self._net.run
-            return eager(self._named(feeds), bfloat16=self._bfloat16), None
+            return self._in_parts(self._named(feeds)), None
         for layer, shape in self._dropouts:
             feeds.append(layer.draw(shape, feeds[0].device))
         if self._function is None:
-            self._function = self._capture([feed.clone() for feed in feeds])
+            self._function = self._capture(self._backend, [feed.clone() for feed in feeds])
         loss, *results = self._function(*feeds)
         outputs = Outputs(zip(self._names, results, strict=False))
         outputs.loss = loss
         return outputs, results[len(outputs) :]
+
+    def _split(self, memory: float) -> Iterator[LayerRun | list[Step]]:
+        """The runs of layers that can be captured, and the layers between them."""
+        graph = self._net.graph
+        learning = {
+            top
+            for step in graph.steps
+            if self._learns and step.runs_backward and not _is_source(step)
+            for top in step.tops
+        }
+        for suits, group in groupby(graph.steps, lambda s: bool(s.bottoms) and can_capture(s)):
+            steps = list(group)
+            if not suits:
+                yield steps
+                continue
+            read = {value for step in steps for value in step.bottoms}
+            data = [top for s in steps for top in s.tops if top not in read or top.loss_weight]
+            ends = [value for value in data if value in learning]
+            readers = [step for step in steps if step.runs_backward and ends]
+            wanted = learning.intersection(value for step in readers for value in step.bottoms)
+            diffs = [value for value in inputs_of(steps) if value in wanted]
+            yield LayerRun(graph, steps, data, diffs, ends, memory=memory, bfloat16=self._bfloat16)
+
+    def _in_parts(self, inputs: Mapping[str, Tensor]) -> Outputs:
+        net = self._net
+        if not self._parts:
+            return (net.learn if self._learns else net.run)(inputs, bfloat16=self._bfloat16)
+        interpreter = Interpreter(net.graph, inputs, bfloat16=self._bfloat16)
+        for part in self._parts:
+            if isinstance(part, LayerRun):
+                _take(part, interpreter)
+            else:
+                interpreter.fusions = {s: net.fusions[s] for s in part if s in net.fusions}
+                interpreter.run(part)
+        outputs = interpreter.outputs(net.placement)
+        if self._learns and outputs.loss.requires_grad:
+            outputs.loss.backward()
+        return outputs
 
     def _named(self, feeds: Sequence[Tensor]) -> dict[str, Tensor]:
         return {top.name: feed for top, feed in zip(self._tops, feeds, strict=False)}
@@ -87,37 +163,48 @@ class CapturedPass:
         found: Sequence[Tensor | None] = [None] * len(self._weights)
         if outputs.loss.requires_grad:
             found = torch.autograd.grad(outputs.loss, self._weights, allow_unused=True)
-        rest = self._finish(list(_fit_for_update(self._weights, found)))
+        rest = self._finish(list(laid_out_like(self._weights, found)))
         return [tensor.detach() for tensor in (outputs.loss, *outputs.values(), *rest)]
 
     def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients
 
     def _state(self) -> list[Tensor]:
-        modules = [s.module for s in self._net.graph.steps if not isinstance(s.layer, Source)]
-        buffers = dict.fromkeys(buffer for module in modules for buffer in module.buffers())
-        return [*self._net.parameters(), *buffers]
+        return state_of(step for step in self._net.graph.steps if not _is_source(step))
 
-    def _capture(self, feeds: list[Tensor]) -> Function:
-        guards = [step.guard for step in self._net.graph.steps]
-        for guard in guards:
-            guard.is_captured = True
-        with preserved(state := self._state()):
+    def _capture(self, backend: Backend, feeds: list[Tensor]) -> Function:
+        for step in self._net.graph.steps:
+            step.guard.is_captured = True
+        with preserved(self._state()):
             self._compute(*feeds)  # Guards and fusions make some tensors on first use.
-        extremes = [tensor for guard in guards for tensor in guard.extremes]
-        return self._backend(self._compute, feeds, state + extremes)
+        return backend(self._compute, feeds, self._state())
 
 
-def _fit_for_update(
-    weights: Sequence[Tensor], gradients: Sequence[Tensor | None]
-) -> Iterator[Tensor]:
-    """Each laid out as its weight is, and in memory of its own."""
-    taken = set()
-    for weight, gradient in zip(weights, gradients, strict=True):
-        if gradient is None:
-            yield torch.zeros_like(weight)
-        elif gradient.stride() != weight.stride() or gradient.untyped_storage().data_ptr() in taken:
-            yield torch.empty_like(weight).copy_(gradient)
-        else:
-            taken.add(gradient.untyped_storage().data_ptr())
-            yield gradient
+def _take(run: LayerRun, interpreter: Interpreter) -> None:
+    inputs = {value: interpreter.tensors.pop(value) for value in run.inputs}
+    # Within `apply`, autograd would already have tied the weights to this stream, and so would
+    # break a capture on another.
+    result = run.forward(list(inputs.values()))
+    sources = [*(inputs[value] for value in run.diffs), *run.weights]
+    tops = _ThroughRun.apply(run, result, *sources)  # type: ignore[no-untyped-call]
+    for value, tensor in zip(run.data, tops, strict=True):
+        interpreter.tensors[value] = tensor
+        if value.loss_weight:
+            interpreter.add_loss(weighted_loss(value, tensor))
+
+
+class _ThroughRun(torch.autograd.Function):
+    """Joins a run's forward and backward pass to autograd's graph of the layers around it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: LayerRun, result: RunResult, *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.take_backward, ctx.is_end = result.backward, [value in run.ends for value in run.data]
+        tops = tuple(map(Tensor.detach, result.data))
+        ctx.mark_non_differentiable(
+            *(top for top, is_end in zip(tops, ctx.is_end, strict=True) if not is_end)
+        )
+        return tops
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.take_backward(*compress(gradients, ctx.is_end))

@@ -1,4 +1,4 @@
-"""Which layers a captured pass would get wrong, found by watching copies of their modules.
+"""Finding out whether a layer can be captured, by watching a copy of its module.
 
 A replay repeats torch's operations and nothing else. So a layer is pure if it runs the same ones
 on every pass, and changes nothing but its parameters and buffers.
@@ -18,11 +18,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from caffelike.devices import is_out_of_memory
 from caffelike.graph.model import Step
-from caffelike.layers.base import Impure
 from caffelike.layers.dropout import SeededDropout
-from caffelike.layers.sources import Source
 from caffelike.net.capture.operations import aten, intercepting, looks_at_values, map_tensors
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
@@ -35,38 +32,14 @@ class _ImpurityError(Exception):
     """Says what a layer does that a replay would not."""
 
 
-def obstacles(net: Net, randomness: Randomness) -> Iterator[str]:
-    """What keeps a net's pass from being captured. Finding out leaves no trace."""
-    if net.is_customised:
-        yield "the net has hooks or replaced modules"
-    if not any(isinstance(step.layer, Source) for step in net.graph.steps):
-        yield "the net has no data layer"
-    has_dropped = False
-    for step in net.graph.steps:
-        has_dropped |= drops(step)
-        if has_dropped and step.spec.type == "DummyData":
-            yield f"layer {step.name!r} draws its data after a Dropout has drawn"
-        elif reason := _impurity(net, step, randomness):
-            yield f"layer {step.name!r} ({step.spec.type}) {reason}"
-
-
-def drops(step: Step) -> bool:
-    return isinstance(step.module, SeededDropout) and step.module.training
-
-
-def _impurity(net: Net, step: Step, randomness: Randomness) -> str | None:
-    if isinstance(step.layer, Impure):  # A data layer's tops are fed to the captured pass.
-        return None if isinstance(step.layer, Source) else "needs Python on every pass"
+def impurity(net, step, randomness):
+    """What the layer does that a replay would not, or None."""
     try:
         with _without_draws(randomness, net.placement.device):
             if _try_out(net, step) != _try_out(net, step):
                 raise _ImpurityError("its operations differ from pass to pass")
     except _ImpurityError as error:
         return f"needs Python on every pass: {error}"
-    except Exception as error:  # Whatever cannot be shown to be pure is not captured.
-        if is_out_of_memory(error):
-            raise
-        return f"could not be tried out: {error}"
     return None
 
 
