@@ -144,8 +144,9 @@ WEIGHTED = "loss_param { weight_by_label_freqs: true class_weighting: [1, 2] }"
 RARE_NETS = [
     PAIR + layer("Clip", "z", "x", rest="clip_param { min: 0 max: 1 }") + layer("Swish", "w", "y"),
     PAIR + layer("BatchNorm", "z", "x", rest="batch_norm_param { stats_batch_size: 2 }"),
-    *(PAIR + layer(kind, "z", "x y") for kind in ("SmoothL1Loss", "AutoCrop")),
-    PAIR + layer("Crop", "z", "x y", rest='dialect: "hed"'),
+    PAIR + layer("SmoothL1Loss", "z", "x y"),
+    PAIR + layer("TanH", "t", "x") + layer("AutoCrop", "z", "t x"),
+    PAIR + layer("TanH", "t", "x") + layer("Crop", "z", "t x", rest='dialect: "hed"'),
     PAIR + layer("SigmoidCrossEntropyLoss", "z", "x y", rest='dialect: "hed"'),
     PAIR + layer("SigmoidCrossEntropyLoss", "z", "x y", rest='dialect: "rcf"'),
     SCORES + layer("CenterLoss", "z", "x label", rest="center_loss_param { num_output: 2 }"),
