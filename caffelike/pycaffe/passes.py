@@ -350,6 +350,8 @@ class Passes(Interpreter):
 
     def _gradients(self, step: Step, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """Of the bottoms, and then of the `learners`."""
+        for blob in self._of(step.bottoms):
+            blob.data_store.push()  # The record reads this memory, where a script may have written.
         record = self._records.get(step) or self._record(step)
         arriving = [blob.read_diff() for blob in self._of(step.tops)]
         self._require_differentiable(step, record)

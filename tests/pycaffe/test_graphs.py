@@ -70,3 +70,21 @@ def test_inference_takes_no_more_python_calls_in_a_deeper_net(project):
         counts.append(Counter(code.co_qualname for event, code in calls if is_ours(event, code)))
     assert counts[0]["_Graphs.replay"] == 1
     assert not counts[1] - counts[0]
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_backward_takes_up_an_input_that_was_written_after_forward(project, looks):
+    project.write(net_of(1))
+    net = caffe.Net("net.prototxt", caffe.TRAIN)
+    for _ in range(5):
+        net.forward(x0=np.ones((3, 4)), label=np.ones(3))
+        net.backward()
+    net.forward()
+    if looks:
+        assert net.blobs["x1"].data.any()
+    net.clear_param_diffs()
+    net.blobs["x0"].data[...] = 0
+    net.backward()
+    weight, bias = net.params["x1"]
+    assert bias.diff.any()
+    assert not weight.diff.any()

@@ -54,12 +54,12 @@ def fuzz(seed):
             net.blobs[name].data[...] = random.normal(size=list(net.blobs[name].shape))
 
     def pick(*, to_write):
-        """Caffe's backward pass keeps copies of some data, so those are not written."""
+        """Only data of which neither side's backward pass keeps a copy is written."""
         if random.rand() < 0.3:
             blob = net.params[random.choice(["a", "scaled", "b", "y"])][0]
             return getattr(blob, random.choice(["data", "diff"]))
         name = random.choice(["x", "a", "pooled", "norm", "scaled", "middle", "b", "y"])
-        has_data = not to_write or name in ("x", "a", "middle", "b")
+        has_data = not to_write or name in ("a", "middle", "b")
         return getattr(net.blobs[name], random.choice(["data", "diff"]) if has_data else "diff")
 
     feed()
