@@ -240,6 +240,7 @@ def test_a_cuda_graph_by_default_takes_the_pure_layers(project, define, graph_re
     assert run() == eager
     # Around the new layer are two runs. Each has two graphs in training, and one in the test net.
     assert len(set(graph_replays)) == (2 if kind in PURE else 6)
+    assert "runs eagerly" not in project.train("--overwrite", *flags, max_iter=6)
 
 
 def fail(*args, **kwargs):

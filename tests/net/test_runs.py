@@ -75,6 +75,8 @@ def test_shapes_that_come_back_get_graphs(project, graph_replays, sizes, graphs,
     project.write(net_with(sizes), 'net: "net.prototxt" base_lr: 0.01 lr_policy: "fixed"')
     assert_trains_as_eagerly(iter_size)
     assert len(set(graph_replays)) == graphs
+    # The check replays a graph too, so only further replays show that it was kept.
+    assert all(graph_replays.count(graph) > 2 for graph in graph_replays)
 
 
 def test_graphs_stay_within_the_memory(project, graph_replays, monkeypatch):

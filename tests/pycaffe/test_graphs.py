@@ -45,6 +45,7 @@ def test_a_call_replays_graphs_and_repeats_no_pass(project, monkeypatch, graph_r
         solver.net.blobs["x0"].data[...] = passes
         take(solver)
         assert solver.net.blobs["x1"].data.any()
+        assert solver.net.blobs["x1"].diff.any() == (call != "forward")
     assert len(graph_replays) == 3 * graphs
 
 

@@ -164,9 +164,9 @@ def test_many_steps_in_one_call_keep_only_the_last_blobs(project, loss_weight, s
     singly, together = solvers = [caffe.get_solver("solver.prototxt") for _ in range(2)]
     for solver in solvers:
         solver.net.blobs["loss"].diff[...] = loss_weight
-    fused = together._loop._fused
-    learn, calls = fused.learn, []
-    fused.learn = lambda: calls.append(1) or learn()
+    passes = together.net.passes
+    learn, calls = passes.learn, []
+    passes.learn = lambda: calls.append(1) or learn()
     held = together.net.params["hidden"][0].data
     together.step(4)
     for _ in range(4):

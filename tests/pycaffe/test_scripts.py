@@ -13,6 +13,7 @@ def our_output(project, data_folder, name, *arguments, flags=()):
     reference.prepare(project.folder, data_folder)
     result = project.command("run", *flags, FOLDER / f"{name}.py", *arguments)
     assert result.code == 0, result.log[-3000:]
+    assert "runs eagerly" not in result.log
     return result.printed
 
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.dropout import SeededDropout
@@ -127,6 +129,9 @@ class _EagerPass(Interpreter):
         self._written: dict[Value, Tensor] = {}
         self._wanted, self._diffs = {*run.data, *run.ends}, set(run.diffs)
         self._read: dict[Value, Tensor] = {}
+        # Taken at once, since a view gets another node in autograd when a replay writes to it.
+        self._edges: dict[Value, GradientEdge] = {}
+        self._end_edges: list[GradientEdge | None] = []
         self.values = 0
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
@@ -135,6 +140,8 @@ class _EagerPass(Interpreter):
         unchecked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with unchecked if self._may_change else nullcontext():
             self.run(self._run.steps)
+        ends = (self._written[value] for value in self._run.ends)
+        self._end_edges = [get_gradient_edge(end) if end.requires_grad else None for end in ends]
         return [self._written[value].detach() for value in self._run.data]
 
     def visit(self, step: Step) -> None:
@@ -162,17 +169,18 @@ class _EagerPass(Interpreter):
                 if not tensor.requires_grad:
                     tensor = tensor.detach().requires_grad_()
                 tensor = self._read[value] = tensor.view_as(tensor)  # Split's tops are one tensor.
+                self._edges[value] = get_gradient_edge(tensor)
             bottoms.append(tensor if wanted or not tensor.requires_grad else tensor.detach())
         return bottoms
 
     def backward(self, *arriving: Tensor, keeps_graph: bool = False) -> list[Tensor]:
-        ends = (self._written[value] for value in self._run.ends)
-        pairs = [pair for pair in zip(ends, arriving, strict=True) if pair[0].requires_grad]
+        pairs = [pair for pair in zip(self._end_edges, arriving, strict=True) if pair[0]]
         bottoms, weights = [self._read[value] for value in self._run.diffs], self._run.weights
         found: Sequence[Tensor | None] = [None] * len(sources := [*bottoms, *weights])
         if pairs and sources:
             tops, gradients = zip(*pairs, strict=True)
-            found = torch.autograd.grad(tops, sources, gradients, keeps_graph, allow_unused=True)
+            edges: list[Any] = [*(self._edges[value] for value in self._run.diffs), *weights]
+            found = torch.autograd.grad(tops, edges, gradients, keeps_graph, allow_unused=True)
         return list(laid_out_like(sources, found))
 
 
