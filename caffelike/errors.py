@@ -23,6 +23,14 @@ class InputError(CaffelikeError):
 class MissingInputError(InputError):
     """A file that is named is not there."""
 
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class TemplateError(InputError):
+    """A prototxt has a placeholder where a value belongs."""
+
 
 class DivergenceError(CaffelikeError):
     """The loss or the weights are no longer finite."""
@@ -52,7 +60,9 @@ def error_context(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{place}: {error}") from None
+        placed = type(error)(f"{place}: {error}")
+        vars(placed).update(vars(error))
+        raise placed from None
     except OSError as error:
         kind = MachineError if error.errno in _NO_ROOM else InputError
         raise kind(f"{place}: {error.strerror or error}") from None
@@ -62,13 +72,13 @@ def error_context(place: str) -> Iterator[None]:
 
 def did_you_mean(word: str, names: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in names}
-    likely = [name for name in by_lower_case if _is_slip(word.lower(), name)]
+    likely = [name for name in by_lower_case if _is_typo(word.lower(), name)]
     matches = get_close_matches(word.lower(), likely, n=1, cutoff=0)
     return f"; did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
 
 
-def _is_slip(word: str, name: str) -> bool:
-    """A letter or two apart, or cut short. Flip is no slip for Clip, nor Pooling3D for Pooling."""
+def _is_typo(word: str, name: str) -> bool:
+    """A letter or two apart, or cut short. Flip is no typo of Clip, nor Pooling3D of Pooling."""
     word, name = word.replace("_", ""), name.replace("_", "")
     if word[:1] != name[:1] or re.sub(r"\D", "", word) != re.sub(r"\D", "", name):
         return False
@@ -87,6 +97,6 @@ def require_choice(field: str, value: str, choices: Iterable[str]) -> None:
     require_none(choice_errors(field, value, choices))
 
 
-def require_none(problems: Iterable[str]) -> None:
-    for problem in problems:
-        raise InputError(problem)
+def require_none(errors: Iterable[str]) -> None:
+    for error in errors:
+        raise InputError(error)

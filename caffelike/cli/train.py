@@ -13,10 +13,10 @@ from caffelike.cli.devices import computing, device_options, execution_options, 
 from caffelike.cli.gflags import Switch
 from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import overrides_option, path_map_option, state_options
+from caffelike.cli.net_options import plugin_option, python_path_option, state_options
+from caffelike.cli.options import overrides_option, path_map_option, replay_dropout_option
 from caffelike.cli.progress import progress_bar
 from caffelike.cli.signals import EFFECTS, steered_by_signals
-from caffelike.cli.user_code import plugin_option, python_path_option
 from caffelike.errors import error_context, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard
@@ -43,11 +43,7 @@ if TYPE_CHECKING:
 @path_map_option
 @plugin_option
 @python_path_option
-@click.option(
-    "--replay-dropout",
-    cls=Switch,
-    help="On a GPU, give Dropout the masks that Caffe draws on the CPU. This is slower.",
-)
+@replay_dropout_option
 @click.option(
     "--pca-noise",
     metavar="FILE",
@@ -83,7 +79,7 @@ def train(
     level: int | None,
     overrides: list[tuple[str, str]],
     paths: Paths,
-    replay_dropout: bool,
+    replay_dropout: bool | None,
     pca_noise: str | None,
     execution: ExecutionOptions,
     deterministic: bool,
@@ -127,7 +123,8 @@ def train(
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,
-            replay_dropout=replay_dropout or None,
+            replay_dropout=replay_dropout,
+            gpu_flag=bool(click.get_current_context().params["gpu"]),
             overwrite=overwrite,
             execution=execution,
             group=group,

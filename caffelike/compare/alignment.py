@@ -7,24 +7,17 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from caffelike.compare.trace import Call, Trace
+from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
 from caffelike.export.agreement import forget_state
+from caffelike.export.plan import leading_to
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
 
 # How many layers a changed result is followed through, to see whether the port has it too.
 _REACH = 12
-
-
-def gap(found: Tensor, expected: Tensor) -> float:
-    """The largest error, as a share of the largest magnitude."""
-    if found.shape != expected.shape:
-        return math.inf
-    error, size = _magnitude(found - expected), _magnitude(expected)
-    if error == 0:
-        return 0
-    return error / size if size and math.isfinite(error) else math.inf
 
 
 class Alignment:
@@ -53,7 +46,7 @@ class Alignment:
         self.softmaxes = self._omitted_softmaxes()
         self.returned = {*trace.returned, *self.softmaxes}
         for call in (*trace.calls, *self.softmaxes):
-            self._by_count[call.output.numel()].append((call, _magnitude(call.output)))
+            self._by_count[call.output.numel()].append((call, magnitude(call.output)))
         forget_state(net)
         interpreter = Interpreter(net.graph, inputs, self._borrow)
         interpreter.run(self.steps)
@@ -65,7 +58,7 @@ class Alignment:
         calls = []
         for value in self.outputs:
             step = self.writers[value]
-            for call in self.trace.returned if step.spec.type == "Softmax" else []:
+            for call in self.trace.returned if is_softmax(step) else []:
                 axis = step.spec.softmax_param.axis % len(value.shape)
                 scores, others = call.output, math.prod(value.shape[1:])
                 if others and scores.numel() % others == 0 and axis:
@@ -76,7 +69,7 @@ class Alignment:
 
     def _borrow(self, step: Step, tops: list[Tensor]) -> None:
         for index, (value, ours) in enumerate(zip(step.tops, tops, strict=True)):
-            if step.spec.type == "Split":
+            if kind_of(step.spec).is_split:
                 self.found[value] = self.found[step.bottoms[0]]
             else:
                 matches = self._matches(ours.detach(), self.tolerance)
@@ -88,11 +81,11 @@ class Alignment:
             self.tensors[value] = tops[index].detach()
 
     def _matches(self, ours: Tensor, tolerance: float) -> list[tuple[float, Call, Tensor]]:
-        matches, magnitude = [], _magnitude(ours)
+        matches, size = [], magnitude(ours)
         for call, theirs in self._by_count[ours.numel()]:
-            if abs(theirs - magnitude) <= tolerance * magnitude:
+            if abs(theirs - size) <= tolerance * size:
                 for layout in layouts(call.output, ours):
-                    if (error := gap(layout, ours)) <= tolerance:
+                    if (error := value_error(layout, ours)) <= tolerance:
                         matches.append((error, call, layout))
                         break
         return matches
@@ -108,7 +101,7 @@ class Alignment:
         return bool(self._by_count[count])
 
     def first_not_finite(self) -> Step | None:
-        broken = (x for x, tensor in self.tensors.items() if not math.isfinite(_magnitude(tensor)))
+        broken = (x for x, tensor in self.tensors.items() if not math.isfinite(magnitude(tensor)))
         return next((self.writers[value] for value in broken), None)
 
     def lacks_before(self, name: str) -> bool:
@@ -121,7 +114,7 @@ class Alignment:
         lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
         wanted = leading_to(self.steps, [*self.outputs, *needed])
         lacking.update(x.bottoms[0] for x in wanted if _hides(x) and not self.found[x.bottoms[0]])
-        # A deep net may all but forget a slip. So two convolutions in a row cannot be lacking.
+        # A deep net may all but forget a mistake. So two convolutions in a row cannot be lacking.
         depths: dict[Value, int] = defaultdict(int)
         for step in wanted:
             depth = max((depths[value] for value in step.bottoms), default=0) + mixes(step)
@@ -132,7 +125,7 @@ class Alignment:
             if step.bottoms and lacking.intersection(step.tops):
                 steps.append(step)
                 lacking.update(value for value in step.bottoms if not self.found[value])
-        return [step for step in reversed(steps) if step.spec.type != "Split"]
+        return [step for step in reversed(steps) if not kind_of(step.spec).is_split]
 
     def calls_after(self, step: Step) -> list[Call]:
         """What the port does with the last blobs before `step` that it has, and Caffe does not."""
@@ -166,11 +159,11 @@ class Alignment:
                     return first, first is not None
             else:
                 continue
-            if step.spec.type != "Split":
+            if not kind_of(step.spec).is_split:
                 count += step not in tops
                 top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
-                # Where the gap is small, a wrong slip would also come within the tolerance.
-                news = self.find_new(top, gap(top, own) / 20)
+                # Where the gap is small, a wrong mistake would also come within the tolerance.
+                news = self.find_new(top, value_error(top, own) / 20)
                 first = first or next(iter(news), None)
                 is_end = step.tops[0] in self.outputs and self.returned.intersection(news)
                 if is_end or (news and step.layer.declared):
@@ -178,18 +171,14 @@ class Alignment:
         return first, False
 
 
-def leading_to(steps: Sequence[Step], values: Sequence[Value]) -> list[Step]:
-    wanted, found = set(values), []
-    for step in reversed(steps):
-        if wanted.intersection(step.tops):
-            wanted.update(step.bottoms)
-            found.append(step)
-    return found[::-1]
-
-
 def _hides(step: Step) -> bool:
     """A saturated Softmax, or weights of zero, give the same top for other bottoms."""
-    return step.spec.type == "Softmax" or (mixes(step) and not step.blobs()[0].any())
+    return is_softmax(step) or (mixes(step) and not step.blobs()[0].any())
+
+
+def is_softmax(step: Step) -> bool:
+    kind = kind_of(step.spec)
+    return kind.squash == "softmax" and not kind.is_loss
 
 
 def mixes(step: Step) -> bool:
@@ -202,10 +191,3 @@ def layouts(theirs: Tensor, ours: Tensor) -> list[Tensor]:
     if theirs.ndim == ours.ndim > 2 and theirs.movedim(-1, 1).shape == ours.shape:
         found.append(theirs.movedim(-1, 1))
     return found
-
-
-def _magnitude(tensor: Tensor) -> float:
-    if not tensor.numel():
-        return 0
-    least, most = tensor.aminmax()
-    return float(most.maximum(-least))

@@ -11,20 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.data import lists
 from caffelike.data.batches import DatabaseReader, Position, Reader
 from caffelike.data.database import open_database
 from caffelike.data.epochs import shuffled_start
-from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed
+from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed, load_table
 from caffelike.data.labels import require_agreement
-from caffelike.data.resident import read_table
 from caffelike.data.transform import Transform
 from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape
-from caffelike.formats.recognition import BVLC, chosen_dialect
-from caffelike.formats.schema import Datum, LayerState
+from caffelike.formats.schema import LayerState
 from caffelike.layers.base import Layer, register
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.lazily import Lazily
@@ -109,13 +107,12 @@ class Prefetching(DataLayer):
 
     def _make_feed(self) -> Feed:
         device = self.placement.device
-        self.reader.prepare(self.share, leaves_raw=profile(device).raw_batches)
         block = self.spec.data_param
         is_free = not (
             profile(device).raw_batches or block.HasField("prefetch") or self.reads_files
         )
         depth = _PREFETCHED_ON_CPU if is_free else block.prefetch
-        feed = StreamedFeed(self.reader, self.transform, depth, self._start, device)
+        feed = StreamedFeed(self.reader, self.transform, self.share, depth, self._start, device)
         if self.reads_files:
             feed.read_ahead()
         return feed
@@ -213,40 +210,21 @@ class Data(Prefetching):
             "transform_param takes force_color or force_gray, not both",
         )
         shape = reader.item_shape()
-        self._warn_of_float_labels()
+        for hook in hooks.AFTER_DATABASE_OPENS:
+            hook(self)
         return shape
 
-    def _warn_of_float_labels(self) -> None:
-        if len(self.spec.top) == 2 and not self.spec.dialect and chosen_dialect() != BVLC:
-            first = Datum.FromString(self.database.read(b"", 1)[0][0][1])
-            if first.data and first.float_data:
-                glog.warn(
-                    f"layer {self.spec.name!r}: its records have float_data beside their pixels, "
-                    "which BVLC Caffe ignores and PoseNet's fork gives as the label; "
-                    "choose with --dialect bvlc or --dialect posenet"
-                )
-
-    @property
-    def may_reside(self) -> bool:
-        return self.keeps_records
-
     def forward(self) -> list[Tensor]:
-        feed = self.batches
-        is_due = isinstance(feed, StreamedFeed) and feed.taken == _BATCHES_BEFORE_RESIDING - 1
-        if is_due and self.may_reside:
-            self._reside()
+        if isinstance(feed := self.batches, StreamedFeed):
+            # The run has now shown that it is not a short one.
+            if feed.taken == _BATCHES_BEFORE_RESIDING - 1 and self.keeps_records:
+                colour, device = self.transform.colour, self.placement.device
+                feed.loading = load_table(self.database, colour, device)
+            if feed.table:
+                table, size = feed.hand_over(feed.table), self.param.batch_size
+                self.batches = ResidentFeed(table, self.transform, size, self.share)
+                self.batches.seek(feed.position)
         return super().forward()
-
-    def _reside(self) -> None:
-        """Once the run has shown that it is not a short one."""
-        device, position = self.placement.device, self.batches.position
-        self.batches.seek(position)  # The thread comes to rest, and leaves the database to us.
-        if table := read_table(
-            self.database, self.transform.colour, profile(device).resident_bytes
-        ):
-            size = self.param.batch_size
-            self.batches = ResidentFeed(table, self.transform, size, self.share, device)
-            self.batches.seek(position)
 
     def make_reader(self) -> DatabaseReader:
         return DatabaseReader(self.database, self.transform, self.param.batch_size)

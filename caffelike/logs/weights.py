@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from caffelike.distances import finite_parts
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances
@@ -19,6 +20,7 @@ from caffelike.logs.wording import (
     printable_lines,
     require_verdict,
 )
+from caffelike.tables import aligned
 
 _VALUES_AT_ONCE = 1 << 20
 # Below this root mean square, a blob holds only rounding: a bias ahead of BatchNorm, for one.
@@ -79,8 +81,7 @@ class WeightComparison:
             figures = ("" if x is None else f"{x:.3g}" for x in (blob.distance, blob.largest_gap))
             remark = blob.problem or ("" if blob.same else "differs")
             rows.append((brief(blob.layer, 60), str(blob.index), blob.shape, *figures, remark))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        yield from ("  ".join(map(str.ljust, row, widths)) for row in rows)
+        yield from aligned(rows, "<" * len(rows[0]))
         if any(blob.distance for blob in apart):
             yield ""
             yield "Unrelated weights are about 1.4 apart. Training makes rounding alone grow too."
@@ -129,13 +130,12 @@ def _gap(name: str, index: int, a: Any, b: Any, tolerance: float) -> BlobGap:
     squares, largest, problem = np.zeros(3), 0.0, ""
     for start in range(0, a.size, _VALUES_AT_ONCE):
         x, y = (side.reshape(-1)[start : start + _VALUES_AT_ONCE].astype(float) for side in (a, b))
-        finite = np.isfinite(x) & np.isfinite(y)
-        if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
+        if not (parts := finite_parts(x, y)):
             whose = " and ".join(n for n, v in (("A", x), ("B", y)) if not np.isfinite(v).all())
             return BlobGap(name, index, shape, False, f"nan or inf in {whose}")
         if np.isnan(x).any():
             problem = "nan in A and B"
-        x, y = x[finite], y[finite]
+        x, y = parts
         squares += [(x - y) @ (x - y), x @ x, y @ y]
         largest = max(largest, float(np.abs(x - y).max(initial=0)))
     size = max(squares[1:])

@@ -10,17 +10,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, StoredState
+from caffelike.graph import dialects
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
 from caffelike.layers.readers import require_one_label_map
-from caffelike.net import debug, dialects, weights
+from caffelike.net import debug, weights
 from caffelike.net.colour import add_colour_noise
-from caffelike.net.detections import MeanPrecision, require_eval_type
 from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
@@ -30,7 +30,6 @@ from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
-from caffelike.solvers.fork_policies import Plateau
 from caffelike.solvers.monitor import Monitor
 from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.report import log_event
@@ -48,15 +47,17 @@ class Solver:
         device: torch.device,
         *,
         replay_dropout: bool | None = None,
+        gpu_flag: bool = False,
         overwrite: bool = False,
         pca_noise: str | os.PathLike[str] | None = None,
         randomness: Randomness | None = None,
         execution: ExecutionOptions = ExecutionOptions(),  # noqa: B008
         group: ProcessGroup | None = None,
+        net_type: type[Net] = Net,
     ) -> None:
         """Without a random_seed, the run goes on drawing from `randomness`, if that is given."""
         definition.check()
-        self.definition, self.device = definition, device
+        self.definition, self.device, self._net_type = definition, device, net_type
         self.settings = settings = definition.solver
         self.group = group = group or ProcessGroup()
         glog.say(
@@ -67,6 +68,10 @@ class Solver:
         if randomness is None or settings.random_seed >= 0:
             seed = secrets.randbits(31) if self._logs_seed else settings.random_seed
             randomness = Randomness(group.gather(seed)[0], replay_dropout, group.rank, group.size)
+            randomness.is_seeded = not self._logs_seed
+            # Although GPU is the field's default, `caffe train` takes the CPU unless it is written.
+            asks = settings.HasField("solver_mode") and settings.solver_mode == settings.GPU
+            randomness.gpu_mode = gpu_flag or asks
         self.randomness, self.seed = randomness, randomness.seed
         weight_files = definition.weight_files()
 
@@ -79,7 +84,8 @@ class Solver:
         with self._rank_0_only():
             for index in range(0 if group.rank else len(settings.test_iter)):
                 self.test_nets.append(net := self._build(definition.test_net(index)))
-                require_eval_type(net.graph, settings.eval_type)
+                for check in hooks.TEST_NET_CHECKS:
+                    check(net.graph, settings)
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
         randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
@@ -90,7 +96,8 @@ class Solver:
 
         self.iteration = 0
         self.listeners: list[Callable[[events.Event], None]] = [partial(log_event, settings)]
-        self._current_step, self._plateau = 0, Plateau()
+        watcher = policies.policy_of(settings).watcher
+        self._current_step, self._watcher = 0, watcher() if watcher else None
         self.updater = Updater(settings, self.net.graph)
         self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
@@ -101,7 +108,7 @@ class Solver:
             definition.snapshot_prefix, overwrite, as_hdf5, self._graphs
         )
         self._restored: tuple[str, str] | None = None
-        self._debugging = False
+        self._debugging, self._logs_masks = False, True
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
         self._stop_requested = self._snapshot_requested = self._stopping = False
         self._last_display = (self.iteration, time.perf_counter())
@@ -112,7 +119,7 @@ class Solver:
             glog.warn(f"{graph.source}: as in Caffe, only the solver's debug_info acts in training")
         copies = 2 + RULES[self.settings.type].histories if graph.is_train else 1
         memory.require_room(graph, copies, self.device)
-        return Net(graph, self.randomness, self.device)
+        return self._net_type(graph, self.randomness, self.device)
 
     def load_weights(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Copy models into the train and test nets by layer name, later files over earlier."""
@@ -167,9 +174,7 @@ class Solver:
     def _advance_to(self, end: int, inputs: Mapping[str, Tensor]) -> None:
         settings = self.settings
         self._require_unedited()
-        if self._logs_seed:
-            self._logs_seed = False
-            glog.note(f"No random_seed is set; --set random_seed={self.seed} repeats this run")
+        self._log_randomness()
         self._handle_requests()
         with float32_as(self._float32), torch.enable_grad():
             while self.iteration < end and not self._stopping:
@@ -205,8 +210,7 @@ class Solver:
         self._debugging = displays and settings.debug_info
         current_step = policies.current_step_at(settings, iteration, self._current_step)
         rate = policies.rate_at(settings, iteration, current_step)
-        follows_loss = settings.lr_policy == "plateau"
-        whole_step = None if inputs or self._debugging or follows_loss else self._runner.whole_step
+        whole_step = None if inputs or self._debugging or self._watcher else self._runner.whole_step
         if whole_step and not self._runner.may_replay(whole_step):
             whole_step = None
         if whole_step:
@@ -219,13 +223,13 @@ class Solver:
             self._display(outputs)
         del outputs
 
-        if follows_loss:
+        if self._watcher:
             self._synchronize()
             smoothed = self._monitor.smoothed_loss
-            current_step = self._plateau.current_step(settings, iteration, current_step, smoothed)
+            current_step = self._watcher.current_step(settings, iteration, current_step, smoothed)
             rate = policies.rate_at(settings, iteration, current_step)
         step_before, self._current_step = self._current_step, current_step
-        if current_step != step_before and settings.lr_policy in ("multistep", "plateau"):
+        if current_step != step_before and policies.policy_of(settings).title:
             self._synchronize()
             self._emit(events.RateCut(iteration, current_step))
         if displays:
@@ -288,7 +292,7 @@ class Solver:
 
     def _test_one(self, index: int) -> dict[str, Tensor] | None:
         net, settings = self.test_nets[index], self.settings
-        tally = Tally(net, MeanPrecision(settings.ap_version, settings.show_per_class_result))
+        tally = Tally(net, settings)
         for _ in range(settings.test_iter[index]):
             if self._stop_requested:
                 return None
@@ -306,8 +310,8 @@ class Solver:
         first, *others = self.group.gather(self._run_state().SerializeToString())
         if not self.group.rank:
             head = StoredState(iter=self.iteration, current_step=self._current_step)
-            if self.settings.lr_policy == "plateau":
-                head.MergeFrom(StoredState(**vars(self._plateau)))
+            if self._watcher:
+                self._watcher.store(head)
             head.run.MergeFromString(first)
             head.run.identity.CopyFrom(self._run.identity())
             head.run.other_ranks.extend(map(RunState.FromString, others))
@@ -328,7 +332,8 @@ class Solver:
         self._run.resume(snapshot, is_latest=is_latest)
         path, state = snapshot.path, snapshot.state
         self.iteration, self._current_step = state.iter, max(0, state.current_step)
-        self._plateau = Plateau(state.minimum_loss, state.iter_last_event)
+        if self._watcher:
+            self._watcher.restore(state)
         self._restored = (os.path.realpath(path), self._progress())
         self._last_display = (self.iteration, time.perf_counter())
         self._monitor = Monitor(self.settings, self.device)
@@ -381,6 +386,17 @@ class Solver:
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
         resume.restore_layers(self._graphs, run.layers)
+
+    def _log_randomness(self) -> None:
+        draws = any(step.layer.draws for step in self.net.graph.steps)
+        masks = self.randomness.mask_generator(self.device) if draws else None
+        if self._logs_seed:
+            flag = " --noreplay-dropout" if masks == "torch" else ""
+            hint = f"--set random_seed={self.seed}{flag}"
+            glog.note(f"No random_seed is set; {hint} repeats this run")
+        if self._logs_masks and masks:
+            glog.note(f"Masks come from the {masks} generator")
+        self._logs_seed = self._logs_masks = False
 
     def _require_one_start(self) -> None:
         """On several machines, the ranks may have found different files."""

@@ -25,6 +25,7 @@ SETTINGS = " momentum: 0.9 weight_decay: 0.0005 clip_gradients: 5 iter_size: 2"
         ("WEIGHT_DECAY = 0.0005", "WEIGHT_DECAY = 0.0004", "the port's update"),
         ("momentum=0.9", "momentum=0.5", "the port's update"),
         ("CLIP_GRADIENTS = 5", "CLIP_GRADIENTS = 6", "the port's update"),
+        ("return 1\n", "return 0.9\n", "for lr_policy, the port's update"),
         ("ITER_SIZE = 2", "ITER_SIZE = 1", "the port's update"),
     ],
 )
@@ -37,6 +38,12 @@ def test_a_fault_in_the_code_is_named(project, monkeypatch, right, wrong, words)
     monkeypatch.setattr(checked, "_load", load)
     assert words in refusal(project, *PORT)
     assert not os.path.exists("port")
+
+
+@pytest.mark.parametrize("kind", ["Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"])
+def test_a_right_update_passes(project, kind):
+    project.write(NET, project.SOLVER + f' type: "{kind}" weight_decay: 0.0005 clip_gradients: 5')
+    succeed(project, *PORT)
 
 
 def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypatch):
