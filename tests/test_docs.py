@@ -50,7 +50,7 @@ def test_examples_use_real_commands_and_flags(page):
 
 
 def test_the_architectures_example_is_the_real_source():
-    layer, row = re.findall(
+    layer, row, *_ = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
     )
     assert row in (ROOT / "tests/parity/more_layer_cases.py").read_text()
