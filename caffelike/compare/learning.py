@@ -1,4 +1,4 @@
-"""A port in training: its first weights, Dropout, running means and gradients."""
+"""A port in training: its first weights, Dropout, running means, gradients and updates."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,10 @@ from torch import Tensor
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Difference
-from caffelike.graph.model import Step
+from caffelike.distances import norm_error
+from caffelike.export.updates import UpdateMistake, Updates, WeightPair
+from caffelike.formats.kinds import kind_of
+from caffelike.graph.model import Graph, Step
 from caffelike.randomness import fillers
 from caffelike.randomness.stream import RandomStream
 
@@ -79,7 +82,7 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
     """Dropouts pair off by the weights that they follow, as a ReLU may be on either side."""
     calls = [call for call in alignment.trace.calls if call.drops and call.settings.get("p", 0.5)]
     for step in alignment.steps:
-        if step.spec.type != "Dropout" or not step.layer.draws or not step.layer.in_train_phase:
+        if not kind_of(step.spec).drops or not step.layer.draws or not step.layer.in_train_phase:
             continue
         ratio = step.layer.param.dropout_ratio
         parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
@@ -103,12 +106,12 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
             x for x in reversed(alignment.steps) for v in x.tops if call in alignment.found[v]
         )
         text = "The port has a Dropout after it, and Caffe has none."
-        step = next((x for x in before if x.spec.type != "Split"), alignment.steps[-1])
+        step = next((x for x in before if not kind_of(x.spec).is_split), alignment.steps[-1])
         yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place)
 
 
 def running_means(matching: Matching) -> Iterator[Difference]:
-    """torch's usual momentum only follows the data more closely, so that counts as no slip."""
+    """torch's usual momentum only follows the data more closely, so that counts as no mistake."""
     for pair in matching.pairs:
         ours, theirs = pair.caffe.momentum, pair.port.momentum
         if (
@@ -140,8 +143,8 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
         theirs = port.gradient()
         found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape) / factor
         # A bias before a BatchNorm has a gradient of zero, of which only rounding is left.
-        size = max(float(ours.norm()), 0.01 * largest[matching.block_of(caffe.step)])
-        if (error := float((found - ours).norm())) <= _GRADIENT_TOLERANCE * size:
+        error = norm_error(found, ours, 0.01 * largest[matching.block_of(caffe.step)])
+        if error <= _GRADIENT_TOLERANCE and ours.isfinite().all():
             continue
         cause: str | None = "gradient"
         if not port.stored.requires_grad:
@@ -151,6 +154,34 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
         else:
             norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
             cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
-        share = error / size if size else math.inf
-        return Difference.at(caffe.step, cause, text, remedy, port.place, share)
+        return Difference.at(caffe.step, cause, text, remedy, port.place, error)
     return None
+
+
+def update_differences(updates: Updates, graph: Graph, matching: Matching) -> list[Difference]:
+    """One for each cause, at the first layer that shows it."""
+    pairs = [
+        WeightPair(caffe.step, caffe.stored, port.stored, port.name)
+        for caffe, port in matching.slots()
+        if caffe.stored is not None and port.stored is not None
+    ]
+    found: dict[str | None, Difference] = {}
+    for mistake in [*updates.mistakes(graph, pairs), *_extra_parameters(updates, matching)]:
+        found.setdefault(mistake.cause, Difference.at(*mistake))
+    return list(found.values())
+
+
+def _extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMistake]:
+    for pair in matching.pairs:
+        # A bias before a BatchNorm learns nothing.
+        roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})
+        for role, slot in pair.port.slots.items():
+            learns = slot.stored is not None and slot.stored.requires_grad
+            if (
+                role in roles - pair.caffe.slots.keys()
+                and learns
+                and slot.stored in updates.group_of
+            ):
+                text = f"The port learns {slot.name}, which Caffe's net does not have."
+                step = pair.caffe.first.step
+                yield UpdateMistake(step, "extra parameter", text, "Remove it.", slot.place)

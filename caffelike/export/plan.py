@@ -1,8 +1,11 @@
 """A graph as plain data flow, without the Splits and shared memory that only Caffe has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import TypeVar
 
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.base import Content, Layer
 from caffelike.layers.normalization import BatchNorm
@@ -35,6 +38,7 @@ class Plan:
 
 
 Absorbs = Callable[[Operation, Step], bool]
+_Node = TypeVar("_Node")
 
 
 def make_plan(
@@ -76,7 +80,7 @@ class _Flow:
 
     def add(self, step: Step, absorbs: Absorbs, outputs: Sequence[str]) -> None:
         bottoms = [self.read(value) for value in step.bottoms]
-        if step.spec.type == "Split":
+        if kind_of(step.spec).is_split:
             self.aliases |= dict.fromkeys(step.tops, bottoms[0])
         elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step):
             self.done[-1].absorbed.append(step)
@@ -108,3 +112,18 @@ def is_affine_part(operation: Operation, step: Step) -> bool:
 def measures_batches(layer: Layer) -> bool:
     """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
     return isinstance(layer, BatchNorm) and layer.in_train_phase
+
+
+def leading_to(
+    nodes: Sequence[_Node],
+    results: Iterable[object],
+    reads: Callable[[_Node], Iterable[object]] = attrgetter("bottoms"),
+    writes: Callable[[_Node], Iterable[object]] = attrgetter("tops"),
+) -> list[_Node]:
+    """The steps, statements or ONNX nodes that the `results` depend on, in their order."""
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if needed.intersection(writes(node)):
+            needed.update(reads(node))
+            kept.append(node)
+    return kept[::-1]

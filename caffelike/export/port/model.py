@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from caffelike.errors import InputError
 from caffelike.export.port.code import Code, Module, Routine, Slot, Statement
-from caffelike.export.port.functions import OWNER, Body, leading_to, reads
+from caffelike.export.port.functions import OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.plugins import with_plugins
 from caffelike.export.port.syntax import identifier, indented
 from caffelike.export.project import MODEL_ALONE
+
+# A longer one needs brackets, within which it is wrapped.
+_LONGEST_BARE_TUPLE = 83
 
 
 class Model:
@@ -21,7 +24,7 @@ class Model:
         self.untied: list[Module] = []
         # For the state_dict's keys of tied weights, the key under which torch lists them.
         self.owners: dict[str, str] = {}
-        lists = [leading_to(routine.statements, routine.results) for routine in code.routines]
+        lists = [needed_for(routine.statements, routine.results) for routine in code.routines]
         common = set(lists[0]).intersection(*lists[1:])
         self._trunk = [statement for statement in lists[0] if statement in common]
         self._tails = [[s for s in statements if s not in common] for statements in lists]
@@ -59,6 +62,7 @@ class Model:
             lines += self._method(self._trunk_name, self._takes, self._trunk, self._gives)
         if pinning:
             lines += [
+                "",
                 'def train(self, mode: bool = True) -> "Net":',
                 '    """The net\'s definition holds some layers in one mode."""',
                 *indented(["super().train(mode)", *pinning, "return self"]),
@@ -73,8 +77,11 @@ class Model:
         body = Body(self.code, inputs, statements, results, "self")
         parameters = ", ".join(["self", *(f"{name}: Tensor" for name in body.parameters)])
         kind = "Tensor" if len(results) == 1 else "tuple[Tensor, ...]"
-        lines = [*body.lines, f"return {', '.join(body.results)}"]
-        return [f"def {name}({parameters}) -> {kind}:", *indented(lines)]
+        returned = ", ".join(body.results)
+        if len(results) > 1 and len(returned) > _LONGEST_BARE_TUPLE:
+            returned = f"({returned})"
+        lines = [*body.lines, f"return {returned}"]
+        return ["", f"def {name}({parameters}) -> {kind}:", *indented(lines)]
 
     def _construction(self) -> Iterator[str]:
         """A module whose weights are all another's is that module; single weights are tied."""
