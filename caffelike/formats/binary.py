@@ -199,6 +199,27 @@ def _is_hdf5(path: str) -> bool:
     return format_of(path) == "hdf5"
 
 
+def repack(source: str, path: str) -> Iterable[Chunk]:
+    """A model's names and blobs, without its net, in the format that `path` ends in."""
+    from caffelike.formats import hdf5, named
+
+    model = read_model(source)
+    with error_context(source):
+        layers = [(layer.name, named.arrays_of(layer)) for layer in model if layer.blobs]
+        require(layers, "it holds no weights")
+        if path.lower().endswith(named.ENDINGS):
+            return named.chunks(layers, path)
+        if path.lower().endswith(".h5"):
+            hdf5.check_layer_names([name for name, _ in layers])
+            return [hdf5.model_bytes({name: [(x, None) for x in held] for name, held in layers})]
+        stored: list[tuple[LayerParameter, list[BlobArrays]]] = []
+        for name, held in layers:
+            problem = f"layer {name!r} shares a blob with another; give its net as --model"
+            require(all(array is not None for array in held), problem)
+            stored.append((LayerParameter(name=name), [(x, None) for x in held if x is not None]))
+        return model_chunks("", stored)
+
+
 def model_chunks(
     name: str, layers: Iterable[tuple[LayerParameter, list[BlobArrays]]]
 ) -> Iterator[Chunk]:

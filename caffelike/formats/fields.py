@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from caffelike.formats.lenient import UnknownField
+from caffelike.formats.unknown_fields import UnknownField
 
 UNSET = "not set"
 # Giving one of these at all changes what Caffe does, whatever its value.

@@ -60,6 +60,13 @@ def parse(text: str, message_class: Any, source: str) -> Any:
     return message
 
 
+def parse_leniently(text: str, message_class: Any, source: str) -> tuple[Any, list[UnknownField]]:
+    """The message without its unknown fields, and those. Other errors raise, as they always do."""
+    unknown = unknown_fields.find(text, message_class)
+    rest = unknown_fields.without(text, (entry.span for entry in unknown))
+    return parse(rest, message_class, source), unknown
+
+
 def parse_around(
     unknown: Sequence[UnknownField], text: str, message_class: Any, source: str
 ) -> Any:

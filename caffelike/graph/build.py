@@ -1,4 +1,4 @@
-"""Building the graph, a layer at a time."""
+"""Building the graph a layer at a time, with the lines that Caffe logs as it does so."""
 
 import math
 from collections import Counter
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from caffelike import glog
 from caffelike.errors import error_context, require
+from caffelike.formats import prototxt
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.dialect import adapt_net
 from caffelike.formats.recovery import FORK_SETTINGS
-from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
-from caffelike.graph import report
+from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter
+from caffelike.glog import say
 from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
 from caffelike.graph.dialects import doubts, spell_out
@@ -26,6 +27,7 @@ from caffelike.randomness import fillers
 # Caffe's own limits on a blob.
 MOST_VALUES = 2**31 - 1
 MOST_AXES = 32
+_BYTES_PER_VALUE = 4
 
 
 def build_graph(definition: NetDefinition) -> Graph:
@@ -45,22 +47,18 @@ def _named_inputs(net: NetParameter) -> Iterator[str]:
             yield from (getattr(block, field, "") for field in ("source", "mean_file"))
 
 
-def _prepare_layers(net: NetParameter, state: NetState) -> NetParameter:
-    net = select_layers(net, state)
-    require(net.layer, "the net has no layers" + report.describe_state(state))
-    report.echo(net)
-    adapt_net(net)
-    spell_out(net)
-    return net
-
-
 class Builder:
     def __init__(self, definition: NetDefinition) -> None:
         self.definition = definition
         net, state, self.source, self.paths, *_ = definition
         self.paths.mention(_named_inputs(net))
         with error_context(self.source):
-            self.net = _prepare_layers(net, state)
+            self.net = select_layers(net, state)
+            phase = "TRAIN" if state.phase == TRAIN else "TEST"
+            require(self.net.layer, f"the net has no layers in phase {phase}")
+            say("net.cpp:51", "Initializing net from parameters: ", prototxt.render(self.net))
+            adapt_net(self.net)
+            spell_out(self.net)
         self.steps: list[Step] = []
         self.table = ParameterTable(net.force_backward)
         self.names: set[str] = set()
@@ -72,10 +70,10 @@ class Builder:
             layer = self.create(spec)
             layer.connect()
             bottoms = [self.unread.pop(name) for name in spec.bottom]
-            report.wiring(layer)
+            _log_wiring(layer)
             step = self.wire(layer, bottoms, self.shapes(layer, bottoms))
             self.value_count += sum(math.prod(top.shape) for top in step.tops)
-            report.set_up(step, self.value_count)
+            _log_set_up(step, self.value_count)
             self.table.add(step)
 
     def place(self, spec: LayerParameter) -> str:
@@ -83,7 +81,7 @@ class Builder:
 
     def create(self, spec: LayerParameter) -> Layer:
         """Check all that needs neither shapes nor data."""
-        report.creating(spec)
+        say("layer_factory.hpp:77", f"Creating layer {spec.name}")
         if spec.name in self.definition.incomplete and spec.type != "Input":
             # What reads the data, or only scores the net, does not change its predictions.
             is_aside = not spec.bottom or any(spec.loss_weight) or "Loss" in spec.type
@@ -166,7 +164,7 @@ class Builder:
                     f"{self.source}: {count} layers with weights are named {name!r}; they take a "
                     "model's weights in order, where Caffe loads all into the first"
                 )
-        report.summary(graph)
+        _log_summary(graph)
         if graph.force_backward:
             force_backward(graph)
         return graph
@@ -215,3 +213,36 @@ def _check_size(what: str, shape: Shape, least: int = 1) -> None:
         math.prod(shape) <= MOST_VALUES,
         f"{what} is {describe(shape)}, past the limit of {MOST_VALUES} values",
     )
+
+
+def _log_wiring(layer: Layer) -> None:
+    spec = layer.spec
+    say("net.cpp:84", f"Creating Layer {spec.name}")
+    for bottom in spec.bottom:
+        say("net.cpp:406", f"{spec.name} <- {bottom}")
+    for index, top in enumerate(spec.top or ["(automatic)"] * layer.is_loss):
+        if spec.bottom[index : index + 1] == [top]:
+            say("net.cpp:367", f"{spec.name} -> {top} (in-place)")
+        else:
+            say("net.cpp:380", f"{spec.name} -> {top}")
+
+
+def _log_set_up(step: Step, values_so_far: int) -> None:
+    say("net.cpp:122", f"Setting up {step.name}")
+    for top in step.tops:
+        dims = "".join(f"{length} " for length in top.shape)
+        say("net.cpp:129", f"Top shape: {dims}({math.prod(top.shape)})")
+        if top.loss_weight:
+            say("net.cpp:132", f"    with loss weight {top.loss_weight:g}")
+    say("net.cpp:137", f"Memory required for data: {values_so_far * _BYTES_PER_VALUE}")
+
+
+def _log_summary(graph: Graph) -> None:
+    for step in reversed(graph.steps):
+        if step.runs_backward:
+            say("net.cpp:198", f"{step.name} needs backward computation.")
+        else:
+            say("net.cpp:200", f"{step.name} does not need backward computation.")
+    for output in graph.outputs:
+        say("net.cpp:242", f"This network produces output {output.name}")
+    say("net.cpp:255", "Network initialization done.")

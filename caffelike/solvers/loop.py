@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 
 from caffelike import glog, hooks
-from caffelike.errors import error_context, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import RunState, StoredState
 from caffelike.graph import dialects
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
-from caffelike.layers.readers import require_one_label_map
+from caffelike.graph.model import Graph
+from caffelike.layers.readers import Prefetching, require_one_label_map
 from caffelike.net import debug, weights
-from caffelike.net.colour import add_colour_noise
 from caffelike.net.edits import require_unedited
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net
 from caffelike.net.scoring import Tally
+from caffelike.randomness.colour import read_axes
 from caffelike.randomness.generators import Randomness
 from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
@@ -78,7 +79,7 @@ class Solver:
         self.net = self._build(definition.train_net())
         require_trainable(self.net.graph)
         if pca_noise is not None:
-            add_colour_noise(self.net.graph, os.fspath(pca_noise))
+            _add_colour_noise(self.net.graph, os.fspath(pca_noise))
         self.test_nets: list[Net] = []
         self._train_only_layers: list[list[str]] = []
         with self._rank_0_only():
@@ -427,6 +428,16 @@ class Solver:
     def _emit(self, event: events.Event) -> None:
         for listener in self.listeners:
             listener(event)
+
+
+def _add_colour_noise(graph: Graph, path: str) -> None:
+    """To the first layer that reads images with as many channels: others may hold targets."""
+    axes = read_axes(path)
+    for step in graph.steps:
+        if isinstance(step.layer, Prefetching) and step.tops[0].shape[1] == len(axes):
+            step.layer.shift_colours(axes)
+            return
+    raise InputError(f"{path}: no layer of {graph.source} reads images of {len(axes)} channels")
 
 
 def _listed(net: Net, tensors: Mapping[str, Tensor]) -> list[events.Output]:
