@@ -13,7 +13,6 @@ from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
 from caffelike.formats.metadata import as_comments, read_metadata, with_metadata
-from caffelike.formats.repacking import repack
 from caffelike.graph.dialects import spell_out_for_models
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
@@ -66,7 +65,7 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
     """From a solver, it has the train net's layers, as a snapshot does."""
     if _needs_no_net(request, model, path):
         source = request.paths.find(model.files[0])
-        chunks = with_metadata(repack(source, path), read_metadata(source), path)
+        chunks = with_metadata(binary.repack(source, path), read_metadata(source), path)
         write_whole({path: chunks}, overwrite=overwrite)
         return
     with quietly():

@@ -8,8 +8,9 @@ from itertools import takewhile
 from typing import Any
 
 from caffelike.errors import InputError, require_none
-from caffelike.formats import lenient
+from caffelike.formats.prototxt import parse_leniently
 from caffelike.formats.schema import FIRST_FORK_FIELD, NetParameter, SolverParameter
+from caffelike.formats.unknown_fields import UnknownField
 from caffelike.logs.lines import PROTOTXT_LINE, text_of
 from caffelike.logs.tolerances import Tolerances
 from caffelike.solvers import policies
@@ -42,11 +43,11 @@ class Echo:
     # For a net's file, the NetState that selects its layers. A log has only those selected.
     state: str | None = None
 
-    def parse(self, message_class: Any) -> tuple[Any, list[lenient.UnknownField]]:
+    def parse(self, message_class: Any) -> tuple[Any, list[UnknownField]]:
         """The message, and the fields in it that only a fork of Caffe has."""
         try:
             text = _HIGH_ESCAPE.sub(r"\\\\", self.text)
-            message, unknown = lenient.parse(text, message_class, "the logged prototxt")
+            message, unknown = parse_leniently(text, message_class, "the logged prototxt")
         except RecursionError:
             raise InputError("the solver or net in the log is nested too deeply") from None
         require_none(

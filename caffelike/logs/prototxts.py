@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from caffelike.errors import MissingInputError, error_context, require
-from caffelike.formats import lenient, prototxt
+from caffelike.formats import prototxt
 from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.logs import causes, report
@@ -60,7 +60,9 @@ def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> P
 def _read(path: str) -> tuple[Echo, bool]:
     text = prototxt.read_text(path)
     is_solver = prototxt.is_solver(text)
-    message, _ = lenient.parse(text, SolverParameter if is_solver else NetParameter, path)
+    message, _ = prototxt.parse_leniently(
+        text, SolverParameter if is_solver else NetParameter, path
+    )
     require(message.ListFields(), f"{path}: this is neither a solver nor a net")
     return Echo(text), is_solver
 
