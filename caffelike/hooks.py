@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from caffelike.formats.schema import LayerParameter, SolverParameter
+    from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
     from caffelike.layers.readers import Data
@@ -27,6 +27,15 @@ LAYER_MODULES: list[str] = []
 UNDECIDED_TYPES: dict[str, Callable[[LayerParameter, Mapping[str, str]], bool]] = {}
 # Each warns where the layers of one phase, with these dialects, could be of several forks.
 DIALECT_WARNINGS: list[Callable[[Sequence[LayerParameter], Mapping[str, str]], Iterable[str]]] = []
+# By type: the dialect that it has in a `layers` block, if only one fork had it in that format.
+V1_DIALECTS: dict[str, str] = {}
+# By type: its block, and the numbers under which the forks' models store that block. Only forks
+# that number its inner fields as proto/ does are listed.
+STORED_BLOCKS: dict[str, tuple[str, list[int]]] = {}
+# By the name of a type or field: why it is not supported.
+UNSUPPORTED: dict[str, str] = {}
+# Each rewrites, in a layer of the net, a fork's field as the field that the layer's class reads.
+FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
 
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []

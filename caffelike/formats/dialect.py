@@ -1,10 +1,10 @@
-"""Forks' fields that say in other words what the core knows, or that need no action."""
+"""The fields that forks add to Caffe's messages: which are set, refused or passed over."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from caffelike import glog
-from caffelike.errors import require, require_none
+from caffelike import glog, hooks
+from caffelike.errors import require_none
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import (
     FIRST_FORK_FIELD,
@@ -25,18 +25,8 @@ def added_fields(message: Any) -> list[str]:
 def adapt_net(net: NetParameter) -> None:
     note_tuning(net)
     for layer in (layer for layer in net.layer if not kind_of(layer).is_plugin):
-        pooling, normalization = layer.pooling_param, layer.batch_norm_param
-        if pooling.HasField("ceil_mode"):
-            mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
-            require(
-                pooling.round_mode == mode or not pooling.HasField("round_mode"),
-                f"layer {layer.name!r}: ceil_mode and round_mode disagree",
-            )
-            pooling.round_mode = mode
-        if net.bn_stats_batch_size and layer.type == "BatchNorm":
-            normalization.stats_batch_size = (
-                normalization.stats_batch_size or net.bn_stats_batch_size
-            )
+        for translate in hooks.FIELD_TRANSLATIONS:
+            translate(layer, net)
         require_none(unhonoured_blocks(layer).values())
 
 

@@ -8,6 +8,7 @@ from caffelike.errors import InputError
 MOST_CHARACTERS = 32 << 20
 MOST_NESTING = 32
 MOST_LAYERS = 50_000
+MATCAFFE = "matcaffe is out of scope; the project's nets and models still run from Python"
 
 COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
 _TOKEN = re.compile(rf"{COMMENT_OR_STRING}|[\w.+-]+|\S")

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from typing import Any
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.schema import LayerParameter, NetParameter
 from caffelike.formats.unknown_fields import old_type, plugin_type
@@ -145,8 +145,8 @@ def _from_v1(old: Any, layer: LayerParameter) -> None:
         layer.type = plugin_type(old) or fork_type
         if plugin_type(old):
             layer.fork_field[:] = [text for text in old.fork_field if not text.startswith("type:")]
-    elif layer.type == "Crop":  # Only the fork of FCN had it before `layer` blocks.
-        layer.dialect = "fcn"
+    elif dialect := hooks.V1_DIALECTS.get(layer.type):
+        layer.dialect = dialect
     for settings in zip_longest(*(getattr(old, name) for name in _PARAM_LISTS)):
         layer.param.add(**dict(zip(_PARAM_LISTS.values(), settings, strict=True)))
     if layer.type in _BLOCKS_WITH_TRANSFORM:

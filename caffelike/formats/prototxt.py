@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from caffelike import strings
 from caffelike.errors import InputError, TemplateError, error_context, require
-from caffelike.formats import lint, origins, schema, unknown_fields
+from caffelike.formats import lint, schema, unknown_fields
 from caffelike.formats.recognition import without_needless_marks
 from caffelike.formats.unknown_fields import UnknownField
 
@@ -24,7 +24,7 @@ def read(path: str, message_class: Any) -> Any:
 
 
 def read_text(path: str) -> str:
-    require(not path.endswith(".m"), f"{path} is for MATLAB: {origins.MATCAFFE}")
+    require(not path.endswith(".m"), f"{path} is for MATLAB: {lint.MATCAFFE}")
     # Comments come in any legacy encoding, and Caffe does not mind.
     with error_context(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         text = file.read(lint.MOST_CHARACTERS + 1)

@@ -6,28 +6,13 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from caffelike import hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, wire
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
 from caffelike.formats.upgrade import upgrade_net
 
 FORK_SETTINGS = "it has settings of a fork, which a model stores without their names"
-# A model stores settings by number, and each fork has its own numbers. For each of these types:
-# its block, and the numbers that it has in the forks whose inner fields are numbered like ours.
-_FORK_BLOCKS = {
-    "BN": ("bn_param", 45),
-    "CenterLoss": ("center_loss_param", 211),
-    "DetectionOutput": ("detection_output_param", 204),
-    "Interp": ("interp_param", 143),
-    "Normalize": ("norm_param", 206),
-    "Permute": ("permute_param", 202, 224),
-    "PriorBox": ("prior_box_param", 203),
-    "PSROIPooling": ("psroi_pooling_param", 148, 149, 220),
-    "Reorg": ("reorg_param", 149),
-    "ROIPooling": ("roi_pooling_param", 147, 204, 8266711),
-    "SmoothL1Loss": ("smooth_l1_loss_param", 148, 150, 8266712),
-    "Upsample": ("upsample_param", 137, 147),
-}
 # No schema has this number, so what is stored under it stays unknown.
 _UNKNOWN_TAG = wire.varint(59999 << 3)
 
@@ -77,12 +62,12 @@ def _renumbered(layer: bytes) -> bytes:
     fields = list(wire.fields(memoryview(layer)))
     type_number = wire.number_of(LayerParameter, "type")
     kind = b"".join(field.payload or b"" for field in fields if field.number == type_number)
-    block, *numbers = _FORK_BLOCKS.get(kind.decode(errors="replace"), ("",))
+    block, numbers = hooks.STORED_BLOCKS.get(kind.decode(errors="replace"), ("", []))
     parts = []
     for field in fields:
         part = bytes(field.whole)
         if field.number in numbers and field.payload is not None:
-            part = b"".join(wire.delimited(LayerParameter, str(block), [field.payload]))
+            part = b"".join(wire.delimited(LayerParameter, block, [field.payload]))
         try:
             LayerParameter.FromString(part)
         except DecodeError:

@@ -10,8 +10,9 @@ from typing import Any
 
 from google.protobuf import message_factory, text_format
 
+from caffelike import hooks
 from caffelike.errors import did_you_mean
-from caffelike.formats import lint, origins
+from caffelike.formats import lint
 from caffelike.formats.kinds import KINDS, kind_of
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
@@ -167,9 +168,15 @@ class _Walk:
         )
 
 
+def refusal(name: str, field: str = "") -> str | None:
+    """For a field, or for the value of `field`, if we know where it comes from."""
+    reason = hooks.UNSUPPORTED.get(name)
+    return reason and f"{f'{field} {name!r}' if field else name} is not supported; {reason}"
+
+
 def describe_unknown_field(descriptor: Any, name: str) -> str:
     hint = did_you_mean(name, descriptor.fields_by_name)
-    return origins.refusal(name) or f"{descriptor.name} has no field {name!r}{hint}"
+    return refusal(name) or f"{descriptor.name} has no field {name!r}{hint}"
 
 
 @lru_cache(4096)
@@ -191,7 +198,7 @@ def _complaint(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, b
         unknown = (
             f"type {value!r} is not supported" if name == "type" else f"{name} has no value {value}"
         )
-        return origins.refusal(value, name) or unknown + hint, {}
+        return refusal(value, name) or unknown + hint, {}
     if lint.TEMPLATE.search(value) or re.fullmatch(r"_*[A-Z][A-Z0-9_]+|\{\w*\}|<\w+>", value):
         return f"{name}: {lint.describe_template(value)}", {"is_template": True}
     if value.startswith("[") and not field.is_repeated:

@@ -1,5 +1,7 @@
 """Where the layer types and fields that we do not support come from, and what is out of scope."""
 
+from caffelike import hooks
+
 _OUT_OF_SCOPE = {
     "optical flow": """
         Correlation Correlation1D FlowWarp Warp FlowAugmentation DataAugmentation ChannelNorm
@@ -37,7 +39,7 @@ _FORKS = {
     "a one-off fork (HoldenCaulfieldRye/caffe-1)": "PER_CLASS_ACCURACY",
     "a fork for domain adaptation": "GRADIENT_SCALER GradientScaler gradient_scaler_param",
 }
-_REASONS = {
+hooks.UNSUPPORTED |= {
     name: wording.format(origin)
     for wording, table in (
         ("it comes from {}", _FORKS),
@@ -46,11 +48,3 @@ _REASONS = {
     for origin, names in table.items()
     for name in names.split()
 }
-
-MATCAFFE = "matcaffe is out of scope; the project's nets and models still run from Python"
-
-
-def refusal(name: str, field: str = "") -> str | None:
-    """For a field, or for the value of `field`, if we know where it comes from."""
-    reason = _REASONS.get(name)
-    return reason and f"{f'{field} {name!r}' if field else name} is not supported; {reason}"
