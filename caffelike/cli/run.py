@@ -20,7 +20,7 @@ from caffelike.cli.net_options import plugin_option, python_path_option
 from caffelike.cli.options import PATH_MAP_VARIABLE, path_map_option, replay_dropout_option
 from caffelike.cli.signals import exit_code, handling
 from caffelike.errors import refuse_on_windows, require
-from caffelike.formats.origins import MATCAFFE
+from caffelike.formats.lint import MATCAFFE
 from caffelike.paths import Paths
 from caffelike.projects.launchers import on_path
 from caffelike.projects.listing import head, is_shell_script

@@ -6,6 +6,8 @@ protobuf or OpenCV.
 
 from importlib import import_module
 
+from caffelike.forks import unsupported  # noqa: F401
+
 # Where the variants or dialects of two forks both fit a layer, the earlier fork wins.
 FORKS = "edges ssd yolo faces posenet rcnn segmentation sequences mobile volumes batch_norms nvidia"
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
-from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
+from caffelike.formats.unknown_fields import refusal
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -367,7 +367,7 @@ def layer_class(spec: LayerParameter) -> type[Layer]:
 
 def describe_unknown_type(kind: str) -> str:
     hint = did_you_mean(kind, LAYER_TYPES)
-    return origins.refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
+    return refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
 
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:

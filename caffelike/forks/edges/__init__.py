@@ -70,5 +70,6 @@ def _shifted_crops(layers: Layers, dialects: Mapping[str, str]) -> Iterator[tupl
 declare_dialect("rcf", "yun-liu/RCF", _rcf)
 declare_dialect("hed", "s9xie/hed", _hed)
 declare_dialect("fcn", "longjon/caffe")
+hooks.V1_DIALECTS["Crop"] = "fcn"
 hooks.UNDECIDED_TYPES["Crop"] = _is_undecided_crop
 hooks.DIALECT_WARNINGS.append(_warnings)

@@ -14,6 +14,9 @@ hooks.LAYER_MODULES += [f"{__name__}.layers", f"{__name__}.ohem", f"{__name__}.p
 declare(PLAIN, "BoxAnnotatorOHEM PSROIPooling ROIPooling")
 declare(LOSS, "SmoothL1Loss SoftmaxWithLossOHEM")
 declare(replace(LOSS, fork_blocks=("loss_param",)), "SmoothL1LossOHEM")
+hooks.STORED_BLOCKS["PSROIPooling"] = "psroi_pooling_param", [148, 149, 220]
+hooks.STORED_BLOCKS["ROIPooling"] = "roi_pooling_param", [147, 204, 8266711]
+hooks.STORED_BLOCKS["SmoothL1Loss"] = "smooth_l1_loss_param", [148, 150, 8266712]
 
 
 def _bottom_up_attention(layer: "LayerParameter", net: Layers) -> str | None:

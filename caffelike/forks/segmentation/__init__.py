@@ -11,3 +11,5 @@ declare(METRIC, "SegAccuracy")
 declare(SINK, "MatWrite")
 declare(replace(IMAGE_DATA, source="image pairs", fork_blocks=("transform_param",)), "ImageSegData")
 declare(replace(IMAGE_DATA, source="image pairs", block="dense_image_data_param"), "DenseImageData")
+hooks.STORED_BLOCKS["Interp"] = "interp_param", [143]
+hooks.STORED_BLOCKS["Upsample"] = "upsample_param", [137, 147]
