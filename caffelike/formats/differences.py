@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from caffelike.formats.fields import UNSET, Field, differing, differing_settings
-from caffelike.formats.kinds import kind_of
+from caffelike.formats.kinds import Kind, kind_of
 from caffelike.formats.schema import TEST, LayerParameter, copy_of
 from caffelike.formats.spelling import respelled
 
@@ -13,7 +13,6 @@ from caffelike.formats.spelling import respelled
 INPUT = "the input"
 
 # A deploy net and its train net differ in these as a matter of course.
-_PASSING = ("Split", "Dropout")
 _OWN_FIELDS = ("param", "blobs", "propagate_down")
 _TRAINING = ("filler", "engine", "use_global_stats", "moving_average_fraction", "loss_weight")
 
@@ -21,6 +20,7 @@ _TRAINING = ("filler", "engine", "use_global_stats", "moving_average_fraction", 
 @dataclass(frozen=True)
 class WiredLayer:
     name: str
+    kind: Kind
     settings: LayerParameter
     # Each bottom, as the layer that wrote it and the index of that layer's top.
     inputs: list[tuple[str, int]]
@@ -34,14 +34,15 @@ class WiredLayer:
 WiredNet = dict[str, WiredLayer]
 
 
-def wired(layers: Iterable[LayerParameter], phase: int, skipped: Sequence[str] = ()) -> WiredNet:
-    """The layers by unique names. Those of a `skipped` type pass their first bottom on."""
+def wired(layers: Iterable[LayerParameter], phase: int, as_deployed: bool = False) -> WiredNet:
+    """The layers by unique names. `as_deployed` leaves out those that pass a bottom on."""
     net: WiredNet = {}
     writers: dict[str, tuple[str, int]] = {}
     uses = Counter[str]()
     for layer in respelled(layers, phase):
         inputs = [writers.get(bottom, (bottom, 0)) for bottom in layer.bottom]
-        if layer.type in skipped and inputs:
+        kind = kind_of(layer)
+        if as_deployed and inputs and (kind.is_split or kind.drops):
             writers |= dict.fromkeys(layer.top, inputs[0])
             continue
         name = str(layer.name)
@@ -51,7 +52,7 @@ def wired(layers: Iterable[LayerParameter], phase: int, skipped: Sequence[str] =
         writers |= {top: (name, index) for index, top in enumerate(layer.top)}
         for wiring in "name", "bottom", "top":
             layer.ClearField(wiring)
-        net[name] = WiredLayer(name, layer, inputs)
+        net[name] = WiredLayer(name, kind, layer, inputs)
     return net
 
 
@@ -88,11 +89,11 @@ def differences(net: Sequence[LayerParameter], model: Sequence[LayerParameter]) 
     """Those that change what a model's weights compute. Caffe pairs these layers by name alone."""
     ours, theirs = _computing(net), _computing(model)
     for name in filter(ours.__contains__, theirs):
-        has_one_type = ours[name].type == theirs[name].type
-        for found in differing_fields(ours[name], theirs[name], {}):
-            if found.path in (INPUT, "type") or (
-                has_one_type and not any(word in found.path for word in _TRAINING)
-            ):
+        fields = list(differing_fields(ours[name], theirs[name], {}))
+        if any(found.path == "type" for found in fields):  # Then the settings cannot be compared.
+            fields = [found for found in fields if found.path in (INPUT, "type")]
+        for found in fields:
+            if not any(word in found.path for word in _TRAINING):
                 values = f"{found.a} in the net and {found.b} in the model"
                 yield f"layer {name!r} has {found.name} {values}"
     for side, layers, others in (("net", ours, theirs), ("model", theirs, ours)):
@@ -106,10 +107,9 @@ def _computing(layers: Sequence[LayerParameter]) -> WiredNet:
     for layer in copies:
         for name in _OWN_FIELDS:
             layer.ClearField(name)
-    ends = {"Softmax"} | {layer.type for layer in layers if kind_of(layer).ends_net}
-    net = {name: x for name, x in wired(copies, TEST, _PASSING).items() if x.inputs}
+    net = {name: x for name, x in wired(copies, TEST, as_deployed=True).items() if x.inputs}
     return {
         name: replace(layer, inputs=[x if x[0] in net else ("an input", 0) for x in layer.inputs])
         for name, layer in net.items()
-        if layer.type not in ends
+        if not (layer.kind.ends_net or layer.kind.squash)
     }

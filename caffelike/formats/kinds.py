@@ -21,13 +21,19 @@ class Kind:
     is_data: bool = False
     # Its tops are what the caller gives.
     is_input: bool = False
+    # Its tops come from fillers.
+    is_dummy: bool = False
     # Its tops are its bottom under other names.
     is_split: bool = False
+    # It makes one top of bottoms that have the same height and width.
+    joins: bool = False
     # It drops random values in training, and otherwise passes its bottom on.
     drops: bool = False
     # The function with which it turns the scores in its first bottom into probabilities.
     squash: Literal["", "softmax", "sigmoid"] = ""
     has_weights: bool = False
+    # Its blobs are statistics, which the forward pass keeps up and no solver changes.
+    has_statistics: bool = False
     # The block that has its `source`, `batch_size` or `weight_filler`.
     block: str = ""
     # What its `source` names.
@@ -91,11 +97,13 @@ def _guessed(name: str, *, has_bottoms: bool) -> Kind:
 
 declare(
     PLAIN,
-    """AbsVal ArgMax BatchReindex BNLL Clip Concat Crop Eltwise ELU Exp Filter Flatten Log
+    """AbsVal ArgMax BatchReindex BNLL Clip Crop ELU Exp Filter Flatten Log
     LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice SPP Swish TanH
     Threshold Tile""",
 )
-declare(LEARNED, "BatchNorm Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
+declare(Kind(joins=True), "Concat Eltwise")
+declare(replace(LEARNED, has_statistics=True), "BatchNorm")
+declare(LEARNED, "Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
 declare(CONVOLUTION, "Convolution Deconvolution")
 declare(replace(CONVOLUTION, block="inner_product_param"), "InnerProduct")
 declare(LOSS, "HingeLoss MultinomialLogisticLoss")
@@ -113,7 +121,7 @@ declare(replace(IMAGE_DATA, fork_blocks=("transform_param",)), "ImageData")
 declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
 declare(Kind(is_data=True, block="hdf5_data_param", source="hdf5 files"), "HDF5Data")
 declare(Kind(is_data=True, block="memory_data_param"), "MemoryData")
-declare(Kind(is_data=True), "DummyData")
+declare(Kind(is_data=True, is_dummy=True), "DummyData")
 declare(Kind(is_data=True, is_input=True), "Input")
 
 

@@ -96,19 +96,21 @@ def upgrade_layers(net: NetParameter) -> None:
 
 def _fold_padding(old_layers: list[Any]) -> list[Any]:
     """A V0 `padding` layer becomes the pad of the layers that read it."""
-    writers: dict[str, Any] = {}
+    kept: list[Any] = []
+    paddings: dict[str, Any] = {}
     for old in old_layers:
-        for bottom in old.bottom:
-            padding = writers.get(bottom)
-            if padding is not None and padding.layer.type == "padding":
-                require(
-                    old.layer.type in ("conv", "pool")
-                    and len(old.bottom) == len(padding.bottom) == len(padding.top) == 1,
-                    f"layer {padding.layer.name!r}: padding must feed one blob to a conv or pool",
-                )
-                old.layer.pad, old.bottom[0] = padding.layer.pad, padding.bottom[0]
-        writers |= dict.fromkeys(old.top, old)
-    return [old for old in old_layers if old.layer.type != "padding"]
+        for padding in filter(None, map(paddings.get, old.bottom)):
+            require(
+                old.layer.type in ("conv", "pool")
+                and len(old.bottom) == len(padding.bottom) == len(padding.top) == 1,
+                f"layer {padding.layer.name!r}: padding must feed one blob to a conv or pool",
+            )
+            old.layer.pad, old.bottom[0] = padding.layer.pad, padding.bottom[0]
+        is_padding = old.layer.type == "padding"
+        paddings |= dict.fromkeys(old.top, old if is_padding else None)
+        if not is_padding:
+            kept.append(old)
+    return kept
 
 
 def _from_v0(old: Any) -> Any:

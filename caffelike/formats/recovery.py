@@ -9,6 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from caffelike import hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, wire
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
 from caffelike.formats.upgrade import upgrade_net
 
@@ -90,7 +91,7 @@ def _without_splits(layers: list[LayerParameter]) -> list[LayerParameter]:
     originals: dict[str, str] = {}
     for layer in layers:
         layer.bottom[:] = [originals.get(name, name) for name in layer.bottom]
-        is_split = layer.type == "Split" and len(layer.bottom) == 1
+        is_split = kind_of(layer).is_split and len(layer.bottom) == 1
         if not (
             is_split and re.fullmatch(rf"{re.escape(layer.bottom[0])}_.*_\d+_split", layer.name)
         ):

@@ -41,12 +41,12 @@ def respelled(layers: Iterable[LayerParameter], phase: int) -> list[LayerParamet
 def _simplify_layer(layer: LayerParameter, phase: int) -> None:
     for name in "include", "exclude", "phase":
         layer.ClearField(name)
-    is_loss = kind_of(layer).is_loss
-    if not layer.loss_weight and is_loss:
+    kind = kind_of(layer)
+    if not layer.loss_weight and kind.is_loss:
         layer.loss_weight.append(1)
-    while layer.loss_weight[-1:] == [0] and not is_loss:
+    while layer.loss_weight[-1:] == [0] and not kind.is_loss:
         del layer.loss_weight[-1]
-    if layer.type == "BatchNorm":
+    if kind.has_statistics:
         layer.ClearField("param")
         if not layer.batch_norm_param.HasField("use_global_stats"):
             layer.batch_norm_param.use_global_stats = phase == TEST
@@ -54,8 +54,10 @@ def _simplify_layer(layer: LayerParameter, phase: int) -> None:
         layer.scale_param.filler.value = 1
     if layer.type == "PReLU" and not layer.prelu_param.HasField("filler"):
         layer.prelu_param.filler.value = 0.25
-    if is_loss and not layer.loss_param.HasField("normalization"):
-        _spell_normalization(layer)
+    if kind.is_loss and not layer.loss_param.HasField("normalization"):
+        loss = layer.loss_param
+        by_count = loss.normalize if loss.HasField("normalize") else kind.squash != "sigmoid"
+        loss.normalization = loss.VALID if by_count else loss.BATCH_SIZE
     if len(set(layer.transform_param.mean_value)) == 1:
         del layer.transform_param.mean_value[any(layer.transform_param.mean_value) :]
     if set(layer.eltwise_param.coeff) == {1}:
@@ -63,13 +65,6 @@ def _simplify_layer(layer: LayerParameter, phase: int) -> None:
     for field, block in layer.ListFields():
         if field.message_type and not field.is_repeated:
             _simplify_block(field.name, block)
-
-
-def _spell_normalization(layer: LayerParameter) -> None:
-    settings = layer.loss_param
-    by_count = layer.type != "SigmoidCrossEntropyLoss"
-    by_count = settings.normalize if settings.HasField("normalize") else by_count
-    settings.normalization = settings.VALID if by_count else settings.BATCH_SIZE
 
 
 def _simplify_block(name: str, block: Any) -> None:

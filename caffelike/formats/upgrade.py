@@ -3,6 +3,7 @@
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, prototxt, wire
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.metadata import as_comments, read_metadata
 from caffelike.formats.old_layers import upgrade_layers
 from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
@@ -26,7 +27,7 @@ def upgrade_net(net: NetParameter) -> None:
         _inputs_to_layer(net)
     for layer in net.layer:
         # Early BatchNorm needed three param blocks, whose settings Caffe now overrides.
-        if layer.type == "BatchNorm" and len(layer.param) == 3:
+        if len(layer.param) == 3 and kind_of(layer).has_statistics:
             for param in layer.param:
                 param.lr_mult = param.decay_mult = 0
 

@@ -9,6 +9,7 @@ from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.dialect import adapt_net
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import FORK_SETTINGS
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter
 from caffelike.glog import say
@@ -21,7 +22,6 @@ from caffelike.graph.parameters import ParameterTable
 from caffelike.graph.rules import select_layers
 from caffelike.graph.splits import insert_splits
 from caffelike.layers.base import Layer, layer_class
-from caffelike.layers.sources import Input
 from caffelike.randomness import fillers
 
 # Caffe's own limits on a blob.
@@ -82,9 +82,10 @@ class Builder:
     def create(self, spec: LayerParameter) -> Layer:
         """Check all that needs neither shapes nor data."""
         say("layer_factory.hpp:77", f"Creating layer {spec.name}")
-        if spec.name in self.definition.incomplete and spec.type != "Input":
+        kind = kind_of(spec)
+        if spec.name in self.definition.incomplete and not kind.is_input:
             # What reads the data, or only scores the net, does not change its predictions.
-            is_aside = not spec.bottom or any(spec.loss_weight) or "Loss" in spec.type
+            is_aside = not spec.bottom or any(spec.loss_weight) or kind.is_loss
             require(is_aside, f"{FORK_SETTINGS}; give the prototxt of its net as well")
             glog.warn(f"{self.place(spec)}: {FORK_SETTINGS}; they are left out")
         layer = layer_class(spec)(spec, self.net.state.phase, self.paths)
@@ -99,9 +100,7 @@ class Builder:
         _declare_blobs(layer, given)
         shapes = layer.top_shapes(*given)
         for index, (name, shape) in enumerate(zip(spec.top, shapes, strict=False)):
-            _check_size(
-                f"top {name!r}", shape, least=0 if bottoms or isinstance(layer, Input) else 1
-            )
+            _check_size(f"top {name!r}", shape, 0 if bottoms or kind_of(spec).is_input else 1)
             require(
                 spec.bottom[index : index + 1] != [name] or layer.runs_in_place,
                 f"this {spec.type} cannot run in place; give top {name!r} a name of its own",
@@ -143,9 +142,7 @@ class Builder:
             force_backward=self.net.force_backward,
             steps=self.steps,
             parameters=self.table.finish(),
-            inputs=[
-                top for step in self.steps if isinstance(step.layer, Input) for top in step.tops
-            ],
+            inputs=[top for s in self.steps if kind_of(s.spec).is_input for top in s.tops],
             outputs=[self.unread[name] for name in sorted(self.unread)],
             debug_info=self.net.debug_info,
             doubts=list(doubts(list(self.net.layer), self.definition.dialects, self.source)),

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from caffelike import glog, hooks
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import BVLC, DIALECTS, Layers, chosen_dialect, recognise
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, RunState, copy_of
 from caffelike.graph.rules import select_layers
-from caffelike.layers.base import CHANGED_TYPES, LAYER_TYPES, Impure, layer_class
+from caffelike.layers.base import CHANGED_TYPES, layer_class
 
 if TYPE_CHECKING:
     from caffelike.graph.model import Graph, Step
@@ -32,13 +33,18 @@ def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) ->
     # An overruled dialect's types are marked too, so that a snapshot records the choice.
     marks = {kind: BVLC for name in found for kind in CHANGED_TYPES[name]}
     marks |= {kind: name for name in dialects for kind in CHANGED_TYPES[name]}
-    for layer in layers:
-        if layer.type in marks and (chosen or not layer.dialect):
-            layer.dialect = marks[layer.type]
+    _mark((layer for layer in layers if chosen or not layer.dialect), marks)
     for name, reason in dialects.items():
         if name != BVLC and name not in known:
             glog.note(f"Reading {source} in {describe_dialect(name, reason, layers)}")
     return dialects
+
+
+def _mark(layers: Iterable[LayerParameter], marks: Mapping[str, str]) -> None:
+    """`marks` has the dialect of each type."""
+    for layer in layers:
+        if dialect := marks.get(layer.type):
+            layer.dialect = dialect
 
 
 def describe_dialect(name: str, reason: str, layers: Layers) -> str:
@@ -60,7 +66,7 @@ def spell_out(net: NetParameter) -> None:
     """Write into the layers of one phase what their forks work out from the layers before."""
     earlier: list[LayerParameter] = []
     for layer in net.layer:
-        if layer.type in LAYER_TYPES:
+        if kind_of(layer).is_known:
             with error_context(f"layer {layer.name!r}"):
                 layer_class(layer).spell_out(layer, earlier)
         earlier.append(layer)
@@ -81,7 +87,7 @@ def follow_model(graphs: Iterable["Graph"], path: str) -> None:
     for graph in graphs:
         if shown := dialect_of_model(graph, path):
             graph.doubts.clear()
-            _adopt(graph, dict.fromkeys(_decided_by(shown[0]), shown[0]), f"in {path} {shown[1]}")
+            _adopt(graph, _decided_by(shown[0]), f"in {path} {shown[1]}")
 
 
 def spell_out_for_models(graph: "Graph", paths: Iterable[str]) -> None:
@@ -89,9 +95,7 @@ def spell_out_for_models(graph: "Graph", paths: Iterable[str]) -> None:
     net = graph.definition.net
     for name, _ in filter(None, (dialect_of_model(graph, path) for path in paths)):
         graph.doubts.clear()
-        for layer in net.layer:
-            if layer.type in _decided_by(name):
-                layer.dialect = name
+        _mark(net.layer, _decided_by(name))
         with error_context(graph.source):
             spell_out(net)
     for doubt in graph.doubts:
@@ -116,8 +120,8 @@ def dialect_of_model(graph: "Graph", path: str) -> tuple[str, str] | None:
     return None
 
 
-def _decided_by(dialect: str) -> set[str]:
-    return hooks.UNDECIDED_TYPES.keys() & CHANGED_TYPES[dialect]
+def _decided_by(dialect: str) -> dict[str, str]:
+    return dict.fromkeys(hooks.UNDECIDED_TYPES.keys() & CHANGED_TYPES[dialect], dialect)
 
 
 def marks_of(graph: "Graph") -> list[dict[str, str]]:
@@ -139,9 +143,7 @@ def follow_snapshot(graphs: Iterable["Graph"], run: RunState) -> None:
 
 def _adopt(graph: "Graph", marks: Mapping[str, str], reason: str) -> None:
     net = graph.definition.net
-    for layer in net.layer:
-        if layer.type in marks:
-            layer.dialect = marks[layer.type]
+    _mark(net.layer, marks)
     with error_context(graph.source), glog.collected_warnings():
         spell_out(selected := select_layers(net, graph.definition.state))
     specs = (layer for layer in selected.layer if layer.type in marks)
@@ -163,7 +165,7 @@ def _change_meaning(step: "Step", written: LayerParameter) -> None:
         return
     shapes = [bottom.shape for bottom in step.bottoms]
     advice = f"it was trained in the dialect {spec.dialect}; give --dialect {spec.dialect}"
-    require(not (isinstance(old, Impure) or old.declared or step.is_edited), advice)
+    require(not (old.is_own_module or old.declared or step.is_edited), advice)
     layer = kind(spec, TRAIN if old.training else TEST, old.paths)
     layer.configure()
     require(layer.top_shapes(*shapes) == old.top_shapes(*shapes), advice)

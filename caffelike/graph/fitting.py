@@ -19,7 +19,6 @@ _SIDES = range(1, 2049)
 # The least multiple of this that fits stands in for the size of a net that takes any.
 _NOMINAL_SIDE = 64
 _MNIST_SIDE = 28
-_JOINS = ("Concat", "Eltwise")
 
 
 class FittedShape(NamedTuple):
@@ -159,7 +158,7 @@ class _Search:
             if not spec.bottom or kind_of(spec).is_loss or not shapes.keys() >= {*spec.bottom}:
                 continue
             bottoms = [shapes[name] for name in spec.bottom]
-            if forcing_joins and spec.type in _JOINS:
+            if forcing_joins and kind_of(spec).joins:
                 bottoms = [(*each[:2], *bottoms[0][2:]) for each in bottoms]
             try:
                 layer.declared = layer.declare(*bottoms)

@@ -22,11 +22,11 @@ def is_data(layer: LayerParameter) -> bool:
 def data_layers(layers: Sequence[LayerParameter]) -> list[LayerParameter]:
     """The layers that become inputs. Constant DummyData beside other data is part of the model."""
     data = list(filter(is_data, layers))
-    only_dummies = all(layer.type == "DummyData" for layer in data)
+    only_dummies = all(kind_of(layer).is_dummy for layer in data)
     return [
         layer
         for layer in data
-        if layer.type != "DummyData"
+        if not kind_of(layer).is_dummy
         or (only_dummies and layer is data[0])
         or any(filler.type != "constant" for filler in layer.dummy_data_param.data_filler)
     ]

@@ -12,7 +12,7 @@ from caffelike.errors import InputError, did_you_mean
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.graph.loader import NetDefinition
-from caffelike.layers.base import Blob, Impure, Layer
+from caffelike.layers.base import Blob, Layer
 from caffelike.layers.indices import IndexGuard
 from caffelike.layers.op import Op
 
@@ -64,7 +64,7 @@ class Step:
         self.has_views = False
         # The tensors that the net gave the module, by name.
         self.given: dict[str, Tensor] = {}
-        self._settings = {} if isinstance(module, Impure) else _settings_of(module)
+        self._settings = {} if self.layer.is_own_module else _settings_of(module)
         self._sizes = _sizes_of(module)
         # The names under which the module looks for parameters, such as a bias that it lacks.
         self._slots = {*module._parameters, *(blob.name for blob in self.layer.declared)}
@@ -132,7 +132,7 @@ class Step:
         setattr(self.module, blob.name, tensor)
         self.given[blob.name], self._sizes = tensor, _sizes_of(self.module)
         is_view = blob.detached or tensor.shape != blob.shape
-        self.has_views |= is_view and not isinstance(self.layer, Impure)
+        self.has_views |= is_view and not self.layer.is_own_module
 
     def blobs(self) -> list[Tensor]:
         return [blob.seen_in(self.module) for blob in self.layer.declared]

@@ -5,7 +5,6 @@ import torch
 from caffelike.data.preprocessing import is_image_input
 from caffelike.errors import require
 from caffelike.formats.blobs import Array
-from caffelike.layers.base import Impure
 from caffelike.net.module import Net
 
 
@@ -22,7 +21,7 @@ class Classifier:
         require(written or blob, f"{graph.source}: it has no output")
         self.net, self.shape = net, graph.inputs[0].shape[1:]
         self.blob = blob or written[-1].name
-        self.is_pure = not any(s.bottoms and isinstance(s.layer, Impure) for s in graph.steps)
+        self.is_pure = not any(s.bottoms and s.layer.is_own_module for s in graph.steps)
         # Asking for an inner blob turns the fusions off.
         self._inner = [] if self.blob in net.output_names else [self.blob]
 

@@ -8,7 +8,6 @@ from torch import Tensor, fx
 
 from caffelike.errors import InputError
 from caffelike.graph.model import Graph, Step
-from caffelike.layers.base import Impure
 from caffelike.net.interpreter import Interpreter
 
 
@@ -26,7 +25,7 @@ class Traced(Interpreter):
     def call_module(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
         if step.is_replaced:
             return step.call_on_copies(bottoms)
-        if not isinstance(step.module, Impure) or step.module.is_traceable:
+        if step.layer.is_traceable:
             return step.call(bottoms)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             hint = "" if bottoms else "; give its tops as inputs, or load the net with shape="
@@ -53,6 +52,6 @@ class Symbolic(Traced):
             call = "call_module", self._tracer.path_of_module(step.module), arguments  # type: ignore[assignment]
         result: Any = self._tracer.create_proxy(*call, {})
         # A layer that is its own module gives a list even of one top.
-        if len(step.tops) == 1 and not isinstance(step.module, Impure):
+        if len(step.tops) == 1 and not step.layer.is_own_module:
             return [result]
         return [result[index] for index in range(len(step.tops))]

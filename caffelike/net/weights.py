@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from textwrap import shorten
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
 from caffelike.graph.dialects import follow_model
 from caffelike.graph.model import Graph, Parameter, Step
-from caffelike.layers.base import Impure, listed
+from caffelike.layers.base import listed
 from caffelike.layers.op import Op
 from caffelike.net import checkpoints
 from caffelike.net.edits import Edits
@@ -82,8 +82,7 @@ def initialise(
                 else:
                     tensor = tensor_of(entries[id(blob)])
                 step.set_parameter(blob, tensor)
-            if isinstance(step.layer, Impure):
-                step.layer.start(randomness, device)
+            step.layer.start(randomness, device)
 
 
 def fill_unloaded(graph: Graph, loaded: Iterable[Step], randomness: Randomness) -> None:
@@ -103,8 +102,8 @@ def _first_values(step: Step, index: int, randomness: Randomness) -> Array:
 
 def _build(step: Step, randomness: Randomness, device: torch.device) -> tuple[nn.Module, Op | None]:
     layer = step.layer
-    if isinstance(layer, Impure):
-        return layer, None
+    if layer.is_own_module:
+        return cast(nn.Module, layer), None
     op = layer.lower(*(bottom.shape for bottom in step.bottoms))
     if not layer.declared:
         return layer.build(op, randomness).to(device), op.before
