@@ -93,6 +93,8 @@ class Layer:
     needs_user_code: ClassVar[bool] = False
     # It is a plug-in, and so takes the fields that the schema lacks.
     takes_fork_fields: ClassVar[bool] = False
+    # Whether it is an `Impure`, and whether its forward pass is plain torch.
+    is_own_module, is_traceable = False, True
     # Whether its module can be run again, for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
     # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
@@ -216,6 +218,9 @@ class Layer:
         """The module. A type may give a subclass that draws from Caffe's stream, or is faster."""
         return op.build()
 
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        """Only a layer that is its own module has anything to make beside the blobs."""
+
     def arrange(self, bottom: Tensor) -> Tensor:
         """A bottom in the memory layout in which the module is fastest."""
         return bottom
@@ -279,6 +284,7 @@ class Impure(Layer, nn.Module):
     """A layer that reads or writes files, or calls the user's Python. It is its own module."""
 
     is_capturable = False
+    is_own_module = True
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
 
