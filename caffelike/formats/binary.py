@@ -214,8 +214,8 @@ def repack(source: str, path: str) -> Iterable[Chunk]:
             return [hdf5.model_bytes({name: [(x, None) for x in held] for name, held in layers})]
         stored: list[tuple[LayerParameter, list[BlobArrays]]] = []
         for name, held in layers:
-            problem = f"layer {name!r} shares a blob with another; give its net as --model"
-            require(all(array is not None for array in held), problem)
+            error = f"layer {name!r} shares a blob with another; give its net as --model"
+            require(all(array is not None for array in held), error)
             stored.append((LayerParameter(name=name), [(x, None) for x in held if x is not None]))
         return model_chunks("", stored)
 

@@ -39,23 +39,23 @@ def check(text: str, source: str) -> None:
         raise InputError(f"{source} is past the limit of {MOST_CHARACTERS >> 20} MB for a prototxt")
     depth, layers, field = 0, 0, ""
     for token in tokens(text):
-        word, problem = token[0], ""
+        word, error = token[0], ""
         if word in "{<":
             depth += 1
             layers += field in ("layer", "layers") and depth <= 2
             if depth > MOST_NESTING:
-                problem = f"its blocks are nested past the limit of {MOST_NESTING}"
+                error = f"its blocks are nested past the limit of {MOST_NESTING}"
             elif layers > MOST_LAYERS:
-                problem = f"it has more than the limit of {MOST_LAYERS} layers"
+                error = f"it has more than the limit of {MOST_LAYERS} layers"
         elif word in "}>":
             depth -= 1
         elif word[0] not in "'\"":
             field = word if word.isidentifier() else field
         elif "\\" in word:
             escapes = _PATH_ESCAPE if field in _PATH_FIELDS else _ESCAPE
-            problem = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
-        if problem and "\0" not in text:  # The parser explains UTF-16.
-            raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {problem}")
+            error = describe_backslashes(word) if "\\" in escapes.sub("", word) else ""
+        if error and "\0" not in text:  # The parser explains UTF-16.
+            raise InputError(f"{source}:{text.count(chr(10), 0, token.start()) + 1}: {error}")
 
 
 def describe_template(written: str) -> str:

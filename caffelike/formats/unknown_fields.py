@@ -122,7 +122,7 @@ class _Walk:
                 self.value()
                 seen[name] += 1
                 value = self.text[slice(*self.span_from(value_at))]
-                message, facts = _complaint(descriptor, name, value)
+                message, facts = _error_in(descriptor, name, value)
                 if is_again and not message:
                     message = f"{name} is given twice in one {descriptor.name}"
             self.skip(",", ";")
@@ -180,7 +180,7 @@ def describe_unknown_field(descriptor: Any, name: str) -> str:
 
 
 @lru_cache(4096)
-def _complaint(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
+def _error_in(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
     if (field := descriptor.fields_by_name.get(name)) is None:
         return describe_unknown_field(descriptor, name), {}
     if not value.isascii() and value[0] not in "'\"[{<":

@@ -39,8 +39,8 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
         is_text = not (message.layer or message.layers or message.input)
     except InputError:
         if binary.is_model(path):
-            problem = f"{path}: its format has only one version; `caffelike export` converts it"
-            require(binary.format_of(path) == "protobuf", problem)
+            error = f"{path}: its format has only one version; `caffelike export` converts it"
+            require(binary.format_of(path) == "protobuf", error)
             raise
         is_text = True
     if is_text:

@@ -2,7 +2,7 @@
 
 Caffe's layers read a buffer as it is at that moment. So writing over it can change a sibling's
 input, if the two blobs share memory, and can change an earlier layer's gradient. Nets were tuned
-under that, so we match it. `find_overwrites` marks such places in the graph, and a `Aliasing` runs
+under that, so we match it. `find_overwrites` marks such places in the graph, and an `Aliasing` runs
 them. In a net without any, no code of this module runs during a pass.
 """
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.blobs import Shape, describe
@@ -15,7 +15,7 @@ from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter
 from caffelike.glog import say
 from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
-from caffelike.graph.dialects import doubts, spell_out
+from caffelike.graph.dialects import spell_out
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
@@ -145,8 +145,10 @@ class Builder:
             inputs=[top for s in self.steps if kind_of(s.spec).is_input for top in s.tops],
             outputs=[self.unread[name] for name in sorted(self.unread)],
             debug_info=self.net.debug_info,
-            doubts=list(doubts(list(self.net.layer), self.definition.dialects, self.source)),
         )
+        for find in hooks.DIALECT_WARNINGS:
+            found = find(list(self.net.layer), self.definition.dialects)
+            graph.warnings += [f"{self.source}: {text}" for text in found]
         graph.overwrites = find_overwrites(graph)
         mark_backward(graph)
         for step, stale in graph.overwrites.gradients.items():

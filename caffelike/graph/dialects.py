@@ -72,13 +72,6 @@ def spell_out(net: NetParameter) -> None:
         earlier.append(layer)
 
 
-def doubts(layers: Layers, dialects: Mapping[str, str], source: str) -> list[str]:
-    """Where the layers of one phase could be of two forks, whose numbers would differ."""
-    return [
-        f"{source}: {text}" for warn in hooks.DIALECT_WARNINGS for text in warn(layers, dialects)
-    ]
-
-
 def follow_model(graphs: Iterable["Graph"], path: str) -> None:
     """A deploy net has lost the layers that show its fork, but the model that it trained has them.
 
@@ -86,7 +79,7 @@ def follow_model(graphs: Iterable["Graph"], path: str) -> None:
     """
     for graph in graphs:
         if shown := dialect_of_model(graph, path):
-            graph.doubts.clear()
+            graph.warnings.clear()
             _adopt(graph, _decided_by(shown[0]), f"in {path} {shown[1]}")
 
 
@@ -94,12 +87,12 @@ def spell_out_for_models(graph: "Graph", paths: Iterable[str]) -> None:
     """`follow_model`, for a deploy net that is only written as text, and so has no first pass."""
     net = graph.definition.net
     for name, _ in filter(None, (dialect_of_model(graph, path) for path in paths)):
-        graph.doubts.clear()
+        graph.warnings.clear()
         _mark(net.layer, _decided_by(name))
         with error_context(graph.source):
             spell_out(net)
-    for doubt in graph.doubts:
-        glog.warn(doubt)
+    for warning in graph.warnings:
+        glog.warn(warning)
 
 
 def dialect_of_model(graph: "Graph", path: str) -> tuple[str, str] | None:
@@ -137,7 +130,7 @@ def follow_snapshot(graphs: Iterable["Graph"], run: RunState) -> None:
         now = {step.spec.type: step.spec.dialect for step in graph.steps}
         changes = {kind: name for kind, name in marks.items() if now.get(kind, name) != name}
         if changes and ASKED not in graph.definition.dialects.values():
-            graph.doubts.clear()
+            graph.warnings.clear()
             _adopt(graph, changes, "the snapshot was trained in it")
 
 

@@ -33,12 +33,10 @@ class FittedShape(NamedTuple):
     @property
     def choice(self) -> str:
         least, most = self.sides[0], "or more" if self.takes_any_size else f"to {self.sides[-1]}"
-        return (
-            f"the weights fit square images of side {least}{f' {most}' if self.sides[1:] else ''}"
-        )
+        return f"the weights fit square images of side {least}{f' {most}' if len(self.sides) > 1 else ''}"
 
     @property
-    def doubt(self) -> str | None:
+    def warning(self) -> str | None:
         if not self.sides:
             return None
         return f"{self.choice}; taking {describe(self.shape[2:])}, unless --shape says otherwise"

@@ -264,7 +264,7 @@ class Graph:
     debug_info: bool = False
     overwrites: Overwrites = field(default_factory=Overwrites)
     # Where a fork would compute something else. They wait for the first pass, as weights may tell.
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:

@@ -19,16 +19,16 @@ def is_included(layer: LayerParameter, state: NetState) -> bool:
         f"layer {layer.name!r}: give include or exclude rules, not both",
     )
     for rule in layer.include or layer.exclude:
-        objection = _objection(rule, state)
-        if objection is None:
+        mismatch = _mismatch(rule, state)
+        if mismatch is None:
             return bool(layer.include)
-        line, reason = objection
+        line, reason = mismatch
         text = f"The NetState {reason} specified by a rule in layer {layer.name}"
         glog.say(f"net.cpp:{line}", text)
     return not layer.include
 
 
-def _objection(rule: NetStateRule, state: NetState) -> tuple[int, str] | None:
+def _mismatch(rule: NetStateRule, state: NetState) -> tuple[int, str] | None:
     """Why the rule does not hold, as Caffe's log has it (with "above" for either bound)."""
     if rule.HasField("phase") and rule.phase != state.phase:
         return 294, f"phase ({state.phase}) differed from the phase ({rule.phase})"

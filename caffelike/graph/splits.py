@@ -9,7 +9,7 @@ from caffelike.formats.schema import LayerParameter, copy_of
 
 def insert_splits(layers: Sequence[LayerParameter]) -> list[LayerParameter]:
     """Give each use of a top that has several its own copy. An explicit loss weight is a use."""
-    require_none(problem for _, problem in unknown_bottoms(layers))
+    require_none(error for _, error in unknown_bottoms(layers))
     layers = [copy_of(layer) for layer in layers]
     readers = _readers(layers)
     result = []
@@ -37,8 +37,8 @@ def unknown_bottoms(layers: Sequence[LayerParameter]) -> Iterator[tuple[str, str
     written: set[str] = set()
     for layer in layers:
         for bottom in (name for name in layer.bottom if name not in written):
-            problem = f"layer {layer.name!r}: bottom {bottom!r} is not a top of an earlier layer"
-            yield bottom, problem + did_you_mean(bottom, written)
+            error = f"layer {layer.name!r}: bottom {bottom!r} is not a top of an earlier layer"
+            yield bottom, error + did_you_mean(bottom, written)
         written.update(layer.top)
 
 

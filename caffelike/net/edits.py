@@ -29,12 +29,12 @@ _WIRING = ("bottom", "top", "loss_weight", "propagate_down", "include", "exclude
 class Edits:
     """`graph` has Caffe's layers for the modules as they are now, on the very same tensors.
 
-    It serves to store and load them, and does not run. It lacks the layers in `problems`.
+    It serves to store and load them, and does not run. It lacks the layers in `errors`.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = self._original = graph
-        self.problems: dict[str, InputError] = {}
+        self.errors: dict[str, InputError] = {}
         self._parts: dict[Step, list[Step]] = {}
         # Stand-ins for torch's batch normalisation, which has no count.
         self._norms: list[Step] = []
@@ -51,14 +51,14 @@ class Edits:
                     tops = self._add(step, given, step in split)
                 shapes.update(zip(step.tops, tops, strict=False))
             except InputError as error:
-                self.problems[step.name] = error
+                self.errors[step.name] = error
                 self._parts[step] = []
         steps = [part for step in graph.steps for part in self._parts.get(step, [step])]
         self.graph = replace(graph, steps=steps, parameters=self._share(steps))
 
     def whole(self) -> Graph:
-        for problem in self.problems.values():
-            raise problem
+        for error in self.errors.values():
+            raise error
         return self.graph
 
     def definition(self) -> NetDefinition:
@@ -79,8 +79,8 @@ class Edits:
         return definition._replace(net=net)
 
     def require_loadable(self, names: Collection[str]) -> None:
-        for name in self.problems.keys() & names:
-            raise InputError(f"{self.problems[name]}; load the weights before you edit it")
+        for name in self.errors.keys() & names:
+            raise InputError(f"{self.errors[name]}; load the weights before you edit it")
         for step, parts in self._parts.items():
             stored = {id(x) for x in (*step.module.parameters(), *step.module.buffers())}
             for part in (part for part in parts if part.name in names and part not in self._norms):
@@ -168,7 +168,8 @@ class Edits:
             if len(spec.param) == index and step.spec.param:
                 spec.param.add()
         part = _stand_in(step, layer, tensors)
-        self._norms += [part] if isinstance(module, TORCH_NORMS) else []
+        if isinstance(module, TORCH_NORMS):
+            self._norms.append(part)
         return part
 
     def _share(self, steps: Sequence[Step]) -> list[Parameter]:

@@ -245,12 +245,12 @@ def fitted_arrays(source: StoredLayer, target: Step, graph: Graph) -> list[Array
     stored = list(target.layer.arrange_stored(source.blobs))
     stored += [None] * (len(declared) - len(stored))
     count = sum(blob is not None for blob in source.blobs)
-    problem = f"layer {target.name!r} has {count} blobs, but needs {len(declared)}"
-    require(len(stored) == len(declared), problem)
+    error = f"layer {target.name!r} has {count} blobs, but needs {len(declared)}"
+    require(len(stored) == len(declared), error)
     arrays: list[Array | None] = []
     for index, (blob, wanted) in enumerate(zip(stored, declared, strict=True)):
         if blob is None:
-            require(id(wanted) in _borrowed(graph), problem)
+            require(id(wanted) in _borrowed(graph), error)
             arrays.append(None)
             continue
         with error_context(f"layer {target.name!r}, blob {index}"):

@@ -36,7 +36,7 @@ def read_solver(path: str, settings: Iterable[tuple[str, str]] = ()) -> SolverPa
 def prepare_update_settings(solver: SolverParameter) -> None:
     """Upgrade and check the fields that an optimizer and scheduler use."""
     upgrade_solver(solver)
-    require_none([*rules.problems(solver), *policies.problems(solver)])
+    require_none([*rules.errors(solver), *policies.errors(solver)])
 
 
 class SolverDefinition:
@@ -132,8 +132,8 @@ def lacks_max_iter(solver: SolverParameter) -> bool:
 
 def setting_errors(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
     """What is wrong for a run that stops at iteration `end`."""
-    yield from rules.problems(solver)
-    yield from policies.problems(solver, end)
+    yield from rules.errors(solver)
+    yield from policies.errors(solver, end)
     if solver.average_loss <= 0:
         yield "average_loss must be positive"
     if "\0" in solver.snapshot_prefix:

@@ -73,7 +73,7 @@ def policy_of(solver: SolverParameter) -> Policy:
     return POLICIES.get(solver.lr_policy, POLICIES["fixed"])
 
 
-def problems(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
+def errors(solver: SolverParameter, end: float = math.inf) -> Iterator[str]:
     """What is wrong for the iterations before `end`. A run that makes no update needs no policy."""
     for check in hooks.SOLVER_CHECKS:
         yield from check(solver)

@@ -16,7 +16,7 @@ RULES = {
 }
 
 
-def problems(solver: SolverParameter) -> Iterator[str]:
+def errors(solver: SolverParameter) -> Iterator[str]:
     yield from choice_errors("type", solver.type, RULES)
     if solver.weight_decay:
         yield from choice_errors("regularization_type", solver.regularization_type, ("L1", "L2"))
