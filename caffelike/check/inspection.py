@@ -82,7 +82,7 @@ def inspect_net(
     for spec in insert_splits([*stand_in, *net.layer]):
         inspector.add(spec, is_stand_in=spec in stand_in)
     graph = inspector.finish()
-    findings.add_all("warning", graph.doubts)
+    findings.add_all("warning", graph.warnings)
     if graph.is_train:
         findings.add_all("error", training_errors(graph))
     added = {step for step in graph.steps if step.name not in written}
@@ -223,8 +223,8 @@ class _Inspector(Builder):
         for top in (top for top in tops if top not in self.given):
             fit = self.definition.fitted[top]
             self.given[top], self.fitted[top] = fit.shape, fit
-            if fit.doubt:
-                glog.warn(f"{self.source}: input {top!r}: {fit.doubt}")
+            if fit.warning:
+                glog.warn(f"{self.source}: input {top!r}: {fit.warning}")
         return bool(tops)
 
     def _guess(self, step: Step) -> None:

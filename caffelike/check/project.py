@@ -162,7 +162,7 @@ def check_fit(report: Report, path: str) -> None:
     report.model, findings, model = path, report.findings, binary.read_model(path)
     for net in report.nets:
         if shown := dialect_of_model(net.graph, path):
-            findings[:] = [each for each in findings if each.message not in net.graph.doubts]
+            findings[:] = [each for each in findings if each.message not in net.graph.warnings]
             findings.add("note", f"with it, Crop is read in the dialect {shown[0]}", source=path)
     if not report.nets:
         return

@@ -117,7 +117,7 @@ def rate_at(iteration: int, echo: Echo | None, around: list[PrintedRate]) -> flo
 def _solver(echo: Echo) -> SolverParameter | None:
     try:
         solver, _ = echo.parse(SolverParameter)
-        require_none(policies.problems(solver))
+        require_none(policies.errors(solver))
     except InputError:
         return None
     return None if solver.lr_policy == "plateau" else solver

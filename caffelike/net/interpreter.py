@@ -108,8 +108,8 @@ class Interpreter:
         return self._compute(step, bottoms)
 
     def _compute(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        while self.graph.doubts:
-            glog.warn(self.graph.doubts.pop(0))
+        while self.graph.warnings:
+            glog.warn(self.graph.warnings.pop(0))
         try:
             if self.bfloat16 and bottoms:
                 return in_bfloat16(step, self.call, bottoms)

@@ -101,7 +101,7 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
     with error_context(definition.source):
         require_none(setting_errors(definition.solver))
         require(definition.solver.HasField("max_iter"), "max_iter is missing")
-        require_none([*rules.problems(definition.solver), *policies.problems(definition.solver, 1)])
+        require_none([*rules.errors(definition.solver), *policies.errors(definition.solver, 1)])
         foreign = added_fields(definition.solver)
         require(not foreign, f"train.py has no {', '.join(foreign)}; {MODEL_ALONE}")
     graph = phases[0].net.graph
