@@ -93,7 +93,7 @@ def _parts(content: memoryview, message: Any, name: str) -> list[memoryview]:
 def read_state(path: str) -> tuple[StoredState, list[Stored]]:
     """A solverstate's counters, and its history."""
     with _reading(path, "solverstate"):
-        if _is_hdf5(path):
+        if format_of(path) == "hdf5":
             from caffelike.formats import hdf5
 
             state, history = hdf5.read_state(path)
@@ -110,7 +110,7 @@ def read_run_state(path: str) -> RunState:
     """Our addition to a solverstate, without reading the history. Empty in Caffe's."""
     with _reading(path, "solverstate"):
         require(os.path.getsize(path), "the file is empty")
-        if _is_hdf5(path):
+        if format_of(path) == "hdf5":
             from caffelike.formats import hdf5
 
             return hdf5.read_run_state(path)
@@ -193,10 +193,6 @@ def _content(path: str) -> memoryview:
     content = Path(path).read_bytes()
     require(content, "the file is empty")
     return memoryview(content)
-
-
-def _is_hdf5(path: str) -> bool:
-    return format_of(path) == "hdf5"
 
 
 def repack(source: str, path: str) -> Iterable[Chunk]:

@@ -65,17 +65,13 @@ def _unpack(blob: PackedBlob, data: wire.Chunk) -> Stored:
     return Stored(tuple(blob.shape.dim), values)
 
 
-def _stored(blob: Stored | BlobProto) -> Stored:
-    return blob if isinstance(blob, Stored) else parse(memoryview(blob.SerializeToString()))
-
-
 def fits(blob: Stored, shape: Shape) -> bool:
     """A legacy blob always has four axes, and may begin with more ones than `shape`."""
     return blob.shape == ((1,) * (4 - len(shape)) if blob.is_legacy else ()) + shape
 
 
 def to_array(blob: Stored | BlobProto, expected: Shape | None = None) -> Array:
-    stored = _stored(blob)
+    stored = blob if isinstance(blob, Stored) else parse(memoryview(blob.SerializeToString()))
     shape, values = stored.shape, stored.values
     expected = shape if expected is None else expected
     require(

@@ -48,10 +48,10 @@ def parse(text: str, message_class: Any, source: str) -> Any:
         return text_format.Parse(normalized(text), message_class())
     unknown = unknown_fields.find(text, message_class)
     try:
-        message = parse_around(unknown, text, message_class, source)
-    except _SyntaxError as error:
-        if not unknown or error.line <= unknown[0].line:
-            raise
+        message = _parse_around(unknown, text, message_class)
+    except text_format.ParseError as error:
+        if not unknown or (error.GetLine() or 0) <= unknown[0].line:
+            raise _explained(error, text, source) from None
     else:
         unknown = untaken(unknown, message)
     if unknown:
@@ -71,30 +71,21 @@ def parse_around(
     unknown: Sequence[UnknownField], text: str, message_class: Any, source: str
 ) -> Any:
     """Without the `unknown` fields. A layer keeps the text of its blocks that have any."""
-    spans = (entry.holder[1] if entry.holder else entry.span for entry in unknown)
     try:
-        rest = unknown_fields.without(text, spans)
-        message = text_format.Parse(normalized(rest), message_class())
+        return _parse_around(unknown, text, message_class)
     except text_format.ParseError as error:
-        place = f"{source}:{error.GetLine()}" if error.GetLine() else source
-        kind, reason = _explain(error, text)
-        failure = kind(f"{place}: {reason}")
-        failure.line = error.GetLine() or 0
-        raise failure from None
+        raise _explained(error, text, source) from None
+
+
+def _parse_around(unknown: Sequence[UnknownField], text: str, message_class: Any) -> Any:
+    spans = (entry.holder[1] if entry.holder else entry.span for entry in unknown)
+    message = text_format.Parse(normalized(unknown_fields.without(text, spans)), message_class())
     for blocks, span in dict.fromkeys(entry.holder for entry in unknown if entry.holder):
         words = (token[0] for token in lint.tokens(normalized(text[slice(*span)])))
         _block_at(message, blocks).fork_field.append(
             "".join(w if w == ":" else f" {w}" for w in words).strip(",; ")
         )
     return message
-
-
-class _SyntaxError(InputError):
-    line = 0
-
-
-class _TemplateSyntaxError(_SyntaxError, TemplateError):
-    pass
 
 
 def _block_at(message: Any, blocks: unknown_fields.Blocks) -> Any:
@@ -127,23 +118,21 @@ def _normalized_token(match: re.Match[str]) -> str:
     return token
 
 
-def _explain(error: text_format.ParseError, text: str) -> tuple[type[_SyntaxError], str]:
-    if "\0" in text:
-        return (
-            _SyntaxError,
-            "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text",
-        )
+def _explained(error: text_format.ParseError, text: str, source: str) -> InputError:
+    place = f"{source}:{error.GetLine()}" if error.GetLine() else source
     line = text.split("\n")[(error.GetLine() or 1) - 1].partition("#")[0]
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
-        return _SyntaxError, f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
-    if template := lint.TEMPLATE.search(re.sub(lint.COMMENT_OR_STRING, "", line)):
-        return _TemplateSyntaxError, lint.describe_template(template[0])
-    if "\\" in line:
-        return _SyntaxError, lint.describe_backslashes(line.strip())
-    detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
-    if len(detail) > 2 * _LONGEST_QUOTE:
-        return _SyntaxError, f"{detail[:_LONGEST_QUOTE]} ... {detail[-_LONGEST_QUOTE:]}"
-    return _SyntaxError, detail
+    reason = re.sub(r"^\d+(:\d+)? : ", "", str(error))
+    if "\0" in text:
+        reason = "this is UTF-16 or a binary file; a prototxt must be saved as UTF-8 text"
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
+        reason = f"curly quotes in {line.strip()[:_LONGEST_QUOTE]}; use straight ones"
+    elif template := lint.TEMPLATE.search(re.sub(lint.COMMENT_OR_STRING, "", line)):
+        return TemplateError(f"{place}: {lint.describe_template(template[0])}")
+    elif "\\" in line:
+        reason = lint.describe_backslashes(line.strip())
+    elif len(reason) > 2 * _LONGEST_QUOTE:
+        reason = f"{reason[:_LONGEST_QUOTE]} ... {reason[-_LONGEST_QUOTE:]}"
+    return InputError(f"{place}: {reason}")
 
 
 def render(message: Any) -> str:

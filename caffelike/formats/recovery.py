@@ -10,7 +10,7 @@ from caffelike import hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, wire
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
+from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter
 from caffelike.formats.upgrade import upgrade_net
 
 FORK_SETTINGS = "it has settings of a fork, which a model stores without their names"
@@ -48,7 +48,7 @@ def recover_net(path: str, phase: int) -> Recovered:
             net.layer and all(layer.type and (layer.bottom or layer.top) for layer in net.layer),
             "it holds weights, but no definitions of layers; give the prototxt of its net as well",
         )
-    layers = _without_splits([copy_of(layer) for layer in net.layer])
+    layers = _without_splits(list(net.layer))
     # Caffe stamps its net's phase on every layer that has none.
     stamps = [layer.phase if layer.HasField("phase") else TRAIN for layer in layers]
     stamp = max((TRAIN, TEST), key=stamps.count)

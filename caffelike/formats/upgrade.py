@@ -6,7 +6,7 @@ from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.metadata import as_comments, read_metadata
 from caffelike.formats.old_layers import upgrade_layers
-from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
+from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
 
 # In the order of the SolverType enum.
 SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
@@ -70,8 +70,6 @@ def _inputs_to_layer(net: NetParameter) -> None:
         for start in range(0, 4 * len(net.input), 4):
             layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
     if layer.input_param.shape:
-        others = [copy_of(other) for other in net.layer]
-        del net.layer[:]
-        net.layer.extend([layer, *others])
+        net.layer.insert(0, layer)
     for field in ("input", "input_shape", "input_dim"):
         net.ClearField(field)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from caffelike import strings
+from caffelike.formats.schema import copy_of
 
 Chunk = bytes | memoryview
 
@@ -65,8 +66,7 @@ def parse(message_class: Any, content: bytes) -> Any:
 
 def serialize(message: Any) -> bytes:
     """The reverse of `parse`."""
-    duplicate = type(message)()
-    duplicate.CopyFrom(message)
+    duplicate = copy_of(message)
     _recode(duplicate, strings.to_bytes)
     return bytes(duplicate.SerializePartialToString())
 

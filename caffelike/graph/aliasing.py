@@ -157,12 +157,7 @@ class _StaleBackward(torch.autograd.Function):
             bottoms[index] = now(step.bottoms[index], bottoms[index])
         top = now(step.tops[0], top) if ctx.stale.top else top
         saved = SavedTensors(bottoms, top, gradients, inputs[0], step.module)
-        return (
-            None,
-            None,
-            None,
-            *(step.layer.backward(saved) or _replay(step, saved, learners)),
-        )
+        return None, None, None, *(step.layer.backward(saved) or _replay(step, saved, learners))
 
 
 def _replay(step: Step, saved: SavedTensors, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:

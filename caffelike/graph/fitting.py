@@ -46,12 +46,11 @@ def fit_inputs(
     net: NetParameter, model: Sequence[StoredLayer], paths: Paths
 ) -> dict[str, FittedShape]:
     """For the tops of the layers that do not state their shapes."""
-    stored = {layer.name: layer for layer in model if layer.blobs}
     layers = list(_configured(net, paths))
     fitted = {}
     for spec in filter(_lacks_shapes, net.layer):
         for top in spec.top:
-            if shape := _Search(layers, stored, spec, top).best(_stated_size(spec, paths)):
+            if shape := _Search(layers, model, spec, top).best(_stated_size(spec, paths)):
                 fitted[top] = shape
     return fitted
 
@@ -61,8 +60,7 @@ def weights_fit(net: NetParameter, model: Sequence[StoredLayer], paths: Paths, s
     feed = image_feed(net.layer)
     if feed is None:
         return True
-    stored = {layer.name: layer for layer in model if layer.blobs}
-    search = _Search(list(_configured(net, paths)), stored, feed, feed.top[0])
+    search = _Search(list(_configured(net, paths)), model, feed, feed.top[0])
     if feed.input_param.shape:
         return not search.misfit(tuple(feed.input_param.shape[0].dim))
     return search.best(size or _stated_size(feed, paths)) is not None
@@ -100,9 +98,10 @@ def _configured(net: NetParameter, paths: Paths) -> Iterator[Layer]:
 
 class _Search:
     def __init__(
-        self, layers: list[Layer], stored: dict[str, StoredLayer], source: LayerParameter, top: str
+        self, layers: list[Layer], model: Sequence[StoredLayer], source: LayerParameter, top: str
     ) -> None:
-        self._layers, self._stored, self._source, self._top = layers, stored, source, top
+        self._layers, self._source, self._top = layers, source, top
+        self._stored = {layer.name: layer for layer in model if layer.blobs}
         sizes = (getattr(block, "batch_size", 0) for _, block in source.ListFields())
         self._batch = max(1, *sizes)
 
@@ -166,11 +165,9 @@ class _Search:
             if not all(min(top, default=1) > 0 for top in tops):
                 return -1
             shapes.update(zip(spec.top, tops, strict=False))
-            held = (
-                layer.arrange_stored(self._stored[spec.name].blobs)
-                if spec.name in self._stored
-                else []
-            )
+            if spec.name not in self._stored:
+                continue
+            held = layer.arrange_stored(self._stored[spec.name].blobs)
             for blob, values in zip(layer.declared, held, strict=False):
                 has_weights = True
                 if values and not blobs.fits(values, blob.shape):

@@ -40,9 +40,8 @@ class Snapshot:
             with error_context(model_path):
                 self._model = weights.Transfer(model, graph)
             if missing := weights.unloaded(graph, self._model.steps):
-                ends_early = [step.name for step in graph.steps[: len(model)]] == [
-                    m.name for m in model
-                ]
+                names = [layer.name for layer in model]
+                ends_early = names == [step.name for step in graph.steps[: len(names)]]
                 raise (DamagedSnapshotError if ends_early else InputError)(
                     f"{model_path}: it has no weights for these layers: {missing}"
                 )
@@ -72,11 +71,11 @@ def find_model(state_path: str, recorded: str, paths: Paths) -> str:
     folder, name = os.path.split(state_path)
     twin = os.path.join(folder, ".caffemodel".join(name.rsplit(".solverstate", 1)))
     if ".solverstate" in name and os.path.isfile(twin):
-        if os.path.abspath(twin) != os.path.abspath(str(recorded)):
+        if os.path.abspath(twin) != os.path.abspath(recorded):
             glog.note(f"Taking the weights from {twin}, beside the state")
         return twin
     require(not re.search(r"\.bak\d+$", name), f"{twin}, the backup of its model, is missing")
-    require(isinstance(recorded, str) and "\0" not in recorded, "the path is damaged")
+    require("\0" not in recorded, "the path is damaged")
     return paths.named_by(state_path).find(recorded)
 
 
