@@ -32,8 +32,10 @@ class FittedShape(NamedTuple):
 
     @property
     def choice(self) -> str:
-        least, most = self.sides[0], "or more" if self.takes_any_size else f"to {self.sides[-1]}"
-        return f"the weights fit square images of side {least}{f' {most}' if len(self.sides) > 1 else ''}"
+        sides = str(self.sides[0])
+        if len(self.sides) > 1:
+            sides += " or more" if self.takes_any_size else f" to {self.sides[-1]}"
+        return f"the weights fit square images of side {sides}"
 
     @property
     def warning(self) -> str | None:
