@@ -118,7 +118,7 @@ def set_aside(path: str) -> None:
 
 
 def is_plain(path: str) -> bool:
-    """Whether a new file can take this one's place, with nobody left holding the old one.
+    """Whether a new file can take this one's place, which this process does not hold open.
 
     An empty file is taken for a temporary one, which any process may hold.
     """
@@ -128,9 +128,7 @@ def is_plain(path: str) -> bool:
         return True
     if not (stat.S_ISREG(status.st_mode) and status.st_size):
         return False
-    held: list[str | int] = [int(os.path.basename(name)) for name in glob("/dev/fd/*")]
-    held += glob(f"/proc/{os.getppid()}/fd/*")
-    return not any(_is_same(path, other) for other in held)
+    return not any(_is_same(path, int(name)) for name in glob("*", root_dir="/dev/fd"))
 
 
 def link_target(path: str) -> str:
@@ -212,11 +210,11 @@ def _has_content(path: str) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_size > 0
 
 
-def _is_same(path: str, other: str | int) -> bool:
+def _is_same(path: str, descriptor: int) -> bool:
     try:
         status = os.stat(path)
         # On Windows, devices and pipes all have the number 0.
-        return status.st_ino != 0 and os.path.samestat(status, os.stat(other))
+        return status.st_ino != 0 and os.path.samestat(status, os.stat(descriptor))
     except OSError:
         return False
 

@@ -86,16 +86,21 @@ def test_a_device_stays_a_device(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_files_that_the_calling_process_holds(project):
+def test_a_redirected_stdout_keeps_what_it_held(project):
     upgrade = [sys.executable, "-m", "caffelike", "upgrade", "net.prototxt"]
     expected = project.command(*upgrade[3:]).printed.encode()
     os.symlink("/proc/self/fd/1", "stdout")
-    with open("all", "ab", buffering=0) as appended, open("held", "w+b", buffering=0) as held:
-        for file, output in [(appended, "stdout"), (held, "held")]:
-            file.write(b"earlier\n")
-            subprocess.run([*upgrade, output], stdout=appended, check=True)
-        assert os.pread(held.fileno(), 1 << 20, 0) == expected
+    with open("all", "ab", buffering=0) as appended:
+        appended.write(b"earlier\n")
+        subprocess.run([*upgrade, "stdout"], stdout=appended, check=True)
     assert project.bytes_of("all") == b"earlier\n" + expected
+
+
+def test_an_empty_file_that_the_calling_process_holds_is_filled(project):
+    upgrade = [sys.executable, "-m", "caffelike", "upgrade", "net.prototxt"]
+    with tempfile.NamedTemporaryFile(dir=".") as file:
+        subprocess.run([*upgrade, file.name], check=True)
+        assert file.read() == project.command(*upgrade[3:]).printed.encode()
 
 
 def test_a_temporary_file_is_filled_each_time(project):
