@@ -67,8 +67,7 @@ def read_model(path: str) -> list[StoredLayer]:
         if kind != "protobuf":
             from caffelike.formats import named
 
-            read = named.read_npz if kind == "npz" else named.read_safetensors
-            return named.to_layers(read(path))
+            return named.to_layers(named.read_arrays(path, kind))
         content = _content(path)
         layers = [_layer(part, LayerParameter) for part in _parts(content, NetParameter, "layer")]
         for part in _parts(content, NetParameter, "layers"):

@@ -137,11 +137,6 @@ def kind_of(layer: "LayerParameter") -> Kind:
     )
 
 
-def adds_to_loss(layer: "LayerParameter") -> bool:
-    """Any layer does if it has a loss_weight, and a loss does not if its loss_weight is 0."""
-    return any(layer.loss_weight) if layer.loss_weight else kind_of(layer).is_loss
-
-
 def block_of(layer: "LayerParameter") -> Any:
     """The block that has the layer's `source`, `batch_size` or `weight_filler`, or None."""
     name = kind_of(layer).block

@@ -21,19 +21,16 @@ ENDINGS = (".npz", ".safetensors")
 _KEY = re.compile(r"(.*)\.(\d{1,3})", re.DOTALL)
 
 
-def read_npz(path: str) -> dict[str, NDArray[Any]]:
+def read_arrays(path: str, kind: str) -> dict[str, NDArray[Any]]:
     try:
+        if kind == "safetensors":
+            return safetensors.numpy.load_file(path)
         with np.load(path, allow_pickle=False) as file:
             return {key: np.asarray(array) for key, array in file.items()}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError("this is not a .npz of plain arrays, or it is damaged") from None
-
-
-def read_safetensors(path: str) -> dict[str, NDArray[Any]]:
-    try:
-        return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, TypeError) as error:
-        raise InputError(f"this .safetensors cannot be read ({error})") from None
+        raise InputError(f"this .{kind} cannot be read ({error})") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"this is not a .{kind} of plain arrays, or it is damaged") from None
 
 
 def to_layers(arrays: Mapping[str, NDArray[Any]]) -> list[StoredLayer]:

@@ -5,62 +5,25 @@ from typing import Any
 
 from caffelike import glog, hooks
 from caffelike.errors import error_context, require, require_choice
-from caffelike.formats.schema import LayerParameter, NetParameter
-from caffelike.formats.unknown_fields import old_type, plugin_type
+from caffelike.formats.kinds import KINDS
+from caffelike.formats.schema import FIRST_FORK_FIELD, LayerParameter, NetParameter
+from caffelike.formats.unknown_fields import old_type, plugin_type, type_named
 
-# A V1 type is its modern name in upper case with underscores, but for these.
-_IRREGULAR_V1_TYPES = {
-    "NONE": "",
-    "ABSVAL": "AbsVal",
-    "ARGMAX": "ArgMax",
-    "BNLL": "BNLL",
-    "HDF5_DATA": "HDF5Data",
-    "HDF5_OUTPUT": "HDF5Output",
-    "IM2COL": "Im2col",
-    "LRN": "LRN",
-    "MVN": "MVN",
-    "RELU": "ReLU",
-    "SOFTMAX_LOSS": "SoftmaxWithLoss",
-    "TANH": "TanH",
+# A V0 type is its V1 type in lower case, but for these.
+_SHORT_V0_TYPES = {
+    "conv": "convolution",
+    "innerproduct": "inner_product",
+    "pool": "pooling",
+    "images": "image_data",
 }
-# For each V0 type: its V1 type, the block that takes its settings, and which those are.
-_V0_TYPES = {
-    "conv": (
-        "CONVOLUTION",
-        "convolution_param",
-        "num_output biasterm weight_filler bias_filler pad kernelsize group stride",
-    ),
-    "innerproduct": (
-        "INNER_PRODUCT",
-        "inner_product_param",
-        "num_output biasterm weight_filler bias_filler",
-    ),
-    "pool": ("POOLING", "pooling_param", "pad kernelsize stride pool"),
-    "dropout": ("DROPOUT", "dropout_param", "dropout_ratio"),
-    "lrn": ("LRN", "lrn_param", "local_size alpha beta k"),
-    "concat": ("CONCAT", "concat_param", "concat_dim"),
-    "data": ("DATA", "data_param", "source batchsize rand_skip"),
-    "hdf5_data": ("HDF5_DATA", "hdf5_data_param", "source batchsize"),
-    "hdf5_output": ("HDF5_OUTPUT", "", "hdf5_output_param"),
-    "infogain_loss": ("INFOGAIN_LOSS", "infogain_loss_param", "source"),
-    "images": (
-        "IMAGE_DATA",
-        "image_data_param",
-        "source batchsize rand_skip shuffle_images new_height new_width",
-    ),
-    "window_data": (
-        "WINDOW_DATA",
-        "window_data_param",
-        "source batchsize det_fg_threshold det_bg_threshold det_fg_fraction det_context_pad "
-        "det_crop_mode",
-    ),
-} | {
-    name: (name.upper(), "", "")
-    for name in (
-        *("accuracy", "bnll", "euclidean_loss", "flatten", "im2col", "multinomial_logistic_loss"),
-        *("relu", "sigmoid", "softmax", "softmax_loss", "split", "tanh"),
-    )
-}
+_V0_TYPES = (
+    *_SHORT_V0_TYPES,
+    *("dropout", "lrn", "concat", "data", "hdf5_data", "hdf5_output", "infogain_loss"),
+    *("window_data", "accuracy", "bnll", "euclidean_loss", "flatten", "im2col"),
+    *("multinomial_logistic_loss", "relu", "sigmoid", "softmax", "softmax_loss", "split", "tanh"),
+)
+# Any other V1 type is today's name in upper case, with underscores.
+_IRREGULAR_V1_TYPES = {"NONE": "", "SOFTMAX_LOSS": "SoftmaxWithLoss"}
 _V0_SPELLINGS = {
     "biasterm": "bias_term",
     "kernelsize": "kernel_size",
@@ -118,19 +81,21 @@ def _from_v0(old: Any) -> Any:
     with error_context(f"layer {v0.name!r}"):
         require(old.HasField("layer"), "V0 and V1 layers cannot be mixed")
         require_choice("type", v0.type, _V0_TYPES)
-    kind, block, settings = _V0_TYPES[v0.type]
-    v1.type = v1.LayerType.Value(kind)
+    kind = _SHORT_V0_TYPES.get(v0.type, v0.type)
+    v1.type = v1.LayerType.Value(kind.upper())
+    block = getattr(v1, f"{kind}_param", None)
+    fields = block.DESCRIPTOR.fields if block else ()
+    settings = {field.name: field for field in fields if field.number < FIRST_FORK_FIELD}
+    if kind == "hdf5_data":
+        del settings["shuffle"]  # Caffe gives shuffle_images only to a list of images.
     for field, value in v0.ListFields():
         name = _V0_SPELLINGS.get(field.name, field.name.removeprefix("det_"))
-        if name in ("name", "blobs", "blobs_lr", "weight_decay"):
+        if name in ("name", "blobs", "blobs_lr", "weight_decay", f"{kind}_param"):
             _put(v1, name, value)
         elif name in _TRANSFORM_FIELDS:
             _put(v1.transform_param, name, value)
-        elif field.name in settings.split():
-            owner = getattr(v1, block) if block else v1
-            _put(
-                owner, name, [value] if owner.DESCRIPTOR.fields_by_name[name].is_repeated else value
-            )
+        elif name in settings:
+            _put(block, name, [value] if settings[name].is_repeated else value)
         elif name != "type":
             glog.warn(f"layer {v0.name!r}: {field.name} has no effect, as in Caffe")
     return v1
@@ -140,7 +105,7 @@ def _from_v1(old: Any, layer: LayerParameter) -> None:
     for field, value in old.ListFields():
         if field.name == "type":
             kind = old.LayerType.Name(value)
-            layer.type = _IRREGULAR_V1_TYPES.get(kind, kind.title().replace("_", ""))
+            layer.type = _IRREGULAR_V1_TYPES.get(kind, type_named(kind, KINDS))
         elif field.name not in _PARAM_LISTS:
             _put(layer, field.name, value)
     if fork_type := old_type(old):

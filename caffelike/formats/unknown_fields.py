@@ -59,12 +59,11 @@ def without(text: str, spans: Iterable[Span]) -> str:
 
 
 def plugin_type(layer: Any) -> str | None:
-    """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
     if isinstance(layer.type, str):
         return layer.type if kind_of(layer).is_plugin else None
     written = old_type(layer) or layer.LayerType.Name(layer.type)
     plugins = sorted(name for name, kind in KINDS.items() if kind.is_plugin)
-    return next((name for name in plugins if _plain(name) == _plain(written)), None)
+    return type_named(written, plugins)
 
 
 def old_type(layer: Any) -> str | None:
@@ -73,8 +72,10 @@ def old_type(layer: Any) -> str | None:
     return next((found[1] for found in types if found), None)
 
 
-def _plain(kind: str) -> str:
-    return kind.replace("_", "").lower()
+def type_named(written: str, types: Iterable[str]) -> str | None:
+    """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
+    plain = written.replace("_", "").lower()
+    return next((name for name in types if name.replace("_", "").lower() == plain), None)
 
 
 class _Walk:
