@@ -39,7 +39,8 @@ def _tests_type(node: ast.AST, classes: set[str]) -> bool:
 def type_tests() -> Iterator[str]:
     classes = set(LAYER_TYPES) | _class_names(Layer)  # The first imports the forks' classes.
     for path in sorted(PACKAGE.rglob("*.py")):
-        if (name := path.relative_to(PACKAGE)).parts[0] not in ("layers", "forks"):
+        # In compat, a `type` is that of a node in a parse tree.
+        if (name := path.relative_to(PACKAGE)).parts[0] not in ("layers", "forks", "compat"):
             text = path.read_text()
             nodes = ast.walk(ast.parse(text))
             for line in sorted({node.lineno for node in nodes if _tests_type(node, classes)}):
