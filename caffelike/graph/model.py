@@ -1,8 +1,7 @@
 """The graph: an ordered list of layer steps over values that are each assigned once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from copy import copy, deepcopy
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 import torch
@@ -92,17 +91,6 @@ class Step:
     @property
     def is_replaced(self) -> bool:
         return self.module is not self._built
-
-    @contextmanager
-    def stand_in(self) -> Iterator[nn.Module]:
-        """For a while the step runs a copy of its module, and so leaves no trace."""
-        own = self._layers, self._built, self.guard
-        self._built, self.guard = deepcopy(self.module), IndexGuard()
-        self._layers = nn.ModuleDict({self._key: self._built})
-        try:
-            yield self._built
-        finally:
-            self._layers, self._built, self.guard = own
 
     @property
     def is_edited(self) -> bool:

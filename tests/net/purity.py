@@ -9,6 +9,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from types import FunctionType
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from caffelike.graph.model import Step
 from caffelike.layers.dropout import SeededDropout
+from caffelike.layers.indices import IndexGuard
 from caffelike.net.capture.operations import aten, intercepting, looks_at_values, map_tensors
 from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
@@ -64,7 +66,7 @@ def _try_out(net: Net, step: Step) -> list[str]:
         net.placement.new_ones(value.shape).requires_grad_(learns and wanted)
         for value, wanted in zip(step.bottoms, step.propagates, strict=True)
     ]
-    with step.stand_in() as module, torch.set_grad_enabled(learns):
+    with _stand_in(step) as module, torch.set_grad_enabled(learns):
         step.guard.is_captured = True
         if isinstance(module, SeededDropout):
             module.next_mask = None  # As a pass leaves it.
@@ -133,3 +135,15 @@ def _without_draws(randomness: Randomness, device: torch.device) -> Iterator[Non
             random.setstate(before[1])
             np.random.set_state(pickle.loads(before[2]))
             raise _ImpurityError("it draws random numbers")
+
+
+@contextmanager
+def _stand_in(step):
+    """For a while the step runs a copy of its module, and so leaves no trace."""
+    own = step._layers, step._built, step.guard
+    step._built, step.guard = deepcopy(step.module), IndexGuard()
+    step._layers = nn.ModuleDict({step._key: step._built})
+    try:
+        yield step._built
+    finally:
+        step._layers, step._built, step.guard = own
