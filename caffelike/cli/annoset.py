@@ -1,20 +1,22 @@
 """SSD's tools: databases of images with boxes, label maps, and lists of sizes."""
 
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from caffelike import __version__, glog
-from caffelike.cli.convert import new_size, shuffled
+from caffelike import glog
+from caffelike.cli.convert import image_options, report_missing, shuffled, store, tool_options
 from caffelike.cli.gflags import Switch
-from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import path_map_option, seed_option
-from caffelike.cli.progress import progress_bar
-from caffelike.data.database import BACKENDS, new_database, require_absent
+from caffelike.cli.logs import LogFiles
+from caffelike.data.database import new_database, require_absent
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
+
+_limit_option = partial(click.option, default=0, type=click.IntRange(0, clamp=True), metavar="N")
 
 
 @click.command("convert-annoset")
@@ -37,28 +39,10 @@ from caffelike.paths import Paths
 )
 @click.option("--label_map_file", default="", metavar="FILE", help="Gives each name its label.")
 @click.option("--check_label", cls=Switch, help="Stop if the label map has a name twice.")
-@click.option("--gray", cls=Switch, help="Store one channel.")
 @click.option("--shuffle", cls=Switch, help="Store the images in a random order.")
-@click.option("--min_dim", default=0, metavar="N", help="Enlarge until the shorter side is N.")
-@click.option("--max_dim", default=0, metavar="N", help="Shrink until the longer side is N.")
-@click.option("--resize_height", default=0, metavar="N", help="Resize the images to this height.")
-@click.option("--resize_width", default=0, metavar="N", help="Resize the images to this width.")
-@click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
-@click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
-@click.option(
-    "--encode_type", default="", metavar="png|jpg", help="Encode the images in this format."
-)
-@click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
-@click.option(
-    "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
-    default="lmdb",
-    show_default=True,
-    help="The kind of database.",
-)
-@seed_option
-@path_map_option
-@log_options
+@_limit_option("--min_dim", help="Enlarge until the shorter side is N.")
+@_limit_option("--max_dim", help="Shrink until the longer side is N.")
+@image_options
 def convert_annoset(
     root: str,
     listing: str,
@@ -67,33 +51,25 @@ def convert_annoset(
     label_type: str,
     label_map_file: str,
     check_label: bool,
-    gray: bool,
     shuffle: bool,
-    min_dim: int,
-    max_dim: int,
-    resize_height: int,
-    resize_width: int,
-    check_size: bool,
-    encoded: bool,
-    encode_type: str,
     skip_unreadable: bool,
     backend: str,
     seed: int | None,
     paths: Paths,
     logs: LogFiles,
+    **settings: Any,
 ) -> None:
     """Turn images and their annotation files into a database for SSD's AnnotatedData.
 
     Each line of LIST names an image and its annotation file, both under ROOT.
     """
-    size = new_size(resize_height, resize_width)
     if anno_type == "detection" and label_type != "txt" and not label_map_file:
         raise click.UsageError(f"the names in {label_type} files need a --label_map_file")
 
     from caffelike.data.conversion import read_list
     from caffelike.forks.ssd.data import conversion, label_maps
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     listing, database, labels = paths.mapped(listing), paths.mapped(database), {}
     require_absent(database)
     if anno_type == "detection":
@@ -101,30 +77,16 @@ def convert_annoset(
         if label_map_file:
             labels = label_maps.labels_by_name(paths.mapped(label_map_file), unique=check_label)
     else:
-        entries = [
-            conversion.Listed(e.name, e.path, e.label) for e in read_list(listing, root, paths)
-        ]
+        entries = read_list(listing, root, paths)
     if shuffle:
         glog.say("convert_annoset.cpp:119", "Shuffling data")
         entries = shuffled(entries, seed)
     glog.say("convert_annoset.cpp:122", f"A total of {len(entries)} images.")
-    limits = max(0, min_dim), max(0, max_dim)
-    converter = conversion.Converter(
-        not gray, size, *limits, encoded, encode_type, check_size, label_type, labels
-    )
-    stored = 0
-    with new_database(database, backend) as put, progress_bar("Processing", len(entries)) as show:
-        for record in filter(None, converter.records(entries)):
-            put(*record)
-            show(stored := stored + 1)
-            if stored % 1000 == 0 and stored < len(entries):
-                glog.say("convert_annoset.cpp:195", f"Processed {stored} files.")
-        require(stored, f"none of the {len(entries)} images can be read")
+    converter = conversion.AnnotatedConverter(label_type=label_type, labels=labels, **settings)
+    with new_database(database, backend) as put:
+        stored = store(converter, entries, put, "convert_annoset.cpp:195")
     glog.say("convert_annoset.cpp:201", f"Processed {stored} files.")
-    if stored < len(entries):
-        loss = f"{database} lacks {len(entries) - stored} of the {len(entries)} images, named above"
-        require(skip_unreadable, f"{loss}; --skip-unreadable accepts that")
-        glog.warn(loss)
+    report_missing([database], stored, len(entries), skip_unreadable)
 
 
 @click.command("create-label-map")
@@ -132,8 +94,7 @@ def convert_annoset(
 @click.argument("output")
 @click.option("--include_background", cls=Switch, help="Begin with a background, of label 0.")
 @click.option("--delimiter", default=" ", help="The characters that part a line's fields.")
-@path_map_option
-@log_options
+@tool_options
 def create_label_map(
     names: str, output: str, include_background: bool, delimiter: str, paths: Paths, logs: LogFiles
 ) -> None:
@@ -144,7 +105,7 @@ def create_label_map(
     from caffelike.forks.ssd.data import label_maps
     from caffelike.formats import prototxt
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     label_map = label_maps.from_list(paths.mapped(names), delimiter, include_background)
     write_whole({paths.mapped(output): [prototxt.render(label_map).encode()]})
 
@@ -153,23 +114,17 @@ def create_label_map(
 @click.argument("root")
 @click.argument("listing", metavar="LIST")
 @click.argument("output")
-@click.option(
-    "--name_id_file",
-    default="",
-    metavar="FILE",
-    help="Write the ids that this file gives, in place of the names.",
-)
-@path_map_option
-@log_options
+@click.option("--name_id_file", metavar="FILE", help="Write the ids in this file, not the names.")
+@tool_options
 def get_image_size(
-    root: str, listing: str, output: str, name_id_file: str, paths: Paths, logs: LogFiles
+    root: str, listing: str, output: str, name_id_file: str | None, paths: Paths, logs: LogFiles
 ) -> None:
     """Write SSD's name_size_file: each listed image's name, height and width."""
     from caffelike.data import images, lists
     from caffelike.data.batches import in_parallel
     from caffelike.forks.ssd.data import conversion
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     entries = conversion.read_pairs(paths.mapped(listing), os.path.join(root, ""), paths)
     glog.say("get_image_size.cpp:61", f"A total of {len(entries)} images.")
     names = [Path(entry.path).stem for entry in entries]

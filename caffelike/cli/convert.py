@@ -4,14 +4,15 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, TypeVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from caffelike import __version__, glog
+from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.options import finite, path_map_option, seed_option
+from caffelike.cli.options import Command, finite, path_map_option, seed_option, stacked
 from caffelike.cli.progress import progress_bar
 from caffelike.data.database import (
     BACKENDS,
@@ -25,7 +26,7 @@ from caffelike.files import write_whole
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
-    from caffelike.data.conversion import ImageSettings, Listed
+    from caffelike.data.conversion import Converter, Listed
 
 Item = TypeVar("Item")
 
@@ -34,13 +35,30 @@ _BACKEND = click.Choice(BACKENDS, case_sensitive=False)
 _backend_option = click.option(
     "--backend", type=_BACKEND, default="lmdb", show_default=True, help="The kind of database."
 )
+tool_options = stacked(path_map_option, log_options)
 
 
-def new_size(height: int, width: int) -> tuple[int, int]:
-    size = max(0, height), max(0, width)
-    if any(size) != all(size):
-        raise click.UsageError("give both --resize_height and --resize_width, or neither")
-    return size
+def image_options(command: Command) -> Command:
+    """The flags of the tools that store images. Those of a `Converter` come as its keywords."""
+
+    @click.option("--gray", cls=Switch, help="Store one channel.")
+    @click.option("--resize_height", default=0, metavar="N", help="Resize images to this height.")
+    @click.option("--resize_width", default=0, metavar="N", help="Resize images to this width.")
+    @click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
+    @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
+    @click.option("--encode_type", default="", metavar="png|jpg", help="Encode in this format.")
+    @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
+    @_backend_option
+    @seed_option
+    @tool_options
+    @wraps(command)
+    def with_size(gray: bool, resize_height: int, resize_width: int, **others: Any) -> None:
+        size = max(0, resize_height), max(0, resize_width)
+        if any(size) != all(size):
+            raise click.UsageError("give both --resize_height and --resize_width, or neither")
+        command(colour=not gray, size=size, **others)
+
+    return with_size
 
 
 def shuffled(entries: Sequence[Item], seed: int | None) -> list[Item]:
@@ -76,24 +94,22 @@ def _counted(
 @click.argument("labels")
 @click.argument("database")
 @_backend_option
-@path_map_option
-@log_options
+@tool_options
 def convert_mnist(
     images: str, labels: str, database: str, backend: str, paths: Paths, logs: LogFiles
 ) -> None:
     """Turn MNIST-style idx files, plain or .gz, into a database."""
     from caffelike.data import datum
-    from caffelike.formats import idx
+    from caffelike.data.conversion import read_mnist
 
-    logs.open(f"caffelike {__version__}")
-    pixels, classes = idx.read(paths.mapped(images), 3), idx.read(paths.mapped(labels), 1)
+    logs.open()
+    pixels, classes = read_mnist(paths.mapped(images), paths.mapped(labels))
     count, rows, columns = pixels.shape
-    require(count == len(classes), f"{images} has {count} items, but {labels} has {len(classes)}")
     glog.say("convert_mnist_data.cpp:88", f"A total of {count} items.")
     glog.say("convert_mnist_data.cpp:89", f"Rows: {rows} Cols: {columns}")
     records = (
         (b"%08d" % index, datum.encode(pixels[index, None], label))
-        for index, label in enumerate(classes.tolist())
+        for index, label in enumerate(classes)
     )
     write_database(paths.mapped(database), _counted(records, count), backend)
     glog.say("convert_mnist_data.cpp:108", f"Processed {count} files.")
@@ -103,13 +119,12 @@ def convert_mnist(
 @click.argument("source")
 @click.argument("target")
 @click.argument("backend", type=_BACKEND, default="lmdb")
-@path_map_option
-@log_options
+@tool_options
 def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: LogFiles) -> None:
     """Turn CIFAR-10's .bin files in the folder SOURCE into two databases in the folder TARGET."""
     from caffelike.data.conversion import cifar_records
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     files = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
     waiting = {}
     for part, names in files.items():
@@ -125,19 +140,11 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
 @click.command("convert-imageset")
 @click.argument("root")
 @click.argument("rest", nargs=-1, metavar="[LIST] DATABASE")
-@click.option("--gray", cls=Switch, help="Store one channel.")
 @click.option(
     "--shuffle",
     cls=Switch,
     default=None,
     help="Store the images in a random order. That is the default only without a LIST.",
-)
-@click.option("--resize_height", default=0, metavar="N", help="Resize the images to this height.")
-@click.option("--resize_width", default=0, metavar="N", help="Resize the images to this width.")
-@click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
-@click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
-@click.option(
-    "--encode_type", default="", metavar="png|jpg", help="Encode the images in this format."
 )
 @click.option("--labels", metavar="FILE", help="Number the folders as this label map does.")
 @click.option("--validation", metavar="PATH", help="Hold out part of each class in this database.")
@@ -148,21 +155,11 @@ def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: Lo
     callback=finite,
     help=f"The share of each class to hold out. By default, {_VALIDATION_SHARE}.",
 )
-@click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
-@_backend_option
-@seed_option
-@path_map_option
-@log_options
+@image_options
 def convert_imageset(
     root: str,
     rest: tuple[str, ...],
-    gray: bool,
     shuffle: bool | None,
-    resize_height: int,
-    resize_width: int,
-    check_size: bool,
-    encoded: bool,
-    encode_type: str,
     labels: str | None,
     validation: str | None,
     share: float | None,
@@ -171,6 +168,7 @@ def convert_imageset(
     seed: int | None,
     paths: Paths,
     logs: LogFiles,
+    **settings: Any,
 ) -> None:
     """Turn the images that LIST names under ROOT into a database.
 
@@ -183,13 +181,11 @@ def convert_imageset(
         raise click.UsageError("give ROOT LIST DATABASE, or ROOT DATABASE")
     if labels is not None and len(rest) == 2:
         raise click.UsageError("--labels numbers folders; a LIST has labels of its own")
-    size = new_size(resize_height, resize_width)
 
     from caffelike.data import conversion, folders
-    from caffelike.data.conversion import held_out
     from caffelike.data.labels import map_path
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     *listing, database = map(paths.mapped, rest)
     databases = [database, *([paths.mapped(validation)] if validation else [])]
     if len(set(map(os.path.realpath, databases))) < len(databases):
@@ -204,23 +200,22 @@ def convert_imageset(
         entries, classes = folders.list_classes(paths.mapped(root), label_map)
     if validation and seed is None:
         seed = 1  # Or a second conversion would validate on the first one's training images.
-    held = held_out(entries, share or _VALIDATION_SHARE, seed or 0) if validation else set()
+    held = (
+        conversion.held_out(entries, share or _VALIDATION_SHARE, seed or 0) if validation else set()
+    )
     if shuffle or (shuffle is None and classes):
         glog.say("convert_imageset.cpp:86", "Shuffling data")
         entries = shuffled(entries, seed)
     glog.say("convert_imageset.cpp:89", f"A total of {len(entries)} images.")
-    if encode_type and not encoded:
+    converter = conversion.Converter(**settings)
+    if converter.encode_type and not converter.encoded:
         glog.say("convert_imageset.cpp:92", "encode_type specified, assuming encoded=true.")
-    settings = conversion.ImageSettings(not gray, size, encoded, encode_type, check_size)
-    parts = {
-        each: [entry for entry in entries if (entry in held) == (each != database)]
-        for each in databases
-    }
+    counts = {}
     with ExitStack() as stack:  # No database appears before all are whole, and have their maps.
-        counts = {
-            each: _store(settings, part, stack.enter_context(new_database(each, backend)))
-            for each, part in parts.items()
-        }
+        for each in databases:
+            part = [entry for entry in entries if (entry in held) == (each != database)]
+            put = stack.enter_context(new_database(each, backend))
+            counts[each] = store(converter, part, put, "convert_imageset.cpp:147")
         if classes:
             names = "".join(f"{name}\n" for name in classes).encode()
             write_whole({map_path(each): [names] for each in databases})
@@ -228,23 +223,26 @@ def convert_imageset(
     glog.say("convert_imageset.cpp:153", f"Processed {stored} files.")
     if validation:
         glog.note(", and ".join(f"{each} has {count} images" for each, count in counts.items()))
-    if stored < len(entries):
-        subject = f"{' and '.join(databases)} lack" if validation else f"{database} lacks"
-        loss = f"{subject} {len(entries) - stored} of the {len(entries)} images, named above"
-        require(skip_unreadable, f"{loss}; --skip-unreadable accepts that")
-        glog.warn(loss)
+    report_missing(databases, stored, len(entries), skip_unreadable)
 
 
-def _store(
-    settings: "ImageSettings", entries: list["Listed"], put: Callable[[bytes, bytes], None]
+def store(
+    converter: "Converter", entries: list["Listed"], put: Callable[..., None], origin: str
 ) -> int:
     stored = 0
-    records = _counted(settings.records(entries), len(entries), "convert_imageset.cpp:147", 1000)
-    for record in filter(None, records):
+    for record in _counted(converter.records(entries), len(entries), origin, 1000):
         put(*record)
         stored += 1
     require(stored, f"none of the {len(entries)} images can be read")
     return stored
+
+
+def report_missing(databases: list[str], stored: int, total: int, is_accepted: bool) -> None:
+    if stored < total:
+        subject = " and ".join(databases) + (" lack" if len(databases) > 1 else " lacks")
+        loss = f"{subject} {total - stored} of the {total} images, named above"
+        require(is_accepted, f"{loss}; --skip-unreadable accepts that")
+        glog.warn(loss)
 
 
 @click.command("compute-image-mean")
@@ -252,8 +250,7 @@ def _store(
 @click.argument("output", required=False)
 @click.option("--backend", type=_BACKEND, help="By default, whichever the database is.")
 @click.option("--pca", metavar="FILE", help="Also write the statistics for train --pca-noise.")
-@path_map_option
-@log_options
+@tool_options
 def compute_image_mean(
     database: str,
     output: str | None,
@@ -267,7 +264,7 @@ def compute_image_mean(
     from caffelike.formats.schema import BlobProto
     from caffelike.randomness.colour import ColourStatistics
 
-    logs.open(f"caffelike {__version__}")
+    logs.open()
     opened = open_database(paths.find(database), backend)
     count = len(opened)
     glog.say("compute_image_mean.cpp:70", "Starting iteration")

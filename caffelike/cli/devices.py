@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from caffelike import __version__, glog
+from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.errors import MachineError, require
@@ -109,8 +109,7 @@ def open_log(logs: LogFiles, device: "torch.device", *, overwrite: bool = False)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     require(device.type != "meta", f"--device {device} cannot compute")
-    first_line = f"caffelike {__version__} on {describe_device(device)}, torch {torch.__version__}"
-    logs.open(first_line, overwrite=overwrite)
+    logs.open(f" on {describe_device(device)}, torch {torch.__version__}", overwrite=overwrite)
 
 
 def open_device(name: str | None, logs: LogFiles | None = None) -> "torch.device":

@@ -15,7 +15,6 @@ from caffelike.errors import error_context, require
 from caffelike.net_source import NetSource
 
 if TYPE_CHECKING:
-    from caffelike.data import Record
     from caffelike.formats.blobs import Array, Shape
 
 
@@ -76,19 +75,17 @@ def convert_mnist_pairs(images: str, labels: str, database: str) -> None:
     import numpy as np
 
     from caffelike.data import datum
-    from caffelike.formats import idx
+    from caffelike.data.conversion import read_mnist
 
-    pixels, classes = idx.read(images, 3), idx.read(labels, 1)
+    pixels, classes = read_mnist(images, labels)
     count = len(pixels)
-    require(count == len(classes), f"{images} has {count} items, but {labels} has {len(classes)}")
     glog.note(f"A total of {count} items.")
-
-    def record(index: int) -> "Record":
-        first, second = classes[pairs[index]]
-        return b"%08d" % index, datum.encode(pixels[pairs[index]], int(first == second))
-
     pairs = np.random.default_rng().integers(count, size=(count, 2))  # Caffe's has no seed either.
-    write_database(database, map(record, range(count)), "leveldb")
+    records = (
+        (b"%08d" % index, datum.encode(pixels[[a, b]], int(classes[a] == classes[b])))
+        for index, (a, b) in enumerate(pairs)
+    )
+    write_database(database, records, "leveldb")
 
 
 COMMANDS = [classification, convert_mnist_pairs]

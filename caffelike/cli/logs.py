@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from caffelike import glog
+from caffelike import __version__, glog
 from caffelike.cli.gflags import Switch
 from caffelike.errors import error_context
 from caffelike.files import LogFile, set_aside
@@ -37,11 +37,6 @@ def log_to_stderr() -> Iterator[None]:
             handler.close()
 
 
-def _attach(handler: logging.Handler) -> None:
-    handler.setFormatter(glog.Formatter())
-    glog.logger.addHandler(handler)
-
-
 @dataclass(frozen=True)
 class LogFiles:
     file: str | None
@@ -49,21 +44,19 @@ class LogFiles:
     # A restarted run adds to its log.
     append: bool = False
 
-    def open(self, first_line: str, *, overwrite: bool = False) -> None:
-        with glog.collected_warnings() as notices:
+    def open(self, machine: str = "", *, overwrite: bool = False) -> None:
+        """`machine` ends the first line, which names the version."""
+        with glog.collected_warnings() as warnings:
             if self.file:
+                append = self.append and not overwrite
                 with error_context(f"--log {self.file}"):
-                    _attach(
-                        LogFile(
-                            self.file, overwrite=overwrite, append=self.append and not overwrite
-                        )
-                    )
+                    glog.logger.addHandler(LogFile(self.file, overwrite=overwrite, append=append))
             if self.folder:
                 with error_context(f"-log_dir {self.folder}"):
                     _open_glog_file(self.folder)
-        glog.note(first_line)
-        for notice in notices:
-            glog.warn(notice)
+        glog.note(f"caffelike {__version__}{machine}")
+        for warning in warnings:
+            glog.warn(warning)
 
 
 def _open_glog_file(folder: str) -> None:
@@ -74,7 +67,7 @@ def _open_glog_file(folder: str) -> None:
         user = "invalid-user"
     stamp = time.strftime("%Y%m%d-%H%M%S")
     name = f"caffe.{socket.gethostname()}.{user}.log.INFO.{stamp}.{os.getpid()}"
-    _attach(LogFile(os.path.join(folder, name)))
+    glog.logger.addHandler(LogFile(os.path.join(folder, name)))
     link = os.path.join(folder, "caffe.INFO")
     with suppress(OSError):  # Not every file system has links, and another run may be quicker.
         if os.path.islink(link):
@@ -84,7 +77,7 @@ def _open_glog_file(folder: str) -> None:
 
 
 def log_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --log and glog's flags. The command gets `logs`, to open when it has a first line."""
+    """Add --log and glog's flags. The command gets `logs`, to open once its flags are checked."""
 
     @click.option("--log", metavar="FILE", help="Write the log to FILE as well.")
     @click.option(

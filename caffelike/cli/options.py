@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from caffelike.formats.blobs import Array
 
 _LARGEST_FLOAT32 = 3.4028235e38
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    """Several decorators as one, in the order in which they would be written."""
+    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
 def split_pairs(
