@@ -1,37 +1,26 @@
 """AnnotatedDatum records, from a list of images and their annotation files or labels."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from caffelike import glog
-from caffelike.data import Image, Record, datum, images
-from caffelike.data.batches import in_parallel
+from caffelike.data import Image, datum, images
+from caffelike.data.conversion import Converted, Converter, Listed, locator
 from caffelike.errors import InputError, error_context, require
 from caffelike.forks.ssd.data import annotation_files
 from caffelike.forks.ssd.data.label_maps import numbered_lines
 from caffelike.forks.ssd.data.records import is_sideways
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import describe
 from caffelike.formats.schema import AnnotatedDatum, Datum
 from caffelike.paths import Paths
 
-_IMAGES_AT_ONCE = 64
-
-
-class Listed(NamedTuple):
-    name: str
-    path: str
-    # An annotation file, or for classification the label.
-    label: str | int
-
 
 def read_pairs(path: str, root: str, paths: Paths) -> list[Listed]:
-    """The fork joins the root and a name with nothing between, so a root may be a prefix."""
     pairs = []
     for place, line in numbered_lines(path):
         words = line.split("\t") if "\t" in line and len(line.split()) > 2 else line.split()
@@ -41,76 +30,39 @@ def read_pairs(path: str, root: str, paths: Paths) -> list[Listed]:
             "if names have spaces, put a tab between the two",
         )
         pairs.append([word.strip() for word in words])
-    if not os.path.exists(paths.mapped(root + pairs[0][0])) and os.path.isdir(paths.mapped(root)):
-        root = os.path.join(root, "")
-
-    def locate(name: str) -> str:
-        file = paths.mapped(root + name)
-        return file if os.path.exists(file) else file.replace("\\", "/")
-
+    locate = locator(root, pairs[0][0], paths)
     return [Listed(image, locate(image), locate(annotation)) for image, annotation in pairs]
 
 
-class _Converted(NamedTuple):
-    shape: Shape
-    content: bytes
-    doubts: list[str]
-
-
 @dataclass(frozen=True)
-class Converter:
-    colour: bool
-    size: tuple[int, int]
+class AnnotatedConverter(Converter):
     min_dim: int
     max_dim: int
-    encoded: bool
-    encode_type: str
-    check_size: bool
     label_type: str
     labels: Mapping[str, int]
 
-    def records(self, entries: Sequence[Listed]) -> Iterator[Record | None]:
-        """None stands for an image that cannot be read, which is logged."""
-        keyed = [
-            (b"%08d_" % at + os.fsencode(entry.name), entry) for at, entry in enumerate(entries)
-        ]
-        shapes: list[Shape] = []
-        for start in range(0, len(keyed), _IMAGES_AT_ONCE):
-            group = keyed[start : start + _IMAGES_AT_ONCE]
-            for (key, entry), result in zip(group, in_parallel(self._convert, group), strict=True):
-                if isinstance(result, InputError):
-                    glog.warn(f"Failed to read {result}")
-                    yield None
-                    continue
-                for doubt in result.doubts:
-                    glog.warn(f"{_place(key)}: {doubt}")
-                shapes = shapes or [result.shape]
-                require(
-                    not self.check_size or result.shape == shapes[0],
-                    f"{entry.path} is {describe(result.shape)}, "
-                    f"but the first is {describe(shapes[0])}",
-                )
-                yield key, result.content
+    def _log_unreadable(self, error: InputError) -> None:
+        glog.warn(f"Failed to read {error}")
 
-    def _convert(self, keyed: tuple[bytes, Listed]) -> _Converted | InputError:
-        key, entry = keyed
+    def _convert(self, key: bytes, entry: Listed) -> Converted | InputError:
         try:
             original = images.read(entry.path, self.colour)
         except InputError as error:
             return error
-        record, doubts = AnnotatedDatum(), list[str]()
-        with error_context(_place(key)):
+        record, warnings = AnnotatedDatum(), list[str]()
+        with error_context(place := f"record {key.decode(errors='backslashreplace')!r}"):
             if isinstance(entry.label, str):
                 record.type = record.BBOX
-                original, doubts = self._annotate(record, entry.path, entry.label, original)
+                original, warnings = self._annotate(record, entry.path, entry.label, original)
             image = self._resized(original)
             record.datum.MergeFromString(self._datum(entry, image))
-        return _Converted(image.shape, record.SerializeToString(), doubts)
+        warnings = [f"{place}: {warning}" for warning in warnings]
+        return Converted(image.shape, record.SerializeToString(), warnings)
 
     def _annotate(
         self, record: AnnotatedDatum, path: str, file: str, image: Image
     ) -> tuple[Image, list[str]]:
-        """Return the image on which the file's boxes lie, and what is doubtful."""
+        """Return the image on which the file's boxes lie, and any warnings."""
         if not os.path.exists(file):
             return image, [f"{file} is not there, so the image has no objects"]
         with error_context(file):
@@ -118,8 +70,8 @@ class Converter:
             if is_sideways(stated, image):
                 image = images.decode(Path(path).read_bytes(), self.colour, path, upright=False)
             size = image.shape[1], image.shape[2]
-            doubts = annotation_files.annotate(record, stated, objects, size, self.labels)
-        return image, [f"{file}: {doubt}" for doubt in doubts]
+            warnings = annotation_files.annotate(record, stated, objects, size, self.labels)
+        return image, [f"{file}: {warning}" for warning in warnings]
 
     def _resized(self, image: Image) -> Image:
         if not (self.min_dim or self.max_dim):
@@ -148,7 +100,3 @@ class Converter:
             content = images.encode(image, kind or (suffix if images.can_encode(suffix) else "png"))
         shape = dict(zip(("channels", "height", "width"), image.shape, strict=True))
         return bytes(Datum(**shape, data=content, label=label, encoded=True).SerializeToString())
-
-
-def _place(key: bytes) -> str:
-    return f"record {key.decode(errors='backslashreplace')!r}"
