@@ -3,8 +3,7 @@ import re
 import pytest
 
 from caffelike.cli.gflags import to_click_arguments
-from caffelike.cli.help import JOBS
-from caffelike.cli.main import caffelike
+from caffelike.cli.main import JOBS, caffelike
 from tests import pages
 from tests.workspace import ROOT
 from tools import write_command_page, write_layer_table

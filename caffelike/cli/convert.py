@@ -13,7 +13,7 @@ from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import Command, finite, path_map_option, seed_option, stacked
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import progress_bar
 from caffelike.data.database import (
     BACKENDS,
     new_database,

@@ -9,8 +9,7 @@ import click
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
 from caffelike.cli.options import batch_size_option, json_option
-from caffelike.cli.outputs import overwrite_option, write_into
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import overwrite_option, progress_bar, write_into
 from caffelike.errors import require
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text

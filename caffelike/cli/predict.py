@@ -18,7 +18,7 @@ from caffelike.cli.options import (
     parse_dims,
     read_mean,
 )
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import progress_bar
 from caffelike.errors import InputError
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text

@@ -18,8 +18,7 @@ from caffelike.cli.options import (
     json_option,
     phase_option,
 )
-from caffelike.cli.outputs import overwrite_option, picture_name, say_wrote
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import overwrite_option, picture_name, progress_bar, say_wrote
 from caffelike.errors import require
 from caffelike.logs.wording import json_number
 from caffelike.net_source import NetSource

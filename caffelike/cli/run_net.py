@@ -15,7 +15,7 @@ from caffelike.cli.options import (
     phase_option,
     seed_option,
 )
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import progress_bar
 from caffelike.errors import require
 from caffelike.net_source import NetSource
 from caffelike.strings import for_message

@@ -1,17 +1,11 @@
-"""Handling signals, and what they do to a training run."""
+"""Handling the signals that end a command."""
 
 import os
 import signal
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import click
-
-if TYPE_CHECKING:
-    from caffelike.solvers.loop import Solver
-
-EFFECTS = ("stop", "snapshot", "none")
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
@@ -39,23 +33,3 @@ def handling(names: Collection[str], handler: Any) -> Iterator[None]:
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
-
-
-@contextmanager
-def steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[None]:
-    """SIGTERM, which a batch system sends before it kills, always stops. A stop snapshots first."""
-    effects = {"SIGINT": sigint, "SIGHUP": sighup, "SIGTERM": "stop"}
-    stops = []
-
-    def handle(number: int, frame: object) -> None:
-        effect = effects[signal.Signals(number).name]
-        if effect != "none":
-            solver.request_snapshot()
-        if effect == "stop":
-            stops.append(number)
-            solver.request_stop()
-
-    with handling(effects, handle):
-        yield
-    if stops and solver.iteration < solver.settings.max_iter:
-        raise click.exceptions.Exit(exit_code(stops[0]))

@@ -14,8 +14,7 @@ from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import plugin_option, python_path_option
 from caffelike.cli.options import overrides_option, path_map_option, split_pairs
-from caffelike.cli.outputs import say_wrote
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import progress_bar, say_wrote
 from caffelike.cli.signals import exit_code
 from caffelike.cli.sweep_workers import (
     TASK,

@@ -2,8 +2,15 @@
 
 import logging
 import os
-from contextlib import nullcontext
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -11,22 +18,25 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import computing, device_options, execution_options, open_log
 from caffelike.cli.gflags import Switch
-from caffelike.cli.launch import launch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.net_options import plugin_option, python_path_option, state_options
 from caffelike.cli.options import overrides_option, path_map_option, replay_dropout_option
-from caffelike.cli.progress import progress_bar
-from caffelike.cli.signals import EFFECTS, steered_by_signals
-from caffelike.errors import error_context, require
+from caffelike.cli.outputs import progress_bar
+from caffelike.cli.signals import STOP_SIGNALS, exit_code, handling
+from caffelike.errors import error_context, refuse_on_windows, require
 from caffelike.paths import Paths
 from caffelike.solvers import tensorboard
 from caffelike.solvers.options import ExecutionOptions
+from caffelike.solvers.watchdog import GRACE_SECONDS
 
 if TYPE_CHECKING:
     import torch
 
     from caffelike.formats.schema import SolverParameter
     from caffelike.solvers.loop import Solver
+
+_EFFECT = click.Choice(["stop", "snapshot", "none"])
+_POLL_SECONDS = 0.1
 
 
 @click.command()
@@ -57,14 +67,14 @@ if TYPE_CHECKING:
 @click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
 @click.option(
     "--sigint_effect",
-    type=click.Choice(EFFECTS),
+    type=_EFFECT,
     default="stop",
     show_default=True,
     help="What Ctrl-C does.",
 )
 @click.option(
     "--sighup_effect",
-    type=click.Choice(EFFECTS),
+    type=_EFFECT,
     default="snapshot",
     show_default=True,
     help="What a hang-up does.",
@@ -140,7 +150,7 @@ def train(
                 f"{snapshot} is past max_iter {settings.max_iter}, so it is of another run",
             )
         glog.say("caffe.cpp:248", "Starting Optimization")
-        with steered_by_signals(solver, sigint_effect, sighup_effect):
+        with _steered_by_signals(solver, sigint_effect, sighup_effect):
             _solve_with_progress(solver, board)
             glog.say("caffe.cpp:259", "Optimization Done.")
 
@@ -158,7 +168,7 @@ def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, Log
             "name each GPU only once, and do not mix GPUs with the CPU",
         )
         context = click.get_current_context()
-        context.exit(launch(context.obj, len(names)))
+        context.exit(_launch(context.obj, len(names)))
     if int(os.environ.get("RANK", 0)):
         glog.logger.setLevel(logging.CRITICAL)
         logs = LogFiles(None, None)
@@ -204,3 +214,64 @@ def _solve_with_progress(solver: "Solver", board: str | None) -> None:
     ):
         solver.listeners.append(lambda event: show(solver.iteration))
         solver.solve()
+
+
+@contextmanager
+def _steered_by_signals(solver: "Solver", sigint: str, sighup: str) -> Iterator[None]:
+    """SIGTERM, which a batch system sends before it kills, always stops. A stop snapshots first."""
+    effects = {"SIGINT": sigint, "SIGHUP": sighup, "SIGTERM": "stop"}
+    stops = []
+
+    def handle(number: int, frame: object) -> None:
+        effect = effects[signal.Signals(number).name]
+        if effect != "none":
+            solver.request_snapshot()
+        if effect == "stop":
+            stops.append(number)
+            solver.request_stop()
+
+    with handling(effects, handle):
+        yield
+    if stops and solver.iteration < solver.settings.max_iter:
+        raise click.exceptions.Exit(exit_code(stops[0]))
+
+
+def _launch(arguments: Sequence[str], count: int) -> int:
+    """Run our own command line again for each rank, as torchrun would. Return the exit code.
+
+    torch's `elastic_launch` will not do: it answers SIGINT and SIGHUP by ending every rank,
+    whatever the flags for those say, and kills a rank whose last snapshot takes over 30 s.
+    """
+    refuse_on_windows("train on several devices", "it stops its ranks by signals")
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {"WORLD_SIZE": str(count), "CAFFELIKE_RENDEZVOUS": Path(folder, "store").as_uri()}
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "caffelike", *arguments],
+                env=threads
+                | os.environ
+                | shared
+                | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            )
+            for rank in range(count)
+        ]
+        try:
+            with handling(STOP_SIGNALS, lambda number, _: ranks[0].send_signal(number)):
+                return _await(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+
+
+def _await(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The first failure is the cause of the others."""
+    failure, deadline = 0, float("inf")
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        if not failure and any(codes):
+            failure, deadline = min(filter(None, codes)), time.monotonic() + GRACE_SECONDS
+        if None not in codes or time.monotonic() > deadline:
+            return failure if failure >= 0 else exit_code(-failure)
+        time.sleep(_POLL_SECONDS)

@@ -71,14 +71,14 @@ class Rows:
         self._files, self._datasets = files, list(datasets)
         self.row_shapes: list[Shape] = []
         # At the start. A file may be written anew before its turn.
-        self.counts = [self._survey(file).count for file in files]
+        self.counts = [self._inspect(file).count for file in files]
         self._ends = np.cumsum(self.counts)
         self._for_items: dict[int, _Content] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_for_items": {}}
 
-    def _survey(self, file: str) -> _Content:
+    def _inspect(self, file: str) -> _Content:
         with error_context(file):
             with hdf5.opened(file) as content:
                 shapes: list[Shape] = [
@@ -106,7 +106,7 @@ class Rows:
         return order if self._shuffler is None else self._shuffler.shuffled(order)
 
     def _enter_file(self) -> None:
-        self._content = self._survey(self._files[self._file_order[self._file_index]])
+        self._content = self._inspect(self._files[self._file_order[self._file_index]])
         self._content.load()  # Only now, when the last file's memory is free.
         self._row_order = self._shuffled(np.arange(self._content.count, dtype=np.uint32))
 
@@ -139,7 +139,7 @@ class Rows:
         file, count = self._files[number], self.counts[number]
         content = self._for_items.get(number)
         if content is None:
-            content = self._survey(file)
+            content = self._inspect(file)
             require(content.count == count, f"{file}: its rows have changed")
             if self._ends[-1] * sum(map(math.prod, self.row_shapes)) <= MOST_HELD_FOR_ITEMS:
                 content.load()
@@ -166,7 +166,7 @@ class Rows:
         require(not orders or np.array_equal(np.sort(orders[0]), files), changed)
         files = orders[0] if orders else files
         file = self._files[files[indices[0]]]
-        content = self._content if file == self._content.path else self._survey(file)
+        content = self._content if file == self._content.path else self._inspect(file)
         rows = np.arange(content.count, dtype=np.uint32)
         require(not orders or np.array_equal(np.sort(orders[1]), rows), changed)
         require(indices[1] < len(rows), changed)

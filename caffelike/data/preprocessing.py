@@ -13,8 +13,8 @@ import numpy as np
 
 from caffelike import glog
 from caffelike.data import Image, labels, lists
+from caffelike.data.contents import SAMPLED_IMAGES, first_images
 from caffelike.data.database import open_database
-from caffelike.data.survey import SAMPLED_IMAGES, first_images
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from caffelike.data import datum, survey
+from caffelike.data import contents, datum
 from caffelike.data.database import all_records, open_database
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, SolverParameter
@@ -121,5 +121,5 @@ def test_zoo_refuses_what_the_data_contradicts(project, line, shapes, problem):
 
 
 def test_zoo_lowers_no_class_count_on_part_of_the_labels(project, monkeypatch):
-    monkeypatch.setattr(survey, "_MOST_BYTES_READ", 1)
+    monkeypatch.setattr(contents, "_MOST_BYTES_READ", 1)
     assert "Taking 10 classes" in zoo(project, "lenet", [(1, 28, 28)]).log

@@ -22,14 +22,14 @@ class Contents:
     has_all_classes: bool = True
 
 
-def survey(source: str, backend: str) -> Contents:
+def read_contents(source: str, backend: str) -> Contents:
     """`backend` is lmdb, leveldb, images or hdf5. A label map, if any, tells the classes."""
     named = len(labels.names_beside([source]))
     if backend == "images":
         names, numbers = lists.read_image_list(source, labels_optional=True)
         return Contents(len(names), set(), named or max(numbers) + 1)
     if backend == "hdf5":
-        return _survey_rows(lists.read_text(source).split(), named)
+        return _hdf5_contents(lists.read_text(source).split(), named)
     database = open_database(source, backend)
     count, shapes = len(database), {image.shape for image in first_images(database)}
     if named:
@@ -51,7 +51,7 @@ def _labels(database: Database) -> Iterator[int]:
             return
 
 
-def _survey_rows(files: list[str], named: int) -> Contents:
+def _hdf5_contents(files: list[str], named: int) -> Contents:
     from caffelike.data.hdf5_rows import Rows
     from caffelike.formats import hdf5
 
