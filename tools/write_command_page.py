@@ -5,8 +5,7 @@ from collections import Counter
 
 import click
 
-from caffelike.cli.help import JOBS
-from caffelike.cli.main import caffelike
+from caffelike.cli.main import JOBS, caffelike
 from tools.measuring import ROOT
 
 PAGE = ROOT / "docs" / "commands.md"

@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from caffelike import glog
+from caffelike.data.contents import Contents, read_contents
 from caffelike.data.database import backends_of
-from caffelike.data.survey import Contents, survey
 from caffelike.errors import error_context, require
 from caffelike.experiments.zoo.design import Design
 from caffelike.formats.blobs import Shape, describe
@@ -26,7 +26,7 @@ def fit_to_data(published: Design, choices: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Contents] = {}
     for part, path in sources.items():
         with error_context(f"--{part}"):
-            found[part] = survey(path, backend)
+            found[part] = read_contents(path, backend)
     if not found:
         return choices
     fitted = choices | {"backend": backend, "classes": _classes(published, choices, found)}
