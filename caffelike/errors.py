@@ -1,4 +1,4 @@
-"""Faults that users can mend. Each carries one complete message, shown without a traceback."""
+"""Errors that users can mend. Each carries one complete message, shown without a traceback."""
 
 import errno
 import re

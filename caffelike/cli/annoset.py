@@ -27,14 +27,12 @@ _limit_option = partial(click.option, default=0, type=click.IntRange(0, clamp=Tr
     "--anno_type",
     type=click.Choice(["classification", "detection"]),
     default="classification",
-    show_default=True,
     help="What the list gives for each image: a label, or a file of boxes.",
 )
 @click.option(
     "--label_type",
     type=click.Choice(["xml", "json", "txt"]),
     default="xml",
-    show_default=True,
     help="The annotation files' format.",
 )
 @click.option("--label_map_file", default="", metavar="FILE", help="Gives each name its label.")
@@ -93,7 +91,7 @@ def convert_annoset(
 @click.argument("names")
 @click.argument("output")
 @click.option("--include_background", cls=Switch, help="Begin with a background, of label 0.")
-@click.option("--delimiter", default=" ", help="The characters that part a line's fields.")
+@click.option("--delimiter", default=" ", show_default=False, help="What parts a line's fields.")
 @tool_options
 def create_label_map(
     names: str, output: str, include_background: bool, delimiter: str, paths: Paths, logs: LogFiles

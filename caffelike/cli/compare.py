@@ -17,12 +17,15 @@ import click
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
-from caffelike.cli.options import at_least, finite_mean, json_option, read_mean, split_names
-from caffelike.cli.outputs import (
-    overwrite_option,
-    spare,
-    with_diffs_exit_codes,
+from caffelike.cli.options import (
+    finite_mean,
+    json_option,
+    mean_option,
+    read_mean,
+    split_names,
+    tolerance_option,
 )
+from caffelike.cli.outputs import overwrite_option, spare, with_diffs_exit_codes
 from caffelike.errors import did_you_mean, require
 from caffelike.net_source import NetSource
 
@@ -30,12 +33,8 @@ from caffelike.net_source import NetSource
 @click.command()
 @click.argument("port", metavar="FILE:NAME|FILE.onnx")
 @click.option("--solver", metavar="FILE", help="A solver, to compare the training too.")
-@click.option(
-    "--state",
-    metavar="FILE",
-    help="Load this state_dict into the port, to judge your own conversion of the weights.",
-)
-@click.option("--own-weights", cls=Switch, help="Judge the weights that the port comes with.")
+@click.option("--state", metavar="FILE", help="Load this state_dict, to check your conversion.")
+@click.option("--own-weights", cls=Switch, help="Compare the weights that the port comes with.")
 @click.option(
     "--loss",
     metavar="FILE:NAME",
@@ -52,24 +51,12 @@ from caffelike.net_source import NetSource
     help="Write Caffe's weights as the port's .pt, or the port's as a .caffemodel.",
 )
 @click.option("--rgb", cls=Switch, help="The port takes the channels in reverse order.")
+@mean_option(help="The port subtracts this itself.")
 @click.option(
-    "--mean", metavar="FILE|B,G,R", callback=finite_mean, help="The port subtracts this itself."
-)
-@click.option(
-    "--scale",
-    metavar="X|B,G,R",
-    callback=finite_mean,
-    help="The port then multiplies by this itself.",
+    "--scale", metavar="X|B,G,R", callback=finite_mean, help="The port then multiplies by this."
 )
 @click.option("--outputs", metavar="BLOBS", help="The port ends at these blobs (a,b).")
-@click.option(
-    "--tolerance",
-    type=float,
-    default=1e-4,
-    callback=at_least(0),
-    show_default=True,
-    help="The largest error of one layer.",
-)
+@tolerance_option("--tolerance", default=1e-4, help="The largest error of one layer.")
 @json_option
 @with_diffs_exit_codes
 @net_options("model models shape state")

@@ -33,7 +33,7 @@ Item = TypeVar("Item")
 _VALIDATION_SHARE = 0.2
 _BACKEND = click.Choice(BACKENDS, case_sensitive=False)
 _backend_option = click.option(
-    "--backend", type=_BACKEND, default="lmdb", show_default=True, help="The kind of database."
+    "--backend", type=_BACKEND, default="lmdb", help="The kind of database."
 )
 tool_options = stacked(path_map_option, log_options)
 
@@ -198,11 +198,11 @@ def convert_imageset(
     else:
         label_map = None if labels is None else paths.mapped(labels)
         entries, classes = folders.list_classes(paths.mapped(root), label_map)
-    if validation and seed is None:
-        seed = 1  # Or a second conversion would validate on the first one's training images.
-    held = (
-        conversion.held_out(entries, share or _VALIDATION_SHARE, seed or 0) if validation else set()
-    )
+    held = set()
+    if validation:
+        # Without a fixed seed, a second conversion would validate on the first's training images.
+        seed = 1 if seed is None else seed
+        held = conversion.held_out(entries, share or _VALIDATION_SHARE, seed)
     if shuffle or (shuffle is None and classes):
         glog.say("convert_imageset.cpp:86", "Shuffling data")
         entries = shuffled(entries, seed)

@@ -12,7 +12,6 @@ from caffelike.cli.options import PHASE, json_option
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.net_source import NetSource
-from caffelike.paths import Paths
 
 if TYPE_CHECKING:
     from caffelike.check.project import Report
@@ -38,14 +37,6 @@ def _check_file(source: NetSource, file: str, phase: str | None) -> tuple["Repor
     return report, int(phase == "TEST" and len(report.nets) > 1)
 
 
-def _check_folder(folder: str, paths: Paths, as_json: bool) -> None:
-    from caffelike.projects.folder import check_folder
-
-    report = check_folder(folder, paths)
-    click.echo(json.dumps(report.as_json()) if as_json else report.as_text())
-    click.get_current_context().exit(1 if report.errors else 0)
-
-
 @click.command()
 @click.argument("file")
 @_phase_option
@@ -62,11 +53,14 @@ def check(
     With --weights, it shows how a net differs from the one that trained that model.
     """
     if os.path.isdir(folder := source.paths.mapped(file)):
-        if any(
-            [phase, stubs, source.stages, source.shapes, source.weights, source.level is not None]
-        ):
+        has_state = phase or source.stages or source.level is not None
+        if has_state or stubs or source.shapes or source.weights:
             raise click.UsageError("the flags that describe one net need a FILE, not a folder")
-        _check_folder(folder, source.paths, as_json)
+        from caffelike.projects.folder import check_folder
+
+        found = check_folder(folder, source.paths)
+        click.echo(json.dumps(found.as_json()) if as_json else found.as_text())
+        click.get_current_context().exit(1 if found.errors else 0)
     from caffelike.check import summary
 
     report, main = _check_file(source, file, phase)

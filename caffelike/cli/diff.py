@@ -2,20 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import click
 
 from caffelike.cli.log_tools import read_logs, table_options
-from caffelike.cli.options import at_least, json_option
-from caffelike.cli.outputs import (
-    overwrite_option,
-    picture_name,
-    spare,
-    with_diffs_exit_codes,
+from caffelike.cli.options import (
+    Decorator,
+    at_least,
+    json_option,
+    repeatable_option,
+    tolerance_option,
 )
+from caffelike.cli.outputs import overwrite_option, picture_option, spare, with_diffs_exit_codes
 from caffelike.logs.tolerances import Tolerances
 
 # Snapshots of 2014 end in their iteration, and our backups in a number.
@@ -24,45 +23,28 @@ _PROTOTXT = re.compile(r"\.(proto?txt|pbtxt|proto|pt)(\.txt|\.bak\d*|\.orig)?$",
 _EXIT_CODES = {"consistent": 0, "different": 1, "inconclusive": 5}
 
 
-def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Callable[[Any], Any]:
-    default = getattr(Tolerances, name)
-    return click.option(
-        flag,
-        name,
-        type=float,
-        metavar="X",
-        callback=at_least(least),
-        help=f"{text}  [default: {default:g}]",
-    )
+def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Decorator:
+    """Without a default of its own, so that `diff` sees whether the flag is given."""
+    text += f"  [default: {getattr(Tolerances, name):g}]"
+    return tolerance_option(flag, name, callback=at_least(least), help=text)
 
 
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@click.option(
+@repeatable_option(
     "--reference",
     "references",
     metavar="LOG",
-    multiple=True,
-    help="A run like A with another seed, which shows how far two seeds differ. Repeatable.",
+    help="A run like A with another seed, which shows how far two seeds differ.",
 )
 @json_option
-@click.option("--plot", metavar="FILE", callback=picture_name, help="Also draw both runs.")
-@_tolerance(
-    "--tolerance",
-    "level",
-    "The relative gap allowed between two seeds' curves, apart from their noise.",
-)
-@_tolerance(
-    "--sigmas",
-    "sigmas",
-    "How many standard errors of the curves' noise are allowed on top of that.",
-)
+@picture_option("--plot", help="Also draw both runs.")
+@_tolerance("--tolerance", "level", "The relative gap allowed between two seeds, beyond noise.")
+@_tolerance("--sigmas", "sigmas", "How many standard errors of noise are allowed on top of that.")
 @_tolerance("--pace", "pace", "How many times faster one seed may learn.", least=1)
 @_tolerance(
-    "--lockstep-tolerance",
-    "lockstep",
-    "The relative gap allowed between the losses of runs with one seed.",
+    "--lockstep-tolerance", "lockstep", "The relative gap allowed between the losses of one seed."
 )
 @_tolerance("--rate-tolerance", "rate", "The relative gap allowed between learning rates.")
 @_tolerance(
@@ -88,7 +70,7 @@ def diff(
     """
     layout = {name: limits.pop(name) for name in ("columns", "epoch_size", "first_epoch")}
     given = {name: value for name, value in limits.items() if value is not None}
-    tolerances = replace(Tolerances(), **given)
+    tolerances = Tolerances(**given)
     kind, other_kind = _kind(a), _kind(b)
     is_for_logs = references or plot or given.keys() - {"weights"} or any(layout.values())
     if kind != other_kind:
@@ -99,10 +81,22 @@ def diff(
         raise click.UsageError("prototxts take only --json")
     if kind == "log" and "weights" in given:
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
+    from caffelike import logs
+    from caffelike.logs import report
+
     if kind == "log":
-        text, data = _logs([a, b, *references], layout, tolerances, plot, overwrite)
+        first, second, *others = read_logs([a, b, *references], layout)
+        runs = logs.compare(first, second, others, tolerances)
+        if plot:
+            spare([a, b, *references], [plot])
+            logs.save_plot(logs.plot_comparison(runs), plot, overwrite=overwrite)
+        text, data = report.as_text(runs), report.as_json(runs)
+    elif kind == "model":
+        weights = logs.compare_weights(a, b, tolerances.weights)
+        text, data = weights.as_text(), weights.as_json()
     else:
-        text, data = _files(kind, a, b, tolerances)
+        settings = logs.compare_prototxts(a, b)
+        text, data = settings.as_text(), settings.as_json()
     click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     return _EXIT_CODES[data["verdict"]]
 
@@ -111,32 +105,3 @@ def _kind(path: str) -> str:
     if re.search(r"\.solverstate(\.h5)?$", path):
         raise click.UsageError(f"{path} is a solver's state; give the .caffemodel of that snapshot")
     return "model" if _MODEL_NAME.search(path) else "prototxt" if _PROTOTXT.search(path) else "log"
-
-
-def _files(kind: str, a: str, b: str, tolerances: Tolerances) -> tuple[str, dict[str, Any]]:
-    from caffelike import logs
-
-    is_model = kind == "model"
-    result = (
-        logs.compare_weights(a, b, tolerances.weights) if is_model else logs.compare_prototxts(a, b)
-    )
-    return result.as_text(), result.as_json()
-
-
-def _logs(
-    paths: list[str],
-    layout: dict[str, Any],
-    tolerances: Tolerances,
-    picture: str | None,
-    overwrite: bool,
-) -> tuple[str, dict[str, Any]]:
-    from caffelike.logs import compare, report
-
-    a, b, *references = read_logs(paths, layout)
-    result = compare(a, b, references, tolerances)
-    if picture:
-        from caffelike.logs import plot_comparison, save_plot
-
-        spare(paths, [picture])
-        save_plot(plot_comparison(result), picture, overwrite=overwrite)
-    return report.as_text(result), report.as_json(result)

@@ -8,19 +8,18 @@ import click
 
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
-from caffelike.cli.options import batch_size_option, json_option
-from caffelike.cli.outputs import overwrite_option, progress_bar, write_into
+from caffelike.cli.options import batch_size_option, json_option, repeatable_option
+from caffelike.cli.outputs import folder_option, overwrite_option, progress_bar, write_into
 from caffelike.errors import require
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text
 
 
 @click.command()
-@click.option(
+@repeatable_option(
     "--weights",
     metavar="PATH",
-    multiple=True,
-    help="A .caffemodel, a snapshot prefix or a folder. Repeatable. Default: the solver's prefix.",
+    help="A .caffemodel, folder or snapshot prefix; by default, the solver's.",
 )
 @click.option(
     "--source", "data", metavar="PATH", help="Score this database or list, and not the net's."
@@ -38,14 +37,8 @@ from caffelike.strings import json_text
     help="Which of the solver's test nets to score, counted from 0.",
 )
 @batch_size_option
-@click.option(
-    "--seed",
-    type=int,
-    default=1,
-    metavar="N",
-    help="Seed the random draws of a net that makes some in TEST.",
-)
-@click.option("--output", "-o", "folder", metavar="DIR", help="Write tables and pictures here.")
+@click.option("--seed", default=1, metavar="N", help="Seed the draws that a net makes in TEST.")
+@folder_option(help="Write tables and pictures here.")
 @json_option
 @overwrite_option
 @net_options("model solver state gpu device")

@@ -1,25 +1,32 @@
 """Commands that take a net out of Caffe: export and port."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from caffelike import glog
 from caffelike.cli.devices import computing
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
-from caffelike.cli.options import at_least, read_mean, split_names
+from caffelike.cli.options import (
+    Command,
+    at_least,
+    mean_option,
+    read_mean,
+    refuse_flags,
+    scale_option,
+    split_names,
+)
+from caffelike.cli.outputs import folder_option, overwrite_option
 from caffelike.net_source import NetSource
 
 if TYPE_CHECKING:
     from caffelike.export.project import Request
 
 
-def _requesting(command: Callable[..., None]) -> Callable[..., None]:
+def _requesting(command: Command) -> Command:
     """The command gets the `request`."""
 
     @click.option("--snapshot", metavar="FILE", help="A .solverstate, whose model is taken.")
@@ -29,7 +36,6 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
         "--tolerance",
         callback=at_least(0, infinite=True),
         default=1e-4,
-        show_default=True,
         help="The largest error that the check accepts.",
     )
     @net_options("model solver models shape state")
@@ -50,13 +56,6 @@ def _requesting(command: Callable[..., None]) -> Callable[..., None]:
     return with_request
 
 
-def _refuse(names: list[str], reason: str) -> None:
-    context = click.get_current_context()
-    for name in names:
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"--{name.replace('_', '-')} {reason}")
-
-
 @click.command()
 @click.option(
     "--output",
@@ -69,15 +68,9 @@ def _refuse(names: list[str], reason: str) -> None:
 @click.option(
     "--bake-transform", cls=Switch, help="Make the data layer's mean and scale part of the net."
 )
-@click.option(
-    "--mean", metavar="FILE|B,G,R", help="Make this mean part of the net: a file, or channel means."
-)
-@click.option(
-    "--scale", type=float, help="Make this factor part of the net. It is applied after the mean."
-)
-@click.option(
-    "--opset", type=int, default=13, show_default=True, help="The ONNX opset, 13 or later."
-)
+@mean_option(help="Make this mean part of the net: a file, or channel means.")
+@scale_option(help="Make this factor part of the net. It is applied after the mean.")
+@click.option("--opset", default=13, help="The ONNX opset, 13 or later.")
 @click.option("--free-size", cls=Switch, help="Leave the height and width free, as the batch is.")
 @click.option("--fold-batch-norm", cls=Switch, help="Fold BatchNorm and Scale into the weights.")
 @click.option(
@@ -91,7 +84,7 @@ def _refuse(names: list[str], reason: str) -> None:
     help="Put the weights in FILE.data. That is the default past 2 GB.",
 )
 @click.option("--random-weights", cls=Switch, help="Export the architecture, without a model.")
-@click.option("--overwrite", cls=Switch, help="Replace FILE, and keep no backup.")
+@overwrite_option
 def export(
     request: "Request",
     output: str,
@@ -115,17 +108,17 @@ def export(
     model = commands.Weights(files, keep_fillers)
     if name.endswith(".onnx"):
         if settings["random_weights"]:
-            _refuse(["weights", "snapshot"], "cannot go with --random-weights")
+            refuse_flags(["weights", "snapshot"], "cannot go with --random-weights")
         agreement = commands.export_onnx(request, model, output, Settings(**settings), overwrite)
         _report(f"Wrote {output}. Under onnxruntime, {agreement}")
         return
-    _refuse(list(settings), "is only for a .onnx")
+    refuse_flags(settings, "is only for a .onnx")
     if name.endswith((".prototxt", ".pbtxt")):
         if files and files != [request.model]:
             glog.warn("A prototxt holds no weights, so they are not read")
         commands.export_prototxt(request, output, overwrite, files)
     elif name.endswith(commands.WEIGHTS_ENDINGS):
-        _refuse(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
+        refuse_flags(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
         commands.export_caffemodel(request, model, output, overwrite)
     else:
         raise click.UsageError(f"{output} must end in {commands.ENDINGS}")
@@ -133,15 +126,15 @@ def export(
 
 
 @click.command()
-@click.option("--output", "-o", metavar="DIR", required=True, help="The folder to write into.")
+@folder_option(required=True, help="The folder to write into.")
 @_requesting
-def port(request: "Request", output: str, keep_fillers: bool, tolerance: float) -> None:
+def port(request: "Request", folder: str, keep_fillers: bool, tolerance: float) -> None:
     """Write a net, and with a solver its training, as checked PyTorch source."""
     from caffelike.export import commands
 
     model = commands.Weights(request.weights, keep_fillers)
-    agreement = commands.port(request, model, output, tolerance)
-    _report(f"Wrote the port to {output}. When its code is run, {agreement}")
+    agreement = commands.port(request, model, folder, tolerance)
+    _report(f"Wrote the port to {folder}. When its code is run, {agreement}")
 
 
 def _report(text: str) -> None:

@@ -132,7 +132,7 @@ def _translate(
         negated = options.get(_key(name).removeprefix("no").lstrip("_"))
         if isinstance(negated, Switch) and not equals:
             return [negated.opts[0], "false"]
-        return ["--help" if name == "-h" else f"--{name.lstrip('-')}"]  # For click to judge.
+        return ["--help" if name == "-h" else f"--{name.lstrip('-')}"]  # click reports it.
     if equals:
         return [option.opts[0], value]
     return [option.opts[0], *(["true"] if isinstance(option, Switch) else islice(remaining, 1))]

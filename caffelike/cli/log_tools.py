@@ -2,14 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from caffelike import glog
 from caffelike.cli.gflags import Switch
-from caffelike.cli.outputs import overwrite_option, picture_name, say_wrote, spare, write_into
+from caffelike.cli.options import repeatable_option, stacked
+from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote, spare, write_into
 from caffelike.errors import did_you_mean, require
 
 if TYPE_CHECKING:
@@ -29,27 +30,22 @@ def _size(context: click.Context, option: click.Parameter, size: float | None) -
     return size
 
 
-def table_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The command gets the keywords of `read_log`."""
-    options = [
-        click.option(
-            "--column",
-            "columns",
-            metavar="USUAL=OWN",
-            multiple=True,
-            callback=_columns,
-            help="Read a table's column OWN as iteration, epoch, loss, lr, val_acc... Repeatable.",
-        ),
-        click.option(
-            "--epoch-size", type=float, metavar="N", callback=_size, help="Iterations in an epoch."
-        ),
-        click.option(
-            "--first-epoch", type=click.IntRange(0, 1), help="The number of a table's first epoch."
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+# The command gets the keywords of `read_log`.
+table_options = stacked(
+    repeatable_option(
+        "--column",
+        "columns",
+        metavar="USUAL=OWN",
+        callback=_columns,
+        help="Read a table's column OWN as iteration, epoch, loss, lr, val_acc...",
+    ),
+    click.option(
+        "--epoch-size", type=float, metavar="N", callback=_size, help="Iterations in an epoch."
+    ),
+    click.option(
+        "--first-epoch", type=click.IntRange(0, 1), help="The number of a table's first epoch."
+    ),
+)
 
 
 def read_logs(paths: Sequence[str], layout: dict[str, Any]) -> list["Log"]:
@@ -131,15 +127,7 @@ def parse_log(
 
 @click.command()
 @click.argument("paths", metavar="LOG...", nargs=-1, required=True)
-@click.option(
-    "--output",
-    "-o",
-    metavar="FILE",
-    default="plot.png",
-    show_default=True,
-    callback=picture_name,
-    help="A .png, .svg or .pdf file.",
-)
+@picture_option("--output", "-o", default="plot.png", help="A .png, .svg or .pdf file.")
 @click.option(
     "--x",
     type=click.Choice(["iterations", "time"]),
@@ -157,7 +145,7 @@ def parse_log(
     type=click.Choice(["linear", "log"]),
     help="The scale of the loss axis. By default, the losses' range decides.",
 )
-@click.option("--label", "labels", multiple=True, help="A name for each log in turn. Repeatable.")
+@repeatable_option("--label", "labels", help="A name for each log in turn.")
 @click.option("--title", default="", help="The picture's title.")
 @table_options
 @overwrite_option

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
@@ -98,12 +98,6 @@ def _summary(command: click.Command) -> str:
 
 
 class _GroupByJob(click.Group):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for examples in JOBS.values():
-            for name, example in examples.items():
-                self.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
-
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
         for job, names in JOBS.items():
@@ -112,7 +106,11 @@ class _GroupByJob(click.Group):
                 formatter.write_dl(rows)
 
 
-@click.group(cls=_GroupByJob, commands=[*_PLAIN_COMMANDS, *_GLOG_COMMANDS])
+@click.group(
+    commands=[*_PLAIN_COMMANDS, *_GLOG_COMMANDS],
+    cls=_GroupByJob,
+    context_settings={"show_default": True},
+)
 @click.version_option(__version__, message="caffelike %(version)s")
 def caffelike() -> None:
     """Run Caffe projects on PyTorch.
@@ -125,6 +123,9 @@ def caffelike() -> None:
 
 
 mark_paths(caffelike)
+for examples in JOBS.values():
+    for name, example in examples.items():
+        caffelike.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -2,24 +2,27 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
 
 from caffelike import glog
 from caffelike.cli.devices import device_names, device_option, gpu_option
-from caffelike.cli.options import parse_dims, path_map_option, split_names
+from caffelike.cli.options import (
+    Command,
+    Decorator,
+    parse_dims,
+    path_map_option,
+    repeatable_option,
+    split_names,
+    stacked,
+)
 from caffelike.errors import CaffelikeError, require
 from caffelike.formats.recognition import NAMES, VARIABLE
 from caffelike.net_source import NetSource, load_plugin, search_first
 from caffelike.strings import for_message
-
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
 
 _stage_option = click.option(
     "--stage",
@@ -34,29 +37,22 @@ _level_option = click.option(
     metavar="N",
     help="The net's level, for its include rules. By default 0, or what a solver gives its net.",
 )
-
-
-def state_options(command: Command) -> Command:
-    return _stage_option(_level_option(command))
-
-
+weights_option = partial(
+    click.option, "--weights", metavar="FILES", callback=lambda _, option, text: split_names(text)
+)
 _OPTIONS: dict[str, Decorator] = {
     "prototxt": click.option("--model", metavar="FILE", required=True, help="The net's prototxt."),
     "model": click.option("--model", metavar="FILE", help="A net. By default, that in --weights."),
     "solver": click.option("--solver", metavar="FILE", help="A solver, in place of --model."),
     "weights": click.option("--weights", metavar="FILE", help="The net's .caffemodel."),
-    "models": click.option(
-        "--weights",
-        metavar="FILES",
-        callback=lambda context, option, files: split_names(files),
-        help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b.",
+    "models": weights_option(
+        help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b."
     ),
-    "state": state_options,
-    "shape": click.option(
+    "state": stacked(_stage_option, _level_option),
+    "shape": repeatable_option(
         "--shape",
         metavar="[BLOB=]N,C,H,W",
-        multiple=True,
-        help="An input's shape, where the data is absent. C,H,W alone is one record. Repeatable.",
+        help="An input's shape, where the data is absent. C,H,W alone is one record.",
     ),
     "gpu": gpu_option,
     "device": device_option,
@@ -68,6 +64,9 @@ def net_options(names: str, *, runs_python: bool = True) -> Decorator:
 
     A `model`, `solver` or `weights` that the command declares itself goes into `source` too.
     """
+    options = [*(_OPTIONS[name] for name in names.split()), path_map_option, _plugin_options]
+    if runs_python:
+        options.append(_python_options)
 
     def decorate(command: Command) -> Command:
         @wraps(command)
@@ -87,11 +86,7 @@ def net_options(names: str, *, runs_python: bool = True) -> Decorator:
             )
             command(source=source, **flags)
 
-        decorated = python_path_option(with_source) if runs_python else with_source
-        decorated = path_map_option(plugin_option(decorated))
-        for name in reversed(names.split()):
-            decorated = _OPTIONS[name](decorated)
-        return decorated
+        return stacked(*options)(with_source)
 
     return decorate
 
@@ -119,15 +114,14 @@ def _choose_dialect(context: click.Context, option: click.Parameter, name: str |
     context.call_on_close(lambda: os.environ.update({VARIABLE: before}))
 
 
-def plugin_option(command: Command) -> Command:
+def _plugin_options(command: Command) -> Command:
     """Add --plugin and --dialect. An error in users' code ends the command with its traceback."""
 
-    @click.option(
+    @repeatable_option(
         "--plugin",
         "plugins",
         metavar="FILE|MODULE",
-        multiple=True,
-        help="Load layer types made with caffelike.register_layer. Repeatable.",
+        help="Load layer types made with caffelike.register_layer.",
     )
     @click.option(
         "--dialect",
@@ -139,48 +133,47 @@ def plugin_option(command: Command) -> Command:
     )
     @wraps(command)
     def with_plugins(plugins: tuple[str, ...], **others: Any) -> None:
-        with _showing_tracebacks():
+        try:
             for plugin in plugins:
                 load_plugin(plugin)
             command(**others)
+        except CaffelikeError as error:
+            from caffelike.layers.user_code import UserCodeError
+
+            if isinstance(error, UserCodeError):
+                place = f"In {error.place}:"
+                glog.say("user_code.py:0", place, error.traceback(), level=logging.ERROR)
+            raise
 
     return with_plugins
 
 
-def python_path_option(command: Command) -> Command:
-    def extend(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
-        search_first([folder for value in values for folder in value.split(os.pathsep) if folder])
+def _extend_path(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+    search_first([folder for value in values for folder in value.split(os.pathsep) if folder])
 
-    def choose(context: click.Context, option: click.Parameter, version: str | None) -> None:
-        if version:
-            from caffelike.compat.project import choosing
 
-            context.with_resource(choosing(version))
+def _choose_python(context: click.Context, option: click.Parameter, version: str | None) -> None:
+    if version:
+        from caffelike.compat.project import choosing
 
-    command = click.option(
+        context.with_resource(choosing(version))
+
+
+_python_options = stacked(
+    repeatable_option(
+        "--python-path",
+        metavar="DIR",
+        expose_value=False,
+        callback=_extend_path,
+        help="Look here first for the modules of Python layers.",
+    ),
+    click.option(
         "--python",
         type=click.Choice(["2", "3"]),
         expose_value=False,
-        callback=choose,
+        callback=_choose_python,
         help="The Python that the project's code is written for. By default its files decide.",
-    )(command)
-    return click.option(
-        "--python-path",
-        metavar="DIR",
-        multiple=True,
-        expose_value=False,
-        callback=extend,
-        help="Look here first for the modules of Python layers. Repeatable.",
-    )(command)
-
-
-@contextmanager
-def _showing_tracebacks() -> Iterator[None]:
-    try:
-        yield
-    except CaffelikeError as error:
-        from caffelike.layers.user_code import UserCodeError
-
-        if isinstance(error, UserCodeError):
-            glog.say("user_code.py:0", f"In {error.place}:", error.traceback(), level=logging.ERROR)
-        raise
+    ),
+)
+# For commands that run a project's nets, but are not given one. The command gets `paths`.
+project_options = stacked(path_map_option, _plugin_options, _python_options)

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from caffelike.cli.gflags import Switch
 from caffelike.files import expand_home
@@ -35,6 +36,19 @@ def split_pairs(
         if not (left and equals):
             raise click.BadParameter(f"{left!r} is not of the form {option.metavar}")
     return [(left, right) for left, _, right in pairs]
+
+
+def repeatable_option(*names: str, help: str, **settings: Any) -> Decorator:
+    return click.option(*names, multiple=True, help=f"{help} Repeatable.", **settings)
+
+
+def refuse_flags(names: Container[str | None], reason: str) -> None:
+    """Stop if the flag of one of these parameters is typed."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        name = option.name or ""
+        if name in names and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} {reason}")
 
 
 def split_names(text: str | None) -> list[str]:
@@ -71,36 +85,35 @@ class _PathMapping(click.types.StringParamType):
 
 PATH_MAP_VARIABLE = "CAFFELIKE_PATH_MAP"
 
-path_map_option = click.option(
+path_map_option = repeatable_option(
     "--path-map",
     "paths",
     metavar="OLD=NEW",
     type=_PathMapping(),
-    multiple=True,
     envvar=PATH_MAP_VARIABLE,
     show_envvar=True,
     callback=lambda *flag: Paths({old: expand_home(new) for old, new in split_pairs(*flag)}),
-    help="Read paths that begin with OLD as beginning with NEW. Repeatable.",
+    help="Read paths that begin with OLD as beginning with NEW.",
 )
 
-overrides_option = click.option(
+overrides_option = repeatable_option(
     "--set",
     "overrides",
     metavar="FIELD=VALUE",
-    multiple=True,
     callback=split_pairs,
-    help="Override a solver field. Repeatable.",
+    help="Override a solver field.",
 )
 
 PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
-COUNT = click.IntRange(1, 2**31 - 1)
 
-phase_option = click.option(
-    "--phase", type=PHASE, default="TRAIN", show_default=True, help="The net's phase."
-)
-batch_size_option = click.option(
-    "--batch-size", type=COUNT, metavar="N", help="Use this batch size in place of the net's own."
-)
+# Each command says in `help` what these mean to it.
+count_option = partial(click.option, type=click.IntRange(1, 2**31 - 1), metavar="N")
+mean_option = partial(click.option, "--mean", metavar="FILE|B,G,R", callback=finite_mean)
+scale_option = partial(click.option, "--scale", type=float, callback=finite)
+tolerance_option = partial(click.option, type=float, metavar="X", callback=at_least(0))
+
+phase_option = click.option("--phase", type=PHASE, default="TRAIN", help="The net's phase.")
+batch_size_option = count_option("--batch-size", help="Use this batch size, not the net's own.")
 json_option = click.option("--json", "as_json", cls=Switch, help="Print JSON in place of the text.")
 replay_dropout_option = click.option(
     "--replay-dropout",

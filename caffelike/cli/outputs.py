@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from itertools import product
 from typing import Any
 
@@ -19,11 +19,15 @@ from caffelike.files import expand_home, write_whole
 overwrite_option = click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
 
 
-def picture_name(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def _picture_name(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     """Checked before the logs are read, which may take long."""
     if path is not None and not path.lower().endswith((".png", ".svg", ".pdf")):
         raise click.BadParameter(f"{path!r} does not end in .png, .svg or .pdf")
     return path
+
+
+picture_option = partial(click.option, metavar="FILE", callback=_picture_name)
+folder_option = partial(click.option, "--output", "-o", "folder", metavar="DIR")
 
 
 def spare(inputs: Iterable[str], outputs: Iterable[str]) -> None:

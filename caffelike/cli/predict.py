@@ -12,12 +12,7 @@ from caffelike import glog
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
-from caffelike.cli.options import (
-    finite,
-    finite_mean,
-    parse_dims,
-    read_mean,
-)
+from caffelike.cli.options import count_option, mean_option, parse_dims, read_mean, scale_option
 from caffelike.cli.outputs import progress_bar
 from caffelike.errors import InputError
 from caffelike.net_source import NetSource
@@ -32,26 +27,12 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("images", nargs=-1, required=True)
-@click.option(
-    "--mean",
-    metavar="FILE|B,G,R",
-    callback=finite_mean,
-    help="A .binaryproto or .npy, or channel means; 0 for none.",
-)
-@click.option(
-    "--scale", type=float, callback=finite, help="Multiplies pixels of 0 to 255, after the mean."
-)
+@mean_option(help="A .binaryproto or .npy, or channel means; 0 for none.")
+@scale_option(help="Multiplies pixels of 0 to 255, after the mean.")
 @click.option("--resize", metavar="H,W", help="Resize the images to this before they are cropped.")
 @click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
 @click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
-@click.option(
-    "--top-k",
-    type=click.IntRange(min=1),
-    default=5,
-    show_default=True,
-    metavar="K",
-    help="How many classes to print.",
-)
+@count_option("--top-k", default=5, help="How many classes to print.")
 @click.option(
     "--blob", metavar="NAME", help="The blob with the scores, if it is not the last output."
 )

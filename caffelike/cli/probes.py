@@ -13,12 +13,15 @@ from caffelike import glog
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
 from caffelike.cli.options import (
-    at_least,
     batch_size_option,
+    count_option,
     json_option,
     phase_option,
+    repeatable_option,
+    stacked,
+    tolerance_option,
 )
-from caffelike.cli.outputs import overwrite_option, picture_name, progress_bar, say_wrote
+from caffelike.cli.outputs import overwrite_option, picture_option, progress_bar, say_wrote
 from caffelike.errors import require
 from caffelike.logs.wording import json_number
 from caffelike.net_source import NetSource
@@ -36,10 +39,7 @@ _VERDICTS = {"ok": "ok", "caffe": "CAFFE", "wrong": "WRONG", "unchecked": "unche
 _seed_option = click.option(
     "--seed", default=1, metavar="N", help="Seed the fillers, the crops and Dropout's masks."
 )
-
-
-def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
-    return batch_size_option(phase_option(_seed_option(json_option(command))))
+_probe_options = stacked(batch_size_option, phase_option, _seed_option, json_option)
 
 
 def _load(
@@ -54,18 +54,9 @@ def _load(
 
 
 @click.command()
-@click.option(
-    "--samples",
-    type=click.IntRange(min=1),
-    default=10,
-    show_default=True,
-    help="How many values of each blob to check.",
-)
-@click.option(
-    "--tolerance",
-    type=float,
-    callback=at_least(0),
-    help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU.",
+@count_option("--samples", default=10, help="How many values of each blob to check.")
+@tolerance_option(
+    "--tolerance", help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU."
 )
 @_probe_options
 @net_options("prototxt weights state gpu device")
@@ -136,26 +127,10 @@ def _print_findings(findings: list["Finding"], heading: str) -> None:
 
 
 @click.command()
-@click.option(
-    "--model", "models", metavar="FILE", multiple=True, required=True, help="A net. Repeatable."
-)
+@repeatable_option("--model", "models", metavar="FILE", required=True, help="A net.")
 @click.option("--weights", metavar="FILE", multiple=True, help="A .caffemodel for each --model.")
-@click.option(
-    "--type",
-    "types",
-    metavar="TYPE",
-    multiple=True,
-    help="Show only layers of this type. Repeatable.",
-)
-@click.option(
-    "--output",
-    "-o",
-    metavar="FILE",
-    default="inspect.png",
-    show_default=True,
-    callback=picture_name,
-    help="The plot: a .png, .svg or .pdf file.",
-)
+@repeatable_option("--type", "types", metavar="TYPE", help="Show only layers of this type.")
+@picture_option("--output", "-o", default="inspect.png", help="The plot: .png, .svg or .pdf.")
 @overwrite_option
 @_probe_options
 @net_options("state gpu device")

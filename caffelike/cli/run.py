@@ -10,14 +10,14 @@ from pathlib import Path
 from types import ModuleType
 
 import click
-from click.core import ParameterSource
 
 from caffelike import glog
 from caffelike.cli.devices import computing, device_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.net_options import plugin_option, python_path_option
-from caffelike.cli.options import PATH_MAP_VARIABLE, path_map_option, replay_dropout_option
+from caffelike.cli.net_options import project_options
+from caffelike.cli.options import PATH_MAP_VARIABLE, refuse_flags, replay_dropout_option
+from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.signals import exit_code, handling
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
@@ -25,21 +25,19 @@ from caffelike.paths import Paths
 from caffelike.projects.launchers import on_path
 from caffelike.projects.listing import head, is_shell_script
 
-_PASSED_ON = ("script", "arguments", "python", "device", "paths")
+_PASSED_ON = {"script", "arguments", "python", "device", "paths"}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, metavar="[ARGS]...")
 @device_options
-@path_map_option
-@plugin_option
-@python_path_option
+@project_options
 @replay_dropout_option
 @click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
-@click.option("--overwrite", cls=Switch, help="Replace models and logs without a backup.")
+@overwrite_option
 @log_options
 def run(
     script: str,
@@ -109,10 +107,8 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     """With the shell that its first line names, though it may have lost its mode of a program."""
     refuse_on_windows("a shell script", "it needs sh")
     context = click.get_current_context()
-    for option in context.command.params:
-        is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
-        if is_given and option.name not in _PASSED_ON:
-            raise click.UsageError(f"{option.opts[0]} cannot reach a shell script's programs")
+    others = {option.name for option in context.command.params} - _PASSED_ON
+    refuse_flags(others, "cannot reach a shell script's programs")
     first = head(Path(script), 200).partition("\n")[0]
     named = first[2:].split() if first.startswith("#!") else []
     shell = named if named and os.path.exists(named[0]) else ["bash"]

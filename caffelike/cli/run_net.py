@@ -11,10 +11,7 @@ from caffelike import glog
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.net_options import net_options
-from caffelike.cli.options import (
-    phase_option,
-    seed_option,
-)
+from caffelike.cli.options import count_option, phase_option, seed_option
 from caffelike.cli.outputs import progress_bar
 from caffelike.errors import require
 from caffelike.net_source import NetSource
@@ -23,14 +20,7 @@ from caffelike.strings import for_message
 if TYPE_CHECKING:
     from caffelike.net.module import Net
 
-_iterations_option = click.option(
-    "--iterations",
-    type=click.IntRange(min=1),
-    default=50,
-    show_default=True,
-    metavar="N",
-    help="How many batches to run.",
-)
+_iterations_option = count_option("--iterations", default=50, help="How many batches to run.")
 
 
 def _load(

@@ -37,30 +37,30 @@ def shim(folder: str | None) -> None:
 def _follow_scripts(root: Path) -> None:
     """Nothing is written outside the root, wherever a script or a link points."""
     written: set[Path] = set()
-    notices: dict[str, str] = {}
+    warnings: dict[str, str] = {}
     for file in filter(may_call, list_files(root)):
         name = file.relative_to(root)
         for program, place, variable in calls_in(file, root):
             command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
             if program not in PROGRAMS:
-                notice = f"calls {program}, a program that caffelike does not have"
+                warning = f"calls {program}, a program that caffelike does not have"
             elif not Path(os.path.realpath(place)).is_relative_to(root):
-                notice = f"calls {place}, outside this folder; to put a launcher there: {command}"
+                warning = f"calls {place}, outside this folder; to put a launcher there: {command}"
             elif os.path.isdir(place):
                 continue
             elif os.path.exists(place) and not is_launcher(place):
-                notice = f"calls {place}, which is there already; to replace it: {command}"
+                warning = f"calls {place}, which is there already; to replace it: {command}"
             else:
                 if place not in written:
                     written.add(place)
                     write_launcher(place)
                     glog.note(f"Wrote {os.path.relpath(place)}, which {name} calls")
-                notice = (
+                warning = (
                     f"needs ${variable} to name the folder that holds build" if variable else ""
                 )
-            if notice and file.suffix != ".md":
-                notices.setdefault(notice, str(name))
-    for notice, script in notices.items():
-        glog.warn(f"{script} {notice}")
-    if not (written or notices):
+            if warning and file.suffix != ".md":
+                warnings.setdefault(warning, str(name))
+    for warning, script in warnings.items():
+        glog.warn(f"{script} {warning}")
+    if not (written or warnings):
         glog.note("No script here calls one of Caffe's programs by a path inside this folder")

@@ -12,18 +12,11 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
-from caffelike.cli.net_options import plugin_option, python_path_option
-from caffelike.cli.options import overrides_option, path_map_option, split_pairs
-from caffelike.cli.outputs import progress_bar, say_wrote
+from caffelike.cli.net_options import project_options
+from caffelike.cli.options import overrides_option, repeatable_option, split_pairs
+from caffelike.cli.outputs import folder_option, progress_bar, say_wrote
 from caffelike.cli.signals import exit_code
-from caffelike.cli.sweep_workers import (
-    TASK,
-    RepeatableCommand,
-    run_apart,
-    run_here,
-    run_task,
-    stop_requests,
-)
+from caffelike.cli.sweep_workers import TASK, run_apart, run_here, run_task, stop_requests
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
 from caffelike.solvers.options import ExecutionOptions
@@ -49,43 +42,32 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     return [seed(text, option, context) for flag in flags for text in flag.split(",")]
 
 
-@click.command(cls=RepeatableCommand)
-@click.option(
-    "--solver", "solvers", metavar="FILE", multiple=True, required=True, help="A solver to try."
-)
-@click.option(
+@click.command()
+@repeatable_option("--solver", "solvers", metavar="FILE", required=True, help="A solver to try.")
+@repeatable_option(
     "--filler",
     "fillers",
     metavar="TYPE[:FIELD=VALUE,...]",
-    multiple=True,
     help="A weight filler to try in the Convolution and InnerProduct layers.",
 )
-@click.option(
-    "--net",
-    "nets",
-    metavar="FILE",
-    multiple=True,
-    help="A net to try in place of the solver's nets.",
-)
-@click.option(
+@repeatable_option("--net", "nets", metavar="FILE", help="A net to try in place of the solver's.")
+@repeatable_option(
     "--vary",
     "varied",
     metavar="FIELD=A,B",
-    multiple=True,
     callback=_varied,
     help="A solver field, and the values to try.",
 )
-@click.option(
+@repeatable_option(
     "--seed",
     "--seeds",
     "seeds",
     metavar="A,B",
-    multiple=True,
     callback=_seeds,
     help="The values of random_seed, over which the report averages.",
 )
 @overrides_option
-@click.option("--output", "-o", "folder", metavar="DIR", required=True, help="The sweep's folder.")
+@folder_option(required=True, help="The sweep's folder.")
 @click.option(
     "--jobs",
     type=click.IntRange(1, 1024),
@@ -98,9 +80,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 @click.option(
     "--dry-run", cls=Switch, help="Write each run's files and the report, but train nothing."
 )
-@path_map_option
-@plugin_option
-@python_path_option
+@project_options
 def sweep(
     solvers: tuple[str, ...],
     fillers: tuple[str, ...],
@@ -118,7 +98,7 @@ def sweep(
 ) -> None:
     """Train every combination of some solvers, nets, fillers and seeds, and compare them.
 
-    Repeat a flag to try another value. Run the same command again to resume a stopped sweep.
+    Run the same command again to resume a stopped sweep.
     """
     if task := os.environ.pop(TASK, ""):
         run_task(task, execution)
@@ -172,7 +152,7 @@ def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "S
     from caffelike.experiments.sweep.outcome import Outcome
     from caffelike.experiments.sweep.results import Results
 
-    with progress_bar("Cells", len(cells), done) as show:
+    with progress_bar("Runs", len(cells), done) as show:
         for count, job in enumerate(ended, done + 1):
             outcome = Outcome.read(job.folder)
             if outcome.message:

@@ -22,17 +22,8 @@ if TYPE_CHECKING:
     from caffelike.experiments.sweep.store import Job
 
 _POLL_SECONDS = 0.1
-_FLAGS = "caffelike.flags"
 # The environment variable that makes a process a worker.
 TASK = "CAFFELIKE_SWEEP_TASK"
-
-
-class RepeatableCommand(click.Command):
-    """Remembers its flags, since those that bring in the user's layers must reach each process."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_FLAGS] = list(args)
-        return super().parse_args(ctx, args)
 
 
 @contextmanager
@@ -73,7 +64,9 @@ def run_apart(
 
     threads = max(1, torch.get_num_threads() // min(len(devices), len(jobs)))
     environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
-    waiting, flags = list(jobs), click.get_current_context().meta[_FLAGS]
+    # With our own flags, since those that bring in the user's layers must reach each process.
+    command = [sys.executable, "-m", "caffelike", *click.get_current_context().obj]
+    waiting = list(jobs)
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
         while running or (waiting and not should_stop()):
@@ -82,14 +75,11 @@ def run_apart(
                     job = waiting.pop(0)
                     glog.note(f"Training {job.folder}")
                     task = json.dumps([job.folder, job.moves, device, slot, os.getpid()])
-                    command = [sys.executable, "-m", "caffelike", "sweep", *flags]
                     # In a session of its own, so that Ctrl-C reaches it only through us.
-                    running[slot] = (
-                        job,
-                        subprocess.Popen(
-                            command, env=environment | {TASK: task}, start_new_session=True
-                        ),
+                    process = subprocess.Popen(
+                        command, env=environment | {TASK: task}, start_new_session=True
                     )
+                    running[slot] = job, process
             time.sleep(_POLL_SECONDS)
             for slot, (job, process) in list(running.items()):
                 if should_stop():

@@ -19,12 +19,15 @@ from caffelike import glog
 from caffelike.cli.devices import computing, device_options, execution_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.net_options import plugin_option, python_path_option, state_options
-from caffelike.cli.options import overrides_option, path_map_option, replay_dropout_option
-from caffelike.cli.outputs import progress_bar
+from caffelike.cli.net_options import net_options, weights_option
+from caffelike.cli.options import (
+    overrides_option,
+    replay_dropout_option,
+)
+from caffelike.cli.outputs import overwrite_option, progress_bar
 from caffelike.cli.signals import STOP_SIGNALS, exit_code, handling
 from caffelike.errors import error_context, refuse_on_windows, require
-from caffelike.paths import Paths
+from caffelike.net_source import NetSource
 from caffelike.solvers import tensorboard
 from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.watchdog import GRACE_SECONDS
@@ -40,19 +43,16 @@ _POLL_SECONDS = 0.1
 
 
 @click.command()
-@click.option("--solver", "solver_file", metavar="FILE", required=True, help="The solver.prototxt.")
+@click.option("--solver", metavar="FILE", required=True, help="The solver.prototxt.")
 @click.option(
     "--snapshot",
     metavar="FILE|latest",
     help="Resume from a .solverstate, or from this run's latest snapshot.",
 )
-@click.option("--weights", metavar="FILES", help="Start from these .caffemodel files (a,b).")
+@weights_option(help="Start from these .caffemodel files (a,b).")
 @device_options
-@state_options
+@net_options("state")
 @overrides_option
-@path_map_option
-@plugin_option
-@python_path_option
 @replay_dropout_option
 @click.option(
     "--pca-noise",
@@ -64,31 +64,15 @@ _POLL_SECONDS = 0.1
     "--deterministic", cls=Switch, help="Use only GPU kernels that give the same bits on every run."
 )
 @click.option("--tensorboard", "board", metavar="DIR", help="Also write TensorBoard events there.")
-@click.option("--overwrite", cls=Switch, help="Replace snapshots and logs without a backup.")
-@click.option(
-    "--sigint_effect",
-    type=_EFFECT,
-    default="stop",
-    show_default=True,
-    help="What Ctrl-C does.",
-)
-@click.option(
-    "--sighup_effect",
-    type=_EFFECT,
-    default="snapshot",
-    show_default=True,
-    help="What a hang-up does.",
-)
+@overwrite_option
+@click.option("--sigint_effect", type=_EFFECT, default="stop", help="What Ctrl-C does.")
+@click.option("--sighup_effect", type=_EFFECT, default="snapshot", help="What a hang-up does.")
 @log_options
 def train(
-    solver_file: str,
+    source: NetSource,
     snapshot: str | None,
-    weights: str | None,
     device_name: str | None,
-    stage: str,
-    level: int | None,
     overrides: list[tuple[str, str]],
-    paths: Paths,
     replay_dropout: bool | None,
     pca_noise: str | None,
     execution: ExecutionOptions,
@@ -100,6 +84,7 @@ def train(
     logs: LogFiles,
 ) -> None:
     """Train a net, resume its training, or fine-tune it."""
+    paths, level, weights = source.paths, source.level, source.weights
     latest, snapshot = snapshot == "latest", None if snapshot == "latest" else snapshot
     if snapshot and weights:
         raise click.UsageError("give --snapshot to resume or --weights to fine-tune, not both")
@@ -111,15 +96,15 @@ def train(
     from caffelike.solvers.distributed import ProcessGroup
     from caffelike.solvers.loop import Solver
 
-    solver_file = paths.mapped(solver_file)
+    solver_file = paths.mapped(source.solver or "")
     settings = read_solver(solver_file, overrides)
     # As in Caffe, both are always set, and no --stage is one stage without a name.
     settings.train_state.level = settings.train_state.level if level is None else level
-    settings.train_state.stage.extend(stage.split(","))
+    settings.train_state.stage.extend(source.stages or [""])
     if snapshot or weights:
         settings.ClearField("weights")
     with error_context("--weights"):
-        weight_files = [paths.find(file.strip()) for file in weights.split(",")] if weights else []
+        weight_files = [paths.find(file.strip()) for file in weights]
     with error_context("--snapshot"):
         snapshot = snapshot and paths.find(snapshot)
 
@@ -158,7 +143,7 @@ def train(
 def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, LogFiles]:
     """Several devices need a process each. Each of those takes its own, and only the first logs."""
     names = (device_name or "").split(",")
-    if "WORLD_SIZE" not in os.environ and names[1:]:
+    if "WORLD_SIZE" not in os.environ and len(names) > 1:
         from caffelike.devices import parse_device
 
         # Trying the GPUs here would take memory on each for the whole run.
@@ -172,7 +157,7 @@ def _take_rank(device_name: str | None, logs: LogFiles) -> tuple[str | None, Log
     if int(os.environ.get("RANK", 0)):
         glog.logger.setLevel(logging.CRITICAL)
         logs = LogFiles(None, None)
-    if names[1:]:
+    if len(names) > 1:
         require(_local_rank() < len(names), f"there are more processes here than {device_name}")
         return names[_local_rank()], logs
     return (f"cuda:{_local_rank()}" if device_name == "cuda" else device_name), logs
@@ -191,10 +176,10 @@ def _announce_device(
 
     if "LOCAL_RANK" in os.environ:
         settings.device_id = _local_rank()
-    device, notice = (demand_device(name), "") if name else preferred_device(settings)
+    device, warning = (demand_device(name), "") if name else preferred_device(settings)
     open_log(logs, device, overwrite=overwrite)
-    if notice:
-        glog.warn(notice)
+    if warning:
+        glog.warn(warning)
     if device.type == "cuda":
         settings.device_id = device.index
         glog.say("caffe.cpp:218", f"Using GPUs {device.index}")

@@ -6,8 +6,15 @@ from typing import Any
 import click
 
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import COUNT, finite, finite_mean, overrides_option, parse_dims
-from caffelike.cli.outputs import overwrite_option, say_wrote, write_into
+from caffelike.cli.options import (
+    count_option,
+    finite,
+    mean_option,
+    overrides_option,
+    parse_dims,
+    scale_option,
+)
+from caffelike.cli.outputs import folder_option, overwrite_option, say_wrote, write_into
 
 
 def _one_of(*names: str) -> click.Choice[str]:
@@ -25,12 +32,8 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--output", "-o", "folder", metavar="DIR", help="The folder to write into. By default, NAME."
-)
-@click.option(
-    "--classes", type=COUNT, metavar="N", help="The number of classes. By default, the data's."
-)
+@folder_option(help="The folder to write into. By default, NAME.")
+@count_option("--classes", help="The number of classes. By default, the data's.")
 @click.option(
     "--input-size",
     metavar="[C,]H,W",
@@ -43,20 +46,10 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option(
     "--backend", type=_one_of("lmdb", "leveldb", "images", "hdf5"), help="The kind of both sources."
 )
-@click.option("--batch-size", type=COUNT, metavar="N", help="The batch size in training.")
-@click.option(
-    "--test-batch-size",
-    type=COUNT,
-    metavar="N",
-    help="By default, a size that divides the test set.",
-)
-@click.option(
-    "--mean",
-    metavar="FILE|B,G,R",
-    callback=finite_mean,
-    help="A .binaryproto, or channel means; 0 for none.",
-)
-@click.option("--scale", type=float, callback=finite, help="Multiplies pixels, after the mean.")
+@count_option("--batch-size", help="The batch size in training.")
+@count_option("--test-batch-size", help="By default, a size that divides the test set.")
+@mean_option(help="A .binaryproto, or channel means; 0 for none.")
+@scale_option(help="Multiplies pixels, after the mean.")
 @click.option("--mirror", cls=Switch, default=None, help="Mirror training images, or --nomirror.")
 @click.option("--crop", cls=Switch, default=None, help="Crop to the input size, or --nocrop.")
 @click.option(

@@ -5,28 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain, takewhile
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from caffelike.data import Record
 from caffelike.errors import MachineError, error_context, require
 from caffelike.files import draft_for
 
+if TYPE_CHECKING:
+    from caffelike.data.leveldb.reader import LevelDB
+    from caffelike.data.lmdb import LMDB
+
 # The file by which each kind is known.
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 BACKENDS = tuple(_MARKS)
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 17
-
-
-class _Backend(Protocol):
-    size: int  # On disk.
-
-    def __len__(self) -> int: ...
-
-    def keys(self) -> list[bytes]: ...
-
-    def read(
-        self, start: bytes, count: int, rank: int, ranks: int
-    ) -> tuple[list[Record], bytes, int]: ...
 
 
 class Database:
@@ -42,7 +34,7 @@ class Database:
         return self
 
     @cached_property
-    def opened(self) -> _Backend:
+    def opened(self) -> "LMDB | LevelDB":
         """For reading, which changes nothing in the folder and needs no write permission."""
         path = self.path
         found = backends_of(path)

@@ -47,10 +47,10 @@ def decode(record: Record, database: str, colour: bool | None = None) -> tuple[I
             return images.decode(datum.data, colour, describe_record(database, key)), datum.label
         return _unpack(datum), datum.label
     except DecodeError:
-        problem = "it is not a Datum, or it is cut short"
+        reason = "it is not a Datum, or it is cut short"
     except InputError as error:
-        problem = str(error)
-    raise InputError(f"{describe_record(database, key)}: {problem}")
+        reason = str(error)
+    raise InputError(f"{describe_record(database, key)}: {reason}")
 
 
 def _view(content: bytes) -> tuple[Image, int] | None:

@@ -77,7 +77,7 @@ def load_table(
 ) -> Iterator[Table | None]:
     """Gives None after each piece, and at last the table, if it fits and its images are alike.
 
-    Faults are left to the reader, which reports them when their batch is due.
+    Errors are left to the reader, which reports them when their batch is due.
     """
     most_bytes = profile(device).resident_bytes
     if device.type == "cuda":

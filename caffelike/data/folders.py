@@ -20,7 +20,7 @@ _MOST_NAMED = 10
 
 def list_classes(root: str, label_map: str | None = None) -> tuple[list[Listed], list[str]]:
     """The images under each folder of `root`, and the classes in the order of their labels."""
-    found = _Survey(Path(root)).classes()
+    found = _images_by_folder(Path(root))
     require(found, f"{root} has no folders with images in them")
     names = [labels.class_name(folder) for folder in found]
     classes = names if label_map is None else labels.read_map(label_map)
@@ -39,43 +39,38 @@ def list_classes(root: str, label_map: str | None = None) -> tuple[list[Listed],
     return entries, classes
 
 
-class _Survey:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._left_out: dict[str, list[Path]] = defaultdict(list)
+def _images_by_folder(root: Path) -> dict[str, list[Path]]:
+    """All that is left out is reported."""
+    left_out: dict[str, list[Path]] = defaultdict(list)
 
-    def classes(self) -> dict[str, list[Path]]:
-        """The images by folder. All that is left out is reported."""
-        found = {}
-        for path in self._visible(self._root):
-            if not path.is_dir():
-                self._left_out["files outside the classes' folders"].append(path)
-            elif files := list(self._images(path, {self._root.resolve()})):
-                found[path.name] = files
-            else:
-                self._left_out["folders without images, which are no classes"].append(path)
-        for reason, paths in self._left_out.items():
-            glog.warn(f"Left out {reason}: {first_few(paths, _MOST_NAMED)}")
-        return found
+    def visible(folder: Path) -> list[Path]:
+        with error_context(str(folder)):
+            paths = sorted(folder.iterdir())
+        left_out["hidden files and folders"] += [x for x in paths if x.name.startswith(".")]
+        return [path for path in paths if not path.name.startswith(".")]
 
-    def _images(self, path: Path, above: set[Path]) -> Iterator[Path]:
+    def images_in(path: Path, above: set[Path]) -> Iterator[Path]:
         if not path.is_dir():
             if path.suffix.lower() in _IMAGE_SUFFIXES or images.has_signature(str(path)):
                 yield path
             else:
-                self._left_out["files that are not images"].append(path)
+                left_out["files that are not images"].append(path)
         elif any(folder.is_relative_to(path.resolve()) for folder in above):
-            self._left_out["links to folders that hold them"].append(path)
+            left_out["links to folders that hold them"].append(path)
         else:
             above = above | {path.resolve()}
-            for inner in self._visible(path):
-                yield from self._images(inner, above)
+            for inner in visible(path):
+                yield from images_in(inner, above)
 
-    def _visible(self, folder: Path) -> Iterator[Path]:
-        with error_context(str(folder)):
-            paths = sorted(folder.iterdir())
-        for path in paths:
-            if path.name.startswith("."):
-                self._left_out["hidden files and folders"].append(path)
-            else:
-                yield path
+    found = {}
+    for path in visible(root):
+        if not path.is_dir():
+            left_out["files outside the classes' folders"].append(path)
+        elif files := list(images_in(path, {root.resolve()})):
+            found[path.name] = files
+        else:
+            left_out["folders without images, which are no classes"].append(path)
+    for reason, paths in left_out.items():
+        if paths:
+            glog.warn(f"Left out {reason}: {first_few(paths, _MOST_NAMED)}")
+    return found

@@ -40,8 +40,16 @@ def require_agreement(databases: Iterable[tuple[str, str]]) -> None:
     ]
     for (blob, file, names), (other_blob, other_file, others) in combinations(maps, 2):
         fewer, more = sorted((set(names), set(others)), key=len)
-        if blob == other_blob or fewer <= more:
-            _require_same_numbers(file, names, other_file, others)
+        if blob != other_blob and not fewer <= more:
+            continue
+        # Either map may end early, which moves no label.
+        for label, (name, other) in enumerate(zip(names, others, strict=False)):
+            require(
+                name == other,
+                f"the label maps disagree: {label} is {name!r} in {file}, but {other!r} in "
+                f"{other_file}; make the second database again, with convert-imageset --labels "
+                f"{file}, or remove a map that does not apply",
+            )
 
 
 def find_map(database: str) -> str | None:
@@ -57,19 +65,6 @@ def renumbered(trained: Sequence[str], names: Sequence[str]) -> dict[int, int]:
         for label, name in enumerate(names)
         if name in numbers and name not in trained[label : label + 1]
     }
-
-
-def _require_same_numbers(
-    file: str, names: Sequence[str], other_file: str, others: Sequence[str]
-) -> None:
-    """Either map may end early, which moves no label."""
-    for label, (name, other) in enumerate(zip(names, others, strict=False)):
-        require(
-            name == other,
-            f"the label maps disagree: {label} is {name!r} in {file}, but {other!r} in "
-            f"{other_file}; make the second database again, with convert-imageset --labels {file}, "
-            "or remove a map that does not apply",
-        )
 
 
 def sources_of(layers: Iterable[LayerParameter], paths: Paths) -> list[tuple[str, str]]:

@@ -245,20 +245,16 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
         scale=block_of(layer).scale if kind.source == "windows" else param.scale,
         resize=_size_before_crop(layer, sample) if crops else None,
         crops=crops,
-        omitted=[name for name in added_fields(param) if name not in _without_effect(param)],
+        omitted=_omitted(param),
     )
 
 
-def _without_effect(param: TransformationParameter) -> list[str]:
-    """SSD's fields that only augment, and its resizing where that is to the input's size."""
-    resize = param.resize_param
-    is_plain = resize.resize_mode == resize.WARP and not (param.crop_size or param.crop_h)
-    return [
-        "distort_param",
-        "expand_param",
-        "emit_constraint",
-        *(["resize_param"] if is_plain else []),
-    ]
+def _omitted(param: TransformationParameter) -> list[str]:
+    """A fork's fields, but not those that only augment, or resize to the input's size."""
+    harmless, resize = ["distort_param", "expand_param", "emit_constraint"], param.resize_param
+    if resize.resize_mode == resize.WARP and not (param.crop_size or param.crop_h):
+        harmless.append("resize_param")
+    return [name for name in added_fields(param) if name not in harmless]
 
 
 def _find_mean(written: str, paths: Paths) -> Array | str:

@@ -54,10 +54,10 @@ class Table:
 
     def _block(self, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
         offset, length = handle.number(), handle.number()
-        problem = f"{os.path.basename(self.path)} is damaged"
-        require(offset + length + _TRAILER <= self.size, problem)
+        damaged = f"{os.path.basename(self.path)} is damaged"
+        require(offset + length + _TRAILER <= self.size, damaged)
         stored = self._read(offset, length + _TRAILER)
-        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), problem)
+        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), damaged)
         # As a view, the block is not copied until a value is loaded.
         block: Any = memoryview(_UNPACKERS[stored[length]](memoryview(stored)[:length]))
         # The block ends in a list of places at which to start reading, and its length.
