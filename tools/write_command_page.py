@@ -21,7 +21,7 @@ LEAST_SHARED = 4  # A flag that so many commands have alike is described once, a
 
 
 def flags_of(name: str) -> list[tuple[str, str]]:
-    context = click.Context(command := caffelike.commands[name], info_name=name)
+    context = click.Context(command := caffelike.commands[name], info_name=name, show_default=True)
     flags = [flag for flag in command.params if isinstance(flag, click.Option)]
     return list(filter(None, (flag.get_help_record(context) for flag in flags)))
 
