@@ -35,7 +35,7 @@ _limit_option = partial(click.option, default=0, type=click.IntRange(0, clamp=Tr
     default="xml",
     help="The annotation files' format.",
 )
-@click.option("--label_map_file", default="", metavar="FILE", help="Gives each name its label.")
+@click.option("--label_map_file", metavar="FILE", help="Gives each name its label.")
 @click.option("--check_label", cls=Switch, help="Stop if the label map has a name twice.")
 @click.option("--shuffle", cls=Switch, help="Store the images in a random order.")
 @_limit_option("--min_dim", help="Enlarge until the shorter side is N.")
@@ -47,7 +47,7 @@ def convert_annoset(
     database: str,
     anno_type: str,
     label_type: str,
-    label_map_file: str,
+    label_map_file: str | None,
     check_label: bool,
     shuffle: bool,
     skip_unreadable: bool,

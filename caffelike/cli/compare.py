@@ -33,7 +33,11 @@ from caffelike.net_source import NetSource
 @click.command()
 @click.argument("port", metavar="FILE:NAME|FILE.onnx")
 @click.option("--solver", metavar="FILE", help="A solver, to compare the training too.")
-@click.option("--state", metavar="FILE", help="Load this state_dict, to check your conversion.")
+@click.option(
+    "--state",
+    metavar="FILE",
+    help="Load this state_dict into the port, to check your own conversion of the weights.",
+)
 @click.option("--own-weights", cls=Switch, help="Compare the weights that the port comes with.")
 @click.option(
     "--loss",
@@ -53,7 +57,10 @@ from caffelike.net_source import NetSource
 @click.option("--rgb", cls=Switch, help="The port takes the channels in reverse order.")
 @mean_option(help="The port subtracts this itself.")
 @click.option(
-    "--scale", metavar="X|B,G,R", callback=finite_mean, help="The port then multiplies by this."
+    "--scale",
+    metavar="X|B,G,R",
+    callback=finite_mean,
+    help="The port then multiplies by this itself.",
 )
 @click.option("--outputs", metavar="BLOBS", help="The port ends at these blobs (a,b).")
 @tolerance_option("--tolerance", default=1e-4, help="The largest error of one layer.")

@@ -46,7 +46,7 @@ def image_options(command: Command) -> Command:
     @click.option("--resize_width", default=0, metavar="N", help="Resize images to this width.")
     @click.option("--check_size", cls=Switch, help="Stop if the images' sizes differ.")
     @click.option("--encoded", cls=Switch, help="Store image files, not their pixels.")
-    @click.option("--encode_type", default="", metavar="png|jpg", help="Encode in this format.")
+    @click.option("--encode_type", metavar="png|jpg", help="Encode the images in this format.")
     @click.option("--skip-unreadable", cls=Switch, help="Exit with 0 though images were left out.")
     @_backend_option
     @seed_option

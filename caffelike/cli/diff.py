@@ -44,7 +44,9 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Decorator:
 @_tolerance("--sigmas", "sigmas", "How many standard errors of noise are allowed on top of that.")
 @_tolerance("--pace", "pace", "How many times faster one seed may learn.", least=1)
 @_tolerance(
-    "--lockstep-tolerance", "lockstep", "The relative gap allowed between the losses of one seed."
+    "--lockstep-tolerance",
+    "lockstep",
+    "The relative gap allowed between the losses of runs with one seed.",
 )
 @_tolerance("--rate-tolerance", "rate", "The relative gap allowed between learning rates.")
 @_tolerance(

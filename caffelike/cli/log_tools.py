@@ -146,7 +146,7 @@ def parse_log(
     help="The scale of the loss axis. By default, the losses' range decides.",
 )
 @repeatable_option("--label", "labels", help="A name for each log in turn.")
-@click.option("--title", default="", help="The picture's title.")
+@click.option("--title", default="", show_default=False, help="The picture's title.")
 @table_options
 @overwrite_option
 def plot(

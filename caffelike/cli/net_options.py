@@ -25,11 +25,7 @@ from caffelike.net_source import NetSource, load_plugin, search_first
 from caffelike.strings import for_message
 
 _stage_option = click.option(
-    "--stage",
-    metavar="NAMES",
-    type=for_message,
-    default="",
-    help="The net's stages, for its include rules: a,b.",
+    "--stage", metavar="NAMES", type=for_message, help="The net's stages, for include rules: a,b."
 )
 _level_option = click.option(
     "--level",

@@ -62,7 +62,7 @@ class Converter:
     colour: bool
     size: tuple[int, int]
     encoded: bool
-    encode_type: str
+    encode_type: str | None
     check_size: bool
     # That of the first image, which holds for every database that this converter makes.
     _shapes: list[Shape] = field(default_factory=list, init=False)
@@ -102,7 +102,7 @@ class Converter:
             return Converted(image.shape, datum.encode(image, int(entry.label), encoded=False))
         suffix = entry.name.rpartition(".")[2].lower()
         suffix = suffix if images.can_encode(suffix) else ""
-        kind = self.encode_type.lower() or suffix
+        kind = (self.encode_type or suffix).lower()
         # Caffe keeps the file even under --gray, and so stores colour.
         keeps = (
             self.colour and not any(self.size) and kind in (suffix, suffix.replace("jpeg", "jpg"))
