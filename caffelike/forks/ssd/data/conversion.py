@@ -91,7 +91,7 @@ class AnnotatedConverter(Converter):
         label = entry.label if isinstance(entry.label, int) else -1
         if not (self.encoded or self.encode_type):
             return datum.encode(image, label, encoded=False)
-        suffix, kind = entry.name.rpartition(".")[2].lower(), self.encode_type.lower()
+        suffix, kind = entry.name.rpartition(".")[2].lower(), (self.encode_type or "").lower()
         is_changed = not self.colour or any(self.size) or self.min_dim or self.max_dim
         # The fork keeps the file only if encode_type names its kind.
         if not is_changed and kind in (suffix, suffix.replace("jpeg", "jpg")):
