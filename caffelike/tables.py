@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,16 @@ def first_few(items: Sequence[object], most: int) -> str:
     """As in "a, b and 3 more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def short_paths(paths: list[str]) -> dict[str, str]:
+    """Without the folders that all share at the start, and the parts that all share at the end."""
+    parts = [os.path.splitext(path)[0].split(os.sep) for path in paths]
+    for end in 0, -1:
+        while all(len(path) > 1 and path[end] == parts[0][end] for path in parts):
+            parts = [path[1:] if end == 0 else path[:-1] for path in parts]
+    names = ["/".join(path) for path in parts]
+    return dict(zip(paths, names if len(set(names)) == len(names) else paths, strict=True))
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:

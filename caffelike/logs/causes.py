@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from caffelike.logs.setups import Change
+from caffelike.formats.fields import UNSET
+from caffelike.logs.setups import SOLVER, Change
 
 # A change of a field counts as its weight times the logarithm of the values' ratio. The floor is
 # the value below which it is as good as zero. The first pattern that fits counts.
@@ -59,7 +60,7 @@ def _key(change: Change) -> str:
 
 def _size(change: Change) -> float:
     pair = change.a, change.b
-    if change.place == "solver" and change.field == "type":
+    if change.part == SOLVER and change.field == "type":
         return 0.1 if set(pair) == {'"SGD"', '"Nesterov"'} else 2.5
     if change.kind == "layers":
         return 0.6 + math.log(change.count) / 2
@@ -67,7 +68,8 @@ def _size(change: Change) -> float:
         return 3.0 if '"constant"' in pair else 0.6
     weight, floor = next(row[1:] for row in _WEIGHTS if re.search(row[0], _key(change)))
     try:
-        a, b = (float(text.partition(",")[0].replace("not set", "0")) for text in pair)
+        # Of a repeated field, the first value counts.
+        a, b = (0.0 if text == UNSET else float(text.partition(",")[0]) for text in pair)
     except ValueError:
         return weight
     if change.field == "momentum":  # It multiplies the steps by 1 / (1 - momentum).
@@ -81,11 +83,11 @@ def _fit(change: Change, evidence: Evidence) -> float:
     """How well the change would explain the evidence."""
     if change.is_of_test_net:
         return 100 if evidence.only_tests_differ else 0.01
-    if change.place == "solver" and _SCHEDULE.search(change.field):
+    if change.part == SOLVER and _SCHEDULE.search(change.field):
         return 2 if evidence.rates_part_first else 0.01
     if evidence.has_batch_norm and _UNDONE_BY_BATCH_NORM.search(change.field):
         return 0.05
-    acts_at_once = change.place != "solver" and not _ONLY_UPDATES.search(_key(change))
+    acts_at_once = change.part != SOLVER and not _ONLY_UPDATES.search(_key(change))
     if acts_at_once and evidence.same_first_loss is not None:
         return 0.2 if evidence.same_first_loss else 5
     return 1

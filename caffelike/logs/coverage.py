@@ -10,7 +10,7 @@ from caffelike.logs import band, lockstep
 from caffelike.logs.band import CurvePair
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import USUAL_GAP_OF_MEANS
-from caffelike.logs.records import Integers
+from caffelike.logs.records import Integers, blob_of
 
 # A test is itself a mean of many batches, so fewer of them show the noise.
 _TESTS_FOR_NOISE = 4
@@ -79,8 +79,8 @@ def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:
         # A table's columns are all its own, whereas Caffe repeats the loss among the outputs.
         outputs = curves.train_outputs if curves.log.columns else curves.other_train_outputs
         for curve in (*outputs, *curves.tests):
-            if id(curve) not in paired and curve.title != curves.loss.title:
-                title = curve.title.partition("[")[0]
+            if id(curve) not in paired and (curve.phase, curve.name) != ("train", "loss"):
+                title = curve.title_for(blob_of(curve.name))
                 titles[_why_unpaired(curve, curves, label)].append(title)
     for reason, listed in titles.items():
         yield f"not compared, since {reason}: {', '.join(dict.fromkeys(listed))}"

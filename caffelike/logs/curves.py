@@ -8,17 +8,19 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.records import Column, Integers, Log, Table
+from caffelike.logs.records import Column, Integers, Log, Table, blob_of
 
 Floats = NDArray[np.float64]
 Kind = Literal["loss", "accuracy", "rate", "other"]
+Phase = Literal["train", "test", "batch"]
 
 ACCURACY = re.compile(r"(?i)acc(?!um)|top[-_]?\d|detection_eval|(?<![a-z])(map|m?iou)(?![a-z])")
 
 
 @dataclass(frozen=True)
 class Curve:
-    phase: str  # train, test, test #1 for a further test net, or batch.
+    phase: Phase
+    net: int
     name: str
     kind: Kind
     iteration: Integers
@@ -27,14 +29,17 @@ class Curve:
 
     @property
     def title(self) -> str:
-        return f"{self.phase} {self.name}"
+        return self.title_for(self.name)
+
+    def title_for(self, name: str) -> str:
+        return f"{self.phase} #{self.net} {name}" if self.net else f"{self.phase} {name}"
 
     def __len__(self) -> int:
         return len(self.iteration)
 
     def where(self, kept: NDArray[np.bool_]) -> Self:
         columns = self.iteration[kept], self.seconds[kept], self.value[kept]
-        return type(self)(self.phase, self.name, self.kind, *columns)
+        return type(self)(self.phase, self.net, self.name, self.kind, *columns)
 
 
 def lineage(log: Log) -> dict[int, range]:
@@ -65,12 +70,12 @@ class Curves:
         if not len(self.rate):  # A table may give its rates in the rows of its tests.
             self.rate = self._curve(log.test, "train", 0, "rate", "rate", log.test.rate)
         # What `caffe test` and `caffe time` display are their batches.
-        phase = "train" if self.run.command == "train" else "batch"
+        phase: Phase = "train" if self.run.command == "train" else "batch"
         self.train_outputs = self._outputs(train, phase, 0)
         self.tests = [
             curve
             for net in np.unique(log.test.net).tolist()
-            for curve in self._outputs(log.test, f"test #{net}" if net else "test", net)
+            for curve in self._outputs(log.test, "test", net)
         ]
 
     @property
@@ -95,7 +100,7 @@ class Curves:
         train, weights = self.log.train, self.log.loss_weights
         total = np.ma.MaskedArray(np.zeros(len(train)), True)
         for name, column in train.outputs.items():
-            if weight := weights.get(name.partition("[")[0]):
+            if weight := weights.get(blob_of(name)):
                 with np.errstate(all="ignore"):
                     values = total.filled(0) + weight * column.filled(0)
                 total = np.ma.MaskedArray(values, total.mask & np.ma.getmaskarray(column))
@@ -111,7 +116,7 @@ class Curves:
             found[curve.name] = float(curve.value[-1]), found.get(curve.name, (0, 0))[1]
         return found
 
-    def _outputs(self, table: Table, phase: str, net: int) -> list[Curve]:
+    def _outputs(self, table: Table, phase: Phase, net: int) -> list[Curve]:
         columns = dict(table.outputs)
         if table is self.log.test and "loss" not in columns:
             columns["loss"] = table.loss
@@ -125,7 +130,7 @@ class Curves:
         if table.outputs.keys() == {"score_0", "score_1"}:  # 2014's Accuracy layer gave both.
             in_range = np.ma.all(np.ma.masked_invalid(table.outputs["score_0"]) <= 1)
             return "other" if not in_range else "accuracy" if name == "score_0" else "loss"
-        if name.endswith("]"):
+        if blob_of(name) != name:
             return "other"
         if name in self.log.loss_weights:
             return "loss"
@@ -134,13 +139,13 @@ class Curves:
         )
 
     def _curve(
-        self, table: Table, phase: str, net: int, name: str, kind: Kind, column: Column
+        self, table: Table, phase: Phase, net: int, name: str, kind: Kind, column: Column
     ) -> Curve:
         present = ~np.ma.getmaskarray(column) & (table.net == net)
         rows = np.flatnonzero(present & (table.iteration < self._ends[table.run]))
         rows = rows[np.diff(table.iteration[rows], append=-1) != 0]  # The last of any repeats.
         values = table.iteration[rows], table.seconds[rows].filled(np.nan), column.data[rows]
-        return Curve(phase, name, kind, *values)
+        return Curve(phase, net, name, kind, *values)
 
 
 def rate_drops(rate: Curve) -> Integers:

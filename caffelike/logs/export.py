@@ -16,7 +16,7 @@ from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import error_context
 from caffelike.logs.echo import Echo
-from caffelike.logs.records import Column, Log, Outputs, Run, Table, full_names
+from caffelike.logs.records import Log, Outputs, Run, Table, full_names
 from caffelike.logs.wording import json_number
 from caffelike.tables import csv_cell
 
@@ -65,7 +65,7 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     if table.has_several_nets:
         last["net"] = "TestNet"
     taken = [*_FIRST_COLUMNS, *last.values()]
-    names = [_as_heading(name, taken) for name in full_names(table.names)]
+    names = [f"{x}_" if x in taken else x for x in map(csv_cell, full_names(table.names))]
     header = io.StringIO()
     csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last.values()])
     yield header.getvalue().encode()
@@ -92,11 +92,6 @@ def _csv_rows(columns: list[Any], delimiter: str) -> str:
 
     patterns = absent.view(f"V{values.shape[1]}").ravel().tolist()
     return "".join(map(row, patterns)) % tuple(values.ravel().tolist())
-
-
-def _as_heading(name: str, taken: list[str]) -> str:
-    name = csv_cell(name)
-    return f"{name}_" if name in taken else name
 
 
 def json_chunks(log: Log, train: Spool, test: Spool) -> Iterator[bytes]:
@@ -127,14 +122,11 @@ def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[s
     own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
     headings = [names[name] for name in part.outputs]
     outputs = Outputs.stacked([part.outputs], list(part.outputs)).matrix.tolist()
-    for *values, cells in zip(*map(_json_values, own.values()), outputs, strict=True):
+    columns = [map(json_number, column.tolist()) for column in own.values()]
+    for *values, cells in zip(*columns, outputs, strict=True):
         named = zip(headings, map(json_number, cells), strict=True)
         present = {name: cell for name, cell in named if cell is not None}
         yield dict(zip(keys, values, strict=True), outputs=present)
-
-
-def _json_values(column: Column) -> list[Any]:
-    return list(map(json_number, column.tolist()))
 
 
 def prototxt_files(runs: list[Run], stem: str) -> tuple[Files, list[str]]:
@@ -168,10 +160,7 @@ def _echoes_by_path(run: Run, stem: str) -> dict[str, Echo]:
     if has_every_net and "net_param {" not in text:
         # The files that it names may be lost, so it gets the recovered ones.
         fields = ["train_net", *["test_net"] * len(run.test_nets)]
-        named = (f"{name}: {_quoted(path)}\n" for name, path in zip(fields, nets, strict=True))
+        paths = (CEscape(os.fsencode(path), as_utf8=False) for path in nets)
+        named = map('{}: "{}"\n'.format, fields, paths)
         text = "".join(named) + _NET_FIELDS.sub("# ", text)
     return nets | {f"{stem}.solver.prototxt": Echo(text, run.solver.is_whole)}
-
-
-def _quoted(path: str) -> str:
-    return f'"{CEscape(os.fsencode(path), as_utf8=False)}"'

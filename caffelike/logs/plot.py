@@ -7,7 +7,6 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal
 
 import matplotlib
@@ -20,9 +19,10 @@ from matplotlib.typing import ColorType
 from caffelike.errors import require, require_choice
 from caffelike.files import write_whole
 from caffelike.logs.curves import Curve, Curves, Floats
-from caffelike.logs.records import Log
+from caffelike.logs.records import Log, blob_of
 from caffelike.logs.verdict import Comparison
 from caffelike.logs.wording import brief, printable
+from caffelike.tables import short_paths
 
 FORMATS = ("png", "svg", "pdf")
 _KINDS = ("loss", "accuracy", "other", "rate")
@@ -32,17 +32,8 @@ _MOST_POINTS, _MOST_PANELS, _MOST_HOLES = 4000, 9, 20
 _LARGEST = 1e39
 
 
-@dataclass(frozen=True)
-class _Style:
-    x: Literal["iterations", "time"]
-    smooth: int
-    seconds_per_unit: int
-    colour: ColorType
-    width: float
-
-
 @contextmanager
-def plain_text() -> Iterator[None]:
+def _plain_text() -> Iterator[None]:
     """Names from logs are drawn as they are, and a glyph that the font lacks is no fault."""
     with matplotlib.rc_context({"text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -71,7 +62,7 @@ def plot_logs(
     first is drawn wider, so that it still shows under an equal one.
     """
     require_choice("x", x, ("iterations", "time"))
-    labels = labels or _short_names([log.path for log in logs])
+    labels = labels or _short_names(logs)
     require(len(labels) == len(logs), f"there are {len(logs)} logs, but {len(labels)} labels")
     runs = [Curves(log) for log in logs]
     for curves in runs:
@@ -88,7 +79,7 @@ def plot_logs(
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows, legend_columns = -(-len(panels) // columns), min(len(runs), columns)
     height = 3.6 * rows + 0.25 * -(-len(runs) // legend_columns) + 0.4 * bool(title)
-    with plain_text():
+    with _plain_text():
         figure = Figure(figsize=(max(5 * columns, 7), height), layout="constrained")
         first = None
         for number, (name, lines) in enumerate(panels.items(), 1):
@@ -97,7 +88,8 @@ def plot_logs(
             window = _window([curve for _, curve in lines], smooth)
             for run, curve in lines:
                 width = 2.8 if run == 0 and underlay else 1.3
-                _draw(axes, curve, _Style(x, window, seconds, colours[run], width))
+                xs = curve.seconds / seconds if x == "time" else curve.iteration * 1.0
+                _draw(axes, xs, curve, window, colours[run], width)
             smoothings = {run: _smoothing(curve, runs[run], window) for run, curve in lines}
             _label_smoothing(axes, smoothings, colours)
             _set_scale(axes, [curve for _, curve in lines], log_scale)
@@ -121,13 +113,15 @@ def plot_comparison(result: Comparison) -> Figure:
     """Both runs, with the windows outside the band shaded and the first difference marked."""
     logs = [result.a, result.b, *result.references]
     roles = ["A", "B", *["reference"] * len(result.references)]
-    names = _short_names([log.path for log in logs])
     title = ": ".join(filter(None, [result.verdict.capitalize(), result.cause or result.reason]))
-    labels = [f"{role}: {name}" for role, name in zip(roles, names, strict=True)]
+    labels = [f"{role}: {name}" for role, name in zip(roles, _short_names(logs), strict=True)]
     figure = plot_logs(logs, labels, title=title, underlay=True)
-    judged = {plot_text(curve.a.title, 50): curve.windows for curve in result.curves}
-    for axes in figure.axes:
-        for window in judged.get(axes.get_title(), []):
+    runs = [Curves(log) for log in logs]
+    windows = {(pair.a.phase, pair.a.net, pair.a.name): pair.windows for pair in result.curves}
+    for axes, lines in zip(figure.axes, _panels(runs).values(), strict=True):
+        run, curve = lines[0]
+        is_compared = run == 0 and (curve.phase == "test" or curve is runs[0].loss)
+        for window in windows.get((curve.phase, curve.net, curve.name), []) if is_compared else []:
             if window.deviation > 1:
                 axes.axvspan(window.first, window.last, color="mistyrose", zorder=0)
         if result.first_iteration is not None:
@@ -140,20 +134,18 @@ def save_plot(figure: Figure, path: str | os.PathLike[str], *, overwrite: bool =
     path = os.fspath(path)
     kind = os.path.splitext(path)[1].removeprefix(".").lower()
     require(kind in FORMATS, f"{path}: a picture's name must end in .png, .svg or .pdf")
-    picture = io.BytesIO()
-    with plain_text():
-        figure.savefig(picture, format=kind, dpi=110)
-    write_whole({path: [picture.getvalue()]}, overwrite=overwrite)
+    write_whole({path: [rendered(figure, kind, dpi=110)]}, overwrite=overwrite)
 
 
-def _short_names(paths: list[str]) -> list[str]:
-    """The fewest last parts of the paths that tell them apart."""
-    parts = [path.split(os.sep) for path in paths]
-    for count in range(1, max(map(len, parts), default=0)):
-        names = [os.sep.join(path[-count:]) for path in parts]
-        if len(set(names)) == len(set(paths)):
-            return names
-    return paths
+def rendered(figure: Figure, kind: str = "png", dpi: int = 100) -> bytes:
+    with _plain_text():
+        figure.savefig(picture := io.BytesIO(), format=kind, dpi=dpi)
+    return picture.getvalue()
+
+
+def _short_names(logs: Sequence[Log]) -> list[str]:
+    names = short_paths(list({log.path for log in logs}))
+    return [names[log.path] for log in logs]
 
 
 def _colours(count: int) -> list[ColorType]:
@@ -168,36 +160,33 @@ def _panels(runs: list[Curves]) -> dict[str, list[tuple[int, Curve]]]:
     for kind in _KINDS:
         for run, curves in enumerate(runs):
             for curve in (curves.loss, *curves.tests, *curves.other_train_outputs, curves.rate):
-                if curve.kind == kind and len(curve) and not curve.name.endswith("]"):
+                if curve.kind == kind and len(curve) and blob_of(curve.name) == curve.name:
                     panels.setdefault(_panel_title(curve, curves), []).append((run, curve))
-    by_priority = sorted(panels, key=lambda title: _priority(title, panels[title][0][1]))
+    by_priority = sorted(panels, key=lambda title: _priority(*panels[title][0], runs))
     return {title: lines for title, lines in panels.items() if title in by_priority[:_MOST_PANELS]}
 
 
 def _panel_title(curve: Curve, curves: Curves) -> str:
     if curve.kind == "rate":
         return "learning rate"
-    if curve.title == "train loss" and curve is not curves.loss and len(curves.loss):
+    is_named_loss = (curve.phase, curve.name) == ("train", "loss")
+    if is_named_loss and curve is not curves.loss and len(curves.loss):
         return "train loss (the output)"
     # Runs name their one accuracy in many ways, and should still share a panel.
-    peers = [c for c in (*curves.tests, *curves.train_outputs) if c.phase == curve.phase]
-    is_only = [peer.kind for peer in peers].count(curve.kind) == 1
-    is_plain = re.fullmatch(r"(?i)acc\w*|score_\d|loss", curve.name)
-    return (
-        f"{curve.phase} {curve.kind}"
-        if is_only and is_plain and curve.kind != "other"
-        else curve.title
-    )
+    peers = (*curves.tests, *curves.train_outputs)
+    alike = [c for c in peers if (c.phase, c.net, c.kind) == (curve.phase, curve.net, curve.kind)]
+    is_plain = curve.kind != "other" and re.fullmatch(r"(?i)acc\w*|score_\d|loss", curve.name)
+    return curve.title_for(curve.kind) if len(alike) == 1 and is_plain else curve.title
 
 
-def _priority(title: str, curve: Curve) -> tuple[bool, ...]:
-    is_basic = title in ("train loss", "learning rate")
+def _priority(run: int, curve: Curve, runs: list[Curves]) -> tuple[bool, ...]:
+    is_basic = curve is runs[run].loss or curve.kind == "rate"
     return not is_basic, curve.kind == "other", curve.phase == "train", curve.kind == "loss"
 
 
 def _window(curves: list[Curve], smooth: int | None) -> int:
     """One for the whole panel, since a smoother line looks like a steadier run."""
-    if curves[0].phase.startswith("test") or curves[0].kind == "rate":
+    if curves[0].phase == "test" or curves[0].kind == "rate":
         return 1
     return min(map(len, curves)) // 50 | 1 if smooth is None else smooth
 
@@ -216,9 +205,9 @@ def _label_smoothing(axes: Axes, smoothings: dict[int, str], colours: list[Color
         axes.legend(handles=keys, fontsize="x-small", loc="upper right")
 
 
-def _draw(axes: Axes, curve: Curve, style: _Style) -> None:
-    colour = style.colour
-    x = curve.seconds / style.seconds_per_unit if style.x == "time" else curve.iteration * 1.0
+def _draw(
+    axes: Axes, x: Floats, curve: Curve, smooth: int, colour: ColorType, width: float
+) -> None:
     finite = np.abs(curve.value) < _LARGEST
     y = np.where(finite, curve.value, np.nan)
     # The line breaks where part of the log is cut out.
@@ -226,13 +215,11 @@ def _draw(axes: Axes, curve: Curve, style: _Style) -> None:
     holes = np.flatnonzero(steps > 10 * np.median(steps if len(steps) else 0)) + 1
     holes = holes[:_MOST_HOLES]
     for xs, ys in zip(np.split(x, holes), np.split(y, holes), strict=True):
-        if style.smooth > 1:
+        if smooth > 1:
             axes.plot(*_thinned(xs, ys), color=colour, alpha=0.2, linewidth=0.7)
-            ys = running_mean(ys, style.smooth)
+            ys = running_mean(ys, smooth)
         marker = "o" if len(curve) <= 30 or len(xs) == 1 else ""
-        axes.plot(
-            *_thinned(xs, ys), color=colour, linewidth=style.width, marker=marker, markersize=3
-        )
+        axes.plot(*_thinned(xs, ys), color=colour, linewidth=width, marker=marker, markersize=3)
     if not finite.all():
         place = axes.get_xaxis_transform()
         at = x[np.argmin(finite)]

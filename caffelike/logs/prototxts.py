@@ -1,7 +1,8 @@
 """Two solvers or nets as files, compared by meaning."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any
 
 from caffelike.errors import MissingInputError, error_context, require
@@ -10,7 +11,7 @@ from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.logs import causes, report
 from caffelike.logs.echo import Echo
-from caffelike.logs.setups import Change, SetUpComparison
+from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, title_of_test_net
 from caffelike.logs.wording import json_verdict, printable_lines, require_verdict
 from caffelike.paths import Paths
 
@@ -35,7 +36,8 @@ class PrototxtComparison:
         return printable_lines([verdict, "", f"A: {self.a}", f"B: {self.b}", *setup, *notes])
 
     def as_json(self) -> dict[str, Any]:
-        return json_verdict(self.consistent) | asdict(self)
+        changes = [change.as_json() for change in self.changes]
+        return json_verdict(self.consistent) | asdict(self) | {"changes": changes}
 
 
 def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> PrototxtComparison:
@@ -45,11 +47,13 @@ def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> P
     require(x_is_solver == y_is_solver, "give two solvers or two nets, not one of each")
     setups = SetUpComparison()
     if x_is_solver:
-        setups.compare_echoes("solver", x, y)
+        setups.compare_echoes(SOLVER, x, y)
         _compare_named_nets(setups, paths, (x, y))
     else:
-        for place, state in _states(x, y).items():
-            setups.compare_echoes(place, replace(x, state=state), replace(y, state=state))
+        for (words, extra), (name, phase) in product(_states(x, y).items(), PHASES.items()):
+            part = f"{name.lower()} net{words and f' ({words})'}"
+            nets = _in_state(x.text, phase, extra), _in_state(y.text, phase, extra)
+            setups.compare_echoes(part, *nets, phase)
     changes = causes.ranked(setups.changes, causes.Evidence(rates_part_first=True))
     notes = setups.read_errors + setups.notes
     result = PrototxtComparison(*paths, setups.compared, changes, notes)
@@ -67,8 +71,8 @@ def _read(path: str) -> tuple[Echo, bool]:
     return Echo(text), is_solver
 
 
-def _states(*files: Echo) -> dict[str, str]:
-    """Both phases, and each stage or level that a rule asks for."""
+def _states(*files: Echo) -> dict[str, NetState]:
+    """The default state, and each stage or level that a rule asks for."""
     extras = {"": NetState()}
     for file in files:
         net, _ = file.parse(NetParameter)
@@ -78,11 +82,13 @@ def _states(*files: Echo) -> dict[str, str]:
             for named in (rule.stage, stages):
                 words = [f"stage {x}" for x in named] + ([f"level {level}"] if level else [])
                 extras.setdefault(" ".join(words), NetState(stage=named, level=level))
-    return {
-        f"{phase.lower()} net{words and f' ({words})'}": f"phase: {phase} {prototxt.render(extra)}"
-        for words, extra in extras.items()
-        for phase in PHASES
-    }
+    return extras
+
+
+def _in_state(text: str, phase: int, state: NetState) -> Echo:
+    whole = NetState(phase=phase)
+    whole.MergeFrom(state)
+    return Echo(text, state=prototxt.render(whole))
 
 
 def _compare_named_nets(
@@ -100,9 +106,10 @@ def _compare_named_nets(
             missing.append(f"the nets are not compared: {path}: {error.path!r} is not found")
     # With neither net at hand, the question was about the solvers alone.
     (setups.read_errors if sides else setups.notes).extend(missing)
-    for place in sides[0] | sides[1] if len(sides) == 2 else ():
-        setups.compare_echoes(place, sides[0].get(place), sides[1].get(place))
-    setups.weigh_batch(*(nets.get("train net") for nets in sides))
+    for part in sides[0] | sides[1] if len(sides) == 2 else ():
+        phase = TRAIN if part == TRAIN_NET else TEST
+        setups.compare_echoes(part, sides[0].get(part), sides[1].get(part), phase)
+    setups.weigh_batch(*(nets.get(TRAIN_NET) for nets in sides))
 
 
 def _nets(solver: SolverParameter, paths: Paths) -> dict[str, Echo]:
@@ -110,16 +117,11 @@ def _nets(solver: SolverParameter, paths: Paths) -> dict[str, Echo]:
         found = [_read(paths.find(file))[0].text for file in files if file]
         return [*filter(None, map(prototxt.render, inline)), *found]
 
-    def in_state(text: str, phase: int, state: NetState) -> Echo:
-        whole = NetState(phase=phase)
-        whole.MergeFrom(state)
-        return Echo(text, state=prototxt.render(whole))
-
     general = texts([solver.net], [solver.net_param])
     train = texts([solver.train_net], [solver.train_net_param]) + general
     tests = texts(solver.test_net, solver.test_net_param) + general * len(solver.test_iter)
-    nets = {"train net": in_state(train[0], TRAIN, solver.train_state)} if train else {}
+    nets = {TRAIN_NET: _in_state(train[0], TRAIN, solver.train_state)} if train else {}
     for number, text in enumerate(tests[: len(solver.test_iter)]):
         state = solver.test_state[number] if number < len(solver.test_state) else NetState()
-        nets[f"test net #{number}" if number else "test net"] = in_state(text, TEST, state)
+        nets[title_of_test_net(number)] = _in_state(text, TEST, state)
     return nets

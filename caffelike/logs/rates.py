@@ -43,9 +43,8 @@ def compare_rates(a: Curves, b: Curves, tolerance: float) -> RateComparison:
             low, high = (f"{side[index]:g}" for side in around)
             theirs = low if low == high else f"between {low} and {high}"
             text = f"the rate is {own.value[index]:g} in {label}, {theirs} in {other_label}"
-            found.append(
-                Finding("rate", "rate", int(own.iteration[index]), text, _cause(a.rate, b.rate))
-            )
+            at = own.iteration[index]
+            found.append(Finding("rate", "rate", int(at), text, _cause(a.rate, b.rate)))
         if len(at := own.iteration[~known & other_log.reaches(own.iteration)]):
             result.notes.append(
                 f"not compared, since {other_label}'s rates end or turn round there: "

@@ -94,6 +94,11 @@ class Table:
         return self.outputs.get(name, np.ma.MaskedArray(np.full(len(self), np.nan), True))
 
 
+def blob_of(output: str) -> str:
+    """A vector has an output for each element, named `blob[0]`, `blob[1]` and so on."""
+    return output.rpartition("[")[0] if output.endswith("]") else output
+
+
 def full_names(names: Iterable[str]) -> list[str]:
     """A vector's first element looks like a scalar, until the second is read."""
     known = dict.fromkeys(names)

@@ -84,7 +84,7 @@ def _grouped(changes: list[Change]) -> list[str]:
     """One line for a change that many layers share."""
     alike = defaultdict(list)
     for change in changes:
-        alike[change.place.partition(",")[0], change.field, change.a, change.b].append(change)
+        alike[change.part, change.field, change.a, change.b].append(change)
     return [
         f"{first} (and in {len(others)} more layers)" if others else str(first)
         for first, *others in alike.values()
@@ -107,7 +107,7 @@ def _lockstep(result: Comparison) -> Iterator[str]:
         else:
             yield f"{span}, which is all that they share"
     elif result.curves:
-        yield "not in lockstep from the start, so judged by their noise alone"
+        yield "not in lockstep from the start, so compared by their noise alone"
 
 
 def as_json(result: Comparison) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def as_json(result: Comparison) -> dict[str, Any]:
         "a": result.a.path,
         "b": result.b.path,
         "references": [log.path for log in result.references],
-        "setup": {"compared": result.compared, "changes": list(map(asdict, result.changes))},
+        "setup": {"compared": result.compared, "changes": [x.as_json() for x in result.changes]},
         "rates_compared": result.rates_compared,
         "lockstep": step
         and {"first": step.first, "last": step.last, "parts_at": step.parting and step.parting[0]},

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import compress
-from typing import Literal
+from typing import Any, Literal
 
 from caffelike import glog
 from caffelike.errors import InputError
@@ -21,6 +21,7 @@ from caffelike.formats.differences import (
     wired,
 )
 from caffelike.formats.fields import Field
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter, copy_of
 from caffelike.formats.spelling import unread_fields
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
@@ -36,8 +37,6 @@ _HARMLESS_IN_SOLVER = re.compile(
 )
 _HARMLESS_IN_LAYER = re.compile(r"engine|backend|prefetch|^force_(nd|back)|cudnn|threads|^cache")
 _PATH = re.compile(r"source|file|folder|(^|_)(dir|path)")
-# These layers change no result.
-_OBSERVERS = ("Accuracy", "Silence", "HDF5Output")
 _FIELDS_OF_SOLVER_TYPE = {
     "SGD": (),
     "Nesterov": (),
@@ -48,11 +47,13 @@ _FIELDS_OF_SOLVER_TYPE = {
 }
 _MOST_NAMED = 2
 _GPUS = "the number of GPUs (each adds a batch)"
+SOLVER, TRAIN_NET = "solver", "train net"
 
 
 @dataclass(frozen=True)
 class Change:
-    place: str
+    # The solver, one of its nets, or the run.
+    part: str
     field: str
     a: str
     b: str
@@ -61,14 +62,29 @@ class Change:
     kind: Literal["setting", "layers", "shape", "gpus", "weights"] = "setting"
     # Of the kind "layers": how many only one net has.
     count: int = 1
+    layer: str | None = None
+    is_of_test_net: bool = False
 
     @property
-    def is_of_test_net(self) -> bool:
-        return self.place.startswith("test net")
+    def place(self) -> str:
+        return self.part if self.layer is None else f'{self.part}, layer "{self.layer}"'
+
+    @property
+    def name(self) -> str:
+        """Of the field, without the blocks around it."""
+        return self.field.rpartition(".")[2]
+
+    def as_json(self) -> dict[str, Any]:
+        shown = "place", "field", "a", "b", "matters", "kind", "count"
+        return {key: getattr(self, key) for key in shown}
 
     def __str__(self) -> str:
         verb = "are" if self.count > 1 else "is"
         return f"{self.place}: {self.field} {verb} {self.a} in A, {self.b} in B"
+
+
+def title_of_test_net(number: int) -> str:
+    return f"test net #{number}" if number else "test net"
 
 
 class SetUpComparison:
@@ -84,12 +100,12 @@ class SetUpComparison:
 
     def compare(self, a: Run, b: Run) -> None:
         if a.command == "train":
-            self.compare_echoes("solver", a.solver, b.solver)
-        place = {"train": "train net", "test": "test net", "time": "net"}[a.command]
-        self.compare_echoes(place, a.train_net, b.train_net)
+            self.compare_echoes(SOLVER, a.solver, b.solver)
+        part = {"train": TRAIN_NET, "test": title_of_test_net(0), "time": "net"}[a.command]
+        self.compare_echoes(part, a.train_net, b.train_net, TEST if a.command == "test" else TRAIN)
         for number in sorted(a.test_nets.keys() | b.test_nets.keys()):
-            place = f"test net #{number}" if number else "test net"
-            self.compare_echoes(place, a.test_nets.get(number), b.test_nets.get(number))
+            nets = a.test_nets.get(number), b.test_nets.get(number)
+            self.compare_echoes(title_of_test_net(number), *nets, TEST)
         if not (a.train_net and b.train_net and a.train_net.is_whole and b.train_net.is_whole):
             self.changes += _shape_changes(a, b)
         self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
@@ -117,7 +133,7 @@ class SetUpComparison:
     def weigh_batch(self, *train_nets: Echo | None) -> None:
         """GPUs, batch_size and iter_size may make up for each other. Call this last."""
         factors = list(filter(is_batch_factor, self.changes))
-        ratios = {(c.field.rpartition(".")[2], Fraction(int(c.b), int(c.a))) for c in factors}
+        ratios = {(c.name, Fraction(int(c.b), int(c.a))) for c in factors}
         if len(ratios) < 2 or len(dict(ratios)) < len(ratios):  # Or a factor changes in two ways.
             return
         ratio = math.prod(dict(ratios).values())
@@ -128,39 +144,37 @@ class SetUpComparison:
         note = f"{name} is the same in A and B"
         if "batch_size" in dict(ratios) and any(map(_depends_on_batch_size, train_nets)):
             note += ", but BatchNorm or a loss that is not normalized sees only batch_size"
-            factors = [change for change in factors if not change.field.endswith("batch_size")]
+            factors = [change for change in factors if change.name != "batch_size"]
         self.notes.append(note)
         self.changes = [replace(c, matters=False) if c in factors else c for c in self.changes]
 
-    def compare_echoes(self, place: str, a: Echo | None, b: Echo | None) -> None:
+    def compare_echoes(self, part: str, a: Echo | None, b: Echo | None, phase: int = TRAIN) -> None:
         if not (a and b):
             whose = "neither A nor B shows" if a is b else f"{'B' if a else 'A'} does not show"
-            self.notes.append(f"{whose} the {place}, so its settings are not compared")
+            self.notes.append(f"{whose} the {part}, so its settings are not compared")
         elif (a, b) not in self._seen:
             self._seen.add((a, b))
             for label, echo in ("A", a), ("B", b):
                 if echo.damage:
                     self.read_errors.append(
-                        f"{label}: the {place} is damaged at {echo.damage[:200]!r}"
+                        f"{label}: the {part} is damaged at {echo.damage[:200]!r}"
                     )
             try:
                 if a != b:
-                    found = _solvers(a, b) if place == "solver" else _nets(place, a, b)
+                    found = _solvers(a, b) if part == SOLVER else _nets(part, a, b, phase)
+                    found = (replace(change, is_of_test_net=phase == TEST) for change in found)
                     self.changes += _unrepeated(found, self.changes)
             except InputError as error:
-                self.read_errors.append(f"the {place} cannot be read: {error}")
+                self.read_errors.append(f"the {part} cannot be read: {error}")
                 return
-            self.compared.append(place)
+            self.compared.append(part)
             if not all(echo.is_whole or echo.damage for echo in (a, b)):
-                self.notes.append(f"the logged {place} is cut short, so only its start is compared")
+                self.notes.append(f"the logged {part} is cut short, so only its start is compared")
 
 
 def is_batch_factor(change: Change) -> bool:
     """Whether it changes one of the numbers whose product is the effective batch."""
-    is_named = change.kind == "gpus" or change.field.rpartition(".")[2] in (
-        "iter_size",
-        "batch_size",
-    )
+    is_named = change.kind == "gpus" or change.name in ("iter_size", "batch_size")
     are_counts = all(re.fullmatch("[1-9][0-9]{0,9}", text) for text in (change.a, change.b))
     return is_named and are_counts and not change.is_of_test_net
 
@@ -176,7 +190,7 @@ def _unrepeated(changes: Iterator[Change], known: list[Change]) -> list[Change]:
     """Leave out the changes of a test net that the train net has already shown."""
 
     def in_any_net(change: Change) -> Change:
-        return replace(change, place=change.place.partition(",")[2])
+        return replace(change, part="", is_of_test_net=False)
 
     seen = set(map(in_any_net, known))
     return [c for c in changes if seen.isdisjoint(map(in_any_net, (c, replace(c, matters=True))))]
@@ -201,18 +215,18 @@ def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
             str(depth) if run.has_every_shape else f"at least {depth}"
             for run, depth in zip((a, b), depths, strict=True)
         )
-        yield Change("train net", "the number of layers", x, y, matters=True, kind="shape")
+        yield Change(TRAIN_NET, "the number of layers", x, y, matters=True, kind="shape")
     for position, (name, shapes) in enumerate(a.shapes.items()):
         pair = shapes, b.shapes.get(name, ())
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
         if any(x != y for x, y in zip(*counts, strict=False)):
-            x, y = (" and ".join(top.partition(" (")[0] for top in tops) for tops in pair)
-            place, batches = f'train net, layer "{name}"', [z.partition(" ")[0] for z in (x, y)]
-            items = {tuple(z.partition(" and")[0].split()[1:]) for z in (x, y)}
-            if batches[0] == batches[1] or len(items) > 1:
-                yield Change(place, "the output shape", x, y, matters=True, kind="shape")
+            x, y = ([top.partition(" (")[0] for top in tops] for tops in pair)
+            (batch_a, *item_a), (batch_b, *item_b) = x[0].split(" "), y[0].split(" ")
+            if batch_a == batch_b or item_a != item_b:
+                shown = " and ".join(x), " and ".join(y)
+                yield Change(TRAIN_NET, "the output shape", *shown, True, "shape", layer=name)
             elif not position:  # In mid-net it is a test net's batch, after a cut in the log.
-                yield Change(place, "batch_size", batches[0], batches[1], matters=True)
+                yield Change(TRAIN_NET, "batch_size", batch_a, batch_b, matters=True, layer=name)
             return
 
 
@@ -249,7 +263,7 @@ def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
         found += fields.differing_settings(*(fields.fork_settings(forks, 0) for forks in own))
     for field in found:
         harmless = field.path in idle or _HARMLESS_IN_SOLVER.search(field.path)
-        yield Change("solver", field.path, field.a, field.b, not harmless)
+        yield Change(SOLVER, field.path, field.a, field.b, not harmless)
 
 
 def _idle_fields(solver: SolverParameter) -> set[str]:
@@ -285,45 +299,46 @@ def _selected(net: NetParameter, text: str) -> list[bool]:
         return [is_included(layer, state) for layer in net.layer]
 
 
-def _nets(place: str, echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
-    phase = TEST if place.startswith("test") else TRAIN
+def _nets(part: str, echo_a: Echo, echo_b: Echo, phase: int) -> Iterator[Change]:
     (a, forks_a), (b, forks_b) = _layers(echo_a, phase), _layers(echo_b, phase)
     partners = pair_layers(a, b, echo_a.is_whole and echo_b.is_whole)
     paired = set(partners.values())
     lost = {name: x for name, x in a.items() if name not in partners and echo_b.is_whole}
     added = {name: y for name, y in b.items() if name not in paired and echo_a.is_whole}
-    yield from _on_one_side(place, list(lost.values()))
-    yield from (replace(c, a=c.b, b=c.a) for c in _on_one_side(place, list(added.values())))
+    yield from _on_one_side(part, list(lost.values()))
+    yield from (replace(c, a=c.b, b=c.a) for c in _on_one_side(part, list(added.values())))
     for name in filter(partners.__contains__, a):
-        here, x, y = f'{place}, layer "{name}"', a[name], b[partners[name]]
+        x, y = a[name], b[partners[name]]
         if x.name != y.name:
-            yield Change(here, "name", f'"{x.name}"', f'"{y.name}"', matters=False)
+            yield Change(part, "name", f'"{x.name}"', f'"{y.name}"', matters=False, layer=name)
         # A layer that is put in or left out changes the next one's input too. Say it once.
         follows = any(w in lost for w, _ in x.inputs) or any(w in added for w, _ in y.inputs)
         for field in differing_fields(x, y, partners):
             if not (follows and field.path == INPUT):
-                yield Change(here, field.path, field.a, field.b, _matters(field, x, phase))
+                matters = _matters(field, x, phase)
+                yield Change(part, field.path, field.a, field.b, matters, layer=name)
     if echo_a.is_whole and echo_b.is_whole:
         for field in fields.differing_settings(forks_a, forks_b):
             matters = not _HARMLESS_IN_LAYER.search(field.name)
-            yield Change(place, field.path, field.a, field.b, matters)
+            yield Change(part, field.path, field.a, field.b, matters)
 
 
-def _on_one_side(place: str, layers: list[WiredLayer]) -> Iterator[Change]:
+def _on_one_side(part: str, layers: list[WiredLayer]) -> Iterator[Change]:
     """The changes for layers that only one net has, worded as if that were A."""
     acting = list(filter(_affects_results, layers))
     if len(acting) > _MOST_NAMED:
         counts = Counter(layer.type for layer in acting).most_common()
         kinds = ", ".join(f"{count} {kind}" for kind, count in counts)
         field = f'{len(acting)} layers from "{acting[0].name}" to "{acting[-1].name}"'
-        yield Change(place, field, kinds, "absent", matters=True, kind="layers", count=len(acting))
+        yield Change(part, field, kinds, "absent", matters=True, kind="layers", count=len(acting))
         layers = [layer for layer in layers if not _affects_results(layer)]
     for x in layers:
-        yield Change(place, f'layer "{x.name}"', x.type, "absent", _affects_results(x), "layers")
+        yield Change(part, f'layer "{x.name}"', x.type, "absent", _affects_results(x), "layers")
 
 
 def _affects_results(layer: WiredLayer) -> bool:
-    return layer.type not in _OBSERVERS
+    kind = kind_of(layer.settings)
+    return not (kind.is_metric or kind.is_sink)
 
 
 def _matters(field: Field, layer: WiredLayer, phase: int) -> bool:

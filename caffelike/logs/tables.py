@@ -64,11 +64,11 @@ def read(path: str, content: bytes, layout: Layout) -> Log:
     points = _points(rows, iterations, roles, unread)
     series = {key: _latest(key, listed, warnings) for key, listed in points.items()}
     require(
-        any(_is_judged(key.name) for key in series),
+        any(_is_loss_or_accuracy(key.name) for key in series),
         f"no column is known to hold a loss or an accuracy: {brief(', '.join(found))}; "
         "name one, as in --column loss=NAME or --column val_acc=NAME",
     )
-    for key in [key for key in series if key.phase == "test" and _is_judged(key.name)]:
+    for key in [key for key in series if key.phase == "test" and _is_loss_or_accuracy(key.name)]:
         if key._replace(phase="val") in series:
             series[key._replace(net=key.net + 1)] = series.pop(key)
             warnings.append(f"it has both a val and a test {key.name}; the latter is test net #1")
@@ -103,7 +103,7 @@ def _rows(path: str, content: bytes, layout: Layout, unread: Unread) -> Rows:
     return rows + [row | {"phase": "test"} for row in tests]
 
 
-def _is_judged(name: str) -> bool:
+def _is_loss_or_accuracy(name: str) -> bool:
     is_old = name in ("score_0", "score_1")  # The accuracy and the loss of 2014.
     return bool("loss" in name.lower() or ACCURACY.search(name) or is_old)
 
@@ -125,7 +125,7 @@ def _points(
             is_number = isinstance(cell, int | float) and not 1e308 < abs(cell) < math.inf
             if is_number and at is not None:
                 points[key].append((at, float(cell)))
-            elif key.name == _RATE.name or _is_judged(key.name):
+            elif key.name == _RATE.name or _is_loss_or_accuracy(key.name):
                 unread.add(", ".join(f"{name}: {x}" for name, x in row.items() if x is not None))
     return points
 
@@ -156,9 +156,10 @@ def _latest(key: Meaning, points: list[tuple[int, float]], warnings: list[str]) 
     known = dict(numbers)
     points = [(at, value) for at, value in points if not (math.isnan(value) and at in known)]
     repeats = [a[0] for a, b in pairwise(numbers) if a[0] == b[0] and a[1] != b[1]]
-    if _is_judged(key.name) and len(repeats) > len(known) / 2:
+    if _is_loss_or_accuracy(key.name) and len(repeats) > len(known) / 2:
+        name = "loss" if key == _LOSS else key.name
         raise InputError(
-            f"it has several values of {key.phase} {key.name.strip('<>')} at iteration "
+            f"it has several values of {key.phase} {name} at iteration "
             f"{repeats[0]}; keep the rows of one run or rank, or give --column iteration=NAME "
             "or --column phase=NAME"
         )

@@ -15,7 +15,7 @@ from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.findings import Finding
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.records import Log
-from caffelike.logs.setups import Change, SetUpComparison, is_batch_factor
+from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
 from caffelike.logs.tolerances import Tolerances
 from caffelike.logs.wording import brief, require_verdict
 
@@ -116,12 +116,12 @@ def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tole
     result.rates_compared, rate = compared.count, compared.first_difference
     result.notes += compared.notes
     result.findings += [rate] if rate else []
-    if rate and result.differences and "solver" not in result.compared:
+    if rate and result.differences and SOLVER not in result.compared:
         # With no echo, the printed rates stand for the solver among the causes.
         x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
         is_base = rates.differ_at_start(a.rate, b.rate)
         name = "base_lr" if is_base else "the rate under its lr_policy"
-        result.changes.append(Change("solver", name, x, y, matters=True))
+        result.changes.append(Change(SOLVER, name, x, y, matters=True))
     result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
     _compare_curves(result, a, b, others, tolerances)
     result.findings += findings.crashes(a, b)
@@ -260,7 +260,7 @@ def _compare_curves(
     result.notes += coverage.left_out(a, b, pairs)
     # The same first loss shows the same weights and data, and the set-up settles the updates.
     starts_alike = has_one_seed and np.isfinite(losses[0].value[0])
-    if not (starts_alike and {"solver", "train net"} <= set(result.compared)):
+    if not (starts_alike and {SOLVER, TRAIN_NET} <= set(result.compared)):
         result.reason = coverage.why_inconclusive(a, b, pairs, tolerances.lockstep)
 
 
@@ -292,9 +292,9 @@ def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
     return next((c for c in candidates if c.name == curve.name), None)
 
 
-def _quantity(curve: Curve) -> tuple[str, str, bool]:
+def _quantity(curve: Curve) -> tuple[int, str, bool]:
     """A top-1 error is no top-1 accuracy."""
-    return curve.phase, curve.kind, curve.kind == "accuracy" and "err" in curve.name.lower()
+    return curve.net, curve.kind, curve.kind == "accuracy" and "err" in curve.name.lower()
 
 
 def _plain_name(curve: Curve) -> str:

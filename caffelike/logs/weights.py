@@ -15,7 +15,6 @@ from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances
 from caffelike.logs.wording import (
     brief,
-    json_number,
     json_verdict,
     printable_lines,
     require_verdict,
@@ -39,7 +38,7 @@ class BlobGap:
     shape: str
     same: bool
     # Why some or all of the values cannot be compared.
-    problem: str = ""
+    note: str = ""
     # The length of the difference over that of the longer blob: 0 if equal, 1.4 if unrelated.
     distance: float | None = None
     largest_gap: float | None = None
@@ -57,12 +56,7 @@ class WeightComparison:
         return all(blob.same for blob in self.blobs)
 
     def as_json(self) -> dict[str, Any]:
-        rows = [
-            asdict(blob)
-            | {"distance": json_number(blob.distance), "largest_gap": json_number(blob.largest_gap)}
-            for blob in self.blobs
-        ]
-        return json_verdict(self.consistent) | asdict(self) | {"blobs": rows}
+        return json_verdict(self.consistent) | asdict(self)
 
     def as_text(self) -> str:
         return printable_lines(self._lines())
@@ -79,7 +73,7 @@ class WeightComparison:
         rows: list[tuple[str, ...]] = [("layer", "blob", "shape", "distance", "largest gap", "")]
         for blob in self.blobs:
             figures = ("" if x is None else f"{x:.3g}" for x in (blob.distance, blob.largest_gap))
-            remark = blob.problem or ("" if blob.same else "differs")
+            remark = blob.note or ("" if blob.same else "differs")
             rows.append((brief(blob.layer, 60), str(blob.index), blob.shape, *figures, remark))
         yield from aligned(rows, "<" * len(rows[0]))
         if any(blob.distance for blob in apart):
@@ -105,7 +99,7 @@ def compare_weights(
             else:
                 gaps.append(_gap(name, index, x, y, tolerance))
     result = WeightComparison(*paths, gaps, notes)
-    unknown = [f'layer "{x.layer}", blob {x.index}: {x.problem}' for x in gaps if x.problem]
+    unknown = [f'layer "{x.layer}", blob {x.index}: {x.note}' for x in gaps if x.note]
     require_verdict(result.consistent, unknown[:1])
     return result
 
@@ -127,18 +121,18 @@ def _gap(name: str, index: int, a: Any, b: Any, tolerance: float) -> BlobGap:
     # Old files pad every shape to four axes with leading ones.
     if (1,) * (4 - a.ndim) + a.shape != (1,) * (4 - b.ndim) + b.shape:
         return BlobGap(name, index, shape, False, f"is {blobs.describe(b.shape)} in B")
-    squares, largest, problem = np.zeros(3), 0.0, ""
+    squares, largest, note = np.zeros(3), 0.0, ""
     for start in range(0, a.size, _VALUES_AT_ONCE):
         x, y = (side.reshape(-1)[start : start + _VALUES_AT_ONCE].astype(float) for side in (a, b))
         if not (parts := finite_parts(x, y)):
             whose = " and ".join(n for n, v in (("A", x), ("B", y)) if not np.isfinite(v).all())
             return BlobGap(name, index, shape, False, f"nan or inf in {whose}")
         if np.isnan(x).any():
-            problem = "nan in A and B"
+            note = "nan in A and B"
         x, y = parts
         squares += [(x - y) @ (x - y), x @ x, y @ y]
         largest = max(largest, float(np.abs(x - y).max(initial=0)))
     size = max(squares[1:])
     distance = math.sqrt(squares[0] / size) if size else 0.0
     same = distance <= tolerance or (tolerance > 0 and size < _NOISE**2 * a.size)
-    return BlobGap(name, index, shape, bool(same), problem, distance, largest)
+    return BlobGap(name, index, shape, bool(same), note, distance, largest)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from caffelike import InputError
 from caffelike.formats import binary
 from caffelike.formats.schema import LayerParameter
-from caffelike.logs import plot_logs, read_log, save_plot
+from caffelike.logs import compare, plot_comparison, plot_logs, read_log, save_plot
 from caffelike.logs.plot import running_mean
 from tests import nets, workspace
 from tests.logs.made import NET, SOLVER, a_test, display, echo, echoes, line, lines, training
@@ -149,7 +149,7 @@ def test_weights_are_compared_layer_by_layer(project):
     assert project.command("diff", a, a).code == 0
     result = project.command("diff", a, b, "--json")
     assert result.code == 1
-    found = [(x["same"], x["distance"], x["problem"]) for x in json.loads(result.printed)["blobs"]]
+    found = [(x["same"], x["distance"], x["note"]) for x in json.loads(result.printed)["blobs"]]
     assert found == [
         (True, 0, ""),
         (False, pytest.approx(1 / 5), ""),
@@ -177,6 +177,15 @@ def test_plot_has_a_panel_for_each_quantity_and_a_line_for_each_run(read):
     assert drawn == [[[0, 2], [20, 0.25]], [[0, 2], [20, 0.5]]]
     by_time = plot_logs([read(LOG)], x="time").axes[0]
     assert (by_time.get_xlabel(), by_time.lines[0].get_xdata().tolist()) == ("seconds", [1.5, 3, 4])
+
+
+def test_a_gap_is_shaded_in_a_panel_that_is_not_named_after_its_output(read):
+    def run(score):
+        steps = range(0, 1000, 50)
+        return read("".join(a_test(at, acc=score) + display(at, 2) for at in steps))
+
+    figure = plot_comparison(compare(run(0.9), run(0.2)))
+    assert [axes.get_title() for axes in figure.axes if axes.patches] == ["test accuracy"]
 
 
 def test_a_panel_has_one_smoothing_or_says_otherwise(read):
