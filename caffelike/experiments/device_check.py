@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from caffelike.distances import value_error
-from caffelike.experiments.gradcheck import Finding, unsplit_name
+from caffelike.experiments.gradcheck import Finding, or_zeros, unsplit_name
 from caffelike.experiments.probe import Probe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
-from caffelike.layers.foreign import Foreign
 from caffelike.net.interpreter import Interpreter
 
 # A GPU sums in another order, so its rounding may be this many times the CPU's.
@@ -41,7 +40,8 @@ class DeviceCheck:
         tops, results = _run(self._gpu, step, bottoms, weights)
         self._live.update(zip(step.tops, tops, strict=True))
         _, reference = _run(self._double, in_double, bottoms, weights)
-        if bottoms and isinstance(step.layer, Foreign):
+        kind = kind_of(step.spec)
+        if bottoms and (kind.is_plugin or step.layer.needs_user_code):
             # The user's code may draw random numbers of its own. A second pass shows that.
             _run(self._single, in_single, bottoms, weights)
         _, rounded = _run(self._single, in_single, bottoms, weights)
@@ -49,14 +49,15 @@ class DeviceCheck:
             self._compare(step, name, found, reference[index][1], rounded[index][1])
             for index, (name, found) in enumerate(results)
         ]
-        only_copies = kind_of(step.spec).is_split or kind_of(step.spec).is_input
+        only_copies = kind.is_split or kind.is_input
         return [finding for finding in findings if finding.verdict != "ok" or not only_copies]
 
     def _compare(
         self, step: Step, name: str, found: Tensor, reference: Tensor, rounded: Tensor
     ) -> Finding:
         about, count = (step.name, step.spec.type, name), reference.numel()
-        error, noise = _error(found, reference), _error(rounded, reference)
+        # It is 1 at most, also where shapes, infinities or NaNs differ.
+        error, noise = (min(1, value_error(x, reference)) for x in (found, rounded))
         if error <= self._tolerance:
             if count and not reference.isfinite().any():
                 return Finding(*about, "unchecked", None, count, 0, "no value is finite")
@@ -92,22 +93,14 @@ def _run(
         torch.autograd.backward(moving, arriving)
     for value, leaf in zip(step.bottoms, leaves, strict=True):
         if leaf.requires_grad:
-            results.append((f"gradient {unsplit_name(value, net.graph.steps)}", _gradient(leaf)))
+            name = unsplit_name(value, net.graph.steps)
+            results.append((f"gradient {name}", or_zeros(leaf.grad, leaf)))
     for declared in layer.declared:
         weight = step.parameter(declared)
         if declared.statistic:
             results.append((f"statistic ({declared.name})", weight))
         elif step.runs_backward and weight.requires_grad and not declared.detached:
-            results.append((f"gradient ({declared.name})", _gradient(weight)))
+            results.append((f"gradient ({declared.name})", or_zeros(weight.grad, weight)))
     net.verify()
     copies = [(name, tensor.detach().to("cpu", torch.float32)) for name, tensor in results]
     return [top.detach() for top in tops], copies
-
-
-def _gradient(tensor: Tensor) -> Tensor:
-    return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-
-
-def _error(found: Tensor, reference: Tensor) -> float:
-    """It is 1 at most, also where shapes, infinities or NaNs differ."""
-    return min(1, value_error(found, reference))

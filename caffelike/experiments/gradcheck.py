@@ -80,8 +80,8 @@ class _Slopes:
             return 1
         numeric = (self.left + self.right) / 2
         gap, size = abs(analytic - numeric), max(abs(analytic), abs(numeric))
-        doubt = abs(self.right - self.left) / 2 + self.rounding
-        if tolerance * size < gap <= tolerance * size + doubt:
+        uncertainty = abs(self.right - self.left) / 2 + self.rounding
+        if tolerance * size < gap <= tolerance * size + uncertainty:
             return None
         return gap and gap / size
 
@@ -120,9 +120,8 @@ class GradientCheck:
     def _rewind_of(self, step: Step) -> Callable[[], None]:
         """What gives a later pass the Dropout mask and recurrent state of the next one."""
         randomness, device = self._probe.randomness, self._probe.net.placement.device
-        draws = (
-            randomness.state() if step.layer.draws or hasattr(step.layer, "randomness") else None
-        )
+        may_draw = step.layer.draws or hasattr(step.layer, "randomness")
+        draws = randomness.state() if may_draw else None
         carried = step.state() if step.bottoms else None
 
         def rewind() -> None:
@@ -193,15 +192,12 @@ class GradientCheck:
 
     def _targets(self, step: Step, of_bottoms: Sequence[Tensor | None]) -> Iterator[_Target]:
         def target(name: str, x: Tensor, gradient: Tensor | None, writer: Step | None) -> _Target:
-            gradient = torch.zeros_like(x) if gradient is None else gradient
-            return _Target(name, x.view(-1), gradient.reshape(-1), writer)
+            return _Target(name, x.view(-1), or_zeros(gradient, x).reshape(-1), writer)
 
         for index, value in enumerate(step.bottoms):
             if step.propagates[index] and not is_index(step, index):
-                name, writer = (
-                    unsplit_name(value, self._graph.steps),
-                    self._graph.overwrites.inputs.get(value),
-                )
+                name = unsplit_name(value, self._graph.steps)
+                writer = self._graph.overwrites.inputs.get(value)
                 yield target(name, self._bottoms[step][index], of_bottoms[index], writer)
         for blob in step.layer.declared:
             weight = step.parameter(blob)
@@ -212,7 +208,7 @@ class GradientCheck:
         self, step: Step, weights: Sequence[Tensor], target: _Target, intact: Tensor
     ) -> Finding:
         """A gap is Caffe's only if it closes once the known causes are taken into account."""
-        precision = _SINGLE if step.spec.type == "Python" else _DOUBLE
+        precision = _SINGLE if step.layer.needs_user_code else _DOUBLE
         tolerance = max(self._tolerance, precision.least_tolerance)
         positions = self._positions(target.gradient)
 
@@ -230,15 +226,14 @@ class GradientCheck:
         true, stale = measure(None), self._graph.overwrites.gradients.get(step)
         cause = f"{_in_place(stale.writer)}, over what the backward pass reads" if stale else ""
         verdict: Verdict = "caffe"
-        if not true:
-            verdict, note = (
-                ("unchecked", "the layer's results are not finite") if positions else ("ok", "")
-            )
+        if not positions:
+            verdict, note = "ok", ""
+        elif not true:
+            verdict, note = "unchecked", "the layer's results are not finite"
         elif not agrees(intact, true):
-            note = "; ".join(filter(None, [step.layer.gradient_note, cause]))
-            if not (
-                step.layer.gradient_note and agrees(intact, measure(Point(step.module, weights)))
-            ):
+            known = step.layer.gradient_note
+            note = "; ".join(filter(None, [known, cause]))
+            if not (known and agrees(intact, measure(Point(step.module, weights)))):
                 verdict, note = "wrong", ""
         elif target.writer:
             note = f"{_in_place(target.writer)} before this reads it, and the gradient skips that"
@@ -289,6 +284,10 @@ def _slopes(
                 )
         slopes.append(change / (moved - value) if moved != value else math.nan)
     return _Slopes(slopes[0], slopes[1], rounding)
+
+
+def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else gradient
 
 
 def _in_place(writer: Step) -> str:

@@ -14,7 +14,6 @@ from caffelike.formats.schema import LayerParameter
 from caffelike.graph.backward import force_backward, require_trainable
 from caffelike.graph.build import build_graph
 from caffelike.graph.model import Graph, Step
-from caffelike.layers.indices import Indices
 from caffelike.net.module import Net
 from caffelike.net_source import NetSource
 from caffelike.randomness.generators import Randomness
@@ -80,12 +79,8 @@ def _set_batch_size(layer: LayerParameter, size: int) -> bool:
 
 def is_index(step: Step, bottom: int) -> bool:
     """Whether a bottom holds labels, indices or flags."""
-    rule = _indices(step)
+    rule = step.layer.indices(*(value.shape for value in step.bottoms))
     return (rule and rule.bottom) == bottom or (bottom > 0 and not step.layer.has_gradient(bottom))
-
-
-def _indices(step: Step) -> Indices | None:
-    return step.layer.indices(*(bottom.shape for bottom in step.bottoms))
 
 
 def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:

@@ -2,20 +2,24 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from caffelike.errors import did_you_mean, require
 from caffelike.experiments.probe import Probe
 from caffelike.formats.blobs import Shape
+from caffelike.logs.plot import plot_text
 from caffelike.net.interpreter import Stepwise
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _MOST_NAMED_TICKS = 40
+_PANELS = {
+    "std": "response: standard deviation",
+    "mean": "response: mean",
+    "gradient_std": "gradient: standard deviation",
+    "gradient_mean": "gradient: mean",
+}
 
 
 @dataclass(frozen=True)
@@ -64,27 +68,14 @@ def _moments(tensor: Tensor) -> tuple[float, float]:
     return mean.item(), (values - mean).square().mean().sqrt().item()
 
 
-def plot_responses(nets: Mapping[str, Sequence[Response]]) -> "Figure":
+def plot_responses(nets: Mapping[str, Sequence[Response]]) -> Figure:
     """A line for each net, over those of its tops that have more than one value for an item."""
-    from matplotlib.figure import Figure
-
-    from caffelike.logs.plot import plot_text
-
     shown = {
         label: [row for row in rows if len(row.shape) > 1] or rows for label, rows in nets.items()
     }
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     panels = figure.subplots(2, 2, sharex=True)
-    for axes, field, title in zip(
-        panels.flat,
-        ("std", "mean", "gradient_std", "gradient_mean"),
-        (
-            f"{what}: {moment}"
-            for what in ("response", "gradient")
-            for moment in ("standard deviation", "mean")
-        ),
-        strict=True,
-    ):
+    for axes, (field, title) in zip(panels.flat, _PANELS.items(), strict=True):
         lines = [np.array([getattr(row, field) for row in rows], float) for rows in shown.values()]
         for line in lines:
             axes.plot(np.arange(len(line)) + 1, line, marker="o", markersize=3, linewidth=1.2)

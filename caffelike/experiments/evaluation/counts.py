@@ -2,8 +2,9 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +20,6 @@ class Mistake(NamedTuple):
     record: int
     label: int
     predicted: int
-
-
-class ClassScore(NamedTuple):
-    total: int
-    right: int
-    # The class that it is most often taken for, if any, and how often.
-    taken_for: int | None
-    times: int
-
-    @property
-    def accuracy(self) -> float | None:
-        return self.right / self.total if self.total else None
 
 
 @dataclass
@@ -80,20 +69,33 @@ class Counts:
             matrix[pair] = count
         return matrix
 
-    def by_class(self) -> list[ClassScore]:
+    def _totals(self) -> Counter[int]:
         totals: Counter[int] = Counter()
-        rivals: dict[int, tuple[int | None, int]] = {}
-        for (label, found), count in sorted(self.confusion.items()):
+        for (label, _), count in sorted(self.confusion.items()):
             totals[label] += count
-            if found != label and count > rivals.get(label, (None, 0))[1]:
-                rivals[label] = found, count
+        return totals
+
+    def by_class(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        """With the class that each is most often taken for, if any, and how many times."""
+        totals = self._totals()
+        rivals: dict[int, dict[str, Any]] = {}
+        for (label, found), count in sorted(self.confusion.items(), key=lambda x: (-x[1], x[0])):
+            if found != label:
+                rivals.setdefault(label, {"taken_for": names[found], "times": count})
         return [
-            ClassScore(totals[label], self.confusion[label, label], *rivals.get(label, (None, 0)))
+            {
+                "label": label,
+                "name": names[label],
+                "total": totals[label],
+                "right": self.confusion[label, label],
+                "accuracy": self.confusion[label, label] / totals[label] if totals[label] else None,
+                **rivals.get(label, {"taken_for": None, "times": 0}),
+            }
             for label in range(self.classes)
         ]
 
     def summary(self) -> dict[str, float]:
         """Each class that has records weighs the same in `mean_class`."""
-        present = [score.accuracy for score in self.by_class() if score.accuracy is not None]
+        present = [self.confusion[label, label] / n for label, n in self._totals().items()]
         top_k = {"top5": self.within_top_k / self.total} if self.classes > TOP_K else {}
         return {"top1": self.right / self.total, **top_k, "mean_class": sum(present) / len(present)}

@@ -1,6 +1,5 @@
 """The confusion matrix, and the sheet of mistakes."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from caffelike.data import Image
 from caffelike.experiments.evaluation.counts import Mistake
-from caffelike.logs.plot import plain_text, plot_text
+from caffelike.logs.plot import plot_text, rendered
 
 _MOST_NAMED, _MOST_NUMBERED = 60, 30
 _COLUMNS = 8
@@ -34,7 +33,7 @@ def confusion(matrix: NDArray[np.int64], names: Sequence[str]) -> bytes:
     for row, column in np.argwhere(matrix) if count <= _MOST_NUMBERED else []:
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, matrix[row, column], ha="center", va="center", c=colour, size=8)
-    return _png(figure)
+    return rendered(figure)
 
 
 def mistakes(
@@ -54,7 +53,7 @@ def mistakes(
         figure.text(centre, bottom + 0.04 / rows, plot_text(key[-28:]), size=6, ha="center")
     if not found:
         figure.text(0.5, 0.5, "There is no mistake of a whole record.", ha="center")
-    return _png(figure)
+    return rendered(figure)
 
 
 def _shown(record: Image) -> Image:
@@ -66,9 +65,3 @@ def _shown(record: Image) -> Image:
         values = np.nan_to_num(planes).astype(np.float64)
         planes = ((values - values.min()) * 255 / (np.ptp(values) or 1)).astype(np.uint8)
     return planes[::-1].transpose(1, 2, 0) if len(planes) == 3 else planes[0]
-
-
-def _png(figure: Figure) -> bytes:
-    with plain_text():
-        figure.savefig(content := io.BytesIO(), format="png")
-    return content.getvalue()

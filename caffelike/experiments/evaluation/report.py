@@ -65,18 +65,7 @@ class Report:
             yield f"{absent} of the net's {self.counts.classes} classes have no record."
 
     def classes(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "label": label,
-                "name": self.names[label],
-                "total": score.total,
-                "right": score.right,
-                "accuracy": score.accuracy,
-                "taken_for": None if score.taken_for is None else self.names[score.taken_for],
-                "times": score.times,
-            }
-            for label, score in enumerate(self.counts.by_class())
-        ]
+        return self.counts.by_class(self.names)
 
     def as_json(self) -> dict[str, Any]:
         about = {"source": self.records.source, "records": len(self.records), "blob": self.blob}

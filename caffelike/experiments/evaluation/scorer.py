@@ -50,12 +50,13 @@ class Scorer:
             scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
             f"{self._head.place}: the first axis of {self.blob!r} is not the batch of records",
         )
-        self._ends = [
-            step
+        # For each, how many of its first bottoms have a row for each record.
+        self._ends = {
+            step: 2 if step in heads else len(step.bottoms)
             for step in graph.steps
             if step.bottoms and (step in heads or kind_of(step.spec).is_loss)
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
-        ]
+        }
         self._start = layer_states([graph])
         accelerate(net, self.batches)
 
@@ -135,7 +136,7 @@ def _choose(scores: dict[Step, str], blob: str | None) -> Step:
 class _Pass(Interpreter):
     """The last batch wraps round. It runs whole, and the `ends` see only its `fresh` records."""
 
-    def __init__(self, net: Net, ends: list[Step], head: Step, fresh: int, size: int) -> None:
+    def __init__(self, net: Net, ends: dict[Step, int], head: Step, fresh: int, size: int) -> None:
         super().__init__(net.graph, {}, None, net.fusions)
         self._ends, self._head, self._fresh, self._size = ends, head, fresh, size
 
@@ -145,7 +146,7 @@ class _Pass(Interpreter):
         whole = self.aliasing.read(step, bottoms) if self.aliasing else list(bottoms)
         cut = whole
         if self._fresh < self._size:
-            by_record = 2 if isinstance(step.layer, Classifying) else len(whole)
+            by_record = self._ends[step]
             cut = [x[: len(x) * self._fresh // self._size] for x in whole[:by_record]]
             cut += whole[by_record:]
         if step is self._head:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import deepcopy
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import shorten
 
@@ -20,6 +19,7 @@ from caffelike.errors import InputError, require
 from caffelike.experiments.evaluation.report import Report
 from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
+from caffelike.files import write_whole
 from caffelike.formats import binary
 from caffelike.formats.metadata import read_metadata
 from caffelike.formats.schema import copy_of
@@ -130,9 +130,7 @@ def _as_trained(
                 param.mean_value[:] = [] if record.mean_size else record.mean.ravel().tolist()
                 if record.mean_size:
                     param.mean_file = os.path.join(folder, "mean.binaryproto")
-                    Path(param.mean_file).write_bytes(
-                        b"".join(binary.blob_chunks(record.mean[None]))
-                    )
+                    write_whole({param.mean_file: binary.blob_chunks(record.mean[None])})
         yield definition
 
 
@@ -163,13 +161,13 @@ def _classes(
     moved = labels.renumbered(trained, task)
     numbers = [moved.get(label, label) for label in range(len(task))]
     if new := [name for name in task if name not in trained]:
-        problem = f"{file} was not trained on the data's class {new[0]!r}"
+        untrained = f"{file} was not trained on the data's class {new[0]!r}"
         require(
             not moved,
-            f"{problem}, and numbers the others in another way; score it on data of its own "
+            f"{untrained}, and numbers the others in another way; score it on data of its own "
             f"classes: {shorten(', '.join(trained), 200)}",
         )
-        glog.warn(f"{problem}, which counts as the model's class of that number")
+        glog.warn(f"{untrained}, which counts as the model's class of that number")
     return Preprocessing(labels=trained).names(scorer.classes), numbers if moved else []
 
 

@@ -89,8 +89,7 @@ class Cell:
         inputs = self._first if layer.type in _COVERED_AT_FIRST else self._later
         if mean_file := layer.transform_param.mean_file:
             layer.transform_param.mean_file = self._first.pin(paths.find(mean_file))
-        if layer.type == "HDF5Output":
-            output = layer.hdf5_output_param
+        if (output := layer.hdf5_output_param).file_name:
             output.file_name = self._inside(os.path.basename(output.file_name))
         if kind.is_plugin and kind.is_data:
             self._pin_plugin(layer, paths, inputs)
@@ -123,7 +122,7 @@ class Cell:
             written = [native(block.root_folder) + name for name in names]
             return paths.find_all(written, os.path.dirname(source))
 
-        columns, labels = _read_list(listed, source, _stamp(source))
+        columns, labels = _read_list(listed, source, os.stat(source).st_mtime_ns)
         if listed == "image pairs" and labels[0]:
             with suppress(MissingInputError):  # DeepLab's lists may have classes in that column.
                 find(labels[:1])
@@ -153,13 +152,9 @@ class Cell:
         return for_message(os.path.join(self.folder, name))
 
 
-def _stamp(path: str) -> int:
-    return os.stat(path).st_mtime_ns
-
-
 @lru_cache(maxsize=4)
 def _read_list(listed: str, path: str, stamp: int) -> tuple[list[Sequence[str]], list[str]]:
-    """The column of images, and what follows each."""
+    """The column of images, and what follows each. `stamp` keeps an edited list from the cache."""
     if listed == "images":
         names, labels = lists.read_image_list(path, labels_optional=True)
         return [names], list(map(str, labels))

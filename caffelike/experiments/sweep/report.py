@@ -1,6 +1,5 @@
 """A sweep's report: its table, and the curves under each filler."""
 
-import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -13,10 +12,11 @@ from caffelike.experiments.sweep.labels import slug
 from caffelike.experiments.sweep.outcome import LOG_FILE
 from caffelike.experiments.sweep.results import Group, Results
 from caffelike.logs.curves import Curves
-from caffelike.logs.plot import plot_logs
+from caffelike.logs.plot import plot_logs, rendered
 from caffelike.logs.reader import read_log
 from caffelike.logs.records import Column, Log, Run, Table
 from caffelike.logs.wording import printable
+from caffelike.names import Names
 from caffelike.tables import aligned
 
 # What Markdown or HTML could take for markup, or for the start of a link.
@@ -41,14 +41,13 @@ def report_files(results: Results) -> dict[str, bytes]:
     for job, outcome in zip(results.jobs, results.outcomes, strict=True):
         if outcome.message:
             lines += [f"Run {_literal(f'{job.name} {outcome.status}: {outcome.message}')}", ""]
-    files = {}
+    files, names = {}, Names()
     for filler, picture in _pictures(results):
-        name = f"curves-{slug(filler)[:100]}" if filler else "curves"
-        while f"{name}.png" in files:
-            name += "_"
+        name = names.claim(f"curves-{slug(filler)[:100]}" if filler else "curves")
         files[f"{name}.png"] = picture
         lines += [f"## Curves{f' with {_literal(filler)}' if filler else ''}", ""]
-        lines += ["Each is the mean over the seeds that finished.", ""] * (seeds > 1)
+        if seeds > 1:
+            lines += ["Each is the mean over the seeds that finished.", ""]
         lines += [f"![Losses and accuracies]({name}.png)", ""]
     return files | {"report.md": "\n".join(lines).encode()}
 
@@ -65,13 +64,9 @@ def _pictures(results: Results) -> Iterator[tuple[str, bytes]]:
             if group.point["filler"] == filler and (log := _log_of(group)):
                 remark = f" ({group.remark()})" if group.remark() else ""
                 logs.append(log)
-                labels.append(results.labels.describe(group.point, axes) + remark)
+                labels.append(", ".join(results.labels.words(group.point, axes)) + remark)
         if logs:
-            picture = io.BytesIO()
-            plot_logs(logs, labels, title=filler, underlay=False).savefig(
-                picture, format="png", dpi=90
-            )
-            yield filler, picture.getvalue()
+            yield filler, rendered(plot_logs(logs, labels, title=filler, underlay=False), dpi=90)
 
 
 def _log_of(group: Group) -> Log | None:
@@ -83,12 +78,11 @@ def _log_of(group: Group) -> Log | None:
     except InputError:  # It has not begun, or its log was removed.
         return None
     log = logs[0]
-    if logs[1:]:
+    if len(logs) > 1:
         train, test = _mean([log.train for log in logs]), _mean([log.test for log in logs])
         last = max(run.last_iteration or 0 for run in log.runs)
-        log = replace(
-            log, runs=[Run(first_iteration=0, last_iteration=last)], train=train, test=test
-        )
+        runs = [Run(first_iteration=0, last_iteration=last)]
+        log = replace(log, runs=runs, train=train, test=test)
     curves = Curves(log)
     return log if len(curves.loss) or curves.tests else None
 

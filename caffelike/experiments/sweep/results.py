@@ -1,6 +1,5 @@
 """A sweep's results: a row for each cell, and a summary over its seeds."""
 
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from caffelike.experiments.sweep.grid import SEED_AXES, Point
 from caffelike.experiments.sweep.labels import Labels
 from caffelike.experiments.sweep.outcome import Outcome
 from caffelike.experiments.sweep.store import Job
+from caffelike.logs.records import blob_of
+from caffelike.names import Names
 from caffelike.tables import as_csv
-
-_VECTOR_ELEMENT = re.compile(r".*\[\d+\]", re.DOTALL)
 
 
 @dataclass
@@ -53,12 +52,7 @@ class Results:
         self.axes = [axis for axis in self.labels.varying if axis not in SEED_AXES] or ["solver"]
 
     def as_csv(self) -> bytes:
-        heading: list[str] = []
-        for name in [*self.jobs[0].point, *self.outputs, "status", "folder"]:
-            while name in heading:
-                name += "_"
-            heading.append(name)
-        rows = [heading]
+        rows = [list(map(Names().claim, [*self.jobs[0].point, *self.outputs, "status", "folder"]))]
         for job, outcome in zip(self.jobs, self.outcomes, strict=True):
             values = [outcome.outputs.get(name, "") for name in self.outputs]
             numbers = [
@@ -73,7 +67,7 @@ class Results:
             _plain([axis, *(self.labels.value(group.point, axis) for group in self.groups)])
             for axis in self.axes
         ]
-        scalars = [name for name in self.outputs if not _VECTOR_ELEMENT.fullmatch(name)]
+        scalars = [name for name in self.outputs if blob_of(name) == name]
         columns += map(self._column, scalars)
         if any(remarks := [group.remark() for group in self.groups]):
             columns.append(_plain(["status", *remarks]))
@@ -102,4 +96,4 @@ def _mean_and_spread(values: list[float]) -> str:
         return "-"
     mean = statistics.fmean(values)
     form = ".4f" if mean == 0 or 0.01 <= abs(mean) < 1e4 else ".3e"
-    return f"{mean:{form}}" + (f" ± {statistics.stdev(values):{form}}" if values[1:] else "")
+    return f"{mean:{form}}" + (f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else "")

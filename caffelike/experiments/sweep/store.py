@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,6 +16,7 @@ from caffelike.experiments.sweep.grid import Point, Setup
 from caffelike.experiments.sweep.labels import Labels
 from caffelike.experiments.sweep.outcome import Outcome
 from caffelike.files import write_whole
+from caffelike.names import Names
 
 FORMAT = 1
 _RECORD = "sweep.json"
@@ -116,11 +116,11 @@ class Store:
             )
         labels = Labels([setup.point for setup in setups])
         emptied = {_key(entry.point): entry.folder for entry in self._entries}
-        taken = {*os.listdir(self.folder), *emptied.values(), "results.csv", "report.md"}
+        names = Names([*os.listdir(self.folder), *emptied.values(), "results.csv", "report.md"])
         jobs, entries, fresh = [], [], []
         for setup in setups:
             key = _key(setup.point)
-            name = emptied.get(key) or _unused(labels.folder(setup.point), taken)
+            name = emptied.get(key) or names.claim(labels.folder(setup.point))
             cell = Cell(setup, folder := os.path.join(self.folder, name), precision)
             if key in begun:
                 _require_unchanged(entry := begun[key], cell, folder)
@@ -172,12 +172,6 @@ def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
 
 def _key(point: Point) -> frozenset[tuple[str, str]]:
     return frozenset(point.items())
-
-
-def _unused(stem: str, taken: set[str]) -> str:
-    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-    taken.add(name := next(name for name in names if name not in taken))
-    return name
 
 
 def _digest(content: bytes) -> str:

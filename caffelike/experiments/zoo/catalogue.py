@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from caffelike import glog
-from caffelike.data import labels
 from caffelike.data.preprocessing import of_layer
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
@@ -63,8 +62,6 @@ def generate(
     with error_context(model.title):
         require(model.rules or not rules, "--rules is for the perceptron and WRNs")
         chosen = {name: value for name, value in choices.items() if value is not None}
-        sources = [chosen.get(part, getattr(model.design, part)) for part in ("train", "test")]
-        labels.require_agreement((source, "label") for source in sources)
         design = _choose(model.design, fit_to_data(model.design, chosen))
         train_val, deploy = _nets(model, design)
     title, net_file = model.title, os.path.join(folder, "train_val.prototxt")

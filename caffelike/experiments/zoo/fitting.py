@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from caffelike import glog
+from caffelike.data import labels
 from caffelike.data.contents import Contents, read_contents
 from caffelike.data.database import backends_of
 from caffelike.errors import error_context, require
@@ -20,6 +21,7 @@ _LEAST_TEST_BATCH, _MOST_TINY_BATCHES = 8, 500
 def fit_to_data(published: Design, choices: dict[str, Any]) -> dict[str, Any]:
     """Return `choices` with those added that follow from the sources that are there."""
     sources = {part: choices.get(part, getattr(published, part)) for part in ("train", "test")}
+    labels.require_agreement((source, "label") for source in sources.values())
     sources = {part: path for part, path in sources.items() if os.path.exists(path)}
     kinds = (kind for path in sources.values() for kind in backends_of(path))
     backend = choices.get("backend") or next(kinds, published.backend)
