@@ -1,7 +1,8 @@
-"""Tables for a terminal or a spreadsheet, and lists that are cut short."""
+"""What reports share: tables, short names and lists, and text that is safe to show."""
 
 import csv
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,3 +53,20 @@ def csv_cell(cell: Any) -> Any:
     if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell
     return re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(cell))
+
+
+def printable_lines(lines: Iterable[str]) -> str:
+    return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
+def brief(text: str, longest: int = 200) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def json_number(value: float | None) -> float | str | None:
+    """JSON has no nan or inf, so those are strings."""
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def json_verdict(is_consistent: bool) -> dict[str, str]:
+    return {"verdict": "consistent" if is_consistent else "different"}

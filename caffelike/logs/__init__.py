@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from caffelike.logs.caffemodels import compare_weights
+    from caffelike.logs.contents import Log
     from caffelike.logs.curves import Curves
     from caffelike.logs.plot import plot_comparison, plot_logs, save_plot
     from caffelike.logs.prototxts import compare_prototxts
-    from caffelike.logs.reader import Reader, read_log
-    from caffelike.logs.records import Log
+    from caffelike.logs.reading import Reader, read_log
     from caffelike.logs.tolerances import Tolerances
     from caffelike.logs.verdict import compare
-    from caffelike.logs.weights import compare_weights
 
 __all__ = [
     "Curves",
@@ -31,7 +31,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On demand, and plot last, because matplotlib takes longer to import than a diff takes.
     if name in __all__:
-        for module in "tolerances", "reader", "verdict", "weights", "prototxts", "plot":
+        for module in "tolerances", "reading", "verdict", "caffemodels", "prototxts", "plot":
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,9 +8,9 @@ import numpy as np
 
 from caffelike.logs import band, lockstep
 from caffelike.logs.band import CurvePair
+from caffelike.logs.contents import Integers, blob_of
 from caffelike.logs.curves import Curve, Curves
-from caffelike.logs.findings import USUAL_GAP_OF_MEANS
-from caffelike.logs.records import Integers, blob_of
+from caffelike.logs.tolerances import USUAL_GAP_OF_MEANS
 
 # A test is itself a mean of many batches, so fewer of them show the noise.
 _TESTS_FOR_NOISE = 4

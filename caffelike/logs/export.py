@@ -15,10 +15,9 @@ import numpy as np
 from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import error_context
+from caffelike.logs.contents import Log, Outputs, Run, Table, full_names
 from caffelike.logs.echo import Echo
-from caffelike.logs.records import Log, Outputs, Run, Table, full_names
-from caffelike.logs.wording import json_number
-from caffelike.tables import csv_cell
+from caffelike.tables import csv_cell, json_number
 
 Files = dict[str, Iterable[bytes | memoryview]]
 

@@ -6,7 +6,7 @@ from calendar import isleap
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from caffelike.logs.wording import brief
+from caffelike.tables import brief
 
 STAMP = rb"[IWEF][0-9]{4,8}+[ ][0-9]{2}:[0-9]{2}:[0-9]{2}"
 # Valid prototxt as Caffe prints it, which stray prints seldom resemble.

@@ -18,11 +18,10 @@ from matplotlib.typing import ColorType
 
 from caffelike.errors import require, require_choice
 from caffelike.files import write_whole
+from caffelike.logs.contents import Log, blob_of
 from caffelike.logs.curves import Curve, Curves, Floats
-from caffelike.logs.records import Log, blob_of
 from caffelike.logs.verdict import Comparison
-from caffelike.logs.wording import brief, printable
-from caffelike.tables import short_paths
+from caffelike.tables import brief, printable, short_paths
 
 FORMATS = ("png", "svg", "pdf")
 _KINDS = ("loss", "accuracy", "other", "rate")

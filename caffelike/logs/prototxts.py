@@ -9,11 +9,12 @@ from caffelike.errors import MissingInputError, error_context, require
 from caffelike.formats import prototxt
 from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_net
-from caffelike.logs import causes, report
+from caffelike.logs import diff_report, ranking
 from caffelike.logs.echo import Echo
 from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, title_of_test_net
-from caffelike.logs.wording import json_verdict, printable_lines, require_verdict
+from caffelike.logs.tolerances import require_verdict
 from caffelike.paths import Paths
+from caffelike.tables import json_verdict, printable_lines
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class PrototxtComparison:
 
     def as_text(self) -> str:
         verdict = "CONSISTENT: these files mean the same." if self.consistent else "DIFFERENT"
-        setup = report.setup_section(self.compared, self.changes)
-        notes = report.notes_section(self.notes, self.changes)
+        setup = diff_report.setup_section(self.compared, self.changes)
+        notes = diff_report.notes_section(self.notes, self.changes)
         return printable_lines([verdict, "", f"A: {self.a}", f"B: {self.b}", *setup, *notes])
 
     def as_json(self) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> P
             part = f"{name.lower()} net{words and f' ({words})'}"
             nets = _in_state(x.text, phase, extra), _in_state(y.text, phase, extra)
             setups.compare_echoes(part, *nets, phase)
-    changes = causes.ranked(setups.changes, causes.Evidence(rates_part_first=True))
+    changes = ranking.ranked(setups.changes, ranking.Evidence(rates_part_first=True))
     notes = setups.read_errors + setups.notes
     result = PrototxtComparison(*paths, setups.compared, changes, notes)
     require_verdict(result.consistent, setups.read_errors)

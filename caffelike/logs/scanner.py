@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from caffelike.logs import echo
-from caffelike.logs.blocks import Blocks
+from caffelike.logs.cleaning import Blocks
+from caffelike.logs.contents import Log, Run, Table
 from caffelike.logs.displays import Row, Tabulator
 from caffelike.logs.lines import (
     FIGURE,
@@ -20,7 +21,6 @@ from caffelike.logs.lines import (
     number,
     text_of,
 )
-from caffelike.logs.records import Log, Run, Table
 
 _YEAR = re.compile(rb"Log file created at: (\d{4})/|This is NVCaffe .{1,60} (\d{4})\n")
 _MAY_END_IN_NUMBER = re.compile(rb"\] .*(?:Iteration|Train |Test | =)")

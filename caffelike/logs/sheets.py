@@ -13,8 +13,8 @@ from typing import Any
 
 from caffelike.errors import InputError, require
 from caffelike.logs.lines import Unread, text_of
-from caffelike.logs.wording import brief
 from caffelike.solvers.tensorboard import local, require_installed
+from caffelike.tables import brief
 
 Rows = list[dict[str, Any]]
 IsHeader = Callable[[Iterable[str]], bool]

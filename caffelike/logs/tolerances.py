@@ -1,6 +1,12 @@
-"""The limits of a comparison. No other module is imported, so that flags can show the defaults."""
+"""When two inputs count as consistent. It imports little, so that flags can show the defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from caffelike.errors import require
+
+# Rounding and JPEG decoders flip a few close predictions.
+USUAL_GAP_OF_MEANS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -17,3 +23,11 @@ class Tolerances:
     rate: float = 2e-5
     # The distance between two blobs, relative to the larger, up to which they are the same.
     weights: float = 1e-4
+
+
+def require_verdict(is_consistent: bool, read_errors: Sequence[str]) -> None:
+    """Refuse to call two inputs consistent if a part of them could not be read."""
+    require(
+        not (is_consistent and read_errors),
+        f"no verdict: what was read agrees, but not all could be read. {'; '.join(read_errors)}",
+    )

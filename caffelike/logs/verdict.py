@@ -8,16 +8,16 @@ from typing import Literal
 import numpy as np
 
 from caffelike.errors import require
-from caffelike.logs import band, causes, coverage, findings, lockstep, rates, seeds
+from caffelike.logs import band, coverage, discrepancies, lockstep, ranking
 from caffelike.logs.band import CurvePair
+from caffelike.logs.contents import Log
 from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
-from caffelike.logs.findings import Finding
+from caffelike.logs.discrepancies import Finding
 from caffelike.logs.lockstep import Lockstep
-from caffelike.logs.records import Log
 from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
-from caffelike.logs.tolerances import Tolerances
-from caffelike.logs.wording import brief, require_verdict
+from caffelike.logs.tolerances import Tolerances, require_verdict
+from caffelike.tables import brief
 
 
 @dataclass
@@ -97,7 +97,7 @@ def compare(
             _compare_training(result, x, y, tolerances)
         else:
             _compare_means(result, x, y, tolerances)
-        result.changes = causes.ranked(result.changes, _evidence(result, x, y))
+        result.changes = ranking.ranked(result.changes, _evidence(result, x, y))
     unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
     require(
         result.different or result.curves or result.lockstep or result.means,
@@ -112,19 +112,21 @@ def compare(
 
 def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     others = _usable_references(a, result.references, tolerances, result.notes)
-    compared = rates.compare_rates(a, b, tolerances.rate)
+    compared = discrepancies.compare_rates(a, b, tolerances.rate)
     result.rates_compared, rate = compared.count, compared.first_difference
     result.notes += compared.notes
     result.findings += [rate] if rate else []
     if rate and result.differences and SOLVER not in result.compared:
         # With no echo, the printed rates stand for the solver among the causes.
         x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
-        is_base = rates.differ_at_start(a.rate, b.rate)
+        is_base = discrepancies.differ_at_start(a.rate, b.rate)
         name = "base_lr" if is_base else "the rate under its lr_policy"
         result.changes.append(Change(SOLVER, name, x, y, matters=True))
-    result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
+    result.findings += discrepancies.first_loss(
+        a, b, result.changes, tolerances.lockstep, result.notes
+    )
     _compare_curves(result, a, b, others, tolerances)
-    result.findings += findings.crashes(a, b)
+    result.findings += discrepancies.crashes(a, b)
 
 
 def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
@@ -135,7 +137,7 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         result.notes.append(f"not compared, since only one log has it: {names}")
     if a.run.command == "test":
         has_one_batch = not any("batch_size" in change.field for change in result.changes)
-        result.findings += findings.differing_means(a, b, has_one_batch, tolerances)
+        result.findings += discrepancies.differing_means(a, b, has_one_batch, tolerances)
         result.reason = coverage.why_means_inconclusive(a, b, tolerances.lockstep)
     else:
         result.notes.append(
@@ -145,12 +147,12 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         require(is_known, "logs of caffe time are compared by their nets, which these do not show")
 
 
-def _evidence(result: Comparison, a: Curves, b: Curves) -> causes.Evidence:
-    starts_apart = findings.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
+def _evidence(result: Comparison, a: Curves, b: Curves) -> ranking.Evidence:
+    starts_apart = discrepancies.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
     nets = (curves.run.train_net for curves in (a, b))
-    return causes.Evidence(
+    return ranking.Evidence(
         rates_part_first=bool(first and first.kind == "rate"),
         same_first_loss=True if has_one_seed else False if starts_apart else None,
         only_tests_differ={finding.kind for finding in result.findings} == {"test"},
@@ -206,7 +208,7 @@ def _usable_references(
     for log in references:
         curves = Curves(_without_cut_iteration(log))
         unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
-        rate = rates.compare_rates(a, curves, tolerances.rate).first_difference
+        rate = discrepancies.compare_rates(a, curves, tolerances.rate).first_difference
         unlike += [rate.text] if rate else []
         require(
             not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
@@ -244,18 +246,18 @@ def _compare_curves(
     accuracies = [curve for curve in pairs if curve.a.kind == "accuracy"]
     decisive = accuracies if accuracies and pairs[0].deviation > 1 else pairs[1:]
     tests = [window for curve in decisive for window in curve.windows]
-    shape = findings.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
+    shape = discrepancies.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
     for pair in pairs:
-        result.findings += findings.divergence(pair.a, pair.b)
+        result.findings += discrepancies.divergence(pair.a, pair.b)
     for pair in pairs:
-        result.findings += findings.departure(pair.a, pair.windows, shape)
-    result.findings += findings.sudden_parting(result.lockstep)
+        result.findings += discrepancies.departure(pair.a, pair.windows, shape)
+    result.findings += discrepancies.sudden_parting(result.lockstep)
     if ratio and any(map(is_batch_factor, result.changes)):
         result.notes.append("the losses scatter differently, as batches of other sizes do")
     elif ratio and (b if ratio < 1 else a).log.columns:
         result.notes.append("the table's loss scatters less, so it is taken for a running mean")
     elif not result.findings:  # A curve at another level scatters differently anyway.
-        result.findings += findings.scatter(losses[0], losses[1], ratio)
+        result.findings += discrepancies.scatter(losses[0], losses[1], ratio)
 
     result.notes += coverage.left_out(a, b, pairs)
     # The same first loss shows the same weights and data, and the set-up settles the updates.

@@ -12,7 +12,7 @@ import torch
 import caffelike
 from caffelike.data import datum
 from caffelike.experiments.evaluation import scorer
-from caffelike.experiments.evaluation.counts import Counts
+from caffelike.experiments.evaluation.confusion import Counts
 from tests import nets
 from tests.nets import classify, conv, data, dense, layer, softmax_loss
 from tests.workspace import colour_images, run_caffe, write_records

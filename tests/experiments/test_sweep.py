@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from caffelike.cli.sweep import _devices
 from caffelike.data import datum
-from caffelike.experiments.sweep import report
-from caffelike.experiments.sweep.labels import Labels
+from caffelike.experiments.sweep import sweep_report
+from caffelike.experiments.sweep.grid import Labels
 from caffelike.experiments.sweep.store import locked
 from caffelike.formats import prototxt
 from caffelike.formats.schema import NetParameter, SolverParameter
@@ -37,7 +37,7 @@ def _files(project, request, monkeypatch):
     project.write(solver=SOLVER)
     Path("adam.prototxt").write_text(SOLVER + ' type: "Adam" momentum: 0.9')
     if "curves" not in request.node.name:  # Drawing takes longer than all the rest.
-        monkeypatch.setattr(report, "_pictures", lambda results: [])
+        monkeypatch.setattr(sweep_report, "_pictures", lambda results: [])
 
 
 def sweep(project, line="", code=0, folder="out"):
@@ -130,7 +130,7 @@ def test_seeds_are_averaged_in_the_table_and_the_logs(project):
         assert spread == pytest.approx(statistics.stdev(values), abs=1e-4)
         assert ("**" in line.split("|")[3]) == (values is min(losses, key=sum))
     logs = [read_log(f"out/{row['folder']}/train.log") for row in rows()[:3]]
-    mean = report._mean([log.test for log in logs])
+    mean = sweep_report._mean([log.test for log in logs])
     assert mean.iteration.tolist() == [0, 2, 4]
     assert mean.outputs["loss"][-1] == pytest.approx(statistics.mean(losses[0]))
 

@@ -7,7 +7,7 @@ import pytest
 
 from caffelike import InputError
 from caffelike.logs import compare, compare_prototxts, read_log
-from caffelike.logs.report import as_text
+from caffelike.logs.diff_report import as_text
 from tests import nets, workspace
 from tests.logs.made import (
     NET,

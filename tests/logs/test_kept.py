@@ -148,7 +148,7 @@ def test_fold_counts_colour_codes_as_text(read, width):
 
 @pytest.mark.parametrize("prefix", ["0: ", "2024-01-02T03:04:05.{n}Z 0: "])
 def test_an_outer_prefix_spans_blocks_and_a_rank_may_join_late(read, monkeypatch, prefix):
-    monkeypatch.setattr("caffelike.logs.blocks.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("caffelike.logs.cleaning.BLOCK_BYTES", 5000)
     late = display(2020, 1) + display(2040, 1) + display(2060, 1)
     ranks = behind(prefix, late), behind(prefix.replace("0: ", "1: "), late.replace("= 1", "= 9"))
     mixed = chain(*zip(*(text.splitlines(True) for text in ranks), strict=True))
@@ -281,7 +281,7 @@ def test_a_path_that_is_not_utf8_hides_no_setting(read):
 
 
 def test_wide_outputs_span_blocks(read, monkeypatch):
-    monkeypatch.setattr("caffelike.logs.blocks.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("caffelike.logs.cleaning.BLOCK_BYTES", 5000)
     numbers = count()
     text = "".join(
         lines(f"Iteration {at}, loss = 1")

@@ -224,7 +224,7 @@ def test_the_size_of_blocks_does_not_matter(saved, monkeypatch):
     path = saved(PLAIN + a_test(50, accuracy=0.5) + training(1, start=60, end=200) + PLAIN)
     whole = read_log(path)
     for size in 50, 333:
-        monkeypatch.setattr("caffelike.logs.blocks.BLOCK_BYTES", size)
+        monkeypatch.setattr("caffelike.logs.cleaning.BLOCK_BYTES", size)
         in_parts = read_log(path)
         assert (content(in_parts), in_parts.runs) == (content(whole), whole.runs)
     assert max(len(train) for train, _ in Reader(path)) <= 3

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from caffelike.data import Image
-from caffelike.experiments.evaluation.counts import Mistake
+from caffelike.experiments.evaluation.confusion import Mistake
 from caffelike.logs.plot import plot_text, rendered
 
 _MOST_NAMED, _MOST_NUMBERED = 60, 30

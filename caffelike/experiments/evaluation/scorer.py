@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import InputError, did_you_mean, error_context, require
-from caffelike.experiments.evaluation.counts import Counts
-from caffelike.experiments.evaluation.records import Records
+from caffelike.experiments.evaluation.confusion import Counts
+from caffelike.experiments.evaluation.dataset import Records
 from caffelike.export.session import accelerate
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value

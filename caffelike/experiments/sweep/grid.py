@@ -1,8 +1,9 @@
-"""A sweep's axes, and the solver and nets at each of its points."""
+"""A sweep's axes, and the solver, nets and short name of each of its points."""
 
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -21,6 +22,7 @@ from caffelike.layers.readers import require_one_label_map
 from caffelike.net.weights import pair_layers
 from caffelike.paths import Paths
 from caffelike.solvers.definition import SolverDefinition, read_solver
+from caffelike.tables import short_paths
 
 # A value for each axis.
 Point = dict[str, str]
@@ -29,6 +31,9 @@ Pairs = Sequence[tuple[str, str]]
 SEED_AXES = ("seed", "random_seed")
 NET_FIELDS = ("net", "net_param", "train_net", "train_net_param", "test_net", "test_net_param")
 MOST_CELLS = 10_000
+_PATH_AXES = ("solver", "net")
+_NAMED_AXES = (*_PATH_AXES, "filler")
+_LONGEST_FOLDER = 100
 
 
 @dataclass(frozen=True)
@@ -151,3 +156,28 @@ def _starts_afresh(layer: Any) -> bool:
         and all(weights.lr_mult for weights in layer.param[:1])
         and block_of(layer).weight_filler.type != "bilinear"
     )
+
+
+class Labels:
+    def __init__(self, points: Sequence[Point]) -> None:
+        values = {axis: list(dict.fromkeys(point[axis] for point in points)) for axis in points[0]}
+        self.varying = [axis for axis in values if len(values[axis]) > 1]
+        self._short = {axis: short_paths(values[axis]) for axis in _PATH_AXES if axis in values}
+
+    def value(self, point: Point, axis: str) -> str:
+        return self._short[axis][point[axis]] if axis in self._short else point[axis]
+
+    def words(self, point: Point, axes: Iterable[str]) -> list[str]:
+        return [
+            self.value(point, axis) if axis in _NAMED_AXES else f"{axis} {point[axis]}"
+            for axis in axes
+            if point[axis] or axis != "filler"
+        ]
+
+    def folder(self, point: Point) -> str:
+        return "_".join(map(slug, self.words(point, point)))[:_LONGEST_FOLDER]
+
+
+def slug(text: str) -> str:
+    """A name that every file system and shell takes as it is."""
+    return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-.") or "cell"

@@ -12,8 +12,8 @@ from caffelike.data.preprocessing import of_layer
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
+from caffelike.experiments.zoo.defaults import fit_to_data
 from caffelike.experiments.zoo.design import Design, Fields, Model
-from caffelike.experiments.zoo.fitting import fit_to_data
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.metadata import as_comments
 from caffelike.formats.overrides import override

@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelike.logs.setups import Change
 from caffelike.logs.verdict import Comparison
-from caffelike.logs.wording import brief, json_number, printable_lines
+from caffelike.tables import brief, json_number, printable_lines
 
 _MOST_LISTED = 20
 

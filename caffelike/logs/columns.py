@@ -1,35 +1,112 @@
-"""Another program's run, from the columns of its table."""
+"""Another program's run, from the headings and columns of its table."""
 
 import math
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import compress, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from caffelike.errors import InputError, require
-from caffelike.logs import headings, sheets
-from caffelike.logs.blocks import chunks_of
+from caffelike.logs import sheets
+from caffelike.logs.cleaning import chunks_of
+from caffelike.logs.contents import Log, Outputs, Run, Table, empty_matrix
 from caffelike.logs.curves import ACCURACY
-from caffelike.logs.headings import ROLES, Meaning, meaning
 from caffelike.logs.lines import Unread
-from caffelike.logs.records import Log, Outputs, Run, Table, empty_matrix
 from caffelike.logs.sheets import Rows
-from caffelike.logs.wording import brief
+from caffelike.tables import brief
 
+# The usual headings, in lower case and with _ between words. The first that a table has counts.
+_USUAL = {
+    "iteration": "num_iters numiters global_step trainer_global_step iteration iterations iter "
+    "iters step steps it itr batch_idx batch",
+    "epoch": "epoch epochs",
+    "seconds": "seconds elapsed elapsed_time runtime wall_time walltime timestamp time",
+    "rate": "learning_rate learningrate lr rate lr_sgd lr_adam lr_adamw lr_0 lr_pg0",
+    "loss": "solver_loss loss loss_step batch_loss total_loss loss_total running_loss avg_loss "
+    "mean_loss loss_epoch",
+    "net": "testnet net",
+    "phase": "phase split mode stage set subset",
+    "tag": "tag metric key name",
+    "value": "value",
+}
+ROLES = {name: role for role, names in _USUAL.items() for name in names.split()}
+# SSD's detection_eval is the name of an output.
+_PHASE = re.compile(
+    r"(?:^|_)(?:(?P<train>train|training)|(?:(?P<val>val|valid|validate|validation|dev)"
+    r"|test|testing|(?<!detection_)eval|evaluation)(?P<net>\d{0,3}))(?:_|$)"
+)
+_JOINED_WORDS = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?i:(?<=[a-z]{3})(?=loss|acc))")
+# In the JSON of parse-log.
+OUTPUTS = "outputs/"
+_UNIT_OF_TIME = re.compile(r"\((?:s|secs?|seconds)\)")
 _NO_TABLE = (
     "this is not a Caffe log, nor a table with rows under an iteration or epoch column "
     "(--column iteration=NAME names one). Caffe logs to stderr, so keep its output with 2>&1"
 )
+
+
+class Meaning(NamedTuple):
+    # train, val or test; empty if the heading does not say.
+    phase: str
+    net: int
+    name: str
+
 
 # Within < and >, so that no output can take their place.
 _SECONDS, _RATE, _LOSS = (Meaning("train", 0, f"<{role}>") for role in ("seconds", "rate", "loss"))
 
 # Values by iteration.
 _Series = dict[Meaning, dict[int, float]]
+
+
+@lru_cache(maxsize=1024)
+def meaning(heading: str) -> Meaning:
+    if heading == "TestNet":  # parse-log's own.
+        return Meaning("", 0, "net")
+    text = _UNIT_OF_TIME.sub("", _JOINED_WORDS.sub("_", heading.removeprefix(OUTPUTS)).lower())
+    name = "_".join(dict.fromkeys(re.findall(r"[^\W_]+", text)))
+    if name == "train_net" or not (found := _PHASE.search(name)):
+        return Meaning("", 0, name)
+    phase = "train" if found["train"] else "val" if found["val"] else "test"
+    return Meaning(phase, int(found["net"] or 0), _PHASE.sub("_", name).strip("_"))
+
+
+def listed(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(heading for row in rows for heading in row))
+
+
+def renamed(rows: Rows, columns: Mapping[str, str]) -> Rows:
+    """Under the usual headings that the user gave, in place of any that meant the same."""
+    present = listed(rows)
+    given = {own: usual for usual, own in columns.items() if own in present}
+    taken = set(map(meaning, given.values()))
+    names = {heading: heading for heading in present if meaning(heading) not in taken} | given
+    return [{names[key]: cell for key, cell in row.items() if key in names} for row in rows]
+
+
+def by_role(rows: Rows, columns: Mapping[str, str]) -> dict[str, str]:
+    """The user's choice comes first. Of two that mean the same, the emptier one is a summary."""
+    filled = Counter(heading for row in rows for heading, cell in row.items() if cell is not None)
+
+    def precedence(heading: str) -> tuple[int, ...]:
+        phase, _, name = meaning(heading)
+        place = list(ROLES).index(name)
+        return heading not in columns, place, -filled[heading], not phase, len(heading)
+
+    own = [heading for heading in listed(rows) if meaning(heading).phase in ("", "train")]
+    own = [heading for heading in own if not heading.startswith(OUTPUTS)]
+    roles: dict[str, str] = {}
+    for heading in sorted((h for h in own if meaning(h).name in ROLES), key=precedence):
+        roles.setdefault(ROLES[meaning(heading).name], heading)
+    if len(losses := [heading for heading in own if "loss" in meaning(heading).name]) == 1:
+        roles.setdefault("loss", losses[0])
+    return roles
 
 
 @dataclass(frozen=True)
@@ -46,23 +123,23 @@ def is_tensorboard(path: str) -> bool:
     return os.path.isdir(path) or "tfevents" in os.path.basename(path)
 
 
-def read(path: str, content: bytes, layout: Layout) -> Log:
+def read_table(path: str, content: bytes, layout: Layout) -> Log:
     unread, warnings = Unread(), list[str]()
     rows = _rows(path, content, layout, unread)
-    found = headings.listed(rows)
-    rows = headings.renamed(rows, layout.columns)
-    roles = headings.by_role(rows, layout.columns)
+    found = listed(rows)
+    rows = renamed(rows, layout.columns)
+    roles = by_role(rows, layout.columns)
     if "tag" in roles and "value" in roles:  # A row for each value.
         for row in rows:
             row[str(row.pop(roles["tag"], ""))] = row.pop(roles["value"], None)
-        found = list(dict.fromkeys(found + headings.listed(rows)))
-        rows = headings.renamed(rows, layout.columns)
-        roles = headings.by_role(rows, layout.columns)
+        found = list(dict.fromkeys(found + listed(rows)))
+        rows = renamed(rows, layout.columns)
+        roles = by_role(rows, layout.columns)
     require("iteration" in roles or "epoch" in roles, _NO_TABLE)
 
     iterations = _iterations(rows, roles, layout)
     points = _points(rows, iterations, roles, unread)
-    series = {key: _latest(key, listed, warnings) for key, listed in points.items()}
+    series = {key: _latest(key, pairs, warnings) for key, pairs in points.items()}
     require(
         any(_is_loss_or_accuracy(key.name) for key in series),
         f"no column is known to hold a loss or an accuracy: {brief(', '.join(found))}; "
@@ -138,7 +215,7 @@ def _cells(row: dict[str, Any], roles: dict[str, str]) -> Iterator[tuple[Meaning
         if cell is None or role in ("iteration", "epoch", "net", "phase") or key.name == "run":
             continue
         if not key.phase:
-            key = Meaning(*row_phase, heading.removeprefix(headings.OUTPUTS))
+            key = Meaning(*row_phase, heading.removeprefix(OUTPUTS))
         if role == "seconds":
             yield _SECONDS, cell
         elif role == "rate" or (role == "loss" and key.phase == "train"):

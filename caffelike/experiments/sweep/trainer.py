@@ -12,7 +12,7 @@ import torch
 from caffelike import __version__, devices, glog
 from caffelike.errors import CaffelikeError, DivergenceError, error_context
 from caffelike.experiments.sweep.cell import SOLVER_FILE, SWEEP_STEM
-from caffelike.experiments.sweep.outcome import LOG_FILE, Outcome
+from caffelike.experiments.sweep.store import LOG_FILE, Outcome
 from caffelike.files import LogFile
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import SolverParameter

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from caffelike.errors import error_context
-from caffelike.logs import sheets, tables
-from caffelike.logs.blocks import chunks_of
-from caffelike.logs.records import Log, Table
+from caffelike.logs import sheets
+from caffelike.logs.cleaning import chunks_of
+from caffelike.logs.columns import Layout, is_tensorboard, read_table
+from caffelike.logs.contents import Log, Table
 from caffelike.logs.scanner import Scanner
 
 
@@ -22,7 +23,7 @@ def read_log(
 
     For a table, `columns` maps usual names to its own, and `epoch_size` is in iterations.
     """
-    return Reader(path, tables.Layout(columns or {}, epoch_size, first_epoch)).whole()
+    return Reader(path, Layout(columns or {}, epoch_size, first_epoch)).whole()
 
 
 class Reader:
@@ -31,19 +32,19 @@ class Reader:
     # What the parts do not hold. It is there once they are all read.
     log: Log
 
-    def __init__(self, path: str | os.PathLike[str], layout: tables.Layout | None = None) -> None:
-        self.path, self._layout = os.fspath(path), layout or tables.Layout()
+    def __init__(self, path: str | os.PathLike[str], layout: Layout | None = None) -> None:
+        self.path, self._layout = os.fspath(path), layout or Layout()
 
     def __iter__(self) -> Iterator[tuple[Table, Table]]:
         with error_context(self.path):
             content = bytearray()
-            if not tables.is_tensorboard(self.path):
+            if not is_tensorboard(self.path):
                 scanner: Scanner = Scanner(self._chunks(content, lambda: scanner.from_caffe))
                 yield from scanner
                 if scanner.from_caffe:
                     self.log = scanner.summary(self.path)
                     return
-            self.log = tables.read(self.path, bytes(content), self._layout)
+            self.log = read_table(self.path, bytes(content), self._layout)
             yield self.log.train, self.log.test
 
     def _chunks(self, copy: bytearray, is_log: Callable[[], bool]) -> Iterator[bytes]:

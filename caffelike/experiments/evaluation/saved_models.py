@@ -16,7 +16,7 @@ from caffelike.check.preprocessing import of_model, tested_layers
 from caffelike.data import labels
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer
 from caffelike.errors import InputError, require
-from caffelike.experiments.evaluation.report import Report
+from caffelike.experiments.evaluation.evaluation_report import Report
 from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
 from caffelike.files import write_whole

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from caffelike import glog
-from caffelike.experiments.evaluation.counts import Counts
-from caffelike.experiments.evaluation.records import Records
+from caffelike.experiments.evaluation.confusion import Counts
+from caffelike.experiments.evaluation.dataset import Records
 from caffelike.tables import aligned, as_csv
 
 MOST_IN_MATRIX = 2000

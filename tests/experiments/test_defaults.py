@@ -1,6 +1,6 @@
 import pytest
 
-from caffelike.experiments.zoo.fitting import _test_batch
+from caffelike.experiments.zoo.defaults import _test_batch
 
 
 @pytest.mark.parametrize(
