@@ -21,7 +21,7 @@ from caffelike.compare import compare
 from caffelike.data import datum
 from caffelike.data.database import open_database
 from caffelike.errors import InputError
-from caffelike.experiments.sweep import report
+from caffelike.experiments.sweep import sweep_report
 from caffelike.formats.kinds import KINDS
 from caffelike.formats.schema import BlobProto
 from caffelike.logs import plot
@@ -297,7 +297,7 @@ def test_every_data_layer_and_loss_has_a_case():
 
 @pytest.mark.parametrize(("name", "command"), list(crossed()))
 def test_a_command_gives_the_right_result_or_refuses_by_name(project, monkeypatch, name, command):
-    monkeypatch.setattr(report, "_pictures", lambda results: [])  # Drawing takes longest.
+    monkeypatch.setattr(sweep_report, "_pictures", lambda results: [])  # Drawing takes longest.
     monkeypatch.setattr(plot, "save_plot", lambda *arguments, **options: None)
     case = Case(project, name, "TRAIN" if command in (train, time) else "TEST")
     for words, names in REFUSALS.get(command, {}).items():

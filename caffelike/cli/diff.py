@@ -84,7 +84,7 @@ def diff(
     if kind == "log" and "weights" in given:
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
     from caffelike import logs
-    from caffelike.logs import report
+    from caffelike.logs import diff_report
 
     if kind == "log":
         first, second, *others = read_logs([a, b, *references], layout)
@@ -92,7 +92,7 @@ def diff(
         if plot:
             spare([a, b, *references], [plot])
             logs.save_plot(logs.plot_comparison(runs), plot, overwrite=overwrite)
-        text, data = report.as_text(runs), report.as_json(runs)
+        text, data = diff_report.as_text(runs), diff_report.as_json(runs)
     elif kind == "model":
         weights = logs.compare_weights(a, b, tolerances.weights)
         text, data = weights.as_text(), weights.as_json()

@@ -61,13 +61,13 @@ def evaluate(
     if test_net is not None and not solver:
         raise click.UsageError("--test-net needs --solver")
     from caffelike.data import labels as maps
-    from caffelike.experiments.evaluation.records import read_in_order
-    from caffelike.experiments.evaluation.scorer import Scorer
-    from caffelike.experiments.evaluation.snapshots import (
+    from caffelike.experiments.evaluation.dataset import read_in_order
+    from caffelike.experiments.evaluation.saved_models import (
         find_models,
         score_models,
         snapshots_of_solver,
     )
+    from caffelike.experiments.evaluation.scorer import Scorer
     from caffelike.formats.binary import is_model
     from caffelike.graph.build import build_graph
     from caffelike.net.module import Net

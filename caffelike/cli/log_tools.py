@@ -14,7 +14,7 @@ from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote, s
 from caffelike.errors import did_you_mean, require
 
 if TYPE_CHECKING:
-    from caffelike.logs.records import Log
+    from caffelike.logs.contents import Log
 
 
 def _columns(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
@@ -94,8 +94,8 @@ def parse_log(
 ) -> None:
     """Write a log's displays and tests into DIR, as the CSV files LOG.train and LOG.test."""
     from caffelike.logs import export
-    from caffelike.logs.reader import Reader
-    from caffelike.logs.tables import Layout
+    from caffelike.logs.columns import Layout
+    from caffelike.logs.reading import Reader
 
     if as_json and delimiter != ",":
         raise click.UsageError("--delimiter is for CSV, so it does not go with --json")

@@ -23,10 +23,9 @@ from caffelike.cli.options import (
 )
 from caffelike.cli.outputs import overwrite_option, picture_option, progress_bar, say_wrote
 from caffelike.errors import require
-from caffelike.logs.wording import json_number
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text
-from caffelike.tables import aligned
+from caffelike.tables import aligned, json_number
 
 if TYPE_CHECKING:
     from caffelike.experiments.gradcheck import Finding
@@ -150,8 +149,8 @@ def inspect(
     if len(weights) not in (0, len(models)):
         raise click.UsageError("give one --weights for each --model, or none")
     from caffelike.experiments.responses import measure, plot_responses
-    from caffelike.experiments.sweep.labels import short_paths
     from caffelike.logs.plot import save_plot
+    from caffelike.tables import short_paths
 
     names = list(weights if len(set(models)) < len(models) and weights else models)
     if len(set(names)) < len(names):

@@ -104,8 +104,7 @@ def sweep(
         run_task(task, execution)
         return
     from caffelike.experiments.sweep.grid import Planner, points_of
-    from caffelike.experiments.sweep.outcome import Outcome
-    from caffelike.experiments.sweep.store import Store, locked
+    from caffelike.experiments.sweep.store import Outcome, Store, locked
 
     points = points_of(solvers, fillers, nets, varied, seeds)
     devices = _devices(gpu, device, jobs)
@@ -149,8 +148,8 @@ def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str 
 
 
 def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "Store") -> None:
-    from caffelike.experiments.sweep.outcome import Outcome
-    from caffelike.experiments.sweep.results import Results
+    from caffelike.experiments.sweep.store import Outcome
+    from caffelike.experiments.sweep.sweep_report import Results
 
     with progress_bar("Runs", len(cells), done) as show:
         for count, job in enumerate(ended, done + 1):
@@ -165,11 +164,11 @@ def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "S
 
 def _conclude(cells: Sequence["Job"], store: "Store") -> set[str]:
     """Write and print the results, and return the cells' statuses."""
-    from caffelike.experiments.sweep import report
-    from caffelike.experiments.sweep.results import Results
+    from caffelike.experiments.sweep import sweep_report
+    from caffelike.experiments.sweep.sweep_report import Results
 
     results = Results(cells)
-    store.write_summaries({"results.csv": results.as_csv(), **report.report_files(results)})
-    click.echo(report.as_text(results))
+    store.write_summaries({"results.csv": results.as_csv(), **sweep_report.report_files(results)})
+    click.echo(sweep_report.as_text(results))
     say_wrote(os.path.join(store.folder, "results.csv"), os.path.join(store.folder, "report.md"))
     return {outcome.status for outcome in results.outcomes}

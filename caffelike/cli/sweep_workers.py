@@ -43,7 +43,7 @@ def run_here(
     should_stop: Callable[[], bool],
 ) -> Generator["Job", None, None]:
     """Yields each job as it ends."""
-    from caffelike.experiments.sweep.training import Trainer
+    from caffelike.experiments.sweep.trainer import Trainer
 
     for job in jobs:
         if should_stop():
@@ -60,7 +60,7 @@ def run_apart(
     """A process for each cell, and a slot for each of `devices`. Yields each job as it ends."""
     import torch
 
-    from caffelike.experiments.sweep.outcome import Outcome
+    from caffelike.experiments.sweep.store import Outcome
 
     threads = max(1, torch.get_num_threads() // min(len(devices), len(jobs)))
     environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
@@ -99,7 +99,7 @@ def run_apart(
 def run_task(task: str, execution: ExecutionOptions) -> None:
     """The other end of `run_apart`. It also stops if the sweep itself is killed."""
     from caffelike.experiments.sweep.store import locked_by_worker
-    from caffelike.experiments.sweep.training import Trainer
+    from caffelike.experiments.sweep.trainer import Trainer
 
     folder, moves, device, slot, parent = json.loads(task)
     with locked_by_worker(os.path.dirname(folder), slot), stop_requests() as received:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from caffelike.graph.model import Step
-from caffelike.logs.wording import json_number, json_verdict, printable_lines
+from caffelike.tables import json_number, json_verdict, printable_lines
 
 _HEADINGS = {
     "forward": "The first layer whose output differs is",

@@ -21,8 +21,8 @@ from caffelike.compare.trace import MIXING, Call, Trace, Weight, in_order_of, le
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import forget_state
 from caffelike.layers.user_code import user_code
-from caffelike.logs.wording import brief
 from caffelike.net.checkpoints import read_state_dict
+from caffelike.tables import brief
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
