@@ -18,7 +18,7 @@ from statistics import mean
 import click
 
 from caffelike.logs import Log, compare, read_log
-from caffelike.logs.verdict import Comparison
+from caffelike.logs.verdict import LogComparison
 from tools import calibration_runs as runs
 
 SEED_PAIRS, KERNEL_PAIRS = 6, 4
@@ -91,7 +91,7 @@ def as_displayed(log: Path, display: int, end: int | None, tests: bool) -> Log:
         return read_log(Path(scratch, log.name))
 
 
-def judge(pair: Pair, view: View) -> Comparison:
+def judge(pair: Pair, view: View) -> LogComparison:
     spare = [log for log in reversed(pair.plain) if log not in (pair.first, pair.second)]
     paths = [pair.first, pair.second, *spare[: view.references]]
     a, b, *references = (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from caffelike.distances import value_error
-from caffelike.experiments.gradcheck import Finding, or_zeros, unsplit_name
+from caffelike.experiments.gradcheck import BlobCheck, or_zeros, unsplit_name
 from caffelike.experiments.probe import Probe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
@@ -33,7 +33,7 @@ class DeviceCheck:
         for probe in gpu, single, double:
             probe.ensure_backward()
 
-    def check(self, step: Step) -> list[Finding]:
+    def check(self, step: Step) -> list[BlobCheck]:
         in_single, in_double = self._twins[step]
         bottoms = [self._live.pop(value) for value in step.bottoms]
         weights = [blob.detach().clone() for blob in step.blobs()]
@@ -54,18 +54,18 @@ class DeviceCheck:
 
     def _compare(
         self, step: Step, name: str, found: Tensor, reference: Tensor, rounded: Tensor
-    ) -> Finding:
+    ) -> BlobCheck:
         about, count = (step.name, step.spec.type, name), reference.numel()
         # It is 1 at most, also where shapes, infinities or NaNs differ.
         error, noise = (min(1, value_error(x, reference)) for x in (found, rounded))
         if error <= self._tolerance:
             if count and not reference.isfinite().any():
-                return Finding(*about, "unchecked", None, count, 0, "no value is finite")
-            return Finding(*about, "ok", error, count, 0, "")
+                return BlobCheck(*about, "unchecked", None, count, 0, "no value is finite")
+            return BlobCheck(*about, "ok", error, count, 0, "")
         if error <= _ROUNDING_RATIO * noise and found.isfinite().all():
             note = f"rounding or random draws move the CPU's own result by {noise:.1e}"
-            return Finding(*about, "ok", None, count, count, note)
-        return Finding(*about, "wrong", error, count, 0, "")
+            return BlobCheck(*about, "ok", None, count, count, note)
+        return BlobCheck(*about, "wrong", error, count, 0, "")
 
 
 def _run(

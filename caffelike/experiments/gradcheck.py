@@ -38,7 +38,7 @@ _SINGLE = _Precision(3e-3, 4 * torch.finfo(torch.float32).eps, 1e-3)
 
 
 @dataclass(frozen=True)
-class Finding:
+class BlobCheck:
     """About the gradient of one layer for one of its bottoms or blobs."""
 
     layer: str
@@ -142,7 +142,7 @@ class GradientCheck:
         # Copies, because a top may be a view of a bottom that is about to move.
         return [top.clone() for top in tops]
 
-    def check(self, step: Step) -> list[Finding]:
+    def check(self, step: Step) -> list[BlobCheck]:
         weights = [self._weights_for(step, top) for top in step.tops]
         self._walk.gradients.clear()
         for top, weight in zip(step.tops, weights, strict=True):
@@ -206,7 +206,7 @@ class GradientCheck:
 
     def _compare(
         self, step: Step, weights: Sequence[Tensor], target: _Target, intact: Tensor
-    ) -> Finding:
+    ) -> BlobCheck:
         """A gap is Caffe's only if it closes once the known causes are taken into account."""
         precision = _SINGLE if step.layer.needs_user_code else _DOUBLE
         tolerance = max(self._tolerance, precision.least_tolerance)
@@ -244,7 +244,7 @@ class GradientCheck:
         errors = errors_of(intact if verdict == "wrong" else target.gradient, true)
         error = max((error for error in errors if error is not None), default=None)
         counts = len(errors), errors.count(None)
-        return Finding(step.name, step.spec.type, target.name, verdict, error, *counts, note)
+        return BlobCheck(step.name, step.spec.type, target.name, verdict, error, *counts, note)
 
     def _positions(self, analytic: Tensor) -> list[int]:
         """Half where there is a gradient, which may be in few places, and half anywhere."""

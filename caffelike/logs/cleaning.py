@@ -43,7 +43,7 @@ def chunks_of(path: str) -> Iterator[bytes]:
         raise InputError("the compressed data is damaged or cut short") from None
 
 
-class Blocks:
+class CleanBlocks:
     """Each message is behind glog's prefix, and none is split between blocks."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from caffelike.errors import InputError, require
 from caffelike.logs import sheets
 from caffelike.logs.cleaning import chunks_of
-from caffelike.logs.contents import Log, Outputs, Run, Table, empty_matrix
+from caffelike.logs.contents import Log, LoggedRun, LogTable, OutputColumns, empty_matrix
 from caffelike.logs.curves import ACCURACY
 from caffelike.logs.lines import Unread
 from caffelike.logs.sheets import Rows
@@ -155,7 +155,7 @@ def read_table(path: str, content: bytes, layout: Layout) -> Log:
     else:
         warnings.append("no column is known to be the train loss; --column loss=NAME names one")
     reached = [at for values in series.values() for at in values]
-    runs = [Run(first_iteration=min(reached), last_iteration=max(reached))]
+    runs = [LoggedRun(first_iteration=min(reached), last_iteration=max(reached))]
     seconds = _elapsed(series.pop(_SECONDS, {}))
     train = _table({key: x for key, x in series.items() if key.phase == "train"}, seconds)
     test = _table({key: x for key, x in series.items() if key.phase != "train"}, seconds)
@@ -319,7 +319,7 @@ def _elapsed(times: dict[int, float]) -> dict[int, float]:
     return {at: (time - start) / (1000 if start > 1e11 else 1) for at, time in times.items()}
 
 
-def _table(series: _Series, seconds: dict[int, float]) -> Table:
+def _table(series: _Series, seconds: dict[int, float]) -> LogTable:
     keys = sorted({(at, key.net) for key, values in series.items() for at in values})
     rows = {key: row for row, key in enumerate(keys)}
     names = list(dict.fromkeys(key.name for key in (_SECONDS, _RATE, _LOSS, *series)))
@@ -332,5 +332,5 @@ def _table(series: _Series, seconds: dict[int, float]) -> Table:
     matrix[:, 0] = np.ma.masked_invalid([seconds.get(at, np.nan) for at, _ in keys])
     iteration, net = np.array(keys, np.int64).reshape(-1, 2).T
     times, rate, loss = matrix.T[:3]
-    outputs = Outputs(names[3:], matrix[:, 3:])
-    return Table(np.zeros_like(net), net, iteration, times, rate, loss, outputs)
+    outputs = OutputColumns(names[3:], matrix[:, 3:])
+    return LogTable(np.zeros_like(net), net, iteration, times, rate, loss, outputs)

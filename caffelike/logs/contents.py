@@ -18,7 +18,7 @@ Integers = NDArray[np.int64]
 _MOST_EMPTY_CELLS = 20_000_000
 
 
-class Outputs(Mapping[str, Column]):
+class OutputColumns(Mapping[str, Column]):
     """Columns that are kept in one array, since a vector output may make thousands."""
 
     def __init__(self, names: list[str], values: Column) -> None:
@@ -40,8 +40,8 @@ class Outputs(Mapping[str, Column]):
 
     @classmethod
     def stacked(cls, parts: Sequence[Mapping[str, Column]], names: list[str]) -> Self:
-        """The rows of all, under `names`. Each part is an Outputs."""
-        arrays = [part for part in parts if isinstance(part, Outputs)]
+        """The rows of all, under `names`. Each part is an OutputColumns."""
+        arrays = [part for part in parts if isinstance(part, OutputColumns)]
         if len(arrays) == 1 and arrays[0].names == names:
             return cls(names, arrays[0].matrix)
         rows, filled = sum(len(x.matrix) for x in arrays), sum(x.matrix.size for x in arrays)
@@ -60,7 +60,7 @@ def empty_matrix(rows: int, columns: int, filled: int) -> Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class LogTable:
     """One row for each display, or for each test of one net, in the log's order."""
 
     run: Integers  # An index into Log.runs.
@@ -85,7 +85,7 @@ class Table:
         )
         seconds.mask, rate.mask, loss.mask = map(np.ma.getmaskarray, (seconds, rate, loss))
         names = list(dict.fromkeys(name for part in parts for name in part.outputs))
-        outputs = Outputs.stacked([part.outputs for part in parts], names)
+        outputs = OutputColumns.stacked([part.outputs for part in parts], names)
         named = dict(zip(full_names(names), outputs.matrix.T, strict=True))
         return cls(run, net, iteration, seconds, rate, loss, named)
 
@@ -106,7 +106,7 @@ def full_names(names: Iterable[str]) -> list[str]:
 
 
 @dataclass(slots=True)
-class Run:
+class LoggedRun:
     """One start of Caffe. A log has several if runs were appended to it."""
 
     command: Literal["train", "test", "time"] = "train"
@@ -140,9 +140,9 @@ class Run:
 @dataclass(frozen=True)
 class Log:
     path: str
-    runs: list[Run]
-    train: Table
-    test: Table
+    runs: list[LoggedRun]
+    train: LogTable
+    test: LogTable
     # The weight of each output that is a loss.
     loss_weights: dict[str, float]
     # The file ends in a number with no line end, so digits may be missing.

@@ -8,7 +8,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.contents import Column, Integers, Log, Table, blob_of
+from caffelike.logs.contents import Column, Integers, Log, LogTable, blob_of
 
 Floats = NDArray[np.float64]
 Kind = Literal["loss", "accuracy", "rate", "other"]
@@ -116,7 +116,7 @@ class Curves:
             found[curve.name] = float(curve.value[-1]), found.get(curve.name, (0, 0))[1]
         return found
 
-    def _outputs(self, table: Table, phase: Phase, net: int) -> list[Curve]:
+    def _outputs(self, table: LogTable, phase: Phase, net: int) -> list[Curve]:
         columns = dict(table.outputs)
         if table is self.log.test and "loss" not in columns:
             columns["loss"] = table.loss
@@ -126,7 +126,7 @@ class Curves:
         )
         return list(filter(len, curves))
 
-    def _kind(self, name: str, table: Table) -> Kind:
+    def _kind(self, name: str, table: LogTable) -> Kind:
         if table.outputs.keys() == {"score_0", "score_1"}:  # 2014's Accuracy layer gave both.
             in_range = np.ma.all(np.ma.masked_invalid(table.outputs["score_0"]) <= 1)
             return "other" if not in_range else "accuracy" if name == "score_0" else "loss"
@@ -139,7 +139,7 @@ class Curves:
         )
 
     def _curve(
-        self, table: Table, phase: Phase, net: int, name: str, kind: Kind, column: Column
+        self, table: LogTable, phase: Phase, net: int, name: str, kind: Kind, column: Column
     ) -> Curve:
         present = ~np.ma.getmaskarray(column) & (table.net == net)
         rows = np.flatnonzero(present & (table.iteration < self._ends[table.run]))

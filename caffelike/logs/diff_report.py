@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from caffelike.logs.setups import Change
-from caffelike.logs.verdict import Comparison
+from caffelike.logs.verdict import LogComparison
 from caffelike.tables import brief, json_number, printable_lines
 
 _MOST_LISTED = 20
 
 
-def as_text(result: Comparison) -> str:
+def as_text(result: LogComparison) -> str:
     return printable_lines(_lines(result))
 
 
@@ -27,7 +27,7 @@ def notes_section(notes: list[str], changes: list[Change]) -> Iterator[str]:
         yield from _section("Noted, and no part of the verdict:", items)
 
 
-def _lines(result: Comparison) -> Iterator[str]:
+def _lines(result: LogComparison) -> Iterator[str]:
     if result.consistent:
         yield "CONSISTENT: nothing in the logs tells these runs apart but seed or rounding."
     elif result.reason:
@@ -47,7 +47,7 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield from notes_section(result.notes, result.changes)
 
 
-def _means(result: Comparison) -> Iterator[str]:
+def _means(result: LogComparison) -> Iterator[str]:
     differing = [finding.subject for finding in result.findings]
     names = list(dict.fromkeys([*differing, *result.means]))
     pairs = [
@@ -56,7 +56,7 @@ def _means(result: Comparison) -> Iterator[str]:
     return _section("Means: differ" if differing else "Means:", pairs)
 
 
-def _training(result: Comparison) -> Iterator[str]:
+def _training(result: LogComparison) -> Iterator[str]:
     rates = [f"iteration {f.iteration}: {f.text}" for f in result.findings if f.kind == "rate"]
     count = result.rates_compared
     same = f"the same ({count} compared)" if count else "not compared"
@@ -98,7 +98,7 @@ def _section(title: str, items: Sequence[object]) -> Iterator[str]:
         yield f"  and {len(items) - _MOST_LISTED} more, which --json lists"
 
 
-def _lockstep(result: Comparison) -> Iterator[str]:
+def _lockstep(result: LogComparison) -> Iterator[str]:
     if step := result.lockstep:
         span = f"in lockstep from iteration {step.first} to {step.last} ({step.displays} compared)"
         if step.parting:
@@ -110,7 +110,7 @@ def _lockstep(result: Comparison) -> Iterator[str]:
         yield "not in lockstep from the start, so compared by their noise alone"
 
 
-def as_json(result: Comparison) -> dict[str, Any]:
+def as_json(result: LogComparison) -> dict[str, Any]:
     step = result.lockstep
     return {
         "verdict": result.verdict,

@@ -13,7 +13,7 @@ from caffelike.errors import InputError
 from caffelike.formats import schema
 from caffelike.logs import band
 from caffelike.logs.band import Window
-from caffelike.logs.contents import Integers, Run
+from caffelike.logs.contents import Integers, LoggedRun
 from caffelike.logs.coverage import iterations
 from caffelike.logs.curves import Curve, Curves, Floats
 from caffelike.logs.lockstep import Lockstep
@@ -35,7 +35,7 @@ _UNSEEDED = re.compile(
 
 
 @dataclass(frozen=True)
-class Finding:
+class Discrepancy:
     kind: Kind
     # The curve or output that shows it.
     subject: str
@@ -55,38 +55,38 @@ def _diverges_at(curve: Curve) -> int | None:
     return int(curve.iteration[after]) if after < len(curve) else None
 
 
-def divergence(a: Curve, b: Curve) -> Iterator[Finding]:
+def divergence(a: Curve, b: Curve) -> Iterator[Discrepancy]:
     """Two runs that both diverge agree, whenever they do."""
     for own, other, label in (a, b, "A"), (b, a, "B"):
         at = _diverges_at(own)
         if at is not None and _diverges_at(other) is None and (other.iteration >= at).any():
             text = f"{own.title} is {own.value[-1]:g} from here on, in {label} alone"
-            yield Finding(_kind(own), own.title, at, text, _unexplained(f"{label} diverges"))
+            yield Discrepancy(_kind(own), own.title, at, text, _unexplained(f"{label} diverges"))
 
 
 def _unexplained(description: str) -> str:
     return f"{description}; the curves alone do not tell why, but for a port `compare` can"
 
 
-def crashes(a: Curves, b: Curves) -> Iterator[Finding]:
+def crashes(a: Curves, b: Curves) -> Iterator[Discrepancy]:
     for own, other, label in (a, b, "A"), (b, a, "B"):
         run, other_run = own.log.runs[-1], other.log.runs[-1]
         at = max((span.stop - 1 for span in own.spans.values()), default=0)
         goes_on = (other.loss.iteration > at).any() and _diverges_at(other.loss) is None
         if run.failure and not (own.run.finished or other_run.failure) and goes_on:
             text = f"{label} ends in an error: {brief(run.failure)}"
-            yield Finding("crash", "run", at, text, text)
+            yield Discrepancy("crash", "run", at, text, text)
 
 
-def sudden_parting(lockstep: Lockstep | None) -> Iterator[Finding]:
+def sudden_parting(lockstep: Lockstep | None) -> Iterator[Discrepancy]:
     if lockstep and lockstep.is_sudden and lockstep.parting:
         at, a, b = lockstep.parting
         text = f"train loss leaves lockstep too fast for rounding: {a:g} in A, {b:g} in B"
         cause = _unexplained("the runs start alike, but their first updates differ")
-        yield Finding("train", "train loss", at, text, cause)
+        yield Discrepancy("train", "train loss", at, text, cause)
 
 
-def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
+def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Discrepancy]:
     if ratio is not None:
         noisier = "B" if ratio > 1 else "A"
         text = f"{a.title} scatters {max(ratio, 1 / ratio):.1f} times more in {noisier}"
@@ -94,10 +94,10 @@ def scatter(a: Curve, b: Curve, ratio: float | None) -> Iterator[Finding]:
             f"{noisier} scatters more, as a smaller batch or less averaging would make it"
         )
         at = band.aligned(a, b)[0]
-        yield Finding(_kind(a), a.title, int(at[len(at) // 4]), text, cause)
+        yield Discrepancy(_kind(a), a.title, int(at[len(at) // 4]), text, cause)
 
 
-def departure(a: Curve, windows: Sequence[Window], shape: str) -> Iterator[Finding]:
+def departure(a: Curve, windows: Sequence[Window], shape: str) -> Iterator[Discrepancy]:
     outside = [window for window in windows if window.deviation > 1]
     if outside:
         first = min(outside, key=lambda window: window.onset)
@@ -107,7 +107,7 @@ def departure(a: Curve, windows: Sequence[Window], shape: str) -> Iterator[Findi
             f"{f' {span}' if first.last > first.first else ''}: "
             f"a gap of {first.deviation:.0%} of the band"
         )
-        yield Finding(_kind(a), a.title, first.onset, text, _unexplained(shape))
+        yield Discrepancy(_kind(a), a.title, first.onset, text, _unexplained(shape))
 
 
 def shape_of_gap(
@@ -161,7 +161,7 @@ def _time_to(level: float, at: Floats, values: Floats) -> float:
 
 def differing_means(
     a: Curves, b: Curves, has_one_batch: bool, limits: Tolerances
-) -> Iterator[Finding]:
+) -> Iterator[Discrepancy]:
     """The same batches must give the same means; others may differ by their standard errors."""
     nets = [curves.log.runs[-1].train_net for curves in (a, b)]
     counts = {max(map(len, curves.train_outputs), default=0) for curves in (a, b)}
@@ -173,13 +173,13 @@ def differing_means(
         noise = np.nan_to_num(sigmas * math.hypot(error, other_error))
         if not np.isclose(x, y, gap, noise + 1e-6, equal_nan=True):
             text = f"the mean of {name} is {x:g} in A, {y:g} in B"
-            yield Finding("mean", name, 0, text, f"other weights or other data: {text}")
+            yield Discrepancy("mean", name, 0, text, f"other weights or other data: {text}")
 
 
 @dataclass
 class RateComparison:
     count: int = 0
-    first_difference: Finding | None = None
+    first_difference: Discrepancy | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -209,7 +209,9 @@ def compare_rates(a: Curves, b: Curves, tolerance: float) -> RateComparison:
             theirs = low if low == high else f"between {low} and {high}"
             text = f"the rate is {own.value[index]:g} in {label}, {theirs} in {other_label}"
             at = own.iteration[index]
-            found.append(Finding("rate", "rate", int(at), text, _cause_of_rates(a.rate, b.rate)))
+            found.append(
+                Discrepancy("rate", "rate", int(at), text, _cause_of_rates(a.rate, b.rate))
+            )
         if len(at := own.iteration[~known & other_log.reaches(own.iteration)]):
             result.notes.append(
                 f"not compared, since {other_label}'s rates end or turn round there: "
@@ -249,7 +251,7 @@ def _cause_of_rates(a: Curve, b: Curve) -> str:
 
 def first_loss(
     a: Curves, b: Curves, changes: Sequence[Change], tolerance: float, notes: list[str]
-) -> Iterator[Finding]:
+) -> Iterator[Discrepancy]:
     if not all(len(curves.loss) and curves.loss.iteration[0] == 0 for curves in (a, b)):
         return
     runs = [curves.log.runs[min(curves.spans)] for curves in (a, b)]
@@ -273,19 +275,21 @@ def first_loss(
     if reasons:
         notes.append(f"{text}; {reasons[0]}")
     else:
-        yield Finding("train", "first loss", 0, text, f"other data or other first weights: {text}")
+        yield Discrepancy(
+            "train", "first loss", 0, text, f"other data or other first weights: {text}"
+        )
 
 
-def _seed(run: Run) -> int | None:
+def _seed(run: LoggedRun) -> int | None:
     given = run.solver.integer("random_seed") if run.solver else None
     return run.picked_seed if given is None else given
 
 
-def _mask_generator(run: Run) -> str:
+def _mask_generator(run: LoggedRun) -> str:
     return run.masks or ("CPU" if run.on_cpu else "cuRAND")
 
 
-def _reasons_to_differ(run: Run) -> Iterator[str]:
+def _reasons_to_differ(run: LoggedRun) -> Iterator[str]:
     """Why this run may draw other random numbers than another run with its seed."""
     solver, net = run.solver, run.train_net
     if not (solver and net and solver.is_whole) or not (net.is_whole or run.on_cpu):

@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import error_context
-from caffelike.logs.contents import Log, Outputs, Run, Table, full_names
+from caffelike.logs.contents import Log, LoggedRun, LogTable, OutputColumns, full_names
 from caffelike.logs.echo import Echo
 from caffelike.tables import csv_cell, json_number
 
@@ -37,7 +37,7 @@ class Spool:
     # Whether the solver's loss says more than the output named loss: it may be smoothed, or a sum.
     loss_stands_apart: bool = False
 
-    def add(self, part: Table) -> None:
+    def add(self, part: LogTable) -> None:
         if not len(part):
             return
         with error_context("the folder for temporary files"):
@@ -50,7 +50,7 @@ class Spool:
         close = np.isclose(part.loss.data, part.output("loss").data, 1e-4, 1e-4, equal_nan=True)
         self.loss_stands_apart |= not (close | part.loss.mask | part.output("loss").mask).all()
 
-    def __iter__(self) -> Iterator[Table]:
+    def __iter__(self) -> Iterator[LogTable]:
         self.file.seek(0)
         return (pickle.load(self.file) for _ in range(self.parts))
 
@@ -58,7 +58,7 @@ class Spool:
 def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     """The columns of parse_log.py, and after them what it would lose."""
     adds_loss = table.has_loss and ("loss" not in table.names or table.loss_stands_apart)
-    last: dict[str, str] = {}  # Headings, by their field of a Table.
+    last: dict[str, str] = {}  # Headings, by their field of a LogTable.
     if adds_loss:
         last["loss"] = "SolverLoss" if "loss" in table.names else "loss"
     if table.has_several_nets:
@@ -69,7 +69,7 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last.values()])
     yield header.getvalue().encode()
     for part in table:
-        outputs = Outputs.stacked([part.outputs], list(table.names))
+        outputs = OutputColumns.stacked([part.outputs], list(table.names))
         if "loss" in table.names and not adds_loss:  # The last display has no outputs.
             gaps = np.ma.getmaskarray(outputs["loss"])
             outputs["loss"][gaps] = part.loss[gaps]
@@ -107,7 +107,7 @@ def json_chunks(log: Log, train: Spool, test: Spool) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _run_as_json(run: Run) -> dict[str, Any]:
+def _run_as_json(run: LoggedRun) -> dict[str, Any]:
     plain = ("command", "first_iteration", "last_iteration", "finetuned_from", "resumed_from")
     return {name: getattr(run, name) for name in (*plain, "finished", "failure")} | {
         "solver": run.solver and run.solver.text,
@@ -116,11 +116,11 @@ def _run_as_json(run: Run) -> dict[str, Any]:
     }
 
 
-def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
+def _rows(part: LogTable, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
     keys = ("run", *(["net"] if with_net else []), "iteration", "seconds", "rate", "loss")
     own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
     headings = [names[name] for name in part.outputs]
-    outputs = Outputs.stacked([part.outputs], list(part.outputs)).matrix.tolist()
+    outputs = OutputColumns.stacked([part.outputs], list(part.outputs)).matrix.tolist()
     columns = [map(json_number, column.tolist()) for column in own.values()]
     for *values, cells in zip(*columns, outputs, strict=True):
         named = zip(headings, map(json_number, cells), strict=True)
@@ -128,9 +128,9 @@ def _rows(part: Table, names: dict[str, str], with_net: bool) -> Iterator[dict[s
         yield dict(zip(keys, values, strict=True), outputs=present)
 
 
-def prototxt_files(runs: list[Run], stem: str) -> tuple[Files, list[str]]:
+def prototxt_files(runs: list[LoggedRun], stem: str) -> tuple[Files, list[str]]:
     """The files of each different set-up, and warnings about what they lack."""
-    set_ups: dict[object, tuple[int, Run]] = {}
+    set_ups: dict[object, tuple[int, LoggedRun]] = {}
     for number, run in enumerate(runs, 1):
         if run.solver or run.train_net:
             set_ups.setdefault((run.solver, run.train_net, *run.test_nets.values()), (number, run))
@@ -149,7 +149,7 @@ def prototxt_files(runs: list[Run], stem: str) -> tuple[Files, list[str]]:
     ]
 
 
-def _echoes_by_path(run: Run, stem: str) -> dict[str, Echo]:
+def _echoes_by_path(run: LoggedRun, stem: str) -> dict[str, Echo]:
     nets = {f"{stem}.train.prototxt": run.train_net} if run.train_net else {}
     nets |= {f"{stem}.test{number}.prototxt": net for number, net in sorted(run.test_nets.items())}
     if not run.solver:

@@ -20,7 +20,7 @@ from caffelike.errors import require, require_choice
 from caffelike.files import write_whole
 from caffelike.logs.contents import Log, blob_of
 from caffelike.logs.curves import Curve, Curves, Floats
-from caffelike.logs.verdict import Comparison
+from caffelike.logs.verdict import LogComparison
 from caffelike.tables import brief, printable, short_paths
 
 FORMATS = ("png", "svg", "pdf")
@@ -108,7 +108,7 @@ def plot_logs(
     return figure
 
 
-def plot_comparison(result: Comparison) -> Figure:
+def plot_comparison(result: LogComparison) -> Figure:
     """Both runs, with the windows outside the band shaded and the first difference marked."""
     logs = [result.a, result.b, *result.references]
     roles = ["A", "B", *["reference"] * len(result.references)]

@@ -8,8 +8,8 @@ from caffelike.errors import error_context
 from caffelike.logs import sheets
 from caffelike.logs.cleaning import chunks_of
 from caffelike.logs.columns import Layout, is_tensorboard, read_table
-from caffelike.logs.contents import Log, Table
-from caffelike.logs.scanner import Scanner
+from caffelike.logs.contents import Log, LogTable
+from caffelike.logs.scanner import LogScanner
 
 
 def read_log(
@@ -35,11 +35,11 @@ class Reader:
     def __init__(self, path: str | os.PathLike[str], layout: Layout | None = None) -> None:
         self.path, self._layout = os.fspath(path), layout or Layout()
 
-    def __iter__(self) -> Iterator[tuple[Table, Table]]:
+    def __iter__(self) -> Iterator[tuple[LogTable, LogTable]]:
         with error_context(self.path):
             content = bytearray()
             if not is_tensorboard(self.path):
-                scanner: Scanner = Scanner(self._chunks(content, lambda: scanner.from_caffe))
+                scanner: LogScanner = LogScanner(self._chunks(content, lambda: scanner.from_caffe))
                 yield from scanner
                 if scanner.from_caffe:
                     self.log = scanner.summary(self.path)
@@ -57,4 +57,4 @@ class Reader:
     def whole(self) -> Log:
         train, test = zip(*self, strict=True)
         with error_context(self.path):
-            return replace(self.log, train=Table.joined(train), test=Table.joined(test))
+            return replace(self.log, train=LogTable.joined(train), test=LogTable.joined(test))

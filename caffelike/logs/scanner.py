@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from caffelike.logs import echo
-from caffelike.logs.cleaning import Blocks
-from caffelike.logs.contents import Log, Run, Table
+from caffelike.logs.cleaning import CleanBlocks
+from caffelike.logs.contents import Log, LoggedRun, LogTable
 from caffelike.logs.displays import Row, Tabulator
 from caffelike.logs.lines import (
     FIGURE,
@@ -34,18 +34,18 @@ _NET_NUMBER = re.compile(r"#(\d{1,4})\)", re.ASCII)
 _MOST_LAYERS, _MOST_TOPS = 100_000, 8
 
 
-class Scanner:
+class LogScanner:
     """Yields the train and test tables of each block.
 
     The batches of `caffe test` and the passes of `caffe time` are displays, and their means a test.
     """
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.runs = [Run()]
+        self.runs = [LoggedRun()]
         self.from_caffe = False
         self._net_init = _NetInit(self.runs[0])
         self._ends_mid_line = self._has_trained = self._skips_scores = False
-        self._blocks = Blocks(chunks)
+        self._blocks = CleanBlocks(chunks)
         self._clock, self._stamp, self._minute = Clock(), b"", 0.0
         self._rows: dict[bytes, list[Any]] = {b"Train": [], b"Test": []}
         self._unread = Unread()
@@ -63,7 +63,7 @@ class Scanner:
         # The row that outputs go to, and how many it has. It has no iteration if its line is lost.
         self._row, self._phase, self._count = Row(), b"", 0
 
-    def __iter__(self) -> Iterator[tuple[Table, Table]]:
+    def __iter__(self) -> Iterator[tuple[LogTable, LogTable]]:
         for block in self._blocks:
             if not self._stamp and (year := _YEAR.search(block, 0, 4096)):
                 self._clock.year = int(year[1] or year[2])
@@ -295,7 +295,7 @@ class Scanner:
                 row.awaits_rate = False
         self._without_rate = [row for row in self._without_rate if row.awaits_rate]
 
-    def _finished_rows(self) -> tuple[Table, Table]:
+    def _finished_rows(self) -> tuple[LogTable, LogTable]:
         if len(self._without_rate) > _MOST_ROWS_WAITING or self.runs[-1].command != "train":
             self._give_rates(self._printed_rate)
         displays, tests = map(self._take_finished, self._rows.values())
@@ -318,13 +318,13 @@ class Scanner:
         self._drop_stray_row()
         self._reset()
 
-    def _next_run(self) -> Run:
+    def _next_run(self) -> LoggedRun:
         self._end_run()
-        self.runs.append(Run())
+        self.runs.append(LoggedRun())
         self._net_init = _NetInit(self.runs[-1])
         return self.runs[-1]
 
-    def _run_being_set_up(self) -> Run:
+    def _run_being_set_up(self) -> LoggedRun:
         run = self.runs[-1]
         return self._next_run() if run.first_iteration is not None or run.failure else run
 
@@ -386,7 +386,7 @@ def _net_number(text: str) -> int:
 class _NetInit:
     """Reads the lines that Caffe logs while it builds a run's nets."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         self.run = run
         self._announced: int | str | None = None
         self._in_train_net = self._has_inner_net = False

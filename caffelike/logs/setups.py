@@ -26,7 +26,7 @@ from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, Solver
 from caffelike.formats.spelling import unread_fields
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
 from caffelike.graph.rules import is_included
-from caffelike.logs.contents import Run
+from caffelike.logs.contents import LoggedRun
 from caffelike.logs.echo import Echo
 from caffelike.solvers import policies
 
@@ -98,7 +98,7 @@ class SetUpComparison:
         self.compared: list[str] = []
         self._seen: set[tuple[Echo | None, Echo | None]] = set()
 
-    def compare(self, a: Run, b: Run) -> None:
+    def compare(self, a: LoggedRun, b: LoggedRun) -> None:
         if a.command == "train":
             self.compare_echoes(SOLVER, a.solver, b.solver)
         part = {"train": TRAIN_NET, "test": title_of_test_net(0), "time": "net"}[a.command]
@@ -111,7 +111,7 @@ class SetUpComparison:
         self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
         self._compare_gpus(a, b)
 
-    def _compare_gpus(self, a: Run, b: Run) -> None:
+    def _compare_gpus(self, a: LoggedRun, b: LoggedRun) -> None:
         shows_batch = (a.train_net and b.train_net) or (a.shapes and b.shapes)
         # Where other ranks write to the log too, one device does not mean one batch.
         x, y = (0 if run.has_other_ranks and run.gpus == 1 else run.gpus for run in (a, b))
@@ -196,7 +196,7 @@ def _unrepeated(changes: Iterator[Change], known: list[Change]) -> list[Change]:
     return [c for c in changes if seen.isdisjoint(map(in_any_net, (c, replace(c, matters=True))))]
 
 
-def _start_changes(a: Run, b: Run) -> Iterator[Change]:
+def _start_changes(a: LoggedRun, b: LoggedRun) -> Iterator[Change]:
     if a.finetuned_from != b.finetuned_from:
         # pycaffe does not log the weights that it loads, and a resumed run has no need to.
         is_known = all(
@@ -207,7 +207,7 @@ def _start_changes(a: Run, b: Run) -> Iterator[Change]:
         yield Change("run", "source of the first weights", x, y, matters, kind="weights")
 
 
-def _shape_changes(a: Run, b: Run) -> Iterator[Change]:
+def _shape_changes(a: LoggedRun, b: LoggedRun) -> Iterator[Change]:
     """Only the first shape that differs, since the rest follow. Old Caffe pads shapes with 1s."""
     depths = [sum(map(_computes, run.shapes.items())) for run in (a, b)]
     if depths[0] != depths[1] and (a if depths[0] < depths[1] else b).has_every_shape:

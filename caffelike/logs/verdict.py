@@ -13,7 +13,7 @@ from caffelike.logs.band import CurvePair
 from caffelike.logs.contents import Log
 from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
-from caffelike.logs.discrepancies import Finding
+from caffelike.logs.discrepancies import Discrepancy
 from caffelike.logs.lockstep import Lockstep
 from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
 from caffelike.logs.tolerances import Tolerances, require_verdict
@@ -21,7 +21,7 @@ from caffelike.tables import brief
 
 
 @dataclass
-class Comparison:
+class LogComparison:
     a: Log
     b: Log
     references: Sequence[Log]
@@ -33,7 +33,7 @@ class Comparison:
     lockstep: Lockstep | None = None
     curves: list[CurvePair] = field(default_factory=list)
     # The first gives the likely cause.
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Discrepancy] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Of `caffe test` and `caffe time`: each output's mean in A and in B.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -76,13 +76,13 @@ class Comparison:
 
 def compare(
     a: Log, b: Log, references: Sequence[Log] = (), tolerances: Tolerances | None = None
-) -> Comparison:
+) -> LogComparison:
     """Compare `b` with `a`. `references` are runs like `a` with other seeds.
 
     If nothing differs, but something could not be read, there is no verdict but an InputError.
     """
     tolerances = tolerances or Tolerances()
-    result = Comparison(a, b, references)
+    result = LogComparison(a, b, references)
     with np.errstate(all="ignore"):  # A log may hold any number.
         x, y = Curves(_without_cut_iteration(a)), Curves(_without_cut_iteration(b))
         require(
@@ -110,7 +110,7 @@ def compare(
     return result
 
 
-def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+def _compare_training(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     others = _usable_references(a, result.references, tolerances, result.notes)
     compared = discrepancies.compare_rates(a, b, tolerances.rate)
     result.rates_compared, rate = compared.count, compared.first_difference
@@ -129,7 +129,7 @@ def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tole
     result.findings += discrepancies.crashes(a, b)
 
 
-def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+def _compare_means(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     require(not result.references, f"logs of caffe {a.run.command} take no reference")
     x, y = a.means(), b.means()
     result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
@@ -147,7 +147,7 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         require(is_known, "logs of caffe time are compared by their nets, which these do not show")
 
 
-def _evidence(result: Comparison, a: Curves, b: Curves) -> ranking.Evidence:
+def _evidence(result: LogComparison, a: Curves, b: Curves) -> ranking.Evidence:
     starts_apart = discrepancies.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
@@ -227,7 +227,7 @@ def _usable_references(
 
 
 def _compare_curves(
-    result: Comparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
+    result: LogComparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
 ) -> None:
     losses = _comparable_losses([a, b, *others])
     result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)

@@ -22,7 +22,7 @@ _SOURCE_LINE = re.compile(rb"\.(?:cpp|py)\b.{0,9}\d|\d\] |^I\d{4}")
 _LONGEST_PREFIX, _MOST_SHAPES, _MOST_WRITERS = 400, 8, 100
 
 
-class Writer(NamedTuple):
+class LogWriter(NamedTuple):
     # What a container, scheduler or launcher puts before the line, less the time.
     tag: bytes = b""
     rank: bytes = b""
@@ -41,14 +41,14 @@ class _Span:
 
 class Writers:
     def __init__(self) -> None:
-        self.left_out: set[Writer] = set()
+        self.left_out: set[LogWriter] = set()
         # If so, a message with no prefix at all is a script's print, and not Caffe's.
         self.has_glog_displays = False
         self.prints, self.last_printed_iteration = Unread(), -1
         self.lacks_times = False
         self._stamp = b"I0101 00:00:00"
         self._starts: Counter[tuple[bytes, bytes]] = Counter()
-        self._last: dict[bytes, Writer] = {}
+        self._last: dict[bytes, LogWriter] = {}
         # An echo's lines have no glog prefix to show where the outer one ends.
         self._shapes: deque[re.Pattern[bytes]] = deque(maxlen=_MOST_SHAPES)
 
@@ -67,7 +67,7 @@ class Writers:
         self.has_glog_displays |= bool(re.search(STAMP + rb".{1,200}\] +Iteration \d", block))
         self._last.clear()
         lines = list(map(self._attributed, block.split(b"\n")))
-        spans: dict[Writer, _Span] = {}
+        spans: dict[LogWriter, _Span] = {}
         for number, (writer, work, _) in enumerate(lines):
             if work:
                 span = spans.setdefault(writer, _Span(number))
@@ -79,13 +79,13 @@ class Writers:
         kept = (text for writer, _, text in lines if writer not in self.left_out)
         return b"\n".join(kept) + (b"\n" if block.endswith(b"\n") else b"")
 
-    def _attributed(self, line: bytes) -> tuple[Writer, bytes, bytes]:
+    def _attributed(self, line: bytes) -> tuple[LogWriter, bytes, bytes]:
         """Who wrote it, which display or echo it begins, and the line without an outer prefix."""
         glog = _GLOG.search(line, 0, 2 * _LONGEST_PREFIX)
         found = glog or MESSAGE.search(line, 0, _LONGEST_PREFIX)
         prefix = line[: found.start()] if found else b""
         if not found and REST_OF_DISPLAY.search(line):
-            return Writer(), b"", self._with_prefix(line)  # To be counted as unread.
+            return LogWriter(), b"", self._with_prefix(line)  # To be counted as unread.
         if not found or b': "' in prefix:  # Within quotes, it is a name in an echo.
             return self._continuation(line)
         text = line[found.start() :]
@@ -102,7 +102,7 @@ class Writers:
         if work.startswith(b"Initializing"):
             self._starts[tag, thread] += work.endswith(b"solver")
             self._learn_shape(prefix)
-        writer = self._last[tag] = Writer(tag, rank, thread, self._starts.get((tag, thread), 0))
+        writer = self._last[tag] = LogWriter(tag, rank, thread, self._starts.get((tag, thread), 0))
         return writer, work, text
 
     def _count_print(self, text: bytes) -> None:
@@ -121,12 +121,12 @@ class Writers:
         if prefix and shape not in self._shapes:
             self._shapes.appendleft(shape)
 
-    def _continuation(self, line: bytes) -> tuple[Writer, bytes, bytes]:
+    def _continuation(self, line: bytes) -> tuple[LogWriter, bytes, bytes]:
         for shape in self._shapes:
             if found := shape.match(line):
                 tag = _tag(found[0])
-                return self._last.get(tag, Writer(tag)), b"", line[found.end() :]
-        return self._last.get(b"", Writer()), b"", line
+                return self._last.get(tag, LogWriter(tag)), b"", line[found.end() :]
+        return self._last.get(b"", LogWriter()), b"", line
 
 
 @lru_cache(maxsize=256)
@@ -134,14 +134,14 @@ def _tag(prefix: bytes) -> bytes:
     return _TIME.sub(b"", prefix)
 
 
-def _higher_ranks(spans: dict[Writer, _Span]) -> Iterator[Writer]:
+def _higher_ranks(spans: dict[LogWriter, _Span]) -> Iterator[LogWriter]:
     """Those that do a lower rank's work at the same time. A later run begins after it ends."""
 
-    def precedence(writer: Writer) -> tuple[object, ...]:
+    def precedence(writer: LogWriter) -> tuple[object, ...]:
         names = writer.tag.strip(), writer.rank, writer.thread
         return not spans[writer].displays, not writer.start, [(len(x), x) for x in names]
 
-    kept: list[Writer] = []
+    kept: list[LogWriter] = []
     for writer in sorted(spans, key=precedence):
         own = spans[writer]
         for other, span in ((other, spans[other]) for other in kept[:_MOST_WRITERS]):

@@ -15,7 +15,7 @@ TOP_K = 5
 MOST_MISTAKES = 40
 
 
-class Mistake(NamedTuple):
+class Misclassified(NamedTuple):
     confidence: float
     record: int
     label: int
@@ -30,7 +30,7 @@ class Counts:
     # By label and predicted class. It is sparse, because nets for faces have 100,000 classes.
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
     within_top_k: int = 0
-    mistakes: list[Mistake] = field(default_factory=list)
+    mistakes: list[Misclassified] = field(default_factory=list)
     # The net's own losses and accuracies.
     outputs: dict[str, float] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ class Counts:
             chosen = confidence.argsort(descending=True, stable=True)[:MOST_MISTAKES]
             rows = wrong[chosen]
             columns = confidence[chosen], records[rows], labels[rows], predicted[rows]
-            found = [*self.mistakes, *map(Mistake, *(column.tolist() for column in columns))]
+            found = [*self.mistakes, *map(Misclassified, *(column.tolist() for column in columns))]
             self.mistakes = heapq.nlargest(MOST_MISTAKES, found, key=lambda m: m.confidence)
 
     @property

@@ -15,7 +15,7 @@ _TITLES = {"top1": "Top-1", "top5": "Top-5", "mean_class": "Class mean"}
 
 
 @dataclass
-class Report:
+class Evaluation:
     """A row for each model, and the details of the best."""
 
     records: Records

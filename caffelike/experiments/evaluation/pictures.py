@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from caffelike.data import Image
-from caffelike.experiments.evaluation.confusion import Mistake
+from caffelike.experiments.evaluation.confusion import Misclassified
 from caffelike.logs.plot import plot_text, rendered
 
 _MOST_NAMED, _MOST_NUMBERED = 60, 30
@@ -37,7 +37,7 @@ def confusion(matrix: NDArray[np.int64], names: Sequence[str]) -> bytes:
 
 
 def mistakes(
-    found: Sequence[Mistake], records: Mapping[int, tuple[str, Image]], names: Sequence[str]
+    found: Sequence[Misclassified], records: Mapping[int, tuple[str, Image]], names: Sequence[str]
 ) -> bytes:
     rows = max(1, math.ceil(len(found) / _COLUMNS))
     figure = Figure((1.6 * _COLUMNS, 2 * rows))

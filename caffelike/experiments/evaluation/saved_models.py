@@ -16,7 +16,7 @@ from caffelike.check.preprocessing import of_model, tested_layers
 from caffelike.data import labels
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer
 from caffelike.errors import InputError, require
-from caffelike.experiments.evaluation.evaluation_report import Report
+from caffelike.experiments.evaluation.evaluation_report import Evaluation
 from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
 from caffelike.files import write_whole
@@ -63,7 +63,7 @@ def score_models(
     sources: Sequence[tuple[str, str]],
     names_file: str | None,
     progress: Callable[[int], AbstractContextManager[Callable[[int], None]]],
-) -> tuple[Report, list[str]]:
+) -> tuple[Evaluation, list[str]]:
     """Also return the files that do not load. A killed run may have left one among sound ones."""
     unread, report, applied = [], None, None
     with ExitStack() as stack:
@@ -79,7 +79,7 @@ def score_models(
                 scorer.net.load_state_dict(filled)
                 scorer.rewind()
             if report is None:
-                report = Report(scorer.records, scorer.blob)
+                report = Evaluation(scorer.records, scorer.blob)
                 show = stack.enter_context(progress(len(files) * scorer.batches))
             try:
                 scorer.net.load_weights(file)

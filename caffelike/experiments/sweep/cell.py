@@ -39,7 +39,7 @@ class _Inputs:
         return for_message(place)
 
 
-class Cell:
+class CellFiles:
     """`fingerprint` covers the settings and the data, but not the `places` where they lie.
 
     `first_fingerprint` is what the first release recorded, and its places begin `places`.

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from caffelike.errors import InputError, MachineError, error_context, require
-from caffelike.experiments.sweep.cell import Cell
+from caffelike.experiments.sweep.cell import CellFiles
 from caffelike.experiments.sweep.grid import Labels, Point, Setup
 from caffelike.files import write_whole
 from caffelike.names import Names
@@ -61,7 +61,7 @@ class Outcome:
 
 
 @dataclass
-class Entry:
+class StoredCell:
     """A cell as it was when its files were written."""
 
     point: Point
@@ -108,10 +108,10 @@ def locked_by_worker(folder: str, slot: int) -> AbstractContextManager[None]:
     return locked(folder, f"{_LOCK}-{slot}")
 
 
-class Store:
+class SweepFolder:
     def __init__(self, folder: str) -> None:
         self.folder, self._path = folder, Path(folder, _RECORD)
-        self._entries: list[Entry] = []
+        self._entries: list[StoredCell] = []
         # The digests of the summaries as the sweep wrote them.
         self._summaries: dict[str, str] = {}
         if self._path.exists():
@@ -125,7 +125,7 @@ class Store:
                 record["format"] <= FORMAT,
                 f"it has format {record['format']}, which needs a later caffelike",
             )
-            self._entries = [Entry(**entry) for entry in record["cells"]]
+            self._entries = [StoredCell(**entry) for entry in record["cells"]]
             self._summaries = dict(record["summaries"])
             if any(os.path.basename(entry.folder) != entry.folder for entry in self._entries):
                 raise ValueError
@@ -157,13 +157,13 @@ class Store:
         for setup in setups:
             key = _key(setup.point)
             name = emptied.get(key) or names.claim(labels.folder(setup.point))
-            cell = Cell(setup, folder := os.path.join(self.folder, name), precision)
+            cell = CellFiles(setup, folder := os.path.join(self.folder, name), precision)
             if key in begun:
                 _require_unchanged(entry := begun[key], cell, folder)
                 entry.fingerprint = cell.fingerprint  # It may cover more than the recorded one.
             else:
                 digests = {file: _digest(content) for file, content in cell.files.items()}
-                entry = Entry(setup.point, name, cell.fingerprint, cell.places, digests)
+                entry = StoredCell(setup.point, name, cell.fingerprint, cell.places, digests)
                 fresh.append(cell)
             moves = dict(zip(entry.places, cell.places, strict=False))
             has_moved = any(old != new for old, new in moves.items())
@@ -177,7 +177,7 @@ class Store:
             write_whole({os.path.join(cell.folder, k): [text] for k, text in cell.files.items()})
         return jobs
 
-    def _has_files(self, entry: Entry) -> bool:
+    def _has_files(self, entry: StoredCell) -> bool:
         """A cell whose folder was removed starts again."""
         return any(Path(self.folder, entry.folder).glob("[!.]*"))
 
@@ -193,7 +193,7 @@ class Store:
         self._save()
 
 
-def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
+def _require_unchanged(entry: StoredCell, cell: CellFiles, folder: str) -> None:
     remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
     require(
         entry.fingerprint in (cell.fingerprint, cell.first_fingerprint),

@@ -11,7 +11,7 @@ import numpy as np
 from caffelike.errors import InputError
 from caffelike.experiments.sweep.grid import SEED_AXES, Labels, Point, slug
 from caffelike.experiments.sweep.store import LOG_FILE, Job, Outcome
-from caffelike.logs.contents import Column, Log, Run, Table, blob_of
+from caffelike.logs.contents import Column, Log, LoggedRun, LogTable, blob_of
 from caffelike.logs.curves import Curves
 from caffelike.logs.plot import plot_logs, rendered
 from caffelike.logs.reading import read_log
@@ -23,7 +23,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=
 
 
 @dataclass
-class Group:
+class SeedGroup:
     """The cells that differ only in their seed."""
 
     point: Point
@@ -50,10 +50,10 @@ class Results:
         self.jobs, self.outcomes = jobs, [Outcome.read(job.folder) for job in jobs]
         self.labels = Labels([job.point for job in jobs])
         self.outputs = list(dict.fromkeys(n for outcome in self.outcomes for n in outcome.outputs))
-        groups: dict[tuple[str, ...], Group] = {}
+        groups: dict[tuple[str, ...], SeedGroup] = {}
         for job, outcome in zip(jobs, self.outcomes, strict=True):
             point = {axis: value for axis, value in job.point.items() if axis not in SEED_AXES}
-            group = groups.setdefault(tuple(point.values()), Group(point, [], []))
+            group = groups.setdefault(tuple(point.values()), SeedGroup(point, [], []))
             group.jobs.append(job)
             group.outcomes.append(outcome)
         self.groups = list(groups.values())
@@ -154,7 +154,7 @@ def _pictures(results: Results) -> Iterator[tuple[str, bytes]]:
             yield filler, rendered(plot_logs(logs, labels, title=filler, underlay=False), dpi=90)
 
 
-def _log_of(group: Group) -> Log | None:
+def _log_of(group: SeedGroup) -> Log | None:
     """The mean of its finished seeds' logs, or else as much as the first seed has."""
     pairs = zip(group.jobs, group.outcomes, strict=True)
     jobs = [job for job, outcome in pairs if outcome.status == "finished"] or group.jobs[:1]
@@ -166,13 +166,13 @@ def _log_of(group: Group) -> Log | None:
     if len(logs) > 1:
         train, test = _mean([log.train for log in logs]), _mean([log.test for log in logs])
         last = max(run.last_iteration or 0 for run in log.runs)
-        runs = [Run(first_iteration=0, last_iteration=last)]
+        runs = [LoggedRun(first_iteration=0, last_iteration=last)]
         log = replace(log, runs=runs, train=train, test=test)
     curves = Curves(log)
     return log if len(curves.loss) or curves.tests else None
 
 
-def _mean(tables: Sequence[Table]) -> Table:
+def _mean(tables: Sequence[LogTable]) -> LogTable:
     """Over the iterations that all have. Where a resumed run repeats one, its last row counts."""
     rows = [
         {key: row for row, key in enumerate(zip(t.iteration.tolist(), t.net.tolist(), strict=True))}
@@ -187,4 +187,4 @@ def _mean(tables: Sequence[Table]) -> Table:
     iteration, net = np.array(keys, np.int64).reshape(-1, 2).T
     own = {name: mean([getattr(t, name) for t in tables]) for name in ("seconds", "rate", "loss")}
     outputs = {name: mean([table.output(name) for table in tables]) for name in tables[0].outputs}
-    return Table(np.zeros_like(net), net, iteration, outputs=outputs, **own)
+    return LogTable(np.zeros_like(net), net, iteration, outputs=outputs, **own)

@@ -13,7 +13,7 @@ from caffelike.errors import InputError, did_you_mean, error_context, require, r
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
 from caffelike.experiments.zoo.defaults import fit_to_data
-from caffelike.experiments.zoo.design import Design, Fields, Model
+from caffelike.experiments.zoo.design import Design, Fields, ZooModel
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.metadata import as_comments
 from caffelike.formats.overrides import override
@@ -26,7 +26,7 @@ _DEEPEST, _WIDEST = 5000, 1000
 _MOST_ONE_HOT = 10_000
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str) -> ZooModel:
     name = name.lower().replace("_", "-")
     if name in _CLASSICS:
         return _CLASSICS[name]
@@ -119,7 +119,7 @@ def _choose(published: Design, choices: dict[str, Any]) -> Design:
     return design if design.crop else replace(design, resize=())
 
 
-def _nets(model: Model, design: Design) -> tuple[NetParameter, NetParameter]:
+def _nets(model: ZooModel, design: Design) -> tuple[NetParameter, NetParameter]:
     """For training and testing, and for deployment."""
     train_val, deploy = (
         Stack(design.input_size, parse_filler(design.filler), design.width_scale) for _ in range(2)

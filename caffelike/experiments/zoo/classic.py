@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from caffelike.experiments.zoo.design import IMAGENET, MNIST, Design, Fields, Model, cuts, schedule
+from caffelike.experiments.zoo.design import (
+    IMAGENET,
+    MNIST,
+    Design,
+    Fields,
+    ZooModel,
+    cuts,
+    schedule,
+)
 from caffelike.experiments.zoo.stack import Stack
 
 ACTIVATIONS = {"relu": "ReLU", "tanh": "TanH", "sigmoid": "Sigmoid"}
@@ -23,7 +31,7 @@ def _lenet(net: Stack, design: Design) -> str:
     return net.dense("scores", blob, design.classes, _FAST_BIAS)
 
 
-LENET = Model(
+LENET = ZooModel(
     "LeNet",
     Design(**MNIST, filler="xavier", batch_size=64, activation="relu"),
     _lenet,
@@ -48,7 +56,7 @@ _PERCEPTRON_RULES: dict[str, Fields] = {
     "rmsprop": {"type": "RMSProp", "rms_decay": 0.9},
     "adam": {"type": "Adam", "momentum": 0.5, "momentum2": 0.555},
 }
-PERCEPTRON = Model(
+PERCEPTRON = ZooModel(
     "Perceptron",
     Design(
         **{**MNIST, "scale": 1 / 255},
@@ -82,7 +90,7 @@ def _alexnet(net: Stack, design: Design) -> str:
     return net.dense("fc8", blob, design.classes)
 
 
-ALEXNET = Model(
+ALEXNET = ZooModel(
     "AlexNet",
     Design(
         **IMAGENET,

@@ -40,7 +40,7 @@ class Design:
 
 
 @dataclass(frozen=True)
-class Model:
+class ZooModel:
     title: str
     design: Design
     # Adds the layers from the blob `data` to the scores, and returns their name.

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from caffelike.errors import require
-from caffelike.experiments.zoo.design import CIFAR, IMAGENET, Design, Fields, Model, cuts, schedule
+from caffelike.experiments.zoo.design import (
+    CIFAR,
+    IMAGENET,
+    Design,
+    Fields,
+    ZooModel,
+    cuts,
+    schedule,
+)
 from caffelike.experiments.zoo.stack import Stack
 
 # The blocks in each stage. From 50 layers on, they are bottlenecks.
@@ -72,9 +80,9 @@ def _resnet(stages: Sequence[int], first: int, bottleneck: bool, net: Stack, des
     return net.dense("scores", net.global_average("average", blob), design.classes)
 
 
-def imagenet_resnet(depth: int, plain: bool) -> Model:
+def imagenet_resnet(depth: int, plain: bool) -> ZooModel:
     """The paper's batch of 256 is eight passes of 32, each with BatchNorm statistics of its own."""
-    return Model(
+    return ZooModel(
         f"{'Plain' if plain else 'ResNet'}-{depth}",
         Design(
             **IMAGENET,
@@ -90,12 +98,12 @@ def imagenet_resnet(depth: int, plain: bool) -> Model:
     )
 
 
-def cifar_resnet(depth: int, plain: bool) -> Model:
+def cifar_resnet(depth: int, plain: bool) -> ZooModel:
     require(
         depth >= 8 and depth % 6 == 2,
         "the depth must be 18, 34, 50, 101 or 152 for ImageNet, or 6n + 2 for CIFAR (20, 56, ...)",
     )
-    return Model(
+    return ZooModel(
         f"CIFAR-{'Plain' if plain else 'ResNet'}-{depth}",
         Design(
             **CIFAR, filler="msra", batch_size=128, shortcut=None if plain else "A", stem="cifar"
@@ -145,10 +153,10 @@ _WRN_RULES: dict[str, Fields] = {
 }
 
 
-def wrn(depth: int, factor: int) -> Model:
+def wrn(depth: int, factor: int) -> ZooModel:
     require(depth >= 10 and depth % 6 == 4, "the depth must be 6n + 4 (10, 16, 22, 28, ...)")
     require(factor > 0, "the width must be positive")
-    return Model(
+    return ZooModel(
         f"WRN-{depth}-{factor}",
         Design(**CIFAR, filler="msra", batch_size=128, dropout=0, stem="cifar"),
         partial(_wrn, depth // 6, factor),
