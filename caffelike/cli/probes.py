@@ -28,7 +28,7 @@ from caffelike.strings import json_text
 from caffelike.tables import aligned, json_number
 
 if TYPE_CHECKING:
-    from caffelike.experiments.gradcheck import Finding
+    from caffelike.experiments.gradcheck import BlobCheck
     from caffelike.experiments.probe import Probe
     from caffelike.experiments.responses import Response
 
@@ -76,7 +76,7 @@ def gradcheck(
     from caffelike.experiments.device_check import DeviceCheck
     from caffelike.experiments.gradcheck import GradientCheck
 
-    findings: list[Finding] = []
+    findings: list[BlobCheck] = []
     load: Callable[..., Probe] = partial(_load, source, **settings)
     check: DeviceCheck | GradientCheck
     with computing():
@@ -115,7 +115,7 @@ def gradcheck(
         raise click.exceptions.Exit(1)
 
 
-def _print_findings(findings: list["Finding"], heading: str) -> None:
+def _print_findings(findings: list["BlobCheck"], heading: str) -> None:
     rows = [["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]]
     for found in findings:
         error = "" if found.error is None else f"{found.error:.1e}"

@@ -22,7 +22,7 @@ from caffelike.paths import Paths
 from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
-    from caffelike.experiments.sweep.store import Job, Store
+    from caffelike.experiments.sweep.store import Job, SweepFolder
 
 # Not inside brackets, which hold one value of a repeated field.
 _BETWEEN_VALUES = re.compile(r",(?![^\[]*\])")
@@ -104,7 +104,7 @@ def sweep(
         run_task(task, execution)
         return
     from caffelike.experiments.sweep.grid import Planner, points_of
-    from caffelike.experiments.sweep.store import Outcome, Store, locked
+    from caffelike.experiments.sweep.store import Outcome, SweepFolder, locked
 
     points = points_of(solvers, fillers, nets, varied, seeds)
     devices = _devices(gpu, device, jobs)
@@ -115,7 +115,7 @@ def sweep(
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
     with locked(folder), stop_requests() as received:
-        store = Store(folder)
+        store = SweepFolder(folder)
         with glog.collected_warnings():  # The same again.
             cells = store.lay_out(setups, execution.precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
@@ -147,7 +147,9 @@ def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str 
     return [names[slot % len(names)] if names else None for slot in range(jobs or len(names) or 1)]
 
 
-def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "Store") -> None:
+def _follow(
+    ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "SweepFolder"
+) -> None:
     from caffelike.experiments.sweep.store import Outcome
     from caffelike.experiments.sweep.sweep_report import Results
 
@@ -162,7 +164,7 @@ def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "S
             show(count)
 
 
-def _conclude(cells: Sequence["Job"], store: "Store") -> set[str]:
+def _conclude(cells: Sequence["Job"], store: "SweepFolder") -> set[str]:
     """Write and print the results, and return the cells' statuses."""
     from caffelike.experiments.sweep import sweep_report
     from caffelike.experiments.sweep.sweep_report import Results
