@@ -84,7 +84,7 @@ def is_index(step: Step, bottom: int) -> bool:
 
 
 def _random_inputs(graph: Graph, seed: int) -> dict[str, Tensor]:
-    feeds = [step for step in graph.steps if step.spec.type in ("Input", "MemoryData")]
+    feeds = [step for step in graph.steps if kind_of(step.spec).is_fed]
     plan = make_plan(graph, feeds, [], is_affine_part)
     shapes = {top: top.shape for step in graph.steps for top in step.tops}
     drawn = draw_sample(plan, shapes, torch.Generator().manual_seed(seed % 2**63))

@@ -23,6 +23,8 @@ class Kind:
     is_input: bool = False
     # Its tops come from fillers.
     is_dummy: bool = False
+    # It has no data of its own, so a caller must feed it.
+    is_fed: bool = False
     # Its tops are its bottom under other names.
     is_split: bool = False
     # It makes one top of bottoms that have the same height and width.
@@ -98,7 +100,7 @@ def _guessed(name: str, *, has_bottoms: bool) -> Kind:
 declare(
     PLAIN,
     """AbsVal ArgMax BatchReindex BNLL Clip Crop ELU Exp Filter Flatten Log
-    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice SPP Swish TanH
+    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Slice SPP Swish TanH
     Threshold Tile""",
 )
 declare(Kind(joins=True), "Concat Eltwise")
@@ -116,13 +118,14 @@ declare(SINK, "HDF5Output Silence")
 declare(Kind(is_split=True), "Split")
 declare(Kind(drops=True), "Dropout")
 declare(Kind(squash="softmax"), "Softmax")
+declare(Kind(squash="sigmoid"), "Sigmoid")
 declare(replace(DATA, fork_blocks=("transform_param", "data_param")), "Data")
 declare(replace(IMAGE_DATA, fork_blocks=("transform_param",)), "ImageData")
 declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
 declare(Kind(is_data=True, block="hdf5_data_param", source="hdf5 files"), "HDF5Data")
-declare(Kind(is_data=True, block="memory_data_param"), "MemoryData")
+declare(Kind(is_data=True, is_fed=True, block="memory_data_param"), "MemoryData")
 declare(Kind(is_data=True, is_dummy=True), "DummyData")
-declare(Kind(is_data=True, is_input=True), "Input")
+declare(Kind(is_data=True, is_input=True, is_fed=True), "Input")
 
 
 def kind_of(layer: "LayerParameter") -> Kind:

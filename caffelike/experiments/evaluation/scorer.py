@@ -44,7 +44,7 @@ class Scorer:
             self._head = _choose({step: heads[step][0].name for step in heads}, blob)
         scores, self._layer = heads[self._head]
         self.blob, self.label_blob = scores.name, origin(self._head.bottoms[1]).name
-        self._are_probabilities = writers[scores].spec.type in ("Softmax", "Sigmoid")
+        self._are_probabilities = bool(kind_of(writers[scores].spec).squash)
         items, self.classes, _ = self._layer.class_axis(scores.shape)
         require(
             scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
