@@ -87,7 +87,7 @@ def plot_logs(
             window = _window([curve for _, curve in lines], smooth)
             for run, curve in lines:
                 width = 2.8 if run == 0 and underlay else 1.3
-                xs = curve.seconds / seconds if x == "time" else curve.iteration * 1.0
+                xs = curve.seconds / seconds if x == "time" else curve.iteration.astype(float)
                 _draw(axes, xs, curve, window, colours[run], width)
             smoothings = {run: _smoothing(curve, runs[run], window) for run, curve in lines}
             _label_smoothing(axes, smoothings, colours)

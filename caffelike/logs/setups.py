@@ -220,11 +220,11 @@ def _shape_changes(a: LoggedRun, b: LoggedRun) -> Iterator[Change]:
         pair = shapes, b.shapes.get(name, ())
         counts = [[shape.rpartition(" ")[2] for shape in tops] for tops in pair]
         if any(x != y for x, y in zip(*counts, strict=False)):
-            x, y = ([top.partition(" (")[0] for top in tops] for tops in pair)
-            (batch_a, *item_a), (batch_b, *item_b) = x[0].split(" "), y[0].split(" ")
+            ours, theirs = ([top.partition(" (")[0] for top in tops] for tops in pair)
+            (batch_a, *item_a), (batch_b, *item_b) = ours[0].split(" "), theirs[0].split(" ")
             if batch_a == batch_b or item_a != item_b:
-                shown = " and ".join(x), " and ".join(y)
-                yield Change(TRAIN_NET, "the output shape", *shown, True, "shape", layer=name)
+                x, y = " and ".join(ours), " and ".join(theirs)
+                yield Change(TRAIN_NET, "the output shape", x, y, True, "shape", layer=name)
             elif not position:  # In mid-net it is a test net's batch, after a cut in the log.
                 yield Change(TRAIN_NET, "batch_size", batch_a, batch_b, matters=True, layer=name)
             return

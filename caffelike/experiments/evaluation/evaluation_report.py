@@ -50,7 +50,7 @@ class Evaluation:
         yield from self._class_lines()
 
     def _class_lines(self) -> Iterator[str]:
-        present = [row for row in self.classes() if row["total"]]
+        present = [row for row in self.counts.by_class(self.names) if row["total"]]
         shown = present
         if len(present) > _MOST_PRINTED:
             shown = sorted(present, key=lambda row: row["accuracy"])[:_MOST_PRINTED]
@@ -64,17 +64,16 @@ class Evaluation:
         if absent := self.counts.classes - len(present):
             yield f"{absent} of the net's {self.counts.classes} classes have no record."
 
-    def classes(self) -> list[dict[str, Any]]:
-        return self.counts.by_class(self.names)
-
     def as_json(self) -> dict[str, Any]:
         about = {"source": self.records.source, "records": len(self.records), "blob": self.blob}
-        return about | {"models": self.models, "best": self.best, "classes": self.classes()}
+        classes = self.counts.by_class(self.names)
+        return about | {"models": self.models, "best": self.best, "classes": classes}
 
     def files(self) -> dict[str, bytes]:
         from caffelike.experiments.evaluation import pictures  # matplotlib takes a while.
 
-        counts, names, classes = self.counts, self.names, self.classes()
+        counts, names = self.counts, self.names
+        classes = counts.by_class(names)
         models = [[model["weights"], *_numbers(model).values()] for model in self.models]
         heading = ["weights", *_numbers(self.models[0])]
         found = self.records.look_up(mistake.record for mistake in counts.mistakes)
