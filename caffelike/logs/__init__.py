@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from caffelike.logs.caffemodels import compare_weights
-    from caffelike.logs.contents import Log
     from caffelike.logs.curves import Curves
+    from caffelike.logs.parsed import Log
     from caffelike.logs.plot import plot_comparison, plot_logs, save_plot
     from caffelike.logs.prototxts import compare_prototxts
     from caffelike.logs.reading import Reader, read_log

@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.contents import Integers
 from caffelike.logs.curves import Curve, Curves, Floats, rate_drops
+from caffelike.logs.parsed import Integers
 from caffelike.logs.tolerances import Tolerances
 
 # The noise assumed of a point, which counts as one observation among the curve's own.

@@ -15,9 +15,9 @@ import numpy as np
 from caffelike.errors import InputError, require
 from caffelike.logs import sheets
 from caffelike.logs.cleaning import chunks_of
-from caffelike.logs.contents import Log, LoggedRun, LogTable, OutputColumns, empty_matrix
 from caffelike.logs.curves import ACCURACY
 from caffelike.logs.lines import Unread
+from caffelike.logs.parsed import Log, LoggedRun, LogTable, OutputColumns, empty_matrix
 from caffelike.logs.sheets import Rows
 from caffelike.tables import brief
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from caffelike.logs import band, lockstep
 from caffelike.logs.band import CurvePair
-from caffelike.logs.contents import Integers, blob_of
 from caffelike.logs.curves import Curve, Curves
+from caffelike.logs.parsed import Integers, blob_of
 from caffelike.logs.tolerances import USUAL_GAP_OF_MEANS
 
 # A test is itself a mean of many batches, so fewer of them show the noise.

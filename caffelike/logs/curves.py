@@ -8,7 +8,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.contents import Column, Integers, Log, LogTable, blob_of
+from caffelike.logs.parsed import Column, Integers, Log, LogTable, blob_of
 
 Floats = NDArray[np.float64]
 Kind = Literal["loss", "accuracy", "rate", "other"]

@@ -13,10 +13,10 @@ from caffelike.errors import InputError
 from caffelike.formats import schema
 from caffelike.logs import band
 from caffelike.logs.band import Window
-from caffelike.logs.contents import Integers, LoggedRun
 from caffelike.logs.coverage import iterations
 from caffelike.logs.curves import Curve, Curves, Floats
 from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.parsed import Integers, LoggedRun
 from caffelike.logs.setups import Change, is_batch_factor
 from caffelike.logs.tolerances import USUAL_GAP_OF_MEANS, Tolerances
 from caffelike.tables import brief

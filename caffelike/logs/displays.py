@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.logs.contents import Column, LogTable, OutputColumns, empty_matrix
 from caffelike.logs.lines import Unread, number, text_of
+from caffelike.logs.parsed import Column, LogTable, OutputColumns, empty_matrix
 
 # Each line of a row's outputs gives one match: the number, name, value and loss weight.
 _OUTPUT = re.compile(

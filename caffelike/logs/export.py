@@ -15,8 +15,8 @@ import numpy as np
 from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import error_context
-from caffelike.logs.contents import Log, LoggedRun, LogTable, OutputColumns, full_names
 from caffelike.logs.echo import Echo
+from caffelike.logs.parsed import Log, LoggedRun, LogTable, OutputColumns, full_names
 from caffelike.tables import csv_cell, json_number
 
 Files = dict[str, Iterable[bytes | memoryview]]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from caffelike.logs.contents import Integers
 from caffelike.logs.curves import Curve, Floats
+from caffelike.logs.parsed import Integers
 
 # Caffe's running mean of the loss is off by this much, which shows when the loss is tiny.
 _DRIFT = 1e-5

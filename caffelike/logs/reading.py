@@ -8,7 +8,7 @@ from caffelike.errors import error_context
 from caffelike.logs import sheets
 from caffelike.logs.cleaning import chunks_of
 from caffelike.logs.columns import Layout, is_tensorboard, read_table
-from caffelike.logs.contents import Log, LogTable
+from caffelike.logs.parsed import Log, LogTable
 from caffelike.logs.scanner import LogScanner
 
 

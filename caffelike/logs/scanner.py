@@ -9,7 +9,6 @@ import numpy as np
 
 from caffelike.logs import echo
 from caffelike.logs.cleaning import CleanBlocks
-from caffelike.logs.contents import Log, LoggedRun, LogTable
 from caffelike.logs.displays import Row, Tabulator
 from caffelike.logs.lines import (
     FIGURE,
@@ -21,6 +20,7 @@ from caffelike.logs.lines import (
     number,
     text_of,
 )
+from caffelike.logs.parsed import Log, LoggedRun, LogTable
 
 _YEAR = re.compile(rb"Log file created at: (\d{4})/|This is NVCaffe .{1,60} (\d{4})\n")
 _MAY_END_IN_NUMBER = re.compile(rb"\] .*(?:Iteration|Train |Test | =)")

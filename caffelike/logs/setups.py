@@ -26,8 +26,8 @@ from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, Solver
 from caffelike.formats.spelling import unread_fields
 from caffelike.formats.upgrade import SOLVER_TYPES, upgrade_net
 from caffelike.graph.rules import is_included
-from caffelike.logs.contents import LoggedRun
 from caffelike.logs.echo import Echo
+from caffelike.logs.parsed import LoggedRun
 from caffelike.solvers import policies
 
 # Settings that leave the updates alone. The patterns also cover forks' fields.

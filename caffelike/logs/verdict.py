@@ -10,11 +10,11 @@ import numpy as np
 from caffelike.errors import require
 from caffelike.logs import band, coverage, discrepancies, lockstep, ranking
 from caffelike.logs.band import CurvePair
-from caffelike.logs.contents import Log
 from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.discrepancies import Discrepancy
 from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.parsed import Log
 from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
 from caffelike.logs.tolerances import Tolerances, require_verdict
 from caffelike.tables import brief

@@ -11,8 +11,8 @@ import numpy as np
 from caffelike.errors import InputError
 from caffelike.experiments.sweep.grid import SEED_AXES, Labels, Point, slug
 from caffelike.experiments.sweep.store import LOG_FILE, Job, Outcome
-from caffelike.logs.contents import Column, Log, LoggedRun, LogTable, blob_of
 from caffelike.logs.curves import Curves
+from caffelike.logs.parsed import Column, Log, LoggedRun, LogTable, blob_of
 from caffelike.logs.plot import plot_logs, rendered
 from caffelike.logs.reading import read_log
 from caffelike.names import Names
