@@ -14,7 +14,7 @@ from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote, s
 from caffelike.errors import did_you_mean, require
 
 if TYPE_CHECKING:
-    from caffelike.logs.contents import Log
+    from caffelike.logs.parsed import Log
 
 
 def _columns(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
