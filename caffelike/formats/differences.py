@@ -111,5 +111,5 @@ def _computing(layers: Sequence[LayerParameter]) -> WiredNet:
     return {
         name: replace(layer, inputs=[x if x[0] in net else ("an input", 0) for x in layer.inputs])
         for name, layer in net.items()
-        if not (layer.kind.ends_net or layer.kind.squash)
+        if not (layer.kind.ends_net or layer.kind.squash == "softmax")
     }
