@@ -13,7 +13,6 @@ from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import Command, finite, path_map_option, seed_option, stacked
-from caffelike.cli.outputs import progress_bar
 from caffelike.data.database import (
     BACKENDS,
     new_database,
@@ -24,6 +23,7 @@ from caffelike.data.database import (
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
+from caffelike.progress import progress_bar
 
 if TYPE_CHECKING:
     from caffelike.data.conversion import Converter, Listed

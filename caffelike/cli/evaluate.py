@@ -9,9 +9,10 @@ import click
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
 from caffelike.cli.options import batch_size_option, json_option, repeatable_option
-from caffelike.cli.outputs import folder_option, overwrite_option, progress_bar, write_into
+from caffelike.cli.outputs import folder_option, overwrite_option, write_into
 from caffelike.errors import require
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.strings import json_text
 
 

@@ -13,9 +13,9 @@ from caffelike.cli.devices import computing, open_device
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
 from caffelike.cli.options import count_option, mean_option, parse_dims, read_mean, scale_option
-from caffelike.cli.outputs import progress_bar
 from caffelike.errors import InputError
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.strings import json_text
 
 if TYPE_CHECKING:

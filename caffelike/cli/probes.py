@@ -21,9 +21,10 @@ from caffelike.cli.options import (
     stacked,
     tolerance_option,
 )
-from caffelike.cli.outputs import overwrite_option, picture_option, progress_bar, say_wrote
+from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote
 from caffelike.errors import require
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.strings import json_text
 from caffelike.tables import aligned, json_number
 

@@ -12,9 +12,9 @@ from caffelike.cli.devices import computing, open_device
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.net_options import net_options
 from caffelike.cli.options import count_option, phase_option, seed_option
-from caffelike.cli.outputs import progress_bar
 from caffelike.errors import require
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.strings import for_message
 
 if TYPE_CHECKING:

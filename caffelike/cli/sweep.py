@@ -14,11 +14,12 @@ from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import project_options
 from caffelike.cli.options import overrides_option, repeatable_option, split_pairs
-from caffelike.cli.outputs import folder_option, progress_bar, say_wrote
+from caffelike.cli.outputs import folder_option, say_wrote
 from caffelike.cli.signals import exit_code
 from caffelike.cli.sweep_workers import TASK, run_apart, run_here, run_task, stop_requests
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
+from caffelike.progress import progress_bar
 from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:

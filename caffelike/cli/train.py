@@ -24,10 +24,11 @@ from caffelike.cli.options import (
     overrides_option,
     replay_dropout_option,
 )
-from caffelike.cli.outputs import overwrite_option, progress_bar
+from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.signals import STOP_SIGNALS, exit_code, handling
 from caffelike.errors import error_context, refuse_on_windows, require
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.solvers import tensorboard
 from caffelike.solvers.options import ExecutionOptions
 from caffelike.solvers.watchdog import GRACE_SECONDS
