@@ -42,9 +42,12 @@ def save(slot: object, value: Any) -> None:
         os.replace(file.name, path)
 
 
+def home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "caffelike")
+
+
 def _path(slot: object) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "caffelike", "python", _digest((sys.version, slot)))
+    return home() / "python" / _digest((sys.version, slot))
 
 
 def _digest(value: object) -> str:
@@ -52,11 +55,11 @@ def _digest(value: object) -> str:
 
 
 def _checksum(data: bytes) -> bytes:
-    """What another version of the translator stored counts as damaged."""
-    return hashlib.sha256(_translator() + data).digest()
+    """What another version of this package stored counts as damaged."""
+    return hashlib.sha256(_own_source() + data).digest()
 
 
 @cache
-def _translator() -> bytes:
-    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
-    return hashlib.sha256(sources + bytes([sys.flags.optimize])).digest()
+def _own_source() -> bytes:
+    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    return hashlib.sha256(sources).digest()
