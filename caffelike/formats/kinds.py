@@ -15,6 +15,8 @@ class Kind:
     is_metric: bool = False
     # It only writes its bottoms to a file, or drops them.
     is_sink: bool = False
+    # It is a sink that writes nothing.
+    discards: bool = False
     # How many of the first bottoms of a loss may be the net's predictions.
     predictions: int = 1
     # Data enters the net through it.
@@ -114,7 +116,8 @@ declare(replace(LOSS, squash="sigmoid", predictions=2), "SigmoidCrossEntropyLoss
 declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss")
 declare(replace(LOSS, block="infogain_loss_param", source="blob"), "InfogainLoss")
 declare(METRIC, "Accuracy")
-declare(SINK, "HDF5Output Silence")
+declare(SINK, "HDF5Output")
+declare(replace(SINK, discards=True), "Silence")
 declare(Kind(is_split=True), "Split")
 declare(Kind(drops=True), "Dropout")
 declare(Kind(squash="softmax"), "Softmax")

@@ -110,6 +110,14 @@ class Layer:
     needs_positive = False
     # The axis of its tops whose length depends on the values that come in.
     varying_axis: ClassVar[int | None] = None
+    # The axis of its first bottom that counts the items. None if it takes only one item.
+    batch_axis: ClassVar[int | None] = 0
+    # False if its tops depend only on its bottoms' shapes.
+    reads_values: ClassVar[bool] = True
+    # Whether its blobs are running sums of its bottom's means and variances, and their count.
+    has_statistics: ClassVar[bool] = False
+    # Whether a pass starts from a state that the last one left in its module.
+    carries_state = False
     # Whether its top is a new tensor that its backward pass does not need, so may be written over.
     has_spare_top = False
     # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.

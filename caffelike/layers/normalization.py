@@ -31,7 +31,7 @@ class BatchNorm(Layer):
 
     blocks = ("batch_norm_param",)
     modules_read = (CaffeBatchNorm, *TORCH_NORMS)
-    runs_in_place = has_modes = True
+    runs_in_place = has_modes = has_statistics = True
     has_spare_top = suits_bfloat16 = True
 
     @staticmethod

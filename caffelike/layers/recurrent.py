@@ -41,6 +41,7 @@ class Recurrent(Layer):
     suits_onnxruntime = False  # Its ONNX form carries no state.
     blocks = ("recurrent_param",)
     bottom_count, top_count = (2, 5), (1, 3)
+    batch_axis = 1
     replayable = False
     module_type: ClassVar[type[recurrent.Recurrent]]
     # Caffe's gates in the order of ONNX's.
@@ -55,6 +56,7 @@ class Recurrent(Layer):
         self.width: int = self.param.num_output
         require(self.width > 0, "recurrent_param.num_output must be positive")
         self.exposed: int = self.state_count * self.param.expose_hidden
+        self.carries_state = not self.exposed
         self.has_static = len(self.spec.bottom) > 2 + self.exposed
         require(
             len(self.spec.bottom) - self.has_static - 1 == len(self.spec.top) == 1 + self.exposed,
@@ -209,6 +211,7 @@ class LSTMUnit(Layer):
     """One step: (cell, gates, cont) to (cell, hidden)."""
 
     bottom_count, top_count = (3, 3), (2, 2)
+    batch_axis = 1
     gradient_note = _GATE
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -44,7 +44,7 @@ class Proposal(Layer):
     blocks = ("python_param",)
     gradient_note = "it passes no gradient back"
     bottom_count, top_count = (3, 3), (1, 2)
-    chooses, varying_axis = True, 0
+    chooses, varying_axis, batch_axis = True, 0, None
 
     def configure(self) -> None:
         settings = {"feat_stride": 0, "scales": [8, 16, 32], "ratios": [0.5, 1, 2]}

@@ -105,6 +105,7 @@ class PriorBox(Layer):
 
     blocks = ("prior_box_param",)
     bottom_count = (2, 2)
+    reads_values = False
     doubled = False
 
     @property
