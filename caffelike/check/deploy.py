@@ -53,7 +53,7 @@ def derive_deploy(
     with error_context(source):
         layers = _select(definition)
         feeds = data_layers(layers)
-        body = [layer for layer in layers if layer not in feeds and layer.type != "Silence"]
+        body = [layer for layer in layers if layer not in feeds and not kind_of(layer).discards]
         is_deploy = not (outputs or any(map(_ends_net, body)))
         if is_deploy:
             kept, outputs = body, sorted(_unread(layers) & _tops(body) or _unread(body))
@@ -124,7 +124,7 @@ def _predicting(
 def _softmaxes(net: NetParameter, layers: Layers, scorers: Layers) -> Layers:
     """One for each SoftmaxWithLoss, even of another phase if its scores are used in this one."""
     scored = {name for scorer in scorers for name in scorer.bottom[:1]}
-    present = {_scores_of(layer) for layer in layers if layer.type == "Softmax" and layer.bottom}
+    present = {_scores_of(x) for x in layers if x.bottom and is_softmax(x)}
     losses = {
         _scores_of(layer): layer
         for layer in net.layer
@@ -142,6 +142,11 @@ def _softmaxes(net: NetParameter, layers: Layers, scorers: Layers) -> Layers:
                 softmax.softmax_param.axis = axis
             softmaxes.append(softmax)
     return softmaxes
+
+
+def is_softmax(layer: LayerParameter) -> bool:
+    kind = kind_of(layer)
+    return kind.squash == "softmax" and not kind.is_loss
 
 
 def _scores_of(layer: LayerParameter) -> tuple[str, int]:

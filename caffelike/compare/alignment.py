@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from caffelike.check.deploy import is_softmax
 from caffelike.compare.trace import Call, Trace
 from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
@@ -58,7 +59,7 @@ class Alignment:
         calls = []
         for value in self.outputs:
             step = self.writers[value]
-            for call in self.trace.returned if is_softmax(step) else []:
+            for call in self.trace.returned if is_softmax(step.spec) else []:
                 axis = step.spec.softmax_param.axis % len(value.shape)
                 scores, others = call.output, math.prod(value.shape[1:])
                 if others and scores.numel() % others == 0 and axis:
@@ -173,12 +174,7 @@ class Alignment:
 
 def _hides(step: Step) -> bool:
     """A saturated Softmax, or weights of zero, give the same top for other bottoms."""
-    return is_softmax(step) or (mixes(step) and not step.blobs()[0].any())
-
-
-def is_softmax(step: Step) -> bool:
-    kind = kind_of(step.spec)
-    return kind.squash == "softmax" and not kind.is_loss
+    return is_softmax(step.spec) or (mixes(step) and not step.blobs()[0].any())
 
 
 def mixes(step: Step) -> bool:

@@ -98,14 +98,11 @@ def _candidates(
                 with suppress(InputError, RuntimeError):  # The mistake does not fit these shapes.
                     yield context, mistake, {context.step: mistake.result()}
     # One activation after a Concat stands for those of all its branches.
-    alike = [s for s in contexts if s.step.spec.type == contexts[0].step.spec.type == "ReLU"]
-    alike = [context for context in alike if alignment.found[context.step.bottoms[0]]]
-    for row in zip(*map(mistakes.in_layer, alike), strict=False) if len(alike) > 1 else []:
-        yield (
-            alike[0],
-            row[0],
-            {s.step: mistake.result() for s, mistake in zip(alike, row, strict=True)},
-        )
+    activations = [s for s in contexts if mistakes.is_activation(s.step)]
+    alike = [s for s in activations if alignment.found[s.step.bottoms[0]]]
+    if len(alike) > 1 and activations[0] is contexts[0]:
+        for row in zip(*map(mistakes.in_layer, alike), strict=False):
+            yield alike[0], row[0], {s.step: x.result() for s, x in zip(alike, row, strict=True)}
     for mistake in _other_bottoms(alignment, contexts[0]):
         with suppress(InputError, RuntimeError):
             yield contexts[0], mistake, {contexts[0].step: mistake.result()}

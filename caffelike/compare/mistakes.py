@@ -58,12 +58,17 @@ def in_layer(context: Context) -> Iterator[Mistake]:
     step, kind = context.step, context.step.spec.type
     if kind in _BY_TYPE:
         yield from _BY_TYPE[kind](context)
-    elif isinstance(step.layer, Activation) and not kind_of(step.spec).drops:
+    elif is_activation(step):
         yield from _activation(context)
     elif not step.layer.declared:
         yield Mistake(
             "missing layer", f"The port lacks this {kind}.", "Add it.", context.bottoms[0].clone
         )
+
+
+def is_activation(step: Step) -> bool:
+    kind = kind_of(step.spec)
+    return isinstance(step.layer, Activation) and not (kind.drops or kind.squash)
 
 
 def activations(context: Context) -> dict[str, Callable[[Tensor], Tensor]]:

@@ -27,6 +27,7 @@ from caffelike.formats.kinds import kind_of
 from caffelike.graph.inputs import is_data, with_inputs
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
+from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.user_code import UserCodeError, user_code
 from caffelike.randomness.generators import Randomness
 from caffelike.solvers.definition import prepare_update_settings
@@ -40,10 +41,10 @@ class TrainedProject(Project):
 
     def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
         layers = (spec for spec in definition.net.layer if is_included(spec, definition.state))
-        python = [spec for spec in layers if spec.type == "Python"]
+        python = [spec for spec in layers if LAYER_TYPES.get(spec.type, Layer).needs_user_code]
         for spec in python:
-            problem = f"layer {spec.name!r}: a Python layer is not run; give the net as --model"
-            require(is_data(spec), f"{definition.source}: {problem}")
+            error = f"layer {spec.name!r}: a Python layer is not run; give the net as --model"
+            require(is_data(spec), f"{definition.source}: {error}")
         given = with_inputs(definition, self.request.shapes) if python else definition
         return super()._phase(given, randomness)
 

@@ -105,8 +105,8 @@ def require_dependence(project: Project, tolerance: float) -> None:
             varying.add(value)
         elif inherited:
             causes[value] = inherited[0]
-        # A choice may well be the same twice, and PriorBox reads only its bottoms' shapes.
-        elif varying & {*step.bottoms} and not step.layer.chooses and step.spec.type != "PriorBox":
+        # A choice may well be the same twice, and some layers read only shapes.
+        elif varying & {*step.bottoms} and step.layer.reads_values and not step.layer.chooses:
             causes[value] = step
     for name in constant:
         if cause := causes.get(plan.outputs[name]):

@@ -6,11 +6,10 @@ from itertools import islice, product
 
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.plan import Plan
-from caffelike.forks.rcnn.proposal import Proposal
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
 from caffelike.layers.onnx_writer import Dims
-from caffelike.layers.recurrent import LSTMUnit, Recurrent
+from caffelike.layers.recurrent import Recurrent
 
 Shapes = dict[Value, Shape]
 # For a free axis that equals none of the inputs'.
@@ -24,10 +23,10 @@ _GROWTHS = (5, 8, 16, 32, 64, 96, 128, 1024)
 
 
 class Axes:
-    """The batch axis is free if the net allows. Otherwise `obstacle` says why it is not."""
+    """The batch axis is free if the net allows. Otherwise `batch_error` says why it is not."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.obstacle = plan, ""
+        self.plan, self.batch_error = plan, ""
         self.free: dict[str, Places] = {}
         self.declared = self.shapes({})
         self._trials: list[Shapes] = []
@@ -65,18 +64,18 @@ class Axes:
         return shapes
 
     def _free(self, name: str, places: Places, growths: Sequence[int]) -> str:
-        """Free an axis if some growth of it fits. Return what stands in the way otherwise."""
-        self.free[name], problems = places, []
+        """Free an axis if some growth of it fits. Otherwise return the first error."""
+        self.free[name], errors = places, []
         for growth in growths:
             try:
                 self._trials.append(self.shapes({name: growth}))
                 self._growths.setdefault(name, growth)
             except InputError as error:
-                problems.append(str(error))
+                errors.append(str(error))
         if name in self._growths:
             return ""
         del self.free[name]
-        return problems[0]
+        return errors[0]
 
     def length(self, name: str) -> int:
         value, axis = next(iter(self.free[name].items()))
@@ -84,23 +83,19 @@ class Axes:
 
     def _free_batch(self) -> None:
         for step in self.plan.steps:
-            if isinstance(step.layer, Proposal):  # Or its `im_info` alone would pass for a batch.
-                self.obstacle = f"{step.place}: it takes one image"
+            if step.layer.batch_axis is None:  # Or one of its other inputs would pass for a batch.
+                self.batch_error = f"{step.place}: it takes one image"
                 return
         for length, places in islice(self._batch_guesses(), _MOST_GUESSES):
-            problem = self._free("batch", places, [1, length, 64 * length])
-            self.obstacle = problem and (self.obstacle or problem)
-            if not problem:
+            error = self._free("batch", places, [1, length, 64 * length])
+            self.batch_error = error and (self.batch_error or error)
+            if not error:
                 return
 
     def _batch_guesses(self) -> Iterator[tuple[int, Places]]:
         """A recurrent net's batch is its streams, on the second axis of most of its inputs."""
         inputs = [value for value in self.plan.inputs if value.shape]
-        streams = [
-            (step.bottoms[0].shape[1], (1, 0))
-            for step in self.plan.steps
-            if isinstance(step.layer, Recurrent | LSTMUnit)
-        ]
+        streams = [(x.bottoms[0].shape[1], (1, 0)) for x in self.plan.steps if x.layer.batch_axis]
         for length, order in dict.fromkeys([*streams, *((v.shape[0], (0,)) for v in inputs)]):
             choices = [
                 [axis for axis in order if value.shape[axis : axis + 1] == (length,)] + [None]
@@ -119,8 +114,8 @@ class Axes:
         for axis, name in ((2, "height"), (3, "width")):
             length = images[0].shape[axis]
             growths = [*_GROWTHS, length, max(1, length - 1)]
-            if problem := self._free(name, dict.fromkeys(alike, axis), growths):
-                raise InputError(f"{problem}; so --free-size cannot free the {name}")
+            if error := self._free(name, dict.fromkeys(alike, axis), growths):
+                raise InputError(f"{error}; so --free-size cannot free the {name}")
 
     def free_time(self) -> None:
         timed = [value for value, axis in self.free.get("batch", {}).items() if axis == 1]

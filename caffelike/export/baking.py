@@ -82,7 +82,7 @@ def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:
     with error_context(f"layer {data.name!r}"):
         transform = Transform(data.transform_param, False, paths)
     mean = transform.channel_means if transform.mean_image is None else transform.mean_image
-    scale = data.window_data_param.scale if data.type == "WindowData" else transform.scale
+    scale = data.window_data_param.scale if kind_of(data).source == "windows" else transform.scale
     return mean, float(scale)
 
 

@@ -8,7 +8,6 @@ from typing import TypeVar
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.base import Content, Layer
-from caffelike.layers.normalization import BatchNorm
 from caffelike.net.fusions import is_affine_pair
 
 
@@ -85,7 +84,7 @@ class _Flow:
         elif self._follows_alone(step, outputs) and absorbs(self.done[-1], step):
             self.done[-1].absorbed.append(step)
             self.done[-1].tops = step.tops
-        elif step.spec.type != "Silence":
+        elif not kind_of(step.spec).discards:
             self.done.append(Operation(step, bottoms, step.tops))
 
     def _follows_alone(self, step: Step, outputs: Sequence[str]) -> bool:
@@ -111,7 +110,7 @@ def is_affine_part(operation: Operation, step: Step) -> bool:
 
 def measures_batches(layer: Layer) -> bool:
     """Whether it is a BatchNorm that, as it stands, takes its statistics from each batch."""
-    return isinstance(layer, BatchNorm) and layer.in_train_phase
+    return layer.has_statistics and layer.in_train_phase
 
 
 def leading_to(

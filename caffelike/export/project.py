@@ -131,7 +131,10 @@ class Project:
     def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
         inspection = inspect_net(definition, self.request.shapes)
         require_none(inspection.findings.texts("error"))
-        constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
+        # A data layer that is still in the deploy net, and is no input, gives constants.
+        constants = {
+            x.name for x in self.graph.steps if not (x.bottoms or kind_of(x.spec).is_input)
+        }
         feeds = {}
         for step in inspection.graph.steps:
             require(

@@ -8,9 +8,8 @@ from torch import Tensor
 from caffelike.export.axes import Axes, Shapes
 from caffelike.export.plan import Plan, measures_batches
 from caffelike.formats.blobs import Shape
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
-from caffelike.layers.normalization import BatchNorm
-from caffelike.layers.plugin import Plugin
 from caffelike.layers.recurrent import Recurrent
 from caffelike.net.interpreter import Interpreter
 
@@ -97,7 +96,7 @@ def randomise_weights(axes: Axes, sample: Sample) -> None:
     class Drawing(Interpreter):
         def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
             layer = step.layer
-            blobs = [] if step.spec.blobs or isinstance(layer, Plugin) else step.blobs()
+            blobs = [] if step.spec.blobs or kind_of(step.spec).is_plugin else step.blobs()
             mixes = bool(blobs) and hasattr(layer.param, "weight_filler")
             for blob in blobs:
                 if mixes:
@@ -105,7 +104,7 @@ def randomise_weights(axes: Axes, sample: Sample) -> None:
                     blob.normal_(0, spread, generator=generator)
                 else:
                     blob.uniform_(0.25, 1, generator=generator)
-            if blobs and isinstance(layer, BatchNorm):
+            if blobs and layer.has_statistics:
                 size = _size(bottoms[0])
                 blobs[0].sub_(0.6).mul_(size)
                 blobs[1].mul_(size**2)

@@ -32,7 +32,7 @@ _TOLERANCE = 1e-4
 
 
 class _Rule(NamedTuple):
-    type: str
+    solver_type: str
     lr: float
     decay: float
     momentum: float
@@ -232,6 +232,7 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
     first, second = group.get(
         "betas", (group.get("momentum", group.get("rho")), group.get("momentum2"))
     )
+    sgd = "Nesterov" if group.get("nesterov") else "SGD"
     stated = {
         "lr": [group["lr"], group["lr"] * group.get("lr_mult", 1), 0],
         "decay": [group.get("weight_decay", 0)],
@@ -239,10 +240,10 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
         "momentum2": [second],
         "rms_decay": [group.get("alpha")],
         "delta": [group.get("eps", group.get("delta"))],
-        "type": ["Adam"] if "betas" in group else ["Nesterov" if group.get("nesterov") else "SGD"],
+        "solver_type": ["Adam" if "betas" in group else sgd],
         "l1": [False],
         "rate_outside": [True],
-        "late_epsilon": [True] if "Adam" in ours.type or "betas" in group else [],
+        "late_epsilon": [True] if "Adam" in ours.solver_type or "betas" in group else [],
         "decoupled": [True],
     }
     choices = [
@@ -259,7 +260,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _follows(rule: _Rule, factors: list[float], path: list[Tensor], tolerance: float) -> bool:
     """Whether the rule leads along the port's `path`."""
-    kind, before = RULES[rule.type], _first_weights()
+    kind, before = RULES[rule.solver_type], _first_weights()
     history = [[torch.zeros_like(before)] for _ in range(kind.histories)]
     for number, (factor, after) in enumerate(zip(factors, path, strict=True), 1):
         gradients, rate = [_draw(number)], rule.lr * factor
@@ -283,11 +284,12 @@ def _changes(
     ours: _Rule, theirs: _Rule | None, outcomes: list[_Outcome]
 ) -> Iterator[tuple[str | None, str, str]]:
     if theirs is None:
-        yield None, f"On the same gradients, its update is not that of {ours.type}.", ""
+        yield None, f"On the same gradients, its update is not that of {ours.solver_type}.", ""
         return
     use = "Use caffelike.nn.optim.CaffeOptimizer"
-    if theirs.type != ours.type:
-        yield "solver type", f"The port follows {theirs.type}, and Caffe {ours.type}.", f"{use}."
+    if theirs.solver_type != ours.solver_type:
+        text = f"The port follows {theirs.solver_type}, and Caffe {ours.solver_type}."
+        yield "solver type", text, f"{use}."
     if theirs.rate_outside:
         text = (
             "torch multiplies the whole momentum by the new rate, and Caffe only the new gradient. "
@@ -315,9 +317,6 @@ def _changes(
     for name in ("momentum", "momentum2", "rms_decay", "delta"):
         own, found = getattr(ours, name), getattr(theirs, name)
         if found != own:
-            cause = "Adam epsilon" if name == "delta" and ours.type == "Adam" else name
-            yield (
-                cause,
-                f"The port has {found:g} where Caffe's {name} is {own:g}.",
-                f"Make it {own:g}.",
-            )
+            cause = "Adam epsilon" if name == "delta" and ours.solver_type == "Adam" else name
+            text = f"The port has {found:g} where Caffe's {name} is {own:g}."
+            yield cause, text, f"Make it {own:g}."

@@ -20,7 +20,6 @@ from caffelike.formats.blobs import Array, Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.base import Blob
 from caffelike.layers.dropout import Dropout
-from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
@@ -38,21 +37,16 @@ class Slot:
     step: Step
     blob: Blob
     shape: Shape
+    # Whether the port holds it as a buffer, and not as a parameter.
+    is_buffer: bool
 
     @property
     def parameter(self) -> nn.Parameter:
         return self.step.parameter(self.blob)
 
-    @property
-    def is_buffer(self) -> bool:
-        """In the port. A plug-in's frozen parameter is none."""
-        if isinstance(layer := self.step.layer, Plugin):
-            return self.attribute not in dict(layer.module.named_parameters())
-        return self.blob.statistic
-
-    def view(self) -> Tensor:
-        """The blob's own memory, in the module's layout."""
-        tensor = self.parameter.detach().view(self.blob.shape)
+    def view(self, tensor: Tensor | None = None) -> Tensor:
+        """The blob's own memory, or a `tensor` such as its gradient, in the module's layout."""
+        tensor = (self.parameter if tensor is None else tensor).detach().view(self.blob.shape)
         return tensor.T if self.blob.transposed_in_port else tensor.view(self.shape)
 
 
@@ -63,19 +57,16 @@ class Module:
     slots: list[Slot]
     # Lines that follow the constructor, with {} for the module.
     afterwards: Sequence[str]
+    plugin: Plugin | None = None
     is_deployed: bool = False
     # In train and in test nets: the mode that it is held in, or None if it follows the net's.
     pins: dict[bool, bool | None] = field(default_factory=dict)
     name: str = ""
 
     @property
-    def has_statistics(self) -> bool:
-        return isinstance(self.step.layer, BatchNorm)
-
-    @property
     def parameters(self) -> list[nn.Parameter]:
         """Ours, with BatchNorm's statistics."""
-        statistics = list(self.step.module.parameters()) if self.has_statistics else []
+        statistics = list(self.step.module.parameters()) if self.step.layer.has_statistics else []
         return statistics + [slot.parameter for slot in self.slots]
 
     def key(self, slot: Slot) -> str:
@@ -158,10 +149,10 @@ class Code:
         with torch.device("meta"):
             shapes = {} if is_bare else {k: v.shape for k, v in op.build().state_dict().items()}
         slots = [
-            Slot("" if is_bare else blob.name, owner, blob, shapes.pop(blob.name, blob.shape))
+            Slot("" if is_bare else b.name, owner, b, shapes.pop(b.name, b.shape), b.statistic)
             for owner in (step, *operation.absorbed)
-            for blob in owner.layer.declared
-            if not isinstance(owner.layer, BatchNorm)
+            for b in owner.layer.declared
+            if not owner.layer.has_statistics
         ]
         new = Module(step, source_of(op), slots, ["{}.bias = None"] if "bias" in shapes else [])
         # How fast statistics decay may differ between the nets.
@@ -170,10 +161,11 @@ class Code:
 
     def _hold_plugin(self, step: Step, layer: Plugin) -> str:
         pairs = zip(layer.tensor_names, layer.declared, strict=True)
-        slots = [Slot(name, step, blob, blob.shape) for name, blob in pairs]
+        parameters = dict(layer.module.named_parameters())  # With the frozen ones.
+        slots = [Slot(name, step, blob, blob.shape, name not in parameters) for name, blob in pairs]
         # The nets' batch sizes may differ.
         kind = type(layer), layer.param.param_str, *(shape[1:] for shape in layer.first_shapes)
-        return self._keep(Module(step, plugins.constructor(layer), slots, []), kind)
+        return self._keep(Module(step, plugins.constructor(layer), slots, [], layer), kind)
 
     def _keep(self, new: Module, kind: object) -> str:
         step = new.step

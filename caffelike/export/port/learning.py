@@ -17,9 +17,9 @@ from caffelike.export.port.code import Code, Slot
 from caffelike.export.port.functions import needed_for
 from caffelike.export.samples import Sample
 from caffelike.export.updates import Updates, WeightPair, holding
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step, Value
-from caffelike.layers.dropout import Dropout
 from caffelike.net.module import Net
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies
@@ -43,13 +43,13 @@ def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[
         unused.pop(module, None)
 
     for token, module in code.modules.items():
-        if isinstance(layer := module.step.layer, Dropout):
-            dropout = port.get_submodule(module.name)
+        if kind_of(module.step.spec).drops and not module.plugin:
+            layer, dropout = module.step.layer, port.get_submodule(module.name)
             port.train(first.graph.is_train and module.step in first.steps)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 found = dropout(torch.ones(_DRAWS))
-            kept = 1 - layer.ratio if layer.in_train_phase else 1
+            kept = 1 - layer.param.dropout_ratio if layer.in_train_phase else 1
             share = float(found.ne(0).sum()) / _DRAWS
             errors = [abs(share - kept) - 3 / math.sqrt(_DRAWS)]  # Six standard deviations at most.
             errors += [abs(float(found.max()) * kept - 1)] if layer.param.scale_train else []

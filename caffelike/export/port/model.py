@@ -55,7 +55,11 @@ class Model:
 
     def source(self) -> str:
         deploy, pinning = self.deploy, list(self._pinning())
-        start = ["super().__init__()", *self._construction(), *["self.train()"] * bool(pinning)]
+        start = [
+            "super().__init__()",
+            *self._construction(),
+            *(["self.train()"] if pinning else []),
+        ]
         lines = ["def __init__(self) -> None:", *indented(start)]
         lines += self._method("forward", deploy.inputs, self.statements(deploy), deploy.results)
         if self._trunk_name:
@@ -68,8 +72,8 @@ class Model:
                 *indented(["super().train(mode)", *pinning, "return self"]),
             ]
         text = "\n".join(["class Net(nn.Module):", *indented(lines)])
-        steps = [module.step for module in self.code.modules.values()]
-        return with_plugins(LIBRARY.write(f"{self.title}, ported from Caffe.", text), steps)
+        plugins = {x.step: x.plugin for x in self.code.modules.values() if x.plugin}
+        return with_plugins(LIBRARY.write(f"{self.title}, ported from Caffe.", text), plugins)
 
     def _method(
         self, name: str, inputs: list[str], statements: Sequence[Statement], results: list[str]
@@ -96,10 +100,8 @@ class Model:
                 continue
             yield f"self.{module.name} = {module.constructor}"
             yield from (line.format(f"self.{module.name}") for line in module.afterwards)
-            if (
-                module.has_statistics
-                and holders.setdefault(weights[0], (module, None))[0] != module
-            ):
+            statistics = weights[0] if module.step.layer.has_statistics else None
+            if statistics and holders.setdefault(statistics, (module, None))[0] != module:
                 self.untied.append(module)
             for slot in module.slots:
                 holder, first = holders.setdefault(id(slot.parameter), (module, slot))

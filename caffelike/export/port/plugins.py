@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from tokenize import open as open_source
@@ -58,15 +58,13 @@ def refilling(layer: Plugin, name: str) -> Iterator[str]:
     yield f"net.{name}.load_state_dict(fresh.{name}.state_dict())"
 
 
-def with_plugins(model: str, steps: Iterable[Step]) -> str:
-    """Put the classes of those that are plug-ins into model.py, before the net."""
+def with_plugins(model: str, plugins: Mapping[Step, Plugin]) -> str:
+    """Put their classes into model.py, before the net."""
     own = [node for node in ast.parse(model).body if isinstance(node, _Import)]
     # By name: what it is imported as, or the file that defines it.
     meanings = dict.fromkeys(defined_in(model), "") | {k: v for n in own for k, v in _paths(n)}
     imports, blocks = list(own), list[str]()
-    for step in steps:
-        if not isinstance(layer := step.layer, Plugin):
-            continue
+    for step, layer in plugins.items():
         with error_context(step.place):
             for text in _needed(layer):
                 [node] = ast.parse(text).body

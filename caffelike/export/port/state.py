@@ -11,7 +11,6 @@ from caffelike.errors import error_context, require
 from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
-from caffelike.layers.plugin import Plugin
 from caffelike.nn.normalization import stored_statistics
 
 _STATISTICS = ("running_mean", "running_var")
@@ -24,10 +23,10 @@ _MOST_NAMES = 8
 def state_of(code: Code) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for module in code.modules.values():
-        if isinstance(plugin := module.step.layer, Plugin):  # Not all of its tensors are blobs.
+        if plugin := module.plugin:  # Not all of its tensors are blobs.
             state |= plugin.standalone().state_dict(prefix=f"{module.name}.")
         state |= {module.key(slot): slot.view().contiguous() for slot in module.slots}
-        if module.has_statistics:
+        if module.step.layer.has_statistics:
             layer = module.step.layer
             batches = _batches(float(module.step.blobs()[2]), layer.param.moving_average_fraction)
             tensors = [*stored_statistics(*module.step.blobs()), torch.tensor(batches)]
@@ -55,7 +54,9 @@ def load_state(code: Code, state: Mapping[str, Tensor], path: str) -> set[Step]:
     with error_context(path):
         for module in code.modules.values():
             keys = [module.key(slot) for slot in module.slots]
-            keys += [f"{module.name}.{name}" for name in _STATISTICS] * module.has_statistics
+            keys += [
+                f"{module.name}.{name}" for name in _STATISTICS
+            ] * module.step.layer.has_statistics
             is_optional = module.step.spec.blobs or not module.is_deployed
             if keys and not (is_optional and state.keys().isdisjoint(keys)):
                 with error_context(f"layer {module.step.name!r}"):
@@ -80,7 +81,7 @@ def _load_module(module: Module, state: Mapping[str, Tensor]) -> None:
 
     for slot in module.slots:
         copy(module.key(slot), slot.view())
-    if module.has_statistics:
+    if module.step.layer.has_statistics:
         layer = module.step.layer
         *sums, count = module.step.blobs()
         for name, total in zip(_STATISTICS, sums, strict=True):

@@ -26,7 +26,6 @@ from caffelike.export.port.syntax import Source, call, indented, literal
 from caffelike.export.project import MODEL_ALONE, Phase
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import SolverParameter
-from caffelike.layers.plugin import Plugin
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies, rules
 from caffelike.solvers.definition import SolverDefinition, setting_errors
@@ -109,10 +108,10 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
         any(entry.lr_mult for entry in graph.parameters),
         f"{graph.source}: the net has no weights to train; {MODEL_ALONE}",
     )
-    require_none(problem for phase in phases for problem in _problems(phase))
+    require_none(error for phase in phases for error in _errors(phase))
 
 
-def _problems(phase: Phase) -> Iterator[str]:
+def _errors(phase: Phase) -> Iterator[str]:
     for step, layer in phase.feeds.items():
         if layer.ported() is None:
             spec = layer.spec
@@ -179,7 +178,9 @@ def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:
         "PREPARES_GRADIENTS": solver.iter_size > 1 or solver.clip_gradients >= 0,
         "HAS_TESTS": bool(solver.test_iter),
         "HAS_MILESTONES": solver.lr_policy == "multistep",
-        "HAS_BATCH_NORM": any(module.has_statistics for module in model.code.modules.values()),
+        "HAS_BATCH_NORM": any(
+            module.step.layer.has_statistics for module in model.code.modules.values()
+        ),
         "TEST_COMPUTE_LOSS": solver.test_compute_loss,
         "SNAPSHOT_AFTER_TRAIN": solver.snapshot_after_train,
     }
@@ -246,16 +247,15 @@ def _filling(model: Model) -> Iterator[str]:
     """Tensors with the same filler are filled in one loop. Inline blobs stay as they are."""
     targets, norms, refills = defaultdict(list), [], list[str]()
     for module in model.code.modules.values():
-        if isinstance(layer := module.step.layer, Plugin):
-            refills += (
-                refilling(layer, module.name) if module.slots and not layer.spec.blobs else []
-            )
+        if module.plugin:
+            if module.slots and not module.step.spec.blobs:
+                refills += refilling(module.plugin, module.name)
             continue
         for slot in module.slots:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
                 target = f"net.{module.key(slot)}" + ".T" * (slot.blob.transposed_in_port)
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
-        if module.has_statistics and not module.step.spec.blobs:
+        if module.step.layer.has_statistics and not module.step.spec.blobs:
             norms.append(f"net.{module.name}")
     if refills:
         yield from ["fresh = Net()", *refills]

@@ -21,13 +21,11 @@ from caffelike.export.samples import Sample, randomise_weights, samples
 from caffelike.export.to_onnx.model import Model
 from caffelike.export.to_onnx.runtime import open_session
 from caffelike.files import draft_for, is_plain, link_target, write_whole
+from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Value
 from caffelike.layers.base import Layer
 from caffelike.layers.convolution import Filtering
 from caffelike.layers.dense import InnerProduct, Scale
-from caffelike.layers.normalization import BatchNorm
-from caffelike.layers.plugin import Plugin
-from caffelike.layers.recurrent import Recurrent
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def plan_for(project: Project, settings: Settings) -> Plan:
     newest = onnx.defs.onnx_opset_version()
     require(13 <= settings.opset <= newest, f"--opset must be from 13 to {newest}")
     plan = project.plan(absorber(folds=settings.fold_batch_norm))
-    if lacking := [s for s in plan.steps if not (s.layer.onnx or isinstance(s.layer, Plugin))]:
+    if lacking := [s for s in plan.steps if not (s.layer.onnx or kind_of(s.spec).is_plugin)]:
         first, *others = dict.fromkeys(repr(type(step.layer).__name__) for step in lacking)
         also = f"; nor has {', '.join(others)}" if others else ""
         raise InputError(f"{lacking[0].place}: type {first} has no ONNX form{also}")
@@ -68,7 +66,7 @@ def _folds_into(operation: Operation, layer: Layer) -> bool:
         and first.param.axis % len(operation.bottoms[0].shape) == 1
         and (
             (isinstance(layer, Scale) and layer.scales_channels(shape))
-            or (isinstance(layer, BatchNorm) and not layer.in_train_phase)
+            or (layer.has_statistics and not layer.in_train_phase)
         )
     )
 
@@ -112,14 +110,14 @@ def _chunks(path: str) -> Iterator[bytes]:
 
 def _free_axes(plan: Plan, settings: Settings) -> Axes:
     axes = Axes(plan)
-    if axes.obstacle:
-        glog.warn(f"The batch size stays fixed, since no other fits: {axes.obstacle}")
+    if axes.batch_error:
+        glog.warn(f"The batch size stays fixed, since no other fits: {axes.batch_error}")
     if settings.free_size:
         axes.free_image_size()
     if settings.whole_sequences:
         axes.free_time()
     for step in plan.steps:
-        if isinstance(step.layer, Recurrent) and not step.layer.exposed:
+        if step.layer.carries_state:
             glog.warn(
                 f"{step.place}: in ONNX the state starts at zero on every call; "
                 "with expose_hidden it is an input and an output"
