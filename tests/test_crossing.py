@@ -285,9 +285,6 @@ def crossed():
         for command in COMMANDS:
             is_quick = name in DATA and command in (evaluate, sweep)
             marks = [] if is_quick else [pytest.mark.slow]
-            if (name, command) == ("MultiBoxLoss", export_and_compare):
-                reason = "compare does not find a PriorBox that an ONNX file holds as a constant"
-                marks.append(pytest.mark.xfail(reason=reason, strict=True))
             yield pytest.param(name, command, marks=marks, id=f"{name}-{command.__name__}")
 
 

@@ -69,6 +69,12 @@ class OnnxPort:
                 added = self._calls(node, arrays, calls)
                 calls |= added
                 trace.calls += added.values()
+            for entry in self._model.graph.output:
+                # An output may depend only on shapes, as a detector's prior boxes do.
+                if entry.name not in calls and _is_float(array := arrays.get(entry.name)):
+                    tensor, place = torch.tensor(array).float(), f"the output {entry.name!r}"
+                    calls[entry.name] = Call("constant", [], tensor, place=place)
+                    trace.calls.append(calls[entry.name])
             trace.returned = [calls[x.name] for x in self._model.graph.output if x.name in calls]
         except InputError as error:
             trace.error = InputError(f"{self._title}: {error}")
