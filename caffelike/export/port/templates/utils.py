@@ -190,7 +190,7 @@ def save_new(content: Any, path: Path) -> None:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(f"{path}.{os.getpid()}.part")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     torch.save(content, draft)
     if path.exists():
         backups = (Path(f"{path}.bak{number}") for number in count(1))
