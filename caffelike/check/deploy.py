@@ -124,11 +124,10 @@ def _predicting(
 def _softmaxes(net: NetParameter, layers: Layers, scorers: Layers) -> Layers:
     """One for each SoftmaxWithLoss, even of another phase if its scores are used in this one."""
     scored = {name for scorer in scorers for name in scorer.bottom[:1]}
+    squashing = [layer for layer in net.layer if kind_of(layer).squash == "softmax"]
     present = {_scores_of(x) for x in layers if x.bottom and is_softmax(x)}
     losses = {
-        _scores_of(layer): layer
-        for layer in net.layer
-        if layer.type == "SoftmaxWithLoss" and scored.intersection(layer.bottom[:1])
+        _scores_of(x): x for x in squashing if kind_of(x).is_loss and scored & {*x.bottom[:1]}
     }
     names = Names(_tops(layers) | {layer.name for layer in layers})
     softmaxes = []

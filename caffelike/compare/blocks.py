@@ -205,7 +205,7 @@ def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
                 block.eps, block.by_batch = getattr(step.module, "eps", None), step.module.training
                 block.momentum = 1 - getattr(step.module, "decay", 1)
             if "weight" in slots:
-                block.is_transposed = step.spec.type == "Deconvolution"
+                block.is_transposed = getattr(step.layer, "transposed", False)
                 block.geometry = _geometry(vars(step.layer))
     return blocks
 

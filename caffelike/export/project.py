@@ -132,9 +132,8 @@ class Project:
         inspection = inspect_net(definition, self.request.shapes)
         require_none(inspection.findings.texts("error"))
         # A data layer that is still in the deploy net, and is no input, gives constants.
-        constants = {
-            x.name for x in self.graph.steps if not (x.bottoms or kind_of(x.spec).is_input)
-        }
+        sources = [step for step in self.graph.steps if not step.bottoms]
+        constants = {step.name for step in sources if not kind_of(step.spec).is_input}
         feeds = {}
         for step in inspection.graph.steps:
             require(

@@ -64,9 +64,13 @@ class Module:
     name: str = ""
 
     @property
+    def has_statistics(self) -> bool:
+        return self.step.layer.has_statistics
+
+    @property
     def parameters(self) -> list[nn.Parameter]:
         """Ours, with BatchNorm's statistics."""
-        statistics = list(self.step.module.parameters()) if self.step.layer.has_statistics else []
+        statistics = list(self.step.module.parameters()) if self.has_statistics else []
         return statistics + [slot.parameter for slot in self.slots]
 
     def key(self, slot: Slot) -> str:

@@ -55,11 +55,8 @@ class Model:
 
     def source(self) -> str:
         deploy, pinning = self.deploy, list(self._pinning())
-        start = [
-            "super().__init__()",
-            *self._construction(),
-            *(["self.train()"] if pinning else []),
-        ]
+        start = ["super().__init__()", *self._construction()]
+        start += ["self.train()"] if pinning else []
         lines = ["def __init__(self) -> None:", *indented(start)]
         lines += self._method("forward", deploy.inputs, self.statements(deploy), deploy.results)
         if self._trunk_name:
@@ -100,7 +97,7 @@ class Model:
                 continue
             yield f"self.{module.name} = {module.constructor}"
             yield from (line.format(f"self.{module.name}") for line in module.afterwards)
-            statistics = weights[0] if module.step.layer.has_statistics else None
+            statistics = weights[0] if module.has_statistics else None
             if statistics and holders.setdefault(statistics, (module, None))[0] != module:
                 self.untied.append(module)
             for slot in module.slots:

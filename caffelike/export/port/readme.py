@@ -118,7 +118,7 @@ def _differences(project: Project, model: Model) -> Iterator[str]:
         yield f"These layers have copies of weights that they share in Caffe. ({names})"
     if project.solver and project.phases:
         yield from _training_differences(project.solver.solver, project.phases)
-    elif any(module.step.layer.has_statistics for module in model.code.modules.values()):
+    elif any(module.has_statistics for module in model.code.modules.values()):
         yield (
             "In training, Caffe's BatchNorm keeps a weighted mean of the batches so far, while "
             "torch's moves from the stored statistics by a fixed share."

@@ -26,7 +26,7 @@ def state_of(code: Code) -> dict[str, Tensor]:
         if plugin := module.plugin:  # Not all of its tensors are blobs.
             state |= plugin.standalone().state_dict(prefix=f"{module.name}.")
         state |= {module.key(slot): slot.view().contiguous() for slot in module.slots}
-        if module.step.layer.has_statistics:
+        if module.has_statistics:
             layer = module.step.layer
             batches = _batches(float(module.step.blobs()[2]), layer.param.moving_average_fraction)
             tensors = [*stored_statistics(*module.step.blobs()), torch.tensor(batches)]
@@ -54,9 +54,7 @@ def load_state(code: Code, state: Mapping[str, Tensor], path: str) -> set[Step]:
     with error_context(path):
         for module in code.modules.values():
             keys = [module.key(slot) for slot in module.slots]
-            keys += [
-                f"{module.name}.{name}" for name in _STATISTICS
-            ] * module.step.layer.has_statistics
+            keys += [f"{module.name}.{name}" for name in _STATISTICS] * module.has_statistics
             is_optional = module.step.spec.blobs or not module.is_deployed
             if keys and not (is_optional and state.keys().isdisjoint(keys)):
                 with error_context(f"layer {module.step.name!r}"):
@@ -81,7 +79,7 @@ def _load_module(module: Module, state: Mapping[str, Tensor]) -> None:
 
     for slot in module.slots:
         copy(module.key(slot), slot.view())
-    if module.step.layer.has_statistics:
+    if module.has_statistics:
         layer = module.step.layer
         *sums, count = module.step.blobs()
         for name, total in zip(_STATISTICS, sums, strict=True):

@@ -178,9 +178,7 @@ def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:
         "PREPARES_GRADIENTS": solver.iter_size > 1 or solver.clip_gradients >= 0,
         "HAS_TESTS": bool(solver.test_iter),
         "HAS_MILESTONES": solver.lr_policy == "multistep",
-        "HAS_BATCH_NORM": any(
-            module.step.layer.has_statistics for module in model.code.modules.values()
-        ),
+        "HAS_BATCH_NORM": any(module.has_statistics for module in model.code.modules.values()),
         "TEST_COMPUTE_LOSS": solver.test_compute_loss,
         "SNAPSHOT_AFTER_TRAIN": solver.snapshot_after_train,
     }
@@ -255,7 +253,7 @@ def _filling(model: Model) -> Iterator[str]:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
                 target = f"net.{module.key(slot)}" + ".T" * (slot.blob.transposed_in_port)
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
-        if module.step.layer.has_statistics and not module.step.spec.blobs:
+        if module.has_statistics and not module.step.spec.blobs:
             norms.append(f"net.{module.name}")
     if refills:
         yield from ["fresh = Net()", *refills]
