@@ -1,7 +1,6 @@
 """A port in training: its first weights, Dropout, running means, gradients and updates."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,8 +10,14 @@ from torch import Tensor
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Difference
-from caffelike.distances import norm_error
-from caffelike.export.updates import UpdateMistake, Updates, WeightPair
+from caffelike.export.agreement import TOLERANCE
+from caffelike.export.updates import (
+    GRADIENT_LEEWAY,
+    UpdateMistake,
+    Updates,
+    WeightPair,
+    gradient_errors,
+)
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Graph, Step
 from caffelike.randomness import fillers
@@ -21,7 +26,6 @@ from caffelike.randomness.stream import RandomStream
 _DRAWS = 20_000
 # In standard errors. A right port passes some thousand such tests in all but one of 10,000 runs.
 _SIGMAS = 5.5
-_GRADIENT_TOLERANCE = 1e-3
 
 
 def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
@@ -39,12 +43,10 @@ def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
         count = 1 if is_fixed else min(10, -(-_DRAWS // math.prod(shape)))
         draws = [fillers.fill(filler, shape, stream).ravel() for _ in range(count)]
         ours, theirs = torch.from_numpy(np.concatenate(draws)), port.tensor.cpu().float().flatten()
-        if not (
-            torch.allclose(theirs, ours, atol=1e-6) if is_fixed else _drawn_alike(theirs, ours)
-        ):
-            text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
-            text += f" {_spread(ours)}."
-            wrong.append((caffe.step, text, port.place))
+        if torch.allclose(theirs, ours, atol=1e-6) if is_fixed else _drawn_alike(theirs, ours):
+            continue
+        text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
+        wrong.append((caffe.step, f"{text} {_spread(ours)}.", port.place))
     if not wrong:
         return None
     step, text, place = wrong[0]
@@ -114,13 +116,9 @@ def running_means(matching: Matching) -> Iterator[Difference]:
     """torch's usual momentum only follows the data more closely, so that counts as no mistake."""
     for pair in matching.pairs:
         ours, theirs = pair.caffe.momentum, pair.port.momentum
-        if (
-            pair.caffe.by_batch
-            and ours
-            and theirs
-            and ours < 0.5
-            and math.isclose(theirs, 1 - ours, rel_tol=1e-5)
-        ):
+        if not (pair.caffe.by_batch and ours and theirs):
+            continue
+        if ours < 0.5 and math.isclose(theirs, 1 - ours, rel_tol=1e-5):
             text = f"The port's momentum is {theirs:g}, but torch counts it the other way round."
             step, place = pair.caffe.slots["mean"].step, list(pair.port.slots.values())[-1].place
             yield Difference.at(step, "BatchNorm momentum", text, f"Make it {ours:.3g}.", place)
@@ -132,24 +130,21 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
 
     The port's loss is `factor` times Caffe's.
     """
-    pairs = [(caffe, port, caffe.gradient()) for caffe, port in matching.slots()]
-    largest: dict[object, float] = defaultdict(float)
-    for caffe, _, ours in pairs:
-        block = matching.block_of(caffe.step)
-        largest[block] = max(largest[block], 0 if ours is None else float(ours.norm()))
-    for caffe, port, ours in reversed(pairs):
-        if ours is None or port.stored is None:
-            continue
-        theirs = port.gradient()
-        found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape) / factor
-        # A bias before a BatchNorm has a gradient of zero, of which only rounding is left.
-        error = norm_error(found, ours, 0.01 * largest[matching.block_of(caffe.step)])
-        if error <= _GRADIENT_TOLERANCE and ours.isfinite().all():
+    pairs, entries = [], []
+    for caffe, port in matching.slots():
+        if (ours := caffe.gradient()) is not None and port.stored is not None:
+            theirs = port.gradient()
+            found = torch.zeros_like(ours) if theirs is None else theirs.reshape(ours.shape)
+            pairs.append((caffe, port, port.stored))
+            entries.append((matching.block_of(caffe.step), ours, found / factor))
+    rows = zip(pairs, entries, gradient_errors(entries), strict=True)
+    for (caffe, port, stored), (_, ours, found), error in reversed(list(rows)):
+        if error <= TOLERANCE * GRADIENT_LEEWAY:
             continue
         cause: str | None = "gradient"
-        if not port.stored.requires_grad:
+        if not stored.requires_grad:
             text, remedy = f"{port.name} is frozen, and Caffe trains it.", "Set its requires_grad."
-        elif theirs is None:
+        elif stored.grad is None:
             text, remedy = f"No gradient reaches {port.name}.", "Look for a detach after it."
         else:
             norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
@@ -163,7 +158,7 @@ def update_differences(updates: Updates, graph: Graph, matching: Matching) -> li
     pairs = [
         WeightPair(caffe.step, caffe.stored, port.stored, port.name)
         for caffe, port in matching.slots()
-        if caffe.stored is not None and port.stored is not None
+        if port.stored is not None
     ]
     found: dict[str | None, Difference] = {}
     for mistake in [*updates.mistakes(graph, pairs), *_extra_parameters(updates, matching)]:
@@ -176,12 +171,8 @@ def _extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMi
         # A bias before a BatchNorm learns nothing.
         roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})
         for role, slot in pair.port.slots.items():
-            learns = slot.stored is not None and slot.stored.requires_grad
-            if (
-                role in roles - pair.caffe.slots.keys()
-                and learns
-                and slot.stored in updates.group_of
-            ):
+            learns = slot.stored in updates.group_of and slot.stored.requires_grad
+            if learns and role in roles - pair.caffe.slots.keys():
                 text = f"The port learns {slot.name}, which Caffe's net does not have."
                 step = pair.caffe.first.step
                 yield UpdateMistake(step, "extra parameter", text, "Remove it.", slot.place)

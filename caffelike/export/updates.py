@@ -1,4 +1,4 @@
-"""A port's optimizer against Caffe's solver, on the same made-up weights and gradients.
+"""A port's gradients against Caffe's, and its optimizer against Caffe's solver.
 
 `compare` reports what this finds in a hand port, and `port` writes nothing if it finds anything.
 """
@@ -6,7 +6,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from caffelike.distances import norm, norm_error
 from caffelike.errors import require
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
@@ -29,6 +30,8 @@ _UPDATES = 3
 _SIZES = torch.logspace(-10, -1, 32, dtype=torch.float64)
 _CHECKPOINTS = 300
 _TOLERANCE = 1e-4
+# On the tolerance of outputs. Gradients sum many more rounded terms than those do.
+GRADIENT_LEEWAY = 10
 
 
 class _Rule(NamedTuple):
@@ -70,6 +73,22 @@ class _Outcome(NamedTuple):
     theirs: _Rule | None
 
 
+def gradient_errors(gradients: Sequence[tuple[object, Tensor, Tensor]]) -> list[float]:
+    """Each entry has a layer, Caffe's gradient of one of its blobs, and the port's."""
+    largest: dict[object, float] = {}
+    for layer, ours, _ in gradients:
+        largest[layer] = max(largest.get(layer, 0), norm(ours))
+    # A bias before a BatchNorm has a gradient of zero, of which only rounding is left. That bias
+    # may be all of its layer.
+    least = 1e-9 * max(filter(math.isfinite, largest.values()), default=0)
+    return [
+        norm_error(theirs, ours, max(0.01 * largest[layer], least))
+        if ours.isfinite().all()
+        else math.inf
+        for layer, ours, theirs in gradients
+    ]
+
+
 class Updates:
     """The port's optimizer makes some updates at the start, and some after the rate has changed.
 
@@ -97,7 +116,7 @@ class Updates:
             x: _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1)) for x in self._paths
         }
         # Warnings are about the order of the two steps.
-        with holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+        with _holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
             takes_parameters = "param" in next(iter(inspect.signature(make).parameters), "")
             made = make(module.parameters() if takes_parameters else module)
             parts: list[Any] = [*made, None] if isinstance(made, tuple | list) else [made, None]
@@ -207,7 +226,7 @@ def _first_weights() -> Tensor:
 
 
 @contextmanager
-def holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def _holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Within the block, these parameters have other contents. They lose their gradients."""
     before = {parameter: parameter.data for parameter in contents}
     try:

@@ -5,6 +5,7 @@ import io
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -48,7 +49,7 @@ def translate(project: Project) -> Code:
 def write_port(
     project: Project, folder: str, *, is_trained: bool, tolerance: float = TOLERANCE
 ) -> Agreement:
-    """The check spoils the weights in `project`. Unless `is_trained`, it runs on random ones."""
+    """The check spoils the nets in `project`. Unless `is_trained`, it runs on random ones."""
     if project.solver and project.phases:
         require_portable(project.solver, project.phases)
     model = Model(translate(project))
@@ -72,9 +73,10 @@ def write_port(
     # A net that is yet to be trained may start from weights of zero.
     if is_trained or (project.request.weights and not project.phases):
         require_dependence(project, tolerance)
+    differences = list(in_place_differences(project))
     scope = _load(sources, folder, model.code.arrays)
     agreement = _check(project, model.code, scope, is_trained, tolerance)
-    for difference in in_place_differences(project):
+    for difference in differences:
         glog.warn(difference)
     with error_context(folder):
         os.makedirs(folder, exist_ok=True)
@@ -155,22 +157,18 @@ def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
             port.get_submodule(module.name).eval()
 
 
+@dataclass
 class _Runner:
-    def __init__(
-        self,
-        code: Code,
-        routine: Routine,
-        port: nn.Module,
-        function: Callable[..., Any],
-        scope: Mapping[str, Any],
-    ) -> None:
-        self._code, self._routine, self._port = code, routine, port
-        self._function, self._scope = function, scope
+    code: Code
+    routine: Routine
+    port: nn.Module
+    function: Callable[..., Any]
+    scope: Mapping[str, Any]
 
     def outputs(self, sample: Sample) -> Sequence[Tensor]:
-        forget_state(self._port)
+        forget_state(self.port)
         try:
-            result = self._function(self._port, *sample.values())
+            result = self.function(self.port, *sample.values())
         except (RuntimeError, ValueError, IndexError):
             self.values(sample)  # To name the layer.
             raise
@@ -180,14 +178,14 @@ class _Runner:
 
     def values(self, sample: Sample) -> Mapping[Value, Tensor]:
         """From the statements, run one by one."""
-        forget_state(self._port)
-        tokens, plan = self._routine.tokens, self._routine.plan
+        forget_state(self.port)
+        tokens, plan = self.routine.tokens, self.routine.plan
         steps = {
             tokens[top]: operation.step for operation in plan.operations for top in operation.tops
         }
-        scope = {**self._scope, "net": self._port} | {tokens[v]: t for v, t in sample.items()}
-        for statement in needed_for(self._routine.statements, self._routine.results):
-            expression = spelled(self._code, statement.expression, "net", {})
+        scope = {**self.scope, "net": self.port} | {tokens[v]: t for v, t in sample.items()}
+        for statement in needed_for(self.routine.statements, self.routine.results):
+            expression = spelled(self.code, statement.expression, "net", {})
             try:
                 exec(f"{', '.join(statement.targets)} = {expression}", scope)
             except (RuntimeError, ValueError, IndexError) as error:

@@ -10,22 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from caffelike.distances import norm_error
 from caffelike.errors import CaffelikeError
 from caffelike.export.agreement import Translation, forget_state, our_tops
 from caffelike.export.port.code import Code, Slot
 from caffelike.export.port.functions import needed_for
+from caffelike.export.port.templates.utils import Output, total_loss
 from caffelike.export.samples import Sample
-from caffelike.export.updates import Updates, WeightPair, holding
+from caffelike.export.updates import GRADIENT_LEEWAY, Updates, WeightPair, gradient_errors
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import SolverParameter
-from caffelike.graph.model import Graph, Step, Value
+from caffelike.graph.model import Step, Value
 from caffelike.net.module import Net
 from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies
 
-# Gradients sum many more rounded terms than outputs do.
-_GRADIENT_LEEWAY = 10
 _DRAWS = 1 << 20
 
 
@@ -83,64 +81,52 @@ class LearningCheck:
     @torch.enable_grad()
     def gradients(self, sample: Sample, translation: Translation, tolerance: float) -> None:
         """Against the true gradients, which are Caffe's but for its in-place layers' effects."""
-        graph, tolerance = self._net.graph, tolerance * _GRADIENT_LEEWAY
+        graph, tolerance = self._net.graph, tolerance * GRADIENT_LEEWAY
         if graph.overwrites.inputs:  # Caffe then sends gradients along another path.
             return
-        with _without_stale_reads(graph):
-            errors = self._weight_errors(sample)
-            if max(errors.values(), default=0) > tolerance:
-                # Rounding can put a value on the other side of a kink, such as ReLU's.
-                self._net.double(), self._port.double()
-                sample = {value: tensor.double() for value, tensor in sample.items()}
-                errors = self._weight_errors(sample)
-            if wrong := [step for step, error in errors.items() if error > tolerance]:
-                wrong += self._passing_wrong_gradients(sample, translation, tolerance)
-                last = max(wrong, key=graph.steps.index)
-                raise CaffelikeError(
-                    f"{last.place}: this {last.spec.type} is the last layer whose gradient is not "
-                    f"Caffe's. The weights' gradients differ by up to {max(errors.values()):.2g}, "
-                    f"which is past {tolerance:g}; nothing is written"
-                )
+        graph.overwrites.gradients = {}  # So the backward pass reads no overwritten memory.
+        errors = self._weight_errors(sample, tolerance)
+        if errors:  # Rounding can put a value on the other side of a kink, such as ReLU's.
+            self._net.double(), self._port.double()
+            sample = {value: tensor.double() for value, tensor in sample.items()}
+            errors = self._weight_errors(sample, tolerance)
+        if errors:
+            wrong = [*errors, *self._passing_wrong_gradients(sample, translation, tolerance)]
+            last = max(wrong, key=graph.steps.index)
+            raise CaffelikeError(
+                f"{last.place}: this {last.spec.type} is the last layer whose gradient is not "
+                f"Caffe's. The weights' gradients differ by up to {max(errors.values()):.2g}, "
+                f"which is past {tolerance:g}; nothing is written"
+            )
 
-    def _our_values(self, sample: Sample) -> dict[Value, Tensor]:
-        return {value: tensor for _, value, tensor in our_tops(self._net, sample, {})}
+    def _our_pass(self, sample: Sample) -> tuple[dict[Value, Tensor], Tensor]:
+        """The tops, and the loss."""
+        tops = {value: tensor for _, value, tensor in our_tops(self._net, sample, {})}
+        return tops, total_loss([Output(None, x, value.loss_weight) for value, x in tops.items()])
 
-    def _loss(self, terms: Iterable[tuple[Tensor, float]]) -> Tensor:
-        start = torch.zeros((), requires_grad=True)
-        return sum((tensor.sum() * weight for tensor, weight in terms if weight), start)
-
-    def _our_loss(self, values: Mapping[Value, Tensor]) -> Tensor:
-        return self._loss((tensor, value.loss_weight) for value, tensor in values.items())
-
-    def _weight_errors(self, sample: Sample) -> dict[Step, float]:
-        pairs = [
-            (slot, weight) for slot, weight in self._weights if slot.parameter in self._learners
-        ]
-        ours = _gradients(self._our_loss(self._our_values(sample)), [s.parameter for s, _ in pairs])
+    def _weight_errors(self, sample: Sample, tolerance: float) -> dict[Step, float]:
+        """Those past the tolerance."""
+        pairs = [(slot, x) for slot, x in self._weights if slot.parameter in self._learners]
+        ours = _gradients(self._our_pass(sample)[1], [slot.parameter for slot, _ in pairs])
         forget_state(self._port)
         outputs = self._script["train_outputs"](self._port, *sample.values())
         theirs = _gradients(self._script["total_loss"](outputs), [weight for _, weight in pairs])
-        # A gradient that is zero but for rounding, as a bias's before BatchNorm is, must not count.
-        floor = 1e-3 * max((float(gradient.norm()) for gradient in ours), default=0)
-        errors: dict[Step, float] = {}
-        for (slot, _), expected, found in zip(pairs, ours, theirs, strict=True):
-            with holding({slot.parameter: expected.contiguous()}):
-                error = _error(found, slot.view(), floor)
-            errors[slot.step] = max(error, errors.get(slot.step, 0))
-        return errors
+        entries = [
+            (slot.step, slot.view(expected.contiguous()), found)
+            for (slot, _), expected, found in zip(pairs, ours, theirs, strict=True)
+        ]
+        return _past(tolerance, entries)
 
     def _passing_wrong_gradients(
         self, sample: Sample, translation: Translation, tolerance: float
     ) -> Iterator[Step]:
         """The layers whose tops get the right gradients, and whose bottoms do not."""
-        ours, theirs = self._our_values(sample), translation.values(sample)
+        (ours, our_loss), theirs = self._our_pass(sample), translation.values(sample)
         shared = [value for value in ours if value in theirs]
-        loss = self._loss((theirs[value], weight) for _, value, weight in self._plan.losses)
+        loss = total_loss([Output(None, theirs[x], weight) for _, x, weight in self._plan.losses])
         found = _gradients(loss, [theirs[value] for value in shared])
-        expected = _gradients(self._our_loss(ours), [ours[value] for value in shared])
-        wrong = {
-            v for v, a, b in zip(shared, found, expected, strict=True) if _error(a, b) > tolerance
-        }
+        expected = _gradients(our_loss, [ours[value] for value in shared])
+        wrong = set(_past(tolerance, zip(shared, expected, found, strict=True)))
         for operation in self._plan.operations:
             if wrong.isdisjoint(operation.tops) and wrong.intersection(operation.bottoms):
                 yield operation.step
@@ -186,15 +172,8 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return [by_tensor[t] if t.requires_grad else torch.zeros_like(t) for t in tensors]
 
 
-def _error(found: Tensor, expected: Tensor, floor: float = 0) -> float:
+def _past(tolerance: float, gradients: Iterable[tuple[Any, Tensor, Tensor]]) -> dict[Any, float]:
     """Where Caffe's own gradient is not finite, there is nothing to compare."""
-    return norm_error(found, expected, max(floor, 1e-30)) if expected.isfinite().all() else 0
-
-
-@contextmanager
-def _without_stale_reads(graph: Graph) -> Iterator[None]:
-    stale, graph.overwrites.gradients = graph.overwrites.gradients, {}
-    try:
-        yield
-    finally:
-        graph.overwrites.gradients = stale
+    finite = [entry for entry in gradients if entry[1].isfinite().all()]
+    errors = zip(finite, gradient_errors(finite), strict=True)
+    return {key: error for (key, *_), error in errors if error > tolerance}
