@@ -21,8 +21,8 @@ from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.functions import needed_for, spelled
 from caffelike.export.port.learning import LearningCheck, checking_dropout
+from caffelike.export.port.loaders import preprocess_files
 from caffelike.export.port.model import Model
-from caffelike.export.port.preprocess import preprocess_files
 from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
 from caffelike.export.port.training import function_names, require_portable, training_files

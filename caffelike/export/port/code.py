@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from caffelike.errors import error_context
 from caffelike.export.plan import Operation, Plan
 from caffelike.export.port import plugins
-from caffelike.export.port.ops import is_held, source_of
-from caffelike.export.port.syntax import Source, identifier, literal
+from caffelike.export.port.syntax import Source, identifier, is_held, literal, source_of
 from caffelike.formats.blobs import Array, Shape
 from caffelike.graph.model import Step, Value
 from caffelike.layers.base import Blob

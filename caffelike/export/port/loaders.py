@@ -1,15 +1,20 @@
-"""The code that gives a net's endless batches, from what its data layers say of themselves."""
+"""The code that feeds a port: batches for its training, and preprocess.py for image files."""
 
+import io
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+import numpy as np
+
 from caffelike import glog
+from caffelike.data.preprocessing import NO_MEAN, Preprocessing
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError
+from caffelike.export.port.library import TEMPLATES, Library
 from caffelike.export.port.syntax import Source as Code
 from caffelike.export.port.syntax import call, literal
-from caffelike.formats.blobs import Array
+from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
@@ -127,3 +132,39 @@ def filler_call(filler: FillerParameter, target: str) -> str:
     return call(
         {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}[filler.type], tensor
     )
+
+
+_LIBRARY = Library(
+    "errors.py",
+    "formats/blobs.py",
+    "data/__init__.py",
+    "data/images.py",
+    "data/preparation.py",
+    f"{TEMPLATES}/preprocess.py",
+)
+_MEAN_FILE = "mean_image.npy"
+
+
+def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, bytes]:
+    """`shape` is that of one image. A mean image that is missing is read when the port runs."""
+    files, mean = {}, NO_MEAN if preprocessing.mean is None else preprocessing.mean
+    size = literal(preprocessing.size_for(shape))
+    if isinstance(mean, str) or preprocessing.mean_size:
+        values = f"np.load(Path(__file__).with_name({literal(_MEAN_FILE)}))"
+        size = "MEAN.shape[1:]"
+    else:
+        values = f"np.array({literal(mean.ravel().tolist())}, np.float32).reshape(-1, 1, 1)"
+    if preprocessing.mean_size:
+        np.save(content := io.BytesIO(), mean)
+        files[_MEAN_FILE] = content.getvalue()
+    scale = 1.0 if preprocessing.scale is None else preprocessing.scale
+    settings = {"shape": shape, "resize": Code(size), "mean": Code("MEAN"), "scale": scale}
+    preparation = call("Preparation", **{name: (value, None) for name, value in settings.items()})
+    parts = {
+        "LABELS": f"LABELS: list[str] = {literal(list(preprocessing.labels or []))}",
+        "MEAN": f"MEAN = {values}",
+        "PREPARATION": f"PREPARATION = {preparation}",
+    }
+    about = "Image files as the net's input, prepared as its Caffe data layer did in TEST."
+    text = _LIBRARY.write(about, wanted=["LABELS", "preprocess"], replaced=parts)
+    return files | {"preprocess.py": text.encode()}

@@ -15,8 +15,7 @@ from torch import nn
 from caffelike.compat.project import is_installed
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.library import defined_in, import_sections, names_in
-from caffelike.export.port.ops import source_of
-from caffelike.export.port.syntax import Source, literal
+from caffelike.export.port.syntax import Source, literal, source_of
 from caffelike.graph.model import Step
 from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin

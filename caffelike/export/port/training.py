@@ -33,7 +33,7 @@ from caffelike.solvers.definition import SolverDefinition, setting_errors
 _DATA_FILES = ("errors.py", "formats/blobs.py", "data/__init__.py")
 _LEVELDB_FILES = [f"data/leveldb/{name}.py" for name in ("coding", "table", "log", "reader")]
 _OPTIMIZER = Library("nn/optim.py", "nn/schedules.py")
-_UTILS = Library(f"{TEMPLATES}/utils.py", f"{TEMPLATES}/fillers.py")
+_UTILS = Library(f"{TEMPLATES}/utils.py")
 _DATA = Library(
     *_DATA_FILES,
     "data/images.py",
