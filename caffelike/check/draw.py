@@ -94,9 +94,8 @@ def _kind(step: Step) -> str:
 
 def _detail(step: Step) -> str:
     layer = step.layer
-    method = (
-        f" {layer.param.PoolMethod.Name(layer.param.pool)}" if hasattr(layer.param, "pool") else ""
-    )
+    param = layer.param
+    method = f" {param.PoolMethod.Name(param.pool)}" if hasattr(param, "pool") else ""
     kernel, stride = getattr(layer, "kernel", ()), getattr(layer, "stride", ())
     size = f" {show_shape(kernel)}" if any(kernel) else ""
     return method + size + (f", stride {show_shape(stride)}" if max(stride, default=1) > 1 else "")

@@ -10,11 +10,14 @@ from caffelike.solvers import policies
 from caffelike.tables import first_few
 
 _MOST_NAMES = 8
-# Solver fields, and the types that read them.
-_READERS = {
-    "momentum2": ("Adam",),
-    "rms_decay": ("RMSProp",),
-    "delta": ("AdaGrad", "RMSProp", "AdaDelta", "Adam"),
+# The fields that each solver type reads.
+RULE_FIELDS = {
+    "SGD": ["momentum"],
+    "Nesterov": ["momentum"],
+    "AdaGrad": ["delta"],
+    "RMSProp": ["rms_decay", "delta"],
+    "AdaDelta": ["momentum", "delta"],
+    "Adam": ["momentum", "momentum2", "delta"],
 }
 
 
@@ -59,9 +62,9 @@ def solver_settings(solver: SolverParameter) -> Iterator[str]:
         yield f"{solver.type} runs with momentum 0, which is Caffe's default; {usual} is usual"
     if policies.base_rate(solver) == 0:
         yield "base_lr is 0, so nothing is learned"
-    given = [described.name for described, _ in solver.ListFields()]
-    for name in given:
-        if solver.type not in _READERS.get(name, (solver.type,)):
+    unread = {"momentum2", "rms_decay", "delta"}.difference(RULE_FIELDS.get(solver.type, ()))
+    for name in (described.name for described, _ in solver.ListFields()):
+        if name in unread:
             yield f"{name} has no effect under {solver.type}, as in Caffe"
         if name in policies.unread_fields(solver):
             yield f"{name} has no effect under lr_policy {solver.lr_policy!r}, as in Caffe"

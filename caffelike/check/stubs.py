@@ -108,13 +108,8 @@ def _class(
     yield from (f"        self.{_attribute(field)} = {field}" for field in parameters)
     unwritten = f"        raise NotImplementedError({f'{kind} is not written yet'!a})"
     if is_data:
-        yield from (
-            "",
-            "    def __len__(self):",
-            unwritten,
-            "",
-            "    def __getitem__(self, index):",
-        )
+        yield from ("", "    def __len__(self):", unwritten)
+        yield from ("", "    def __getitem__(self, index):")
         yield f"        # Return one item of each top: {', '.join(map(ascii, steps[0].spec.top))}."
     else:
         stored = next((shapes[step.name] for step in steps if step.name in shapes), [])
@@ -137,8 +132,8 @@ def _attribute(field: str) -> str:
 def _example(net: Inspection, step: Step, shapes: dict[str, list[Any]]) -> str:
     bottoms = ", ".join(show_shape(net.shape(value)) for value in step.bottoms)
     blobs = ", ".join(map(show_shape, shapes.get(step.name, [])))
-    facts = [f"bottoms {bottoms}"] * bool(bottoms) + [f"blobs {blobs}"] * bool(blobs)
-    return f"As in layer {step.name!a}{': ' * bool(facts)}{'; '.join(facts)}."
+    facts = [f"{name} {text}" for name, text in (("bottoms", bottoms), ("blobs", blobs)) if text]
+    return f"As in layer {step.name!a}{': ' if facts else ''}{'; '.join(facts)}."
 
 
 def _bottoms(net: Inspection, steps: Sequence[Step]) -> list[str]:

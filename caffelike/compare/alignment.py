@@ -136,8 +136,16 @@ class Alignment:
             starts += self.found[value := waiting.pop()]
             waiting += [] if self.found[value] else self.writers[value].bottoms
             waiting = list(dict.fromkeys(waiting))
-        starts = starts or [call for call in self.trace.calls if not call.inputs]
-        return [call for call in self.trace.after(starts) if call not in self.explained]
+        return self.unexplained_after(starts or [x for x in self.trace.calls if not x.inputs])
+
+    def unexplained_after(self, starts: Sequence[Call]) -> list[Call]:
+        """The calls that follow from `starts`, up to and with the next ones that mix."""
+        reached, found = set(starts), []
+        for call in self.trace.calls:
+            if call not in reached and reached.intersection(call.inputs):
+                found.append(call)
+                reached.update([] if call.mixes else [call])
+        return [call for call in found if call not in self.explained]
 
     def try_out(self, tops: Mapping[Step, Tensor]) -> tuple[Call | None, bool]:
         """Put `tops` in the place of their steps', and follow them to the next layer with weights.

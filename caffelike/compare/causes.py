@@ -1,7 +1,7 @@
 """From the blobs that a port lacks to the first layer that differs, and why."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,8 @@ from caffelike.graph.model import Step, Value
 _SUSPECTS = 6
 _DIVIDE = "Divide the first two blobs by the third."
 INPUT_CAUSES = ("input mean", "input scale", "channel order")
+# A mistake, and the tops that it would give.
+_Candidate = tuple[Context, Mistake, dict[Step, Tensor]]
 
 
 @torch.no_grad()
@@ -68,9 +70,8 @@ def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> D
     if read := _in_dropout(alignment, contexts[0]) or _in_weights(alignment, matching, missing[0]):
         return read
     if partly:
-        return replace(
-            partly, explanation=f"{partly.explanation} That is not all that differs here."
-        )
+        text = f"{partly.explanation} That is not all that differs here."
+        return replace(partly, explanation=text)
     return _unexplained(alignment, matching, contexts[0], missing)
 
 
@@ -85,31 +86,27 @@ def _maker(alignment: Alignment, value: Value) -> Step:
     return _maker(alignment, step.bottoms[0]) if kind_of(step.spec).is_split else step
 
 
-def _candidates(
-    alignment: Alignment, contexts: list[Context]
-) -> Iterator[tuple[Context, Mistake, dict[Step, Tensor]]]:
+def _candidates(alignment: Alignment, contexts: list[Context]) -> Iterator[_Candidate]:
     """The more specific come first."""
     contexts = [
         s for s in contexts if s is contexts[0] or not mixes(s.step) or alignment.find(s.bottoms[0])
     ]
     for source in (mistakes.in_layer, partial(_before_layer, alignment)):
         for context in contexts:
-            for mistake in source(context):
-                with suppress(InputError, RuntimeError):  # The mistake does not fit these shapes.
-                    yield context, mistake, {context.step: mistake.result()}
+            yield from _tried(context, source(context))
     # One activation after a Concat stands for those of all its branches.
     activations = [s for s in contexts if mistakes.is_activation(s.step)]
     alike = [s for s in activations if alignment.found[s.step.bottoms[0]]]
     if len(alike) > 1 and activations[0] is contexts[0]:
         for row in zip(*map(mistakes.in_layer, alike), strict=False):
             yield alike[0], row[0], {s.step: x.result() for s, x in zip(alike, row, strict=True)}
-    for mistake in _other_bottoms(alignment, contexts[0]):
-        with suppress(InputError, RuntimeError):
-            yield contexts[0], mistake, {contexts[0].step: mistake.result()}
+    yield from _tried(contexts[0], _other_bottoms(alignment, contexts[0]))
 
 
-def _feeding(context: Context, at: int, bottom: Tensor) -> Callable[[], Tensor]:
-    return lambda: context.step.run([*context.bottoms[:at], bottom, *context.bottoms[at + 1 :]])[0]
+def _tried(context: Context, candidates: Iterator[Mistake]) -> Iterator[_Candidate]:
+    for mistake in candidates:
+        with suppress(InputError, RuntimeError):  # The mistake does not fit these shapes.
+            yield context, mistake, {context.step: mistake.result()}
 
 
 def _before_layer(alignment: Alignment, context: Context) -> Iterator[Mistake]:
@@ -117,29 +114,29 @@ def _before_layer(alignment: Alignment, context: Context) -> Iterator[Mistake]:
     for at, (x, name) in enumerate(zip(context.bottoms, context.names, strict=True)):
         if not alignment.found[context.step.bottoms[at]]:
             continue
-        for title, function in _extras(context, x).items():
-            y = function(x)
+        for title, cause, y in _extras(context, x):
             if calls := alignment.find_new(y):
-                is_second = "softmax" in title and kind_of(context.step.spec).squash == "softmax"
                 text = f"The port applies {title} to the output of {name}, and Caffe does not."
-                cause = "second softmax" if is_second else "extra activation"
-                yield Mistake(cause, text, "Remove it.", _feeding(context, at, y), calls[0])
+                yield Mistake(cause, text, "Remove it.", context.feeding(at, y), calls[0])
         image = _unflattened(alignment, context.step.bottoms[at])
-        for order in list(
-            permutations(range(1, 4)) if image.ndim == 4 and mixes(context.step) else []
-        )[1:]:
+        _, *orders = permutations(range(1, 4))
+        for order in orders if image.ndim == 4 and mixes(context.step) else []:
             axes = ", ".join(["", "channel", "height", "width"][axis] for axis in order)
             if calls := alignment.find(y := image.permute(0, *order).reshape(x.shape)):
                 text = f"The port flattens {name} by {axes}, and Caffe by channel, height, width."
                 remedy = "Flatten it as N x C x H x W."
-                yield Mistake("flattening order", text, remedy, _feeding(context, at, y), calls[0])
+                yield Mistake("flattening order", text, remedy, context.feeding(at, y), calls[0])
         yield from _rescaled(alignment, context, at)
 
 
-def _extras(context: Context, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
-    axis = min(1, x.ndim - 1)
-    softmaxes = {f.__name__: partial(f, dim=axis) for f in (torch.softmax, torch.log_softmax)}
-    return softmaxes | mistakes.activations(context)
+def _extras(context: Context, x: Tensor) -> Iterator[tuple[str, str, Tensor]]:
+    """The functions that a port may apply needlessly, each with the cause and its result."""
+    is_second = kind_of(context.step.spec).squash == "softmax"
+    for softmax in (torch.softmax, torch.log_softmax):
+        cause = "second softmax" if is_second else "extra activation"
+        yield softmax.__name__, cause, softmax(x, min(1, x.ndim - 1))
+    for name, function in mistakes.activations(context).items():
+        yield name, "extra activation", function(x)
 
 
 def _unflattened(alignment: Alignment, value: Value) -> Tensor:
@@ -155,14 +152,11 @@ def _rescaled(alignment: Alignment, context: Context, at: int) -> Iterator[Mista
     calls = [call for call in context.calls if call.output.numel() == x.numel() and not call.mixes]
     for call in reversed(calls[:12] if x.ndim > 1 else []):
         for y in layouts(call.output, x):
-            for flips in [False, True][: 1 + (is_input and x.shape[1] > 1)]:
+            for flips in (False, True) if is_input and x.shape[1] > 1 else (False,):
                 if fit := _fit(x.flip(1) if flips else x, y, alignment.tolerance):
-                    words = (
-                        _input_mistake(flips, *fit)
-                        if is_input
-                        else _inner_mistake(context.names[at], *fit)
-                    )
-                    yield Mistake(*words, _feeding(context, at, y), call)
+                    name = context.names[at]
+                    words = _input_mistake(flips, *fit) if is_input else _inner_mistake(name, *fit)
+                    yield Mistake(*words, context.feeding(at, y), call)
 
 
 def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
@@ -179,9 +173,9 @@ def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None
 
 def _listed(values: Tensor) -> str:
     numbers = [f"{x:.6g}" for x in values.tolist()]
-    return ",".join(
-        numbers[:1] if len(set(numbers)) == 1 else numbers[:4] + ["..."] * (len(numbers) > 4)
-    )
+    if len(set(numbers)) == 1:
+        return numbers[0]
+    return ",".join(numbers[:4]) + (",..." if len(numbers) > 4 else "")
 
 
 def _input_mistake(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
@@ -203,27 +197,25 @@ def _input_mistake(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str
 
 def _inner_mistake(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
     added = f" and adds {_listed(shift)}" if shift.any() else ""
-    text = (
-        f"The port multiplies the output of {name} by {_listed(factor)}{added}, and Caffe does not."
-    )
-    return "extra scaling", text, "Remove that."
+    text = f"The port multiplies the output of {name} by {_listed(factor)}{added}"
+    return "extra scaling", f"{text}, and Caffe does not.", "Remove that."
 
 
 def _other_bottoms(alignment: Alignment, context: Context) -> Iterator[Mistake]:
     """The layer is right, but is given another of the port's tensors."""
     earlier = alignment.steps[: alignment.steps.index(context.step)]
+    tops = [v for step in earlier if not kind_of(step.spec).is_split for v in step.tops]
     for at, (x, name) in enumerate(zip(context.bottoms, context.names, strict=True)):
-        values = [v for step in earlier if not kind_of(step.spec).is_split for v in step.tops]
-        values = [v for v in values if alignment.tensors[v].shape == x.shape and alignment.found[v]]
+        values = [v for v in tops if alignment.tensors[v].shape == x.shape and alignment.found[v]]
         for value in values[:-9:-1]:
             text = f"The port gives it the output of {alignment.writers[value].name}."
-            feeding = _feeding(context, at, alignment.tensors[value])
+            feeding = context.feeding(at, alignment.tensors[value])
             if not torch.equal(alignment.tensors[value], x):
                 yield Mistake("wrong bottom", text, f"Give it that of {name}.", feeding)
         calls = [call for call in context.calls if call.output.numel() == x.numel()]
         for call in reversed(calls[:8]):
             text = f"The layer is right, but the port changes the output of {name} before it."
-            feeding = _feeding(context, at, call.output.reshape(x.shape))
+            feeding = context.feeding(at, call.output.reshape(x.shape))
             if not call.drops:
                 yield Mistake("extra operation", text, "Caffe has no such step.", feeding, call)
 
@@ -234,22 +226,18 @@ def _difference(alignment: Alignment, context: Context, mistake: Mistake, call: 
     place = (mistake.call or call).place
     if not mistake.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
         place = f"after {before[0].place}"  # The port does nothing here.
-    return Difference.at(
-        context.step, mistake.cause, mistake.explanation, mistake.remedy, place, error
-    )
+    words = mistake.cause, mistake.explanation, mistake.remedy
+    return Difference.at(context.step, *words, place, error)
 
 
 def _in_dropout(alignment: Alignment, context: Context) -> Difference | None:
     for call in context.calls:
         if call.drops and call.inputs[0] in alignment.explained:
             before = _maker(alignment, context.step.bottoms[0])
-            return Difference.at(
-                before if kind_of(before.spec).drops else context.step,
-                "Dropout at test time",
-                "The port drops values even after eval().",
-                "Pass training=self.training, or use nn.Dropout.",
-                call.place,
-            )
+            step = before if kind_of(before.spec).drops else context.step
+            text = "The port drops values even after eval()."
+            remedy = "Pass training=self.training, or use nn.Dropout."
+            return Difference.at(step, "Dropout at test time", text, remedy, call.place)
     return None
 
 
@@ -267,9 +255,8 @@ def _in_norm(pair: Pair) -> Difference | None:
         return None
     if "variance" in port.slots and not caffe.by_batch:  # A converter may move eps into it.
         ours, theirs = caffe.read()["variance"], port.read()["variance"]
-        if not torch.allclose(theirs, ours, 1e-6, 0) and is_close(
-            theirs + port.eps, ours + caffe.eps
-        ):
+        is_moved = is_close(theirs + port.eps, ours + caffe.eps)
+        if is_moved and not torch.allclose(theirs, ours, 1e-6, 0):
             return None
     text = f"The port's eps is {port.eps:g}, and Caffe's {caffe.eps:g}."
     return Difference.at(step, "BatchNorm eps", text, f"Give it eps={caffe.eps:g}.", place)
@@ -281,22 +268,16 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         return None
     if (partner := matching.partners.get(block)) is None:
         text = "The port has no weights of its shape here."
-        return (
-            None if alignment.trace.error else Difference.at(step, "missing layer", text, "Add it.")
-        )
+        found = Difference.at(step, "missing layer", text, "Add it.")
+        return None if alignment.trace.error else found
     first = partner.first
     if not Pair(block, partner).fits:
         theirs, ours = describe(first.tensor.shape), describe(block.first.tensor.shape)
         text = f"{first.name} is {theirs}, and Caffe's weights are {ours}."
-        return Difference.at(
-            step, "weight shape", text, f"Use {mistakes.module_of(step)}.", first.place
-        )
-    if (
-        "mean" in block.slots
-        and "mean" not in partner.slots
-        and (found := _in_folded(block, partner))
-    ):
-        return found
+        remedy = f"Use {mistakes.module_of(step)}."
+        return Difference.at(step, "weight shape", text, remedy, first.place)
+    if "mean" in block.slots.keys() - partner.slots and (folded := _in_folded(block, partner)):
+        return folded
     expected, lost = converted(block, partner)
     if lost:
         cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
@@ -359,14 +340,10 @@ def _miscopied(
 def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     """The port has an output, but returns something else."""
     step, x = alignment.writers[value], alignment.tensors[value]
-    calls = [
-        c for c in alignment.trace.after(alignment.found[value]) if c not in alignment.explained
-    ]
+    calls = alignment.unexplained_after(alignment.found[value])
     context = Context(step, [x], [step.name], calls, alignment.has_size)
-    for title, function in _extras(context, x).items():
-        if set(found := alignment.find(function(x))).intersection(alignment.trace.returned):
-            is_second = "softmax" in title and kind_of(step.spec).squash == "softmax"
-            cause = "second softmax" if is_second else "extra activation"
+    for title, cause, y in _extras(context, x):
+        if set(found := alignment.find(y)).intersection(alignment.trace.returned):
             text = f"The port applies {title} to this output, and Caffe does not."
             return Difference.at(step, cause, text, "Remove it.", found[0].place)
     error = alignment.trace.error
@@ -385,17 +362,15 @@ def _unexplained(
         if c.output.numel() == ours.numel()
         for y in layouts(c.output, ours)
     ]
-    error, call = min(
-        alike, key=lambda pair: pair[0], default=(None, next(iter(context.calls), None))
-    )
+    first = next(iter(context.calls), None)
+    error, call = min(alike, key=lambda pair: pair[0], default=(None, first))
     text = (
         f"The inputs of {context.step.name} match, but no tensor of the port matches its output "
         f"of {describe(ours.shape)}."
     )
+    block = next(filter(None, map(matching.block_of, missing)), None)
     if failure := alignment.trace.error:
         text += f" The pass fails in {failure}"
-    elif (
-        block := next(filter(None, map(matching.block_of, missing)), None)
-    ) and block not in matching.partners:
+    elif block and block not in matching.partners:
         text += f" The port also has no weights for the later layer {block.first.name}."
     return Difference.at(context.step, None, text, "", call.place if call else "", error)

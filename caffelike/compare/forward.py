@@ -14,7 +14,7 @@ from caffelike.compare.inputs import Batch, Preparation, find_batch
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
-from caffelike.compare.trace import Port, Trace
+from caffelike.compare.trace import Port
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.axes import Axes
@@ -57,15 +57,11 @@ class Comparer:
         self._filled: set[int] = set()
         self.loaded: set[Step] = set()
         project.require_size()
-        for step in project.graph.user_code_steps:
-            raise InputError(
-                f"{step.place}: a Python layer is not run; --outputs can end before it"
-            )
-        self.axes = Axes(project.plan())
-        self.names = [value.name for value in self.axes.plan.inputs]
-        require(self.names, f"{project.graph.source}: the net has no input to feed")
         with quietly():
             project.build(with_phases=self.trains)
+            self.axes = Axes(project.plan())
+            self.names = [value.name for value in self.axes.plan.inputs]
+            require(self.names, f"{project.graph.source}: the net has no input to feed")
             if self.takes_back:
                 self.note("Caffe's net got the port's weights.")
             else:
@@ -99,19 +95,12 @@ class Comparer:
     def note(self, text: str) -> None:
         self.result.notes += [] if text in self.result.notes else [text]
 
-    def _find_batch(self, axes: Axes) -> tuple[Batch, Trace]:
-        with torch.no_grad():
-            batch, trace = find_batch(self.port, axes, self.names, self.preparation)
-        if trace.error and not any(call.weights for call in trace.calls):
-            raise trace.error
-        return batch, trace
-
     def _copy(self, matching: Matching) -> None:
         if not self.checks_weights:
             self._filled.update(map(id, matching.copy(to_caffe=self.takes_back)))
 
     def _forward(self) -> Difference | None:
-        batch, trace = self._find_batch(self.axes)
+        batch, trace = find_batch(self.port, self.axes, self.names, self.preparation)
         self.outputs = self._outputs(len(trace.returned))
         steps = leading_to(self.project.graph.steps, self.outputs)
         matching = Matching(steps, trace, by_value=self.checks_weights)
@@ -124,11 +113,8 @@ class Comparer:
             if not other or other.layer != found.layer:
                 self.note("The port does the data layer's mean and scale itself.")
                 self.preparation, found = usual, other
-        if (
-            found
-            and not (found.cause or self.checks_weights)
-            and found.layer in matching.unsure_layers
-        ):
+        is_unexplained = found and not (found.cause or self.checks_weights)
+        if found and is_unexplained and found.layer in matching.unsure_layers:
             raise InputError(
                 f"layer {found.layer!r} differs, but the port may lay out the weights of this "
                 f"{found.type} otherwise than Caffe; give --weights, and your conversion as --state"
@@ -142,17 +128,13 @@ class Comparer:
         written = {x.tops[0]: x.bottoms[0] for x in plan.operations if x.rereads}
         outputs = {name: written.get(value, value) for name, value in plan.outputs.items()}
         if 0 < returned < len(outputs):
-            losses = [
-                x for x in self.project.definition.net.layer if kind_of(x).is_loss and x.bottom
-            ]
-            shares = {x.bottom[0]: max(x.loss_weight, default=1) for x in losses}
+            losses = [x for x in self.project.definition.net.layer if kind_of(x).is_loss]
+            shares = {x.bottom[0]: max(x.loss_weight, default=1) for x in losses if x.bottom}
             lesser = {name for name, share in shares.items() if share < max(shares.values())}
             heads = lesser | {f"{name}_prob" for name in lesser}
             if left := [name for name in outputs if name in heads]:
                 self.note(f"The port may leave out the side heads, {_some(left)}.")
-            outputs = {
-                name: value for name, value in outputs.items() if name not in heads
-            } or outputs
+            outputs = {name: x for name, x in outputs.items() if name not in heads} or outputs
         if 0 < returned < len(outputs):
             self.note(f"Caffe's outputs are {', '.join(outputs)}; --outputs can choose among them.")
         return list(outputs.values())

@@ -91,6 +91,7 @@ def _is_whole(x: Tensor) -> bool:
     return bool((x == x.round()).all())
 
 
+@torch.no_grad()
 def find_batch(
     port: Port, axes: Axes, names: Sequence[str], preparation: Preparation
 ) -> tuple[Batch, Trace]:
@@ -101,8 +102,11 @@ def find_batch(
         if trace.error is None:
             return batch, trace
         tried.append((sum(bool(call.weights) for call in trace.calls), batch))
-    batch = max(tried, key=lambda pair: pair[0])[1]
-    return batch, port.trace(batch.for_port())
+    reached, batch = max(tried, key=lambda pair: pair[0])
+    trace = port.trace(batch.for_port())
+    if trace.error and not reached:
+        raise trace.error
+    return batch, trace
 
 
 def _batches(axes: Axes, names: list[str], preparation: Preparation) -> Iterator[Batch]:

@@ -170,9 +170,10 @@ def _extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMi
     for pair in matching.pairs:
         # A bias before a BatchNorm learns nothing.
         roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})
+        extra = roles - pair.caffe.slots.keys()
         for role, slot in pair.port.slots.items():
-            learns = slot.stored in updates.group_of and slot.stored.requires_grad
-            if learns and role in roles - pair.caffe.slots.keys():
+            learns = slot.stored is not None and slot.stored.requires_grad
+            if learns and slot.stored in updates.group_of and role in extra:
                 text = f"The port learns {slot.name}, which Caffe's net does not have."
                 step = pair.caffe.first.step
                 yield UpdateMistake(step, "extra parameter", text, "Remove it.", slot.place)

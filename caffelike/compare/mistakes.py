@@ -43,6 +43,13 @@ class Context(NamedTuple):
     # Whether the port has a tensor of so many values.
     has_size: Callable[[int], bool]
 
+    def run(self, bottoms: Sequence[Tensor]) -> Tensor:
+        return self.step.run(bottoms)[0]
+
+    def feeding(self, at: int, bottom: Tensor) -> Callable[[], Tensor]:
+        """The layer's result with another tensor as one of its bottoms."""
+        return partial(self.run, [*self.bottoms[:at], bottom, *self.bottoms[at + 1 :]])
+
     def numbers(self, *usual: float) -> list[Any]:
         """Those in the port's calls are the ones worth trying."""
         given = leaves([call.settings for call in self.calls])
@@ -61,9 +68,12 @@ def in_layer(context: Context) -> Iterator[Mistake]:
     elif is_activation(step):
         yield from _activation(context)
     elif not step.layer.declared:
-        yield Mistake(
-            "missing layer", f"The port lacks this {kind}.", "Add it.", context.bottoms[0].clone
-        )
+        yield _missing(context)
+
+
+def _missing(context: Context) -> Mistake:
+    text = f"The port lacks this {context.step.spec.type}."
+    return Mistake("missing layer", text, "Add it.", context.bottoms[0].clone)
 
 
 def is_activation(step: Step) -> bool:
@@ -106,7 +116,7 @@ def _softmax(context: Context) -> Iterator[Mistake]:
         for function in (torch.softmax, torch.log_softmax):
             text = f"The port's softmax runs along axis {axis}."
             yield Mistake("softmax axis", text, f"Give it dim={own}.", partial(function, x, axis))
-    yield Mistake("missing layer", "The port lacks this Softmax.", "Add it.", x.clone)
+    yield _missing(context)
 
 
 class _Pool(NamedTuple):
@@ -155,7 +165,7 @@ def _pooling(context: Context) -> Iterator[Mistake]:
                 text += " So it gets {}, and Caffe {}.".format(*sizes)
             remedy = f"Use {_pooling_module(context.step, own)}."
             yield Mistake(changes[0][0], text, remedy, partial(_pool, x, form, grid))
-    yield Mistake("missing layer", "The port lacks this Pooling.", "Add it.", x.clone)
+    yield _missing(context)
 
 
 def _changes(form: _Pool, caffe: _Pool) -> Iterator[tuple[str, str]]:
@@ -250,11 +260,8 @@ def _convolution(context: Context) -> Iterator[Mistake]:
         counts = [(n + a + b - d * (k - 1) - 1) // s + 1 for n, a, b, k, d, s in sizes]
         count = len(x) * layer.param.num_output * math.prod(counts)
         was_tried = mode != "zeros" and (form[:3] != own[:3] or not any(after))
-        if (
-            min(counts) < 1
-            or was_tried
-            or not any(c.output.numel() == count for c in context.calls)
-        ):
+        has_result = any(call.output.numel() == count for call in context.calls)
+        if min(counts) < 1 or was_tried or not has_result:
             continue
         padding = describe(after) + (" at the end only" if before != after else "")
         words = [
@@ -280,12 +287,8 @@ def _concat(context: Context) -> Iterator[Mistake]:
     names = context.names
     for order in list(permutations(range(len(names))) if len(names) < 6 else [])[1:]:
         text = f"The port joins {', '.join(names[at] for at in order)}."
-        joined = partial(_run, context.step, [context.bottoms[at] for at in order])
+        joined = partial(context.run, [context.bottoms[at] for at in order])
         yield Mistake("concat order", text, f"Join {', '.join(names)}.", joined)
-
-
-def _run(step: Step, bottoms: list[Tensor]) -> Tensor:
-    return step.run(bottoms)[0]
 
 
 def _eltwise(context: Context) -> Iterator[Mistake]:
@@ -302,9 +305,8 @@ def _eltwise(context: Context) -> Iterator[Mistake]:
         "maximum": torch.amax,
     }
     for name, function in kinds.items():
-        yield Mistake(
-            "Eltwise", f"The port takes the {name}.", remedy, partial(function, stacked, 0)
-        )
+        text = f"The port takes the {name}."
+        yield Mistake("Eltwise", text, remedy, partial(function, stacked, 0))
 
 
 _BY_TYPE = {

@@ -1,6 +1,6 @@
 """One pass of a port: the calls that it made, with their results and their weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,15 +50,6 @@ class Trace:
     error: Exception | None = None
     # What a module returned, for its loss.
     result: Any = None
-
-    def after(self, starts: Iterable[Call]) -> list[Call]:
-        """The calls that follow from `starts`, up to and with the next ones that mix."""
-        reached, found = set(starts), []
-        for call in self.calls:
-            if call not in reached and reached.intersection(call.inputs):
-                found.append(call)
-                reached.update([] if call.mixes else [call])
-        return found
 
 
 class Port(Protocol):

@@ -14,7 +14,7 @@ from caffelike.compare import learning, losses
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.causes import first_difference
 from caffelike.compare.forward import Comparer
-from caffelike.compare.inputs import LABEL_FORMS, Batch
+from caffelike.compare.inputs import LABEL_FORMS, Batch, find_batch
 from caffelike.compare.matching import Matching
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
@@ -58,7 +58,7 @@ class TrainingComparer(Comparer):
         phase, settings = self.project.phases[0], self.settings
         self.net = phase.net
         with self._training(), self.port.borrowed():  # BatchNorm counts the batch.
-            batch, trace = self._find_batch(Axes(phase.plan()))
+            batch, trace = find_batch(self.port, Axes(phase.plan()), self.names, self.preparation)
         matching = Matching(self.net.graph.steps, trace, by_value=self.checks_weights)
         del trace
         is_fresh = not settings.own_weights and any(

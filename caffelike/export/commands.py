@@ -102,9 +102,10 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
         project.require_size()
         project.build(with_phases=True)
         files = model.files or (project.solver.weight_files() if project.solver else [])
-        lacking = _require_weights(project, model) if model.files else _load(project, files)
-        if lacking and files and not model.files:
-            glog.warn(f"No weights were loaded for these layers: {lacking}")
+        if files:  # A solver's weights may leave layers out, as in fine-tuning.
+            lacking = _require_weights(project, model if model.files else Weights(files, True))
+        else:
+            lacking = project.lacking(set())
         agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
     project.expected.report()
     return agreement
@@ -112,7 +113,7 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
 
 def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
     """Return the names of the layers that keep their fillers' values."""
-    lacking = _load(project, model.files)
+    lacking = project.lacking({step for file in model.files for step in _load(project, file)})
     if lacking and not model.keep_fillers:
         require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
         raise InputError(
@@ -124,17 +125,12 @@ def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
     return lacking
 
 
-def _load(project: Project, files: Sequence[str]) -> str:
-    """Return the names of the layers that got no weights."""
-    loaded: set[Step] = set()
-    for file in files:
-        with error_context("weights"):
-            path = project.request.paths.find(file)
-        with error_context(path):
-            is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
-            state = checkpoints.read_state_dict(path) if is_state else {}
-        if state and checkpoints.is_ports(state):
-            loaded |= load_state(translate(project), state, path)
-        else:
-            loaded |= project.load_model(path)
-    return project.lacking(loaded)
+def _load(project: Project, file: str) -> set[Step]:
+    with error_context("weights"):
+        path = project.request.paths.find(file)
+    with error_context(path):
+        is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
+        state = checkpoints.read_state_dict(path) if is_state else {}
+    if state and checkpoints.is_ports(state):
+        return load_state(translate(project), state, path)
+    return project.load_model(path)

@@ -106,8 +106,8 @@ class Project:
         """With a solver's seed, and its data at hand, the first weights are Caffe's."""
         for step in self.graph.user_code_steps:
             raise InputError(
-                f"{step.place}: a Python layer's code is not imported, so only a .prototxt can be "
-                "written; --outputs can end the net before it"
+                f"{step.place}: a Python layer's code is not imported, so the net cannot run; "
+                "--outputs can end the net before it"
             )
         seed = self.solver.solver.random_seed if self.solver else 0
         randomness = Randomness(seed if seed >= 0 else secrets.randbits(31))

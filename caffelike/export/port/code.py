@@ -152,9 +152,9 @@ class Code:
         with torch.device("meta"):
             shapes = {} if is_bare else {k: v.shape for k, v in op.build().state_dict().items()}
         slots = [
-            Slot("" if is_bare else b.name, owner, b, shapes.pop(b.name, b.shape), b.statistic)
+            Slot("" if is_bare else x.name, owner, x, shapes.pop(x.name, x.shape), x.statistic)
             for owner in (step, *operation.absorbed)
-            for b in owner.layer.declared
+            for x in owner.layer.declared
             if not owner.layer.has_statistics
         ]
         new = Module(step, source_of(op), slots, ["{}.bias = None"] if "bias" in shapes else [])

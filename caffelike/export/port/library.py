@@ -171,14 +171,25 @@ def names_in(text: str) -> frozenset[str]:
 
 
 def defined_in(text: str) -> list[str]:
-    names = []
-    for node in ast.parse(text).body:
-        match node:
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                names.append(name)
-            case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
-                names += [part.id for part in ast.walk(target) if isinstance(part, ast.Name)]
-    return names
+    """The global names that it sets, other than by an import."""
+    nodes = [x for x in ast.parse(text).body if not isinstance(x, ast.Import | ast.ImportFrom)]
+    return [name for node in nodes for name in sorted(bound_by(node))]
+
+
+def bound_by(node: ast.AST) -> set[str]:
+    """The global names that a statement sets, or sets a part of."""
+    match node:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return {name}
+        case ast.alias(name=name, asname=other):
+            return {other or name.partition(".")[0]}
+        case ast.Name(id=name, ctx=ast.Store()):
+            return {name}
+        case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
+            return {name}
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.comprehension():
+            return set()
+    return set().union(*map(bound_by, ast.iter_child_nodes(node)))
 
 
 def imported_from(module: str, texts: Iterable[str]) -> set[str]:

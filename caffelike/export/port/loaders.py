@@ -19,6 +19,18 @@ from caffelike.formats.schema import FillerParameter
 from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
+_LIBRARY = Library(
+    "errors.py",
+    "formats/blobs.py",
+    "data/__init__.py",
+    "data/images.py",
+    "data/preparation.py",
+    f"{TEMPLATES}/preprocess.py",
+)
+_MEAN_FILE = "mean_image.npy"
+# Puts an array into a file of the port, and gives the code of its path.
+_Store = Callable[[str, Array], Code]
+
 
 def _located(paths: Paths, written: str) -> Code:
     """Where it is, or else where it would be."""
@@ -28,67 +40,64 @@ def _located(paths: Paths, written: str) -> Code:
     return Code(f"ROOT / {literal(path)}")
 
 
-class Loaders:
-    def __init__(self, store: Callable[[str, Array], Code]) -> None:
-        self._store = store
+def batch_lines(layers: Iterable[Source], store: _Store) -> list[str]:
+    """The lines of a function that returns the batches of these layers, joined."""
+    each = [_lines(layer, store) for layer in layers]
+    if len(each) == 1:
+        return [*each[0][:-1], f"return {each[0][-1]}"]
+    lines = [line for *own, last in each for line in [*own, f"sources.append({last})"]]
+    return ["sources: list[Batches] = []", *lines, "return joined_batches(*sources)"]
 
-    def body(self, layers: Iterable[Source]) -> list[str]:
-        """The lines of a function that returns the batches of these layers, joined."""
-        each = [self._lines(layer) for layer in layers]
-        if len(each) == 1:
-            return [*each[0][:-1], f"return {each[0][-1]}"]
-        lines = [line for *own, last in each for line in [*own, f"sources.append({last})"]]
-        return ["sources: list[Batches] = []", *lines, "return joined_batches(*sources)"]
 
-    def _lines(self, layer: Source) -> list[str]:
-        """Statements, and last an expression."""
-        ported = layer.ported()
-        if not isinstance(ported, PortedDataset):
-            tops = [
-                (shape, Code(f"lambda top: {filler_call(f, 'top')}")) for shape, f in ported or []
-            ]
-            return [call("filled_batches", *tops)]
-        lines, arguments = [], [_located(layer.paths, layer.param.source)]
-        options: dict[str, tuple[object, object]] = {
-            name: (value, None) for name, value in ported.options.items() if value is not None
-        }
-        if is_transformed := "transform_param" in layer.blocks:
-            lines.append(f"transform = {self._transform(layer)}")
-            arguments.append(Code("transform"))
-        if ported.decodes:
-            arguments.append(_decoder(layer))
-        if ported.listed:
-            arguments.append(Code("ROOT"))
-            options |= _prefixes(layer, ported)
-        lines.append(f"dataset = {call(ported.name, *arguments, **options)}")
-        loader = f"dataset, batch_size={layer.param.batch_size}"
-        if ported.sampling is not None:
-            sampling = {name: (value, 0) for name, value in ported.sampling.items()}
-            lines.append(f"sampler = {call('EndlessSampler', Code('len(dataset)'), **sampling)}")
-            loader += ", sampler=sampler"
-        batches = f"prefetched(DataLoader({loader}))"
-        lacks_labels = is_transformed and len(layer.spec.top) == 1
-        return [*lines, f"without_labels({batches})" if lacks_labels else batches]
+def _lines(layer: Source, store: _Store) -> list[str]:
+    """Statements, and last an expression."""
+    ported = layer.ported()
+    if not isinstance(ported, PortedDataset):
+        tops = [(shape, Code(f"lambda top: {filler_call(f, 'top')}")) for shape, f in ported or []]
+        return [call("filled_batches", *tops)]
+    lines, arguments = [], [_located(layer.paths, layer.param.source)]
+    options: dict[str, tuple[object, object]] = {
+        name: (value, None) for name, value in ported.options.items() if value is not None
+    }
+    if is_transformed := "transform_param" in layer.blocks:
+        lines.append(f"transform = {_transform(layer, store)}")
+        arguments.append(Code("transform"))
+    if ported.decodes:
+        arguments.append(_decoder(layer))
+    if ported.listed:
+        arguments.append(Code("ROOT"))
+        options |= _prefixes(layer, ported)
+    lines.append(f"dataset = {call(ported.name, *arguments, **options)}")
+    loader = f"dataset, batch_size={layer.param.batch_size}"
+    if ported.sampling is not None:
+        sampling = {name: (value, 0) for name, value in ported.sampling.items()}
+        lines.append(f"sampler = {call('EndlessSampler', Code('len(dataset)'), **sampling)}")
+        loader += ", sampler=sampler"
+    batches = f"prefetched(DataLoader({loader}))"
+    lacks_labels = is_transformed and len(layer.spec.top) == 1
+    return [*lines, f"without_labels({batches})" if lacks_labels else batches]
 
-    def _transform(self, layer: Source) -> Code:
-        param = layer.spec.transform_param
-        return call(
-            "DataTransformer",
-            mean_values=(list(param.mean_value), []),
-            mean_image=(self._mean_image(layer) if param.mean_file else None, None),
-            scale=(param.scale, 1),
-            crop=(param.crop_size, 0),
-            random_crop=(bool(param.crop_size and layer.in_train_phase), False),
-            mirror=(param.mirror, False),
-        )
 
-    def _mean_image(self, layer: Source) -> Code:
-        """A file that is not at hand now is read when the port trains."""
-        param = layer.spec.transform_param
-        with suppress(InputError):
-            if (mean := Transform(param, False, layer.paths).mean_image) is not None:
-                return call("np.load", self._store("mean", mean))
-        return call("read_blob", _located(layer.paths, param.mean_file))
+def _transform(layer: Source, store: _Store) -> Code:
+    param = layer.spec.transform_param
+    return call(
+        "DataTransformer",
+        mean_values=(list(param.mean_value), []),
+        mean_image=(_mean_image(layer, store) if param.mean_file else None, None),
+        scale=(param.scale, 1),
+        crop=(param.crop_size, 0),
+        random_crop=(bool(param.crop_size and layer.in_train_phase), False),
+        mirror=(param.mirror, False),
+    )
+
+
+def _mean_image(layer: Source, store: _Store) -> Code:
+    """A file that is not at hand now is read when the port trains."""
+    param = layer.spec.transform_param
+    with suppress(InputError):
+        if (mean := Transform(param, False, layer.paths).mean_image) is not None:
+            return call("np.load", store("mean", mean))
+    return call("read_blob", _located(layer.paths, param.mean_file))
 
 
 def _decoder(layer: Source) -> Code:
@@ -129,20 +138,7 @@ def filler_call(filler: FillerParameter, target: str) -> str:
         case "xavier" | "msra":
             mode = filler.VarianceNorm.Name(filler.variance_norm)
             return call(f"{filler.type}_", tensor, mode=(mode, "FAN_IN"))
-    return call(
-        {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}[filler.type], tensor
-    )
-
-
-_LIBRARY = Library(
-    "errors.py",
-    "formats/blobs.py",
-    "data/__init__.py",
-    "data/images.py",
-    "data/preparation.py",
-    f"{TEMPLATES}/preprocess.py",
-)
-_MEAN_FILE = "mean_image.npy"
+    return call(f"{filler.type}_", tensor)  # bilinear or positive_unitball
 
 
 def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, bytes]:

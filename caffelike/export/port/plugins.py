@@ -14,7 +14,7 @@ from torch import nn
 
 from caffelike.compat.project import is_installed
 from caffelike.errors import InputError, error_context, require
-from caffelike.export.port.library import defined_in, import_sections, names_in
+from caffelike.export.port.library import bound_by, defined_in, import_sections, names_in
 from caffelike.export.port.syntax import Source, literal, source_of
 from caffelike.graph.model import Step
 from caffelike.layers.op import Op
@@ -67,7 +67,7 @@ def with_plugins(model: str, plugins: Mapping[Step, Plugin]) -> str:
         with error_context(step.place):
             for text in _needed(layer):
                 [node] = ast.parse(text).body
-                new = dict.fromkeys(_bound(node), str(layer.source_file))
+                new = dict.fromkeys(bound_by(node), str(layer.source_file))
                 if not isinstance(node, _Import):
                     blocks.append(text)
                 else:
@@ -104,7 +104,9 @@ def _needed(layer: Plugin) -> list[str]:
     with open_source(file) as source:
         statements = dict(_statements(source.read()))
     wanted, found = {kind.__name__}, set[str]()
-    while new := [t for t, node in statements.items() if t not in found and _bound(node) & wanted]:
+    while new := [
+        t for t, node in statements.items() if t not in found and bound_by(node) & wanted
+    ]:
         found.update(new)
         wanted.update(*map(names_in, new))
     require(found, f"{file} does not define {kind.__name__}, so it cannot be copied")
@@ -133,27 +135,11 @@ def _statements(source: str) -> Iterator[tuple[str, ast.stmt]]:
         yield "\n".join([*decorators, own + (rest if rest.lstrip().startswith("#") else "")]), node
 
 
-def _bound(node: ast.AST) -> set[str]:
-    """The global names that a statement sets, or sets a part of."""
-    match node:
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return {name}
-        case ast.alias(name=name, asname=other):
-            return {other or name.partition(".")[0]}
-        case ast.Name(id=name, ctx=ast.Store()):
-            return {name}
-        case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
-            return {name}
-        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.comprehension():
-            return set()
-    return set().union(*map(_bound, ast.iter_child_nodes(node)))
-
-
 def _paths(node: _Import) -> Iterator[tuple[str, str]]:
     """Its names with their dotted paths, which are the same however an import is spelled."""
     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
     for alias in node.names:
-        [name] = _bound(alias)
+        [name] = bound_by(alias)
         yield name, prefix + (alias.name if alias.asname else name)
 
 

@@ -12,6 +12,7 @@ from caffelike.export.port.code import Code, Module
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
 from caffelike.nn.normalization import stored_statistics
+from caffelike.tables import first_few
 
 _STATISTICS = ("running_mean", "running_var")
 _BATCHES = "num_batches_tracked"
@@ -62,8 +63,7 @@ def load_state(code: Code, state: Mapping[str, Tensor], path: str) -> set[Step]:
                 loaded.update([module.step, *(slot.step for slot in module.slots)])
                 used.update([*keys, f"{module.name}.{_BATCHES}"])
     if unused := [key for key in state if key not in used]:
-        more = ", ..." if unused[_MOST_NAMES:] else ""
-        glog.warn(f"{path}: the net has no place for {', '.join(unused[:_MOST_NAMES])}{more}")
+        glog.warn(f"{path}: the net has no place for {first_few(unused, _MOST_NAMES)}")
     return loaded
 
 

@@ -23,6 +23,19 @@ from caffelike.layers.op import Op
 
 _LONGEST_NAME = 48
 LINE_LENGTH = 100
+# People call these as functions, which take the same arguments.
+_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    nn.ELU: F.elu,
+    nn.LeakyReLU: F.leaky_relu,
+    nn.ReLU: F.relu,
+    nn.ReLU6: F.relu6,
+    nn.Sigmoid: torch.sigmoid,
+    nn.SiLU: F.silu,
+    nn.Softmax: F.softmax,
+    nn.Softplus: F.softplus,
+    nn.Tanh: torch.tanh,
+}
+_OPERATORS: dict[Callable[..., Any], str] = {operator.add: " + ", operator.mul: " * "}
 
 
 class Source(str):
@@ -100,21 +113,6 @@ def _outer_brackets(line: str) -> list[list[int]]:
             pairs[-1].append(token.start[1])
         depth -= token.string in (")", "]", "}")
     return [cuts for cuts in pairs if cuts[-1] > cuts[0] + 1]
-
-
-# People call these as functions, which take the same arguments.
-_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    nn.ELU: F.elu,
-    nn.LeakyReLU: F.leaky_relu,
-    nn.ReLU: F.relu,
-    nn.ReLU6: F.relu6,
-    nn.Sigmoid: torch.sigmoid,
-    nn.SiLU: F.silu,
-    nn.Softmax: F.softmax,
-    nn.Softplus: F.softplus,
-    nn.Tanh: torch.tanh,
-}
-_OPERATORS: dict[Callable[..., Any], str] = {operator.add: " + ", operator.mul: " * "}
 
 
 def is_held(op: Op) -> bool:

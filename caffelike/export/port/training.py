@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from caffelike import glog
+from caffelike.check.settings import RULE_FIELDS
 from caffelike.errors import error_context, require, require_none
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine
@@ -19,7 +20,7 @@ from caffelike.export.port.library import (
     defined_in,
     imported_from,
 )
-from caffelike.export.port.loaders import Loaders, filler_call
+from caffelike.export.port.loaders import batch_lines, filler_call
 from caffelike.export.port.model import Model
 from caffelike.export.port.plugins import refilling
 from caffelike.export.port.syntax import Source, call, indented, literal
@@ -64,15 +65,6 @@ _LR_FACTORS = {
     "inv": "inv_policy(iteration, gamma={gamma}, power={power})",
     "poly": "poly_policy(iteration, power={power}, max_iter=MAX_ITER)",
     "sigmoid": "sigmoid_policy(iteration, gamma={gamma}, stepsize={stepsize})",
-}
-# The fields that each solver type reads.
-_RULE_FIELDS = {
-    "SGD": ["momentum"],
-    "Nesterov": ["momentum"],
-    "AdaGrad": ["delta"],
-    "RMSProp": ["rms_decay", "delta"],
-    "AdaDelta": ["momentum", "delta"],
-    "Adam": ["momentum", "momentum2", "delta"],
 }
 # Solver fields that become constants of the same name.
 _CONSTANTS = (
@@ -119,12 +111,9 @@ def _errors(phase: Phase) -> Iterator[str]:
             what = f"type {spec.type!r} with {fields}" if fields else f"type {spec.type!r}"
             yield f"{step.place}: {what} has no data loader in train.py; {MODEL_ALONE}"
     for step in phase.net.graph.steps:
-        if measures_batches(step.layer) and _values_per_channel(step.tops[0].shape) == 1:
+        shapes = [top.shape for top in step.tops if measures_batches(step.layer)]
+        if any(math.prod(shape[:1] + shape[2:]) == 1 for shape in shapes):
             yield f"{step.place}: torch cannot normalise one value per channel; {MODEL_ALONE}"
-
-
-def _values_per_channel(shape: tuple[int, ...]) -> int:
-    return math.prod(shape[:1] + shape[2:])
 
 
 def training_files(
@@ -135,23 +124,19 @@ def training_files(
     folder: str,
 ) -> dict[str, str]:
     """The source files, each before those that it imports."""
-    solver, loaders = definition.solver, Loaders(model.code.store)
+    solver = definition.solver
     constants = _constants(definition, folder) | {
         "NET_NAME": glog.one_line(phases[0].net.graph.name),
         "MULTIPLIERS": _multipliers(phases[0], model),
     }
     parts = {name: f"{name} = {literal(value)}" for name, value in constants.items()}
-    parts |= _nets(solver, phases, model, loaders) | _optimization(solver)
+    parts |= _nets(solver, phases, model) | _optimization(solver)
     parts["fill_weights"] = "@torch.no_grad()\n" + _function(
         "fill_weights(net: Net) -> None", '"""The fillers."""', *_filling(model)
     )
     in_model = {"model": defined_in(model_text)}
-    beside = in_model | {
-        "optimizer": list(_OPTIMIZER.definitions),
-        "utils": list(_UTILS.definitions),
-        "losses": list(LIBRARY.definitions),
-        "dataloader": list(_DATA.definitions),
-    }
+    imported = ("optimizer", "utils", "losses", "dataloader")
+    beside = in_model | {name: list(MODULES[name][0].definitions) for name in imported}
     train = _TRAIN.write(
         f"Trains {model.title} as its Caffe solver does, and logs as Caffe does.",
         'if __name__ == "__main__":\n    main()',
@@ -159,10 +144,8 @@ def training_files(
         conditions=_conditions(solver, model),
         beside=beside,
     )
-    sources, imports = (
-        {"train.py": train},
-        {"losses": in_model, "dataloader": {"leveldb_reader": ["LevelDB"]}},
-    )
+    sources = {"train.py": train}
+    imports = {"losses": in_model, "dataloader": {"leveldb_reader": ["LevelDB"]}}
     for module, (library, docstring) in MODULES.items():
         if wanted := imported_from(module, sources.values()):
             sources[f"{module}.py"] = library.write(
@@ -185,7 +168,7 @@ def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:
 
 
 def _optimization(solver: SolverParameter) -> dict[str, str]:
-    fields = {name: (getattr(solver, name), None) for name in _RULE_FIELDS[solver.type]}
+    fields = {name: (getattr(solver, name), None) for name in RULE_FIELDS[solver.type]}
     rule, is_l1 = Source(solver.type.upper()), solver.regularization_type == "L1"
     numbers = {name: literal(getattr(solver, name)) for name in ("gamma", "stepsize", "power")}
     return {
@@ -251,7 +234,7 @@ def _filling(model: Model) -> Iterator[str]:
             continue
         for slot in module.slots:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
-                target = f"net.{module.key(slot)}" + ".T" * (slot.blob.transposed_in_port)
+                target = f"net.{module.key(slot)}" + (".T" if slot.blob.transposed_in_port else "")
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
         if module.has_statistics and not module.step.spec.blobs:
             norms.append(f"net.{module.name}")
@@ -269,12 +252,10 @@ def _filling(model: Model) -> Iterator[str]:
         yield "        statistic.zero_()"
 
 
-def _nets(
-    solver: SolverParameter, phases: Sequence[Phase], model: Model, loaders: Loaders
-) -> dict[str, str]:
+def _nets(solver: SolverParameter, phases: Sequence[Phase], model: Model) -> dict[str, str]:
     names, functions = function_names(phases), []
     for name, phase, routine in zip(names, phases, model.code.routines, strict=False):
-        body = loaders.body(phase.feeds.values())
+        body = batch_lines(phase.feeds.values(), model.code.store)
         functions.append(_function(f"{name}_batches() -> Batches", *body))
         functions.append(_outputs(f"{name}_outputs", routine, model))
     tests = [
