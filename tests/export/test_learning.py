@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from caffelike.export.port import checked, code
+from caffelike.export.port.templates.utils import save_new
 from tests.export.running import refusal, succeed
 from tests.nets import classify, data, dense, in_place, layer
 
@@ -67,3 +68,20 @@ def test_the_command_names_the_layers_whose_gradients_caffe_spoils(project):
     net = data() + dense("h", "data") + in_place("Sigmoid", "h") + in_place("Dropout", "h")
     project.write(net + classify("h"))
     assert "The port has the true gradients. (`h_sigmoid`)" in succeed(project, *PORT).log
+
+
+def test_a_layer_whose_whole_gradient_is_zero_but_for_rounding_passes(project):
+    net = data() + dense("h", "data") + layer("Bias", "shifted", "h")
+    project.write(net + layer("BatchNorm", "norm", "shifted") + classify("norm"))
+    succeed(project, *PORT)
+
+
+def test_a_snapshot_that_is_cut_short_leaves_no_visible_file(tmp_path, monkeypatch):
+    def save(content, path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch, "save", save)
+    with pytest.raises(KeyboardInterrupt):
+        save_new({}, tmp_path / "net_iter_1.pt")
+    assert [name[0] for name in os.listdir(tmp_path)] == ["."]

@@ -138,7 +138,8 @@ def filler_call(filler: FillerParameter, target: str) -> str:
         case "xavier" | "msra":
             mode = filler.VarianceNorm.Name(filler.variance_norm)
             return call(f"{filler.type}_", tensor, mode=(mode, "FAN_IN"))
-    return call(f"{filler.type}_", tensor)  # bilinear or positive_unitball
+    names = {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}
+    return call(names[filler.type], tensor)
 
 
 def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, bytes]:
