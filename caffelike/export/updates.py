@@ -188,7 +188,9 @@ class Updates:
             if key not in known:
                 factors = group["factors"] if group else [1.0] * len(path)
                 rules = _variants(ours, group)
-                fitting = (x for x in rules if _follows(x, factors, path, self._tolerance))
+                fitting = (
+                    x for x in rules if _follows(_exact(x, group), factors, path, self._tolerance)
+                )
                 known[key] = next(fitting, None)
             yield _Outcome(pair, ours, known[key])
 
@@ -271,6 +273,12 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
     ]
     rules = [_Rule(*fields) for fields in product(*choices)]
     return sorted(rules, key=lambda rule: sum(a != b for a, b in zip(rule, ours, strict=True)))
+
+
+def _exact(rule: _Rule, group: dict[str, Any] | None) -> _Rule:
+    """With the port's own rounding of the decay, which shows where it nearly cancels a gradient."""
+    decay = (group or {}).get("weight_decay", 0)
+    return rule._replace(decay=decay) if _is_same(decay, rule.decay) else rule
 
 
 def _is_same(first: Any, second: Any) -> bool:
