@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, canonical_axis, register
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, canonical_axis
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import swish
@@ -20,9 +20,7 @@ class Activation(Layer):
     runs_in_place = True
 
 
-@register
 class ReLU(Activation):
-    blocks = ("relu_param",)
     modules_read = (nn.ReLU, nn.LeakyReLU)
     suits_bfloat16 = True
 
@@ -48,9 +46,7 @@ class ReLU(Activation):
         return g.op("LeakyRelu", x, alpha=slope) if slope else g.op("Relu", x)
 
 
-@register
 class PReLU(Activation):
-    blocks = ("prelu_param",)
     modules_read = (nn.PReLU,)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
@@ -84,9 +80,7 @@ class PReLU(Activation):
         return g.op("PRelu", x, *g.weights(slope=g.blobs[0].reshape(-1, *[1] * (x.rank - 2))))
 
 
-@register
 class ELU(Activation):
-    blocks = ("elu_param",)
     modules_read = (nn.ELU,)
 
     def reads_bottom(self, index: int) -> Content | None:
@@ -113,9 +107,7 @@ class ELU(Activation):
         return g.elu(x, self.param.alpha)
 
 
-@register
 class Sigmoid(Activation):
-    blocks = ("sigmoid_param",)
     modules_read = (nn.Sigmoid,)
 
     def reads_top(self) -> Content | None:
@@ -131,9 +123,7 @@ class Sigmoid(Activation):
         return g.over_one_plus_exp(1.0, g.op("Neg", x)) if g.keeps_tails else g.op("Sigmoid", x)
 
 
-@register
 class TanH(Activation):
-    blocks = ("tanh_param",)
     modules_read = (nn.Tanh,)
 
     def reads_top(self) -> Content | None:
@@ -152,9 +142,7 @@ class TanH(Activation):
         return g.op("Tanh", x)
 
 
-@register
 class Swish(Activation):
-    blocks = ("swish_param",)
     modules_read = (nn.SiLU,)
 
     def reads_top(self) -> Content | None:
@@ -173,7 +161,6 @@ class Swish(Activation):
         return g.op("Mul", x, g.op("Sigmoid", g.affine(x, self.param.beta)))
 
 
-@register
 class BNLL(Activation):
     modules_read = (nn.Softplus,)
 
@@ -187,9 +174,7 @@ class BNLL(Activation):
         return g.op("Softplus", x)
 
 
-@register
 class Softmax(Activation):
-    blocks = ("softmax_param",)
     modules_read = (nn.Softmax,)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Content, Layer, SavedTensors, canonical_axis, register
+from caffelike.layers.base import Content, Layer, SavedTensors, canonical_axis
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import (
@@ -23,7 +23,6 @@ from caffelike.nn.elementwise import (
 )
 
 
-@register
 class AbsVal(Layer):
     def reads_bottom(self, index: int) -> Content | None:
         return Content.VALUES
@@ -55,9 +54,7 @@ class Shifted(Activation):
         return [slope * (slope if self.in_place else saved.gradients[0])]
 
 
-@register
 class Power(Shifted):
-    blocks = ("power_param",)
     modules_read = (nn.Identity,)  # With its defaults, it is the one such layer that runs in place.
 
     def configure(self) -> None:
@@ -92,9 +89,7 @@ class Power(Shifted):
         return base if self.param.power == 1 else g.op("Pow", base, self.param.power)
 
 
-@register
 class Exp(Shifted):
-    blocks = ("exp_param",)
     suits_onnxruntime = False  # It overflows, and later nodes would drop the NaN that follows.
 
     def configure(self) -> None:
@@ -113,9 +108,7 @@ class Exp(Shifted):
         return g.op("Exp", g.affine(x, self.param.scale * self.rate, self.param.shift * self.rate))
 
 
-@register
 class Log(Shifted):
-    blocks = ("log_param",)
     suits_onnxruntime = False  # Later nodes would drop its NaN.
     needs_positive = True
 
@@ -136,9 +129,7 @@ class Log(Shifted):
         return g.affine(g.op("Log", g.affine(x, self.param.scale, self.param.shift)), 1 / self.rate)
 
 
-@register
 class Threshold(Activation):
-    blocks = ("threshold_param",)
     chooses = True
 
     def has_gradient(self, bottom: int) -> bool:
@@ -151,10 +142,7 @@ class Threshold(Activation):
         return g.cast(g.op("Greater", x, self.param.threshold))
 
 
-@register
 class Clip(Activation):
-    blocks = ("clip_param",)
-
     def configure(self) -> None:
         require(self.param.IsInitialized(), "clip_param needs both min and max")
         require(self.param.min <= self.param.max, "clip_param.min must not be above max")
@@ -169,11 +157,8 @@ class Clip(Activation):
         return g.op("Clip", x, self.param.min, self.param.max)
 
 
-@register
 class Reduction(Layer):
     """Over all axes from `axis` on."""
-
-    blocks = ("reduction_param",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [bottoms[0][: canonical_axis(self.param.axis, bottoms[0], "reduction_param.axis")]]

@@ -9,7 +9,7 @@ from torch import Tensor
 from caffelike.errors import error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, canonical_axis, register
+from caffelike.layers.base import Content, Layer, canonical_axis
 from caffelike.layers.indices import Indices
 from caffelike.layers.losses import ignore_label_of, normalization_of
 from caffelike.layers.op import Op
@@ -95,12 +95,10 @@ class CrossEntropy(Classifying):
         return [normalized_sum(terms, counted, self.normalization)]
 
 
-@register
 class SoftmaxWithLoss(CrossEntropy):
     blocks = ("softmax_param", "loss_param")
 
 
-@register
 class InfogainLoss(CrossEntropy):
     """A label's row of the matrix, which is a file or a third bottom, weighs each class."""
 
@@ -146,7 +144,6 @@ class PerItem(Classifying):
         return scores[0], math.prod(scores[1:]), 1
 
 
-@register
 class MultinomialLogisticLoss(PerItem):
     gradient_note = _CAPPED
 
@@ -161,17 +158,12 @@ class MultinomialLogisticLoss(PerItem):
         return [-(chosen / point.hold(chosen).clamp(min=SMALLEST_PROBABILITY)).mean()]
 
 
-@register
 class HingeLoss(PerItem):
-    blocks = ("hinge_loss_param",)
-
     def lower(self, *bottoms: Shape) -> Op:
         return Op(hinge_loss, squared=self.param.norm == self.param.L2)
 
 
-@register
 class Accuracy(Classifying):
-    blocks = ("accuracy_param",)
     top_count = (1, 2)
     chooses = True
 

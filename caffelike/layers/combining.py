@@ -17,7 +17,6 @@ from caffelike.layers.base import (
     axis_or_legacy,
     canonical_axis,
     listed,
-    register,
 )
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
@@ -25,9 +24,7 @@ from caffelike.nn.elementwise import largest_of, product, weighted_sum
 from caffelike.nn.shaping import silence, split
 
 
-@register
 class Eltwise(Layer):
-    blocks = ("eltwise_param",)
     bottom_count = (2, MANY)
     runs_in_place = True
     suits_bfloat16 = True
@@ -83,9 +80,7 @@ class Eltwise(Layer):
         return reduce(lambda left, right: g.op(kind, left, right), map(g.affine, bottoms, factors))
 
 
-@register
 class Concat(Layer):
-    blocks = ("concat_param",)
     bottom_count = (1, MANY)
     suits_bfloat16 = True
 
@@ -113,9 +108,7 @@ class Concat(Layer):
         return g.op("Concat", *bottoms, axis=self.axis)
 
 
-@register
 class Slice(Layer):
-    blocks = ("slice_param",)
     top_count = (1, MANY)
 
     def configure(self) -> None:
@@ -162,7 +155,6 @@ class Slice(Layer):
         return [g.op("Slice", x, [start], [stop], [self.axis]) for start, stop in bounds]
 
 
-@register
 class Split(Layer):
     top_count = (1, MANY)
     suits_bfloat16 = True
@@ -177,7 +169,6 @@ class Split(Layer):
         return Op(split, len(self.spec.top))
 
 
-@register
 class Silence(Layer):
     bottom_count, top_count = (1, MANY), (0, 0)
 

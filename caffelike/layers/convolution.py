@@ -10,15 +10,7 @@ from torch import Tensor, nn
 from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import (
-    MANY,
-    Blob,
-    Content,
-    Layer,
-    canonical_axis,
-    register,
-    weight_and_bias,
-)
+from caffelike.layers.base import MANY, Blob, Content, Layer, canonical_axis, weight_and_bias
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, one_or_all
 from caffelike.nn.convolution import ConvNd, overhangs, padded, skips_pixels, unfold_columns
@@ -131,7 +123,6 @@ class Sliding(Layer):
         return g.reshape(y, [*g.lengths(x, 0, axis), *g.lengths(result, 1)])
 
 
-@register
 class Im2col(Sliding):
     def top_channels(self) -> int:
         return self.channels * math.prod(self.kernel)
@@ -236,7 +227,6 @@ class Filtering(Sliding):
         return [self.slide(g, x, kind, weight, bias, groups) for x in bottoms]
 
 
-@register
 class Convolution(Filtering):
     modules_read = tuple(_CONVOLUTIONS.values())
 
@@ -256,7 +246,6 @@ class Convolution(Filtering):
         return channels_last(bottom)
 
 
-@register
 class Deconvolution(Filtering):
     transposed = True
     modules_read = tuple(_DECONVOLUTIONS.values())

@@ -12,7 +12,7 @@ from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, register, weight_and_bias
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, weight_and_bias
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Wire, Writer
 from caffelike.layers.op import Op
@@ -20,9 +20,7 @@ from caffelike.nn import dense
 from caffelike.nn.dense import BiasedEmbedding, Learned, TransposedLinear
 
 
-@register
 class InnerProduct(Layer):
-    blocks = ("inner_product_param",)
     modules_read = (nn.Linear, TransposedLinear)
     has_spare_top = suits_bfloat16 = True
 
@@ -98,10 +96,7 @@ class InnerProduct(Layer):
         return y if axis == 1 else g.reshape(y, [*g.lengths(x, 0, axis), self.param.num_output])
 
 
-@register
 class Embed(Layer):
-    blocks = ("embed_param",)
-
     def configure(self) -> None:
         for field in ("num_output", "input_dim"):
             require(getattr(self.param, field) > 0, f"embed_param.{field} must be positive")
@@ -196,9 +191,7 @@ class Broadcasting(Layer):
         return y
 
 
-@register
 class Scale(Broadcasting):
-    blocks = ("scale_param",)
     modules_read = (dense.Scale,)
     has_spare_top = suits_bfloat16 = True
 
@@ -235,10 +228,7 @@ class Scale(Broadcasting):
         return blobs[0], blobs[1] if self.param.bias_term else torch.zeros_like(blobs[0])
 
 
-@register
 class Bias(Broadcasting):
-    blocks = ("bias_param",)
-
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return self.declare_operand("bias", 0, *bottoms)
 
@@ -248,9 +238,7 @@ class Bias(Broadcasting):
         return Op(dense.shift_by, axis=self.first_axis(bottoms[0]))
 
 
-@register
 class Parameter(Layer):
-    blocks = ("parameter_param",)
     bottom_count = (0, 0)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Content, register
+from caffelike.layers.base import Content
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -41,9 +41,7 @@ def _check_ratio(ratio: float) -> None:
     require(0 <= ratio < 1, "dropout_param.dropout_ratio must be at least 0 and below 1")
 
 
-@register
 class Dropout(Activation):
-    blocks = ("dropout_param",)
     modules_read = (nn.Dropout,)
     has_modes = True
     suits_bfloat16 = True

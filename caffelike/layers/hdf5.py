@@ -14,17 +14,15 @@ from caffelike.errors import MachineError, error_context, require
 from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Impure, four_axes, listed, register
+from caffelike.layers.base import Impure, four_axes, listed
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
 
 
-@register
 class HDF5Data(DataLayer):
     """Each top is the dataset of its name."""
 
-    blocks = ("hdf5_data_param",)
     opens_data = True
 
     def configure(self) -> None:
@@ -72,11 +70,9 @@ class HDF5Data(DataLayer):
         self.rows.restore(state.indices, stored_orders(state))
 
 
-@register
 class HDF5Output(Impure):
     """Appends each batch to the datasets `data` and `label`. Caffe stops at the second."""
 
-    blocks = ("hdf5_output_param",)
     bottom_count, top_count = (2, 2), (0, 0)
 
     def configure(self) -> None:

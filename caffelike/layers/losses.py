@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register
+from caffelike.layers.base import Content, Layer, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -43,13 +43,11 @@ class Comparing(Layer):
         return [()]
 
 
-@register
 class EuclideanLoss(Comparing):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(euclidean_loss)
 
 
-@register
 class SigmoidCrossEntropyLoss(Comparing):
     blocks = ("loss_param",)
 
@@ -66,11 +64,9 @@ class SigmoidCrossEntropyLoss(Comparing):
         )
 
 
-@register
 class ContrastiveLoss(Comparing):
     """The third bottom tells which pairs are alike. It gets no gradient, but may be asked for."""
 
-    blocks = ("contrastive_loss_param",)
     bottom_count = (3, 3)
     gradient_note = "Caffe divides by the distance plus 0.0001"
 

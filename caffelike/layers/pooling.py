@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer, register
+from caffelike.layers.base import Layer
 from caffelike.layers.onnx_writer import Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing, one_or_all
 from caffelike.nn.pooling import (
@@ -90,9 +90,7 @@ def _fill_uniform(randomness: Randomness, tensor: Tensor) -> Tensor:
         return randomness.fill_uniform(tensor)
 
 
-@register
 class Pooling(Pooled):
-    blocks = ("pooling_param",)
     top_count = (1, 2)
     modules_read = (
         nn.MaxPool2d,
@@ -207,11 +205,8 @@ class Pooling(Pooled):
         return _with_empty(g, x, grid, self.pool_under(g, x, grid))
 
 
-@register
 class SPP(Pooled):
     """Level n has about 2**n windows a side. They are padded to fit, not stretched."""
-
-    blocks = ("spp_param",)
 
     def configure(self) -> None:
         super().configure()

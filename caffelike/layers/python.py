@@ -17,7 +17,7 @@ from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.arrays import ArrayBlob, BlobVec
-from caffelike.layers.base import Blob, Content, SavedTensors, register
+from caffelike.layers.base import Blob, Content, SavedTensors
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import find_source, user_code
 from caffelike.randomness.generators import Randomness
@@ -62,7 +62,6 @@ def _wants_named_phase(kind: type) -> bool:
     return bool(is_spelt) and not re.search(rb"""[=!]=\s*["'][01]["']|["'][01]["']\s*:""", source)
 
 
-@register
 class Python(Foreign):
     """The user's object keeps its own bottoms and tops, since it may count on what they held."""
 

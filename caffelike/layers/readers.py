@@ -23,7 +23,7 @@ from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Layer, register
+from caffelike.layers.base import Layer
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.lazily import Lazily
 from caffelike.randomness.generators import Randomness, TorchStream
@@ -179,7 +179,6 @@ class Prefetching(DataLayer):
         )
 
 
-@register
 class Data(Prefetching):
     blocks = ("data_param", "transform_param")
     top_count = (1, 2)
@@ -245,7 +244,6 @@ def require_one_label_map(layers: Iterable[Layer]) -> None:
     require_agreement((layer.database.path, layer.spec.top[1]) for layer in labelled)
 
 
-@register
 class ImageData(Prefetching):
     blocks = ("image_data_param", "transform_param", "data_param")
     size_line = "image_data_layer.cpp:90"
@@ -303,7 +301,6 @@ class ImageData(Prefetching):
         )
 
 
-@register
 class WindowData(Prefetching):
     blocks = ("window_data_param", "transform_param", "data_param")
     size_line = "window_data_layer.cpp:180"

@@ -4,16 +4,14 @@ import math
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.base import MANY, Content, Layer, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import BOOL, END, INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.shaping import argmax, filtered, reindex
 
 
-@register
 class ArgMax(Layer):
-    blocks = ("argmax_param",)
     chooses = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -56,7 +54,6 @@ def _largest(g: Writer, x: str, axis: int, length: Length, count: int) -> tuple[
     return values, g.cast(g.op("Sub", [length - 1], from_end))
 
 
-@register
 class BatchReindex(Layer):
     bottom_count = (2, 2)
 
@@ -84,7 +81,6 @@ class BatchReindex(Layer):
         return g.op("Gather", items, g.cast(indices, INT64))
 
 
-@register
 class Filter(Layer):
     """Keeps the items at which the last bottom is not zero. At set-up, that counts as all."""
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer, canonical_axis, listed, register
+from caffelike.layers.base import Layer, canonical_axis, listed
 from caffelike.layers.onnx_writer import Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.shaping import crop_like, reshape
@@ -19,9 +19,7 @@ class View(Layer):
         return True
 
 
-@register
 class Flatten(View):
-    blocks = ("flatten_param",)
     modules_read = (nn.Flatten,)
 
     @classmethod
@@ -48,10 +46,7 @@ class Flatten(View):
         return g.reshape(x, [*g.lengths(x, 0, start), g.count(x, start, stop), *g.lengths(x, stop)])
 
 
-@register
 class Reshape(View):
-    blocks = ("reshape_param",)
-
     def configure(self) -> None:
         self.dims: list[int] = list(self.param.shape.dim)
         require(
@@ -102,11 +97,9 @@ class Reshape(View):
         return g.reshape(x, lengths)
 
 
-@register
 class Crop(Layer):
     """The second bottom gives only its shape."""
 
-    blocks = ("crop_param",)
     bottom_count = (2, 2)
 
     def _offsets(self, shape: Shape) -> list[int]:
@@ -142,10 +135,7 @@ class Crop(Layer):
         return g.op("Slice", x, starts, stops, axes)
 
 
-@register
 class Tile(Layer):
-    blocks = ("tile_param",)
-
     def configure(self) -> None:
         require(self.param.tiles > 0, "tile_param.tiles must be set and positive")
 

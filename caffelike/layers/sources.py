@@ -13,7 +13,7 @@ from caffelike.data.batches import Share
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import MANY, Impure, register
+from caffelike.layers.base import MANY, Impure
 from caffelike.layers.onnx_writer import Writer
 from caffelike.layers.op import Op
 from caffelike.nn.dense import Constant
@@ -111,11 +111,9 @@ class DataLayer(Source, Dataset[tuple[Tensor, ...]]):
         return True
 
 
-@register
 class Input(Source):
     """Its tops are zeros unless the caller gives them."""
 
-    blocks = ("input_param",)
     is_traceable = True
 
     def configure(self) -> None:
@@ -132,10 +130,7 @@ class Input(Source):
         return [(shape, FillerParameter()) for shape in self.shapes]
 
 
-@register
 class DummyData(Source):
-    blocks = ("dummy_data_param",)
-
     def configure(self) -> None:
         param = self.param
         axes = {name: getattr(param, name) for name in ("num", "channels", "height", "width")}
@@ -183,11 +178,9 @@ class DummyData(Source):
         ]
 
 
-@register
 class MemoryData(DataLayer):
     """Goes round the arrays that it is fed, untransformed."""
 
-    blocks = ("memory_data_param",)
     top_count = (2, 2)
 
     def configure(self) -> None:

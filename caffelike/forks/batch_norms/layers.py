@@ -7,7 +7,7 @@ from caffelike.errors import require
 from caffelike.forks.batch_norms.nn import NVCaffeNorm, RunningNorm, SegNetNorm
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter
-from caffelike.layers.base import Blob, Layer, four_axes, register, register_variant
+from caffelike.layers.base import Blob, Layer, four_axes, register_variant
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -123,11 +123,9 @@ class GroupedBatchNorm(BatchNorm):
         return super().onnx(g, x)
 
 
-@register
 class BN(Affine):
     """SegNet's, which keeps no statistics: for inference they are folded into the two blobs."""
 
-    blocks = ("bn_param",)
     top_count = (1, 3)  # With the batch's mean and variance, for compute_bn_statistics.py.
     eps = 1e-9
 

@@ -13,7 +13,6 @@ from caffelike.formats.recognition import BVLC, Layers, declare_dialect
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 declare(PLAIN, "AutoCrop")
 declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData")
 

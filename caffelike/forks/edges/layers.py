@@ -10,7 +10,7 @@ from caffelike.forks.edges.nn import balanced_sigmoid_loss
 from caffelike.forks.segmentation.data_layers import LabelMapData
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import register, register_variant
+from caffelike.layers.base import register_variant
 from caffelike.layers.losses import SigmoidCrossEntropyLoss
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -54,12 +54,10 @@ class RCFLoss(SigmoidCrossEntropyLoss):
         return Op(balanced_sigmoid_loss, negative_weight=1.1)
 
 
-@register
 class AutoCrop(AlignedCrop):
     """RCF's name for HED's Crop."""
 
 
-@register
 class ImageLabelmapData(LabelMapData):
     """HED's. The label maps have the share of annotators who drew an edge, from 0 to 255."""
 

@@ -2,14 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from caffelike import hooks
 from caffelike.formats.kinds import PLAIN, declare
 from caffelike.formats.recognition import Layers, declare_dialect
 
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 declare(PLAIN, "ChannelScale Flip LabelSpecificAdd")
 
 

@@ -18,14 +18,7 @@ from caffelike.forks.faces.nn import (
 )
 from caffelike.forks.sequences.layers import Reverse
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import (
-    Content,
-    Layer,
-    four_axes,
-    listed,
-    register,
-    register_variant,
-)
+from caffelike.layers.base import Content, Layer, four_axes, listed, register_variant
 from caffelike.layers.dense import InnerProduct
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -33,7 +26,6 @@ from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 
 
-@register
 class Flip(Reverse):
     blocks = ("flip_param",)
 
@@ -84,7 +76,6 @@ class UnitNormalize(Layer):
         return [g.op("Div", y, lengths), lengths][: len(self.spec.top)]
 
 
-@register
 class ChannelScale(Layer):
     """Multiplies each vector along the channels by its own factor, such as its earlier length."""
 
@@ -130,11 +121,9 @@ class UnitInnerProduct(InnerProduct):
         return super().onnx(g, x)
 
 
-@register
 class LabelSpecificAdd(Counting):
     """In TRAIN, it adds the margin to each label's score. A second top shows the margin."""
 
-    blocks = ("label_specific_add_param",)
     bottom_count, top_count = (2, 2), (1, 2)
     runs_in_place = has_modes = chooses = True
     replayable = False

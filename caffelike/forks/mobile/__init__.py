@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from caffelike import hooks
 from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
 
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
 declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
 declare(replace(LOSS, has_weights=True), "CenterLoss")

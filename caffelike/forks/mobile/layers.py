@@ -10,7 +10,7 @@ from caffelike.forks.mobile import nn as modules
 from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -18,7 +18,6 @@ from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 
 
-@register
 class ConvolutionDepthwise(Convolution):
     """A filter for each channel, whatever num_output and group say."""
 
@@ -31,15 +30,11 @@ class ConvolutionDepthwise(Convolution):
         return super().declare(*bottoms)
 
 
-@register
 class DepthwiseConvolution(Convolution):
     """A grouped convolution under another name."""
 
 
-@register
 class ReLU6(Activation):
-    blocks = ("relu6_param",)
-
     def reads_bottom(self, index: int) -> Content | None:
         return Content.VALUES
 
@@ -56,10 +51,7 @@ class ReLU6(Activation):
         return g.op("Clip", x, 0, 6)
 
 
-@register
 class ShuffleChannel(Layer):
-    blocks = ("shuffle_channel_param",)
-
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], groups = bottoms, self.param.group
         require(
@@ -78,7 +70,6 @@ class ShuffleChannel(Layer):
         return g.reshape(shuffled, g.lengths(x))
 
 
-@register
 class Axpy(Layer):
     """a * x + y, with one a for each channel of each item."""
 
@@ -103,11 +94,8 @@ class Axpy(Layer):
         return g.op("Add", g.op("Mul", factors, x), y)
 
 
-@register
 class Reorg(Layer):
     """YOLO's. Forwards, it has the shapes of space-to-depth, but an order of its own."""
-
-    blocks = ("reorg_param",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], step = bottoms, self.param.stride
@@ -135,11 +123,9 @@ class Reorg(Layer):
         return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4]), gathered)
 
 
-@register
 class CenterLoss(Layer):
     """Half the mean squared distance of each item from a learned centre of its class."""
 
-    blocks = ("center_loss_param",)
     gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
 

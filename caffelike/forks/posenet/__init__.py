@@ -2,14 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from caffelike import hooks
 from caffelike.forks.signs import origins, output_count
 from caffelike.formats.recognition import Layers, declare_dialect
 
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter
-
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 
 
 def _posenet(layer: "LayerParameter", net: Layers) -> str | None:

@@ -10,7 +10,7 @@ from caffelike.formats.recognition import Layers, declare_dialect
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers", f"{__name__}.ohem", f"{__name__}.proposal"]
+hooks.LAYER_MODULES += [f"{__name__}.ohem", f"{__name__}.proposal"]
 declare(PLAIN, "BoxAnnotatorOHEM PSROIPooling ROIPooling")
 declare(LOSS, "SmoothL1Loss SoftmaxWithLossOHEM")
 declare(replace(LOSS, fork_blocks=("loss_param",)), "SmoothL1LossOHEM")

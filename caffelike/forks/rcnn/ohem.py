@@ -7,14 +7,13 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.forks.rcnn.nn import hardest_regions, smooth_l1_losses, softmax_losses
 from caffelike.formats.blobs import Shape
-from caffelike.layers.base import Layer, four_axes, listed, register
+from caffelike.layers.base import Layer, four_axes, listed
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 
 
-@register
 class SoftmaxWithLossOHEM(SoftmaxWithLoss):
     """A third top has each label's own loss."""
 
@@ -31,7 +30,6 @@ class SoftmaxWithLossOHEM(SoftmaxWithLoss):
         return Op(softmax_losses, **op.kwargs)
 
 
-@register
 class SmoothL1LossOHEM(Layer):
     """A third bottom weighs the differences. A second top has each region's own loss."""
 
@@ -64,11 +62,9 @@ class SmoothL1LossOHEM(Layer):
         return [smooth_l1_losses(errors, 0 * errors, None, self.divisor, with_terms=True)[0]]
 
 
-@register
 class BoxAnnotatorOHEM(Layer):
     """Of regions, losses, labels and box weights, it keeps the last two where the loss is high."""
 
-    blocks = ("box_annotator_ohem_param",)
     bottom_count, top_count = (4, 4), (2, 2)
     chooses = True
 

@@ -10,7 +10,6 @@ from caffelike import glog
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import added_fields
-from caffelike.layers.base import register
 from caffelike.layers.readers import ImageData
 from caffelike.layers.sources import GivenShapes, Source
 from caffelike.randomness.generators import Randomness
@@ -90,7 +89,6 @@ class LabelMapData(ImageData):
         return self._unpacked(*super().item(index))
 
 
-@register
 class ImageSegData(LabelMapData):
     """DeepLab's. A third top has each image's height and width before it was filled up."""
 
@@ -134,7 +132,6 @@ class ImageSegData(LabelMapData):
         return list(zip(self.find_images([row[0] for row in rows], source), labels, strict=True))
 
 
-@register
 class DenseImageData(LabelMapData):
     """SegNet's, with ENet's label_divide_factor."""
 

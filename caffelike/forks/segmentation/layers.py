@@ -11,18 +11,16 @@ from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, four_axes, listed, register, register_variant
+from caffelike.layers.base import Content, Layer, four_axes, listed, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
 from caffelike.layers.op import Op
 
 
-@register
 class Upsample(Layer):
     """Puts each value where the second bottom, a mask from MAX pooling, says that it came from."""
 
-    blocks = ("upsample_param",)
     bottom_count = (2, 2)
 
     def configure(self) -> None:
@@ -65,11 +63,9 @@ class Upsample(Layer):
         return g.reshape(filled, [*planes, height, width])
 
 
-@register
 class Interp(Layer):
     """Bilinear, from corner to corner. A second bottom gives only its size."""
 
-    blocks = ("interp_param",)
     bottom_count = (1, 2)
 
     def configure(self) -> None:
@@ -150,11 +146,9 @@ class DeepLabSoftmaxWithLoss(SoftmaxWithLoss):
         self.ignored = min(labels, default=None)
 
 
-@register
 class SegAccuracy(Counting):
     """Its top has the pixel accuracy, the classes' mean recall and their mean IoU."""
 
-    blocks = ("seg_accuracy_param",)
     bottom_count = (2, 2)
     chooses = True
 

@@ -9,18 +9,16 @@ from caffelike.data import lists
 from caffelike.errors import error_context, require
 from caffelike.files import expand_home, write_whole
 from caffelike.formats.blobs import Array, Shape
-from caffelike.layers.base import MANY, Impure, four_axes, register
+from caffelike.layers.base import MANY, Impure, four_axes
 from caffelike.randomness.generators import Randomness
 
 _HEADER = b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\1IM"
 _INT8, _INT32, _UINT32, _SINGLE, _MATRIX = 1, 5, 6, 7, 14
 
 
-@register
 class MatWrite(Impure):
     """Writes each bottom to PREFIX + NAME_blob_N.mat. `source` has a NAME for each pass."""
 
-    blocks = ("mat_write_param",)
     bottom_count, top_count = (1, MANY), (0, 0)
 
     def configure(self) -> None:

@@ -12,7 +12,7 @@ from caffelike.formats.recognition import Layers, declare_dialect
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers", f"{__name__}.training", f"{__name__}.data_layers"]
+hooks.LAYER_MODULES += [f"{__name__}.training", f"{__name__}.data_layers"]
 declare(PLAIN, "DetectionOutput Permute PriorBox")
 declare(LEARNED, "Normalize")
 declare(replace(LOSS, predictions=3), "MultiBoxLoss")

@@ -13,7 +13,7 @@ from caffelike.forks.ssd.training import ReadsObjects
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Layer, register, register_variant
+from caffelike.layers.base import Layer, register_variant
 from caffelike.layers.readers import Data, ImageData, Prefetching
 from caffelike.layers.sources import GivenShapes, Source
 
@@ -52,7 +52,6 @@ class Augmenting(Prefetching):
         return self.param.batch_size, given[0] if given else 1 if is_grey else 3, *size
 
 
-@register
 class AnnotatedData(Augmenting, Data):
     blocks = ("data_param", "transform_param", "annotated_data_param")  # type: ignore[assignment]
     size_line = "annotated_data_layer.cpp:62"

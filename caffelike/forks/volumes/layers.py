@@ -7,7 +7,7 @@ from typing import ClassVar
 from caffelike.errors import require
 from caffelike.forks.volumes.nn import C3DConv, c3d_avg_pool, c3d_max_pool
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, register
+from caffelike.layers.base import Blob, Content, Layer
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
@@ -41,7 +41,6 @@ class Volumetric(Layer):
         raise NotImplementedError
 
 
-@register
 class Convolution3D(Volumetric):
     blocks: ClassVar[tuple[str, ...]] = ("convolution3d_param",)
     transposed = False
@@ -89,7 +88,6 @@ class Convolution3D(Volumetric):
         return g.op(kind, x, *weights, strides=self.stride, pads=self.pad * 2)
 
 
-@register
 class Deconvolution3D(Convolution3D):
     blocks = ("convolution3d_param", "convolution_param")
     transposed = True
@@ -107,10 +105,7 @@ class Deconvolution3D(Convolution3D):
         return (size - 1) * stride + kernel - 2 * pad
 
 
-@register
 class Pooling3D(Volumetric):
-    blocks = ("pooling3d_param",)
-
     def configure(self) -> None:
         super().configure()
         self.averages: bool = self.param.pool == self.param.AVE

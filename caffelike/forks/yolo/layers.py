@@ -7,7 +7,7 @@ from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.yolo.nn import YoloOutput
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Layer, listed, register, register_variant
+from caffelike.layers.base import MANY, Layer, listed, register_variant
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 
@@ -111,11 +111,9 @@ class YoloDetections(Layer):
         return g.op("Reshape", g.op("Concat", labels, scores, *corners, axis=3), [0, -1, 6])
 
 
-@register
 class YoloDetectionOutput(YoloDetections):
     """YOLOv2's, whose classes exclude each other."""
 
-    blocks = ("yolo_detection_output_param",)
     bottom_count = (1, 2)
     softmax = True
 
@@ -123,10 +121,7 @@ class YoloDetectionOutput(YoloDetections):
         self.anchors = [list(map(self.anchor, range(self.param.num_box)))] * len(self.spec.bottom)
 
 
-@register
 class Yolov3DetectionOutput(YoloDetections):
-    blocks = ("yolov3_detection_output_param",)
-
     def configure(self) -> None:
         param, count = self.param, len(self.spec.bottom)
         strides, each = param.anchors_scale[:count], len(param.mask) // count
