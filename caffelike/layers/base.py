@@ -16,7 +16,7 @@ from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
-from caffelike.formats.kinds import kind_of
+from caffelike.formats.kinds import KINDS, kind_of
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.layers.indices import Indices
@@ -26,6 +26,11 @@ from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 
 MANY = math.inf
+_OWN_BLOCKS = {
+    block.message_type.name.removesuffix("Parameter"): (block.name,)
+    for block in LayerParameter.DESCRIPTOR.fields
+    if block.name.endswith("_param")
+}
 
 
 @dataclass
@@ -84,7 +89,8 @@ class Layer:
     that `lower` describes.
     """
 
-    # The *_param blocks that the type reads; `self.param` is the first.
+    # The *_param blocks that the type reads; `self.param` is the first. By default it is the
+    # one that the schema names after the type, as ELUParameter is after ELU.
     blocks: ClassVar[tuple[str, ...]] = ()
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
@@ -116,6 +122,13 @@ class Layer:
     suits_onnxruntime = True
     # The modules that `fields_of` reads. A subclass does not inherit them.
     modules_read: ClassVar[tuple[type[nn.Module], ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A class that has the name of a declared kind runs that type."""
+        super().__init_subclass__()
+        if cls.__name__ in KINDS and not cls.takes_fork_fields:
+            LAYER_TYPES.so_far.setdefault(cls.__name__, cls)
+            cls.blocks = cls.blocks or _OWN_BLOCKS.get(cls.__name__, ())
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
@@ -327,12 +340,6 @@ LAYER_TYPES: _Registry[type[Layer]] = _Registry({})
 CHANGED_TYPES: _Registry[set[str]] = _Registry({name: set() for name in NAMES})
 VARIANTS: _Registry[list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = _Registry({})
 LayerType = TypeVar("LayerType", bound=type[Layer])
-
-
-def register(layer_type: LayerType) -> LayerType:
-    """Make a class available under its own name as a layer's `type`."""
-    LAYER_TYPES.so_far[layer_type.__name__] = layer_type
-    return layer_type
 
 
 def register_variant(

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, SavedTensors, register
+from caffelike.layers.base import Content, Layer, SavedTensors
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.nn.normalization import WithinChannelNorm, inverse_power
@@ -21,7 +21,6 @@ _VALUES_IN_CACHE = 600_000
 _CUDNN_MAX_SIZE = 16
 
 
-@register
 class LRN(Layer):
     blocks = ("lrn_param",)
     modules_read = (nn.LocalResponseNorm,)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes, register
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -25,7 +25,6 @@ from caffelike.nn.normalization import (
 TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-@register
 class BatchNorm(Layer):
     """Its blobs are decaying sums of the batch means, of the variances, and of ones."""
 
@@ -118,7 +117,6 @@ def _channels(shape: Shape) -> int:
     return shape[1] if len(shape) > 1 else 1
 
 
-@register
 class MVN(Layer):
     blocks = ("mvn_param",)
     gradient_note = "Caffe differentiates the deviation as though eps were part of it"

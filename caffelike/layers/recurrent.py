@@ -17,7 +17,7 @@ from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, listed, register
+from caffelike.layers.base import Blob, Content, Layer, SavedTensors, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -189,7 +189,6 @@ class Recurrent(Layer):
         return [y, *state[: self.exposed]]
 
 
-@register
 class RNN(Recurrent):
     module_type, onnx_gates = recurrent.CaffeRNN, [0]
 
@@ -198,13 +197,11 @@ class RNN(Recurrent):
         return [*super().blobs_of_a_step(), weight, self.blob("output_bias", self.width)]
 
 
-@register
 class LSTM(Recurrent):
     module_type, onnx_gates = recurrent.CaffeLSTM, [0, 2, 1, 3]
     gradient_note = f"{_GATE}, and {_STATE}"
 
 
-@register
 class LSTMUnit(Layer):
     """One step: (cell, gates, cont) to (cell, hidden)."""
 

@@ -12,7 +12,7 @@ from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.rcnn.nn import multi_label_softmax_loss, psroi_pool, roi_pool
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.base import Content, Layer, listed, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.dropout import Dropout, SeededDropout
 from caffelike.layers.indices import Indices
@@ -46,7 +46,6 @@ class RegionPooling(Layer):
         return torch.cat([images, corners.flatten(1)], 1).reshape(regions)
 
 
-@register
 class ROIPooling(RegionPooling):
     blocks = ("roi_pooling_param",)
 
@@ -67,7 +66,6 @@ class ROIPooling(RegionPooling):
         return g.op("MaxRoiPool", features, g.flatten(regions, 1), **settings)
 
 
-@register
 class PSROIPooling(RegionPooling):
     """Each bin averages channels of its own."""
 
@@ -129,7 +127,6 @@ def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
     return g.op("Div", inside, g.op("Max", g.reduce("ReduceSum", inside, [2]), 1))
 
 
-@register
 class SmoothL1Loss(Layer):
     """A third bottom weighs the differences, and a fourth the terms."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
@@ -18,7 +18,6 @@ from caffelike.layers.point import Point
 from caffelike.layers.recurrent import LSTM
 
 
-@register
 class ContinuationIndicator(Layer):
     blocks = ("continuation_indicator_param",)
     bottom_count = (0, 0)
@@ -35,7 +34,6 @@ class ContinuationIndicator(Layer):
         return g.op("Identity", self.lower().build()())
 
 
-@register
 class CtcLoss(Layer):
     """Takes scores of (time, items, classes), and a row of labels for each item."""
 
@@ -73,7 +71,6 @@ class CtcLoss(Layer):
         return [point.module(*bottoms) * len(bottoms[1])]
 
 
-@register
 class LabelsequenceAccuracy(Layer):
     """Takes scores of (items, time, classes), where CtcLoss has time first."""
 
@@ -96,7 +93,6 @@ class LabelsequenceAccuracy(Layer):
         return Op(sequence_accuracy, blank=self.param.blank_label)
 
 
-@register
 class Lstm(Layer):
     """Each pass has whole sequences, as (time, streams, ...)."""
 
@@ -157,7 +153,6 @@ class Lstm(Layer):
         return g.op("Squeeze", y, [1])
 
 
-@register
 class Transpose(Layer):
     blocks = ("transpose_param",)
 
@@ -176,7 +171,6 @@ class Transpose(Layer):
         return g.op("Transpose", x, perm=list(self.param.dim))
 
 
-@register
 class Reverse(Layer):
     blocks = ("reverse_param",)
 

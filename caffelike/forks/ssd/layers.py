@@ -17,7 +17,7 @@ from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
+from caffelike.layers.base import Blob, Content, Layer, listed, register_variant
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -42,7 +42,6 @@ def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> No
     )
 
 
-@register
 class Permute(Layer):
     blocks = ("permute_param",)
 
@@ -65,7 +64,6 @@ class Permute(Layer):
         return g.op("Transpose", x, perm=self._order(x.shape))
 
 
-@register
 class Normalize(Layer):
     """To unit length along the channels, or over a whole item; then scaled."""
 
@@ -99,7 +97,6 @@ class Normalize(Layer):
         return g.op("Mul", g.op("Div", x, g.op("Sqrt", squares)), *g.weights(weight=weight))
 
 
-@register
 class PriorBox(Layer):
     """Boxes around each cell of the first bottom, as shares of the second; and their variances."""
 
@@ -218,7 +215,6 @@ class TextBoxesPriorBox(PriorBox):
         return super().clips or not self.param.HasField("clip")
 
 
-@register
 class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
 

@@ -17,7 +17,7 @@ from caffelike.forks.ssd.data.records import BOX, Classes
 from caffelike.forks.ssd.layers import enum_name, require_fitting
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Impure, Layer, listed, register, register_variant
+from caffelike.layers.base import Impure, Layer, listed, register_variant
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -48,7 +48,6 @@ def _checked_objects(bottom: Tensor, classes: Classes) -> Array:
     return objects
 
 
-@register
 class MultiBoxLoss(ReadsObjects):
     blocks = ("multibox_loss_param", "loss_param")
     bottom_count, objects_bottom = (4, 4), 3
@@ -193,7 +192,6 @@ class TextBoxesMultiBoxLoss(MultiBoxLoss):
         return super().settings() | {"ranks_by_score": True}
 
 
-@register
 class DetectionEvaluate(ReadsObjects, Impure):
     """Rows of (-1, class, objects, -1, -1); then of (image, class, score, is true, is false)."""
 
