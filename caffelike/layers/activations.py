@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, canonical_axis
+from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, canonical_axis
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import swish
@@ -23,15 +23,13 @@ class Activation(Layer):
 class ReLU(Activation):
     modules_read = (nn.ReLU, nn.LeakyReLU)
     suits_bfloat16 = True
+    reads = Reads(Content.SIGN)
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.SIGN
-
-    def in_place_keeps(self) -> set[Content]:
+    def configure(self) -> None:
         slope = self.param.negative_slope
-        if slope == 0:
-            return set(Content) - {Content.EVERY_VALUE}
-        return {Content.POSITIVE_VALUES, Content.SIGN} if slope > 0 else {Content.POSITIVE_VALUES}
+        self.in_place_keeps = {Content.POSITIVE_VALUES}
+        if slope >= 0:
+            self.in_place_keeps |= {Content.SIGN} if slope else {Content.SIGN, Content.VALUES}
 
     def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
@@ -48,6 +46,10 @@ class ReLU(Activation):
 
 class PReLU(Activation):
     modules_read = (nn.PReLU,)
+    in_place_keeps = frozenset({Content.POSITIVE_VALUES})
+
+    def configure(self) -> None:
+        self.reads = Reads(None if self.in_place else Content.VALUES)  # Then Caffe keeps a copy.
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -63,12 +65,6 @@ class PReLU(Activation):
         )
         return [shape]
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return None if self.in_place else Content.VALUES  # In place, Caffe keeps a copy.
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.POSITIVE_VALUES}
-
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.PReLU, *self.declared[0].shape)
 
@@ -82,15 +78,11 @@ class PReLU(Activation):
 
 class ELU(Activation):
     modules_read = (nn.ELU,)
+    reads = Reads(Content.SIGN, top=Content.VALUES)
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.SIGN
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.POSITIVE_VALUES, Content.SIGN} if self.param.alpha >= 0 else set()
+    def configure(self) -> None:
+        if self.param.alpha >= 0:
+            self.in_place_keeps = {Content.POSITIVE_VALUES, Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.ELU, alpha=self.param.alpha)
@@ -109,9 +101,7 @@ class ELU(Activation):
 
 class Sigmoid(Activation):
     modules_read = (nn.Sigmoid,)
-
-    def reads_top(self) -> Content | None:
-        return Content.POSITIVE_VALUES
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Sigmoid)
@@ -125,12 +115,8 @@ class Sigmoid(Activation):
 
 class TanH(Activation):
     modules_read = (nn.Tanh,)
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.SIGN}
+    reads = Reads(top=Content.VALUES)
+    in_place_keeps = frozenset({Content.SIGN})
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Tanh)
@@ -144,9 +130,7 @@ class TanH(Activation):
 
 class Swish(Activation):
     modules_read = (nn.SiLU,)
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
+    reads = Reads(top=Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.SiLU) if self.param.beta == 1 else Op(swish, beta=self.param.beta)
@@ -163,9 +147,7 @@ class Swish(Activation):
 
 class BNLL(Activation):
     modules_read = (nn.Softplus,)
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
+    reads = Reads(Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softplus)
@@ -176,13 +158,11 @@ class BNLL(Activation):
 
 class Softmax(Activation):
     modules_read = (nn.Softmax,)
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         canonical_axis(self.param.axis, bottoms[0], "softmax_param.axis")
         return [bottoms[0]]
-
-    def reads_top(self) -> Content | None:
-        return Content.POSITIVE_VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softmax, dim=self.param.axis)

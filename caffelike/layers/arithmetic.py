@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Content, Layer, SavedTensors, canonical_axis
+from caffelike.layers.base import Content, Layer, Reads, SavedTensors, canonical_axis
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import (
@@ -24,8 +24,7 @@ from caffelike.nn.elementwise import (
 
 
 class AbsVal(Layer):
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
+    reads = Reads(Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(torch.abs)
@@ -60,18 +59,9 @@ class Power(Shifted):
     def configure(self) -> None:
         self.needs_positive = self.param.power % 1 != 0
         self.suits_onnxruntime = self.param.power >= 0 and not self.needs_positive
-
-    @property
-    def _is_constant(self) -> bool:
-        return bool(self.param.power * self.param.scale == 0)
-
-    def reads_bottom(self, index: int) -> Content | None:
-        if self._is_constant or (self.param.power == 1 and not self.in_place):
-            return None
-        return Content.EVERY_VALUE
-
-    def reads_top(self) -> Content | None:
-        return None if self._is_constant or self.param.power in (1, 2) else Content.VALUES
+        if self.param.power * self.param.scale != 0:  # Otherwise it is constant.
+            bottom = None if self.param.power == 1 and not self.in_place else Content.EVERY_VALUE
+            self.reads = Reads(bottom, top=None if self.param.power in (1, 2) else Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param
@@ -91,12 +81,10 @@ class Power(Shifted):
 
 class Exp(Shifted):
     suits_onnxruntime = False  # It overflows, and later nodes would drop the NaN that follows.
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def configure(self) -> None:
         self.rate = self.log_of_base()
-
-    def reads_top(self) -> Content | None:
-        return Content.POSITIVE_VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         return self.lower_with_base(exponential)
@@ -111,13 +99,11 @@ class Exp(Shifted):
 class Log(Shifted):
     suits_onnxruntime = False  # Later nodes would drop its NaN.
     needs_positive = True
+    reads = Reads(Content.EVERY_VALUE)
 
     def configure(self) -> None:
         self.rate = self.log_of_base()
         require(self.rate, "log_param.base cannot be 1")
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         return self.lower_with_base(logarithm)
@@ -131,9 +117,7 @@ class Log(Shifted):
 
 class Threshold(Activation):
     chooses = True
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
+    gradient_count = 0
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(is_above, self.param.threshold)
@@ -143,12 +127,11 @@ class Threshold(Activation):
 
 
 class Clip(Activation):
+    reads = Reads(Content.VALUES)
+
     def configure(self) -> None:
         require(self.param.IsInitialized(), "clip_param needs both min and max")
         require(self.param.min <= self.param.max, "clip_param.min must not be above max")
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(clip_between, self.param.min, self.param.max)
@@ -160,13 +143,12 @@ class Clip(Activation):
 class Reduction(Layer):
     """Over all axes from `axis` on."""
 
+    def configure(self) -> None:
+        if self.param.operation in (self.param.ASUM, self.param.SUMSQ):
+            self.reads = Reads(Content.VALUES)
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [bottoms[0][: canonical_axis(self.param.axis, bottoms[0], "reduction_param.axis")]]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return (
-            Content.VALUES if self.param.operation in (self.param.ASUM, self.param.SUMSQ) else None
-        )
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param

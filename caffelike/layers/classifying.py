@@ -9,7 +9,7 @@ from torch import Tensor
 from caffelike.errors import error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, canonical_axis
+from caffelike.layers.base import Content, Layer, Reads, canonical_axis
 from caffelike.layers.indices import Indices
 from caffelike.layers.losses import ignore_label_of, normalization_of
 from caffelike.layers.op import Op
@@ -33,6 +33,8 @@ class Classifying(Layer):
 
     bottom_count = (2, 2)
     ignored: int | None = None
+    reads = Reads(Content.VALUES, except_bottom=0)
+    gradient_count = 1
 
     def class_axis(self, scores: Shape) -> tuple[int, int, int]:
         """How many positions lie before it, its length, and how many positions lie after it."""
@@ -48,12 +50,6 @@ class Classifying(Layer):
             f"but the second bottom is {describe(labels)}",
         )
         return [(), scores][: max(1, len(self.spec.top))]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index else None
 
     def indices(self, *bottoms: Shape) -> Indices:
         of = f"classes of {self.spec.bottom[0]!r}; check num_output, or set ignore_label"
@@ -146,9 +142,7 @@ class PerItem(Classifying):
 
 class MultinomialLogisticLoss(PerItem):
     gradient_note = _CAPPED
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
+    reads = Reads(Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(multinomial_loss)
@@ -166,6 +160,7 @@ class HingeLoss(PerItem):
 class Accuracy(Classifying):
     top_count = (1, 2)
     chooses = True
+    gradient_count = 0
 
     def configure(self) -> None:
         self.ignored = ignore_label_of(self.param)
@@ -178,9 +173,6 @@ class Accuracy(Classifying):
             f"accuracy_param.top_k {self.param.top_k} exceeds the {classes} classes",
         )
         return [(), (classes,)][: len(self.spec.top)]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(

@@ -13,6 +13,7 @@ from caffelike.layers.base import (
     MANY,
     Content,
     Layer,
+    Reads,
     SavedTensors,
     axis_or_legacy,
     canonical_axis,
@@ -38,6 +39,10 @@ class Eltwise(Layer):
         )
         self.coefficients: list[float] = list(param.coeff) or [1] * count
         self.has_spare_top = param.operation == param.SUM
+        # In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient.
+        if param.operation == param.PROD and not self.in_place:
+            top = None if param.stable_prod_grad else Content.VALUES
+            self.reads = Reads(Content.VALUES, top=top)
 
     def ignored_fields(self) -> list[str]:
         unused = self.param.coeff and self.param.operation == self.param.MAX
@@ -46,17 +51,6 @@ class Eltwise(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require(len(set(bottoms)) == 1, f"the bottoms' shapes differ: {listed(bottoms)}")
         return [bottoms[0]]
-
-    @property
-    def _multiplies(self) -> bool:
-        """In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient."""
-        return self.param.operation == self.param.PROD and not self.in_place
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if self._multiplies else None
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES if self._multiplies and not self.param.stable_prod_grad else None
 
     def backward(self, saved: SavedTensors) -> list[Tensor] | None:
         if self.param.stable_prod_grad:

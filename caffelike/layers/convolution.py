@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Blob, Content, Layer, canonical_axis, weight_and_bias
+from caffelike.layers.base import MANY, Blob, Content, Layer, Reads, canonical_axis, weight_and_bias
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, one_or_all
 from caffelike.nn.convolution import ConvNd, overhangs, padded, skips_pixels, unfold_columns
@@ -144,6 +144,7 @@ class Filtering(Sliding):
     bottom_count = top_count = (1, MANY)
     transposed = False
     has_spare_top = suits_bfloat16 = True
+    reads = Reads(Content.EVERY_VALUE)
 
     def configure(self) -> None:
         param = self.param
@@ -166,9 +167,6 @@ class Filtering(Sliding):
 
     def weight_channels(self) -> tuple[int, int]:
         return self.param.num_output, self.channels
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def torch_agrees(self, shape: Shape) -> bool:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, weight_and_bias
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, weight_and_bias
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Wire, Writer
 from caffelike.layers.op import Op
@@ -23,6 +23,7 @@ from caffelike.nn.dense import BiasedEmbedding, Learned, TransposedLinear
 class InnerProduct(Layer):
     modules_read = (nn.Linear, TransposedLinear)
     has_spare_top = suits_bfloat16 = True
+    reads = Reads(Content.VALUES)
 
     def configure(self) -> None:
         require(self.param.num_output > 0, "inner_product_param.num_output must be positive")
@@ -49,9 +50,6 @@ class InnerProduct(Layer):
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * self.inputs * math.prod(tops[0])
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         op = self._linear(TransposedLinear if self.param.transpose else nn.Linear)
@@ -97,6 +95,9 @@ class InnerProduct(Layer):
 
 
 class Embed(Layer):
+    reads = Reads(Content.VALUES)
+    gradient_count = 0
+
     def configure(self) -> None:
         for field in ("num_output", "input_dim"):
             require(getattr(self.param, field) > 0, f"embed_param.{field} must be positive")
@@ -106,12 +107,6 @@ class Embed(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [(*bottoms[0], self.param.num_output)]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         kind = BiasedEmbedding if self.param.bias_term else nn.Embedding
@@ -195,14 +190,15 @@ class Scale(Broadcasting):
     modules_read = (dense.Scale,)
     has_spare_top = suits_bfloat16 = True
 
+    def configure(self) -> None:
+        # In place, Caffe keeps a copy of the first bottom.
+        self.reads = Reads(Content.VALUES, except_bottom=0 if self.in_place else None)
+
     def declare(self, *bottoms: Shape) -> list[Blob]:
         blobs = self.declare_operand("weight", 1, *bottoms)
         if self.param.bias_term:
             blobs.append(Blob("bias", self.operand_shape, self.param.bias_filler, "bias_filler"))
         return blobs
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return None if index == 0 and self.in_place else Content.VALUES  # Then Caffe keeps a copy.
 
     def lower(self, *bottoms: Shape) -> Op:
         if len(bottoms) == 1:

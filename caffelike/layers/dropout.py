@@ -51,10 +51,9 @@ class Dropout(Activation):
         self.draws = self.ratio != 0
         if self.in_train_phase:
             _check_ratio(self.ratio)
-
-    def in_place_keeps(self) -> set[Content]:
         # Whatever the net's phase, since train() can change that.
-        return {Content.SIGN} if self.draws and self.pinned_mode is not False else set(Content)
+        may_drop = self.draws and self.pinned_mode is not False
+        self.in_place_keeps = {Content.SIGN} if may_drop else set(Content)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Dropout, min(max(self.ratio, 0), 1))  # In TEST, Caffe takes any ratio.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed
+from caffelike.layers.base import Content, Layer, Reads, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -50,12 +50,8 @@ class EuclideanLoss(Comparing):
 
 class SigmoidCrossEntropyLoss(Comparing):
     blocks = ("loss_param",)
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index else None
+    reads = Reads(Content.VALUES, except_bottom=0)
+    gradient_count = 1
 
     def lower(self, *bottoms: Shape) -> Op:
         normalization = normalization_of(self.param, "BATCH_SIZE")

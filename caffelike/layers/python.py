@@ -17,7 +17,7 @@ from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.arrays import ArrayBlob, BlobVec
-from caffelike.layers.base import Blob, Content, SavedTensors
+from caffelike.layers.base import Blob, Content, Reads, SavedTensors
 from caffelike.layers.foreign import Foreign
 from caffelike.layers.user_code import find_source, user_code
 from caffelike.randomness.generators import Randomness
@@ -92,6 +92,7 @@ class Python(Foreign):
         )
         with user_code(self.title):
             self.user = found(self.spec)  # type: ignore[misc]
+        self.reads = Reads(top=Content.VALUES)
 
     def _import(self) -> object:
         name = self.param.module
@@ -139,9 +140,6 @@ class Python(Foreign):
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""
         least = 0 if bottoms else 1  # The graph takes no empty source, though a pass does.
         return [tuple(max(dim, least) for dim in top.dims) for top in self.tops]
-
-    def reads_top(self) -> Content | None:
-        return None if self.user is None else Content.VALUES
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)

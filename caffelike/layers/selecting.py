@@ -4,7 +4,7 @@ import math
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Content, Layer, canonical_axis, listed
+from caffelike.layers.base import MANY, Content, Layer, Reads, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import BOOL, END, INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
@@ -13,6 +13,7 @@ from caffelike.nn.shaping import argmax, filtered, reindex
 
 class ArgMax(Layer):
     chooses = True
+    gradient_count = 0
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], param = bottoms, self.param
@@ -25,9 +26,6 @@ class ArgMax(Layer):
             top = (shape[0], 1 + param.out_max_val, param.top_k) + (1,) * (len(shape) - 3)
         require(1 <= param.top_k <= choices, f"argmax_param.top_k must be from 1 to {choices}")
         return [top]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param
@@ -56,6 +54,8 @@ def _largest(g: Writer, x: str, axis: int, length: Length, count: int) -> tuple[
 
 class BatchReindex(Layer):
     bottom_count = (2, 2)
+    reads = Reads(Content.VALUES, except_bottom=0)
+    gradient_count = 1
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         items, indices = bottoms
@@ -64,12 +64,6 @@ class BatchReindex(Layer):
             f"it takes a batch and one axis of indices, but the bottoms are {listed(bottoms)}",
         )
         return [indices + items[1:]]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index == 1 else None
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(reindex)
@@ -92,6 +86,7 @@ class Filter(Layer):
             len(self.spec.top) == len(self.spec.bottom) - 1,
             "give one top for each bottom but the last",
         )
+        self.gradient_count = len(self.spec.top)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         *batches, selector = bottoms
@@ -104,9 +99,6 @@ class Filter(Layer):
             f"the bottoms' batch sizes differ: {listed(bottoms)}",
         )
         return batches
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom < len(self.spec.top)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(filtered)

@@ -18,7 +18,7 @@ from caffelike.forks.faces.nn import (
 )
 from caffelike.forks.sequences.layers import Reverse
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, four_axes, listed, register_variant
+from caffelike.layers.base import Content, Layer, Reads, four_axes, listed, register_variant
 from caffelike.layers.dense import InnerProduct
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -44,6 +44,7 @@ class UnitNormalize(Layer):
     blocks = ("normalize_param",)
     gradient_note = "without bp_norm, its second top passes no gradient"
     top_count = (1, 2)
+    reads = Reads(top=Content.EVERY_VALUE)
 
     def configure(self) -> None:
         require_choice("normalize_param.normalize_type", self.param.normalize_type, ("L1", "L2"))
@@ -53,9 +54,6 @@ class UnitNormalize(Layer):
         require(len(bottoms[0]) > 1, f"a bottom of {describe(bottoms[0])} has no channels")
         items, _, *sizes = shape = four_axes(bottoms[0])
         return [shape, (items, 1, *sizes)][: len(self.spec.top)]
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         lengths = {
@@ -80,6 +78,7 @@ class ChannelScale(Layer):
     """Multiplies each vector along the channels by its own factor, such as its earlier length."""
 
     bottom_count = (2, 2)
+    reads = Reads(Content.EVERY_VALUE)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shape, factors = bottoms
@@ -88,9 +87,6 @@ class ChannelScale(Layer):
             f"it takes vectors along the channels, and a factor for each, not {listed(bottoms)}",
         )
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(scale_vectors)

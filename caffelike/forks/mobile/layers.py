@@ -10,7 +10,7 @@ from caffelike.forks.mobile import nn as modules
 from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -35,11 +35,11 @@ class DepthwiseConvolution(Convolution):
 
 
 class ReLU6(Activation):
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
+    reads = Reads(Content.VALUES)
 
-    def in_place_keeps(self) -> set[Content]:
-        return set() if self.param.negative_slope else set(Content) - {Content.EVERY_VALUE}
+    def configure(self) -> None:
+        if not self.param.negative_slope:
+            self.in_place_keeps = set(Content) - {Content.EVERY_VALUE}
 
     def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
@@ -74,6 +74,7 @@ class Axpy(Layer):
     """a * x + y, with one a for each channel of each item."""
 
     bottom_count = (3, 3)
+    reads = Reads(Content.VALUES, except_bottom=2)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         a, x, y = bottoms
@@ -82,9 +83,6 @@ class Axpy(Layer):
             f"it takes N x C factors and two blobs of N x C x H x W, not {listed(bottoms)}",
         )
         return [x]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index < 2 else None
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(axpy)
@@ -128,6 +126,7 @@ class CenterLoss(Layer):
 
     gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
+    gradient_count = 1
 
     def configure(self) -> None:
         require(self.param.num_output > 0, "center_loss_param.num_output must be positive")
@@ -144,9 +143,6 @@ class CenterLoss(Layer):
             f"it takes {width} values for each label, not {listed(bottoms)}",
         )
         return [()]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(modules.CenterLoss, *self.declared[0].shape)

@@ -11,7 +11,7 @@ from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, four_axes, listed, register_variant
+from caffelike.layers.base import Content, Layer, Reads, four_axes, listed, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
@@ -22,6 +22,7 @@ class Upsample(Layer):
     """Puts each value where the second bottom, a mask from MAX pooling, says that it came from."""
 
     bottom_count = (2, 2)
+    reads = Reads(Content.VALUES, except_bottom=0)
 
     def configure(self) -> None:
         param = self.param
@@ -40,9 +41,6 @@ class Upsample(Layer):
         size = self.size or unpooled_size(values[2:], self.scale, self.cut)
         require(min(size) > 0, "upsample_param.scale must be positive")
         return [(*values[:2], *size)]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index else None
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(unpool, size=self.size, scale=self.scale, cut=self.cut)
@@ -151,6 +149,7 @@ class SegAccuracy(Counting):
 
     bottom_count = (2, 2)
     chooses = True
+    gradient_count = 0
 
     def ignored_fields(self) -> list[str]:
         unread = ["seg_accuracy_param.metric"] if self.param.HasField("metric") else []
@@ -163,9 +162,6 @@ class SegAccuracy(Counting):
             f"it takes scores and a label for each pixel, not {listed(bottoms)}",
         )
         return [(1, 1, 1, 3)]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
 
     def carried_size(self, module: Any) -> int:
         return int(module.classes**2)

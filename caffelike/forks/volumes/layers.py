@@ -7,7 +7,7 @@ from typing import ClassVar
 from caffelike.errors import require
 from caffelike.forks.volumes.nn import C3DConv, c3d_avg_pool, c3d_max_pool
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer
+from caffelike.layers.base import Blob, Content, Layer, Reads
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
@@ -45,6 +45,7 @@ class Convolution3D(Volumetric):
     blocks: ClassVar[tuple[str, ...]] = ("convolution3d_param",)
     transposed = False
     has_spare_top = suits_bfloat16 = True
+    reads = Reads(Content.EVERY_VALUE)
 
     @property
     def has_bias(self) -> bool:
@@ -74,9 +75,6 @@ class Convolution3D(Volumetric):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         [places] = bottoms if self.transposed else tops
         return 2 * math.prod(self.declared[0].shape[1:]) * math.prod(places)
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         geometry = self.declared[0].shape, self.stride, self.pad
