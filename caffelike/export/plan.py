@@ -100,7 +100,7 @@ class _Flow:
     def note_writes(self, step: Step) -> None:
         for index, top in enumerate(step.tops):
             sharing = self._sharing.setdefault(top.buffer, [])
-            if step.is_in_place(index) and Content.EVERY_VALUE not in step.layer.in_place_keeps():
+            if step.is_in_place(index) and Content.EVERY_VALUE not in step.layer.in_place_keeps:
                 self._overwritten |= dict.fromkeys(sharing, (step, top))
             sharing.append(top)
 

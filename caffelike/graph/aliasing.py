@@ -37,7 +37,7 @@ def _find_changed_inputs(graph: Graph, found: Overwrites) -> None:
         for index, top in enumerate(step.tops):
             if step.is_in_place(index) and len(names[top.buffer]) > 1:
                 found.buffers.add(top.buffer)
-                if Content.EVERY_VALUE not in step.layer.in_place_keeps():
+                if Content.EVERY_VALUE not in step.layer.in_place_keeps:
                     found.inputs |= dict.fromkeys(unread[top.buffer], step)
             unread[top.buffer].add(top)
             names[top.buffer].add(top.name)
@@ -55,15 +55,15 @@ def _find_changed_gradients(graph: Graph, found: Overwrites) -> None:
         if branches and (writer := spoiler(step.tops[0], Content.EVERY_VALUE)):
             # Gradients now also arrive where the writer lets none through.
             spoilers |= {(step.tops[0].buffer, trait): writer for trait in Content}
-        of_top = spoiler(step.tops[0], step.layer.reads_top()) if step.tops else None
+        of_top = spoiler(step.tops[0], step.layer.reads.top) if step.tops else None
         for index, top in enumerate(step.tops):
             if step.is_in_place(index):
-                for trait in set(Content) - step.layer.in_place_keeps():
+                for trait in set(Content) - step.layer.in_place_keeps:
                     spoilers[top.buffer, trait] = step
         of_bottoms = {}
         for index, bottom in enumerate(step.bottoms):
             # Unless the step runs in place, a writer of its bottom is on another branch.
-            read = step.layer.reads_bottom(index)
+            read = step.layer.reads.bottom(index)
             read = Content.EVERY_VALUE if read and not step.is_in_place(index) else read
             if writer := spoiler(bottom, read):
                 of_bottoms[index] = writer

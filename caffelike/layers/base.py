@@ -2,7 +2,7 @@
 
 import math
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -66,6 +66,19 @@ class Content(Enum):
     POSITIVE_VALUES = auto()  # The values, given that all are above zero.
     VALUES = auto()
     EVERY_VALUE = auto()
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What Caffe's backward pass takes from the memory of a layer's bottoms and first top."""
+
+    bottoms: Content | None = None
+    top: Content | None = None
+    # The index of a bottom that it does not read.
+    except_bottom: int | None = None
+
+    def bottom(self, index: int) -> Content | None:
+        return None if index == self.except_bottom else self.bottoms
 
 
 @dataclass(frozen=True)
@@ -241,16 +254,14 @@ class Layer:
 
     # What Caffe's backward pass does, and what it finds in memory.
 
+    reads = Reads()
+    in_place_keeps: Set[Content] = frozenset()
+    # How many of the first bottoms can get a gradient.
+    gradient_count: float = MANY
+
     def has_gradient(self, bottom: int) -> bool:
         """False where Caffe stops if it is asked for one."""
-        return True
-
-    def reads_bottom(self, index: int) -> Content | None:
-        """What Caffe's backward pass takes from a bottom's own memory."""
-        return None
-
-    def reads_top(self) -> Content | None:
-        return None
+        return bottom < self.gradient_count
 
     def backward(self, saved: SavedTensors) -> Sequence[Tensor | None] | None:
         """The bottoms' gradients by Caffe's formula, used only where memory was overwritten.
@@ -262,9 +273,6 @@ class Layer:
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
         return []
-
-    def in_place_keeps(self) -> set[Content]:
-        return set()
 
     def shares_memory(self) -> bool:
         """Whether Caffe's tops are the first bottom's memory under other names."""

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, SavedTensors
+from caffelike.layers.base import Content, Layer, Reads, SavedTensors
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.nn.normalization import WithinChannelNorm, inverse_power
@@ -29,6 +29,7 @@ class LRN(Layer):
         require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
         self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
         self.runs_in_place = not self.across
+        self.reads = Reads(Content.EVERY_VALUE, top=Content.VALUES if self.across else None)
 
     def ignored_fields(self) -> list[str]:
         unused = not self.across and self.param.k != 1
@@ -38,12 +39,6 @@ class LRN(Layer):
         [shape] = bottoms
         require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES if self.across else None
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes
+from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, four_axes
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -124,15 +124,12 @@ class MVN(Layer):
 
     def configure(self) -> None:
         self.axes = (1, 2, 3) if self.param.across_channels else (2, 3)
+        if self.param.normalize_variance:
+            bottom = Content.EVERY_VALUE if self.in_place else None
+            self.reads = Reads(bottom, top=Content.EVERY_VALUE)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [four_axes(bottoms[0])]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE if self.in_place and self.param.normalize_variance else None
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE if self.param.normalize_variance else None
 
     def _mean(self, x: Tensor) -> Tensor:
         return x.mean(self.axes, keepdim=True)

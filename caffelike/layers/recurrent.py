@@ -17,7 +17,7 @@ from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, listed
+from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -46,6 +46,7 @@ class Recurrent(Layer):
     # Caffe's gates in the order of ONNX's.
     onnx_gates: ClassVar[list[int]]
     gradient_note = _STATE
+    reads = Reads(Content.EVERY_VALUE)
 
     def configure(self) -> None:
         self.state_count, self.gate_count = (
@@ -112,9 +113,6 @@ class Recurrent(Layer):
 
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 1
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lends_gradient(self) -> bool:
         return True
@@ -207,6 +205,7 @@ class LSTMUnit(Layer):
 
     bottom_count, top_count = (3, 3), (2, 2)
     gradient_note = _GATE
+    reads = Reads(Content.VALUES, top=Content.EVERY_VALUE)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         cell, gates, cont = bottoms
@@ -218,12 +217,6 @@ class LSTMUnit(Layer):
 
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 2
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE
 
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(2, 2)

@@ -31,7 +31,7 @@ def _least_values(graph: Graph, copies: int) -> dict[Step, int]:
     """By layer: its weights, and the tops that must last until the backward pass."""
     kept = set()
     for step in filter(lambda step: step.runs_backward and graph.is_train, graph.steps):
-        kept |= {v.buffer for index, v in enumerate(step.bottoms) if step.layer.reads_bottom(index)}
+        kept |= {v.buffer for index, v in enumerate(step.bottoms) if step.layer.reads.bottom(index)}
     needs = dict.fromkeys(graph.steps, 0)
     tops = [(step, top) for step in graph.steps for top in step.tops]
     kept |= {max(tops, key=lambda pair: math.prod(pair[1].shape))[1].buffer} if tops else set()

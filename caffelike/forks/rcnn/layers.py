@@ -154,12 +154,13 @@ class SmoothL1Loss(Layer):
     lambda spec: not spec.dropout_param.scale_train or spec.dropout_param.sample_weights_test,
 )
 class ForkDropout(Dropout):
+    def configure(self) -> None:
+        super().configure()
+        self.in_place_keeps = {Content.SIGN}
+
     @property
     def pinned_mode(self) -> bool | None:
         return True if self.param.sample_weights_test else super().pinned_mode
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         op = super().lower(*bottoms)

@@ -10,7 +10,7 @@ from torch import Tensor
 from caffelike.errors import require
 from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
@@ -98,6 +98,7 @@ class Lstm(Layer):
 
     blocks = ("lstm_param",)
     gradient_note = "clipping_threshold limits the gates' gradients"
+    reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param, gates = self.param, 4 * self.param.num_output
@@ -119,9 +120,6 @@ class Lstm(Layer):
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 8 * (self.inputs + tops[0][2]) * math.prod(tops[0])
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param

@@ -17,7 +17,7 @@ from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import Blob, Content, Layer, listed, register_variant
+from caffelike.layers.base import Blob, Content, Layer, Reads, listed, register_variant
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -68,6 +68,7 @@ class Normalize(Layer):
     """To unit length along the channels, or over a whole item; then scaled."""
 
     blocks = ("norm_param",)
+    reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -83,9 +84,6 @@ class Normalize(Layer):
             f"the bottom is {describe(shape)}, which does not have the layer's channels",
         )
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         shape = self.declared[0].shape
