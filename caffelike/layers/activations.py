@@ -8,7 +8,15 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, canonical_axis
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    SavedTensors,
+    canonical_axis,
+    require_channels,
+)
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import swish
@@ -59,10 +67,8 @@ class PReLU(Activation):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], slopes = bottoms, self.declared[0].shape
         require(len(shape) >= 2, f"the bottom is {describe(shape)}, but needs a channel axis")
-        require(
-            slopes in ((), shape[1:2]),
-            f"the bottom is {describe(shape)}, but must have {describe(slopes)} channels",
-        )
+        if slopes:
+            require_channels(shape, *slopes)
         return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:

@@ -153,9 +153,6 @@ class Split(Layer):
     top_count = (1, MANY)
     suits_bfloat16 = True
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [bottoms[0]] * len(self.spec.top)
-
     def shares_memory(self) -> bool:
         return True
 
@@ -165,9 +162,6 @@ class Split(Layer):
 
 class Silence(Layer):
     bottom_count, top_count = (1, MANY), (0, 0)
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return []
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(silence)

@@ -24,9 +24,7 @@ class InnerProduct(Layer):
     modules_read = (nn.Linear, TransposedLinear)
     has_spare_top = suits_bfloat16 = True
     reads = Reads(Content.VALUES)
-
-    def configure(self) -> None:
-        require(self.param.num_output > 0, "inner_product_param.num_output must be positive")
+    positive_fields = ("num_output",)
 
     def _axis(self, shape: Shape) -> int:
         return canonical_axis(self.param.axis, shape, "inner_product_param.axis")
@@ -97,10 +95,7 @@ class InnerProduct(Layer):
 class Embed(Layer):
     reads = Reads(Content.VALUES)
     gradient_count = 0
-
-    def configure(self) -> None:
-        for field in ("num_output", "input_dim"):
-            require(getattr(self.param, field) > 0, f"embed_param.{field} must be positive")
+    positive_fields = ("num_output", "input_dim")
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return weight_and_bias(self.param, (self.param.input_dim, self.param.num_output))

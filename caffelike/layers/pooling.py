@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer
+from caffelike.layers.base import Layer, require_images
 from caffelike.layers.onnx_writer import Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing, one_or_all
 from caffelike.nn.pooling import (
@@ -32,11 +32,9 @@ class Pooled(Layer):
     divisor, so there rounding up is written as padding at the end."""
 
     def configure(self) -> None:
+        super().configure()
         self.method: str = self.param.PoolMethod.Name(self.param.pool)
         self.has_modes = self.draws = self.method == "STOCHASTIC"
-
-    def require_images(self, shape: Shape) -> None:
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
 
     def top_under(self, windows: Windows, shape: Shape) -> Shape:
         require(not (self.draws and any(windows.padding)), "STOCHASTIC pooling cannot be padded")
@@ -143,7 +141,7 @@ class Pooling(Pooled):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
-        self.require_images(shape)
+        require_images(shape)
         return [self.top_under(self.windows(shape), shape)] * len(self.spec.top)
 
     def _torch_agrees(self) -> bool:
@@ -208,16 +206,14 @@ class Pooling(Pooled):
 class SPP(Pooled):
     """Level n has about 2**n windows a side. They are padded to fit, not stretched."""
 
-    def configure(self) -> None:
-        super().configure()
-        require(self.param.pyramid_height > 0, "spp_param.pyramid_height must be set and positive")
+    positive_fields = ("pyramid_height",)
 
     def levels(self, shape: Shape) -> Iterator[Windows]:
         return (pyramid_windows(shape[2:], level) for level in range(self.param.pyramid_height))
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], tops = bottoms, []
-        self.require_images(shape)
+        require_images(shape)
         for windows in self.levels(shape):
             require(
                 all(map(operator.lt, windows.padding, windows.kernel)),

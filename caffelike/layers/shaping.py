@@ -136,8 +136,7 @@ class Crop(Layer):
 
 
 class Tile(Layer):
-    def configure(self) -> None:
-        require(self.param.tiles > 0, "tile_param.tiles must be set and positive")
+    positive_fields = ("tiles",)
 
     def _repeats(self, shape: Shape) -> list[int]:
         tiled = canonical_axis(self.param.axis, shape, "tile_param.axis")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from caffelike.errors import require
 from caffelike.forks.batch_norms.nn import NVCaffeNorm, RunningNorm, SegNetNorm
-from caffelike.formats.blobs import Shape, Stored, describe
+from caffelike.formats.blobs import Shape, Stored
 from caffelike.formats.schema import FillerParameter, LayerParameter
-from caffelike.layers.base import Blob, Layer, four_axes, register_variant
+from caffelike.layers.base import Blob, Layer, four_axes, register_variant, require_channels
 from caffelike.layers.normalization import BatchNorm
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -23,11 +23,7 @@ class Affine(Layer):
     eps: float
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        channels = max(self.declared[0].shape)
-        require(
-            bottoms[0][1:2] == (channels,),
-            f"the bottom is {describe(bottoms[0])}, but must have {channels} channels",
-        )
+        require_channels(bottoms[0], max(self.declared[0].shape))
         return [bottoms[0]]
 
     def set_multipliers(self, multipliers: dict[int, int]) -> None:

@@ -10,7 +10,15 @@ from caffelike.forks.mobile import nn as modules
 from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    canonical_axis,
+    listed,
+    require_images,
+)
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -25,7 +33,7 @@ class ConvolutionDepthwise(Convolution):
         require(len(self.spec.top) == len(self.spec.bottom), "give one top for each bottom")
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
-        require(len(bottoms[0]) == 4, f"it needs images, not {describe(bottoms[0])}")
+        require_images(bottoms[0])
         self.param.num_output = self.param.group = bottoms[0][1]
         return super().declare(*bottoms)
 
@@ -127,9 +135,7 @@ class CenterLoss(Layer):
     gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
     gradient_count = 1
-
-    def configure(self) -> None:
-        require(self.param.num_output > 0, "center_loss_param.num_output must be positive")
+    positive_fields = ("num_output",)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         axis = canonical_axis(self.param.axis, bottoms[0], "center_loss_param.axis")

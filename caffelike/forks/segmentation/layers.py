@@ -11,7 +11,15 @@ from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, Reads, four_axes, listed, register_variant
+from caffelike.layers.base import (
+    Content,
+    Layer,
+    Reads,
+    four_axes,
+    listed,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
@@ -76,7 +84,7 @@ class Interp(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         param, shape = self.param, bottoms[0]
-        require(all(len(each) == 4 for each in bottoms), f"it needs images, not {listed(bottoms)}")
+        require_images(*bottoms)
         lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
         given = bottoms[1][2:] if len(bottoms) > 1 else self.size
         size = given or zoomed_size(lengths, param.zoom_factor, param.shrink_factor)

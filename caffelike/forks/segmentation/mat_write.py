@@ -20,9 +20,7 @@ class MatWrite(Impure):
     """Writes each bottom to PREFIX + NAME_blob_N.mat. `source` has a NAME for each pass."""
 
     bottom_count, top_count = (1, MANY), (0, 0)
-
-    def configure(self) -> None:
-        require(self.param.period > 0, "mat_write_param.period must be positive")
+    positive_fields = ("period",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         for shape in bottoms:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from caffelike.errors import require
 from caffelike.forks.volumes.nn import C3DConv, c3d_avg_pool, c3d_max_pool
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, Reads
+from caffelike.layers.base import Blob, Content, Layer, Reads, require_channels
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
@@ -63,10 +63,7 @@ class Convolution3D(Volumetric):
         return [weight, bias] if self.has_bias else [weight]
 
     def top_channels(self, shape: Shape) -> int:
-        require(
-            shape[1] == self.channels,
-            f"the bottom is {describe(shape)}, but the layer needs {self.channels} channels",
-        )
+        require_channels(shape, self.channels)
         return int(self.param.num_output)
 
     def top_size(self, size: int, kernel: int, stride: int, pad: int) -> int:

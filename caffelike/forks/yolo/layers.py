@@ -6,8 +6,8 @@ from torch import nn
 from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.yolo.nn import YoloOutput
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Layer, listed, register_variant
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import MANY, Layer, listed, register_variant, require_images
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 
@@ -28,7 +28,7 @@ class NearestUpsample(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
-        require(len(shape) == 4, f"it needs images, not {describe(shape)}")
+        require_images(shape)
         return [(*shape[:2], *(size * self.param.scale for size in shape[2:]))]
 
     def lower(self, *bottoms: Shape) -> Op:
