@@ -107,6 +107,8 @@ class Layer:
     blocks: ClassVar[tuple[str, ...]] = ()
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
+    # The fields of the first block that `configure` requires to be above 0.
+    positive_fields: ClassVar[tuple[str, ...]] = ()
     runs_in_place = False
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
@@ -185,6 +187,8 @@ class Layer:
 
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
+        for name in self.positive_fields:
+            require(getattr(self.param, name) > 0, f"{self.blocks[0]}.{name} must be positive")
 
     def connect(self) -> None:
         """Open what Caffe opens when it creates the layer."""
@@ -203,7 +207,7 @@ class Layer:
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """Check the bottoms' shapes and give the tops'. It changes nothing."""
-        return [bottoms[0]]
+        return [bottoms[0]] * len(self.spec.top)
 
     def indices(self, *bottoms: Shape) -> Indices | None:
         """Which bottom, if any, holds labels, indices or flags."""
@@ -404,6 +408,17 @@ def four_axes(shape: Shape) -> Shape:
     """As Caffe's older layers see a shape: filled up with ones at the end."""
     require(len(shape) <= 4, f"a blob of {describe(shape)} has more than four axes")
     return shape + (1,) * (4 - len(shape))
+
+
+def require_images(*shapes: Shape) -> None:
+    for shape in shapes:
+        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+
+
+def require_channels(shape: Shape, count: int) -> None:
+    require(
+        shape[1:2] == (count,), f"the bottom is {describe(shape)}, but must have {count} channels"
+    )
 
 
 def listed(shapes: Sequence[Shape]) -> str:
