@@ -10,22 +10,12 @@ from torch import Tensor
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Blob, Impure
 from caffelike.layers.plugin_arguments import Arguments
-from caffelike.randomness.generators import Randomness
 
 
 class Foreign(Impure):
     blocks = ("python_param",)
     bottom_count = top_count = (0, MANY)
     runs_in_place = True
-    # An empty tensor that moves with the module.
-    placement: Tensor
-
-    @property
-    def title(self) -> str:
-        return f"layer {self.spec.name!r}"
-
-    def start(self, randomness: Randomness, device: torch.device) -> None:
-        self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
 
     def unfilled(self, index: int, like: Tensor, *, statistic: bool = False) -> Blob:
         """A blob that waits for `fill`."""

@@ -61,12 +61,12 @@ class HDF5Data(DataLayer):
         options = {"datasets": list(self.spec.top), "shuffle": self.param.shuffle or None}
         return PortedDataset("HDF5Dataset", options, listed=lambda at: lists.read_text(at).split())
 
-    def state(self) -> LayerState:
+    def state_in(self, module: Any) -> LayerState:
         state = self.rows.state()
         state.source = self.param.source
         return state
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         self.rows.restore(state.indices, stored_orders(state))
 
 

@@ -244,10 +244,10 @@ class Plugin(Registered, Foreign):
                 torch.cuda.default_generators[gpu].manual_seed(seed)
             yield
 
-    def state(self) -> LayerState:
+    def state_in(self, module: Any) -> LayerState:
         return LayerState(indices=[self._passes, self._seed])
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         require(len(state.indices) in (1, 2), "it was of another type")
         # A run without random_seed has picked another. The first release stored no seed.
         self._passes, self._seed = [*state.indices, self._seed][:2]

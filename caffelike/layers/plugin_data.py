@@ -36,7 +36,6 @@ class DataPlugin(Registered, DataLayer):
         super().configure()
         self.batch_size = (self.fields.left | self.fields.given).get("batch_size", 1)
         require(type(self.batch_size) is int and self.batch_size > 0, "batch_size must be positive")
-        self._title = f"layer {self.spec.name!r}"
 
     def connect(self) -> None:
         phase = "TRAIN" if self.in_train_phase else "TEST"
@@ -47,16 +46,13 @@ class DataPlugin(Registered, DataLayer):
                     found = self.paths.find(written)
                 # A root_folder is joined to a name with nothing between.
                 arguments[name] = found.rstrip("/") + "/" if written.endswith("/") else found
-        with user_code(self._title), _seeded(0):
+        with user_code(self.title), _seeded(0):
             # Not as a submodule, in case it is a module too.
             vars(self)["dataset"] = dataset = self.module_type(**arguments)
             self._count = len(dataset)
         require(self._count, f"{self.module_type.__name__} has no items")
         with _seeded(0):
-            self._shapes = [(self.batch_size, *part.shape) for part in self.item(0)]
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return self._shapes
+            self.shapes = [(self.batch_size, *part.shape) for part in self.item(0)]
 
     def shapes_with(self, given: GivenShapes, found: list[Shape] | None) -> list[Shape] | None:
         """No setting tells the shape of a top."""
@@ -70,7 +66,7 @@ class DataPlugin(Registered, DataLayer):
         return self._count
 
     def item(self, index: int) -> list[Tensor]:
-        with user_code(f"{self._title}, item {index}"):
+        with user_code(f"{self.title}, item {index}"):
             found: Any = vars(self)["dataset"][index]
             parts = found if isinstance(found, tuple) else (found,)
             tensors = [torch.from_numpy(np.array(np.asarray(part), np.float32)) for part in parts]
@@ -104,13 +100,13 @@ class DataPlugin(Registered, DataLayer):
             )
         return [torch.stack(parts).to(self.placement) for parts in zip(*items, strict=True)]
 
-    def state(self) -> LayerState:
+    def state_in(self, module: Any) -> LayerState:
         at = self._epochs.position
         orders = [] if at.order is None else [at.order.astype("<u4").tobytes()]
         indices = [at.index, self._passes, self._seed]
         return LayerState(indices=indices, orders=orders, picker=at.picker)
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         orders, now = stored_orders(state), self._epochs.position
         is_alike = len(state.indices) == 3 and bool(orders) == (now.order is not None)
         require(is_alike, "it had another type, or another setting of shuffle")

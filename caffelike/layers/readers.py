@@ -155,7 +155,7 @@ class Prefetching(DataLayer):
     def pixel_scale(self) -> float:
         return float(self.transform.scale)
 
-    def state(self) -> LayerState:
+    def state_in(self, module: Any) -> LayerState:
         at = self.batches.position
         return LayerState(
             source=self.param.source,
@@ -166,7 +166,7 @@ class Prefetching(DataLayer):
             picker=at.picker,
         )
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         now, orders = self.batches.position, stored_orders(state)
         self.batches.seek(
             Position(

@@ -44,11 +44,13 @@ class Source(Impure):
     top_count = (1, MANY)
     # Whether `top_shapes` needs the data.
     opens_data = False
-    # An empty tensor that moves with the module, and so tells where batches belong.
-    placement: Tensor
+    shapes: list[Shape]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self.shapes
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
-        self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
+        super().start(randomness, device)
         self.randomness, self.stream = randomness, randomness.stream
         self.share = Share(randomness.rank, randomness.ranks) if self.training else Share()
 
@@ -100,8 +102,8 @@ class DataLayer(Source, Dataset[tuple[Tensor, ...]]):
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         count, number = len(self), operator.index(index)
         if not -count <= number < count:
-            raise IndexError(f"layer {self.spec.name!r} has {count} items, and so no item {number}")
-        with error_context(f"layer {self.spec.name!r}"):
+            raise IndexError(f"{self.title} has {count} items, and so no item {number}")
+        with error_context(self.title):
             parts = self.item(number % count)[: len(self.spec.top)]
         kind = self.placement.dtype
         return tuple(torch.as_tensor(part, dtype=kind, device="cpu") for part in parts)
@@ -118,10 +120,7 @@ class Input(Source):
 
     def configure(self) -> None:
         shapes = [tuple(shape.dim) for shape in self.param.shape] or [()]
-        self.shapes: list[Shape] = self.per_top(shapes, "input_param.shape")
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return self.shapes
+        self.shapes = self.per_top(shapes, "input_param.shape")
 
     def forward(self) -> list[Tensor]:
         return [self.placement.new_zeros(shape) for shape in self.shapes]
@@ -137,7 +136,7 @@ class DummyData(Source):
         if any(axes.values()):
             require(not param.shape, "dummy_data_param takes shape or num, not both")
             lengths = [self.per_top(axes[name], f"dummy_data_param.{name}") for name in axes]
-            self.shapes: list[Shape] = list(zip(*lengths, strict=True))
+            self.shapes = list(zip(*lengths, strict=True))
         else:
             shapes = [tuple(shape.dim) for shape in param.shape]
             self.shapes = self.per_top(shapes, "dummy_data_param.shape")
@@ -148,9 +147,6 @@ class DummyData(Source):
                 fillers.check(filler, shape)
         self.is_traceable = all(filler.type == "constant" for filler in self.fillers)
         self.values = [filler.value for filler in self.fillers]
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return self.shapes
 
     def forward(self) -> list[Tensor]:
         if self.is_traceable:
@@ -187,10 +183,8 @@ class MemoryData(DataLayer):
         param = self.param
         self.shape: Shape = (param.batch_size, param.channels, param.height, param.width)
         require(all(self.shape), "memory_data_param needs batch_size, channels, height and width")
+        self.shapes = [self.shape, self.shape[:1]]
         self._arrays: list[Tensor] = []
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [self.shape, self.shape[:1]]
 
     def feed(self, images: Array | Tensor, labels: Array | Tensor) -> None:
         """The arrays are not copied, so later changes to them reach the net."""
