@@ -306,24 +306,19 @@ class Impure(Layer, nn.Module):
     is_capturable = False
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
+    # An empty tensor that moves with the module, and so tells where tops belong.
+    placement: Tensor
+
+    @property
+    def title(self) -> str:
+        return f"layer {self.spec.name!r}"
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         """Make what the forward pass needs beside the blobs."""
+        self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
 
     def blobs(self) -> list[Tensor]:
         return [blob.seen_in(self) for blob in self.declared]
-
-    def state(self) -> LayerState | None:
-        return None
-
-    def restore(self, state: LayerState) -> None:
-        pass
-
-    def state_in(self, module: nn.Module) -> LayerState | None:
-        return self.state()
-
-    def restore_in(self, module: nn.Module, state: LayerState) -> None:
-        self.restore(state)
 
 
 Entry = TypeVar("Entry")

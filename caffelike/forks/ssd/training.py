@@ -256,12 +256,12 @@ class DetectionEvaluate(ReadsObjects, Impure):
             [found[:, :3], evaluation.verdicts(overlaps, param.overlap_threshold, ignored)]
         )
 
-    def state(self) -> LayerState | None:
+    def state_in(self, module: Any) -> LayerState | None:
         if not self._sizes:
             return None
         return LayerState(source=self.param.name_size_file, indices=[self._next])
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         self._next = sum(state.indices) % len(self._sizes)
 
 
