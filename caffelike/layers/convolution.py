@@ -28,12 +28,10 @@ class Sliding(Layer):
         self.axis = canonical_axis(self.param.axis, bottoms[0], "convolution_param.axis")
         self.channels, *sizes = bottoms[0][self.axis :]
         self.read_geometry(len(sizes))
+        keeps_shape = (self.top_channels(), *self.top_sizes(bottoms[0])) == bottoms[0][self.axis :]
         # A pointwise kernel reads straight from the memory that it writes, in Caffe.
-        self.runs_in_place = self.keeps_shape(bottoms[0]) and math.prod(self.kernel) > 1
+        self.runs_in_place = keeps_shape and math.prod(self.kernel) > 1
         return []
-
-    def keeps_shape(self, shape: Shape) -> bool:
-        return (self.top_channels(), *self.top_sizes(shape)) == shape[self.axis :]
 
     def read_geometry(self, axes: int) -> None:
         self.kernel = self._per_axis("kernel_size", "kernel", axes, default=0, least=1)
@@ -162,20 +160,20 @@ class Filtering(Sliding):
             self.channels % groups == 0,
             f"convolution_param.group {groups} must divide the bottom's {self.channels} channels",
         )
-        filters, channels = self.weight_channels()
+        pair = self.param.num_output, self.channels
+        filters, channels = reversed(pair) if self.transposed else pair
         return weight_and_bias(self.param, (filters, channels // groups, *self.kernel))
 
-    def weight_channels(self) -> tuple[int, int]:
-        return self.param.num_output, self.channels
-
-    def torch_agrees(self, shape: Shape) -> bool:
-        raise NotImplementedError
+    def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
+        places = sum(map(math.prod, bottoms if self.transposed else tops))
+        return 2 * math.prod(self.declared[0].shape[1:]) * places
 
     def lower(self, *bottoms: Shape) -> Op:
         param, modules = self.param, _DECONVOLUTIONS if self.transposed else _CONVOLUTIONS
         options = {"groups": param.group, "bias": param.bias_term}
         is_usual = self.axis == len(bottoms) == 1 and len(self.kernel) in modules
-        if not (is_usual and self.torch_agrees(bottoms[0])):
+        torch_differs = self.skips_pixels if self.transposed else any(self.overhangs(bottoms[0]))
+        if torch_differs or not is_usual:
             geometry = self.declared[0].shape, self.stride, self.pad, self.dilation
             return Op(ConvNd, *geometry, **options, transposed=self.transposed, axis=self.axis)
         return Op(
@@ -215,24 +213,14 @@ class Filtering(Sliding):
         if factor is not None:
             # A deconvolution's outputs lie along the second axis, within each group.
             grouped = weight.reshape(groups, -1, weight.shape[1], math.prod(self.kernel))
-            factor = (
-                factor.reshape(groups, 1, -1, 1)
-                if self.transposed
-                else factor.reshape(groups, -1, 1, 1)
-            )
-            weight = (grouped * factor).reshape(weight.shape)
+            shape = (groups, 1, -1, 1) if self.transposed else (groups, -1, 1, 1)
+            weight = (grouped * factor.reshape(shape)).reshape(weight.shape)
         kind = "ConvTranspose" if self.transposed else "Conv"
         return [self.slide(g, x, kind, weight, bias, groups) for x in bottoms]
 
 
 class Convolution(Filtering):
     modules_read = tuple(_CONVOLUTIONS.values())
-
-    def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
-        return 2 * math.prod(self.declared[0].shape[1:]) * sum(map(math.prod, tops))
-
-    def torch_agrees(self, shape: Shape) -> bool:
-        return not any(self.overhangs(shape))
 
     def arrange(self, bottom: Tensor) -> Tensor:
         if self.axis != 1:
@@ -248,9 +236,6 @@ class Deconvolution(Filtering):
     transposed = True
     modules_read = tuple(_DECONVOLUTIONS.values())
 
-    def weight_channels(self) -> tuple[int, int]:
-        return self.channels, self.param.num_output
-
     def top_sizes(self, shape: Shape) -> list[int]:
         along = zip(shape[self.axis + 1 :], self.stride, self.reach, self.pad, strict=True)
         sizes = [stride * (size - 1) + reach - 2 * pad for size, stride, reach, pad in along]
@@ -259,12 +244,6 @@ class Deconvolution(Filtering):
             f"convolution_param.pad leaves nothing of a bottom that is {describe(shape)}",
         )
         return sizes
-
-    def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
-        return 2 * math.prod(self.declared[0].shape[1:]) * sum(map(math.prod, bottoms))
-
-    def torch_agrees(self, shape: Shape) -> bool:
-        return not self.skips_pixels
 
 
 def _once_if_equal(sizes: int | Sequence[int]) -> list[int]:

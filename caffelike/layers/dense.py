@@ -55,10 +55,8 @@ class InnerProduct(Layer):
 
     def lower_for_port(self, *bottoms: Shape) -> Op:
         is_shared_transposed = self.param.transpose and not self.declared[0].transposed_in_port
-        op, axis = (
-            self._linear(TransposedLinear if is_shared_transposed else nn.Linear),
-            self._axis(bottoms[0]),
-        )
+        op = self._linear(TransposedLinear if is_shared_transposed else nn.Linear)
+        axis = self._axis(bottoms[0])
         return op if axis == len(bottoms[0]) - 1 else op.after(Op(Tensor.flatten, axis))
 
     @classmethod

@@ -34,9 +34,7 @@ class Resizing(Prefetching):
     def make_transform(self) -> Transform:
         if not _resizes(self.spec):
             return super().make_transform()
-        from caffelike.forks.nvidia.resizing import (
-            ResizingTransform,
-        )  # OpenCV takes a while to import.
+        from caffelike.forks.nvidia.resizing import ResizingTransform  # It imports OpenCV.
 
         return ResizingTransform(self.spec.transform_param, self.in_train_phase, self.paths)
 

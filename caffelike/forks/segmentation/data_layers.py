@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from caffelike import glog
+from caffelike.data import lists
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import added_fields
@@ -17,6 +18,16 @@ from caffelike.randomness.stream import RandomStream
 
 if TYPE_CHECKING:  # OpenCV takes a while to import.
     from caffelike.forks.segmentation.label_maps import PairTransform
+
+
+def read_rows(path: str, columns: int, wanted: str) -> list[list[str]]:
+    """The words of each line. As in the forks, a name cannot have spaces in it."""
+    rows = []
+    for at, line in enumerate(lists.read_text(path).split("\n"), start=1):
+        if words := line.split():
+            require(len(words) >= columns, f"{path}:{at}: {line.strip()!r} must have {wanted}")
+            rows.append(words)
+    return rows
 
 
 class LabelMapData(ImageData):
@@ -44,8 +55,6 @@ class LabelMapData(ImageData):
         return self.reader.item(0, RandomStream(0))[0].shape
 
     def read_list(self, source: str) -> list[tuple[str, str]]:
-        from caffelike.forks.segmentation.label_maps import read_rows
-
         rows = read_rows(source, 2, "an image's file and its label map's")
         images, labels = (self.find_images([row[at] for row in rows], source) for at in (0, 1))
         return list(zip(images, labels, strict=True))
@@ -115,8 +124,6 @@ class ImageSegData(LabelMapData):
         return self.spec.transform_param.crop_height, self.spec.transform_param.crop_width
 
     def read_list(self, source: str) -> list[tuple[str, str]]:
-        from caffelike.forks.segmentation.label_maps import read_rows
-
         param = self.param
         if param.label_type == param.PIXEL:
             return super().read_list(source)

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from caffelike.data import Image, images, lists
+from caffelike.data import Image, images
 from caffelike.data.batches import Allocator, Batch, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
@@ -20,16 +20,6 @@ from caffelike.randomness.stream import RandomStream
 Pair = tuple[Image, Image]
 # Gives a whole number below its argument.
 Draw = Callable[[int], int]
-
-
-def read_rows(path: str, columns: int, wanted: str) -> list[list[str]]:
-    """The words of each line. As in the forks, a name cannot have spaces in it."""
-    rows = []
-    for at, line in enumerate(lists.read_text(path).split("\n"), start=1):
-        if words := line.split():
-            require(len(words) >= columns, f"{path}:{at}: {line.strip()!r} must have {wanted}")
-            rows.append(words)
-    return rows
 
 
 class PairTransform(Transform):
