@@ -1,15 +1,11 @@
 """What the signs of several dialects look for in a net."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from caffelike.formats.recognition import Layers
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec
 
 
-def origins(blob: str, net: Layers) -> Iterator["LayerParameter"]:
+def origins(blob: str, net: Layers) -> Iterator[LayerSpec]:
     """The layers that make a blob's values, before they are rearranged and joined."""
     writers = {top: layer for layer in reversed(net) for top in layer.top}
     waiting = [blob]
@@ -22,5 +18,5 @@ def origins(blob: str, net: Layers) -> Iterator["LayerParameter"]:
             yield layer
 
 
-def output_count(layer: "LayerParameter") -> int:
+def output_count(layer: LayerSpec) -> int:
     return int(layer.convolution_param.num_output or layer.inner_product_param.num_output)

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING
 from caffelike import hooks
 from caffelike.errors import InputError
 from caffelike.formats.kinds import IMAGE_DATA, KINDS, PLAIN, declare
-from caffelike.formats.recognition import BVLC, Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import BVLC, Inferred, Layers, LayerSpec, declare_dialect
 
 declare(PLAIN, "AutoCrop")
 declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData")
 
 
-def _rcf(layer: "LayerParameter", net: Layers) -> str | None:
+def _rcf(layer: LayerSpec, net: Layers) -> str | None:
     if layer.type == "AutoCrop":
         return "is an AutoCrop"
     if layer.type == "ImageLabelmapData" and any(
@@ -27,11 +24,11 @@ def _rcf(layer: "LayerParameter", net: Layers) -> str | None:
     return None
 
 
-def _hed(layer: "LayerParameter", net: Layers) -> str | None:
+def _hed(layer: LayerSpec, net: Layers) -> str | None:
     return "is an ImageLabelmapData" if layer.type == "ImageLabelmapData" else None
 
 
-def _is_undecided_crop(layer: "LayerParameter", dialects: Mapping[str, str]) -> bool:
+def _is_undecided_crop(layer: LayerSpec, dialects: Mapping[str, str]) -> bool:
     """RCF's Crop is BVLC's."""
     is_bare = layer.type == "Crop" and len(layer.bottom) == 2 and not layer.HasField("crop_param")
     is_open = is_bare and not layer.dialect and not KINDS["Crop"].is_plugin
@@ -48,7 +45,7 @@ def _warnings(layers: Layers, dialects: Mapping[str, str]) -> Iterator[str]:
             f"BVLC Caffe. The forks of HED and FCN align its bottoms, and cut at {offsets}; "
             f"choose with --dialect bvlc, {hed} or --dialect fcn"
         )
-    is_guess = dialects.get("hed", "").endswith("ImageLabelmapData")
+    is_guess = isinstance(dialects.get("hed"), Inferred)
     if loss and is_guess and not any(layer.type == "Crop" for layer in layers):
         yield (
             f"layer {loss.name!r}: the net could be HED's or RCF's, whose losses and "

@@ -3,15 +3,12 @@
 from typing import TYPE_CHECKING
 
 from caffelike.formats.kinds import PLAIN, declare
-from caffelike.formats.recognition import Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
 declare(PLAIN, "ChannelScale Flip LabelSpecificAdd")
 
 
-def _amsoftmax(layer: "LayerParameter", net: Layers) -> str | None:
+def _amsoftmax(layer: LayerSpec, net: Layers) -> str | None:
     if layer.inner_product_param.normalize or layer.HasField("normalize_param"):
         return "normalizes as only this fork does"
     return f"is a {layer.type}" if layer.type in ("Flip", "LabelSpecificAdd") else None

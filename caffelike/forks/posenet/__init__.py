@@ -3,13 +3,10 @@
 from typing import TYPE_CHECKING
 
 from caffelike.forks.signs import origins, output_count
-from caffelike.formats.recognition import Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
 
-def _posenet(layer: "LayerParameter", net: Layers) -> str | None:
+def _posenet(layer: LayerSpec, net: Layers) -> str | None:
     if layer.type != "Data" or len(layer.top) != 2:
         return None
     for reader in (other for other in net if layer.top[1] in other.bottom):

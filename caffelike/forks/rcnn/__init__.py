@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING
 
 from caffelike import hooks
 from caffelike.formats.kinds import LOSS, PLAIN, declare
-from caffelike.formats.recognition import Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
 hooks.LAYER_MODULES += [f"{__name__}.ohem", f"{__name__}.proposal"]
 declare(PLAIN, "BoxAnnotatorOHEM PSROIPooling ROIPooling")
@@ -16,7 +13,7 @@ declare(LOSS, "SmoothL1Loss SoftmaxWithLossOHEM")
 declare(replace(LOSS, fork_blocks=("loss_param",)), "SmoothL1LossOHEM")
 
 
-def _bottom_up_attention(layer: "LayerParameter", net: Layers) -> str | None:
+def _bottom_up_attention(layer: LayerSpec, net: Layers) -> str | None:
     samples_regions = layer.python_param.layer == "ProposalTargetLayer"
     return "gives attr_labels" if samples_regions and "attr_labels" in layer.top else None
 

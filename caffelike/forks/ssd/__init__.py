@@ -7,10 +7,7 @@ from caffelike import hooks
 from caffelike.forks.signs import origins, output_count
 from caffelike.forks.ssd import solver  # noqa: F401
 from caffelike.formats.kinds import DATA, LEARNED, LOSS, METRIC, PLAIN, declare
-from caffelike.formats.recognition import Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
 hooks.LAYER_MODULES += [f"{__name__}.training", f"{__name__}.data_layers"]
 declare(PLAIN, "DetectionOutput Permute PriorBox")
@@ -20,7 +17,7 @@ declare(METRIC, "DetectionEvaluate")
 declare(replace(DATA, fork_blocks=("transform_param",)), "AnnotatedData")
 
 
-def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
+def _textboxes(layer: LayerSpec, net: Layers) -> str | None:
     if layer.type not in ("DetectionOutput", "MultiBoxLoss") or len(layer.bottom) < 3:
         return None
     shared = (
@@ -33,13 +30,13 @@ def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
     return None
 
 
-def _box_count(layer: "LayerParameter") -> int:
+def _box_count(layer: LayerSpec) -> int:
     param = layer.prior_box_param
     ratios = {1.0, *param.aspect_ratio, *(1 / r for r in param.aspect_ratio if r and param.flip)}
     return len({round(ratio, 5) for ratio in ratios}) * len(param.min_size) + len(param.max_size)
 
 
-def _refinedet(layer: "LayerParameter", net: Layers) -> str | None:
+def _refinedet(layer: LayerSpec, net: Layers) -> str | None:
     most = {"DetectionOutput": 4, "MultiBoxLoss": 4}.get(layer.type, len(layer.bottom))
     return f"has {len(layer.bottom)} bottoms" if len(layer.bottom) > most else None
 

@@ -3,15 +3,12 @@
 from typing import TYPE_CHECKING
 
 from caffelike.formats.kinds import PLAIN, declare
-from caffelike.formats.recognition import Layers, declare_dialect
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
 declare(PLAIN, "YoloDetectionOutput Yolov3DetectionOutput")
 
 
-def _darknet(layer: "LayerParameter", net: Layers) -> str | None:
+def _darknet(layer: LayerSpec, net: Layers) -> str | None:
     is_nearest = layer.type == "Upsample" and len(layer.bottom) == 1
     return "is an Upsample without a mask" if is_nearest else None
 
