@@ -8,20 +8,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from caffelike.errors import require_choice
 
 if TYPE_CHECKING:  # The command line reads the names, and must start quickly.
     from caffelike.formats.schema import LayerParameter, NetParameter
 
-Layers = Sequence["LayerParameter"]
+LayerSpec: TypeAlias = "LayerParameter"
+Layers = Sequence[LayerSpec]
 # What about a layer, among those of its net, only one fork runs.
-Sign = Callable[["LayerParameter", Layers], str | None]
+Sign = Callable[[LayerSpec, Layers], str | None]
 
 BVLC = "bvlc"
 VARIABLE = "CAFFELIKE_DIALECT"
 _chosen: ContextVar[str | None] = ContextVar("dialect", default=None)
+
+
+class Inferred(str):
+    """The reason for a dialect that a sign showed, and that nobody stated."""
 
 
 class Dialect(NamedTuple):
@@ -49,7 +54,7 @@ def recognise(net: Layers) -> dict[str, str]:
     for name, dialect in DIALECTS.items():
         for layer in net:
             if name not in found and (sign := dialect.sign(layer, net)):
-                found[name] = f"layer {layer.name!r} {sign}"
+                found[name] = Inferred(f"layer {layer.name!r} {sign}")
     return found
 
 
