@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
@@ -74,10 +74,3 @@ def reduction(x: Tensor, operation: str, axis: int = 0, coefficient: float = 1) 
     elif operation == "SUMSQ":
         rows = rows.square()
     return affine(rows.mean(-1) if operation == "MEAN" else rows.sum(-1), coefficient)
-
-
-class UnscaledDropout(nn.Dropout):
-    """Scales down in evaluation, where torch's scales up in training."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) * (1 - self.p)

@@ -187,3 +187,18 @@ def multi_label_softmax_loss(
     means = torch.where(counted, terms, 0).sum(1, keepdim=True) / counts.clamp(min=1)
     loss = normalized_sum(means, counts > 0, normalization)
     return (loss, logs.detach().exp().reshape(scores.shape)) if with_probabilities else loss
+
+
+class UnscaledDropout(nn.Dropout):
+    """Scales down in evaluation, where torch's scales up in training."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * (1 - self.p)
+
+
+def smooth_l1_loss(found: Tensor, wanted: Tensor, *weights: Tensor, sigma: float = 1) -> Tensor:
+    """The first of `weights` weighs the differences, and the second the terms."""
+    inside, outside, *_ = *(weight.detach().reshape(found.shape) for weight in weights), 1, 1
+    errors = (found - wanted.reshape(found.shape)) * inside
+    terms = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=sigma**-2)
+    return (terms * outside).sum() / found.shape[0]

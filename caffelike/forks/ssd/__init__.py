@@ -1,7 +1,8 @@
 """SSD, with RefineDet and TextBoxes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from caffelike import hooks
 from caffelike.forks.signs import origins, output_count
@@ -41,5 +42,14 @@ def _refinedet(layer: LayerSpec, net: Layers) -> str | None:
     return f"has {len(layer.bottom)} bottoms" if len(layer.bottom) > most else None
 
 
+def _training_only_fields(transform: Any) -> Iterator[str]:
+    """Those that only augment, and the resizing where that is to the input's size."""
+    yield from ("distort_param", "expand_param", "emit_constraint")
+    resize = transform.resize_param
+    if resize.resize_mode == resize.WARP and not (transform.crop_size or transform.crop_h):
+        yield "resize_param"
+
+
+hooks.TRAINING_ONLY_FIELDS.append(_training_only_fields)
 declare_dialect("textboxes", "MhLiao/TextBoxes", _textboxes)
 declare_dialect("refinedet", "sfzhang15/RefineDet", _refinedet)
