@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from caffelike.formats.schema import LayerParameter, SolverParameter
+    from caffelike.formats.schema import LayerParameter, SolverParameter, TransformationParameter
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
     from caffelike.layers.readers import Data
@@ -27,6 +27,9 @@ LAYER_MODULES: list[str] = []
 UNDECIDED_TYPES: dict[str, Callable[[LayerParameter, Mapping[str, str]], bool]] = {}
 # Each warns where the layers of one phase, with these dialects, could be of several forks.
 DIALECT_WARNINGS: list[Callable[[Sequence[LayerParameter], Mapping[str, str]], Iterable[str]]] = []
+
+# Each gives those of its fork's fields that a deploy net's preprocessing does not need.
+TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
 
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.data import Image, labels, lists
 from caffelike.data.database import open_database
 from caffelike.data.survey import SAMPLED_IMAGES, first_images
@@ -21,7 +21,7 @@ from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.dialect import added_fields
 from caffelike.formats.kinds import block_of, kind_of
 from caffelike.formats.metadata import PREFIX, read_metadata
-from caffelike.formats.schema import LayerParameter, TransformationParameter
+from caffelike.formats.schema import LayerParameter
 from caffelike.paths import Paths
 from caffelike.strings import json_text
 
@@ -239,26 +239,15 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
         return known
     mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1) if param.mean_value else NO_MEAN
     crops = bool(param.crop_size) and kind.source != "windows"
+    harmless = {name for fields_in in hooks.TRAINING_ONLY_FIELDS for name in fields_in(param)}
     return replace(
         known,
         mean=_find_mean(param.mean_file, paths) if param.mean_file else mean,
         scale=block_of(layer).scale if kind.source == "windows" else param.scale,
         resize=_size_before_crop(layer, sample) if crops else None,
         crops=crops,
-        omitted=[name for name in added_fields(param) if name not in _without_effect(param)],
+        omitted=[name for name in added_fields(param) if name not in harmless],
     )
-
-
-def _without_effect(param: TransformationParameter) -> list[str]:
-    """SSD's fields that only augment, and its resizing where that is to the input's size."""
-    resize = param.resize_param
-    is_plain = resize.resize_mode == resize.WARP and not (param.crop_size or param.crop_h)
-    return [
-        "distort_param",
-        "expand_param",
-        "emit_constraint",
-        *(["resize_param"] if is_plain else []),
-    ]
 
 
 def _find_mean(written: str, paths: Paths) -> Array | str:

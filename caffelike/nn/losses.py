@@ -117,14 +117,6 @@ def contrastive_loss(
     return torch.where(alike.flatten().long() != 0, squares, apart).sum() / (2 * first.shape[0])
 
 
-def smooth_l1_loss(found: Tensor, wanted: Tensor, *weights: Tensor, sigma: float = 1) -> Tensor:
-    """The first of `weights` weighs the differences, and the second the terms."""
-    inside, outside, *_ = *(weight.detach().reshape(found.shape) for weight in weights), 1, 1
-    errors = (found - wanted.reshape(found.shape)) * inside
-    terms = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=sigma**-2)
-    return (terms * outside).sum() / found.shape[0]
-
-
 def top_k_accuracy(
     scores: Tensor,
     labels: Tensor,

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.forks import onnx_boxes
-from caffelike.forks.rcnn.nn import multi_label_softmax_loss, psroi_pool, roi_pool
+from caffelike.forks.rcnn.nn import (
+    UnscaledDropout,
+    multi_label_softmax_loss,
+    psroi_pool,
+    roi_pool,
+    smooth_l1_loss,
+)
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Content, Layer, listed, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
@@ -19,8 +25,7 @@ from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn.elementwise import UnscaledDropout
-from caffelike.nn.losses import normalized_sum, smooth_l1_loss
+from caffelike.nn.losses import normalized_sum
 from caffelike.randomness.generators import Randomness
 
 
