@@ -1,7 +1,5 @@
 """AMSoftmax, for face recognition."""
 
-from typing import TYPE_CHECKING
-
 from caffelike.formats.kinds import PLAIN, declare
 from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 

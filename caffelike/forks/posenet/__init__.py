@@ -1,7 +1,5 @@
 """PoseNet, which regresses a camera's position and orientation."""
 
-from typing import TYPE_CHECKING
-
 from caffelike.forks.signs import origins, output_count
 from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 

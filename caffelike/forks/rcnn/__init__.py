@@ -1,7 +1,6 @@
 """Fast and Faster R-CNN, R-FCN and bottom-up-attention."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from caffelike import hooks
 from caffelike.formats.kinds import LOSS, PLAIN, declare
