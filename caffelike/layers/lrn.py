@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from caffelike.devices import profile
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, Reads, SavedTensors
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, Reads, SavedTensors, require_images
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.nn.normalization import WithinChannelNorm, inverse_power
@@ -22,7 +22,6 @@ _CUDNN_MAX_SIZE = 16
 
 
 class LRN(Layer):
-    blocks = ("lrn_param",)
     modules_read = (nn.LocalResponseNorm,)
 
     def configure(self) -> None:
@@ -37,7 +36,7 @@ class LRN(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+        require_images(shape)
         return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:

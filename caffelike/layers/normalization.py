@@ -28,7 +28,6 @@ TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 class BatchNorm(Layer):
     """Its blobs are decaying sums of the batch means, of the variances, and of ones."""
 
-    blocks = ("batch_norm_param",)
     modules_read = (CaffeBatchNorm, *TORCH_NORMS)
     runs_in_place = has_modes = True
     has_spare_top = suits_bfloat16 = True
@@ -118,7 +117,6 @@ def _channels(shape: Shape) -> int:
 
 
 class MVN(Layer):
-    blocks = ("mvn_param",)
     gradient_note = "Caffe differentiates the deviation as though eps were part of it"
     runs_in_place = True
 

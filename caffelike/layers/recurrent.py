@@ -49,10 +49,8 @@ class Recurrent(Layer):
     reads = Reads(Content.EVERY_VALUE)
 
     def configure(self) -> None:
-        self.state_count, self.gate_count = (
-            self.module_type.state_count,
-            self.module_type.gate_count,
-        )
+        self.state_count = self.module_type.state_count
+        self.gate_count = self.module_type.gate_count
         self.width: int = self.param.num_output
         require(self.width > 0, "recurrent_param.num_output must be positive")
         self.exposed: int = self.state_count * self.param.expose_hidden
@@ -158,16 +156,9 @@ class Recurrent(Layer):
         if self.has_static:  # It is as though it came with the input at every timestep.
             shape = [*g.lengths(x, 0, 2), self.statics]
             static = g.op("Expand", g.op("Flatten", others[0]), shape)
-            inputs, weight = (
-                g.op("Concat", inputs, static, axis=2),
-                torch.cat([weight, rest.pop(0)], 1),
-            )
-        weight, hidden_weight, bias = (
-            blob.unflatten(0, (-1, self.width))[self.onnx_gates].flatten(0, 1)[None]
-            for blob in (weight, rest[0], bias)
-        )
-        both_biases = torch.cat([bias, torch.zeros_like(bias)], 1)
-        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=both_biases)
+            inputs = g.op("Concat", inputs, static, axis=2)
+            weight = torch.cat([weight, rest.pop(0)], 1)
+        weights = onnx_weights(g, self.onnx_gates, weight, rest[0], bias)
 
         state = [wire.name for wire in others[self.has_static :]]
         continues = g.op("Unsqueeze", cont, [2])
@@ -206,6 +197,7 @@ class LSTMUnit(Layer):
     bottom_count, top_count = (3, 3), (2, 2)
     gradient_note = _GATE
     reads = Reads(Content.VALUES, top=Content.EVERY_VALUE)
+    gradient_count = 2
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         cell, gates, cont = bottoms
@@ -214,9 +206,6 @@ class LSTMUnit(Layer):
             f"it takes 1 x N x D, 1 x N x 4D and 1 x N, but the bottoms are {listed(bottoms)}",
         )
         return [cell, cell]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom != 2
 
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(2, 2)
@@ -243,6 +232,15 @@ class LSTMUnit(Layer):
         kept = g.op("Mul", g.op("Mul", keep, g.op("Unsqueeze", cont, [2])), before)
         cell = g.op("Add", kept, g.op("Mul", admit, g.op("Tanh", candidate)))
         return [cell, g.op("Mul", show, g.op("Tanh", cell))]
+
+
+def onnx_weights(g: Writer, gates: list[int], *blobs: Tensor) -> list[str]:
+    """The weight, hidden weight and bias, with the `gates` in ONNX's order and its second bias."""
+    weight, hidden_weight, bias = (
+        blob.unflatten(0, (len(gates), -1))[gates].flatten(0, 1)[None] for blob in blobs
+    )
+    both_biases = torch.cat([bias, torch.zeros_like(bias)], 1)
+    return g.weights(weight=weight, hidden_weight=hidden_weight, bias=both_biases)
 
 
 def _surrogate_gates(point: Point, gates: Tensor, cont: Tensor) -> Tensor:

@@ -52,8 +52,6 @@ class RegionPooling(Layer):
 
 
 class ROIPooling(RegionPooling):
-    blocks = ("roi_pooling_param",)
-
     def configure(self) -> None:
         self.bins: Shape = (self.param.pooled_h, self.param.pooled_w)
         require(all(self.bins), "roi_pooling_param needs pooled_h and pooled_w")
@@ -73,8 +71,6 @@ class ROIPooling(RegionPooling):
 
 class PSROIPooling(RegionPooling):
     """Each bin averages channels of its own."""
-
-    blocks = ("psroi_pooling_param",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         self.check_bottoms(*bottoms)
@@ -135,7 +131,6 @@ def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
 class SmoothL1Loss(Layer):
     """A third bottom weighs the differences, and a fourth the terms."""
 
-    blocks = ("smooth_l1_loss_param",)
     gradient_note = "its weights get no gradient"
     bottom_count = (2, 4)
 

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
+from caffelike.forks.ssd.layers import Permute
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.layers.recurrent import LSTM
+from caffelike.layers.recurrent import LSTM, onnx_weights
 
 
 class ContinuationIndicator(Layer):
-    blocks = ("continuation_indicator_param",)
     bottom_count = (0, 0)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -38,9 +38,9 @@ class CtcLoss(Layer):
     """Takes scores of (time, items, classes), and a row of labels for each item."""
 
     is_capturable = False
-    blocks = ("ctc_loss_param",)
     gradient_note = "its loss is divided by the batch size, but its gradient is not"
     bottom_count = (2, 2)
+    gradient_count = 1
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         (scores, labels), param = bottoms, self.param
@@ -58,9 +58,6 @@ class CtcLoss(Layer):
         )
         return [()]
 
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, self.param.alphabet_size, "label", "classes of alphabet_size")
 
@@ -74,9 +71,9 @@ class CtcLoss(Layer):
 class LabelsequenceAccuracy(Layer):
     """Takes scores of (items, time, classes), where CtcLoss has time first."""
 
-    blocks = ("labelsequence_accuracy_param",)
     bottom_count = (2, 2)
     chooses = True
+    gradient_count = 0
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         scores, labels = bottoms
@@ -85,9 +82,6 @@ class LabelsequenceAccuracy(Layer):
             f"it takes items x time x classes, and items x labels, not {listed(bottoms)}",
         )
         return [()]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(sequence_accuracy, blank=self.param.blank_label)
@@ -142,36 +136,24 @@ class Lstm(Layer):
         return [twin(bottoms[0])]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        weight, hidden_weight, bias = (
-            blob.unflatten(0, (4, -1))[LSTM.onnx_gates].flatten(0, 1)[None] for blob in g.blobs
-        )
-        biases = torch.cat([bias, torch.zeros_like(bias)], 1)
-        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=biases)
+        weights = onnx_weights(g, LSTM.onnx_gates, *g.blobs)
         y = g.op("LSTM", g.flatten(x, 2), *weights, hidden_size=self.param.num_output)
         return g.op("Squeeze", y, [1])
 
 
-class Transpose(Layer):
+class Transpose(Permute):
     blocks = ("transpose_param",)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], order = bottoms, list(self.param.dim)
+    def order(self, shape: Shape) -> list[int]:
+        order = list(self.param.dim)
         require(
             sorted(order) == list(range(len(shape))),
             f"transpose_param.dim {order} must name each axis of {describe(shape)} once",
         )
-        return [tuple(shape[axis] for axis in order)]
-
-    def lower(self, *bottoms: Shape) -> Op:
-        return Op(Tensor.permute, *self.param.dim)
-
-    def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Transpose", x, perm=list(self.param.dim))
+        return order
 
 
 class Reverse(Layer):
-    blocks = ("reverse_param",)
-
     def axes(self, shape: Shape) -> list[int]:
         return [canonical_axis(self.param.axis, shape, "reverse_param.axis")]
 

@@ -17,7 +17,15 @@ from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import Blob, Content, Layer, Reads, listed, register_variant
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    listed,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -43,9 +51,7 @@ def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> No
 
 
 class Permute(Layer):
-    blocks = ("permute_param",)
-
-    def _order(self, shape: Shape) -> list[int]:
+    def order(self, shape: Shape) -> list[int]:
         given = list(self.param.order)
         order = given + [axis for axis in range(len(shape)) if axis not in given]
         require(
@@ -55,19 +61,18 @@ class Permute(Layer):
         return order
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [tuple(bottoms[0][axis] for axis in self._order(bottoms[0]))]
+        return [tuple(bottoms[0][axis] for axis in self.order(bottoms[0]))]
 
     def lower(self, *bottoms: Shape) -> Op:
-        return Op(Tensor.permute, *self._order(bottoms[0]))
+        return Op(Tensor.permute, *self.order(bottoms[0]))
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Transpose", x, perm=self._order(x.shape))
+        return g.op("Transpose", x, perm=self.order(x.shape))
 
 
 class Normalize(Layer):
     """To unit length along the channels, or over a whole item; then scaled."""
 
-    blocks = ("norm_param",)
     reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
@@ -98,7 +103,6 @@ class Normalize(Layer):
 class PriorBox(Layer):
     """Boxes around each cell of the first bottom, as shares of the second; and their variances."""
 
-    blocks = ("prior_box_param",)
     bottom_count = (2, 2)
     doubled = False
 
@@ -130,9 +134,7 @@ class PriorBox(Layer):
             ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(
-            all(len(shape) == 4 for shape in bottoms), f"it needs images, not {listed(bottoms)}"
-        )
+        require_images(*bottoms)
         each = len(self.sizes) * (2 if self.doubled else 1)
         return [(1, 2, 4 * math.prod(bottoms[0][2:]) * each)]
 
@@ -216,7 +218,6 @@ class TextBoxesPriorBox(PriorBox):
 class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
 
-    blocks = ("detection_output_param",)
     gradient_note = "it passes no gradient back"
     bottom_count = (3, 4)  # The fourth is the image, which the fork draws on.
     chooses, varying_axis = True, 2

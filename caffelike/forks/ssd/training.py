@@ -180,10 +180,8 @@ class RefineDetMultiBoxLoss(MultiBoxLoss):
 
     @property
     def is_agnostic(self) -> bool:
-        return super().is_agnostic or (self.param.num_classes, self.param.background_label_id) == (
-            2,
-            0,
-        )
+        is_first_stage = self.param.num_classes == 2 and self.param.background_label_id == 0
+        return super().is_agnostic or is_first_stage
 
 
 @register_variant("MultiBoxLoss", dialect="textboxes")
@@ -195,7 +193,6 @@ class TextBoxesMultiBoxLoss(MultiBoxLoss):
 class DetectionEvaluate(ReadsObjects, Impure):
     """Rows of (-1, class, objects, -1, -1); then of (image, class, score, is true, is false)."""
 
-    blocks = ("detection_evaluate_param",)
     bottom_count, objects_bottom = (2, 2), 1
     chooses, varying_axis = True, 2
 
