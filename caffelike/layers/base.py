@@ -16,7 +16,7 @@ from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
 from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
-from caffelike.formats.kinds import KINDS, kind_of
+from caffelike.formats.kinds import KINDS
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.layers.indices import Indices
@@ -157,10 +157,6 @@ class Layer:
     @property
     def param(self) -> Any:
         return getattr(self.spec, self.blocks[0]) if self.blocks else None
-
-    @property
-    def is_loss(self) -> bool:
-        return kind_of(self.spec).is_loss
 
     @property
     def pinned_mode(self) -> bool | None:

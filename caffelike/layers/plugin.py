@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from caffelike import glog
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Shape, Stored
-from caffelike.formats.kinds import declare_plugin
+from caffelike.formats.kinds import declare_plugin, kind_of
 from caffelike.formats.schema import FillerParameter, LayerState
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.foreign import Foreign, Registered
@@ -105,7 +105,7 @@ class Plugin(Registered, Foreign):
 
     def configure(self) -> None:
         super().configure()
-        self._top_count = len(self.spec.top) or int(self.is_loss)
+        self._top_count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
         self._seed = self._passes = 0
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
