@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from caffelike.check.inspection import Inspection
 from caffelike.check.summary import show_shape
 from caffelike.errors import MachineError
+from caffelike.formats.kinds import kind_of
 from caffelike.glog import one_line
 from caffelike.graph.model import Step, Value
 
@@ -89,7 +90,7 @@ class Drawing:
 def _kind(step: Step) -> str:
     if not step.bottoms:
         return "source"
-    return "loss" if step.layer.is_loss else "weights" if step.layer.declared else "plain"
+    return "loss" if kind_of(step.spec).is_loss else "weights" if step.layer.declared else "plain"
 
 
 def _detail(step: Step) -> str:

@@ -160,7 +160,7 @@ class _Inspector(Builder):
                 else:
                     _check_without_shapes(layer)
         with self._catching(spec):
-            self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or layer.is_loss))
+            self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or kind_of(spec).is_loss))
         step = self.steps[-1]
         if shapes is None:
             self._take_fitted(layer)  # For a Python or fork's data layer.

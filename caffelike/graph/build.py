@@ -8,6 +8,7 @@ from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.dialect import adapt_net
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import FORK_SETTINGS
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.graph import report
@@ -120,7 +121,7 @@ class Builder:
         for index, shape in enumerate(shapes):
             # A loss without a top counts, but is never shown.
             name = spec.top[index] if spec.top else "(automatic)"
-            default = float(layer.is_loss and index == 0)
+            default = float(kind_of(spec).is_loss and index == 0)
             weight = spec.loss_weight[index] if index < len(spec.loss_weight) else default
             buffer = bottoms[0].buffer if layer.shares_memory() else (len(self.steps), index)
             step.tops.append(top := Value(name, shape, buffer, weight))
@@ -176,7 +177,7 @@ def _check_counts(layer: Layer) -> None:
     spec = layer.spec
     counts = [
         ("bottom", len(spec.bottom), layer.bottom_count),
-        ("top", len(spec.top) or int(layer.is_loss), layer.top_count),
+        ("top", len(spec.top) or int(kind_of(spec).is_loss), layer.top_count),
     ]
     for kind, count, (least, most) in counts:
         allowed = f"at least {least}" if most == math.inf else f"{least} to {most}"

@@ -3,6 +3,7 @@
 import math
 
 from caffelike.formats import prototxt
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, NetState
 from caffelike.glog import say
 from caffelike.graph.model import Graph, Step
@@ -28,7 +29,7 @@ def wiring(layer: Layer) -> None:
     say("net.cpp:84", f"Creating Layer {spec.name}")
     for bottom in spec.bottom:
         say("net.cpp:406", f"{spec.name} <- {bottom}")
-    for index, top in enumerate(spec.top or ["(automatic)"] * layer.is_loss):
+    for index, top in enumerate(spec.top or ["(automatic)"] * kind_of(spec).is_loss):
         if spec.bottom[index : index + 1] == [top]:
             say("net.cpp:367", f"{spec.name} -> {top} (in-place)")
         else:

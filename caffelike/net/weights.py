@@ -16,6 +16,7 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, blobs, named
 from caffelike.formats.blobs import Array, StoredLayer, describe
 from caffelike.formats.differences import differences
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
@@ -329,7 +330,7 @@ def _stored_layers(
         layer, stored = step.layer, copy_of(step.spec)
         if not stored.HasField("phase"):
             stored.phase = TRAIN if graph.is_train else TEST
-        if layer.is_loss and not stored.loss_weight:
+        if kind_of(layer.spec).is_loss and not stored.loss_weight:
             stored.loss_weight.extend(top.loss_weight for top in step.tops)
         del stored.blobs[:]
         arrays = []
