@@ -1,5 +1,6 @@
 """Non-linearities."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -32,12 +33,14 @@ class ReLU(Activation):
     modules_read = (nn.ReLU, nn.LeakyReLU)
     suits_bfloat16 = True
     reads = Reads(Content.SIGN)
+    in_place_keeps: Set[Content] = frozenset({Content.POSITIVE_VALUES})
 
     def configure(self) -> None:
         slope = self.param.negative_slope
-        self.in_place_keeps = {Content.POSITIVE_VALUES}
-        if slope >= 0:
-            self.in_place_keeps |= {Content.SIGN} if slope else {Content.SIGN, Content.VALUES}
+        if slope == 0:
+            self.in_place_keeps = set(Content) - {Content.EVERY_VALUE}
+        elif slope > 0:
+            self.in_place_keeps = {Content.POSITIVE_VALUES, Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
@@ -57,7 +60,8 @@ class PReLU(Activation):
     in_place_keeps = frozenset({Content.POSITIVE_VALUES})
 
     def configure(self) -> None:
-        self.reads = Reads(None if self.in_place else Content.VALUES)  # Then Caffe keeps a copy.
+        if not self.in_place:  # In place, Caffe keeps a copy.
+            self.reads = Reads(Content.VALUES)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param

@@ -302,7 +302,7 @@ class Impure(Layer, nn.Module):
     is_capturable = False
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
-    # An empty tensor that moves with the module, and so tells where tops belong.
+    # An empty tensor from `start`, which moves with the module and so tells where tops belong.
     placement: Tensor
 
     @property
