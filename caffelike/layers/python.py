@@ -1,10 +1,9 @@
 """The Python layer: a class of the user's, written against pycaffe, that works on NumPy arrays."""
 
 import os
-import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -39,6 +38,13 @@ class UserLayer:
         own: BlobVec = vars(self).setdefault("_caffe_blobs", BlobVec())
         return own
 
+    @cached_property
+    def param_str_(self) -> str:
+        """Fast R-CNN's name for `param_str`. A layer that reads it gets that fork's phase too."""
+        if type(self.phase) is int:  # Some layers keep a value of their own under that name.
+            self.phase = NamedPhase(self.phase)
+        return self.param_str
+
     def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         """Called once, when the net is made."""
 
@@ -51,15 +57,6 @@ class NamedPhase(int):
 
     def __str__(self) -> str:
         return "TRAIN" if self == TRAIN else "TEST"
-
-
-def _wants_named_phase(kind: type) -> bool:
-    """BVLC's phase is a plain number, and layers that were moved to it compare with "0" or "1"."""
-    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
-    own = {file for file in files if file and file != __file__ and os.path.isfile(file)}
-    source = b"".join(Path(file).read_bytes() for file in own)
-    is_spelt = re.search(rb"param_str_\b|str\(\s*self\.phase\s*\)", source)
-    return bool(is_spelt) and not re.search(rb"""[=!]=\s*["'][01]["']|["'][01]["']\s*:""", source)
 
 
 class Python(Foreign):
@@ -120,8 +117,7 @@ class Python(Foreign):
             user.blobs.add_blob()
             user.blobs[-1].write_data(torch.tensor(blobs.to_array(stored)))
         with user_code(self.title):
-            # The second is the name in Fast R-CNN's Caffe.
-            user.param_str = user.param_str_ = native(self.param.param_str)
+            user.param_str = native(self.param.param_str)
             self._tell_phase()
             user.setup(list(self.bottoms), list(self.tops))
             user.reshape(list(self.bottoms), list(self.tops))
@@ -134,7 +130,7 @@ class Python(Foreign):
         phase = TRAIN if self.in_train_phase else TEST
         if phase != self._phase:
             self._phase = phase
-            self.user.phase = NamedPhase(phase) if _wants_named_phase(type(self.user)) else phase
+            self.user.phase = NamedPhase(phase) if "param_str_" in vars(self.user) else phase
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""

@@ -73,8 +73,8 @@ def test_mirrored_flow_changes_its_direction():
     ("expression", "expected"),
     [
         ("self.phase, self.param_str", "1 text"),
-        ("self.phase, self.param_str_", "TEST text"),
-        ("str(self.phase), self.phase == caffe.TEST", "TEST True"),
+        ("self.param_str_, self.phase", "text TEST"),
+        ("self.param_str_, str(self.phase), self.phase == caffe.TEST", "text TEST True"),
         ("str(self.phase) == '1'", "True"),
     ],
 )
