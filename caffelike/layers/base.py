@@ -215,7 +215,7 @@ class Layer:
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         """Of a forward pass: two for a multiply-add, and otherwise one for each value read."""
-        return 0 if self.shares_memory() else sum(map(math.prod, bottoms))
+        return 0 if self.shares_memory else sum(map(math.prod, bottoms))
 
     # The torch form and the ONNX form.
 
@@ -254,6 +254,10 @@ class Layer:
 
     # What Caffe's backward pass does, and what it finds in memory.
 
+    # Whether Caffe's tops are the first bottom's memory under other names.
+    shares_memory = False
+    # Whether in Caffe the first top's gradient is meant to land in the layer's own memory.
+    lends_gradient = False
     reads = Reads()
     in_place_keeps: Set[Content] = frozenset()
     # How many of the first bottoms can get a gradient.
@@ -273,14 +277,6 @@ class Layer:
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
         return []
-
-    def shares_memory(self) -> bool:
-        """Whether Caffe's tops are the first bottom's memory under other names."""
-        return False
-
-    def lends_gradient(self) -> bool:
-        """Whether in Caffe the first top's gradient is meant to land in the layer's own memory."""
-        return False
 
     # What is stored.
 

@@ -80,7 +80,7 @@ class Concat(Layer):
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "concat_dim")
-        self.runs_in_place = self.shares_memory()
+        self.runs_in_place = self.shares_memory = self.lends_gradient = len(self.spec.bottom) == 1
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0], "concat_param.axis")
@@ -88,12 +88,6 @@ class Concat(Layer):
         require(len(outlines) == 1, f"the bottoms differ beyond axis {axis}: {listed(bottoms)}")
         length = sum(shape[axis] for shape in bottoms)
         return [(*bottoms[0][:axis], length, *bottoms[0][axis + 1 :])]
-
-    def shares_memory(self) -> bool:
-        return len(self.spec.bottom) == 1
-
-    def lends_gradient(self) -> bool:
-        return self.shares_memory()
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(torch.cat, dim=self.axis)
@@ -107,7 +101,7 @@ class Slice(Layer):
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "slice_dim")
-        self.runs_in_place = len(self.spec.top) == 1
+        self.runs_in_place = self.shares_memory = self.lends_gradient = len(self.spec.top) == 1
         require(
             len(self.param.slice_point) in (0, len(self.spec.top) - 1),
             "give one slice_param.slice_point fewer than there are tops, or none",
@@ -126,12 +120,6 @@ class Slice(Layer):
             require(shape[axis] % count == 0, f"{count} tops do not divide {shape[axis]} evenly")
             lengths = [shape[axis] // count] * count
         return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths]
-
-    def shares_memory(self) -> bool:
-        return len(self.spec.top) == 1
-
-    def lends_gradient(self) -> bool:
-        return self.shares_memory()
 
     def lower(self, *bottoms: Shape) -> Op:
         parts = list(self.param.slice_point) or len(self.spec.top)
@@ -152,9 +140,7 @@ class Slice(Layer):
 class Split(Layer):
     top_count = (1, MANY)
     suits_bfloat16 = True
-
-    def shares_memory(self) -> bool:
-        return True
+    shares_memory = True
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(split, len(self.spec.top))

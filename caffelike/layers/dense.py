@@ -229,15 +229,13 @@ class Bias(Broadcasting):
 
 class Parameter(Layer):
     bottom_count = (0, 0)
+    lends_gradient = True
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return [Blob("weight", tuple(self.param.shape.dim))]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [self.declared[0].shape]
-
-    def lends_gradient(self) -> bool:
-        return True
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Learned, self.declared[0].shape)

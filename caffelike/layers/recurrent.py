@@ -47,6 +47,7 @@ class Recurrent(Layer):
     onnx_gates: ClassVar[list[int]]
     gradient_note = _STATE
     reads = Reads(Content.EVERY_VALUE)
+    lends_gradient = True
 
     def configure(self) -> None:
         self.state_count = self.module_type.state_count
@@ -111,9 +112,6 @@ class Recurrent(Layer):
 
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 1
-
-    def lends_gradient(self) -> bool:
-        return True
 
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, 2)

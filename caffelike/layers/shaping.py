@@ -14,13 +14,9 @@ from caffelike.layers.op import Op
 from caffelike.nn.shaping import crop_like, reshape
 
 
-class View(Layer):
-    def shares_memory(self) -> bool:
-        return True
-
-
-class Flatten(View):
+class Flatten(Layer):
     modules_read = (nn.Flatten,)
+    shares_memory = True
 
     @classmethod
     def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
@@ -46,7 +42,9 @@ class Flatten(View):
         return g.reshape(x, [*g.lengths(x, 0, start), g.count(x, start, stop), *g.lengths(x, stop)])
 
 
-class Reshape(View):
+class Reshape(Layer):
+    shares_memory = lends_gradient = True
+
     def configure(self) -> None:
         self.dims: list[int] = list(self.param.shape.dim)
         require(
@@ -79,9 +77,6 @@ class Reshape(View):
             f"reshape_param.shape {self.dims} does not fit a bottom that is {describe(shape)}",
         )
         return [tuple(dims)]
-
-    def lends_gradient(self) -> bool:
-        return True
 
     def lower(self, *bottoms: Shape) -> Op:
         start, stop = self._replaced_axes(rank := len(bottoms[0]))
