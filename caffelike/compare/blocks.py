@@ -198,7 +198,7 @@ class Blocks(Generic[S]):
 def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
     blocks = Blocks[CaffeSlot]()
     for step in steps:
-        reshapes = step.layer.shares_memory() or kind_of(step.spec).drops
+        reshapes = step.layer.shares_memory or kind_of(step.spec).drops
         slots = _slots_of_step(step)
         if block := blocks.add(step.spec.type, step.bottoms, step.tops, slots, reshapes):
             if "variance" in slots:

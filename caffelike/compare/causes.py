@@ -147,7 +147,7 @@ def _extras(context: Context, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]
 
 def _unflattened(alignment: Alignment, value: Value) -> Tensor:
     step = alignment.writers[value]
-    is_flat = len(value.shape) < 4 and (step.layer.shares_memory() or kind_of(step.spec).drops)
+    is_flat = len(value.shape) < 4 and (step.layer.shares_memory or kind_of(step.spec).drops)
     return _unflattened(alignment, step.bottoms[0]) if is_flat else alignment.tensors[value]
 
 

@@ -51,7 +51,7 @@ def _find_changed_gradients(graph: Graph, found: Overwrites) -> None:
         return spoilers.get((value.buffer, trait))
 
     for step in reversed(graph.steps):
-        branches = step.layer.shares_memory() and len(step.tops) > 1
+        branches = step.layer.shares_memory and len(step.tops) > 1
         if branches and (writer := spoiler(step.tops[0], Content.EVERY_VALUE)):
             # Gradients now also arrive where the writer lets none through.
             spoilers |= {(step.tops[0].buffer, trait): writer for trait in Content}
@@ -78,7 +78,7 @@ def _find_lost_gradients(graph: Graph, found: Overwrites) -> None:
     for step in graph.steps:
         if isinstance(step.layer, Flatten) and (lender := lenders.get(step.bottoms[0].name)):
             found.gradients[lender] = StaleReads([], top=False, writer=step, lost=True)
-        if step.layer.lends_gradient():
+        if step.layer.lends_gradient:
             lenders[step.tops[0].name] = step
 
 

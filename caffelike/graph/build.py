@@ -123,7 +123,7 @@ class Builder:
             name = spec.top[index] if spec.top else "(automatic)"
             default = float(kind_of(spec).is_loss and index == 0)
             weight = spec.loss_weight[index] if index < len(spec.loss_weight) else default
-            buffer = bottoms[0].buffer if layer.shares_memory() else (len(self.steps), index)
+            buffer = bottoms[0].buffer if layer.shares_memory else (len(self.steps), index)
             step.tops.append(top := Value(name, shape, buffer, weight))
             if step.is_in_place(index):
                 top.buffer = bottoms[index].buffer

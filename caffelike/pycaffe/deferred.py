@@ -108,7 +108,7 @@ class _DeferringSegment(PlainSegment):
         self._losses = [value for value in made if value.loss_weight]
         self._runs_backward = any(step.runs_backward for step in steps)
         # Each store that the steps write, and the value whose data or diff it is left with.
-        changed = [step for step in steps if not step.layer.shares_memory()]
+        changed = [step for step in steps if not step.layer.shares_memory]
         self._data = {blobs[top].data_store: top for step in changed for top in step.tops}
         self._diffs = {blobs[value].diff_store: value for value in reversed(propagated)}
         others = set(passes.graph.steps).difference(steps)

@@ -93,9 +93,9 @@ class Passes(Interpreter):
     def _shares_diff(self, step: Step) -> bool:
         """Reshape, Flatten and their like give another name to their bottom's diff too."""
         layer, stale = step.layer, self.graph.overwrites.gradients.get(step)
-        if not layer.shares_memory() or len(step.tops) != 1 or (stale and stale.lost):
+        if not layer.shares_memory or len(step.tops) != 1 or (stale and stale.lost):
             return False
-        return layer.lends_gradient() or step.propagates[0]
+        return layer.lends_gradient or step.propagates[0]
 
     def _catch_up(self) -> None:
         for segment in chain.from_iterable(self._segments.values()):

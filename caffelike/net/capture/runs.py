@@ -91,7 +91,7 @@ class LayerRun:
             with_winograd=not bfloat16,
             kept={*data, *diffs, *ends},
         )
-        has_kernels = data and not all(step.layer.shares_memory() for step in steps)
+        has_kernels = data and not all(step.layer.shares_memory for step in steps)
         self._memory = memory if has_kernels else 0
         self._passes: Counter[object] = Counter()
         self._graphs: dict[object, _Graphs | None] = {}
