@@ -1,11 +1,11 @@
-"""What commands share about where they write."""
+"""What commands share about their output: files, progress and exit codes."""
 
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from itertools import product
 from typing import Any
 
@@ -19,11 +19,15 @@ from caffelike.files import expand_home, write_whole
 overwrite_option = click.option("--overwrite", cls=Switch, help="Replace files without a backup.")
 
 
-def picture_name(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def _picture_name(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     """Checked before the logs are read, which may take long."""
     if path is not None and not path.lower().endswith((".png", ".svg", ".pdf")):
         raise click.BadParameter(f"{path!r} does not end in .png, .svg or .pdf")
     return path
+
+
+picture_option = partial(click.option, metavar="FILE", callback=_picture_name)
+folder_option = partial(click.option, "--output", "-o", "folder", metavar="DIR")
 
 
 def spare(inputs: Iterable[str], outputs: Iterable[str]) -> None:
@@ -41,6 +45,31 @@ def write_into(folder: str, files: Mapping[str, Iterable[Any]], overwrite: bool)
 def say_wrote(*paths: str) -> None:
     for path in paths:
         click.echo(f"Wrote {click.format_filename(path)}")
+
+
+@contextmanager
+def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Gives a function that sets how much is done. Log lines scroll by above the bar."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        title,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        "left",
+        console=Console(file=sys.stderr, soft_wrap=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+    with bar:
+        task = bar.add_task(title, total=total, completed=done)
+        yield lambda done: bar.update(task, completed=done)
 
 
 class _Path(click.types.StringParamType):

@@ -6,28 +6,14 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from caffelike import hooks
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, wire
-from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, copy_of
+from caffelike.formats.kinds import kind_of
+from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter
 from caffelike.formats.upgrade import upgrade_net
 
 FORK_SETTINGS = "it has settings of a fork, which a model stores without their names"
-# A model stores settings by number, and each fork has its own numbers. For each of these types:
-# its block, and the numbers that it has in the forks whose inner fields are numbered like ours.
-_FORK_BLOCKS = {
-    "BN": ("bn_param", 45),
-    "CenterLoss": ("center_loss_param", 211),
-    "DetectionOutput": ("detection_output_param", 204),
-    "Interp": ("interp_param", 143),
-    "Normalize": ("norm_param", 206),
-    "Permute": ("permute_param", 202, 224),
-    "PriorBox": ("prior_box_param", 203),
-    "PSROIPooling": ("psroi_pooling_param", 148, 149, 220),
-    "Reorg": ("reorg_param", 149),
-    "ROIPooling": ("roi_pooling_param", 147, 204, 8266711),
-    "SmoothL1Loss": ("smooth_l1_loss_param", 148, 150, 8266712),
-    "Upsample": ("upsample_param", 137, 147),
-}
 # No schema has this number, so what is stored under it stays unknown.
 _UNKNOWN_TAG = wire.varint(59999 << 3)
 
@@ -62,7 +48,7 @@ def recover_net(path: str, phase: int) -> Recovered:
             net.layer and all(layer.type and (layer.bottom or layer.top) for layer in net.layer),
             "it holds weights, but no definitions of layers; give the prototxt of its net as well",
         )
-    layers = _without_splits([copy_of(layer) for layer in net.layer])
+    layers = _without_splits(list(net.layer))
     # Caffe stamps its net's phase on every layer that has none.
     stamps = [layer.phase if layer.HasField("phase") else TRAIN for layer in layers]
     stamp = max((TRAIN, TEST), key=stamps.count)
@@ -77,12 +63,12 @@ def _renumbered(layer: bytes) -> bytes:
     fields = list(wire.fields(memoryview(layer)))
     type_number = wire.number_of(LayerParameter, "type")
     kind = b"".join(field.payload or b"" for field in fields if field.number == type_number)
-    block, *numbers = _FORK_BLOCKS.get(kind.decode(errors="replace"), ("",))
+    block, numbers = hooks.STORED_BLOCKS.get(kind.decode(errors="replace"), ("", []))
     parts = []
     for field in fields:
         part = bytes(field.whole)
         if field.number in numbers and field.payload is not None:
-            part = b"".join(wire.delimited(LayerParameter, str(block), [field.payload]))
+            part = b"".join(wire.delimited(LayerParameter, block, [field.payload]))
         try:
             LayerParameter.FromString(part)
         except DecodeError:
@@ -105,7 +91,7 @@ def _without_splits(layers: list[LayerParameter]) -> list[LayerParameter]:
     originals: dict[str, str] = {}
     for layer in layers:
         layer.bottom[:] = [originals.get(name, name) for name in layer.bottom]
-        is_split = layer.type == "Split" and len(layer.bottom) == 1
+        is_split = kind_of(layer).is_split and len(layer.bottom) == 1
         if not (
             is_split and re.fullmatch(rf"{re.escape(layer.bottom[0])}_.*_\d+_split", layer.name)
         ):

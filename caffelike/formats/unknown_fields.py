@@ -10,8 +10,9 @@ from typing import Any
 
 from google.protobuf import message_factory, text_format
 
+from caffelike import hooks
 from caffelike.errors import did_you_mean
-from caffelike.formats import lint, origins
+from caffelike.formats import lint
 from caffelike.formats.kinds import KINDS, kind_of
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
@@ -58,12 +59,11 @@ def without(text: str, spans: Iterable[Span]) -> str:
 
 
 def plugin_type(layer: Any) -> str | None:
-    """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
     if isinstance(layer.type, str):
         return layer.type if kind_of(layer).is_plugin else None
     written = old_type(layer) or layer.LayerType.Name(layer.type)
     plugins = sorted(name for name, kind in KINDS.items() if kind.is_plugin)
-    return next((name for name in plugins if _plain(name) == _plain(written)), None)
+    return type_named(written, plugins)
 
 
 def old_type(layer: Any) -> str | None:
@@ -72,8 +72,10 @@ def old_type(layer: Any) -> str | None:
     return next((found[1] for found in types if found), None)
 
 
-def _plain(kind: str) -> str:
-    return kind.replace("_", "").lower()
+def type_named(written: str, types: Iterable[str]) -> str | None:
+    """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
+    plain = written.replace("_", "").lower()
+    return next((name for name in types if name.replace("_", "").lower() == plain), None)
 
 
 class _Walk:
@@ -121,7 +123,7 @@ class _Walk:
                 self.value()
                 seen[name] += 1
                 value = self.text[slice(*self.span_from(value_at))]
-                message, facts = _complaint(descriptor, name, value)
+                message, facts = _error_in(descriptor, name, value)
                 if is_again and not message:
                     message = f"{name} is given twice in one {descriptor.name}"
             self.skip(",", ";")
@@ -167,13 +169,19 @@ class _Walk:
         )
 
 
+def refusal(name: str, field: str = "") -> str | None:
+    """For a field, or for the value of `field`, if we know where it comes from."""
+    reason = hooks.UNSUPPORTED.get(name)
+    return reason and f"{f'{field} {name!r}' if field else name} is not supported; {reason}"
+
+
 def describe_unknown_field(descriptor: Any, name: str) -> str:
     hint = did_you_mean(name, descriptor.fields_by_name)
-    return origins.refusal(name) or f"{descriptor.name} has no field {name!r}{hint}"
+    return refusal(name) or f"{descriptor.name} has no field {name!r}{hint}"
 
 
 @lru_cache(4096)
-def _complaint(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
+def _error_in(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
     if (field := descriptor.fields_by_name.get(name)) is None:
         return describe_unknown_field(descriptor, name), {}
     if not value.isascii() and value[0] not in "'\"[{<":
@@ -191,7 +199,7 @@ def _complaint(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, b
         unknown = (
             f"type {value!r} is not supported" if name == "type" else f"{name} has no value {value}"
         )
-        return origins.refusal(value, name) or unknown + hint, {}
+        return refusal(value, name) or unknown + hint, {}
     if lint.TEMPLATE.search(value) or re.fullmatch(r"_*[A-Z][A-Z0-9_]+|\{\w*\}|<\w+>", value):
         return f"{name}: {lint.describe_template(value)}", {"is_template": True}
     if value.startswith("[") and not field.is_repeated:

@@ -3,9 +3,10 @@
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, prototxt, wire
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.metadata import as_comments, read_metadata
 from caffelike.formats.old_layers import upgrade_layers
-from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter, copy_of
+from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
 
 # In the order of the SolverType enum.
 SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
@@ -26,7 +27,7 @@ def upgrade_net(net: NetParameter) -> None:
         _inputs_to_layer(net)
     for layer in net.layer:
         # Early BatchNorm needed three param blocks, whose settings Caffe now overrides.
-        if layer.type == "BatchNorm" and len(layer.param) == 3:
+        if len(layer.param) == 3 and kind_of(layer).has_statistics:
             for param in layer.param:
                 param.lr_mult = param.decay_mult = 0
 
@@ -38,8 +39,8 @@ def upgraded_file(path: str) -> tuple[bytes, bool]:
         is_text = not (message.layer or message.layers or message.input)
     except InputError:
         if binary.is_model(path):
-            problem = f"{path}: its format has only one version; `caffelike export` converts it"
-            require(binary.format_of(path) == "protobuf", problem)
+            error = f"{path}: its format has only one version; `caffelike export` converts it"
+            require(binary.format_of(path) == "protobuf", error)
             raise
         is_text = True
     if is_text:
@@ -69,8 +70,6 @@ def _inputs_to_layer(net: NetParameter) -> None:
         for start in range(0, 4 * len(net.input), 4):
             layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
     if layer.input_param.shape:
-        others = [copy_of(other) for other in net.layer]
-        del net.layer[:]
-        net.layer.extend([layer, *others])
+        net.layer.insert(0, layer)
     for field in ("input", "input_shape", "input_dim"):
         net.ClearField(field)

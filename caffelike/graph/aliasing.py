@@ -2,7 +2,7 @@
 
 Caffe's layers read a buffer as it is at that moment. So writing over it can change a sibling's
 input, if the two blobs share memory, and can change an earlier layer's gradient. Nets were tuned
-under that, so we match it. `find_overwrites` marks such places in the graph, and a `Aliasing` runs
+under that, so we match it. `find_overwrites` marks such places in the graph, and an `Aliasing` runs
 them. In a net without any, no code of this module runs during a pass.
 """
 
@@ -157,12 +157,7 @@ class _StaleBackward(torch.autograd.Function):
             bottoms[index] = now(step.bottoms[index], bottoms[index])
         top = now(step.tops[0], top) if ctx.stale.top else top
         saved = SavedTensors(bottoms, top, gradients, inputs[0], step.module)
-        return (
-            None,
-            None,
-            None,
-            *(step.layer.backward(saved) or _replay(step, saved, learners)),
-        )
+        return None, None, None, *(step.layer.backward(saved) or _replay(step, saved, learners))
 
 
 def _replay(step: Step, saved: SavedTensors, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:

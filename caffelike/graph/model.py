@@ -1,8 +1,7 @@
 """The graph: an ordered list of layer steps over values that are each assigned once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from copy import copy, deepcopy
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +11,7 @@ from caffelike.errors import InputError, did_you_mean
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.graph.loader import NetDefinition
-from caffelike.layers.base import Blob, Impure, Layer
+from caffelike.layers.base import Blob, Layer
 from caffelike.layers.indices import IndexGuard
 from caffelike.layers.op import Op
 
@@ -64,7 +63,7 @@ class Step:
         self.has_views = False
         # The tensors that the net gave the module, by name.
         self.given: dict[str, Tensor] = {}
-        self._settings = {} if isinstance(module, Impure) else _settings_of(module)
+        self._settings = {} if self.layer.is_own_module else _settings_of(module)
         self._sizes = _sizes_of(module)
         # The names under which the module looks for parameters, such as a bias that it lacks.
         self._slots = {*module._parameters, *(blob.name for blob in self.layer.declared)}
@@ -92,17 +91,6 @@ class Step:
     @property
     def is_replaced(self) -> bool:
         return self.module is not self._built
-
-    @contextmanager
-    def stand_in(self) -> Iterator[nn.Module]:
-        """For a while the step runs a copy of its module, and so leaves no trace."""
-        own = self._layers, self._built, self.guard
-        self._built, self.guard = deepcopy(self.module), IndexGuard()
-        self._layers = nn.ModuleDict({self._key: self._built})
-        try:
-            yield self._built
-        finally:
-            self._layers, self._built, self.guard = own
 
     @property
     def is_edited(self) -> bool:
@@ -132,7 +120,7 @@ class Step:
         setattr(self.module, blob.name, tensor)
         self.given[blob.name], self._sizes = tensor, _sizes_of(self.module)
         is_view = blob.detached or tensor.shape != blob.shape
-        self.has_views |= is_view and not isinstance(self.layer, Impure)
+        self.has_views |= is_view and not self.layer.is_own_module
 
     def blobs(self) -> list[Tensor]:
         return [blob.seen_in(self.module) for blob in self.layer.declared]
@@ -264,7 +252,7 @@ class Graph:
     debug_info: bool = False
     overwrites: Overwrites = field(default_factory=Overwrites)
     # Where a fork would compute something else. They wait for the first pass, as weights may tell.
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
-from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
 from caffelike.formats.kinds import KINDS
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
+from caffelike.formats.unknown_fields import refusal
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -114,6 +114,8 @@ class Layer:
     needs_user_code: ClassVar[bool] = False
     # It is a plug-in, and so takes the fields that the schema lacks.
     takes_fork_fields: ClassVar[bool] = False
+    # Whether it is an `Impure`, and whether its forward pass is plain torch.
+    is_own_module, is_traceable = False, True
     # Whether its module can be run again, for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
     # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
@@ -242,6 +244,9 @@ class Layer:
         """The module. A type may give a subclass that draws from Caffe's stream, or is faster."""
         return op.build()
 
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        """Only a layer that is its own module has anything to make beside the blobs."""
+
     def arrange(self, bottom: Tensor) -> Tensor:
         """A bottom in the memory layout in which the module is fastest."""
         return bottom
@@ -296,6 +301,7 @@ class Impure(Layer, nn.Module):
     """A layer that reads or writes files, or calls the user's Python. It is its own module."""
 
     is_capturable = False
+    is_own_module = True
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
     # An empty tensor from `start`, which moves with the module and so tells where tops belong.
@@ -373,7 +379,7 @@ def layer_class(spec: LayerParameter) -> type[Layer]:
 
 def describe_unknown_type(kind: str) -> str:
     hint = did_you_mean(kind, LAYER_TYPES)
-    return origins.refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
+    return refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
 
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:
