@@ -1,7 +1,9 @@
-"""Tables for a terminal or a spreadsheet, and lists that are cut short."""
+"""What reports share: tables, short names and lists, and text that is safe to show."""
 
 import csv
 import io
+import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -20,6 +22,16 @@ def first_few(items: Sequence[object], most: int) -> str:
     """As in "a, b and 3 more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def short_paths(paths: list[str]) -> dict[str, str]:
+    """Without the folders that all share at the start, and the parts that all share at the end."""
+    parts = [os.path.splitext(path)[0].split(os.sep) for path in paths]
+    for end in 0, -1:
+        while all(len(path) > 1 and path[end] == parts[0][end] for path in parts):
+            parts = [path[1:] if end == 0 else path[:-1] for path in parts]
+    names = ["/".join(path) for path in parts]
+    return dict(zip(paths, names if len(set(names)) == len(names) else paths, strict=True))
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
@@ -41,3 +53,20 @@ def csv_cell(cell: Any) -> Any:
     if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell
     return re.sub(r"(?:^|(?<=[,;]))(?=[\s\"]*[-+=@])", "'", printable(cell))
+
+
+def printable_lines(lines: Iterable[str]) -> str:
+    return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
+def brief(text: str, longest: int = 200) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def json_number(value: float | None) -> float | str | None:
+    """JSON has no nan or inf, so those are strings."""
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def json_verdict(is_consistent: bool) -> dict[str, str]:
+    return {"verdict": "consistent" if is_consistent else "different"}

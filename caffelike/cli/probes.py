@@ -23,13 +23,12 @@ from caffelike.cli.options import (
 )
 from caffelike.cli.outputs import overwrite_option, picture_option, progress_bar, say_wrote
 from caffelike.errors import require
-from caffelike.logs.wording import json_number
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text
-from caffelike.tables import aligned
+from caffelike.tables import aligned, json_number
 
 if TYPE_CHECKING:
-    from caffelike.experiments.gradcheck import Finding
+    from caffelike.experiments.gradcheck import BlobCheck
     from caffelike.experiments.probe import Probe
     from caffelike.experiments.responses import Response
 
@@ -77,7 +76,7 @@ def gradcheck(
     from caffelike.experiments.device_check import DeviceCheck
     from caffelike.experiments.gradcheck import GradientCheck
 
-    findings: list[Finding] = []
+    findings: list[BlobCheck] = []
     load: Callable[..., Probe] = partial(_load, source, **settings)
     check: DeviceCheck | GradientCheck
     with computing():
@@ -116,7 +115,7 @@ def gradcheck(
         raise click.exceptions.Exit(1)
 
 
-def _print_findings(findings: list["Finding"], heading: str) -> None:
+def _print_findings(findings: list["BlobCheck"], heading: str) -> None:
     rows = [["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]]
     for found in findings:
         error = "" if found.error is None else f"{found.error:.1e}"
@@ -150,8 +149,8 @@ def inspect(
     if len(weights) not in (0, len(models)):
         raise click.UsageError("give one --weights for each --model, or none")
     from caffelike.experiments.responses import measure, plot_responses
-    from caffelike.experiments.sweep.labels import short_paths
     from caffelike.logs.plot import save_plot
+    from caffelike.tables import short_paths
 
     names = list(weights if len(set(models)) < len(models) and weights else models)
     if len(set(names)) < len(names):

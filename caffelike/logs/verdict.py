@@ -8,20 +8,20 @@ from typing import Literal
 import numpy as np
 
 from caffelike.errors import require
-from caffelike.logs import band, causes, coverage, findings, lockstep, rates, seeds
+from caffelike.logs import band, coverage, discrepancies, lockstep, ranking
 from caffelike.logs.band import CurvePair
 from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
-from caffelike.logs.findings import Finding
+from caffelike.logs.discrepancies import Discrepancy
 from caffelike.logs.lockstep import Lockstep
-from caffelike.logs.records import Log
-from caffelike.logs.setups import Change, SetUpComparison, is_batch_factor
-from caffelike.logs.tolerances import Tolerances
-from caffelike.logs.wording import brief, require_verdict
+from caffelike.logs.parsed import Log
+from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
+from caffelike.logs.tolerances import Tolerances, require_verdict
+from caffelike.tables import brief
 
 
 @dataclass
-class Comparison:
+class LogComparison:
     a: Log
     b: Log
     references: Sequence[Log]
@@ -33,7 +33,7 @@ class Comparison:
     lockstep: Lockstep | None = None
     curves: list[CurvePair] = field(default_factory=list)
     # The first gives the likely cause.
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Discrepancy] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Of `caffe test` and `caffe time`: each output's mean in A and in B.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -76,13 +76,13 @@ class Comparison:
 
 def compare(
     a: Log, b: Log, references: Sequence[Log] = (), tolerances: Tolerances | None = None
-) -> Comparison:
+) -> LogComparison:
     """Compare `b` with `a`. `references` are runs like `a` with other seeds.
 
     If nothing differs, but something could not be read, there is no verdict but an InputError.
     """
     tolerances = tolerances or Tolerances()
-    result = Comparison(a, b, references)
+    result = LogComparison(a, b, references)
     with np.errstate(all="ignore"):  # A log may hold any number.
         x, y = Curves(_without_cut_iteration(a)), Curves(_without_cut_iteration(b))
         require(
@@ -97,7 +97,7 @@ def compare(
             _compare_training(result, x, y, tolerances)
         else:
             _compare_means(result, x, y, tolerances)
-        result.changes = causes.ranked(result.changes, _evidence(result, x, y))
+        result.changes = ranking.ranked(result.changes, _evidence(result, x, y))
     unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
     require(
         result.different or result.curves or result.lockstep or result.means,
@@ -110,24 +110,26 @@ def compare(
     return result
 
 
-def _compare_training(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+def _compare_training(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     others = _usable_references(a, result.references, tolerances, result.notes)
-    compared = rates.compare_rates(a, b, tolerances.rate)
+    compared = discrepancies.compare_rates(a, b, tolerances.rate)
     result.rates_compared, rate = compared.count, compared.first_difference
     result.notes += compared.notes
     result.findings += [rate] if rate else []
-    if rate and result.differences and "solver" not in result.compared:
+    if rate and result.differences and SOLVER not in result.compared:
         # With no echo, the printed rates stand for the solver among the causes.
         x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
-        is_base = rates.differ_at_start(a.rate, b.rate)
+        is_base = discrepancies.differ_at_start(a.rate, b.rate)
         name = "base_lr" if is_base else "the rate under its lr_policy"
-        result.changes.append(Change("solver", name, x, y, matters=True))
-    result.findings += seeds.first_loss(a, b, result.changes, tolerances.lockstep, result.notes)
+        result.changes.append(Change(SOLVER, name, x, y, matters=True))
+    result.findings += discrepancies.first_loss(
+        a, b, result.changes, tolerances.lockstep, result.notes
+    )
     _compare_curves(result, a, b, others, tolerances)
-    result.findings += findings.crashes(a, b)
+    result.findings += discrepancies.crashes(a, b)
 
 
-def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+def _compare_means(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
     require(not result.references, f"logs of caffe {a.run.command} take no reference")
     x, y = a.means(), b.means()
     result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
@@ -135,7 +137,7 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         result.notes.append(f"not compared, since only one log has it: {names}")
     if a.run.command == "test":
         has_one_batch = not any("batch_size" in change.field for change in result.changes)
-        result.findings += findings.differing_means(a, b, has_one_batch, tolerances)
+        result.findings += discrepancies.differing_means(a, b, has_one_batch, tolerances)
         result.reason = coverage.why_means_inconclusive(a, b, tolerances.lockstep)
     else:
         result.notes.append(
@@ -145,12 +147,12 @@ def _compare_means(result: Comparison, a: Curves, b: Curves, tolerances: Toleran
         require(is_known, "logs of caffe time are compared by their nets, which these do not show")
 
 
-def _evidence(result: Comparison, a: Curves, b: Curves) -> causes.Evidence:
-    starts_apart = findings.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
+def _evidence(result: LogComparison, a: Curves, b: Curves) -> ranking.Evidence:
+    starts_apart = discrepancies.is_apart_at_start(*lockstep.shared_points(a.loss, b.loss))
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     first = min(result.findings, key=lambda finding: finding.iteration, default=None)
     nets = (curves.run.train_net for curves in (a, b))
-    return causes.Evidence(
+    return ranking.Evidence(
         rates_part_first=bool(first and first.kind == "rate"),
         same_first_loss=True if has_one_seed else False if starts_apart else None,
         only_tests_differ={finding.kind for finding in result.findings} == {"test"},
@@ -206,7 +208,7 @@ def _usable_references(
     for log in references:
         curves = Curves(_without_cut_iteration(log))
         unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
-        rate = rates.compare_rates(a, curves, tolerances.rate).first_difference
+        rate = discrepancies.compare_rates(a, curves, tolerances.rate).first_difference
         unlike += [rate.text] if rate else []
         require(
             not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
@@ -225,7 +227,7 @@ def _usable_references(
 
 
 def _compare_curves(
-    result: Comparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
+    result: LogComparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
 ) -> None:
     losses = _comparable_losses([a, b, *others])
     result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)
@@ -244,23 +246,23 @@ def _compare_curves(
     accuracies = [curve for curve in pairs if curve.a.kind == "accuracy"]
     decisive = accuracies if accuracies and pairs[0].deviation > 1 else pairs[1:]
     tests = [window for curve in decisive for window in curve.windows]
-    shape = findings.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
+    shape = discrepancies.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
     for pair in pairs:
-        result.findings += findings.divergence(pair.a, pair.b)
+        result.findings += discrepancies.divergence(pair.a, pair.b)
     for pair in pairs:
-        result.findings += findings.departure(pair.a, pair.windows, shape)
-    result.findings += findings.sudden_parting(result.lockstep)
+        result.findings += discrepancies.departure(pair.a, pair.windows, shape)
+    result.findings += discrepancies.sudden_parting(result.lockstep)
     if ratio and any(map(is_batch_factor, result.changes)):
         result.notes.append("the losses scatter differently, as batches of other sizes do")
     elif ratio and (b if ratio < 1 else a).log.columns:
         result.notes.append("the table's loss scatters less, so it is taken for a running mean")
     elif not result.findings:  # A curve at another level scatters differently anyway.
-        result.findings += findings.scatter(losses[0], losses[1], ratio)
+        result.findings += discrepancies.scatter(losses[0], losses[1], ratio)
 
     result.notes += coverage.left_out(a, b, pairs)
     # The same first loss shows the same weights and data, and the set-up settles the updates.
     starts_alike = has_one_seed and np.isfinite(losses[0].value[0])
-    if not (starts_alike and {"solver", "train net"} <= set(result.compared)):
+    if not (starts_alike and {SOLVER, TRAIN_NET} <= set(result.compared)):
         result.reason = coverage.why_inconclusive(a, b, pairs, tolerances.lockstep)
 
 
@@ -292,9 +294,9 @@ def _partner(curve: Curve, own: Curves, other: Curves) -> Curve | None:
     return next((c for c in candidates if c.name == curve.name), None)
 
 
-def _quantity(curve: Curve) -> tuple[str, str, bool]:
+def _quantity(curve: Curve) -> tuple[int, str, bool]:
     """A top-1 error is no top-1 accuracy."""
-    return curve.phase, curve.kind, curve.kind == "accuracy" and "err" in curve.name.lower()
+    return curve.net, curve.kind, curve.kind == "accuracy" and "err" in curve.name.lower()
 
 
 def _plain_name(curve: Curve) -> str:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import InputError, did_you_mean, error_context, require
-from caffelike.experiments.evaluation.counts import Counts
-from caffelike.experiments.evaluation.records import Records
+from caffelike.experiments.evaluation.confusion import Counts
+from caffelike.experiments.evaluation.dataset import Records
 from caffelike.export.session import accelerate
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
@@ -44,18 +44,19 @@ class Scorer:
             self._head = _choose({step: heads[step][0].name for step in heads}, blob)
         scores, self._layer = heads[self._head]
         self.blob, self.label_blob = scores.name, origin(self._head.bottoms[1]).name
-        self._are_probabilities = writers[scores].spec.type in ("Softmax", "Sigmoid")
+        self._are_probabilities = bool(kind_of(writers[scores].spec).squash)
         items, self.classes, _ = self._layer.class_axis(scores.shape)
         require(
             scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
             f"{self._head.place}: the first axis of {self.blob!r} is not the batch of records",
         )
-        self._ends = [
-            step
+        # For each, how many of its first bottoms have a row for each record.
+        self._ends = {
+            step: 2 if step in heads else len(step.bottoms)
             for step in graph.steps
             if step.bottoms and (step in heads or kind_of(step.spec).is_loss)
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
-        ]
+        }
         self._start = layer_states([graph])
         accelerate(net, self.batches)
 
@@ -135,7 +136,7 @@ def _choose(scores: dict[Step, str], blob: str | None) -> Step:
 class _Pass(Interpreter):
     """The last batch wraps round. It runs whole, and the `ends` see only its `fresh` records."""
 
-    def __init__(self, net: Net, ends: list[Step], head: Step, fresh: int, size: int) -> None:
+    def __init__(self, net: Net, ends: dict[Step, int], head: Step, fresh: int, size: int) -> None:
         super().__init__(net.graph, {}, None, net.fusions)
         self._ends, self._head, self._fresh, self._size = ends, head, fresh, size
 
@@ -145,7 +146,7 @@ class _Pass(Interpreter):
         whole = self.aliasing.read(step, bottoms) if self.aliasing else list(bottoms)
         cut = whole
         if self._fresh < self._size:
-            by_record = 2 if isinstance(step.layer, Classifying) else len(whole)
+            by_record = self._ends[step]
             cut = [x[: len(x) * self._fresh // self._size] for x in whole[:by_record]]
             cut += whole[by_record:]
         if step is self._head:

@@ -8,13 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from caffelike import glog
-from caffelike.data import labels
 from caffelike.data.preprocessing import of_layer
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.experiments.notation import parse_filler, readable
 from caffelike.experiments.zoo import classic, ends, residual
-from caffelike.experiments.zoo.design import Design, Fields, Model
-from caffelike.experiments.zoo.fitting import fit_to_data
+from caffelike.experiments.zoo.defaults import fit_to_data
+from caffelike.experiments.zoo.design import Design, Fields, ZooModel
 from caffelike.experiments.zoo.stack import Stack
 from caffelike.formats.metadata import as_comments
 from caffelike.formats.overrides import override
@@ -27,7 +26,7 @@ _DEEPEST, _WIDEST = 5000, 1000
 _MOST_ONE_HOT = 10_000
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str) -> ZooModel:
     name = name.lower().replace("_", "-")
     if name in _CLASSICS:
         return _CLASSICS[name]
@@ -63,8 +62,6 @@ def generate(
     with error_context(model.title):
         require(model.rules or not rules, "--rules is for the perceptron and WRNs")
         chosen = {name: value for name, value in choices.items() if value is not None}
-        sources = [chosen.get(part, getattr(model.design, part)) for part in ("train", "test")]
-        labels.require_agreement((source, "label") for source in sources)
         design = _choose(model.design, fit_to_data(model.design, chosen))
         train_val, deploy = _nets(model, design)
     title, net_file = model.title, os.path.join(folder, "train_val.prototxt")
@@ -122,7 +119,7 @@ def _choose(published: Design, choices: dict[str, Any]) -> Design:
     return design if design.crop else replace(design, resize=())
 
 
-def _nets(model: Model, design: Design) -> tuple[NetParameter, NetParameter]:
+def _nets(model: ZooModel, design: Design) -> tuple[NetParameter, NetParameter]:
     """For training and testing, and for deployment."""
     train_val, deploy = (
         Stack(design.input_size, parse_filler(design.filler), design.width_scale) for _ in range(2)
