@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from caffelike.formats.schema import LayerParameter, NetParameter, SolverParameter
+    from caffelike.formats.schema import (
+        LayerParameter,
+        NetParameter,
+        SolverParameter,
+        TransformationParameter,
+    )
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
     from caffelike.layers.readers import Data
@@ -36,6 +41,9 @@ STORED_BLOCKS: dict[str, tuple[str, list[int]]] = {}
 UNSUPPORTED: dict[str, str] = {}
 # Each rewrites, in a layer of the net, a fork's field as the field that the layer's class reads.
 FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
+
+# Each gives those of its fork's fields that a deploy net's preprocessing does not need.
+TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
 
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []

@@ -117,9 +117,9 @@ class Builder:
         for index, shape in enumerate(shapes):
             # A loss without a top counts, but is never shown.
             name = spec.top[index] if spec.top else "(automatic)"
-            default = float(layer.is_loss and index == 0)
+            default = float(kind_of(spec).is_loss and index == 0)
             weight = spec.loss_weight[index] if index < len(spec.loss_weight) else default
-            buffer = bottoms[0].buffer if layer.shares_memory() else (len(self.steps), index)
+            buffer = bottoms[0].buffer if layer.shares_memory else (len(self.steps), index)
             step.tops.append(top := Value(name, shape, buffer, weight))
             if step.is_in_place(index):
                 top.buffer = bottoms[index].buffer
@@ -173,7 +173,7 @@ def _check_counts(layer: Layer) -> None:
     spec = layer.spec
     counts = [
         ("bottom", len(spec.bottom), layer.bottom_count),
-        ("top", len(spec.top) or int(layer.is_loss), layer.top_count),
+        ("top", len(spec.top) or int(kind_of(spec).is_loss), layer.top_count),
     ]
     for kind, count, (least, most) in counts:
         allowed = f"at least {least}" if most == math.inf else f"{least} to {most}"
@@ -219,7 +219,7 @@ def _log_wiring(layer: Layer) -> None:
     say("net.cpp:84", f"Creating Layer {spec.name}")
     for bottom in spec.bottom:
         say("net.cpp:406", f"{spec.name} <- {bottom}")
-    for index, top in enumerate(spec.top or ["(automatic)"] * layer.is_loss):
+    for index, top in enumerate(spec.top or ["(automatic)"] * kind_of(spec).is_loss):
         if spec.bottom[index : index + 1] == [top]:
             say("net.cpp:367", f"{spec.name} -> {top} (in-place)")
         else:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, four_axes, register
+from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, four_axes
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -25,11 +25,9 @@ from caffelike.nn.normalization import (
 TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-@register
 class BatchNorm(Layer):
     """Its blobs are decaying sums of the batch means, of the variances, and of ones."""
 
-    blocks = ("batch_norm_param",)
     modules_read = (CaffeBatchNorm, *TORCH_NORMS)
     runs_in_place = has_modes = has_statistics = True
     has_spare_top = suits_bfloat16 = True
@@ -118,23 +116,18 @@ def _channels(shape: Shape) -> int:
     return shape[1] if len(shape) > 1 else 1
 
 
-@register
 class MVN(Layer):
-    blocks = ("mvn_param",)
     gradient_note = "Caffe differentiates the deviation as though eps were part of it"
     runs_in_place = True
 
     def configure(self) -> None:
         self.axes = (1, 2, 3) if self.param.across_channels else (2, 3)
+        if self.param.normalize_variance:
+            bottom = Content.EVERY_VALUE if self.in_place else None
+            self.reads = Reads(bottom, top=Content.EVERY_VALUE)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [four_axes(bottoms[0])]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE if self.in_place and self.param.normalize_variance else None
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE if self.param.normalize_variance else None
 
     def _mean(self, x: Tensor) -> Tensor:
         return x.mean(self.axes, keepdim=True)

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from caffelike import glog
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Shape, Stored
-from caffelike.formats.kinds import declare_plugin
+from caffelike.formats.kinds import declare_plugin, kind_of
 from caffelike.formats.schema import FillerParameter, LayerState
 from caffelike.layers.base import LAYER_TYPES, Blob, Layer
 from caffelike.layers.foreign import Foreign, Registered
@@ -105,7 +105,7 @@ class Plugin(Registered, Foreign):
 
     def configure(self) -> None:
         super().configure()
-        self._top_count = len(self.spec.top) or int(self.is_loss)
+        self._top_count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
         self._seed = self._passes = 0
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
@@ -244,10 +244,10 @@ class Plugin(Registered, Foreign):
                 torch.cuda.default_generators[gpu].manual_seed(seed)
             yield
 
-    def state(self) -> LayerState:
+    def state_in(self, module: Any) -> LayerState:
         return LayerState(indices=[self._passes, self._seed])
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         require(len(state.indices) in (1, 2), "it was of another type")
         # A run without random_seed has picked another. The first release stored no seed.
         self._passes, self._seed = [*state.indices, self._seed][:2]

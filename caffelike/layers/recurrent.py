@@ -17,7 +17,7 @@ from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, listed, register
+from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
@@ -47,12 +47,12 @@ class Recurrent(Layer):
     # Caffe's gates in the order of ONNX's.
     onnx_gates: ClassVar[list[int]]
     gradient_note = _STATE
+    reads = Reads(Content.EVERY_VALUE)
+    lends_gradient = True
 
     def configure(self) -> None:
-        self.state_count, self.gate_count = (
-            self.module_type.state_count,
-            self.module_type.gate_count,
-        )
+        self.state_count = self.module_type.state_count
+        self.gate_count = self.module_type.gate_count
         self.width: int = self.param.num_output
         require(self.width > 0, "recurrent_param.num_output must be positive")
         self.exposed: int = self.state_count * self.param.expose_hidden
@@ -115,12 +115,6 @@ class Recurrent(Layer):
     def has_gradient(self, bottom: int) -> bool:
         return bottom != 1
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
-    def lends_gradient(self) -> bool:
-        return True
-
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, 2)
 
@@ -162,16 +156,9 @@ class Recurrent(Layer):
         if self.has_static:  # It is as though it came with the input at every timestep.
             shape = [*g.lengths(x, 0, 2), self.statics]
             static = g.op("Expand", g.op("Flatten", others[0]), shape)
-            inputs, weight = (
-                g.op("Concat", inputs, static, axis=2),
-                torch.cat([weight, rest.pop(0)], 1),
-            )
-        weight, hidden_weight, bias = (
-            blob.unflatten(0, (-1, self.width))[self.onnx_gates].flatten(0, 1)[None]
-            for blob in (weight, rest[0], bias)
-        )
-        both_biases = torch.cat([bias, torch.zeros_like(bias)], 1)
-        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=both_biases)
+            inputs = g.op("Concat", inputs, static, axis=2)
+            weight = torch.cat([weight, rest.pop(0)], 1)
+        weights = onnx_weights(g, self.onnx_gates, weight, rest[0], bias)
 
         state = [wire.name for wire in others[self.has_static :]]
         continues = g.op("Unsqueeze", cont, [2])
@@ -191,7 +178,6 @@ class Recurrent(Layer):
         return [y, *state[: self.exposed]]
 
 
-@register
 class RNN(Recurrent):
     module_type, onnx_gates = recurrent.CaffeRNN, [0]
 
@@ -200,19 +186,19 @@ class RNN(Recurrent):
         return [*super().blobs_of_a_step(), weight, self.blob("output_bias", self.width)]
 
 
-@register
 class LSTM(Recurrent):
     module_type, onnx_gates = recurrent.CaffeLSTM, [0, 2, 1, 3]
     gradient_note = f"{_GATE}, and {_STATE}"
 
 
-@register
 class LSTMUnit(Layer):
     """One step: (cell, gates, cont) to (cell, hidden)."""
 
     bottom_count, top_count = (3, 3), (2, 2)
     batch_axis = 1
     gradient_note = _GATE
+    reads = Reads(Content.VALUES, top=Content.EVERY_VALUE)
+    gradient_count = 2
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         cell, gates, cont = bottoms
@@ -221,15 +207,6 @@ class LSTMUnit(Layer):
             f"it takes 1 x N x D, 1 x N x 4D and 1 x N, but the bottoms are {listed(bottoms)}",
         )
         return [cell, cell]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom != 2
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE
 
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(2, 2)
@@ -256,6 +233,15 @@ class LSTMUnit(Layer):
         kept = g.op("Mul", g.op("Mul", keep, g.op("Unsqueeze", cont, [2])), before)
         cell = g.op("Add", kept, g.op("Mul", admit, g.op("Tanh", candidate)))
         return [cell, g.op("Mul", show, g.op("Tanh", cell))]
+
+
+def onnx_weights(g: Writer, gates: list[int], *blobs: Tensor) -> list[str]:
+    """The weight, hidden weight and bias, with the `gates` in ONNX's order and its second bias."""
+    weight, hidden_weight, bias = (
+        blob.unflatten(0, (len(gates), -1))[gates].flatten(0, 1)[None] for blob in blobs
+    )
+    both_biases = torch.cat([bias, torch.zeros_like(bias)], 1)
+    return g.weights(weight=weight, hidden_weight=hidden_weight, bias=both_biases)
 
 
 def _surrogate_gates(point: Point, gates: Tensor, cont: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from caffelike.formats.kinds import LEARNED, declare
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter, NetParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 declare(LEARNED, "BN")
 hooks.STORED_BLOCKS["BN"] = "bn_param", [45]
 

@@ -10,17 +10,22 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.forks import onnx_boxes
-from caffelike.forks.rcnn.nn import multi_label_softmax_loss, psroi_pool, roi_pool
+from caffelike.forks.rcnn.nn import (
+    UnscaledDropout,
+    multi_label_softmax_loss,
+    psroi_pool,
+    roi_pool,
+    smooth_l1_loss,
+)
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register, register_variant
+from caffelike.layers.base import Content, Layer, listed, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.dropout import Dropout, SeededDropout
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.nn.elementwise import UnscaledDropout
-from caffelike.nn.losses import normalized_sum, smooth_l1_loss
+from caffelike.nn.losses import normalized_sum
 from caffelike.randomness.generators import Randomness
 
 
@@ -46,10 +51,7 @@ class RegionPooling(Layer):
         return torch.cat([images, corners.flatten(1)], 1).reshape(regions)
 
 
-@register
 class ROIPooling(RegionPooling):
-    blocks = ("roi_pooling_param",)
-
     def configure(self) -> None:
         self.bins: Shape = (self.param.pooled_h, self.param.pooled_w)
         require(all(self.bins), "roi_pooling_param needs pooled_h and pooled_w")
@@ -67,11 +69,8 @@ class ROIPooling(RegionPooling):
         return g.op("MaxRoiPool", features, g.flatten(regions, 1), **settings)
 
 
-@register
 class PSROIPooling(RegionPooling):
     """Each bin averages channels of its own."""
-
-    blocks = ("psroi_pooling_param",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         self.check_bottoms(*bottoms)
@@ -129,11 +128,9 @@ def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
     return g.op("Div", inside, g.op("Max", g.reduce("ReduceSum", inside, [2]), 1))
 
 
-@register
 class SmoothL1Loss(Layer):
     """A third bottom weighs the differences, and a fourth the terms."""
 
-    blocks = ("smooth_l1_loss_param",)
     gradient_note = "its weights get no gradient"
     bottom_count = (2, 4)
 
@@ -157,12 +154,13 @@ class SmoothL1Loss(Layer):
     lambda spec: not spec.dropout_param.scale_train or spec.dropout_param.sample_weights_test,
 )
 class ForkDropout(Dropout):
+    def configure(self) -> None:
+        super().configure()
+        self.in_place_keeps = {Content.SIGN}
+
     @property
     def pinned_mode(self) -> bool | None:
         return True if self.param.sample_weights_test else super().pinned_mode
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         op = super().lower(*bottoms)

@@ -1,18 +1,16 @@
 """SSD, with RefineDet and TextBoxes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from caffelike import hooks
 from caffelike.forks.signs import origins, output_count
 from caffelike.forks.ssd import solver  # noqa: F401
 from caffelike.formats.kinds import DATA, LEARNED, LOSS, METRIC, PLAIN, declare
-from caffelike.formats.recognition import Layers, declare_dialect
+from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter
-
-hooks.LAYER_MODULES += [f"{__name__}.layers", f"{__name__}.training", f"{__name__}.data_layers"]
+hooks.LAYER_MODULES += [f"{__name__}.training", f"{__name__}.data_layers"]
 declare(PLAIN, "DetectionOutput Permute PriorBox")
 declare(LEARNED, "Normalize")
 declare(replace(LOSS, predictions=3), "MultiBoxLoss")
@@ -24,7 +22,7 @@ hooks.STORED_BLOCKS["Permute"] = "permute_param", [202, 224]
 hooks.STORED_BLOCKS["PriorBox"] = "prior_box_param", [203]
 
 
-def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
+def _textboxes(layer: LayerSpec, net: Layers) -> str | None:
     if layer.type not in ("DetectionOutput", "MultiBoxLoss") or len(layer.bottom) < 3:
         return None
     shared = (
@@ -37,16 +35,25 @@ def _textboxes(layer: "LayerParameter", net: Layers) -> str | None:
     return None
 
 
-def _box_count(layer: "LayerParameter") -> int:
+def _box_count(layer: LayerSpec) -> int:
     param = layer.prior_box_param
     ratios = {1.0, *param.aspect_ratio, *(1 / r for r in param.aspect_ratio if r and param.flip)}
     return len({round(ratio, 5) for ratio in ratios}) * len(param.min_size) + len(param.max_size)
 
 
-def _refinedet(layer: "LayerParameter", net: Layers) -> str | None:
+def _refinedet(layer: LayerSpec, net: Layers) -> str | None:
     most = {"DetectionOutput": 4, "MultiBoxLoss": 4}.get(layer.type, len(layer.bottom))
     return f"has {len(layer.bottom)} bottoms" if len(layer.bottom) > most else None
 
 
+def _training_only_fields(transform: Any) -> Iterator[str]:
+    """Those that only augment, and the resizing where that is to the input's size."""
+    yield from ("distort_param", "expand_param", "emit_constraint")
+    resize = transform.resize_param
+    if resize.resize_mode == resize.WARP and not (transform.crop_size or transform.crop_h):
+        yield "resize_param"
+
+
+hooks.TRAINING_ONLY_FIELDS.append(_training_only_fields)
 declare_dialect("textboxes", "MhLiao/TextBoxes", _textboxes)
 declare_dialect("refinedet", "sfzhang15/RefineDet", _refinedet)

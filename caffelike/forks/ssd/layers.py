@@ -17,7 +17,15 @@ from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    listed,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -42,11 +50,8 @@ def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> No
     )
 
 
-@register
 class Permute(Layer):
-    blocks = ("permute_param",)
-
-    def _order(self, shape: Shape) -> list[int]:
+    def order(self, shape: Shape) -> list[int]:
         given = list(self.param.order)
         order = given + [axis for axis in range(len(shape)) if axis not in given]
         require(
@@ -56,20 +61,19 @@ class Permute(Layer):
         return order
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [tuple(bottoms[0][axis] for axis in self._order(bottoms[0]))]
+        return [tuple(bottoms[0][axis] for axis in self.order(bottoms[0]))]
 
     def lower(self, *bottoms: Shape) -> Op:
-        return Op(Tensor.permute, *self._order(bottoms[0]))
+        return Op(Tensor.permute, *self.order(bottoms[0]))
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Transpose", x, perm=self._order(x.shape))
+        return g.op("Transpose", x, perm=self.order(x.shape))
 
 
-@register
 class Normalize(Layer):
     """To unit length along the channels, or over a whole item; then scaled."""
 
-    blocks = ("norm_param",)
+    reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -86,9 +90,6 @@ class Normalize(Layer):
         )
         return [shape]
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
     def lower(self, *bottoms: Shape) -> Op:
         shape = self.declared[0].shape
         return Op(modules.Normalize, shape, dim=self.axes, eps=self.param.eps)
@@ -99,11 +100,9 @@ class Normalize(Layer):
         return g.op("Mul", g.op("Div", x, g.op("Sqrt", squares)), *g.weights(weight=weight))
 
 
-@register
 class PriorBox(Layer):
     """Boxes around each cell of the first bottom, as shares of the second; and their variances."""
 
-    blocks = ("prior_box_param",)
     bottom_count = (2, 2)
     reads_values = False
     doubled = False
@@ -136,9 +135,7 @@ class PriorBox(Layer):
             ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(
-            all(len(shape) == 4 for shape in bottoms), f"it needs images, not {listed(bottoms)}"
-        )
+        require_images(*bottoms)
         each = len(self.sizes) * (2 if self.doubled else 1)
         return [(1, 2, 4 * math.prod(bottoms[0][2:]) * each)]
 
@@ -219,11 +216,9 @@ class TextBoxesPriorBox(PriorBox):
         return super().clips or not self.param.HasField("clip")
 
 
-@register
 class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
 
-    blocks = ("detection_output_param",)
     gradient_note = "it passes no gradient back"
     bottom_count = (3, 4)  # The fourth is the image, which the fork draws on.
     chooses, varying_axis = True, 2
