@@ -78,7 +78,7 @@ def _missing(context: Context) -> Mistake:
 
 def is_activation(step: Step) -> bool:
     kind = kind_of(step.spec)
-    return isinstance(step.layer, Activation) and not (kind.drops or kind.squash)
+    return isinstance(step.layer, Activation) and not (kind.drops or kind.squash == "softmax")
 
 
 def activations(context: Context) -> dict[str, Callable[[Tensor], Tensor]]:
