@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from caffelike.check.inspection import Inspection
 from caffelike.check.summary import show_shape
 from caffelike.errors import MachineError
+from caffelike.formats.kinds import kind_of
 from caffelike.glog import one_line
 from caffelike.graph.model import Step, Value
 
@@ -89,14 +90,13 @@ class Drawing:
 def _kind(step: Step) -> str:
     if not step.bottoms:
         return "source"
-    return "loss" if step.layer.is_loss else "weights" if step.layer.declared else "plain"
+    return "loss" if kind_of(step.spec).is_loss else "weights" if step.layer.declared else "plain"
 
 
 def _detail(step: Step) -> str:
     layer = step.layer
-    method = (
-        f" {layer.param.PoolMethod.Name(layer.param.pool)}" if hasattr(layer.param, "pool") else ""
-    )
+    param = layer.param
+    method = f" {param.PoolMethod.Name(param.pool)}" if hasattr(param, "pool") else ""
     kernel, stride = getattr(layer, "kernel", ()), getattr(layer, "stride", ())
     size = f" {show_shape(kernel)}" if any(kernel) else ""
     return method + size + (f", stride {show_shape(stride)}" if max(stride, default=1) > 1 else "")

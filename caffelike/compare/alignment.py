@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from caffelike.check.deploy import is_softmax
 from caffelike.compare.trace import Call, Trace
 from caffelike.distances import magnitude, value_error
 from caffelike.errors import InputError
@@ -58,7 +59,7 @@ class Alignment:
         calls = []
         for value in self.outputs:
             step = self.writers[value]
-            for call in self.trace.returned if is_softmax(step) else []:
+            for call in self.trace.returned if is_softmax(step.spec) else []:
                 axis = step.spec.softmax_param.axis % len(value.shape)
                 scores, others = call.output, math.prod(value.shape[1:])
                 if others and scores.numel() % others == 0 and axis:
@@ -135,8 +136,16 @@ class Alignment:
             starts += self.found[value := waiting.pop()]
             waiting += [] if self.found[value] else self.writers[value].bottoms
             waiting = list(dict.fromkeys(waiting))
-        starts = starts or [call for call in self.trace.calls if not call.inputs]
-        return [call for call in self.trace.after(starts) if call not in self.explained]
+        return self.unexplained_after(starts or [x for x in self.trace.calls if not x.inputs])
+
+    def unexplained_after(self, starts: Sequence[Call]) -> list[Call]:
+        """The calls that follow from `starts`, up to and with the next ones that mix."""
+        reached, found = set(starts), []
+        for call in self.trace.calls:
+            if call not in reached and reached.intersection(call.inputs):
+                found.append(call)
+                reached.update([] if call.mixes else [call])
+        return [call for call in found if call not in self.explained]
 
     def try_out(self, tops: Mapping[Step, Tensor]) -> tuple[Call | None, bool]:
         """Put `tops` in the place of their steps', and follow them to the next layer with weights.
@@ -173,12 +182,7 @@ class Alignment:
 
 def _hides(step: Step) -> bool:
     """A saturated Softmax, or weights of zero, give the same top for other bottoms."""
-    return is_softmax(step) or (mixes(step) and not step.blobs()[0].any())
-
-
-def is_softmax(step: Step) -> bool:
-    kind = kind_of(step.spec)
-    return kind.squash == "softmax" and not kind.is_loss
+    return is_softmax(step.spec) or (mixes(step) and not step.blobs()[0].any())
 
 
 def mixes(step: Step) -> bool:

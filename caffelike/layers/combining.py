@@ -13,11 +13,11 @@ from caffelike.layers.base import (
     MANY,
     Content,
     Layer,
+    Reads,
     SavedTensors,
     axis_or_legacy,
     canonical_axis,
     listed,
-    register,
 )
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
@@ -25,9 +25,7 @@ from caffelike.nn.elementwise import largest_of, product, weighted_sum
 from caffelike.nn.shaping import silence, split
 
 
-@register
 class Eltwise(Layer):
-    blocks = ("eltwise_param",)
     bottom_count = (2, MANY)
     runs_in_place = True
     suits_bfloat16 = True
@@ -41,6 +39,10 @@ class Eltwise(Layer):
         )
         self.coefficients: list[float] = list(param.coeff) or [1] * count
         self.has_spare_top = param.operation == param.SUM
+        # In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient.
+        if param.operation == param.PROD and not self.in_place:
+            top = None if param.stable_prod_grad else Content.VALUES
+            self.reads = Reads(Content.VALUES, top=top)
 
     def ignored_fields(self) -> list[str]:
         unused = self.param.coeff and self.param.operation == self.param.MAX
@@ -49,17 +51,6 @@ class Eltwise(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require(len(set(bottoms)) == 1, f"the bottoms' shapes differ: {listed(bottoms)}")
         return [bottoms[0]]
-
-    @property
-    def _multiplies(self) -> bool:
-        """In place, Caffe's Eltwise is plainly broken, so there we keep the true gradient."""
-        return self.param.operation == self.param.PROD and not self.in_place
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if self._multiplies else None
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES if self._multiplies and not self.param.stable_prod_grad else None
 
     def backward(self, saved: SavedTensors) -> list[Tensor] | None:
         if self.param.stable_prod_grad:
@@ -83,15 +74,13 @@ class Eltwise(Layer):
         return reduce(lambda left, right: g.op(kind, left, right), map(g.affine, bottoms, factors))
 
 
-@register
 class Concat(Layer):
-    blocks = ("concat_param",)
     bottom_count = (1, MANY)
     suits_bfloat16 = True
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "concat_dim")
-        self.runs_in_place = self.shares_memory()
+        self.runs_in_place = self.shares_memory = self.lends_gradient = len(self.spec.bottom) == 1
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0], "concat_param.axis")
@@ -100,12 +89,6 @@ class Concat(Layer):
         length = sum(shape[axis] for shape in bottoms)
         return [(*bottoms[0][:axis], length, *bottoms[0][axis + 1 :])]
 
-    def shares_memory(self) -> bool:
-        return len(self.spec.bottom) == 1
-
-    def lends_gradient(self) -> bool:
-        return self.shares_memory()
-
     def lower(self, *bottoms: Shape) -> Op:
         return Op(torch.cat, dim=self.axis)
 
@@ -113,14 +96,12 @@ class Concat(Layer):
         return g.op("Concat", *bottoms, axis=self.axis)
 
 
-@register
 class Slice(Layer):
-    blocks = ("slice_param",)
     top_count = (1, MANY)
 
     def configure(self) -> None:
         self.axis = axis_or_legacy(self.param, "slice_dim")
-        self.runs_in_place = len(self.spec.top) == 1
+        self.runs_in_place = self.shares_memory = self.lends_gradient = len(self.spec.top) == 1
         require(
             len(self.param.slice_point) in (0, len(self.spec.top) - 1),
             "give one slice_param.slice_point fewer than there are tops, or none",
@@ -140,12 +121,6 @@ class Slice(Layer):
             lengths = [shape[axis] // count] * count
         return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths]
 
-    def shares_memory(self) -> bool:
-        return len(self.spec.top) == 1
-
-    def lends_gradient(self) -> bool:
-        return self.shares_memory()
-
     def lower(self, *bottoms: Shape) -> Op:
         parts = list(self.param.slice_point) or len(self.spec.top)
         if parts == 1:
@@ -162,27 +137,17 @@ class Slice(Layer):
         return [g.op("Slice", x, [start], [stop], [self.axis]) for start, stop in bounds]
 
 
-@register
 class Split(Layer):
     top_count = (1, MANY)
     suits_bfloat16 = True
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [bottoms[0]] * len(self.spec.top)
-
-    def shares_memory(self) -> bool:
-        return True
+    shares_memory = True
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(split, len(self.spec.top))
 
 
-@register
 class Silence(Layer):
     bottom_count, top_count = (1, MANY), (0, 0)
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return []
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(silence)

@@ -12,7 +12,7 @@ from caffelike.devices import wants_channels_last
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, register, weight_and_bias
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, weight_and_bias
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Wire, Writer
 from caffelike.layers.op import Op
@@ -20,14 +20,11 @@ from caffelike.nn import dense
 from caffelike.nn.dense import BiasedEmbedding, Learned, TransposedLinear
 
 
-@register
 class InnerProduct(Layer):
-    blocks = ("inner_product_param",)
     modules_read = (nn.Linear, TransposedLinear)
     has_spare_top = suits_bfloat16 = True
-
-    def configure(self) -> None:
-        require(self.param.num_output > 0, "inner_product_param.num_output must be positive")
+    reads = Reads(Content.VALUES)
+    positive_fields = ("num_output",)
 
     def _axis(self, shape: Shape) -> int:
         return canonical_axis(self.param.axis, shape, "inner_product_param.axis")
@@ -52,19 +49,14 @@ class InnerProduct(Layer):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 2 * self.inputs * math.prod(tops[0])
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
-
     def lower(self, *bottoms: Shape) -> Op:
         op = self._linear(TransposedLinear if self.param.transpose else nn.Linear)
         return op.after(Op(Tensor.flatten, self.param.axis))
 
     def lower_for_port(self, *bottoms: Shape) -> Op:
         is_shared_transposed = self.param.transpose and not self.declared[0].transposed_in_port
-        op, axis = (
-            self._linear(TransposedLinear if is_shared_transposed else nn.Linear),
-            self._axis(bottoms[0]),
-        )
+        op = self._linear(TransposedLinear if is_shared_transposed else nn.Linear)
+        axis = self._axis(bottoms[0])
         return op if axis == len(bottoms[0]) - 1 else op.after(Op(Tensor.flatten, axis))
 
     @classmethod
@@ -98,25 +90,16 @@ class InnerProduct(Layer):
         return y if axis == 1 else g.reshape(y, [*g.lengths(x, 0, axis), self.param.num_output])
 
 
-@register
 class Embed(Layer):
-    blocks = ("embed_param",)
-
-    def configure(self) -> None:
-        for field in ("num_output", "input_dim"):
-            require(getattr(self.param, field) > 0, f"embed_param.{field} must be positive")
+    reads = Reads(Content.VALUES)
+    gradient_count = 0
+    positive_fields = ("num_output", "input_dim")
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return weight_and_bias(self.param, (self.param.input_dim, self.param.num_output))
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [(*bottoms[0], self.param.num_output)]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         kind = BiasedEmbedding if self.param.bias_term else nn.Embedding
@@ -196,20 +179,19 @@ class Broadcasting(Layer):
         return y
 
 
-@register
 class Scale(Broadcasting):
-    blocks = ("scale_param",)
     modules_read = (dense.Scale,)
     has_spare_top = suits_bfloat16 = True
+
+    def configure(self) -> None:
+        # In place, Caffe keeps a copy of the first bottom.
+        self.reads = Reads(Content.VALUES, except_bottom=0 if self.in_place else None)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         blobs = self.declare_operand("weight", 1, *bottoms)
         if self.param.bias_term:
             blobs.append(Blob("bias", self.operand_shape, self.param.bias_filler, "bias_filler"))
         return blobs
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return None if index == 0 and self.in_place else Content.VALUES  # Then Caffe keeps a copy.
 
     def lower(self, *bottoms: Shape) -> Op:
         if len(bottoms) == 1:
@@ -235,10 +217,7 @@ class Scale(Broadcasting):
         return blobs[0], blobs[1] if self.param.bias_term else torch.zeros_like(blobs[0])
 
 
-@register
 class Bias(Broadcasting):
-    blocks = ("bias_param",)
-
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return self.declare_operand("bias", 0, *bottoms)
 
@@ -248,19 +227,15 @@ class Bias(Broadcasting):
         return Op(dense.shift_by, axis=self.first_axis(bottoms[0]))
 
 
-@register
 class Parameter(Layer):
-    blocks = ("parameter_param",)
     bottom_count = (0, 0)
+    lends_gradient = True
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         return [Blob("weight", tuple(self.param.shape.dim))]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [self.declared[0].shape]
-
-    def lends_gradient(self) -> bool:
-        return True
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Learned, self.declared[0].shape)

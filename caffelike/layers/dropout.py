@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Content, register
+from caffelike.layers.base import Content
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -41,9 +41,7 @@ def _check_ratio(ratio: float) -> None:
     require(0 <= ratio < 1, "dropout_param.dropout_ratio must be at least 0 and below 1")
 
 
-@register
 class Dropout(Activation):
-    blocks = ("dropout_param",)
     modules_read = (nn.Dropout,)
     has_modes = True
     suits_bfloat16 = True
@@ -53,10 +51,9 @@ class Dropout(Activation):
         self.draws = self.ratio != 0
         if self.in_train_phase:
             _check_ratio(self.ratio)
-
-    def in_place_keeps(self) -> set[Content]:
         # Whatever the net's phase, since train() can change that.
-        return {Content.SIGN} if self.draws and self.pinned_mode is not False else set(Content)
+        may_drop = self.draws and self.pinned_mode is not False
+        self.in_place_keeps = {Content.SIGN} if may_drop else set(Content)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Dropout, min(max(self.ratio, 0), 1))  # In TEST, Caffe takes any ratio.

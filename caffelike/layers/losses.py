@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register
+from caffelike.layers.base import Content, Layer, Reads, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -43,21 +43,15 @@ class Comparing(Layer):
         return [()]
 
 
-@register
 class EuclideanLoss(Comparing):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(euclidean_loss)
 
 
-@register
 class SigmoidCrossEntropyLoss(Comparing):
     blocks = ("loss_param",)
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index else None
+    reads = Reads(Content.VALUES, except_bottom=0)
+    gradient_count = 1
 
     def lower(self, *bottoms: Shape) -> Op:
         normalization = normalization_of(self.param, "BATCH_SIZE")
@@ -66,11 +60,9 @@ class SigmoidCrossEntropyLoss(Comparing):
         )
 
 
-@register
 class ContrastiveLoss(Comparing):
     """The third bottom tells which pairs are alike. It gets no gradient, but may be asked for."""
 
-    blocks = ("contrastive_loss_param",)
     bottom_count = (3, 3)
     gradient_note = "Caffe divides by the distance plus 0.0001"
 

@@ -8,21 +8,15 @@ from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer, canonical_axis, listed, register
+from caffelike.layers.base import Layer, canonical_axis, listed
 from caffelike.layers.onnx_writer import Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.shaping import crop_like, reshape
 
 
-class View(Layer):
-    def shares_memory(self) -> bool:
-        return True
-
-
-@register
-class Flatten(View):
-    blocks = ("flatten_param",)
+class Flatten(Layer):
     modules_read = (nn.Flatten,)
+    shares_memory = True
 
     @classmethod
     def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
@@ -48,9 +42,8 @@ class Flatten(View):
         return g.reshape(x, [*g.lengths(x, 0, start), g.count(x, start, stop), *g.lengths(x, stop)])
 
 
-@register
-class Reshape(View):
-    blocks = ("reshape_param",)
+class Reshape(Layer):
+    shares_memory = lends_gradient = True
 
     def configure(self) -> None:
         self.dims: list[int] = list(self.param.shape.dim)
@@ -85,9 +78,6 @@ class Reshape(View):
         )
         return [tuple(dims)]
 
-    def lends_gradient(self) -> bool:
-        return True
-
     def lower(self, *bottoms: Shape) -> Op:
         start, stop = self._replaced_axes(rank := len(bottoms[0]))
         return Op(reshape, self.dims, start=start, stop=None if stop == rank else stop)
@@ -102,11 +92,9 @@ class Reshape(View):
         return g.reshape(x, lengths)
 
 
-@register
 class Crop(Layer):
     """The second bottom gives only its shape."""
 
-    blocks = ("crop_param",)
     bottom_count = (2, 2)
 
     def _offsets(self, shape: Shape) -> list[int]:
@@ -142,12 +130,8 @@ class Crop(Layer):
         return g.op("Slice", x, starts, stops, axes)
 
 
-@register
 class Tile(Layer):
-    blocks = ("tile_param",)
-
-    def configure(self) -> None:
-        require(self.param.tiles > 0, "tile_param.tiles must be set and positive")
+    positive_fields = ("tiles",)
 
     def _repeats(self, shape: Shape) -> list[int]:
         tiled = canonical_axis(self.param.axis, shape, "tile_param.axis")

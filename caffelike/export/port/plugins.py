@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from tokenize import open as open_source
@@ -14,9 +14,8 @@ from torch import nn
 
 from caffelike.compat.project import is_installed
 from caffelike.errors import InputError, error_context, require
-from caffelike.export.port.library import defined_in, import_sections, names_in
-from caffelike.export.port.ops import source_of
-from caffelike.export.port.syntax import Source, literal
+from caffelike.export.port.library import bound_by, defined_in, import_sections, names_in
+from caffelike.export.port.syntax import Source, literal, source_of
 from caffelike.graph.model import Step
 from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin
@@ -58,19 +57,17 @@ def refilling(layer: Plugin, name: str) -> Iterator[str]:
     yield f"net.{name}.load_state_dict(fresh.{name}.state_dict())"
 
 
-def with_plugins(model: str, steps: Iterable[Step]) -> str:
-    """Put the classes of those that are plug-ins into model.py, before the net."""
+def with_plugins(model: str, plugins: Mapping[Step, Plugin]) -> str:
+    """Put their classes into model.py, before the net."""
     own = [node for node in ast.parse(model).body if isinstance(node, _Import)]
     # By name: what it is imported as, or the file that defines it.
     meanings = dict.fromkeys(defined_in(model), "") | {k: v for n in own for k, v in _paths(n)}
     imports, blocks = list(own), list[str]()
-    for step in steps:
-        if not isinstance(layer := step.layer, Plugin):
-            continue
+    for step, layer in plugins.items():
         with error_context(step.place):
             for text in _needed(layer):
                 [node] = ast.parse(text).body
-                new = dict.fromkeys(_bound(node), str(layer.source_file))
+                new = dict.fromkeys(bound_by(node), str(layer.source_file))
                 if not isinstance(node, _Import):
                     blocks.append(text)
                 else:
@@ -107,7 +104,9 @@ def _needed(layer: Plugin) -> list[str]:
     with open_source(file) as source:
         statements = dict(_statements(source.read()))
     wanted, found = {kind.__name__}, set[str]()
-    while new := [t for t, node in statements.items() if t not in found and _bound(node) & wanted]:
+    while new := [
+        t for t, node in statements.items() if t not in found and bound_by(node) & wanted
+    ]:
         found.update(new)
         wanted.update(*map(names_in, new))
     require(found, f"{file} does not define {kind.__name__}, so it cannot be copied")
@@ -136,27 +135,11 @@ def _statements(source: str) -> Iterator[tuple[str, ast.stmt]]:
         yield "\n".join([*decorators, own + (rest if rest.lstrip().startswith("#") else "")]), node
 
 
-def _bound(node: ast.AST) -> set[str]:
-    """The global names that a statement sets, or sets a part of."""
-    match node:
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return {name}
-        case ast.alias(name=name, asname=other):
-            return {other or name.partition(".")[0]}
-        case ast.Name(id=name, ctx=ast.Store()):
-            return {name}
-        case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
-            return {name}
-        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.comprehension():
-            return set()
-    return set().union(*map(_bound, ast.iter_child_nodes(node)))
-
-
 def _paths(node: _Import) -> Iterator[tuple[str, str]]:
     """Its names with their dotted paths, which are the same however an import is spelled."""
     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
     for alias in node.names:
-        [name] = _bound(alias)
+        [name] = bound_by(alias)
         yield name, prefix + (alias.name if alias.asname else name)
 
 

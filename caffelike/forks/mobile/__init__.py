@@ -10,7 +10,6 @@ from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter, NetParameter
 
-hooks.LAYER_MODULES += [f"{__name__}.layers"]
 declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
 declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
 declare(replace(LOSS, has_weights=True), "CenterLoss")

@@ -9,18 +9,17 @@ from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
+from caffelike.forks.ssd.layers import Permute
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.layers.recurrent import LSTM
+from caffelike.layers.recurrent import LSTM, onnx_weights
 
 
-@register
 class ContinuationIndicator(Layer):
-    blocks = ("continuation_indicator_param",)
     bottom_count = (0, 0)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -35,14 +34,13 @@ class ContinuationIndicator(Layer):
         return g.op("Identity", self.lower().build()())
 
 
-@register
 class CtcLoss(Layer):
     """Takes scores of (time, items, classes), and a row of labels for each item."""
 
     is_capturable = False
-    blocks = ("ctc_loss_param",)
     gradient_note = "its loss is divided by the batch size, but its gradient is not"
     bottom_count = (2, 2)
+    gradient_count = 1
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         (scores, labels), param = bottoms, self.param
@@ -60,9 +58,6 @@ class CtcLoss(Layer):
         )
         return [()]
 
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
-
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, self.param.alphabet_size, "label", "classes of alphabet_size")
 
@@ -73,13 +68,12 @@ class CtcLoss(Layer):
         return [point.module(*bottoms) * len(bottoms[1])]
 
 
-@register
 class LabelsequenceAccuracy(Layer):
     """Takes scores of (items, time, classes), where CtcLoss has time first."""
 
-    blocks = ("labelsequence_accuracy_param",)
     bottom_count = (2, 2)
     chooses = True
+    gradient_count = 0
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         scores, labels = bottoms
@@ -89,19 +83,16 @@ class LabelsequenceAccuracy(Layer):
         )
         return [()]
 
-    def has_gradient(self, bottom: int) -> bool:
-        return False
-
     def lower(self, *bottoms: Shape) -> Op:
         return Op(sequence_accuracy, blank=self.param.blank_label)
 
 
-@register
 class Lstm(Layer):
     """Each pass has whole sequences, as (time, streams, ...)."""
 
     blocks = ("lstm_param",)
     gradient_note = "clipping_threshold limits the gates' gradients"
+    reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param, gates = self.param, 4 * self.param.num_output
@@ -124,9 +115,6 @@ class Lstm(Layer):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 8 * (self.inputs + tops[0][2]) * math.prod(tops[0])
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param
         return Op(ClippedLSTM, self.inputs, param.num_output, clip=param.clipping_threshold)
@@ -148,38 +136,24 @@ class Lstm(Layer):
         return [twin(bottoms[0])]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        weight, hidden_weight, bias = (
-            blob.unflatten(0, (4, -1))[LSTM.onnx_gates].flatten(0, 1)[None] for blob in g.blobs
-        )
-        biases = torch.cat([bias, torch.zeros_like(bias)], 1)
-        weights = g.weights(weight=weight, hidden_weight=hidden_weight, bias=biases)
+        weights = onnx_weights(g, LSTM.onnx_gates, *g.blobs)
         y = g.op("LSTM", g.flatten(x, 2), *weights, hidden_size=self.param.num_output)
         return g.op("Squeeze", y, [1])
 
 
-@register
-class Transpose(Layer):
+class Transpose(Permute):
     blocks = ("transpose_param",)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], order = bottoms, list(self.param.dim)
+    def order(self, shape: Shape) -> list[int]:
+        order = list(self.param.dim)
         require(
             sorted(order) == list(range(len(shape))),
             f"transpose_param.dim {order} must name each axis of {describe(shape)} once",
         )
-        return [tuple(shape[axis] for axis in order)]
-
-    def lower(self, *bottoms: Shape) -> Op:
-        return Op(Tensor.permute, *self.param.dim)
-
-    def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Transpose", x, perm=list(self.param.dim))
+        return order
 
 
-@register
 class Reverse(Layer):
-    blocks = ("reverse_param",)
-
     def axes(self, shape: Shape) -> list[int]:
         return [canonical_axis(self.param.axis, shape, "reverse_param.axis")]
 

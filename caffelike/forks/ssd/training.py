@@ -17,7 +17,7 @@ from caffelike.forks.ssd.data.records import BOX, Classes
 from caffelike.forks.ssd.layers import enum_name, require_fitting
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Impure, Layer, listed, register, register_variant
+from caffelike.layers.base import Impure, Layer, listed, register_variant
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -48,7 +48,6 @@ def _checked_objects(bottom: Tensor, classes: Classes) -> Array:
     return objects
 
 
-@register
 class MultiBoxLoss(ReadsObjects):
     blocks = ("multibox_loss_param", "loss_param")
     bottom_count, objects_bottom = (4, 4), 3
@@ -181,10 +180,8 @@ class RefineDetMultiBoxLoss(MultiBoxLoss):
 
     @property
     def is_agnostic(self) -> bool:
-        return super().is_agnostic or (self.param.num_classes, self.param.background_label_id) == (
-            2,
-            0,
-        )
+        is_first_stage = self.param.num_classes == 2 and self.param.background_label_id == 0
+        return super().is_agnostic or is_first_stage
 
 
 @register_variant("MultiBoxLoss", dialect="textboxes")
@@ -193,11 +190,9 @@ class TextBoxesMultiBoxLoss(MultiBoxLoss):
         return super().settings() | {"ranks_by_score": True}
 
 
-@register
 class DetectionEvaluate(ReadsObjects, Impure):
     """Rows of (-1, class, objects, -1, -1); then of (image, class, score, is true, is false)."""
 
-    blocks = ("detection_evaluate_param",)
     bottom_count, objects_bottom = (2, 2), 1
     chooses, varying_axis = True, 2
 
@@ -258,12 +253,12 @@ class DetectionEvaluate(ReadsObjects, Impure):
             [found[:, :3], evaluation.verdicts(overlaps, param.overlap_threshold, ignored)]
         )
 
-    def state(self) -> LayerState | None:
+    def state_in(self, module: Any) -> LayerState | None:
         if not self._sizes:
             return None
         return LayerState(source=self.param.name_size_file, indices=[self._next])
 
-    def restore(self, state: LayerState) -> None:
+    def restore_in(self, module: Any, state: LayerState) -> None:
         self._next = sum(state.indices) % len(self._sizes)
 
 
