@@ -17,6 +17,7 @@ from caffelike.cli import annoset, convert, definitions, export_tools, log_tools
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import begin_startup, device_query, end_startup
 from caffelike.cli.diff import diff
+from caffelike.cli.env import env
 from caffelike.cli.evaluate import evaluate
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.logs import log_to_stderr
@@ -33,7 +34,7 @@ from caffelike.files import own_files
 
 # Scripts may read the lines of Caffe's own programs, so those keep glog's prefix.
 _PLAIN_COMMANDS = [
-    *(compare, diff, evaluate, predict, shim, sweep, zoo),
+    *(compare, diff, env, evaluate, predict, shim, sweep, zoo),
     *(definitions.check, definitions.draw, export_tools.export, export_tools.port),
     *(log_tools.parse_log, log_tools.plot, probes.gradcheck, probes.inspect),
 ]
@@ -87,6 +88,7 @@ JOBS = {
         "create-label-map": "--include_background classes.txt map.prototxt",
         "get-image-size": "VOC/ test.txt test_name_size.txt",
         "upgrade": "old.prototxt new.prototxt",
+        "env": "add 2.7 progressbar",
         "shim": "&& examples/mnist/train_lenet.sh",
     },
 }

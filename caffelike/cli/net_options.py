@@ -24,6 +24,8 @@ from caffelike.formats.recognition import NAMES, VARIABLE
 from caffelike.net_source import NetSource, load_plugin, search_first
 from caffelike.strings import for_message
 
+PYTHON_PATH = "caffelike.python_path"  # In the context's meta, for a script in another Python.
+
 _stage_option = click.option(
     "--stage", metavar="NAMES", type=for_message, help="The net's stages, for include rules: a,b."
 )
@@ -145,12 +147,14 @@ def _plugin_options(command: Command) -> Command:
 
 
 def _extend_path(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
-    search_first([folder for value in values for folder in value.split(os.pathsep) if folder])
+    folders = [folder for value in values for folder in value.split(os.pathsep) if folder]
+    search_first(folders)
+    context.meta[PYTHON_PATH] = list(map(os.path.abspath, folders))
 
 
 def _choose_python(context: click.Context, option: click.Parameter, version: str | None) -> None:
     if version:
-        from caffelike.compat.project import choosing
+        from caffelike.compat.interpreters import choosing
 
         context.with_resource(choosing(version))
 
@@ -165,10 +169,10 @@ _python_options = stacked(
     ),
     click.option(
         "--python",
-        type=click.Choice(["2", "3"]),
+        metavar="2|3|3.6|today|PATH",
         expose_value=False,
         callback=_choose_python,
-        help="The Python that the project's code is written for. By default its files decide.",
+        help="The Python for the project's code. By default its files and their age decide.",
     ),
 )
 # For commands that run a project's nets, but are not given one. The command gets `paths`.

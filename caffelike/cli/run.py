@@ -1,13 +1,17 @@
 """`caffelike run`."""
 
+import builtins
+import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
+from typing import Any
 
 import click
 
@@ -15,17 +19,25 @@ from caffelike import glog
 from caffelike.cli.devices import computing, device_options, open_log
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
-from caffelike.cli.net_options import project_options
+from caffelike.cli.net_options import PYTHON_PATH, project_options
 from caffelike.cli.options import PATH_MAP_VARIABLE, refuse_flags, replay_dropout_option
 from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.signals import exit_code, handling
+from caffelike.compat import interpreters
+from caffelike.compat.cells import is_notebook, read_notebook
+from caffelike.compat.version import sign
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
 from caffelike.paths import Paths
-from caffelike.projects.launchers import on_path
+from caffelike.projects.launchers import PythonCall, on_path, read_call
 from caffelike.projects.listing import head, is_shell_script
 
 _PASSED_ON = {"script", "arguments", "python", "device", "paths"}
+_RUN_NOTEBOOK = """import sys
+del sys.path[0]
+from caffelike_startup import notebook
+notebook.run(sys.argv[1])"""
+_RUN_CHECKED = "__import__('caffelike_startup.division').division.run_script()"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -54,53 +66,117 @@ def run(
     Flags before SCRIPT are caffelike's, and all that follows it is the script's. --gpu and --device
     overrule the script's own choice.
     """
-    require(os.path.isfile(script), f"{script}: there is no such file")
+    context, call = click.get_current_context(), read_call([script, *arguments])
+    require(call.kind or call.file, f"{call.target}: there is no such file")
     require(not script.endswith(".m"), f"{script} is for MATLAB: {MATCAFFE}")
-    if is_shell_script(Path(script)):
-        click.get_current_context().exit(_run_shell_script(script, arguments))
-    is_notebook = script.lower().endswith(".ipynb")
-    require(is_notebook or not shell, "--shell is for notebooks")
-    require(not (is_notebook and arguments), "a notebook takes no arguments; flags go before it")
-    from caffelike import pycaffe
-    from caffelike.devices import demand_device
-    from caffelike.layers.user_code import user_code
-    from caffelike.pycaffe import process
+    if call.file and is_shell_script(Path(script)):
+        context.exit(_run_shell_script(script, arguments))
+    is_book = is_notebook(Path(script))
+    require(is_book or not shell, "--shell is for notebooks")
+    require(not (is_book and arguments), "a notebook takes no arguments; flags go before it")
+    if call.kind == "-c" and not os.getenv(interpreters.VARIABLE) and (found := sign(call.target)):
+        context.with_resource(interpreters.choosing(str(found.version)))
+    python = interpreters.for_script(call.file)
+    mapping = {old: os.path.abspath(new) for old, new in paths.mapping.items()}
+    job = context.with_resource(_notebook_job(script, shell, overwrite)) if is_book else None
 
-    device = demand_device(device_name) if device_name else None
-    if logs.file or logs.folder:
-        open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
-    process.state = process.State(
-        paths, overwrite, forced_device=device, replay_dropout=replay_dropout
-    )
+    def prepare() -> None:
+        from caffelike.devices import demand_device
+        from caffelike.pycaffe import process
+
+        device = demand_device(device_name) if device_name else None
+        if logs.file or logs.folder:
+            open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
+        process.state = process.State(
+            paths, overwrite, forced_device=device, replay_dropout=replay_dropout
+        )
+        stack.enter_context(computing(for_script=True))
+
+    with ExitStack() as stack:
+        if python.name != interpreters.TODAY:
+            settings = {"mapping": mapping, "overwrite": overwrite, "device": device_name}
+            code = _run_apart(
+                python, call, job, settings | {"replay_dropout": replay_dropout}, prepare
+            )
+            context.exit(exit_code(-code) if code < 0 else code)
+        if call.kind or call.flags:
+            _become_python(call)
+        prepare()
+        _run_here(call, job, mapping)
+
+
+@contextmanager
+def _notebook_job(path: str, shell: bool, overwrite: bool) -> Iterator[str]:
+    """A file that tells the notebook's Python what to run."""
+    job = {"path": os.path.abspath(path), "cells": read_notebook(path).cells}
+    with TemporaryDirectory(prefix="caffelike-") as folder:
+        file = Path(folder, "job.json")
+        file.write_text(json.dumps(job | {"shell": shell, "overwrite": overwrite}))
+        yield str(file)
+
+
+def _run_apart(
+    python: interpreters.Interpreter,
+    call: PythonCall,
+    job: str | None,
+    settings: dict[str, Any],
+    prepare: Callable[[], None],
+) -> int:
+    """The script gets a process of its own, and this one serves its nets."""
+    from caffelike.pycaffe import remote
+
+    if job:
+        call = PythonCall([], "-c", _RUN_NOTEBOOK, [job])
+    elif python.is_guess and not call.kind:
+        call = PythonCall(call.flags, "-c", _RUN_CHECKED, [call.target, *call.arguments])
+    context = click.get_current_context()
+    with on_path():
+        program, variables = python.prepared()
+        folders = [*context.meta.get(PYTHON_PATH, ()), variables.get("PYTHONPATH")]
+        variables |= _flag_variables(context) | {
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+            remote.SETTINGS: json.dumps(settings),
+        }
+        return remote.run_script(program, call.words, variables, prepare)
+
+
+def _become_python(call: PythonCall) -> None:
+    """Python's own flags need a new process."""
+    from caffelike.pycaffe import children
+
+    if call.kind:
+        children.provide()
+    else:
+        call = PythonCall(call.flags, "-m", "caffelike", ["run", call.target, *call.arguments])
+    os.environ.update(_flag_variables(click.get_current_context()))
+    os.execv(sys.executable, [sys.executable, *call.words])
+
+
+def _run_here(call: PythonCall, job: str | None, mapping: dict[str, str]) -> None:
+    """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
+    from caffelike import pycaffe
+    from caffelike.layers.user_code import user_code
+    from caffelike.pycaffe.client import caffelike_startup
+
     pycaffe.install(replace=True)
+    caffelike_startup.install(mapping)
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
     # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    with computing(for_script=True):
-        if is_notebook:
-            from caffelike.projects.notebook import run_notebook
+    if job:
+        from caffelike.pycaffe.client.caffelike_startup import notebook
 
-            run_notebook(script, shell=shell, overwrite=overwrite)
-        else:
-            with user_code(script):
-                _become(script, arguments)
-
-
-def _become(script: str, arguments: Sequence[str]) -> None:
-    """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
-    from caffelike.compat.project import open_script
-
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        with on_path():
+            notebook.run(job)
+        return
+    sys.argv = call.words
+    sys.path.insert(0, os.path.dirname(os.path.realpath(call.target)))
     sys.modules["__main__"] = main = ModuleType("__main__")
-    main.__file__ = os.path.abspath(script)
-    source = Path(script).read_bytes()
-    project = open_script(script)
-    with on_path() if project.choice.version == 2 else nullcontext():
-        project.execute(project.compile(source, main.__file__), vars(main))
-    if getattr(sys.stdout, "softspace", 0):  # Python 2 ended the line of a last `print x,`.
-        print()
+    main.__file__ = file = os.path.abspath(call.target)
+    vars(main)["__builtins__"] = builtins
+    with user_code(call.target):
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
 def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
@@ -115,7 +191,7 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     command = [*shell, script, *arguments]
     with (
         on_path(),
-        subprocess.Popen(command, env=_environment(context)) as child,
+        subprocess.Popen(command, env=os.environ | _flag_variables(context)) as child,
         # Ctrl-C reaches its programs directly, and they may take a while to write a snapshot.
         handling(["SIGINT"], signal.SIG_IGN),
         handling(["SIGTERM"], lambda number, _: child.send_signal(number)),
@@ -124,11 +200,11 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     return exit_code(-code) if code < 0 else code
 
 
-def _environment(context: click.Context) -> dict[str, str]:
-    """It carries --device and --path-map to the script's programs, wherever they start."""
+def _flag_variables(context: click.Context) -> dict[str, str]:
+    """They carry --device and --path-map to the script's programs, wherever they start."""
     mapping = context.params["paths"].mapping
     flags = {
         "CAFFELIKE_DEVICE": context.params["device"],
         PATH_MAP_VARIABLE: ";".join(f"{old}={os.path.abspath(mapping[old])}" for old in mapping),
     }
-    return os.environ | {name: value for name, value in flags.items() if value}
+    return {name: value for name, value in flags.items() if value}

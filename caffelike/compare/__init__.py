@@ -14,7 +14,7 @@ from caffelike.compare.inputs import Preparation
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
 from caffelike.compare.training import TrainedProject, TrainingComparer
-from caffelike.compat.project import choosing
+from caffelike.compat.interpreters import choosing
 from caffelike.data.preprocessing import read_mean
 from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE

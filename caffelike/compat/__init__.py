@@ -1,1 +1,1 @@
-"""Runs a project's code as it ran in its day: Python 2, old NumPy, and calls since removed."""
+"""Which Python the code of a project needs, and installing the old ones."""

@@ -97,7 +97,8 @@ def installed(version: str) -> list[str]:
 def remove(version: str) -> None:
     with _locked(version):
         (folder(version) / _READY).unlink(missing_ok=True)
-        shutil.rmtree(folder(version))
+        if folder(version).exists():
+            shutil.rmtree(folder(version))
 
 
 def _require_builds(version: str) -> None:

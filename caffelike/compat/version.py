@@ -9,6 +9,7 @@ import json
 import os
 import re
 import sys
+import sysconfig
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from caffelike.compat import cache
-from caffelike.compat.syntax import decode, parse2, parse3
+from caffelike.compat.cells import is_notebook, read_notebook
+from caffelike.compat.syntax import parse, parse2, parse3
 from caffelike.errors import InputError
 
 _BUILTINS = {
@@ -41,14 +43,15 @@ _MODULES_AND_MEMBERS = {
         "urllib.parse", "urllib.request",
     },
 }  # fmt: skip
-WORDS_OF_2 = "|".join(
+_WORDS_OF_2 = "|".join(
     sorted(name.rpartition(".")[2] for name in _BUILTINS[2] | _MODULES_AND_MEMBERS[2])
 )
-_MAY_SHOW_2 = re.compile(rf"\b({WORDS_OF_2}|python2|print\s*>>|file\s*\()")
+_MAY_SHOW_2 = re.compile(rf"\b({_WORDS_OF_2}|python2|print\s*>>|file\s*\()")
 _NODES_OF_3 = (
     *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match),
     *(ast.NamedExpr, ast.Nonlocal, ast.YieldFrom),
 )
+_OF_TODAY = {"caffelike", "torch", "dataclasses", "__future__.annotations"}
 # A project may hold a data set of a million files.
 _MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER = 1000, 30_000, 3000
 
@@ -58,7 +61,22 @@ class Choice(NamedTuple):
     reason: str
 
 
-NO_PROOF = Choice(3, "no file shows Python 2")
+class Facts(NamedTuple):
+    """Of one file."""
+
+    # The one version that can run it, or 0, and why.
+    version: int
+    reason: str
+    # Why no old Python can run it, or nothing.
+    needs_today: str
+    imports: list[str]
+
+
+def is_installed(file: Path) -> bool:
+    """Whether it is a library's, Python's or ours, and so no part of a project."""
+    is_package = "site-packages" in file.parts or "dist-packages" in file.parts
+    own = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    return is_package or any(map(file.is_relative_to, own))
 
 
 def find_root(folder: str | Path) -> Path:
@@ -84,55 +102,72 @@ def _has(folder: Path, *names: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in names)
 
 
-def choose(root: Path, script: Path | None) -> Choice:
-    """The Python for a script or a layer's module, and for all that it imports."""
-    found = (script and _signs_of_script(script, root)) or _signs_of_project(root)
-    if len(found) > 1:
-        raise conflict(*found)
-    return found[0]
+def reached(script: Path, root: Path) -> dict[Path, Facts]:
+    """The script, and then the project's files that it imports."""
+    on_path = (Path(entry).resolve() for entry in sys.path)
+    folders = [script.parent, *(at for at in on_path if at.is_relative_to(root)), root]
+    folders = [folder for folder in folders if folder == script.parent or not is_installed(folder)]
+    files, found = [script], {}
+    for file in files:
+        with suppress(OSError):
+            found[file] = facts = _inspect(file)
+            imported = dict.fromkeys(_files_of(facts.imports, [file.parent, *folders]))
+            files += [path for path in imported if path not in files]
+    return found
 
 
-def conflict(first: Choice, second: Choice) -> InputError:
+def proof_in(files: dict[Path, Facts], root: Path) -> Choice | None:
+    """The first file's own proof yields only to syntax, with which no real Python would run."""
+    found = dict[int, Choice]()
+    is_settled = any(facts.version for facts in islice(files.values(), 1))
+    for file, (version, reason, *_) in files.items():
+        if version and not (found and is_settled and not reason.startswith("has")):
+            found.setdefault(version, Choice(version, f"{name_in(root, file)} {reason}"))
+    return agreed(list(found.values()))
+
+
+def agreed(signs: list[Choice]) -> Choice | None:
+    if len(signs) > 1:
+        raise conflict(signs[0].reason, signs[1].reason)
+    return next(iter(signs), None)
+
+
+def conflict(first: str, second: str) -> InputError:
     return InputError(
-        f"{first.reason}, but {second.reason}; choose with --python 2 or --python 3, "
+        f"{first}, but {second}; choose with --python 2 or --python 3, "
         "or with CAFFELIKE_PYTHON in the environment"
     )
 
 
-def decide(root: Path) -> Choice:
-    """What a project's files show, for a report."""
-    first, *others = _signs_of_project(root)
-    return Choice(first.version, ", but ".join(each.reason for each in (first, *others)))
-
-
-def _signs_of_script(script: Path, root: Path) -> list[Choice]:
-    """One for each version that shows. The search follows the imports of files without proof."""
-    on_path = (Path(entry).resolve() for entry in sys.path)
-    folders = [script.parent, *(folder for folder in on_path if folder.is_relative_to(root)), root]
-    files, found = [script], dict[int, Choice]()
-    for file in files:
-        with suppress(OSError):
-            version, reason, imports = _inspect(file)
-            if version:
-                found.setdefault(version, Choice(version, f"{_name(file, root)} {reason}"))
-            imported = dict.fromkeys(_files_of(imports, [file.parent, *folders]))
-            files += [path for path in imported if path not in files]
-    return sorted(found.values())
-
-
-def _inspect(file: Path) -> tuple[int, str, list[str]]:
-    """The version and the reason, or else 0 and what the file imports."""
-    source = file.read_bytes()
-
-    def inspect() -> tuple[int, str, list[str]]:
-        if found := sign(source):
-            return *found, []
+def _inspect(file: Path) -> Facts:
+    def inspect() -> tuple[int, str, str, list[str]]:
+        source, found = _of_notebook(file) if is_notebook(file) else (stored, sign(stored))
+        imports, needs_today = [], ""
         with suppress(SyntaxError, ValueError, RecursionError):
-            nodes = _unguarded(parse3(source, ""))
-            return 0, "", [name for node in nodes for name in _imported_by(node)]
-        return 0, "", []
+            imports = [name for node in _unguarded(parse(source)) for name in _imported_by(node)]
+        for name in imports:
+            if new := _OF_TODAY & {name, name.partition(".")[0]}:
+                needs_today = f"imports {new.pop()}"
+        if found and found.reason.startswith("has Python 3"):
+            try:
+                parse3(source, minor=6)
+            except SyntaxError:
+                needs_today = "has syntax that is newer than Python 3.6"
+        return *(found or (0, "")), needs_today, imports
 
-    return cache.cached(("sign", file), source, inspect)
+    stored = file.read_bytes()
+    return Facts(*cache.cached(("facts", file), stored, inspect))
+
+
+def _of_notebook(file: Path) -> tuple[str, Choice | None]:
+    """The code counts first, since today's Jupyter stamps every notebook that it saves with 3."""
+    notebook = read_notebook(file)
+    found = sign(code := notebook.code)
+    if found and (found.version == 2 or notebook.kernel != "2" or found.reason.startswith("has")):
+        return code, Choice(found.version, found.reason.partition(" (line")[0])
+    if notebook.kernel in ("2", "3"):
+        return code, Choice(int(notebook.kernel), f"was saved by Python {notebook.kernel}")
+    return code, None
 
 
 def _files_of(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
@@ -142,11 +177,11 @@ def _files_of(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
         yield from map(Path, islice(filter(os.path.isfile, places), 1))
 
 
-def _name(file: Path, root: Path) -> Path:
+def name_in(root: Path, file: Path) -> Path:
     return file.relative_to(root) if file.is_relative_to(root) else file
 
 
-def _signs_of_project(root: Path) -> list[Choice]:
+def signs_of_project(root: Path) -> list[Choice]:
     """Python 3 needs no proof, so the search for it only begins once a file shows Python 2."""
     slot = "signs", os.path.abspath(root)
     before, seen, found = cache.load(slot) or {}, {}, []
@@ -157,13 +192,13 @@ def _signs_of_project(root: Path) -> list[Choice]:
                 key = version, str(path), status.st_mtime_ns, status.st_size
                 seen[key] = before[key] if key in before else _sign_in_file(path, version)
                 if seen[key]:
-                    found.append(Choice(version, f"{_name(path, root)} {seen[key]}"))
+                    found.append(Choice(version, f"{name_in(root, path)} {seen[key]}"))
                     break
         if not found:
             break
     if seen != before:
         cache.save(slot, seen)
-    return found or [NO_PROOF]
+    return found
 
 
 def _sign_in_file(path: Path, version: int) -> str:
@@ -186,7 +221,7 @@ def sign_of_2(source: str | bytes) -> str:
     text = source if isinstance(source, str) else source.decode("latin-1")
     if not _MAY_SHOW_2.search(text):
         with suppress(SyntaxError, ValueError, RecursionError):
-            tree = parse3(source, "")
+            tree = parse3(source)
             if "range(" not in text or not _range_of_quotient(list(ast.walk(tree))):
                 return ""
     found = sign(source)
@@ -195,25 +230,17 @@ def sign_of_2(source: str | bytes) -> str:
 
 def _sign_of_3(source: bytes) -> str:
     with suppress(SyntaxError, ValueError, RecursionError):
-        parse3(source, "")  # This spares the slow parse of Python 2.
+        parse3(source)  # This spares the slow parse of Python 2.
         if (found := sign(source)) and found.version == 3:
             return found.reason
     return ""
-
-
-def is_only_3(source: str | bytes) -> bool:
-    """Whether Python 3 can read the source, and Python 2 cannot."""
-    try:
-        return bool(_syntax_of_3(list(ast.walk(parse3(source, "")))))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
 
 
 def sign(source: str | bytes) -> Choice | None:
     """The one version that can run this source, with a reason such as "uses xrange (line 3)"."""
     start = source[:200] if isinstance(source, str) else source[:200].decode("latin-1")
     try:
-        tree = parse3(source, "")
+        tree = parse3(source)
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         return Choice(2, f"has Python 2 syntax (line {line})") if _reads_on(source, line) else None
@@ -265,9 +292,12 @@ def _range_of_quotient(nodes: list[ast.AST]) -> int | None:
 def _reads_on(source: str | bytes, line: int) -> bool:
     """Whether Python 2 gets past the line at which Python 3 stopped."""
     try:
-        return not any(map(_is_only_3, ast.walk(parse2(source, ""))))
-    except SyntaxError as error:
-        return (error.lineno or 0) > line and "print " in decode(source).split("\n")[line - 1]
+        return not any(map(_is_only_3, ast.walk(parse2(source))))
+    except SyntaxError as error:  # It may have a form that parse2 does not know.
+        text = source if isinstance(source, str) else source.decode("latin-1")
+        return (error.lineno or 0) > line and "print " in "".join(
+            text.splitlines()[line - 1 : line]
+        )
     except (ValueError, RecursionError):
         return False
 

@@ -3,18 +3,24 @@
 import contextlib
 import importlib
 import os
+import re
 import traceback
 from collections.abc import Iterator
 from importlib.machinery import SOURCE_SUFFIXES
 
 import torch
 
-from caffelike import compat
-from caffelike.compat.advice import advice
 from caffelike.errors import CaffelikeError
 from caffelike.runtime import flushing_denormals
 
-_HIDDEN = (os.path.dirname(compat.__file__) + os.sep, importlib.__file__, "<frozen importlib")
+_HIDDEN = (importlib.__file__, "<frozen importlib")
+# What old code meets on today's Python and libraries.
+_POINTS_TO_AGE = re.compile(
+    r"module '(numpy|scipy|cv2|skimage|sklearn|PIL|pandas|time|collections)\b.* has no attribute"
+    r"|from '(numpy|scipy|skimage|sklearn|PIL|collections)\b|was removed|Missing parentheses"
+    r"|attribute '(has_key|iteritems|iterkeys|itervalues)'|'(dict_\w+|map|zip|filter)' object"
+    r"|'float' object cannot be interpreted|indices must be integers|non-int of type 'float'"
+)
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
@@ -31,7 +37,9 @@ class UserCodeError(CaffelikeError):
         self.place, self.original = place, original
         self.exit_code = getattr(original, "exit_code", 1) if _is_ours(original) else 1
         kind = "" if _is_ours(original) else f"{type(original).__name__}: "
-        self.reason = f"{kind}{original}{_last_line(original)}{advice(original)}"
+        self.reason = f"{kind}{original}{_last_line(original)}"
+        if not _is_ours(original) and _POINTS_TO_AGE.search(str(original)):
+            self.reason += "; if this is old code, add --python 2 or --python 3.6"
         super().__init__(f"{place}: {self.reason}")
 
     def traceback(self) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 from caffelike import glog
 from caffelike.check.findings import Finding, Findings
 from caffelike.check.project import Report, check_file
-from caffelike.compat.project import VERSION_VARIABLE, is_installed
-from caffelike.compat.version import Choice, decide, find_root
+from caffelike.compat import interpreters
+from caffelike.compat.version import is_installed
 from caffelike.errors import InputError
 from caffelike.formats import binary, prototxt
 from caffelike.formats.schema import NetState
@@ -44,6 +44,8 @@ class Entry:
     # A note names what the user can supply, and a warning a line that fails if it is reached.
     findings: Findings = field(default_factory=Findings)
     remark: str = ""
+    # Of a script, or of a net's Python layers.
+    python: interpreters.Interpreter | None = None
 
     @property
     def verdict(self) -> str:
@@ -55,8 +57,6 @@ class Entry:
 @dataclass
 class FolderReport:
     folder: str
-    # By folder, since a repository or a copy of Caffe inside a project is a project of its own.
-    python: dict[str, Choice]
     entries: list[Entry]
 
     @property
@@ -67,24 +67,26 @@ class FolderReport:
         entries = [
             {"kind": each.kind, "file": each.file, "verdict": each.verdict, "remark": each.remark}
             | {"command": each.command, **each.findings.as_json("problems", "doubts", "needs")}
+            | {"python": each.python and {"name": each.python.name, "reason": each.python.reason}}
             for each in self.entries
         ]
-        python = {root: choice._asdict() for root, choice in self.python.items()}
-        return {"ok": not self.errors, "python": python, "entries": entries}
+        return {"ok": not self.errors, "entries": entries}
 
     def as_text(self) -> str:
         return "\n".join(map(glog.one_line, self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        for root, (version, reason) in self.python.items():
-            yield f"The code in {root}/ is Python {version}: {reason}."
+        pythons = [entry.python for entry in self.entries if entry.python]
+        for python in {each.name: each for each in reversed(pythons)}.values():
+            yield f"Code here runs on {python.title}: {python.reason}."
         yield f"Paths and commands start from the folder {self.folder}"
         for kind in (*_RUNNABLE, "model", "snapshot", "log"):
             entries = [entry for entry in self.entries if entry.kind == kind]
             if entries:
                 yield from ("", f"{kind.capitalize()}s ({len(entries)})")
             for entry in entries:
-                remark = f" ({entry.remark})" if entry.remark else ""
+                remarks = [entry.python.title if entry.python else "", entry.remark]
+                remark = f" ({'; '.join(filter(None, remarks))})" if any(remarks) else ""
                 yield f"  {entry.verdict:10}  {entry.file}{remark}"
                 details = entry.findings.texts("error") or [
                     *(f"needs {line}" for line in entry.findings.texts("note")),
@@ -111,17 +113,11 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
     with chdir(folder), _off_the_path(Path.cwd()):
         files = [file.relative_to(Path.cwd()) for file in list_files(Path.cwd())]
         entries = _Checker(files, paths).entries()
-        roots = map(find_root, {file.parent for file in files if file.suffix == ".py"})
-        python = {os.path.relpath(root): decide(root) for root in sorted(set(roots))}
-    if flag := os.getenv(VERSION_VARIABLE):
-        python = dict.fromkeys(
-            python, Choice(2 if flag == "2" else 3, f"--python {flag} was given")
-        )
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
     for entry in entries:
         entry.command = "" if entry.findings.of("error") else entry.command
-    return FolderReport(folder, python, entries)
+    return FolderReport(folder, entries)
 
 
 @contextmanager
@@ -219,13 +215,24 @@ class _Checker:
                 continue
             if module := self.modules.find(name, Path(entry.file)):
                 folders.append(module.parents[name.count(".") + (module.stem == "__init__")])
-                entry.findings += in_python(module, self.modules)
+                self._add_code(module, entry)
             elif step.layer.needs_user_code:
                 needed = f"the module {name}, of a Python layer"
                 entry.findings.add("note", needed, kind="missing code")
         return [
             word for folder in dict.fromkeys(folders) for word in ("--python-path", str(folder))
         ]
+
+    def _add_code(self, file: Path, entry: Entry) -> None:
+        if errors := self.modules.read(file).errors:
+            entry.findings.add_all("error", errors)
+            return
+        try:
+            entry.python = interpreters.choose(file)
+        except InputError as error:
+            entry.findings.add("note", f"a choice of Python: {error}", kind="missing code")
+        else:
+            entry.findings += in_python(file, self.modules, entry.python)
 
     def _command_for_net(self, file: Path, report: Report, flags: list[str]) -> str:
         """With the one model that is named like it, if there is such."""
@@ -248,7 +255,8 @@ class _Checker:
         source = self.modules.read(file)
         if not (source.acts or source.errors or file.suffix == ".ipynb"):
             return None
-        entry = Entry("script", str(file), _command("run", file), in_python(file, self.modules))
+        entry = Entry("script", str(file), _command("run", file))
+        self._add_code(file, entry)
         if file.suffix == ".py":
             entry.findings += self._programs(file)
         # Its arguments may overrule a name, and it may write a file before it reads it.

@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
-from caffelike.compat.syntax import parse2, parse3
+from caffelike.compat.cells import is_notebook, read_notebook
+from caffelike.compat.syntax import parse
 from caffelike.errors import InputError
-from caffelike.projects.cells import read_notebook
 
 
 @dataclass
@@ -29,7 +28,8 @@ class Source:
     # Whether running the file does more than to define things.
     acts: bool = False
 
-    def add(self, tree: ast.Module, aliases: dict[str, str]) -> None:
+    def add(self, tree: ast.Module) -> None:
+        aliases = {}
         for node in ast.walk(tree):
             for alias, name in _imported(node):
                 aliases[alias] = name if alias != name.partition(".")[0] else alias
@@ -74,29 +74,15 @@ def _acts(node: ast.stmt) -> bool:
 
 
 def read_source(file: Path) -> Source:
-    source, aliases = Source(file), dict[str, str]()
-    parts: dict[str, str | bytes]
+    source = Source(file)
     try:
-        if file.suffix == ".ipynb":
-            parts = {f"cell {cell.number}, ": cell.code for cell in read_notebook(file).cells}
-        else:
-            parts = {"": file.read_bytes()}
+        source.add(parse(read_notebook(file).code if is_notebook(file) else file.read_bytes()))
     except (InputError, OSError) as error:
-        return Source(file, [str(error)])
-    for place, code in parts.items():
-        try:
-            source.add(_parse(code), aliases)
-        except (SyntaxError, ValueError, RecursionError) as error:
-            line = getattr(error, "lineno", 1)
-            source.errors.append(f"{file} ({place}line {line}) is neither Python 2 nor 3")
+        source.errors.append(str(error))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", 1)
+        source.errors.append(f"{file} (line {line}) is neither Python 2 nor 3")
     return source
-
-
-def _parse(code: str | bytes) -> ast.Module:
-    try:
-        return parse3(code, "")
-    except (SyntaxError, ValueError):
-        return parse2(code, "")
 
 
 class Modules:
@@ -146,9 +132,3 @@ class Modules:
 def _distance(file: Path, user: Path) -> tuple[int, int]:
     steps = Path(os.path.relpath(file.parent, user.parent)).parts
     return steps.count(".."), len(steps)
-
-
-@cache
-def is_installed(package: str) -> bool:
-    """Only a top-level name, since looking for a submodule would import its package."""
-    return package in sys.modules or find_spec(package) is not None

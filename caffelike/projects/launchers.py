@@ -4,11 +4,13 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
+from caffelike.compat.interpreters import VARIABLE
 from caffelike.errors import error_context
 from caffelike.files import write_whole
 from caffelike.projects.listing import head
@@ -36,7 +38,8 @@ PROGRAMS = {
     "test_net": 'caffelike test --model "$1" --weights "$2" --iterations "$3"'
     ' $([ "$4" = GPU ] && echo --gpu "${5:-0}")',
 }
-PYTHONS = ("python", "python2", "python2.7", "python3")
+# The names of Python, and the version that each asks for.
+PYTHONS = {"python": "", "python2": "2", "python2.7": "2", "python3": "3", "python3.6": "3.6"}
 
 
 def launcher(program: str) -> bytes:
@@ -45,11 +48,47 @@ def launcher(program: str) -> bytes:
     start = f"exec {python} -P -m"
     if program in PROGRAMS:
         return os.fsencode(f"#!/bin/sh\n{start} {PROGRAMS[program]}\n")
-    return os.fsencode(f"""#!/bin/sh
-if [ "$1" = -u ]; then shift; export PYTHONUNBUFFERED=1; fi
-case $1 in -* | "") exec {python} "$@" ;; esac
-{start} caffelike run "$@"
-""")
+    version = f'--python "${{{VARIABLE}:-{PYTHONS[program]}}}"'
+    return os.fsencode(
+        f'#!/bin/sh\n[ $# = 0 ] && set -- -\n{start} caffelike run {version} -- "$@"\n'
+    )
+
+
+class PythonCall(NamedTuple):
+    """The words after `python`."""
+
+    flags: list[str]
+    # "-c", "-m" or "-", or nothing for a script.
+    kind: str
+    target: str
+    arguments: list[str]
+
+    @property
+    def words(self) -> list[str]:
+        return [*self.flags, *filter(None, (self.kind, self.target)), *self.arguments]
+
+    @property
+    def file(self) -> Path | None:
+        """Where it enters the project."""
+        stem = self.target.replace(".", "/")
+        places = {"": [self.target], "-m": [f"{stem}.py", f"{stem}/__main__.py"]}.get(self.kind, [])
+        return next((Path(place) for place in places if os.path.isfile(place)), None)
+
+
+def read_call(words: Sequence[str]) -> PythonCall:
+    flags, rest = [], list(words)
+    while rest and (found := re.fullmatch(r"(?s)-(?=.)([^cmQWX-]*)([cmQWX]?)(.*)", rest[0])):
+        del rest[0]
+        switches, letter, value = found.groups()
+        value = value or (rest.pop(0) if letter and rest else "")
+        if letter in ("c", "m"):
+            return PythonCall(
+                [*flags, f"-{switches}"] if switches else flags, f"-{letter}", value, rest
+            )
+        flags.append(f"-{switches}{letter}{value}")
+    if not rest or rest[0] == "-":
+        return PythonCall(flags, "-", "", rest[1:])
+    return PythonCall(flags, "", rest[0], rest[1:])
 
 
 def is_launcher(path: Path) -> bool:

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from caffelike.compat.project import is_installed
+from caffelike.compat.version import is_installed
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.port.library import bound_by, defined_in, import_sections, names_in
 from caffelike.export.port.syntax import Source, literal, source_of

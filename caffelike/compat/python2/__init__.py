@@ -1,1 +1,0 @@
-"""What Python 2 meant by code that Python 3 can also read."""

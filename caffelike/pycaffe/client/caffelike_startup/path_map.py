@@ -1,0 +1,82 @@
+"""--path-map for a script's own files. A path that exists is left alone, and none is removed."""
+
+import io
+import os
+import pkgutil
+import sys
+from functools import partial
+
+from .patching import after_import, insert, wrap
+
+MYPY = False
+if MYPY:
+    from collections.abc import Callable
+    from typing import Any
+
+_access = os.access
+_TEXT = (str, type(b"".decode()))
+# Each takes a path first. Other libraries open their files through these.
+_FUNCTIONS = {
+    "builtins": "open",
+    "__builtin__": "open execfile",
+    io.__name__: "open",
+    "os": "access chdir listdir lstat mkdir open scandir stat",
+    "cv2": "imread imwrite VideoCapture",
+    "h5py.h5f": "create open",
+    "lmdb": "open",
+    "numpy": "fromfile",
+    "pandas": "read_csv read_table",
+}
+
+
+def install(mapping):
+    # type: (dict[str, str]) -> None
+    if not mapping:
+        return
+    pairs = [
+        (_native(old).replace("\\", "/").rstrip("/"), _native(mapping[old])) for old in mapping
+    ]
+    pairs.sort(reverse=True)  # Of two that both match, the longer is first.
+    for module, names in _FUNCTIONS.items():
+        for name in names.split():
+            after_import(module, partial(wrap, name=name, wrapper=partial(_call, pairs)))
+    insert(sys.path_hooks, partial(_importer, pairs))
+
+
+def _call(pairs, function, *arguments, **named):
+    # type: (list[tuple[str, str]], Callable[..., Any], Any, Any) -> Any
+    if arguments and named.get("dir_fd") is None:
+        arguments = (_mapped(pairs, arguments[0]),) + arguments[1:]
+    return function(*arguments, **named)
+
+
+def _importer(pairs, entry):
+    # type: (list[tuple[str, str]], str) -> Any
+    place = _mapped(pairs, entry)
+    if place is entry:
+        raise ImportError
+    return pkgutil.get_importer(place)
+
+
+def _mapped(pairs, written):
+    # type: (list[tuple[str, str]], Any) -> Any
+    path = written.__fspath__() if hasattr(written, "__fspath__") else written
+    if not isinstance(path, (bytes, _TEXT)):
+        return written
+    text = _native(path).replace("\\", "/")
+    for old, new in pairs:
+        if text and (text + "/").startswith(old + "/") and not _access(path, os.F_OK):
+            place = os.path.join(new, text[len(old) :].lstrip("/"))
+            return place if isinstance(path, _TEXT) else os.fsencode(place)
+    return written
+
+
+def _native(path):
+    # type: (Any) -> str
+    return (
+        path
+        if isinstance(path, str)
+        else path.encode("utf-8")
+        if str is bytes
+        else os.fsdecode(path)
+    )
