@@ -13,12 +13,14 @@ from hypothesis import settings
 
 from caffelike import glog
 from caffelike.cli.main import run
+from caffelike.compat import cache, environments, interpreters
 from caffelike.formats.kinds import KINDS
 from caffelike.layers import base
 from caffelike.net.capture import tape
 from caffelike.pycaffe import process
+from caffelike.pycaffe.client.caffelike_startup import patching
 from caffelike.solvers import runner
-from tests import nets, simulated_gpu, without_lmdb, workspace
+from tests import nets, old_pythons, simulated_gpu, without_lmdb, workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -72,6 +74,9 @@ def untouched_process(monkeypatch, tmp_path_factory):
     """Undo what scripts, Python layers and plug-ins do to the process."""
     modules, numpy_names, types = set(sys.modules), dict(vars(np)), dict(base.LAYER_TYPES)
     kinds = dict(KINDS)
+    monkeypatch.setenv(environments.FOLDER_VARIABLE, str(old_pythons.FOLDER))
+    monkeypatch.setattr(cache, "home", lambda: tmp_path_factory.getbasetemp() / "cache")
+    monkeypatch.setattr(interpreters, "_in_use", {})
     monkeypatch.setattr(process, "state", process.State())
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
@@ -86,6 +91,7 @@ def untouched_process(monkeypatch, tmp_path_factory):
     level = glog.logger.level
     with np.printoptions():
         yield
+    patching.undo()
     glog.logger.setLevel(level)
     for name in set(sys.modules) - modules:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""

@@ -1,6 +1,5 @@
 """The product's own old Pythons. All tests share one copy of each, in the user's cache."""
 
-import os
 from functools import cache
 
 import pytest
@@ -8,8 +7,7 @@ import pytest
 from caffelike.compat import environments
 from caffelike.errors import MachineError
 
-# Some tests move the rest of the cache.
-os.environ[environments.FOLDER_VARIABLE] = str(environments.folder("2.7").parent)
+FOLDER = environments.folder("2.7").parent  # Tests move the rest of the cache.
 
 
 @cache

@@ -2,14 +2,17 @@ import signal
 
 import pytest
 
-from caffelike.compat import project as projects
+from tests.conftest import Project
 from tests.pycaffe.conftest import default_threads  # noqa: F401
 
 
-@pytest.fixture(autouse=True)
-def no_open_projects(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    monkeypatch.setattr(projects, "_opened", {})
+@pytest.fixture
+def project(tmp_path, data_folder, monkeypatch, capfd):
+    """It also sees what other processes print."""
+    (tmp_path / "data").symlink_to(data_folder)
+    monkeypatch.chdir(tmp_path)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
     handler = signal.getsignal(signal.SIGTERM)
-    yield
+    yield Project(tmp_path, capfd)
     signal.signal(signal.SIGTERM, handler)

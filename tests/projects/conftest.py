@@ -1,1 +1,1 @@
-from tests.compat.conftest import default_threads, no_open_projects  # noqa: F401
+from tests.compat.conftest import default_threads, project  # noqa: F401

@@ -3,7 +3,10 @@ import os
 
 import pytest
 
+from caffelike.compat import environments
+from caffelike.projects import requirements
 from tests import nets
+from tests.old_pythons import old_python
 from tests.projects.files import notebook, write
 
 DEPLOY = nets.given(x=[2, 3]) + nets.dense("y", "x")
@@ -22,7 +25,7 @@ FILES = {
     "other/net.prototxt": nets.PERCEPTRON.replace("data/colour", "gone_lmdb"),
     "good.py": "import caffe, cPickle, numpy, nms.cpu_nms\nprint numpy.float, caffe.io.resize",
     "compiled.py": "import fast\nfast.run()",
-    "doubtful.py": "import caffe, numpy as np\ncaffe.NCCL(np.no_such_name, caffe.layers.Odd)",
+    "doubtful.py": "import caffe, pathlib, numpy as np\ncaffe.NCCL(np.no_such_name, caffe.layers.Odd)",
     "stopped.py": "from caffe import no_such_name\nno_such_name()",
     "naming.py": "import caffe\nnet = caffe.Net('odd.prototxt', 1)",
     "broken.py": "def f(:",
@@ -57,7 +60,9 @@ def test_each_file_gets_its_verdict_and_no_code_is_run(project):
     assert {file: entry["verdict"] for file, entry in entries.items()} == expected
     assert (code, sorted(os.listdir())) == (1, before)
     assert entries["other/solver.prototxt"]["needs"] == ["gone_lmdb"]
-    assert entries["layered.prototxt"]["needs"] == ["the module absent_package"]
+    assert entries["layered.prototxt"]["needs"] == [
+        "the module absent_package; if it is a package: caffelike env add 2.7 absent_package"
+    ]
     assert entries["layered.prototxt"]["command"].endswith("--python-path lib")
     assert "not checked" in entries["layered.prototxt"]["remark"]
     assert len(entries["doubtful.py"]["doubts"]) == 3
@@ -66,10 +71,21 @@ def test_each_file_gets_its_verdict_and_no_code_is_run(project):
     assert check(project)[1]["train.sh"]["verdict"] == "ready"
 
 
-def test_each_repository_inside_has_its_own_python(project):
-    write({"a.py": "print(1)", "old/.git/HEAD": "", "old/b.py": "print 1"})
-    found = json.loads(project.command("check", ".", "--json").printed)["python"]
-    assert {root: choice["version"] for root, choice in found.items()} == {".": 3, "old": 2}
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_it_names_each_interpreter_and_what_that_lacks(project, monkeypatch, is_installed):
+    if is_installed:
+        old_python("2.7")
+    else:
+        monkeypatch.setenv(environments.FOLDER_VARIABLE, "none")
+    requirements._modules_of.cache_clear()
+    old = "import cPickle, os, skimage, absent\nos.chdir(`1`)"
+    write({"a.py": "print(1)", "old/.git/HEAD": "", "old/b.py": old})
+    entries = check(project)[1]
+    assert [entries[name]["python"]["name"] for name in ("a.py", "old/b.py")] == ["today", "2.7"]
+    (needed,) = entries["old/b.py"]["needs"]
+    assert needed.endswith(": caffelike env add 2.7 absent")
+    assert "old/b.py (Python 2.7)" in project.command("check", ".").printed
+    assert not os.path.exists("none")
 
 
 def test_the_command_that_it_prints_runs(project):

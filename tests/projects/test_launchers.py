@@ -12,9 +12,10 @@ from caffelike.cli import examples
 from caffelike.cli.main import caffelike
 from caffelike.data.database import open_database
 from caffelike.formats import idx
-from caffelike.projects.launchers import launcher
+from caffelike.projects.launchers import launcher, read_call
 from caffelike.pycaffe import io
 from tests import nets
+from tests.old_pythons import old_python
 from tests.projects.files import write
 from tests.pycaffe.reference import run_real
 from tests.workspace import ROOT
@@ -154,6 +155,30 @@ def test_a_shell_script_finds_python_and_caffe(project):
     assert "--overwrite cannot reach" in project.command("run", "--overwrite", "t.sh").log
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-u -W ignore a.py -m x", (["-u", "-Wignore"], "", "a.py", ["-m", "x"])),
+        ("-um job --flag", (["-u"], "-m", "job", ["--flag"])),
+        ("-Qnew -cpass", (["-Qnew"], "-c", "pass", [])),
+        ("- a", ([], "-", "", ["a"])),
+        ("--version", (["--version"], "-", "", [])),
+    ],
+)
+def test_pythons_command_line(line, expected):
+    assert read_call(line.split()) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("other", "expected"), [("1L", "3"), ("", "3.5")])
+def test_python_is_the_projects_whatever_its_flags(project, other, expected):
+    old_python("2.7")
+    job = "import caffe; print(7 / 2)"
+    lines = ["python -W ignore job.py", "python -m job", f"python -c '{job}'", "python < job.py"]
+    write({"t.sh": "\n".join(lines), "job.py": job, "other.py": other})
+    assert project.command("run", "t.sh").printed.split() == [expected] * 4
+
+
 def test_the_device_and_the_path_map_reach_a_shell_scripts_programs(project, monkeypatch):
     write({"t.sh": 'printf "$CAFFELIKE_DEVICE\\n$CAFFELIKE_PATH_MAP" > seen'})
     flags = ["--device=cpu", "--path-map=/other=data", "--path-map=D:/my nets=."]
@@ -166,13 +191,14 @@ def test_the_device_and_the_path_map_reach_a_shell_scripts_programs(project, mon
 
 @pytest.mark.slow
 def test_children_import_caffe_and_keep_their_python(project):
+    old_python("2.7")
     main = """import multiprocessing, os, subprocess, sys
 sys.path.insert(0, "python")
 import caffe
 def work(n):
     return n / 2, caffe.Net("/old/net.prototxt", 1).outputs[-1]
 if __name__ == "__main__":
-    print multiprocessing.get_context("spawn").Pool(1).map(work, [7])
+    print multiprocessing.Pool(1).map(work, [7])
     sys.stdout.flush()
     subprocess.check_call([sys.executable, "-c", "import caffe; print(caffe.TEST)"])
     os.system("python -u other.py")
