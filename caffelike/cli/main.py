@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from caffelike import __version__, glog
+from caffelike import __version__, glog, hooks, pycaffe
 from caffelike.cli import annoset, convert, definitions, export_tools, log_tools, probes, run_net
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import begin_startup, device_query, end_startup
@@ -59,6 +59,8 @@ def caffelike() -> None:
 
 
 mark_paths(caffelike)
+# A command has the process to itself, so a Python layer gets all that a script does.
+hooks.BEFORE_PYTHON_LAYER.append(lambda: pycaffe.install())
 
 
 def run(arguments: Sequence[str]) -> int:
