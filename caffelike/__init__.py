@@ -24,7 +24,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # The core imports neither of these. A Python layer needs pycaffe for its own `import caffe`.
 import_module("caffelike.forks")
-hooks.BEFORE_PYTHON_LAYER.append(lambda: import_module("caffelike.pycaffe").install())
+hooks.BEFORE_PYTHON_LAYER.append(lambda: import_module("caffelike.pycaffe.installing").alias())
+hooks.OLD_PYTHON_LAYER.append(
+    lambda spec: import_module("caffelike.pycaffe.remote").old_layer(spec)
+)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch import Tensor
 
     from caffelike.formats.schema import LayerParameter, SolverParameter
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
+    from caffelike.layers.python import UserLayer
     from caffelike.layers.readers import Data
 
     # From the solver, a group's weights and gradients, its rate and the momentum.
@@ -28,6 +31,10 @@ UNDECIDED_TYPES: dict[str, Callable[[LayerParameter, Mapping[str, str]], bool]] 
 # Each warns where the layers of one phase, with these dialects, could be of several forks.
 DIALECT_WARNINGS: list[Callable[[Sequence[LayerParameter], Mapping[str, str]], Iterable[str]]] = []
 
+# By the name of a Python layer's module: the old Python that it needs, if any, and its environment.
+CHOOSE_PYTHON: list[Callable[[str], tuple[Path, Mapping[str, str]] | None]] = []
+# It makes the user's layer in an old Python, or leaves it to ours.
+OLD_PYTHON_LAYER: list[Callable[[LayerParameter], UserLayer | None]] = []
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []
 AFTER_NET_IS_BUILT: list[Callable[[Sequence[Layer]], None]] = []

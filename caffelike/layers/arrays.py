@@ -81,7 +81,8 @@ class Store:
             self.capacity = count
             self.defer(None)
 
-    def array(self) -> Array:
+    def array(self, prepare: Callable[[Tensor], None] | None = None) -> Array:
+        """`prepare` may move the host's memory, which no array is over at that time."""
         if self.watchers or self._source:
             with exclusive():
                 self.touch()
@@ -92,6 +93,8 @@ class Store:
             Store.with_array.add(self)
         array = self._held()
         if array is None:
+            if prepare:
+                prepare(self._host)
             array = self._host.numpy()
             self._lent = weakref.ref(array)
         return array

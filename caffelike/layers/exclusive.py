@@ -19,6 +19,8 @@ from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
 _SIGNALS = sorted(map(int, signal.valid_signals()))
+# For a script in another process. Each gives what runs its handlers, if any of them waits.
+SIGNAL_SOURCES: list[Callable[[], Callable[[], object] | None]] = []
 
 
 class _FairLock:
@@ -90,6 +92,9 @@ def giving_way() -> Iterator[None]:
 
 def has_signals() -> bool:
     """Whether a handler waits to be run."""
+    for source in SIGNAL_SOURCES:
+        if handler := source():
+            _thread.put_off[0] = handler
     return bool(_thread.put_off)
 
 
@@ -97,7 +102,8 @@ def _enter() -> None:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in compress(_SIGNALS, map(callable, map(getsignal, _SIGNALS))):
-                if (handler := getsignal(number)) is not signal.default_int_handler:
+                handler = getsignal(number)
+                if not (handler is signal.default_int_handler or hasattr(handler, "acts_at_once")):
                     stack.callback(signal.signal, number, handler)
                     signal.signal(number, partial(_put_off, handler))
         stack.enter_context(lock)

@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,14 @@ import torch
 from torch import Tensor
 
 from caffelike import hooks
-from caffelike.compat.project import import_users_module
-from caffelike.errors import InputError, did_you_mean, require
+from caffelike.errors import CaffelikeError, InputError, did_you_mean, require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.arrays import ArrayBlob, BlobVec
 from caffelike.layers.base import Blob, Content, SavedTensors, register
 from caffelike.layers.foreign import Foreign
-from caffelike.layers.user_code import find_source, user_code
+from caffelike.layers.user_code import UserCodeError, find_source, user_code
 from caffelike.randomness.generators import Randomness
 from caffelike.strings import native
 
@@ -45,6 +45,15 @@ class UserLayer:
     def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         """Called after `setup`, and before every `forward`."""
 
+    def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        """One method, so that a layer in another process takes one round trip."""
+        self.reshape(list(bottom), list(top))
+        self.forward(list(bottom), list(top))  # type: ignore[attr-defined]
+
+    def _source_files(self) -> list[str]:
+        modules = (sys.modules.get(base.__module__) for base in type(self).__mro__)
+        return [getattr(module, "__file__", None) or "" for module in modules]
+
 
 class NamedPhase(int):
     """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
@@ -53,13 +62,18 @@ class NamedPhase(int):
         return "TRAIN" if self == TRAIN else "TEST"
 
 
-def _wants_named_phase(kind: type) -> bool:
+def _wants_named_phase(layer: UserLayer) -> bool:
     """BVLC's phase is a plain number, and layers that were moved to it compare with "0" or "1"."""
-    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
-    own = {file for file in files if file and file != __file__ and os.path.isfile(file)}
+    own = {file for file in layer._source_files() if file != __file__ and os.path.isfile(file)}
     source = b"".join(Path(file).read_bytes() for file in own)
     is_spelt = re.search(rb"param_str_\b|str\(\s*self\.phase\s*\)", source)
     return bool(is_spelt) and not re.search(rb"""[=!]=\s*["'][01]["']|["'][01]["']\s*:""", source)
+
+
+def no_layer_error(module: str, name: str, members: Collection[str]) -> InputError:
+    if name in members:
+        return InputError(f"{module}.{name} is not a subclass of caffelike's caffe.Layer")
+    return InputError(f"module {module!r} has no {name!r}{did_you_mean(name, members)}")
 
 
 @register
@@ -80,34 +94,30 @@ class Python(Foreign):
         self._phase: int | None = None
 
     def connect(self) -> None:
-        param, module = self.param, self._import()
-        found = getattr(module, param.layer, None)
-        require(
-            found is not None,
-            f"module {param.module!r} has no {param.layer!r}"
-            + did_you_mean(param.layer, vars(module)),
-        )
-        require(
-            isinstance(found, type) and issubclass(found, UserLayer),
-            f"{param.module}.{param.layer} is not a subclass of caffelike's caffe.Layer",
-        )
-        with user_code(self.title):
-            self.user = found(self.spec)  # type: ignore[misc]
-
-    def _import(self) -> object:
         name = self.param.module
-        for prepare in hooks.BEFORE_PYTHON_LAYER:
-            prepare()
-        with user_code(self.title):
-            try:
-                return import_users_module(name)
-            except ModuleNotFoundError as error:
-                if not f"{name}.".startswith(f"{error.name}."):
-                    raise
+        try:
+            with user_code(self.title):
+                self.user = hooks.OLD_PYTHON_LAYER[0](self.spec) or self._make_here()
+            return
+        except UserCodeError as error:
+            if isinstance(error.original, CaffelikeError):
+                raise error.original from None
+            missing = isinstance(error.original, ModuleNotFoundError) and error.original.name
+            if not f"{name}.".startswith(f"{missing}."):
+                raise
         folder = find_source(name, [self.paths.folder or os.curdir, os.curdir])
         known = folder is None or os.path.abspath(folder) in map(os.path.abspath, sys.path)
         advice = "its folder to --python-path" if known else f"--python-path {folder}"
         raise InputError(f"python_param.module {name!r} is not found; add {advice}")
+
+    def _make_here(self) -> UserLayer:
+        for prepare in hooks.BEFORE_PYTHON_LAYER:
+            prepare()
+        module = import_module(self.param.module)
+        found = getattr(module, self.param.layer, None)
+        if not (isinstance(found, type) and issubclass(found, UserLayer)):
+            raise no_layer_error(self.param.module, self.param.layer, vars(module))
+        return found(self.spec)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         spec, user = self.spec, self.user
@@ -134,7 +144,7 @@ class Python(Foreign):
         phase = TRAIN if self.in_train_phase else TEST
         if phase != self._phase:
             self._phase = phase
-            self.user.phase = NamedPhase(phase) if _wants_named_phase(type(self.user)) else phase
+            self.user.phase = NamedPhase(phase) if _wants_named_phase(self.user) else phase
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""
@@ -174,8 +184,7 @@ class Python(Foreign):
         for blob, tensor in zip(self.bottoms, bottoms, strict=True):
             blob.write_data(tensor)
         self._tell_phase()
-        self._call("reshape", self.bottoms, self.tops)
-        self._call("forward", self.bottoms, self.tops)
+        self._call("_reshape_and_forward", self.bottoms, self.tops)
         return tuple(self._placed(top.read_data()) for top in self.tops)
 
     def take_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:

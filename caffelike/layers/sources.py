@@ -194,7 +194,7 @@ class MemoryData(DataLayer):
         param = self.param
         self.shape: Shape = (param.batch_size, param.channels, param.height, param.width)
         require(all(self.shape), "memory_data_param needs batch_size, channels, height and width")
-        self._arrays: list[Tensor] = []
+        self.arrays: list[Tensor] = []
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [self.shape, self.shape[:1]]
@@ -208,17 +208,17 @@ class MemoryData(DataLayer):
             f"MemoryData takes whole batches of {describe(self.shape)}, with a label for each "
             f"item, but got {describe(pixels.shape)} and {count} labels",
         )
-        self._arrays, self._position = [pixels, classes.reshape(-1, 1, 1, 1)], 0
+        self.arrays, self._position = [pixels, classes.reshape(-1, 1, 1, 1)], 0
 
     def __len__(self) -> int:
-        return len(self._arrays[0]) if self._arrays else 0
+        return len(self.arrays[0]) if self.arrays else 0
 
     def item(self, index: int) -> list[Tensor]:
-        return [array[index].clone() for array in self._arrays]
+        return [array[index].clone() for array in self.arrays]
 
     def forward(self) -> list[Tensor]:
-        if not self._arrays:
+        if not self.arrays:
             raise InputError("MemoryData has no data; from Python, call its feed(images, labels)")
         start, end = self._position, self._position + self.shape[0]
-        self._position = end % len(self._arrays[0])
-        return [array[start:end].to(self.placement, copy=True) for array in self._arrays]
+        self._position = end % len(self.arrays[0])
+        return [array[start:end].to(self.placement, copy=True) for array in self.arrays]

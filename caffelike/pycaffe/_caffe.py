@@ -1,5 +1,6 @@
 """The names of pycaffe's compiled module, which some scripts reach into."""
 
+from caffelike.formats.schema import TEST, TRAIN  # noqa: F401
 from caffelike.layers.arrays import ArrayBlob as Blob  # noqa: F401
 from caffelike.layers.arrays import BlobVec  # noqa: F401
 from caffelike.layers.python import UserLayer as Layer  # noqa: F401

@@ -1,15 +1,19 @@
 """`caffe.Classifier`, and what it has in common with `caffe.Detector`."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from __future__ import absolute_import, division
 
 import numpy as np
 
-from caffelike.formats.schema import TEST
-from caffelike.pycaffe import io, process
-from caffelike.pycaffe.io import Numbers
-from caffelike.pycaffe.net import Net
-from caffelike.pycaffe.process import FileName
+from . import io
+from ._caffe import TEST, Net
+
+MYPY = False
+if MYPY:
+    from collections.abc import Iterable, Sequence
+    from typing import Any
+
+    from .process import FileName
+    from .support import Numbers
 
 _CROPS, _CENTRE = 10, 4  # As io.oversample gives them.
 
@@ -19,19 +23,19 @@ class TransformingNet(Net):
 
     def __init__(
         self,
-        model_file: FileName,
-        pretrained_file: FileName,
-        mean: Numbers | None,
-        input_scale: float | None,
-        raw_scale: float | None,
-        channel_swap: Sequence[int] | None,
-        *,
-        gpu: bool | None = None,
-        mean_file: FileName | None = None,
-    ) -> None:
+        model_file,
+        pretrained_file,
+        mean,
+        input_scale,
+        raw_scale,
+        channel_swap,
+        gpu=None,
+        mean_file=None,
+    ):
+        # type: (FileName, FileName, Numbers | None, float | None, float | None, Sequence[int] | None, bool | None, FileName | None) -> None
         if gpu is not None:
-            (process.set_mode_gpu if gpu else process.set_mode_cpu)()
-        super().__init__(model_file, TEST, weights=pretrained_file)
+            (Net.set_mode_gpu if gpu else Net.set_mode_cpu)()
+        Net.__init__(self, model_file, TEST, weights=pretrained_file)
         name = self.inputs[0]
         self.transformer = self._transformer
         settings = {
@@ -42,9 +46,10 @@ class TransformingNet(Net):
         }
         for setting, value in settings.items():
             if value is not None:
-                getattr(Net, f"set_{setting}")(self, name, value)
+                getattr(Net, "set_{}".format(setting))(self, name, value)
 
-    def _scores(self, images: Iterable[Numbers]) -> Numbers:
+    def _scores(self, images):
+        # type: (Iterable[Numbers]) -> Numbers
         name = self.inputs[0]
         if self._scales_before_mean:
             self._current()
@@ -57,22 +62,24 @@ class Classifier(TransformingNet):
 
     def __init__(
         self,
-        model_file: FileName,
-        pretrained_file: FileName,
-        image_dims: Sequence[int] | None = None,
-        mean: Numbers | None = None,
-        input_scale: float | None = None,
-        raw_scale: float | None = None,
-        channel_swap: Sequence[int] | None = None,
-        **early: Any,
-    ) -> None:
-        super().__init__(
-            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early
+        model_file,
+        pretrained_file,
+        image_dims=None,
+        mean=None,
+        input_scale=None,
+        raw_scale=None,
+        channel_swap=None,
+        **early,
+    ):
+        # type: (FileName, FileName, Sequence[int] | None, Numbers | None, float | None, float | None, Sequence[int] | None, **Any) -> None
+        TransformingNet.__init__(
+            self, model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early
         )
         self.crop_dims = np.array(self.blobs[self.inputs[0]].dims[2:])
         self.image_dims = self.crop_dims if image_dims is None else image_dims
 
-    def predict(self, inputs: Sequence[Numbers], oversample: bool = True) -> Numbers:
+    def predict(self, inputs, oversample=True):
+        # type: (Sequence[Numbers], bool) -> Numbers
         """The first output for each image: the mean over ten crops, or that of the centre."""
         resized = [io.resize_image(image, list(self.image_dims)) for image in inputs]
         crops = io.oversample(resized, list(self.crop_dims))

@@ -25,20 +25,28 @@ FORMER_NUMPY: dict[str, Any] = {
 _parse_text = np.fromstring
 
 
-def install(*, replace: bool = False) -> None:
+def alias(*, replace: bool = False) -> None:
     """Let `import caffe` give this package, unless a `caffe` is imported already."""
     if "caffe" in sys.modules and not replace:
         return
+    import_module(f"{_PACKAGE}.names")
     ours = {
         "caffe" + name.removeprefix(_PACKAGE): module
         for name, module in sys.modules.items()
         if f"{name}.".startswith(f"{_PACKAGE}.")
     }
     sys.modules.update(ours | {old: ours[f"caffe.{new}"] for old, new in _MOVED.items()})
-    children.provide()
-    cython.install()
     if own_folder.Finder not in sys.meta_path:
         sys.meta_path.insert(0, own_folder.Finder)
+
+
+def install(*, replace: bool = False) -> None:
+    """As `alias`, and change what scripts count on in NumPy, lmdb and their child processes."""
+    alias(replace=replace)
+    if sys.modules["caffe"] is not sys.modules[_PACKAGE]:
+        return
+    children.provide()
+    cython.install()
     # Scripts open a database a second time, which the lmdb package has come to refuse.
     with suppress(ImportError):
         vars(import_module("lmdb._envid"))["env_keys"] = lambda path, subdir: ()

@@ -2,16 +2,16 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from caffelike import glog
 from caffelike.api import load_graph
-from caffelike.errors import InputError, did_you_mean, error_context, require
+from caffelike.errors import InputError, error_context, require
 from caffelike.files import write_whole
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array
@@ -26,26 +26,9 @@ from caffelike.layers.sources import MemoryData
 from caffelike.layers.user_code import UserCodeError
 from caffelike.net import module, weights
 from caffelike.pycaffe import process
-from caffelike.pycaffe.early import EarlyMethods
+from caffelike.pycaffe.methods import NetMethods
 from caffelike.pycaffe.passes import Passes
 from caffelike.pycaffe.process import FileName
-
-Arrays = dict[str, Array]
-
-
-class UnknownLayerError(InputError, ValueError):
-    """Scripts catch pycaffe's as a ValueError."""
-
-
-class SetOnce:
-    """Some attributes are properties without a setter in pycaffe. A script may add others."""
-
-    _read_only: ClassVar[Collection[str]]
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in self._read_only and name in vars(self):
-            raise AttributeError(f"{type(self).__name__}.{name} cannot be replaced")
-        super().__setattr__(name, value)
 
 
 @dataclass(eq=False, frozen=True)
@@ -64,14 +47,17 @@ def users_own_errors() -> Iterator[None]:
         raise error.original from error.original.__cause__
 
 
-class Net(SetOnce, EarlyMethods):
+class Net(NetMethods):
     """Net(file, phase, level=0, stages=None, weights=None), or Net(file, weights, phase)."""
 
-    _read_only = (
-        "blobs", "blob_loss_weights", "inputs", "outputs", "layers", "layer_dict", "params",
-        "top_names", "bottom_names", "_blobs", "_blob_loss_weights", "_inputs", "_outputs",
-    )  # fmt: skip
     _follows_phase = False
+
+    # Until 2015 these were methods.
+    set_mode_cpu = staticmethod(process.set_mode_cpu)
+    set_mode_gpu = staticmethod(process.set_mode_gpu)
+    set_device = staticmethod(process.set_device)
+    set_phase_train = staticmethod(process.set_phase_train)
+    set_phase_test = staticmethod(process.set_phase_test)
 
     def __init__(self, network_file: FileName, *arguments: Any, **named: Any) -> None:
         if arguments and isinstance(arguments[0], str | bytes | os.PathLike):
@@ -147,11 +133,8 @@ class Net(SetOnce, EarlyMethods):
     def _bottom_ids(self, layer: int) -> list[int]:
         return self._ids(self._steps[layer].spec.bottom)
 
-    def _number(self, layer: str) -> int:
-        if layer not in self._layer_names:
-            hint = did_you_mean(str(layer), self._layer_names)
-            raise UnknownLayerError(f"{layer!r} is not a layer of the net{hint}")
-        return self._layer_names.index(layer)
+    def _find(self, name: FileName) -> str:
+        return process.state.find(name)
 
     def follow_mode(self) -> None:
         """A script may choose between the CPU and the GPU after it has made the net."""
@@ -178,97 +161,16 @@ class Net(SetOnce, EarlyMethods):
         self.follow_mode()
         self.passes.backward(start, end)
 
-    def forward(
-        self,
-        blobs: Sequence[str] | None = None,
-        start: str | None = None,
-        end: str | None = None,
-        **inputs: Array,
-    ) -> Arrays:
-        """Return views of the outputs, or of the tops of `end`, and of `blobs`."""
-        first = 0 if start is None else self._number(start)
-        last = len(self.layers) - 1 if end is None else self._number(end)
-        self._fill("data", inputs, self.inputs, "inputs")
-        self._forward(first, last)
-        names = self.outputs if end is None else self.top_names[end]
-        return {name: self.blobs[name].data for name in (*names, *(blobs or ()))}
-
-    def backward(
-        self,
-        diffs: Sequence[str] | None = None,
-        start: str | None = None,
-        end: str | None = None,
-        **outputs: Array,
-    ) -> Arrays:
-        """Return views of the diffs of the inputs, or of the bottoms of `end`, and of `diffs`."""
-        last = len(self.layers) - 1 if start is None else self._number(start)
-        first = 0 if end is None else self._number(end)
-        self._fill("diff", outputs, self.outputs, "outputs")
-        self._backward(last, first)
-        names = self.inputs if end is None else self.bottom_names[end]
-        return {name: self.blobs[name].diff for name in (*names, *(diffs or ()))}
-
-    def _fill(self, part: str, arrays: Arrays, needed: list[str], role: str) -> None:
-        require(
-            not arrays or arrays.keys() == set(needed),
-            f"the net's {role} are {needed}, so give all of them or none, not {list(arrays)}",
-        )
-        for name, values in arrays.items():
-            blob = self.blobs[name]
-            require(
-                np.shape(values)[:1] == blob.dims[:1],
-                f"{name!r} is {np.shape(values)}, which is not a batch of {blob.dims}; "
-                "reshape the blob first",
-            )
-            getattr(blob, part)[...] = values
-
-    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: Array) -> Arrays:
-        """Run any number of items, a batch at a time."""
-        results = [_copied(self.forward(blobs, **batch)) for batch in self._batch(inputs)]
-        return self._joined(results, inputs)
-
-    def forward_backward_all(
-        self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **given: Array
-    ) -> tuple[Arrays, Arrays]:
-        """`given` holds the data of inputs, and the diffs of outputs."""
-        results, gradients = [], []
-        for batch in self._batch(given):
-            inputs, outputs = (
-                {name: batch[name] for name in names if name in batch}
-                for names in (self.inputs, self.outputs)
-            )
-            results.append(_copied(self.forward(blobs, None, None, **inputs)))
-            gradients.append(_copied(self.backward(diffs, None, None, **outputs)))
-        return self._joined(results, given), self._joined(gradients, given)
-
-    def _batch(self, arrays: Mapping[str, Array]) -> Iterator[dict[str, Any]]:
-        """The last batch is filled up with zeros. Without arrays, data layers give one batch."""
-        size = self._blobs[0].dims[0]
-        for start in range(0, _item_count(arrays) if arrays else size, size):
-            parts = {
-                name: np.asarray(items[start : start + size]) for name, items in arrays.items()
-            }
-            yield {
-                name: np.pad(part, [(0, size - len(part))] + [(0, 0)] * (part.ndim - 1))
-                for name, part in parts.items()
-            }
-
-    def _joined(self, batches: list[Arrays], given: Arrays) -> Arrays:
-        require(batches, "there are no items to run")
-        size = self._blobs[0].dims[0]
-        joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-        return {
-            name: values[: _item_count(given)]
-            if given and len(values) == size * len(batches)
-            else values
-            for name, values in joined.items()
-        }
-
-    def set_input_arrays(self, data: Array, labels: Array) -> None:
+    def memory_data(self) -> MemoryData:
         first = self._steps[0].layer
         if not isinstance(first, MemoryData):
             raise InputError("set_input_arrays needs a net whose first layer is a MemoryData")
-        first.feed(*(np.ascontiguousarray(array, np.float32) for array in (data, labels)))
+        return first
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        self.memory_data().feed(
+            *(np.ascontiguousarray(each, np.float32) for each in (data, labels))
+        )
 
     _set_input_arrays = set_input_arrays
 
@@ -338,16 +240,6 @@ class Net(SetOnce, EarlyMethods):
 
     def after_backward(self, callback: Callable[[int], object]) -> None:
         self.passes.callbacks["after_backward"].append(callback)
-
-
-def _copied(views: Arrays) -> Arrays:
-    return {name: np.array(view, ndmin=1) for name, view in views.items()}
-
-
-def _item_count(arrays: Mapping[str, Array]) -> int:
-    counts = {name: len(items) for name, items in arrays.items()}
-    require(len(set(counts.values())) == 1, f"the numbers of items differ: {counts}")
-    return max(counts.values())
 
 
 def _write(filename: FileName, chunks: Iterable[Chunk]) -> None:

@@ -1,99 +1,119 @@
 """Nets written in Python: `caffe.NetSpec`, `caffe.layers` and `caffe.params`."""
 
+from __future__ import absolute_import, division
+
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from caffelike.errors import did_you_mean
-from caffelike.pycaffe.proto import caffe_pb2
+from .proto import caffe_pb2
+from .support import did_you_mean
+
+MYPY = False
+if MYPY:
+    from collections.abc import Callable, Iterable, Iterator, Mapping
+    from typing import Any
 
 
 class UnknownTopError(AttributeError, KeyError):
     """A top is looked up both as an attribute and as an item."""
 
 
-class Function:
+class Function(object):
     """A layer that is not yet named. `params` holds its fields."""
 
-    def __init__(self, type_name: str, inputs: Iterable["Top"], params: Mapping[str, Any]) -> None:
+    def __init__(self, type_name, inputs, params):
+        # type: (str, Iterable[Top], Mapping[str, Any]) -> None
         self.type_name, self.inputs, self.params = type_name, tuple(inputs), dict(params)
         for index, bottom in enumerate(self.inputs):
             if not isinstance(bottom, Top):
-                raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")
-        self.ntop: int = self.params.pop("ntop", 1)
-        self.in_place: bool = self.params.pop("in_place", False)
+                raise TypeError(
+                    "{} input {} is not a Top (type is {})".format(type_name, index, type(bottom))
+                )
+        self.ntop = self.params.pop("ntop", 1)  # type: int
+        self.in_place = self.params.pop("in_place", False)  # type: bool
         self.tops = tuple(Top(self, index) for index in range(self.ntop))
 
 
-@dataclass(eq=False, repr=False)
-class Top:
+class Top(object):
     """Top number `n` of the layer `fn`."""
 
-    fn: Function
-    n: int
+    def __init__(self, fn, n):
+        # type: (Function, int) -> None
+        self.fn, self.n = fn, n
 
-    def to_proto(self) -> Any:
+    def to_proto(self):
+        # type: () -> Any
         return to_proto(self)
 
 
-class NetSpec:
+class NetSpec(object):
     """Tops get the names of the attributes, or the items, that they are assigned to."""
 
-    tops: OrderedDict[str, Top | Function]
-
-    def __init__(self) -> None:
+    def __init__(self):
+        # type: () -> None
         vars(self)["tops"] = OrderedDict()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name):
+        # type: (str) -> Any
         tops = vars(self).get("tops", {})  # There are none yet while it is being copied.
         if name not in tops:
-            raise UnknownTopError(f"the net has no top {name!r}{did_you_mean(name, tops)}")
+            raise UnknownTopError(
+                "the net has no top {!r}{}".format(name, did_you_mean(name, tops))
+            )
         return tops[name]
 
-    def __setattr__(self, name: str, top: Top | Function) -> None:
+    def __setattr__(self, name, top):
+        # type: (str, Top | Function) -> None
         self.tops[name] = top
 
-    def __delattr__(self, name: str) -> None:
+    def __delattr__(self, name):
+        # type: (str) -> None
         del self.tops[name]
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name):
+        # type: (str) -> bool
         return name in self.tops
 
     __getitem__, __setitem__, __delitem__ = __getattr__, __setattr__, __delattr__
 
     # These three are SSD's, and its model_libs relies on them.
 
-    def keys(self) -> list[str]:
+    def keys(self):
+        # type: () -> list[str]
         return list(self.tops)
 
-    def vals(self) -> list[Top | Function]:
+    def vals(self):
+        # type: () -> list[Top | Function]
         return list(self.tops.values())
 
-    def update(self, name: str, params: Mapping[str, Any]) -> None:
+    def update(self, name, params):
+        # type: (str, Mapping[str, Any]) -> None
         """Set more fields of the layer that makes a top."""
         top = self[name]
         (top.fn if isinstance(top, Top) else top).params.update(params)
 
-    def to_proto(self) -> Any:
+    def to_proto(self):
+        # type: () -> Any
         return _write(self.tops.values(), {top: name for name, top in self.tops.items()})
 
 
-def to_proto(*tops: Top) -> Any:
+def to_proto(*tops):
+    # type: (*Top) -> Any
     """The NetParameter that computes the tops, with names such as Convolution1."""
     return _write(tops, {})
 
 
-def _write(ends: Iterable[Top | Function], names: dict[Top | Function, str]) -> Any:
-    net, numbers = caffe_pb2.NetParameter(), Counter[str]()
-    written: dict[Function, Any] = {}
+def _write(ends, names):
+    # type: (Iterable[Top | Function], dict[Top | Function, str]) -> Any
+    net, numbers = caffe_pb2.NetParameter(), Counter()  # type: Any, Counter[str]
+    written = {}  # type: dict[Function, Any]
 
-    def name_of(thing: Top | Function, kind: str) -> str:
+    def name_of(thing, kind):
+        # type: (Top | Function, str) -> str
         if thing not in names:
             numbers[kind] += 1
-            names[thing] = f"{kind}{numbers[kind]}"
+            names[thing] = kind + str(numbers[kind])
         return names[thing]
 
     for function in _in_order(ends):
@@ -108,50 +128,56 @@ def _write(ends: Iterable[Top | Function], names: dict[Top | Function, str]) -> 
     return net
 
 
-def _in_order(ends: Iterable[Top | Function]) -> Iterator[Function]:
+def _in_order(ends):
+    # type: (Iterable[Top | Function]) -> Iterator[Function]
     """Each layer after those that it reads. Without recursion, since nets can be very deep."""
-    done: set[Function] = set()
+    done = set()  # type: set[Function]
     for end in ends:
-        if not isinstance(end, Top | Function):
-            raise TypeError(f"a name stands for one top of a layer, not for {end!r}")
+        if not isinstance(end, (Top, Function)):
+            raise TypeError("a name stands for one top of a layer, not for {!r}".format(end))
         waiting = [end.fn if isinstance(end, Top) else end]
         while waiting:
             missing = [top.fn for top in waiting[-1].inputs if top.fn not in done]
             if missing:
                 waiting.append(missing[0])
-            elif (function := waiting.pop()) not in done:
+                continue
+            function = waiting.pop()
+            if function not in done:
                 done.add(function)
                 yield function
 
 
-def param_name_dict() -> dict[str, str]:
+def param_name_dict():
+    # type: () -> dict[str, str]
     """By layer type, the name of its block of settings, without the _param."""
     return {
-        field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
+        field.message_type.name[: -len("Parameter")]: field.name[: -len("_param")]
         for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
         if field.name.endswith("_param")
     }
 
 
-_BLOCKS = param_name_dict() | {"Deconvolution": "convolution"}  # As RefineDet has it.
+_BLOCKS = dict(param_name_dict(), Deconvolution="convolution")  # As RefineDet has it.
 
 
-def _holder(layer: Any, kind: str, field: str) -> Any:
+def _holder(layer, kind, field):
+    # type: (Any, str, str) -> Any
     """The type's own block if that has the field, and otherwise the layer."""
-    block = getattr(layer, f"{_BLOCKS[kind]}_param") if kind in _BLOCKS else layer
+    block = getattr(layer, _BLOCKS[kind] + "_param") if kind in _BLOCKS else layer
     return block if field in block.DESCRIPTOR.fields_by_name else layer
 
 
-def assign_proto(proto: Any, name: str, val: Any) -> None:
+def assign_proto(proto, name, val):
+    # type: (Any, str, Any) -> None
     """Set a field from a value, a dict or a list. A repeated field also takes a single one."""
     fields = proto.DESCRIPTOR.fields_by_name
     if name not in fields:
         raise AttributeError(
-            f"{proto.DESCRIPTOR.name} has no field {name!r}{did_you_mean(name, fields)}"
+            "{} has no field {!r}{}".format(proto.DESCRIPTOR.name, name, did_you_mean(name, fields))
         )
     field, target = fields[name], getattr(proto, name)
-    if field.is_repeated:
-        for item in val if isinstance(val, list | tuple | range | np.ndarray) else [val]:
+    if hasattr(target, "extend"):  # It is repeated.
+        for item in val if isinstance(val, (list, tuple, type(range(0)), np.ndarray)) else [val]:
             if field.message_type:
                 _fill(target.add(), item)
             else:
@@ -162,43 +188,48 @@ def assign_proto(proto: Any, name: str, val: Any) -> None:
         setattr(proto, name, _scalar(field, val))
 
 
-def _fill(message: Any, content: Any) -> None:
-    if isinstance(content, Mapping):
+def _fill(message, content):
+    # type: (Any, Any) -> None
+    if hasattr(content, "items"):
         for name, value in content.items():
             assign_proto(message, name, value)
     else:
         message.MergeFrom(content)
 
 
-def _scalar(field: Any, value: Any) -> Any:
+def _scalar(field, value):
+    # type: (Any, Any) -> Any
     """Today's protobuf is stricter about types than that for which the scripts were written."""
     value = value.item() if isinstance(value, np.generic) else value
     if field.enum_type and isinstance(value, str):
         return field.enum_type.values_by_name[value].number
-    if isinstance(value, int | float) and value % 1 == 0:
+    if isinstance(value, (int, float)) and value % 1 == 0:
         return bool(value) if field.type == field.TYPE_BOOL else int(value)
     return value
 
 
-class Layers:
+class Layers(object):
     """Any attribute makes layers of that type: from the bottoms, and the fields by name."""
 
-    def __getattr__(self, kind: str) -> Callable[..., Any]:
+    def __getattr__(self, kind):
+        # type: (str) -> Callable[..., Any]
         if kind.startswith("__"):
             raise AttributeError(kind)
 
-        def make(*bottoms: Top, **fields: Any) -> Top | Function | tuple[Top, ...]:
+        def make(*bottoms, **fields):
+            # type: (*Top, **Any) -> Top | Function | tuple[Top, ...]
             function = Function(kind, bottoms, fields)
             return function.tops[0] if function.ntop == 1 else function.tops or function
 
         return make
 
 
-class Parameters:
+class Parameters(object):
     """The enums of each layer type, as in `params.Pooling.MAX`."""
 
-    def __getattr__(self, kind: str) -> Any:
-        return getattr(caffe_pb2, f"{kind}Parameter")
+    def __getattr__(self, kind):
+        # type: (str) -> Any
+        return getattr(caffe_pb2, kind + "Parameter")
 
 
 layers, params = Layers(), Parameters()

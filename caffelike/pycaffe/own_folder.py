@@ -1,10 +1,9 @@
 """The python/caffe folder of a project's own Caffe, which supplies the modules that we lack."""
 
-import ast
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,22 +11,25 @@ from types import ModuleType
 from typing import Any
 
 from caffelike.compat.project import is_installed
-from caffelike.compat.syntax import parse2
 from caffelike.compat.version import find_root
 
 
-def folders() -> Iterator[Path]:
+def folders(path: Sequence[str], main_file: str) -> list[str]:
     """Those on Python's path, and then the project's, which PYTHONPATH was meant to name."""
-    places = [Path(entry, "caffe") for entry in sys.path]
-    script = os.path.dirname(getattr(sys.modules["__main__"], "__file__", None) or "")
+    places, script = [Path(entry, "caffe") for entry in path], os.path.dirname(main_file)
     starts = [os.curdir] if is_installed(Path(script)) else [script or os.curdir, os.curdir]
     for root in dict.fromkeys(map(find_root, filter(os.path.isdir, starts))):
         places += [root / "python/caffe", *sorted(root.glob("*/python/caffe"))]
-    for folder in places:
-        if os.path.isfile(folder / "pycaffe.py") or (
-            os.path.isfile(folder / "__init__.py") and not is_installed(folder)
-        ):
-            yield folder
+    return [
+        os.path.abspath(folder)
+        for folder in places
+        if os.path.isfile(folder / "pycaffe.py")
+        or (os.path.isfile(folder / "__init__.py") and not is_installed(folder))
+    ]
+
+
+def _main_file() -> str:
+    return getattr(sys.modules["__main__"], "__file__", None) or ""
 
 
 class Finder:
@@ -37,11 +39,7 @@ class Finder:
     ) -> ModuleSpec | None:
         if name.rpartition(".")[0] != "caffe":
             return None
-        places = list(map(os.path.abspath, folders()))
-        # Through all finders, since one of them translates Python 2.
-        others = (finder for finder in sys.meta_path if finder is not Finder)
-        specs = (finder.find_spec(name, places, target) for finder in others)
-        return next(filter(None, specs), None) if places else None
+        return PathFinder.find_spec(name, folders(sys.path, _main_file()), target)
 
 
 def attribute(name: str) -> Any:
@@ -51,10 +49,11 @@ def attribute(name: str) -> Any:
     raise AttributeError(f"module 'caffe' has no attribute {name!r}")
 
 
-def supplier(name: str) -> str | None:
+def supplier(name: str, path: Sequence[str] = (), main_file: str = "") -> str | None:
     """A module of the folder, or "module:name" for what its __init__.py takes from such a one."""
-    for folder in () if name.startswith("_") else folders():
-        if PathFinder.find_spec(name, [str(folder.absolute())]):
+    found = [] if name.startswith("_") else folders(path or sys.path, main_file or _main_file())
+    for folder in map(Path, found):
+        if PathFinder.find_spec(name, [str(folder)]):
             return f"caffe.{name}:"
         for module, original in _imports_of(name, folder / "__init__.py"):
             if (folder / f"{module}.py").is_file() and module != "pycaffe":
@@ -63,10 +62,9 @@ def supplier(name: str) -> str | None:
 
 
 def _imports_of(name: str, file: Path) -> Iterator[tuple[str, str]]:
-    with suppress(OSError, SyntaxError):
-        for node in ast.walk(parse2(file.read_bytes(), str(file))):
-            if isinstance(node, ast.ImportFrom) and node.module:
-                module = node.module.removeprefix("caffe.")
-                yield from (
-                    (module, at.name) for at in node.names if name == (at.asname or at.name)
-                )
+    """By a pattern, since the file may be in Python 2."""
+    source = re.sub(r"\\\n|#.*", "", file.read_text("latin-1")) if file.is_file() else ""
+    for module, names in re.findall(r"from +(?:caffe)?\.?(\w+) +import *(\([^)]*|.*)", source):
+        for original, alias in re.findall(r"(\w+)(?: +as +(\w+))?", names):
+            if name == (alias or original):
+                yield module, original

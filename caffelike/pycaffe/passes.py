@@ -192,7 +192,8 @@ class Passes(Interpreter):
 
     def visit(self, step: Step) -> None:
         self._call_back("before_forward", self._numbers[step])
-        self.reshape_step(step)
+        if not isinstance(step.layer, Python):  # That reshapes in the same call.
+            self.reshape_step(step)
         self._forward(step)
         for top in filter(lambda top: top.loss_weight, step.tops):
             self.add_loss(self.loss_of(top))
@@ -258,7 +259,7 @@ class Passes(Interpreter):
         layer, tops = step.layer, self._of(step.tops)
         if isinstance(layer, Python):
             with self._users_turn(step):
-                layer.user.forward(self._of(step.bottoms), tops)
+                layer.user._reshape_and_forward(self._of(step.bottoms), tops)
         elif isinstance(layer, DummyData):
             # Constant tops are filled only once, so scripts use them as inputs.
             layer.shapes = [blob.dims for blob in tops]

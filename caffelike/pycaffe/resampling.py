@@ -31,14 +31,6 @@ def by_areas(old: int, new: int, order: int) -> Doubles:
     return blurred
 
 
-def by_areas_unblurred(old: int, new: int, order: int) -> Doubles:
-    """The same in every scikit-image for Python 2. Linearly, it finds zeros beyond the edges."""
-    positions = (np.arange(new, dtype=np.float64) + 0.5) * (old / new) - 0.5
-    if order != 1:
-        return _spline(old, positions, order)
-    return _b_spline(positions[:, None] - np.arange(old), 1)
-
-
 def by_points(old: int, new: int, order: int) -> Doubles:
     """SciPy's `zoom`: pixels are points, and those at the ends stay there."""
     return _spline(old, np.arange(new, dtype=np.float64) * ((old - 1) / max(new - 1, 1)), order)

@@ -16,7 +16,8 @@ from caffelike.layers.exclusive import exclusive, has_signals
 from caffelike.net import module
 from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
-from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
+from caffelike.pycaffe.methods import SetOnce
+from caffelike.pycaffe.net import Net, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
 from caffelike.solvers.definition import SolverDefinition, read_solver
@@ -118,6 +119,8 @@ class _Loop(loop.Solver):
     ) -> Outputs:
         if backward and self.iteration < self._unseen_until:
             return super().run_pass(net, inputs, backward=True)
+        if not backward:
+            has_signals()  # A script in another process is told of the log, and may send Ctrl-C.
         passes, last = self.views[net].passes, len(net.graph.steps) - 1
         loss = passes.learn() if backward else passes.forward(0, last)
         outputs = Outputs(

@@ -1,5 +1,5 @@
 """`caffe.proto`."""
 
-from caffelike.pycaffe.proto import caffe_pb2
+from . import caffe_pb2
 
 __all__ = ["caffe_pb2"]

@@ -1,22 +1,25 @@
 """The messages and enums of BVLC's caffe.proto and the forks', under protoc's names for them."""
 
-from typing import TYPE_CHECKING, Any
+from __future__ import absolute_import, division
 
-from google.protobuf import message_factory
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
-from caffelike.formats import schema
+from ..support import SCHEMA, message_class
 
-DESCRIPTOR = schema.superset.FindMessageTypeByName("caffe.NetParameter").file
+DESCRIPTOR = SCHEMA
 
 for _name, _descriptor in DESCRIPTOR.message_types_by_name.items():
-    globals()[_name] = message_factory.GetMessageClass(_descriptor)
-    globals()[f"_{_name.upper()}"] = _descriptor
+    globals()[_name] = message_class(_descriptor)
+    globals()["_" + _name.upper()] = _descriptor
 
 for _name, _enum in DESCRIPTOR.enum_types_by_name.items():
     globals()[_name] = EnumTypeWrapper(_enum)
     globals().update({value.name: value.number for value in _enum.values})
 
-if TYPE_CHECKING:
+MYPY = False
+if MYPY:
+    from typing import Any
 
-    def __getattr__(name: str) -> Any: ...
+    def __getattr__(name):
+        # type: (str) -> Any
+        pass

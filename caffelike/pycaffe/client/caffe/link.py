@@ -1,0 +1,230 @@
+"""The old Python's end of the connection to the engine, where the nets and solvers are."""
+
+from __future__ import absolute_import
+
+import atexit
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from importlib import import_module
+
+import sitecustomize
+
+from . import bridge
+
+_builtins = import_module(int.__module__)
+_GRACE_SECONDS = 5
+
+
+class InputError(Exception):
+    """A file, setting or blob is wrong, or asks for something unsupported."""
+
+    __module__ = "caffelike"
+
+
+class NamedPhase(int):
+    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
+
+    def __str__(self):
+        return "TEST" if self else "TRAIN"
+
+
+class View(bridge.Handle):
+    """The base of the arrays over a blob, so it lives for as long as any of them."""
+
+    def __init__(self, blob, part, dims, offset, size, start):
+        address = client.address_of(offset, size) + start if size else id(self)
+        self.__array_interface__ = dict(shape=dims, typestr="<f4", data=(address, False), version=3)
+        client.cache[blob, part], client.cache[blob, "dims"] = self, dims
+
+
+class Client(bridge.Connection):
+    def __init__(self, descriptor):
+        bridge.Connection.__init__(self, descriptor)
+        self.schema, [self._memory] = bridge.read(descriptor)
+        _close_on_exec(descriptor, self._memory)
+        # The engine's answers, which hold until it does anything else.
+        self.cache = {}
+        self._mapped = {}
+
+    def send(self, kind, content):
+        if kind != bridge.QUESTION:
+            self.cache.clear()
+        bridge.Connection.send(self, kind, content)
+
+    def cached(self, key, *question):
+        found = self.cache.get(key)
+        return self.alone(self._fetch, key, question) if found is None else found
+
+    def _fetch(self, key, question):
+        found = self.cache[key] = self.exchange(bridge.QUESTION, question)
+        return found
+
+    def lost(self):
+        return RuntimeError("the caffelike process that held the nets has ended")
+
+    def raise_error(self, origin, kinds, text, frames):
+        if isinstance(origin, bridge.Raised):
+            _raise(origin.error, origin.trace)
+        known = [
+            InputError if name == "InputError" else vars(_builtins).get(name) for name in kinds
+        ]
+        bases = tuple(kind for kind in known if kind and not issubclass(kind, UnicodeError))
+        members = {"__module__": "caffelike", "__str__": lambda _: text}
+        raise type(kinds[0], bases, members)(text)
+
+    def new_handle(self, introduction):
+        kind = getattr(sys.modules["caffe._caffe"], introduction[0])
+        return kind(*introduction[1:])
+
+    def message_class(self, name):
+        return getattr(import_module("caffe.proto.caffe_pb2"), name.partition(".")[2])
+
+    def address_of(self, offset, size):
+        if offset not in self._mapped:
+            self._mapped[offset] = bridge.map_memory(self._memory, offset, size), size
+        return self._mapped[offset][0]
+
+    def fork(self):
+        """The engine forks too, and the two children get a socket and memory of their own."""
+        self.exchange(bridge.CALL, ["prepare_fork"])
+        descriptors = self.received
+        try:
+            child = _fork()
+            if not child:
+                descriptors, (self.descriptor, self._memory) = (
+                    [self.descriptor, self._memory],
+                    descriptors,
+                )
+                _close_on_exec(self.descriptor, self._memory)
+                self.pid = os.getpid()
+                for offset, (address, size) in self._mapped.items():
+                    bridge.map_memory(self._memory, offset, size, address)
+            return child
+        finally:
+            for each in descriptors:
+                os.close(each)
+
+    # The engine calls the rest.
+
+    def unmap(self, offset):
+        if offset in self._mapped:
+            bridge.unmap_memory(*self._mapped.pop(offset))
+
+    def keep(self, views):
+        """They have put themselves into the cache."""
+
+    def log(self, text):
+        try:
+            os.write(2, text)
+        except OSError:  # A closed terminal or pipe must not end the training.
+            return
+
+    def has_signals(self):
+        """Ctrl-C acts now, and other handlers when the blobs are whole."""
+        pending = self.signals.pending
+        if pending.get(signal.SIGINT, [None])[0] is signal.default_int_handler:
+            del pending[signal.SIGINT]
+            raise KeyboardInterrupt
+        return bool(pending)
+
+    def give_way(self):
+        """Handlers run at the start of every call."""
+
+    def call_back(self, reference, *arguments):
+        reference()(*arguments)
+
+    def rows(self, reference, rows):
+        return bytearray(reference()[rows].tobytes())
+
+    def make_layer(self, module, name, spec, blobs):
+        """Return it and its source files, or nothing if the module is not found."""
+        try:
+            kind = getattr(import_module(module), name, None)
+        except ImportError as error:
+            missing = str(error).rpartition("No module named ")[2].strip("'")
+            if "." + missing + "." not in "." + module + ".":
+                raise
+            return None
+        if not (isinstance(kind, type) and issubclass(kind, sys.modules["caffe"].Layer)):
+            return [None, list(vars(sys.modules[module]))]
+        layer = kind.__new__(kind)
+        vars(layer)["_caffe_blobs"] = blobs
+        layer.__init__(spec)
+        modules = [sys.modules.get(base.__module__) for base in kind.__mro__]
+        return [layer, [getattr(each, "__file__", "").rstrip("co") for each in modules]]
+
+    def set_on_layer(self, layer, name, value, is_named):
+        vars(layer)[name] = NamedPhase(value) if is_named else value
+
+    def visit(self, layer, methods, arguments):
+        for method in methods:
+            getattr(layer, method)(*map(list, arguments))
+
+
+def run(name, *arguments, **named):
+    """Call a function or a class of caffelike.pycaffe."""
+    return client.call("run", name, arguments, named)
+
+
+def _raise(error, trace):
+    if hasattr(error, "with_traceback"):
+        raise error.with_traceback(trace)
+    exec("raise error, None, trace")
+
+
+def _close_on_exec(*descriptors):
+    for each in descriptors:
+        fcntl.fcntl(each, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
+
+
+def _start_engine():
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)
+    command = json.loads(os.environ["CAFFELIKE_ENGINE"])
+    engine, pid = subprocess.Popen(command, stdin=theirs, stdout=2, close_fds=True), os.getpid()
+    atexit.register(lambda: pid == os.getpid() and (engine.kill(), engine.wait()))
+    return os.dup(ours.fileno())
+
+
+def _fork_with_engine():
+    # Python 2's subprocess forks only to run another program.
+    is_alone = sys._getframe(1).f_globals.get("__name__") == "subprocess" or not client.is_open
+    child = _fork() if is_alone or client.pid != os.getpid() else client.alone(client.fork)
+    for number, handler in () if child else _ignored.items():
+        signal.signal(number, handler)
+    return child
+
+
+def work():
+    """Run a host's Python layers. A signal is for the host, which may want to finish its step."""
+
+    def ignore(number, frame):
+        """Unlike SIG_IGN, this is not handed down to other programs."""
+
+    def end_with_host(poll=select.poll(), alarm=signal.alarm, seconds=_GRACE_SECONDS):
+        poll.register(os.dup(client.descriptor), select.POLLHUP)
+        poll.poll()
+        alarm(seconds)
+
+    ignore.acts_at_once = True
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        _ignored[number] = signal.signal(number, ignore)
+        signal.siginterrupt(number, False)
+    watcher = threading.Thread(target=end_with_host)
+    watcher.daemon = True
+    watcher.start()
+    del sys.path[0]  # As under Caffe, the working folder is not searched.
+    client.serve()
+
+
+_ignored = {}
+client = Client(int(sitecustomize.INHERITED.get(os.getpid()) or _start_engine()))
+_fork, os.fork = os.fork, _fork_with_engine

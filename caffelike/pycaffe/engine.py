@@ -1,0 +1,257 @@
+"""Our end of the connection to an old Python: its nets, solvers and blobs, and its layers."""
+
+import builtins
+import io
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from caffelike import errors, pycaffe
+from caffelike.formats import schema
+from caffelike.formats.blobs import Array, Shape
+from caffelike.layers import exclusive
+from caffelike.layers.arrays import ArrayBlob, BlobVec
+from caffelike.layers.python import NamedPhase, UserLayer, no_layer_error
+from caffelike.pycaffe import bridge, remote, support
+from caffelike.pycaffe.bridge import Handle
+from caffelike.pycaffe.net import BuiltInLayer, Net
+from caffelike.pycaffe.sharing import SharedMemory
+
+_SECONDS_BETWEEN_CHECKS = 0.05
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _View:
+    """The blob's memory counts as viewed for as long as the other end has a handle of this."""
+
+    array: Array
+    introduction: list[object]
+
+
+class Engine(bridge.Connection):
+    is_patient = False  # A layer may hang.
+
+    def __init__(self, descriptor: int, memory: int) -> None:
+        super().__init__(descriptor)
+        notes = self.notes
+        self.memory = SharedMemory(memory, lambda offset: notes.append(("unmap", offset)))
+        self._forks_onto: int | None = None
+        self._is_fork, self._checked = False, 0.0
+        _engines.add(self)
+
+    def serve(self) -> None:
+        """The script writes our log, since it may have led its stderr elsewhere."""
+        exclusive.SIGNAL_SOURCES.append(self._check)
+        remote.serving.append(self)
+        try:
+            with redirect_stderr(_Log(self)):
+                super().serve()
+        finally:
+            exclusive.SIGNAL_SOURCES.remove(self._check)
+            remote.serving.remove(self)
+            self.close()
+
+    def _check(self) -> Callable[[], object] | None:
+        """In a long call: deliver the log, and learn of signals, or of the script's death."""
+        if time.monotonic() - self._checked < _SECONDS_BETWEEN_CHECKS:
+            return None
+        self._checked = time.monotonic()
+        return partial(self.call, "give_way") if self.ask("has_signals") else None
+
+    def close(self) -> None:
+        if self._is_fork:
+            os._exit(0)  # What is further up the stack belongs to the parent.
+        if self.is_open:
+            os.close(self.memory.file)
+        super().close()
+
+    def lost(self) -> Exception:
+        return errors.MachineError("the old Python that runs this code has ended")
+
+    def raise_error(self, origin: Any, kinds: list[str], text: str, frames: Any) -> NoReturn:
+        if isinstance(origin, bridge.Raised):
+            raise origin.error
+        # A script's own exit or Ctrl-C must pass through, and not act here.
+        known = (getattr(builtins, name, object) for name in kinds)
+        base = next((each for each in known if issubclass(each, Exception)), Exception)
+        members = {"__module__": "builtins", "__str__": lambda _: text, "remote_origin": origin}
+        trace = None
+        for file, line, name in reversed(frames):
+            if not file.startswith(os.path.dirname(__file__)):
+                code = compile("here()", file, "eval").replace(co_name=name)
+                trace = TracebackType(trace, eval(code, {"here": sys._getframe}), -1, line)
+        plain = Exception if issubclass(base, SyntaxError | UnicodeError) else base
+        raise type(kinds[0], (plain,), members)(text).with_traceback(trace)
+
+    def send(self, kind: int, content: Any) -> None:
+        self.memory.collect()
+        super().send(kind, content)
+        if self.descriptors:
+            self._fork()
+
+    def prepare_fork(self) -> None:
+        """The reply takes a socket and a copy of the memory to the other end, for its child."""
+        ours, theirs = remote.socket_pair()
+        self._forks_onto, self.descriptors = ours, [theirs, self.memory.copy()]
+
+    def _fork(self) -> None:
+        """Right after that reply, so that both children start from the same messages."""
+        (theirs, memory), self.descriptors = self.descriptors, []
+        ours = self._forks_onto
+        assert ours is not None
+        os.close(theirs)
+        if child := os.fork():
+            os.close(ours)
+            os.close(memory)
+            threading.Thread(target=_reap, args=[child], daemon=True).start()
+        else:
+            remote.ignore_signals()
+            os.close(self.descriptor)
+            self.descriptor, self.pid, self._is_fork = ours, os.getpid(), True
+            self.memory.move_to(memory)
+        self._forks_onto = None
+
+    def pack(self, value: Any) -> Any:
+        return super().pack(value.handle if type(value) is RemoteLayer else value)
+
+    def introduce(self, value: Any) -> list[object]:
+        if isinstance(value, _View):
+            return value.introduction
+        if isinstance(value, BuiltInLayer):
+            return ["BuiltInLayer", value.type, value.blobs]
+        kinds = {ArrayBlob: "Blob", BlobVec: "BlobVec"}
+        return [next((name for kind, name in kinds.items() if isinstance(value, kind)), "Handle")]
+
+    def message_class(self, name: str) -> Any:
+        return support.message_class(schema.superset.FindMessageTypeByName(name))
+
+    def make_layer(self, module: str, name: str, spec: Any) -> UserLayer:
+        layer = RemoteLayer()
+        if not (made := self.call("make_layer", module, name, spec, layer.blobs)):
+            raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+        if made[0] is None:
+            raise no_layer_error(module, name, made[1])
+        layer.handle, layer.files = made
+        return layer
+
+    # The other end calls the rest.
+
+    def run(self, name: str, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        return attrgetter(name)(pycaffe)(*arguments, **named)
+
+    def get(self, owner: object, name: str) -> Any:
+        return getattr(owner, name)
+
+    def get_all(self, owner: object, names: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(owner, name) for name in names}
+
+    def set_param(self, solver: Any, name: str, value: object) -> None:
+        setattr(solver.param, name, value)
+
+    def items(self, blobs: BlobVec) -> list[ArrayBlob]:
+        return list(blobs)
+
+    def view(self, blob: ArrayBlob, part: str) -> _View:
+        store = blob.data_store if part == "data" else blob.diff_store
+        array = store.array(self.memory.share)
+        place = self.memory.place_of(array.base)  # type: ignore[arg-type]
+        return _View(array, ["View", blob, part, blob.dims, *place])
+
+    def add_callbacks(self, owner: object, method: str, callbacks: Iterable[Handle]) -> None:
+        getattr(owner, method)(*(partial(self.call, "call_back", each) for each in callbacks))
+
+    def set_input_arrays(self, net: Net, arrays: Sequence[Handle], shapes: list[Shape]) -> None:
+        layer = net.memory_data()
+        layer.feed(*(torch.zeros(()).expand(shape) for shape in shapes))
+        pairs = zip(arrays, layer.arrays, strict=True)
+        layer.arrays = [_Rows(handle, like.shape) for handle, like in pairs]  # type: ignore[misc]
+
+
+@dataclass
+class _Rows:
+    """An array of the script's. Each batch is fetched anew, since the script may write into it."""
+
+    array: Handle
+    shape: Shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        content = bytearray(self.array.connection.ask("rows", self.array, rows))
+        return torch.frombuffer(content, dtype=torch.float32).view(-1, *self.shape[1:])
+
+
+class RemoteLayer(UserLayer):
+    """Stands for the user's layer in the old Python. A call takes along the views that it needs."""
+
+    handle: Handle
+    files: list[str]
+
+    def _source_files(self) -> list[str]:
+        return self.files
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_str", "param_str_", "phase"):
+            is_named = isinstance(value, NamedPhase)
+            note = "set_on_layer", self.handle, name, int(value) if is_named else value, is_named
+            self.handle.connection.notes.append(note)
+        super().__setattr__(name, value)
+
+    def _visit(self, methods: list[str], part: str, *arguments: list[Any]) -> None:
+        engine, blobs = self.handle.connection, dict.fromkeys([*arguments[0], *arguments[-1]])
+        if part:
+            engine.notes.append(("keep", [engine.view(blob, part) for blob in blobs]))
+        engine.call("visit", self.handle, methods, arguments)
+
+    def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        self._visit(["setup"], "", bottom, top)
+
+    def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        self._visit(["reshape"], "", bottom, top)
+
+    def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        self._visit(["reshape", "forward"], "data", bottom, top)
+
+    def backward(self, top: list[ArrayBlob], wanted: list[bool], bottom: list[ArrayBlob]) -> None:
+        self._visit(["backward"], "diff", top, wanted, bottom)
+
+
+class _Log(io.TextIOBase):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def write(self, text: str) -> int:
+        self._engine.notes.append(("log", text.encode(errors="backslashreplace")))
+        self._engine._checked = -math.inf
+        return len(text)
+
+
+def _reap(child: int) -> None:
+    with suppress(ChildProcessError):
+        os.waitpid(child, 0)
+
+
+def _let_go_in_fork() -> None:
+    """Or a worker would outlive its host for as long as the host's fork lives."""
+    for engine in _engines:
+        if engine._forks_onto is None:
+            engine._is_fork = False
+            engine.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_fork)

@@ -1,0 +1,209 @@
+"""Starting an old Python: for a script that drives our nets, or as a worker for Python layers.
+
+Nothing here loads torch before the other process has started, so that the two start side by side.
+"""
+
+import atexit
+import ctypes
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from caffelike import hooks
+
+if TYPE_CHECKING:
+    from caffelike.layers.python import UserLayer
+    from caffelike.pycaffe.engine import Engine
+
+FOLDER = Path(__file__).with_name("client")
+# For the engines that child processes start: "mapping", "overwrite", "device", "replay_dropout".
+SETTINGS = "CAFFELIKE_SETTINGS"
+_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
+
+# The engine of the script that is being served. Its Python layers run in its own process.
+serving: list["Engine"] = []
+_workers: dict[object, "Engine"] = {}
+
+
+def environment(env: Mapping[str, str]) -> dict[str, str]:
+    """With this, an old Python's `import caffe` starts an engine of its own."""
+    others = env.get("PYTHONPATH", "").split(os.pathsep)
+    path = dict.fromkeys(filter(None, [str(FOLDER), *others]))
+    code = f"import sys; sys.path[0] = {str(FOLDER.parents[2])!a}; import {__name__} as r; r.main()"
+    return {
+        **env,
+        "PYTHONPATH": os.pathsep.join(path),
+        "CAFFELIKE_ENGINE": json.dumps([sys.executable, "-E", "-c", code]),
+        "CAFFELIKE_PREFIX": sys.prefix,
+    }
+
+
+def run_script(
+    python: Path,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    prepare: Callable[[], object] = lambda: None,
+) -> int:
+    """Return its exit code, as subprocess does. `prepare` is called while the script starts."""
+    flags, ignores_variables = _without_isolation(arguments)
+    if ignores_variables:
+        env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
+    prctl = ctypes.CDLL(None).prctl
+    script, ours = _start(
+        [python, *flags], env, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    )
+    with socket.socket(fileno=os.dup(ours)) as watched, _passing_signals_to(script):
+        # A child of the script's may hold the other end open.
+        watcher = threading.Thread(
+            target=lambda: (script.wait(), watched.shutdown(socket.SHUT_RDWR)), daemon=True
+        )
+        watcher.start()
+        try:
+            _connect(ours, prepare).serve()
+        except BaseException:
+            script.kill()
+            raise
+        finally:
+            watcher.join()
+    return script.returncode
+
+
+def _without_isolation(arguments: Sequence[str]) -> tuple[list[str], bool]:
+    """-E, -I and -S would keep out our sitecustomize. Also say whether PYTHON* is to be ignored."""
+    flags, rest, dropped = [], list(arguments), ""
+    while rest and (found := re.fullmatch(r"-(?=[^-])([^cmQWX]*)(.?)(.*)", rest[0], re.DOTALL)):
+        switches, option, value = found.groups()
+        del rest[0]
+        dropped += switches
+        flags += [f"-{each}" for each in switches.replace("I", "s") if each not in "ES"]
+        if option:
+            flags += [f"-{option}", *([value] if value else rest[:1])]
+            del rest[: not value]
+        if option in ("c", "m"):
+            break
+    return flags + rest, "E" in dropped or "I" in dropped
+
+
+@contextmanager
+def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """The script shares our process group, so that Ctrl-Z stops both.
+
+    A signal to the whole group has reached it already. A `cat` in the group shows that by dying.
+    """
+
+    def new_witness() -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+    def pass_on(number: int, frame: object) -> None:
+        nonlocal witness
+        try:
+            witness.wait(0.1)
+        except subprocess.TimeoutExpired:
+            script.send_signal(number)
+        else:
+            witness.communicate()
+            witness = new_witness()
+
+    pass_on.acts_at_once = True  # type: ignore[attr-defined]
+    witness = new_witness()
+    with ExitStack() as stack:
+        stack.callback(lambda: (witness.kill(), witness.communicate()))
+        for number in (signal.Signals[name] for name in _SIGNALS):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        yield
+
+
+def ignore_signals() -> None:
+    """For an engine that is there for one script only, and ends with it."""
+    for name in _SIGNALS:
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+
+
+def socket_pair() -> tuple[int, int]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends[0].detach(), ends[1].detach()
+
+
+def _start(
+    command: list[Any], env: Mapping[str, str], **options: Any
+) -> tuple["subprocess.Popen[bytes]", int]:
+    ours, theirs = socket_pair()
+    os.set_inheritable(theirs, True)
+    try:
+        # It gets all that a shell has opened for us, such as <(command).
+        variables = environment(env) | {"CAFFELIKE_CONNECTION": str(theirs)}
+        return subprocess.Popen(command, env=variables, close_fds=False, **options), ours
+    finally:
+        os.close(theirs)
+
+
+def _connect(descriptor: int, prepare: Callable[[], object] = lambda: None) -> "Engine":
+    """The first message, which `import caffe` waits for, holds the schema and the memory."""
+    from caffelike.formats import schema
+    from caffelike.pycaffe import bridge
+
+    memory = os.memfd_create("caffelike")
+    file = schema.superset.FindMessageTypeByName("caffe.NetParameter").file
+    with suppress(ConnectionError):  # A short script has ended by now.
+        bridge.write(descriptor, file.serialized_pb, [memory])
+    prepare()
+    from caffelike.pycaffe.engine import Engine
+
+    return Engine(descriptor, memory)
+
+
+def make_layer(
+    python: Path, env: Mapping[str, str], module: str, layer: str, spec: Any
+) -> "UserLayer":
+    """One worker runs all the layers that have the same Python and environment."""
+    key = python, frozenset(env.items())
+    if not (key in _workers and _workers[key].is_open):
+        worker, ours = _start([python, "-u", "-c", "import caffe.link as l; l.work()"], env)
+        _workers[key] = _connect(ours)
+        atexit.register(_dismiss, worker, _workers[key])
+    return _workers[key].make_layer(module, layer, spec)
+
+
+def _dismiss(worker: "subprocess.Popen[bytes]", engine: "Engine") -> None:
+    """Its layers may have files to flush, or processes to end."""
+    if engine.pid == os.getpid():
+        engine.close()
+        worker.wait()
+
+
+def old_layer(spec: Any) -> "UserLayer | None":
+    """None if the layer is for our own Python."""
+    module, layer = spec.python_param.module, spec.python_param.layer
+    if serving:
+        return serving[-1].make_layer(module, layer, spec)
+    chosen = next(filter(None, (choose(module) for choose in hooks.CHOOSE_PYTHON)), None)
+    return None if chosen is None else make_layer(*chosen, module, layer, spec)
+
+
+def main() -> None:
+    """The engine of a Python that we have not started. Its stdin is the socket."""
+    ignore_signals()
+    engine = _connect(os.dup(0))
+    from caffelike.devices import demand_device
+    from caffelike.paths import Paths
+    from caffelike.pycaffe import process
+    from caffelike.runtime import tuned_process
+
+    settings = json.loads(os.getenv(SETTINGS, "{}"))
+    paths, device = Paths(settings.pop("mapping", {})), settings.pop("device", None)
+    process.state = process.State(paths, forced_device=device and demand_device(device), **settings)
+    with tuned_process():
+        engine.serve()
