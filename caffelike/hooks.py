@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from torch import Tensor
 
-    from caffelike.formats.schema import LayerParameter, SolverParameter
+    from caffelike.formats.schema import (
+        LayerParameter,
+        NetParameter,
+        SolverParameter,
+        TransformationParameter,
+    )
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
     from caffelike.layers.python import UserLayer
@@ -30,9 +33,19 @@ LAYER_MODULES: list[str] = []
 UNDECIDED_TYPES: dict[str, Callable[[LayerParameter, Mapping[str, str]], bool]] = {}
 # Each warns where the layers of one phase, with these dialects, could be of several forks.
 DIALECT_WARNINGS: list[Callable[[Sequence[LayerParameter], Mapping[str, str]], Iterable[str]]] = []
+# By type: the dialect that it has in a `layers` block, if only one fork had it in that format.
+V1_DIALECTS: dict[str, str] = {}
+# By type: its block, and the numbers under which the forks' models store that block. Only forks
+# that number its inner fields as proto/ does are listed.
+STORED_BLOCKS: dict[str, tuple[str, list[int]]] = {}
+# By the name of a type or field: why it is not supported.
+UNSUPPORTED: dict[str, str] = {}
+# Each rewrites, in a layer of the net, a fork's field as the field that the layer's class reads.
+FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
 
-# By the name of a Python layer's module: the old Python that it needs, if any, and its environment.
-CHOOSE_PYTHON: list[Callable[[str], tuple[Path, Mapping[str, str]] | None]] = []
+# Each gives those of its fork's fields that a deploy net's preprocessing does not need.
+TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
+
 # It makes the user's layer in an old Python, or leaves it to ours.
 OLD_PYTHON_LAYER: list[Callable[[LayerParameter], UserLayer | None]] = []
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []

@@ -3,8 +3,7 @@ import re
 import pytest
 
 from caffelike.cli.gflags import to_click_arguments
-from caffelike.cli.help import JOBS
-from caffelike.cli.main import caffelike
+from caffelike.cli.main import JOBS, caffelike
 from tests import pages
 from tests.workspace import ROOT
 from tools import write_command_page, write_layer_table
@@ -50,7 +49,7 @@ def test_examples_use_real_commands_and_flags(page):
 
 
 def test_the_architectures_example_is_the_real_source():
-    layer, row = re.findall(
+    layer, row, *_ = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
     )
     assert row in (ROOT / "tests/parity/more_layer_cases.py").read_text()

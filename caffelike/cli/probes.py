@@ -13,21 +13,23 @@ from caffelike import glog
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
 from caffelike.cli.options import (
-    at_least,
     batch_size_option,
+    count_option,
     json_option,
     phase_option,
+    repeatable_option,
+    stacked,
+    tolerance_option,
 )
-from caffelike.cli.outputs import overwrite_option, picture_name, say_wrote
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote
 from caffelike.errors import require
-from caffelike.logs.wording import json_number
 from caffelike.net_source import NetSource
+from caffelike.progress import progress_bar
 from caffelike.strings import json_text
-from caffelike.tables import aligned
+from caffelike.tables import aligned, json_number
 
 if TYPE_CHECKING:
-    from caffelike.experiments.gradcheck import Finding
+    from caffelike.experiments.gradcheck import BlobCheck
     from caffelike.experiments.probe import Probe
     from caffelike.experiments.responses import Response
 
@@ -37,10 +39,7 @@ _VERDICTS = {"ok": "ok", "caffe": "CAFFE", "wrong": "WRONG", "unchecked": "unche
 _seed_option = click.option(
     "--seed", default=1, metavar="N", help="Seed the fillers, the crops and Dropout's masks."
 )
-
-
-def _probe_options(command: Callable[..., None]) -> Callable[..., None]:
-    return batch_size_option(phase_option(_seed_option(json_option(command))))
+_probe_options = stacked(batch_size_option, phase_option, _seed_option, json_option)
 
 
 def _load(
@@ -55,18 +54,9 @@ def _load(
 
 
 @click.command()
-@click.option(
-    "--samples",
-    type=click.IntRange(min=1),
-    default=10,
-    show_default=True,
-    help="How many values of each blob to check.",
-)
-@click.option(
-    "--tolerance",
-    type=float,
-    callback=at_least(0),
-    help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU.",
+@count_option("--samples", default=10, help="How many values of each blob to check.")
+@tolerance_option(
+    "--tolerance", help="The largest relative error allowed. By default 1e-6, or 1e-3 on a GPU."
 )
 @_probe_options
 @net_options("prototxt weights state gpu device")
@@ -87,7 +77,7 @@ def gradcheck(
     from caffelike.experiments.device_check import DeviceCheck
     from caffelike.experiments.gradcheck import GradientCheck
 
-    findings: list[Finding] = []
+    findings: list[BlobCheck] = []
     load: Callable[..., Probe] = partial(_load, source, **settings)
     check: DeviceCheck | GradientCheck
     with computing():
@@ -126,7 +116,7 @@ def gradcheck(
         raise click.exceptions.Exit(1)
 
 
-def _print_findings(findings: list["Finding"], heading: str) -> None:
+def _print_findings(findings: list["BlobCheck"], heading: str) -> None:
     rows = [["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]]
     for found in findings:
         error = "" if found.error is None else f"{found.error:.1e}"
@@ -137,26 +127,10 @@ def _print_findings(findings: list["Finding"], heading: str) -> None:
 
 
 @click.command()
-@click.option(
-    "--model", "models", metavar="FILE", multiple=True, required=True, help="A net. Repeatable."
-)
+@repeatable_option("--model", "models", metavar="FILE", required=True, help="A net.")
 @click.option("--weights", metavar="FILE", multiple=True, help="A .caffemodel for each --model.")
-@click.option(
-    "--type",
-    "types",
-    metavar="TYPE",
-    multiple=True,
-    help="Show only layers of this type. Repeatable.",
-)
-@click.option(
-    "--output",
-    "-o",
-    metavar="FILE",
-    default="inspect.png",
-    show_default=True,
-    callback=picture_name,
-    help="The plot: a .png, .svg or .pdf file.",
-)
+@repeatable_option("--type", "types", metavar="TYPE", help="Show only layers of this type.")
+@picture_option("--output", "-o", default="inspect.png", help="The plot: .png, .svg or .pdf.")
 @overwrite_option
 @_probe_options
 @net_options("state gpu device")
@@ -176,8 +150,8 @@ def inspect(
     if len(weights) not in (0, len(models)):
         raise click.UsageError("give one --weights for each --model, or none")
     from caffelike.experiments.responses import measure, plot_responses
-    from caffelike.experiments.sweep.labels import short_paths
     from caffelike.logs.plot import save_plot
+    from caffelike.tables import short_paths
 
     names = list(weights if len(set(models)) < len(models) and weights else models)
     if len(set(names)) < len(names):

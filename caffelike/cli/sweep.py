@@ -12,25 +12,18 @@ import click
 from caffelike import glog
 from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
-from caffelike.cli.net_options import plugin_option, python_path_option
-from caffelike.cli.options import overrides_option, path_map_option, split_pairs
-from caffelike.cli.outputs import say_wrote
-from caffelike.cli.progress import progress_bar
+from caffelike.cli.net_options import project_options
+from caffelike.cli.options import overrides_option, repeatable_option, split_pairs
+from caffelike.cli.outputs import folder_option, say_wrote
 from caffelike.cli.signals import exit_code
-from caffelike.cli.sweep_workers import (
-    TASK,
-    RepeatableCommand,
-    run_apart,
-    run_here,
-    run_task,
-    stop_requests,
-)
+from caffelike.cli.sweep_workers import TASK, run_apart, run_here, run_task, stop_requests
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
+from caffelike.progress import progress_bar
 from caffelike.solvers.options import ExecutionOptions
 
 if TYPE_CHECKING:
-    from caffelike.experiments.sweep.store import Job, Store
+    from caffelike.experiments.sweep.store import Job, SweepFolder
 
 # Not inside brackets, which hold one value of a repeated field.
 _BETWEEN_VALUES = re.compile(r",(?![^\[]*\])")
@@ -50,43 +43,32 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
     return [seed(text, option, context) for flag in flags for text in flag.split(",")]
 
 
-@click.command(cls=RepeatableCommand)
-@click.option(
-    "--solver", "solvers", metavar="FILE", multiple=True, required=True, help="A solver to try."
-)
-@click.option(
+@click.command()
+@repeatable_option("--solver", "solvers", metavar="FILE", required=True, help="A solver to try.")
+@repeatable_option(
     "--filler",
     "fillers",
     metavar="TYPE[:FIELD=VALUE,...]",
-    multiple=True,
     help="A weight filler to try in the Convolution and InnerProduct layers.",
 )
-@click.option(
-    "--net",
-    "nets",
-    metavar="FILE",
-    multiple=True,
-    help="A net to try in place of the solver's nets.",
-)
-@click.option(
+@repeatable_option("--net", "nets", metavar="FILE", help="A net to try in place of the solver's.")
+@repeatable_option(
     "--vary",
     "varied",
     metavar="FIELD=A,B",
-    multiple=True,
     callback=_varied,
     help="A solver field, and the values to try.",
 )
-@click.option(
+@repeatable_option(
     "--seed",
     "--seeds",
     "seeds",
     metavar="A,B",
-    multiple=True,
     callback=_seeds,
     help="The values of random_seed, over which the report averages.",
 )
 @overrides_option
-@click.option("--output", "-o", "folder", metavar="DIR", required=True, help="The sweep's folder.")
+@folder_option(required=True, help="The sweep's folder.")
 @click.option(
     "--jobs",
     type=click.IntRange(1, 1024),
@@ -99,9 +81,7 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 @click.option(
     "--dry-run", cls=Switch, help="Write each run's files and the report, but train nothing."
 )
-@path_map_option
-@plugin_option
-@python_path_option
+@project_options
 def sweep(
     solvers: tuple[str, ...],
     fillers: tuple[str, ...],
@@ -119,14 +99,13 @@ def sweep(
 ) -> None:
     """Train every combination of some solvers, nets, fillers and seeds, and compare them.
 
-    Repeat a flag to try another value. Run the same command again to resume a stopped sweep.
+    Run the same command again to resume a stopped sweep.
     """
     if task := os.environ.pop(TASK, ""):
         run_task(task, execution)
         return
     from caffelike.experiments.sweep.grid import Planner, points_of
-    from caffelike.experiments.sweep.outcome import Outcome
-    from caffelike.experiments.sweep.store import Store, locked
+    from caffelike.experiments.sweep.store import Outcome, SweepFolder, locked
 
     points = points_of(solvers, fillers, nets, varied, seeds)
     devices = _devices(gpu, device, jobs)
@@ -137,7 +116,7 @@ def sweep(
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
     with locked(folder), stop_requests() as received:
-        store = Store(folder)
+        store = SweepFolder(folder)
         with glog.collected_warnings():  # The same again.
             cells = store.lay_out(setups, execution.precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
@@ -169,11 +148,13 @@ def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str 
     return [names[slot % len(names)] if names else None for slot in range(jobs or len(names) or 1)]
 
 
-def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "Store") -> None:
-    from caffelike.experiments.sweep.outcome import Outcome
-    from caffelike.experiments.sweep.results import Results
+def _follow(
+    ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "SweepFolder"
+) -> None:
+    from caffelike.experiments.sweep.store import Outcome
+    from caffelike.experiments.sweep.sweep_report import Results
 
-    with progress_bar("Cells", len(cells), done) as show:
+    with progress_bar("Runs", len(cells), done) as show:
         for count, job in enumerate(ended, done + 1):
             outcome = Outcome.read(job.folder)
             if outcome.message:
@@ -184,13 +165,13 @@ def _follow(ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "S
             show(count)
 
 
-def _conclude(cells: Sequence["Job"], store: "Store") -> set[str]:
+def _conclude(cells: Sequence["Job"], store: "SweepFolder") -> set[str]:
     """Write and print the results, and return the cells' statuses."""
-    from caffelike.experiments.sweep import report
-    from caffelike.experiments.sweep.results import Results
+    from caffelike.experiments.sweep import sweep_report
+    from caffelike.experiments.sweep.sweep_report import Results
 
     results = Results(cells)
-    store.write_summaries({"results.csv": results.as_csv(), **report.report_files(results)})
-    click.echo(report.as_text(results))
+    store.write_summaries({"results.csv": results.as_csv(), **sweep_report.report_files(results)})
+    click.echo(sweep_report.as_text(results))
     say_wrote(os.path.join(store.folder, "results.csv"), os.path.join(store.folder, "report.md"))
     return {outcome.status for outcome in results.outcomes}

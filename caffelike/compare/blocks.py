@@ -198,14 +198,14 @@ class Blocks(Generic[S]):
 def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
     blocks = Blocks[CaffeSlot]()
     for step in steps:
-        reshapes = step.layer.shares_memory() or kind_of(step.spec).drops
+        reshapes = step.layer.shares_memory or kind_of(step.spec).drops
         slots = _slots_of_step(step)
         if block := blocks.add(step.spec.type, step.bottoms, step.tops, slots, reshapes):
             if "variance" in slots:
                 block.eps, block.by_batch = getattr(step.module, "eps", None), step.module.training
                 block.momentum = 1 - getattr(step.module, "decay", 1)
             if "weight" in slots:
-                block.is_transposed = step.spec.type == "Deconvolution"
+                block.is_transposed = getattr(step.layer, "transposed", False)
                 block.geometry = _geometry(vars(step.layer))
     return blocks
 

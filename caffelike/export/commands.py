@@ -13,7 +13,6 @@ from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
 from caffelike.formats.metadata import as_comments, read_metadata, with_metadata
-from caffelike.formats.repacking import repack
 from caffelike.graph.dialects import spell_out_for_models
 from caffelike.graph.model import Step
 from caffelike.net import checkpoints, weights
@@ -66,7 +65,7 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
     """From a solver, it has the train net's layers, as a snapshot does."""
     if _needs_no_net(request, model, path):
         source = request.paths.find(model.files[0])
-        chunks = with_metadata(repack(source, path), read_metadata(source), path)
+        chunks = with_metadata(binary.repack(source, path), read_metadata(source), path)
         write_whole({path: chunks}, overwrite=overwrite)
         return
     with quietly():
@@ -103,9 +102,10 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
         project.require_size()
         project.build(with_phases=True)
         files = model.files or (project.solver.weight_files() if project.solver else [])
-        lacking = _require_weights(project, model) if model.files else _load(project, files)
-        if lacking and files and not model.files:
-            glog.warn(f"No weights were loaded for these layers: {lacking}")
+        if files:  # A solver's weights may leave layers out, as in fine-tuning.
+            lacking = _require_weights(project, model if model.files else Weights(files, True))
+        else:
+            lacking = project.lacking(set())
         agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
     project.expected.report()
     return agreement
@@ -113,7 +113,7 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
 
 def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
     """Return the names of the layers that keep their fillers' values."""
-    lacking = _load(project, model.files)
+    lacking = project.lacking({step for file in model.files for step in _load(project, file)})
     if lacking and not model.keep_fillers:
         require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
         raise InputError(
@@ -125,17 +125,12 @@ def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
     return lacking
 
 
-def _load(project: Project, files: Sequence[str]) -> str:
-    """Return the names of the layers that got no weights."""
-    loaded: set[Step] = set()
-    for file in files:
-        with error_context("weights"):
-            path = project.request.paths.find(file)
-        with error_context(path):
-            is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
-            state = checkpoints.read_state_dict(path) if is_state else {}
-        if state and checkpoints.is_ports(state):
-            loaded |= load_state(translate(project), state, path)
-        else:
-            loaded |= project.load_model(path)
-    return project.lacking(loaded)
+def _load(project: Project, file: str) -> set[Step]:
+    with error_context("weights"):
+        path = project.request.paths.find(file)
+    with error_context(path):
+        is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
+        state = checkpoints.read_state_dict(path) if is_state else {}
+    if state and checkpoints.is_ports(state):
+        return load_state(translate(project), state, path)
+    return project.load_model(path)

@@ -106,8 +106,8 @@ class Project:
         """With a solver's seed, and its data at hand, the first weights are Caffe's."""
         for step in self.graph.user_code_steps:
             raise InputError(
-                f"{step.place}: a Python layer's code is not imported, so only a .prototxt can be "
-                "written; --outputs can end the net before it"
+                f"{step.place}: a Python layer's code is not imported, so the net cannot run; "
+                "--outputs can end the net before it"
             )
         seed = self.solver.solver.random_seed if self.solver else 0
         randomness = Randomness(seed if seed >= 0 else secrets.randbits(31))
@@ -131,7 +131,9 @@ class Project:
     def _phase(self, definition: NetDefinition, randomness: Randomness) -> Phase:
         inspection = inspect_net(definition, self.request.shapes)
         require_none(inspection.findings.texts("error"))
-        constants = {step.name for step in self.graph.steps if step.spec.type == "DummyData"}
+        # A data layer that is still in the deploy net, and is no input, gives constants.
+        sources = [step for step in self.graph.steps if not step.bottoms]
+        constants = {step.name for step in sources if not kind_of(step.spec).is_input}
         feeds = {}
         for step in inspection.graph.steps:
             require(

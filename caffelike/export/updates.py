@@ -1,4 +1,4 @@
-"""A port's optimizer against Caffe's solver, on the same made-up weights and gradients.
+"""A port's gradients against Caffe's, and its optimizer against Caffe's solver.
 
 `compare` reports what this finds in a hand port, and `port` writes nothing if it finds anything.
 """
@@ -6,7 +6,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from caffelike.distances import norm, norm_error
 from caffelike.errors import require
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
@@ -29,10 +30,12 @@ _UPDATES = 3
 _SIZES = torch.logspace(-10, -1, 32, dtype=torch.float64)
 _CHECKPOINTS = 300
 _TOLERANCE = 1e-4
+# On the tolerance of outputs. Gradients sum many more rounded terms than those do.
+GRADIENT_LEEWAY = 10
 
 
 class _Rule(NamedTuple):
-    type: str
+    solver_type: str
     lr: float
     decay: float
     momentum: float
@@ -70,6 +73,22 @@ class _Outcome(NamedTuple):
     theirs: _Rule | None
 
 
+def gradient_errors(gradients: Sequence[tuple[object, Tensor, Tensor]]) -> list[float]:
+    """Each entry has a layer, Caffe's gradient of one of its blobs, and the port's."""
+    largest: dict[object, float] = {}
+    for layer, ours, _ in gradients:
+        largest[layer] = max(largest.get(layer, 0), norm(ours))
+    # A bias before a BatchNorm has a gradient of zero, of which only rounding is left. That bias
+    # may be all of its layer.
+    least = 1e-9 * max(filter(math.isfinite, largest.values()), default=0)
+    return [
+        norm_error(theirs, ours, max(0.01 * largest[layer], least))
+        if ours.isfinite().all()
+        else math.inf
+        for layer, ours, theirs in gradients
+    ]
+
+
 class Updates:
     """The port's optimizer makes some updates at the start, and some after the rate has changed.
 
@@ -97,7 +116,7 @@ class Updates:
             x: _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1)) for x in self._paths
         }
         # Warnings are about the order of the two steps.
-        with holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+        with _holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
             takes_parameters = "param" in next(iter(inspect.signature(make).parameters), "")
             made = make(module.parameters() if takes_parameters else module)
             parts: list[Any] = [*made, None] if isinstance(made, tuple | list) else [made, None]
@@ -169,7 +188,9 @@ class Updates:
             if key not in known:
                 factors = group["factors"] if group else [1.0] * len(path)
                 rules = _variants(ours, group)
-                fitting = (x for x in rules if _follows(x, factors, path, self._tolerance))
+                fitting = (
+                    x for x in rules if _follows(_exact(x, group), factors, path, self._tolerance)
+                )
                 known[key] = next(fitting, None)
             yield _Outcome(pair, ours, known[key])
 
@@ -207,7 +228,7 @@ def _first_weights() -> Tensor:
 
 
 @contextmanager
-def holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def _holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Within the block, these parameters have other contents. They lose their gradients."""
     before = {parameter: parameter.data for parameter in contents}
     try:
@@ -232,6 +253,7 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
     first, second = group.get(
         "betas", (group.get("momentum", group.get("rho")), group.get("momentum2"))
     )
+    sgd = "Nesterov" if group.get("nesterov") else "SGD"
     stated = {
         "lr": [group["lr"], group["lr"] * group.get("lr_mult", 1), 0],
         "decay": [group.get("weight_decay", 0)],
@@ -239,10 +261,10 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
         "momentum2": [second],
         "rms_decay": [group.get("alpha")],
         "delta": [group.get("eps", group.get("delta"))],
-        "type": ["Adam"] if "betas" in group else ["Nesterov" if group.get("nesterov") else "SGD"],
+        "solver_type": ["Adam" if "betas" in group else sgd],
         "l1": [False],
         "rate_outside": [True],
-        "late_epsilon": [True] if "Adam" in ours.type or "betas" in group else [],
+        "late_epsilon": [True] if "Adam" in ours.solver_type or "betas" in group else [],
         "decoupled": [True],
     }
     choices = [
@@ -253,13 +275,19 @@ def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
     return sorted(rules, key=lambda rule: sum(a != b for a, b in zip(rule, ours, strict=True)))
 
 
+def _exact(rule: _Rule, group: dict[str, Any] | None) -> _Rule:
+    """With the port's own rounding of the decay, which shows where it nearly cancels a gradient."""
+    decay = (group or {}).get("weight_decay", 0)
+    return rule._replace(decay=decay) if _is_same(decay, rule.decay) else rule
+
+
 def _is_same(first: Any, second: Any) -> bool:
     return first == second if isinstance(second, str) else math.isclose(first, second, rel_tol=1e-6)
 
 
 def _follows(rule: _Rule, factors: list[float], path: list[Tensor], tolerance: float) -> bool:
     """Whether the rule leads along the port's `path`."""
-    kind, before = RULES[rule.type], _first_weights()
+    kind, before = RULES[rule.solver_type], _first_weights()
     history = [[torch.zeros_like(before)] for _ in range(kind.histories)]
     for number, (factor, after) in enumerate(zip(factors, path, strict=True), 1):
         gradients, rate = [_draw(number)], rule.lr * factor
@@ -283,11 +311,12 @@ def _changes(
     ours: _Rule, theirs: _Rule | None, outcomes: list[_Outcome]
 ) -> Iterator[tuple[str | None, str, str]]:
     if theirs is None:
-        yield None, f"On the same gradients, its update is not that of {ours.type}.", ""
+        yield None, f"On the same gradients, its update is not that of {ours.solver_type}.", ""
         return
     use = "Use caffelike.nn.optim.CaffeOptimizer"
-    if theirs.type != ours.type:
-        yield "solver type", f"The port follows {theirs.type}, and Caffe {ours.type}.", f"{use}."
+    if theirs.solver_type != ours.solver_type:
+        text = f"The port follows {theirs.solver_type}, and Caffe {ours.solver_type}."
+        yield "solver type", text, f"{use}."
     if theirs.rate_outside:
         text = (
             "torch multiplies the whole momentum by the new rate, and Caffe only the new gradient. "
@@ -315,9 +344,6 @@ def _changes(
     for name in ("momentum", "momentum2", "rms_decay", "delta"):
         own, found = getattr(ours, name), getattr(theirs, name)
         if found != own:
-            cause = "Adam epsilon" if name == "delta" and ours.type == "Adam" else name
-            yield (
-                cause,
-                f"The port has {found:g} where Caffe's {name} is {own:g}.",
-                f"Make it {own:g}.",
-            )
+            cause = "Adam epsilon" if name == "delta" and ours.solver_type == "Adam" else name
+            text = f"The port has {found:g} where Caffe's {name} is {own:g}."
+            yield cause, text, f"Make it {own:g}."

@@ -67,8 +67,7 @@ def read_model(path: str) -> list[StoredLayer]:
         if kind != "protobuf":
             from caffelike.formats import named
 
-            read = named.read_npz if kind == "npz" else named.read_safetensors
-            return named.to_layers(read(path))
+            return named.to_layers(named.read_arrays(path, kind))
         content = _content(path)
         layers = [_layer(part, LayerParameter) for part in _parts(content, NetParameter, "layer")]
         for part in _parts(content, NetParameter, "layers"):
@@ -93,7 +92,7 @@ def _parts(content: memoryview, message: Any, name: str) -> list[memoryview]:
 def read_state(path: str) -> tuple[StoredState, list[Stored]]:
     """A solverstate's counters, and its history."""
     with _reading(path, "solverstate"):
-        if _is_hdf5(path):
+        if format_of(path) == "hdf5":
             from caffelike.formats import hdf5
 
             state, history = hdf5.read_state(path)
@@ -110,7 +109,7 @@ def read_run_state(path: str) -> RunState:
     """Our addition to a solverstate, without reading the history. Empty in Caffe's."""
     with _reading(path, "solverstate"):
         require(os.path.getsize(path), "the file is empty")
-        if _is_hdf5(path):
+        if format_of(path) == "hdf5":
             from caffelike.formats import hdf5
 
             return hdf5.read_run_state(path)
@@ -195,8 +194,25 @@ def _content(path: str) -> memoryview:
     return memoryview(content)
 
 
-def _is_hdf5(path: str) -> bool:
-    return format_of(path) == "hdf5"
+def repack(source: str, path: str) -> Iterable[Chunk]:
+    """A model's names and blobs, without its net, in the format that `path` ends in."""
+    from caffelike.formats import hdf5, named
+
+    model = read_model(source)
+    with error_context(source):
+        layers = [(layer.name, named.arrays_of(layer)) for layer in model if layer.blobs]
+        require(layers, "it holds no weights")
+        if path.lower().endswith(named.ENDINGS):
+            return named.chunks(layers, path)
+        if path.lower().endswith(".h5"):
+            hdf5.check_layer_names([name for name, _ in layers])
+            return [hdf5.model_bytes({name: [(x, None) for x in held] for name, held in layers})]
+        stored: list[tuple[LayerParameter, list[BlobArrays]]] = []
+        for name, held in layers:
+            error = f"layer {name!r} shares a blob with another; give its net as --model"
+            require(all(array is not None for array in held), error)
+            stored.append((LayerParameter(name=name), [(x, None) for x in held if x is not None]))
+        return model_chunks("", stored)
 
 
 def model_chunks(

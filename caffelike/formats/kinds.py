@@ -15,19 +15,29 @@ class Kind:
     is_metric: bool = False
     # It only writes its bottoms to a file, or drops them.
     is_sink: bool = False
+    # It is a sink that writes nothing.
+    discards: bool = False
     # How many of the first bottoms of a loss may be the net's predictions.
     predictions: int = 1
     # Data enters the net through it.
     is_data: bool = False
     # Its tops are what the caller gives.
     is_input: bool = False
+    # Its tops come from fillers.
+    is_dummy: bool = False
+    # It has no data of its own, so a caller must feed it.
+    is_fed: bool = False
     # Its tops are its bottom under other names.
     is_split: bool = False
+    # It makes one top of bottoms that have the same height and width.
+    joins: bool = False
     # It drops random values in training, and otherwise passes its bottom on.
     drops: bool = False
     # The function with which it turns the scores in its first bottom into probabilities.
     squash: Literal["", "softmax", "sigmoid"] = ""
     has_weights: bool = False
+    # Its blobs are statistics, which the forward pass keeps up and no solver changes.
+    has_statistics: bool = False
     # The block that has its `source`, `batch_size` or `weight_filler`.
     block: str = ""
     # What its `source` names.
@@ -91,11 +101,13 @@ def _guessed(name: str, *, has_bottoms: bool) -> Kind:
 
 declare(
     PLAIN,
-    """AbsVal ArgMax BatchReindex BNLL Clip Concat Crop Eltwise ELU Exp Filter Flatten Log
-    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Sigmoid Slice SPP Swish TanH
+    """AbsVal ArgMax BatchReindex BNLL Clip Crop ELU Exp Filter Flatten Log
+    LRN LSTMUnit MVN Pooling Power Reduction ReLU Reshape Slice SPP Swish TanH
     Threshold Tile""",
 )
-declare(LEARNED, "BatchNorm Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
+declare(Kind(joins=True), "Concat Eltwise")
+declare(replace(LEARNED, has_statistics=True), "BatchNorm")
+declare(LEARNED, "Bias Embed Im2col LSTM Parameter PReLU Python RNN Scale")
 declare(CONVOLUTION, "Convolution Deconvolution")
 declare(replace(CONVOLUTION, block="inner_product_param"), "InnerProduct")
 declare(LOSS, "HingeLoss MultinomialLogisticLoss")
@@ -104,17 +116,19 @@ declare(replace(LOSS, squash="sigmoid", predictions=2), "SigmoidCrossEntropyLoss
 declare(replace(LOSS, predictions=2), "ContrastiveLoss EuclideanLoss")
 declare(replace(LOSS, block="infogain_loss_param", source="blob"), "InfogainLoss")
 declare(METRIC, "Accuracy")
-declare(SINK, "HDF5Output Silence")
+declare(SINK, "HDF5Output")
+declare(replace(SINK, discards=True), "Silence")
 declare(Kind(is_split=True), "Split")
 declare(Kind(drops=True), "Dropout")
 declare(Kind(squash="softmax"), "Softmax")
+declare(Kind(squash="sigmoid"), "Sigmoid")
 declare(replace(DATA, fork_blocks=("transform_param", "data_param")), "Data")
 declare(replace(IMAGE_DATA, fork_blocks=("transform_param",)), "ImageData")
 declare(replace(DATA, block="window_data_param", source="windows"), "WindowData")
 declare(Kind(is_data=True, block="hdf5_data_param", source="hdf5 files"), "HDF5Data")
-declare(Kind(is_data=True, block="memory_data_param"), "MemoryData")
-declare(Kind(is_data=True), "DummyData")
-declare(Kind(is_data=True, is_input=True), "Input")
+declare(Kind(is_data=True, is_fed=True, block="memory_data_param"), "MemoryData")
+declare(Kind(is_data=True, is_dummy=True), "DummyData")
+declare(Kind(is_data=True, is_input=True, is_fed=True), "Input")
 
 
 def kind_of(layer: "LayerParameter") -> Kind:
@@ -127,11 +141,6 @@ def kind_of(layer: "LayerParameter") -> Kind:
         is_data=is_data,
         transforms=layer.HasField("transform_param"),
     )
-
-
-def adds_to_loss(layer: "LayerParameter") -> bool:
-    """Any layer does if it has a loss_weight, and a loss does not if its loss_weight is 0."""
-    return any(layer.loss_weight) if layer.loss_weight else kind_of(layer).is_loss
 
 
 def block_of(layer: "LayerParameter") -> Any:

@@ -2,7 +2,7 @@
 
 Caffe's layers read a buffer as it is at that moment. So writing over it can change a sibling's
 input, if the two blobs share memory, and can change an earlier layer's gradient. Nets were tuned
-under that, so we match it. `find_overwrites` marks such places in the graph, and a `Aliasing` runs
+under that, so we match it. `find_overwrites` marks such places in the graph, and an `Aliasing` runs
 them. In a net without any, no code of this module runs during a pass.
 """
 
@@ -37,7 +37,7 @@ def _find_changed_inputs(graph: Graph, found: Overwrites) -> None:
         for index, top in enumerate(step.tops):
             if step.is_in_place(index) and len(names[top.buffer]) > 1:
                 found.buffers.add(top.buffer)
-                if Content.EVERY_VALUE not in step.layer.in_place_keeps():
+                if Content.EVERY_VALUE not in step.layer.in_place_keeps:
                     found.inputs |= dict.fromkeys(unread[top.buffer], step)
             unread[top.buffer].add(top)
             names[top.buffer].add(top.name)
@@ -51,19 +51,19 @@ def _find_changed_gradients(graph: Graph, found: Overwrites) -> None:
         return spoilers.get((value.buffer, trait))
 
     for step in reversed(graph.steps):
-        branches = step.layer.shares_memory() and len(step.tops) > 1
+        branches = step.layer.shares_memory and len(step.tops) > 1
         if branches and (writer := spoiler(step.tops[0], Content.EVERY_VALUE)):
             # Gradients now also arrive where the writer lets none through.
             spoilers |= {(step.tops[0].buffer, trait): writer for trait in Content}
-        of_top = spoiler(step.tops[0], step.layer.reads_top()) if step.tops else None
+        of_top = spoiler(step.tops[0], step.layer.reads.top) if step.tops else None
         for index, top in enumerate(step.tops):
             if step.is_in_place(index):
-                for trait in set(Content) - step.layer.in_place_keeps():
+                for trait in set(Content) - step.layer.in_place_keeps:
                     spoilers[top.buffer, trait] = step
         of_bottoms = {}
         for index, bottom in enumerate(step.bottoms):
             # Unless the step runs in place, a writer of its bottom is on another branch.
-            read = step.layer.reads_bottom(index)
+            read = step.layer.reads.bottom(index)
             read = Content.EVERY_VALUE if read and not step.is_in_place(index) else read
             if writer := spoiler(bottom, read):
                 of_bottoms[index] = writer
@@ -78,7 +78,7 @@ def _find_lost_gradients(graph: Graph, found: Overwrites) -> None:
     for step in graph.steps:
         if isinstance(step.layer, Flatten) and (lender := lenders.get(step.bottoms[0].name)):
             found.gradients[lender] = StaleReads([], top=False, writer=step, lost=True)
-        if step.layer.lends_gradient():
+        if step.layer.lends_gradient:
             lenders[step.tops[0].name] = step
 
 
@@ -157,12 +157,7 @@ class _StaleBackward(torch.autograd.Function):
             bottoms[index] = now(step.bottoms[index], bottoms[index])
         top = now(step.tops[0], top) if ctx.stale.top else top
         saved = SavedTensors(bottoms, top, gradients, inputs[0], step.module)
-        return (
-            None,
-            None,
-            None,
-            *(step.layer.backward(saved) or _replay(step, saved, learners)),
-        )
+        return None, None, None, *(step.layer.backward(saved) or _replay(step, saved, learners))
 
 
 def _replay(step: Step, saved: SavedTensors, learners: Sequence[Tensor]) -> Sequence[Tensor | None]:

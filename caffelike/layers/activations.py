@@ -1,5 +1,6 @@
 """Non-linearities."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -8,7 +9,15 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter
-from caffelike.layers.base import Blob, Content, Layer, SavedTensors, canonical_axis, register
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    SavedTensors,
+    canonical_axis,
+    require_channels,
+)
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.elementwise import swish
@@ -20,20 +29,18 @@ class Activation(Layer):
     runs_in_place = True
 
 
-@register
 class ReLU(Activation):
-    blocks = ("relu_param",)
     modules_read = (nn.ReLU, nn.LeakyReLU)
     suits_bfloat16 = True
+    reads = Reads(Content.SIGN)
+    in_place_keeps: Set[Content] = frozenset({Content.POSITIVE_VALUES})
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.SIGN
-
-    def in_place_keeps(self) -> set[Content]:
+    def configure(self) -> None:
         slope = self.param.negative_slope
         if slope == 0:
-            return set(Content) - {Content.EVERY_VALUE}
-        return {Content.POSITIVE_VALUES, Content.SIGN} if slope > 0 else {Content.POSITIVE_VALUES}
+            self.in_place_keeps = set(Content) - {Content.EVERY_VALUE}
+        elif slope > 0:
+            self.in_place_keeps = {Content.POSITIVE_VALUES, Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
@@ -48,10 +55,13 @@ class ReLU(Activation):
         return g.op("LeakyRelu", x, alpha=slope) if slope else g.op("Relu", x)
 
 
-@register
 class PReLU(Activation):
-    blocks = ("prelu_param",)
     modules_read = (nn.PReLU,)
+    in_place_keeps = frozenset({Content.POSITIVE_VALUES})
+
+    def configure(self) -> None:
+        if not self.in_place:  # In place, Caffe keeps a copy.
+            self.reads = Reads(Content.VALUES)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -61,17 +71,9 @@ class PReLU(Activation):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], slopes = bottoms, self.declared[0].shape
         require(len(shape) >= 2, f"the bottom is {describe(shape)}, but needs a channel axis")
-        require(
-            slopes in ((), shape[1:2]),
-            f"the bottom is {describe(shape)}, but must have {describe(slopes)} channels",
-        )
+        if slopes:
+            require_channels(shape, *slopes)
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return None if self.in_place else Content.VALUES  # In place, Caffe keeps a copy.
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.POSITIVE_VALUES}
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.PReLU, *self.declared[0].shape)
@@ -84,19 +86,13 @@ class PReLU(Activation):
         return g.op("PRelu", x, *g.weights(slope=g.blobs[0].reshape(-1, *[1] * (x.rank - 2))))
 
 
-@register
 class ELU(Activation):
-    blocks = ("elu_param",)
     modules_read = (nn.ELU,)
+    reads = Reads(Content.SIGN, top=Content.VALUES)
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.SIGN
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.POSITIVE_VALUES, Content.SIGN} if self.param.alpha >= 0 else set()
+    def configure(self) -> None:
+        if self.param.alpha >= 0:
+            self.in_place_keeps = {Content.POSITIVE_VALUES, Content.SIGN}
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.ELU, alpha=self.param.alpha)
@@ -113,13 +109,9 @@ class ELU(Activation):
         return g.elu(x, self.param.alpha)
 
 
-@register
 class Sigmoid(Activation):
-    blocks = ("sigmoid_param",)
     modules_read = (nn.Sigmoid,)
-
-    def reads_top(self) -> Content | None:
-        return Content.POSITIVE_VALUES
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Sigmoid)
@@ -131,16 +123,10 @@ class Sigmoid(Activation):
         return g.over_one_plus_exp(1.0, g.op("Neg", x)) if g.keeps_tails else g.op("Sigmoid", x)
 
 
-@register
 class TanH(Activation):
-    blocks = ("tanh_param",)
     modules_read = (nn.Tanh,)
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
-
-    def in_place_keeps(self) -> set[Content]:
-        return {Content.SIGN}
+    reads = Reads(top=Content.VALUES)
+    in_place_keeps = frozenset({Content.SIGN})
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Tanh)
@@ -152,13 +138,9 @@ class TanH(Activation):
         return g.op("Tanh", x)
 
 
-@register
 class Swish(Activation):
-    blocks = ("swish_param",)
     modules_read = (nn.SiLU,)
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES
+    reads = Reads(top=Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.SiLU) if self.param.beta == 1 else Op(swish, beta=self.param.beta)
@@ -173,12 +155,9 @@ class Swish(Activation):
         return g.op("Mul", x, g.op("Sigmoid", g.affine(x, self.param.beta)))
 
 
-@register
 class BNLL(Activation):
     modules_read = (nn.Softplus,)
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
+    reads = Reads(Content.VALUES)
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softplus)
@@ -187,17 +166,13 @@ class BNLL(Activation):
         return g.op("Softplus", x)
 
 
-@register
 class Softmax(Activation):
-    blocks = ("softmax_param",)
     modules_read = (nn.Softmax,)
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         canonical_axis(self.param.axis, bottoms[0], "softmax_param.axis")
         return [bottoms[0]]
-
-    def reads_top(self) -> Content | None:
-        return Content.POSITIVE_VALUES
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softmax, dim=self.param.axis)

@@ -2,7 +2,7 @@
 
 import math
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
-from caffelike.formats import origins
 from caffelike.formats.blobs import Shape, Stored, describe
-from caffelike.formats.kinds import kind_of
+from caffelike.formats.kinds import KINDS
 from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
+from caffelike.formats.unknown_fields import refusal
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -26,6 +26,11 @@ from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 
 MANY = math.inf
+_OWN_BLOCKS = {
+    block.message_type.name.removesuffix("Parameter"): (block.name,)
+    for block in LayerParameter.DESCRIPTOR.fields
+    if block.name.endswith("_param")
+}
 
 
 @dataclass
@@ -64,6 +69,19 @@ class Content(Enum):
 
 
 @dataclass(frozen=True)
+class Reads:
+    """What Caffe's backward pass takes from the memory of a layer's bottoms and first top."""
+
+    bottoms: Content | None = None
+    top: Content | None = None
+    # The index of a bottom that it does not read.
+    except_bottom: int | None = None
+
+    def bottom(self, index: int) -> Content | None:
+        return None if index == self.except_bottom else self.bottoms
+
+
+@dataclass(frozen=True)
 class SavedTensors:
     """What Caffe's backward pass finds in memory, after in-place layers have written over it."""
 
@@ -84,15 +102,20 @@ class Layer:
     that `lower` describes.
     """
 
-    # The *_param blocks that the type reads; `self.param` is the first.
+    # The *_param blocks that the type reads; `self.param` is the first. By default it is the
+    # one that the schema names after the type, as ELUParameter is after ELU.
     blocks: ClassVar[tuple[str, ...]] = ()
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
+    # The fields of the first block that `configure` requires to be above 0.
+    positive_fields: ClassVar[tuple[str, ...]] = ()
     runs_in_place = False
     # Its shapes come from code that the prototxt names, which only a run may import.
     needs_user_code: ClassVar[bool] = False
     # It is a plug-in, and so takes the fields that the schema lacks.
     takes_fork_fields: ClassVar[bool] = False
+    # Whether it is an `Impure`, and whether its forward pass is plain torch.
+    is_own_module, is_traceable = False, True
     # Whether its module can be run again, for the derivative at other bottoms.
     replayable: ClassVar[bool] = True
     # Why Caffe's gradient is not always the true one. `surrogate` then says what it is.
@@ -108,6 +131,14 @@ class Layer:
     needs_positive = False
     # The axis of its tops whose length depends on the values that come in.
     varying_axis: ClassVar[int | None] = None
+    # The axis of its first bottom that counts the items. None if it takes only one item.
+    batch_axis: ClassVar[int | None] = 0
+    # False if its tops depend only on its bottoms' shapes.
+    reads_values: ClassVar[bool] = True
+    # Whether its blobs are running sums of its bottom's means and variances, and their count.
+    has_statistics: ClassVar[bool] = False
+    # Whether a pass starts from a state that the last one left in its module.
+    carries_state = False
     # Whether its top is a new tensor that its backward pass does not need, so may be written over.
     has_spare_top = False
     # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.
@@ -116,6 +147,13 @@ class Layer:
     suits_onnxruntime = True
     # The modules that `fields_of` reads. A subclass does not inherit them.
     modules_read: ClassVar[tuple[type[nn.Module], ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A class that has the name of a declared kind runs that type."""
+        super().__init_subclass__()
+        if cls.__name__ in KINDS and not cls.takes_fork_fields:
+            LAYER_TYPES.so_far.setdefault(cls.__name__, cls)
+            cls.blocks = cls.blocks or _OWN_BLOCKS.get(cls.__name__, ())
 
     def __init__(self, spec: LayerParameter, net_phase: int, paths: Paths) -> None:
         super().__init__()
@@ -129,10 +167,6 @@ class Layer:
     @property
     def param(self) -> Any:
         return getattr(self.spec, self.blocks[0]) if self.blocks else None
-
-    @property
-    def is_loss(self) -> bool:
-        return kind_of(self.spec).is_loss
 
     @property
     def pinned_mode(self) -> bool | None:
@@ -159,6 +193,8 @@ class Layer:
 
     def configure(self) -> None:
         """Read and check the settings that do not depend on shapes."""
+        for name in self.positive_fields:
+            require(getattr(self.param, name) > 0, f"{self.blocks[0]}.{name} must be positive")
 
     def connect(self) -> None:
         """Open what Caffe opens when it creates the layer."""
@@ -177,7 +213,7 @@ class Layer:
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """Check the bottoms' shapes and give the tops'. It changes nothing."""
-        return [bottoms[0]]
+        return [bottoms[0]] * len(self.spec.top)
 
     def indices(self, *bottoms: Shape) -> Indices | None:
         """Which bottom, if any, holds labels, indices or flags."""
@@ -189,7 +225,7 @@ class Layer:
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         """Of a forward pass: two for a multiply-add, and otherwise one for each value read."""
-        return 0 if self.shares_memory() else sum(map(math.prod, bottoms))
+        return 0 if self.shares_memory else sum(map(math.prod, bottoms))
 
     # The torch form and the ONNX form.
 
@@ -216,6 +252,9 @@ class Layer:
         """The module. A type may give a subclass that draws from Caffe's stream, or is faster."""
         return op.build()
 
+    def start(self, randomness: Randomness, device: torch.device) -> None:
+        """Only a layer that is its own module has anything to make beside the blobs."""
+
     def arrange(self, bottom: Tensor) -> Tensor:
         """A bottom in the memory layout in which the module is fastest."""
         return bottom
@@ -228,16 +267,18 @@ class Layer:
 
     # What Caffe's backward pass does, and what it finds in memory.
 
+    # Whether Caffe's tops are the first bottom's memory under other names.
+    shares_memory = False
+    # Whether in Caffe the first top's gradient is meant to land in the layer's own memory.
+    lends_gradient = False
+    reads = Reads()
+    in_place_keeps: Set[Content] = frozenset()
+    # How many of the first bottoms can get a gradient.
+    gradient_count: float = MANY
+
     def has_gradient(self, bottom: int) -> bool:
         """False where Caffe stops if it is asked for one."""
-        return True
-
-    def reads_bottom(self, index: int) -> Content | None:
-        """What Caffe's backward pass takes from a bottom's own memory."""
-        return None
-
-    def reads_top(self) -> Content | None:
-        return None
+        return bottom < self.gradient_count
 
     def backward(self, saved: SavedTensors) -> Sequence[Tensor | None] | None:
         """The bottoms' gradients by Caffe's formula, used only where memory was overwritten.
@@ -249,17 +290,6 @@ class Layer:
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
         return []
-
-    def in_place_keeps(self) -> set[Content]:
-        return set()
-
-    def shares_memory(self) -> bool:
-        """Whether Caffe's tops are the first bottom's memory under other names."""
-        return False
-
-    def lends_gradient(self) -> bool:
-        """Whether in Caffe the first top's gradient is meant to land in the layer's own memory."""
-        return False
 
     # What is stored.
 
@@ -279,26 +309,22 @@ class Impure(Layer, nn.Module):
     """A layer that reads or writes files, or calls the user's Python. It is its own module."""
 
     is_capturable = False
+    is_own_module = True
     # Whether its forward pass is plain torch all the same.
     is_traceable = False
+    # An empty tensor from `start`, which moves with the module and so tells where tops belong.
+    placement: Tensor
+
+    @property
+    def title(self) -> str:
+        return f"layer {self.spec.name!r}"
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         """Make what the forward pass needs beside the blobs."""
+        self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
 
     def blobs(self) -> list[Tensor]:
         return [blob.seen_in(self) for blob in self.declared]
-
-    def state(self) -> LayerState | None:
-        return None
-
-    def restore(self, state: LayerState) -> None:
-        pass
-
-    def state_in(self, module: nn.Module) -> LayerState | None:
-        return self.state()
-
-    def restore_in(self, module: nn.Module, state: LayerState) -> None:
-        self.restore(state)
 
 
 Entry = TypeVar("Entry")
@@ -327,12 +353,6 @@ LAYER_TYPES: _Registry[type[Layer]] = _Registry({})
 CHANGED_TYPES: _Registry[set[str]] = _Registry({name: set() for name in NAMES})
 VARIANTS: _Registry[list[tuple[Callable[[LayerParameter], bool], type[Layer]]]] = _Registry({})
 LayerType = TypeVar("LayerType", bound=type[Layer])
-
-
-def register(layer_type: LayerType) -> LayerType:
-    """Make a class available under its own name as a layer's `type`."""
-    LAYER_TYPES.so_far[layer_type.__name__] = layer_type
-    return layer_type
 
 
 def register_variant(
@@ -367,7 +387,7 @@ def layer_class(spec: LayerParameter) -> type[Layer]:
 
 def describe_unknown_type(kind: str) -> str:
     hint = did_you_mean(kind, LAYER_TYPES)
-    return origins.refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
+    return refusal(kind, "type") or f"type {kind!r} is not supported{hint}"
 
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:
@@ -389,6 +409,17 @@ def four_axes(shape: Shape) -> Shape:
     """As Caffe's older layers see a shape: filled up with ones at the end."""
     require(len(shape) <= 4, f"a blob of {describe(shape)} has more than four axes")
     return shape + (1,) * (4 - len(shape))
+
+
+def require_images(*shapes: Shape) -> None:
+    for shape in shapes:
+        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+
+
+def require_channels(shape: Shape, count: int) -> None:
+    require(
+        shape[1:2] == (count,), f"the bottom is {describe(shape)}, but must have {count} channels"
+    )
 
 
 def listed(shapes: Sequence[Shape]) -> str:

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from caffelike.devices import profile
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, SavedTensors, register
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, Reads, SavedTensors, require_images
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.nn.normalization import WithinChannelNorm, inverse_power
@@ -21,15 +21,14 @@ _VALUES_IN_CACHE = 600_000
 _CUDNN_MAX_SIZE = 16
 
 
-@register
 class LRN(Layer):
-    blocks = ("lrn_param",)
     modules_read = (nn.LocalResponseNorm,)
 
     def configure(self) -> None:
         require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
         self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
         self.runs_in_place = not self.across
+        self.reads = Reads(Content.EVERY_VALUE, top=Content.VALUES if self.across else None)
 
     def ignored_fields(self) -> list[str]:
         unused = not self.across and self.param.k != 1
@@ -37,14 +36,8 @@ class LRN(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+        require_images(shape)
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
-    def reads_top(self) -> Content | None:
-        return Content.VALUES if self.across else None
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param
@@ -72,9 +65,9 @@ class LRN(Layer):
         [gradient], [x], lrn = saved.gradients, saved.bottoms, saved.module
         # cuDNN computes everything again from the bottom, where Caffe's own code keeps it.
         base = lrn.base(x if self.uses_cudnn else saved.original)
-        factor = inverse_power(base, lrn.beta)
+        factor = lrn.factor(base)
         y = saved.top if self.across and not self.uses_cudnn else x * factor
-        return [lrn.gradient(gradient, x, factor, y / base)]
+        return [lrn.gradient(x, gradient * factor, gradient * y / base)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
         param, size = self.param, self.param.local_size
@@ -95,7 +88,7 @@ class LRN(Layer):
 
 
 class _Fused(nn.Module):
-    """Half the passes over memory that autograd would need, and only the bottom is kept."""
+    """LRN in under half the passes over memory that autograd would need."""
 
     k: float
     beta: float
@@ -112,10 +105,13 @@ class _Fused(nn.Module):
     def base(self, x: Tensor) -> Tensor:
         return self.nearby(x * x).add_(self.k)
 
-    def gradient(self, gradient: Tensor, x: Tensor, factor: Tensor, y_by_base: Tensor) -> Tensor:
-        """Spends `y_by_base`."""
-        pulls = self.nearby(y_by_base.mul_(gradient)).mul_(x).mul_(-2 * self.beta)
-        return pulls.addcmul_(gradient, factor)
+    def factor(self, base: Tensor) -> Tensor:
+        """On a GPU, one power costs less than the three passes over memory of its roots."""
+        return inverse_power(base, self.beta) if profile(base).cache_bound else base.pow(-self.beta)
+
+    def gradient(self, x: Tensor, direct: Tensor, pulls: Tensor) -> Tensor:
+        """Takes the top's gradient times the factor, which it spends, and times top / base."""
+        return direct.addcmul_(self.nearby(pulls), x, value=-2 * self.beta)
 
 
 class FusedWithinChannelNorm(_Fused, WithinChannelNorm):
@@ -140,30 +136,34 @@ class _LocalResponse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lrn: _Fused, bottom: Tensor) -> Tensor:
         ctx.lrn = lrn
-        ctx.save_for_backward(bottom)
-        return _in_portions(lambda x: inverse_power(lrn.base(x), lrn.beta).mul_(x), bottom)
+        if profile(bottom).cache_bound:  # The base is cheaper to compute again than to store.
+            ctx.save_for_backward(bottom)
+            return _in_portions(lambda x: lrn.factor(lrn.base(x)).mul_(x), bottom)
+        base = lrn.base(bottom)
+        ctx.save_for_backward(bottom, base)
+        return lrn.factor(base).mul_(bottom)
 
     @staticmethod
     def backward(ctx: Any, top_gradient: Tensor) -> tuple[None, Tensor]:
         lrn: _Fused = ctx.lrn
         if torch.is_grad_enabled():  # The gradient will be differentiated in turn.
-            [x] = ctx.saved_tensors
+            x = ctx.saved_tensors[0]
             return None, torch.autograd.grad(lrn.plain(x), x, top_gradient, create_graph=True)[0]
 
-        def pass_down(x: Tensor, gradient: Tensor) -> Tensor:
-            base = lrn.base(x)
-            factor = inverse_power(base, lrn.beta)
-            return lrn.gradient(gradient, x, factor, (x * factor).div_(base))
+        def pass_down(gradient: Tensor, x: Tensor, base: Tensor | None = None) -> Tensor:
+            base = lrn.base(x) if base is None else base
+            direct = lrn.factor(base).mul_(gradient)
+            return lrn.gradient(x, direct, (direct * x).div_(base))
 
-        return None, _in_portions(pass_down, *ctx.saved_tensors, top_gradient)
+        return None, _in_portions(pass_down, top_gradient, *ctx.saved_tensors)
 
 
 def _in_portions(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
     """On the CPU, a few items at a time, so that what lies between stays in the cache."""
-    first = batches[0]
-    if not profile(first).cache_bound or first.numel() <= _VALUES_IN_CACHE or is_traced.get():
+    bottom = batches[-1]  # The result takes its layout.
+    if not profile(bottom).cache_bound or bottom.numel() <= _VALUES_IN_CACHE or is_traced.get():
         return function(*batches)
-    result, items = torch.empty_like(first), max(1, _VALUES_IN_CACHE // first[0].numel())
+    result, items = torch.empty_like(bottom), max(1, _VALUES_IN_CACHE // bottom[0].numel())
     for place, *portions in zip(*(batch.split(items) for batch in (result, *batches)), strict=True):
         place.copy_(function(*portions))
     return result

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelike.logs.curves import Curve, Curves, Floats, rate_drops
-from caffelike.logs.records import Integers
+from caffelike.logs.parsed import Integers
 from caffelike.logs.tolerances import Tolerances
 
 # The noise assumed of a point, which counts as one observation among the curve's own.

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from textwrap import shorten
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,12 +16,13 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary, blobs, named
 from caffelike.formats.blobs import Array, StoredLayer, describe
 from caffelike.formats.differences import differences
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, copy_of
 from caffelike.formats.wire import Chunk
 from caffelike.graph.dialects import follow_model
 from caffelike.graph.model import Graph, Parameter, Step
-from caffelike.layers.base import Impure, listed
+from caffelike.layers.base import listed
 from caffelike.layers.op import Op
 from caffelike.net import checkpoints
 from caffelike.net.edits import Edits
@@ -82,8 +83,7 @@ def initialise(
                 else:
                     tensor = tensor_of(entries[id(blob)])
                 step.set_parameter(blob, tensor)
-            if isinstance(step.layer, Impure):
-                step.layer.start(randomness, device)
+            step.layer.start(randomness, device)
 
 
 def fill_unloaded(graph: Graph, loaded: Iterable[Step], randomness: Randomness) -> None:
@@ -103,8 +103,8 @@ def _first_values(step: Step, index: int, randomness: Randomness) -> Array:
 
 def _build(step: Step, randomness: Randomness, device: torch.device) -> tuple[nn.Module, Op | None]:
     layer = step.layer
-    if isinstance(layer, Impure):
-        return layer, None
+    if layer.is_own_module:
+        return cast(nn.Module, layer), None
     op = layer.lower(*(bottom.shape for bottom in step.bottoms))
     if not layer.declared:
         return layer.build(op, randomness).to(device), op.before
@@ -246,12 +246,12 @@ def fitted_arrays(source: StoredLayer, target: Step, graph: Graph) -> list[Array
     stored = list(target.layer.arrange_stored(source.blobs))
     stored += [None] * (len(declared) - len(stored))
     count = sum(blob is not None for blob in source.blobs)
-    problem = f"layer {target.name!r} has {count} blobs, but needs {len(declared)}"
-    require(len(stored) == len(declared), problem)
+    error = f"layer {target.name!r} has {count} blobs, but needs {len(declared)}"
+    require(len(stored) == len(declared), error)
     arrays: list[Array | None] = []
     for index, (blob, wanted) in enumerate(zip(stored, declared, strict=True)):
         if blob is None:
-            require(id(wanted) in _borrowed(graph), problem)
+            require(id(wanted) in _borrowed(graph), error)
             arrays.append(None)
             continue
         with error_context(f"layer {target.name!r}, blob {index}"):
@@ -329,7 +329,7 @@ def _stored_layers(
         layer, stored = step.layer, copy_of(step.spec)
         if not stored.HasField("phase"):
             stored.phase = TRAIN if graph.is_train else TEST
-        if layer.is_loss and not stored.loss_weight:
+        if kind_of(layer.spec).is_loss and not stored.loss_weight:
             stored.loss_weight.extend(top.loss_weight for top in step.tops)
         del stored.blobs[:]
         arrays = []

@@ -24,7 +24,7 @@ from caffelike.formats import schema
 from caffelike.formats.blobs import Array, Shape
 from caffelike.layers import exclusive
 from caffelike.layers.arrays import ArrayBlob, BlobVec
-from caffelike.layers.python import NamedPhase, UserLayer, no_layer_error
+from caffelike.layers.python import UserLayer, no_layer_error
 from caffelike.pycaffe import bridge, remote, support
 from caffelike.pycaffe.bridge import Handle
 from caffelike.pycaffe.net import BuiltInLayer, Net
@@ -143,9 +143,9 @@ class Engine(bridge.Connection):
         layer = RemoteLayer()
         if not (made := self.call("make_layer", module, name, spec, layer.blobs)):
             raise ModuleNotFoundError(f"No module named {module!r}", name=module)
-        if made[0] is None:
-            raise no_layer_error(module, name, made[1])
-        layer.handle, layer.files = made
+        if isinstance(made, list):
+            raise no_layer_error(module, name, made)
+        layer.handle = made
         return layer
 
     # The other end calls the rest.
@@ -200,17 +200,9 @@ class RemoteLayer(UserLayer):
     """Stands for the user's layer in the old Python. A call takes along the views that it needs."""
 
     handle: Handle
-    files: list[str]
 
-    def _source_files(self) -> list[str]:
-        return self.files
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("param_str", "param_str_", "phase"):
-            is_named = isinstance(value, NamedPhase)
-            note = "set_on_layer", self.handle, name, int(value) if is_named else value, is_named
-            self.handle.connection.notes.append(note)
-        super().__setattr__(name, value)
+    def _set_phase(self, phase: int) -> None:
+        self.handle.connection.notes.append(("invoke", self.handle, "_set_phase", [phase]))
 
     def _visit(self, methods: list[str], part: str, *arguments: list[Any]) -> None:
         engine, blobs = self.handle.connection, dict.fromkeys([*arguments[0], *arguments[-1]])
@@ -219,6 +211,9 @@ class RemoteLayer(UserLayer):
         engine.call("visit", self.handle, methods, arguments)
 
     def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        self.handle.connection.call(
+            "invoke", self.handle, "__setattr__", ["param_str", self.param_str]
+        )
         self._visit(["setup"], "", bottom, top)
 
     def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:

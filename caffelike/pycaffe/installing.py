@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.compat import cython
 from caffelike.pycaffe import children, own_folder
 
 _PACKAGE = "caffelike.pycaffe"
@@ -46,7 +45,6 @@ def install(*, replace: bool = False) -> None:
     if sys.modules["caffe"] is not sys.modules[_PACKAGE]:
         return
     children.provide()
-    cython.install()
     # Scripts open a database a second time, which the lmdb package has come to refuse.
     with suppress(ImportError):
         vars(import_module("lmdb._envid"))["env_keys"] = lambda path, subdir: ()

@@ -10,8 +10,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from caffelike.compat.project import is_installed
-from caffelike.compat.version import find_root
+from caffelike.compat.version import find_root, is_installed
 
 
 def folders(path: Sequence[str], main_file: str) -> list[str]:

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from caffelike import hooks
+from caffelike.compat import interpreters
 
 if TYPE_CHECKING:
     from caffelike.layers.python import UserLayer
@@ -189,7 +189,7 @@ def old_layer(spec: Any) -> "UserLayer | None":
     module, layer = spec.python_param.module, spec.python_param.layer
     if serving:
         return serving[-1].make_layer(module, layer, spec)
-    chosen = next(filter(None, (choose(module) for choose in hooks.CHOOSE_PYTHON)), None)
+    chosen = interpreters.for_layer(module)
     return None if chosen is None else make_layer(*chosen, module, layer, spec)
 
 

@@ -65,8 +65,9 @@ class StepRunner:
         if may_graph is None:
             may_graph = is_on_gpu and self._is_alone
         self._graph_memory = memory_of(device) if may_graph else 0
-        size = sum(_values(net.graph) for net in nets) * BYTES_PER_GRAPHED_VALUE
-        graphs_whole = options.cuda_graph or size < self._graph_memory
+        # A test net keeps no blob for a backward pass, and has no gradients.
+        values = _values(self._net.graph) + sum(_values(net.graph) for net in nets[1:]) / 4
+        graphs_whole = options.cuda_graph or values * BYTES_PER_GRAPHED_VALUE < self._graph_memory
         if options.compile:
             with error_context("--compile cannot be used"):
                 require_none(why_not_whole(self._net))
@@ -151,7 +152,7 @@ class CapturedStep(CapturedPass):
 
     def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
         given: dict[Tensor, Tensor] = dict(zip(self._weights, gradients, strict=True))
-        every = [given[w] if w in given else torch.zeros_like(w) for w in self._updater.weights]
+        every = [given.get(weight) for weight in self._updater.weights]
         norm = self._updater.apply(every, self._rate, 0)
         return [] if norm is None else [norm]
 

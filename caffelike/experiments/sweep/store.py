@@ -1,23 +1,23 @@
-"""A sweep's folder, and the record in it that keeps other settings' results out."""
+"""A sweep's folder: how each cell ended, and the record that keeps other settings' results out."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
-from itertools import count
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from caffelike.errors import InputError, MachineError, error_context, require
-from caffelike.experiments.sweep.cell import Cell
-from caffelike.experiments.sweep.grid import Point, Setup
-from caffelike.experiments.sweep.labels import Labels
-from caffelike.experiments.sweep.outcome import Outcome
+from caffelike.experiments.sweep.cell import CellFiles
+from caffelike.experiments.sweep.grid import Labels, Point, Setup
 from caffelike.files import write_whole
+from caffelike.names import Names
 
+LOG_FILE = "train.log"
+OUTCOME_FILE = "outcome.json"
 FORMAT = 1
 _RECORD = "sweep.json"
 _LOCK = ".lock"
@@ -25,7 +25,43 @@ _ELSEWHERE = "give -o a new folder"
 
 
 @dataclass
-class Entry:
+class Outcome:
+    # pending, finished, diverged or failed
+    status: str = "pending"
+    message: str = ""
+    # The last test's outputs. One that is not finite is None, since JSON has no NaN.
+    outputs: dict[str, float | None] = field(default_factory=dict)
+    # For the outputs that can be ranked: 1 if higher is better, and -1 if lower is.
+    signs: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_final(self) -> bool:
+        """A failure may be the machine's, so that cell gets another try."""
+        return self.status in ("finished", "diverged")
+
+    def write(self, folder: str) -> None:
+        text = json.dumps(asdict(self), indent=2) + "\n"
+        write_whole({os.path.join(folder, OUTCOME_FILE): [text.encode()]}, overwrite=True)
+
+    @classmethod
+    def read(cls, folder: str) -> "Outcome":
+        path = Path(folder, OUTCOME_FILE)
+        with error_context(str(path)):
+            try:
+                stored = cls(**json.loads(path.read_bytes()))
+                outputs = {k: v if v is None else float(v) for k, v in stored.outputs.items()}
+                signs = {name: int(sign) for name, sign in stored.signs.items()}
+                return cls(str(stored.status), str(stored.message), outputs, signs)
+            except FileNotFoundError:
+                return cls()
+            except (ValueError, TypeError, AttributeError):
+                raise InputError(
+                    "it is damaged; remove it, and the sweep finishes that run again"
+                ) from None
+
+
+@dataclass
+class StoredCell:
     """A cell as it was when its files were written."""
 
     point: Point
@@ -72,10 +108,10 @@ def locked_by_worker(folder: str, slot: int) -> AbstractContextManager[None]:
     return locked(folder, f"{_LOCK}-{slot}")
 
 
-class Store:
+class SweepFolder:
     def __init__(self, folder: str) -> None:
         self.folder, self._path = folder, Path(folder, _RECORD)
-        self._entries: list[Entry] = []
+        self._entries: list[StoredCell] = []
         # The digests of the summaries as the sweep wrote them.
         self._summaries: dict[str, str] = {}
         if self._path.exists():
@@ -89,7 +125,7 @@ class Store:
                 record["format"] <= FORMAT,
                 f"it has format {record['format']}, which needs a later caffelike",
             )
-            self._entries = [Entry(**entry) for entry in record["cells"]]
+            self._entries = [StoredCell(**entry) for entry in record["cells"]]
             self._summaries = dict(record["summaries"])
             if any(os.path.basename(entry.folder) != entry.folder for entry in self._entries):
                 raise ValueError
@@ -116,18 +152,18 @@ class Store:
             )
         labels = Labels([setup.point for setup in setups])
         emptied = {_key(entry.point): entry.folder for entry in self._entries}
-        taken = {*os.listdir(self.folder), *emptied.values(), "results.csv", "report.md"}
+        names = Names([*os.listdir(self.folder), *emptied.values(), "results.csv", "report.md"])
         jobs, entries, fresh = [], [], []
         for setup in setups:
             key = _key(setup.point)
-            name = emptied.get(key) or _unused(labels.folder(setup.point), taken)
-            cell = Cell(setup, folder := os.path.join(self.folder, name), precision)
+            name = emptied.get(key) or names.claim(labels.folder(setup.point))
+            cell = CellFiles(setup, folder := os.path.join(self.folder, name), precision)
             if key in begun:
                 _require_unchanged(entry := begun[key], cell, folder)
                 entry.fingerprint = cell.fingerprint  # It may cover more than the recorded one.
             else:
                 digests = {file: _digest(content) for file, content in cell.files.items()}
-                entry = Entry(setup.point, name, cell.fingerprint, cell.places, digests)
+                entry = StoredCell(setup.point, name, cell.fingerprint, cell.places, digests)
                 fresh.append(cell)
             moves = dict(zip(entry.places, cell.places, strict=False))
             has_moved = any(old != new for old, new in moves.items())
@@ -141,7 +177,7 @@ class Store:
             write_whole({os.path.join(cell.folder, k): [text] for k, text in cell.files.items()})
         return jobs
 
-    def _has_files(self, entry: Entry) -> bool:
+    def _has_files(self, entry: StoredCell) -> bool:
         """A cell whose folder was removed starts again."""
         return any(Path(self.folder, entry.folder).glob("[!.]*"))
 
@@ -157,7 +193,7 @@ class Store:
         self._save()
 
 
-def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
+def _require_unchanged(entry: StoredCell, cell: CellFiles, folder: str) -> None:
     remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
     require(
         entry.fingerprint in (cell.fingerprint, cell.first_fingerprint),
@@ -172,12 +208,6 @@ def _require_unchanged(entry: Entry, cell: Cell, folder: str) -> None:
 
 def _key(point: Point) -> frozenset[tuple[str, str]]:
     return frozenset(point.items())
-
-
-def _unused(stem: str, taken: set[str]) -> str:
-    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-    taken.add(name := next(name for name in names if name not in taken))
-    return name
 
 
 def _digest(content: bytes) -> str:

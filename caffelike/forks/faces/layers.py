@@ -18,14 +18,7 @@ from caffelike.forks.faces.nn import (
 )
 from caffelike.forks.sequences.layers import Reverse
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import (
-    Content,
-    Layer,
-    four_axes,
-    listed,
-    register,
-    register_variant,
-)
+from caffelike.layers.base import Content, Layer, Reads, four_axes, listed, register_variant
 from caffelike.layers.dense import InnerProduct
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -33,7 +26,6 @@ from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 
 
-@register
 class Flip(Reverse):
     blocks = ("flip_param",)
 
@@ -52,6 +44,7 @@ class UnitNormalize(Layer):
     blocks = ("normalize_param",)
     gradient_note = "without bp_norm, its second top passes no gradient"
     top_count = (1, 2)
+    reads = Reads(top=Content.EVERY_VALUE)
 
     def configure(self) -> None:
         require_choice("normalize_param.normalize_type", self.param.normalize_type, ("L1", "L2"))
@@ -61,9 +54,6 @@ class UnitNormalize(Layer):
         require(len(bottoms[0]) > 1, f"a bottom of {describe(bottoms[0])} has no channels")
         items, _, *sizes = shape = four_axes(bottoms[0])
         return [shape, (items, 1, *sizes)][: len(self.spec.top)]
-
-    def reads_top(self) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         lengths = {
@@ -84,11 +74,11 @@ class UnitNormalize(Layer):
         return [g.op("Div", y, lengths), lengths][: len(self.spec.top)]
 
 
-@register
 class ChannelScale(Layer):
     """Multiplies each vector along the channels by its own factor, such as its earlier length."""
 
     bottom_count = (2, 2)
+    reads = Reads(Content.EVERY_VALUE)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shape, factors = bottoms
@@ -97,9 +87,6 @@ class ChannelScale(Layer):
             f"it takes vectors along the channels, and a factor for each, not {listed(bottoms)}",
         )
         return [shape]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(scale_vectors)
@@ -130,11 +117,9 @@ class UnitInnerProduct(InnerProduct):
         return super().onnx(g, x)
 
 
-@register
 class LabelSpecificAdd(Counting):
     """In TRAIN, it adds the margin to each label's score. A second top shows the margin."""
 
-    blocks = ("label_specific_add_param",)
     bottom_count, top_count = (2, 2), (1, 2)
     runs_in_place = has_modes = chooses = True
     replayable = False

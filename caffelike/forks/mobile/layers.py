@@ -10,7 +10,15 @@ from caffelike.forks.mobile import nn as modules
 from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Blob, Content, Layer, canonical_axis, listed, register
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    canonical_axis,
+    listed,
+    require_images,
+)
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -18,7 +26,6 @@ from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 
 
-@register
 class ConvolutionDepthwise(Convolution):
     """A filter for each channel, whatever num_output and group say."""
 
@@ -26,25 +33,21 @@ class ConvolutionDepthwise(Convolution):
         require(len(self.spec.top) == len(self.spec.bottom), "give one top for each bottom")
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
-        require(len(bottoms[0]) == 4, f"it needs images, not {describe(bottoms[0])}")
+        require_images(bottoms[0])
         self.param.num_output = self.param.group = bottoms[0][1]
         return super().declare(*bottoms)
 
 
-@register
 class DepthwiseConvolution(Convolution):
     """A grouped convolution under another name."""
 
 
-@register
 class ReLU6(Activation):
-    blocks = ("relu6_param",)
+    reads = Reads(Content.VALUES)
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES
-
-    def in_place_keeps(self) -> set[Content]:
-        return set() if self.param.negative_slope else set(Content) - {Content.EVERY_VALUE}
+    def configure(self) -> None:
+        if not self.param.negative_slope:
+            self.in_place_keeps = set(Content) - {Content.EVERY_VALUE}
 
     def lower(self, *bottoms: Shape) -> Op:
         slope = self.param.negative_slope
@@ -56,10 +59,7 @@ class ReLU6(Activation):
         return g.op("Clip", x, 0, 6)
 
 
-@register
 class ShuffleChannel(Layer):
-    blocks = ("shuffle_channel_param",)
-
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], groups = bottoms, self.param.group
         require(
@@ -78,11 +78,11 @@ class ShuffleChannel(Layer):
         return g.reshape(shuffled, g.lengths(x))
 
 
-@register
 class Axpy(Layer):
     """a * x + y, with one a for each channel of each item."""
 
     bottom_count = (3, 3)
+    reads = Reads(Content.VALUES, except_bottom=2)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         a, x, y = bottoms
@@ -92,9 +92,6 @@ class Axpy(Layer):
         )
         return [x]
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index < 2 else None
-
     def lower(self, *bottoms: Shape) -> Op:
         return Op(axpy)
 
@@ -103,11 +100,8 @@ class Axpy(Layer):
         return g.op("Add", g.op("Mul", factors, x), y)
 
 
-@register
 class Reorg(Layer):
     """YOLO's. Forwards, it has the shapes of space-to-depth, but an order of its own."""
-
-    blocks = ("reorg_param",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape], step = bottoms, self.param.stride
@@ -135,16 +129,13 @@ class Reorg(Layer):
         return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4]), gathered)
 
 
-@register
 class CenterLoss(Layer):
     """Half the mean squared distance of each item from a learned centre of its class."""
 
-    blocks = ("center_loss_param",)
     gradient_note = "the centres follow a rule of their own"
     bottom_count = (2, 2)
-
-    def configure(self) -> None:
-        require(self.param.num_output > 0, "center_loss_param.num_output must be positive")
+    gradient_count = 1
+    positive_fields = ("num_output",)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         axis = canonical_axis(self.param.axis, bottoms[0], "center_loss_param.axis")
@@ -158,9 +149,6 @@ class CenterLoss(Layer):
             f"it takes {width} values for each label, not {listed(bottoms)}",
         )
         return [()]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return bottom == 0
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(modules.CenterLoss, *self.declared[0].shape)

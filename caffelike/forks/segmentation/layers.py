@@ -11,19 +11,26 @@ from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, four_axes, listed, register, register_variant
+from caffelike.layers.base import (
+    Content,
+    Layer,
+    Reads,
+    four_axes,
+    listed,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
 from caffelike.layers.op import Op
 
 
-@register
 class Upsample(Layer):
     """Puts each value where the second bottom, a mask from MAX pooling, says that it came from."""
 
-    blocks = ("upsample_param",)
     bottom_count = (2, 2)
+    reads = Reads(Content.VALUES, except_bottom=0)
 
     def configure(self) -> None:
         param = self.param
@@ -42,9 +49,6 @@ class Upsample(Layer):
         size = self.size or unpooled_size(values[2:], self.scale, self.cut)
         require(min(size) > 0, "upsample_param.scale must be positive")
         return [(*values[:2], *size)]
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.VALUES if index else None
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(unpool, size=self.size, scale=self.scale, cut=self.cut)
@@ -65,11 +69,9 @@ class Upsample(Layer):
         return g.reshape(filled, [*planes, height, width])
 
 
-@register
 class Interp(Layer):
     """Bilinear, from corner to corner. A second bottom gives only its size."""
 
-    blocks = ("interp_param",)
     bottom_count = (1, 2)
 
     def configure(self) -> None:
@@ -82,7 +84,7 @@ class Interp(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         param, shape = self.param, bottoms[0]
-        require(all(len(each) == 4 for each in bottoms), f"it needs images, not {listed(bottoms)}")
+        require_images(*bottoms)
         lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
         given = bottoms[1][2:] if len(bottoms) > 1 else self.size
         size = given or zoomed_size(lengths, param.zoom_factor, param.shrink_factor)
@@ -150,13 +152,12 @@ class DeepLabSoftmaxWithLoss(SoftmaxWithLoss):
         self.ignored = min(labels, default=None)
 
 
-@register
 class SegAccuracy(Counting):
     """Its top has the pixel accuracy, the classes' mean recall and their mean IoU."""
 
-    blocks = ("seg_accuracy_param",)
     bottom_count = (2, 2)
     chooses = True
+    gradient_count = 0
 
     def ignored_fields(self) -> list[str]:
         unread = ["seg_accuracy_param.metric"] if self.param.HasField("metric") else []
@@ -169,9 +170,6 @@ class SegAccuracy(Counting):
             f"it takes scores and a label for each pixel, not {listed(bottoms)}",
         )
         return [(1, 1, 1, 3)]
-
-    def has_gradient(self, bottom: int) -> bool:
-        return False
 
     def carried_size(self, module: Any) -> int:
         return int(module.classes**2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike import glog
+from caffelike.devices import profile
 from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.ssd import nn as modules
@@ -16,9 +17,17 @@ from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import Blob, Content, Layer, listed, register, register_variant
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    listed,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
-from caffelike.layers.op import Op
+from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
 
 f32 = np.float32
@@ -41,11 +50,8 @@ def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> No
     )
 
 
-@register
 class Permute(Layer):
-    blocks = ("permute_param",)
-
-    def _order(self, shape: Shape) -> list[int]:
+    def order(self, shape: Shape) -> list[int]:
         given = list(self.param.order)
         order = given + [axis for axis in range(len(shape)) if axis not in given]
         require(
@@ -55,20 +61,19 @@ class Permute(Layer):
         return order
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [tuple(bottoms[0][axis] for axis in self._order(bottoms[0]))]
+        return [tuple(bottoms[0][axis] for axis in self.order(bottoms[0]))]
 
     def lower(self, *bottoms: Shape) -> Op:
-        return Op(Tensor.permute, *self._order(bottoms[0]))
+        return Op(Tensor.permute, *self.order(bottoms[0]))
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Transpose", x, perm=self._order(x.shape))
+        return g.op("Transpose", x, perm=self.order(x.shape))
 
 
-@register
 class Normalize(Layer):
     """To unit length along the channels, or over a whole item; then scaled."""
 
-    blocks = ("norm_param",)
+    reads = Reads(Content.EVERY_VALUE)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param = self.param
@@ -85,9 +90,6 @@ class Normalize(Layer):
         )
         return [shape]
 
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
-
     def lower(self, *bottoms: Shape) -> Op:
         shape = self.declared[0].shape
         return Op(modules.Normalize, shape, dim=self.axes, eps=self.param.eps)
@@ -98,13 +100,11 @@ class Normalize(Layer):
         return g.op("Mul", g.op("Div", x, g.op("Sqrt", squares)), *g.weights(weight=weight))
 
 
-@register
 class PriorBox(Layer):
     """Boxes around each cell of the first bottom, as shares of the second; and their variances."""
 
-    is_capturable = False
-    blocks = ("prior_box_param",)
     bottom_count = (2, 2)
+    reads_values = False
     doubled = False
 
     @property
@@ -135,9 +135,7 @@ class PriorBox(Layer):
             ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(
-            all(len(shape) == 4 for shape in bottoms), f"it needs images, not {listed(bottoms)}"
-        )
+        require_images(*bottoms)
         each = len(self.sizes) * (2 if self.doubled else 1)
         return [(1, 2, 4 * math.prod(bottoms[0][2:]) * each)]
 
@@ -148,6 +146,7 @@ class PriorBox(Layer):
         return pair if all(pair) else None
 
     def lower(self, *bottoms: Shape) -> Op:
+        self.planes = [shape[2:] for shape in bottoms]
         return Op(
             modules.PriorBox,
             sizes=self.sizes,
@@ -159,10 +158,13 @@ class PriorBox(Layer):
             doubled=self.doubled,
         )
 
+    def build(self, op: Op, randomness: Randomness) -> nn.Module:
+        return _StoredPriors(self.planes, **op.kwargs)
+
     def onnx(self, g: Writer, cells: Wire, image: Wire) -> str:
         if all(isinstance(dim, int) for dim in (*cells.dims[2:], *image.dims[2:])):
             empties = (torch.empty(0, 0, *wire.shape[2:]) for wire in (cells, image))
-            return g.op("Identity", self.lower().build()(*empties))
+            return g.op("Identity", self.lower(cells.shape, image.shape).build()(*empties))
         param = self.param
         size, step = self.stated("img_size", "img"), self.stated("step", "step")
         extent = g.floats(size) if size else g.cast(g.tensor(g.lengths(image, 2)[::-1]))
@@ -179,6 +181,32 @@ class PriorBox(Layer):
         return g.reshape(both, [1, 2, -1])
 
 
+class _StoredPriors(modules.PriorBox):
+    """Works out the priors of the declared planes once, and copies nothing from the host."""
+
+    bits: Tensor
+
+    def __init__(self, planes: list[Shape], **settings: Any) -> None:
+        super().__init__(**settings)
+        self.planes = planes
+        empties = (torch.empty(0, 0, *plane, dtype=torch.float32) for plane in planes)
+        # As integers, so that `half()` does not round them.
+        self.register_buffer("bits", super().forward(*empties).view(torch.int32), persistent=False)
+
+    def forward(self, cells: Tensor, image: Tensor) -> Tensor:
+        is_plain = cells.dtype == torch.float32 and not is_tracing()
+        if is_plain and [cells.shape[2:], image.shape[2:]] == self.planes:
+            return self.bits.view(torch.float32).clone()
+        return super().forward(cells, image)
+
+    def floats(self, values: Any, device: torch.device) -> Tensor:
+        if is_tracing() or profile(device).free_read_back:
+            return super().floats(values, device)
+        if isinstance(values, Sequence):
+            return torch.stack([self.floats(value, device) for value in values])
+        return torch.full((), values, dtype=torch.float32, device=device)
+
+
 @register_variant("PriorBox", dialect="textboxes")
 class TextBoxesPriorBox(PriorBox):
     doubled = True
@@ -188,11 +216,9 @@ class TextBoxesPriorBox(PriorBox):
         return super().clips or not self.param.HasField("clip")
 
 
-@register
 class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
 
-    blocks = ("detection_output_param",)
     gradient_note = "it passes no gradient back"
     bottom_count = (3, 4)  # The fourth is the image, which the fork draws on.
     chooses, varying_axis = True, 2

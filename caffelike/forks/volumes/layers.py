@@ -7,7 +7,7 @@ from typing import ClassVar
 from caffelike.errors import require
 from caffelike.forks.volumes.nn import C3DConv, c3d_avg_pool, c3d_max_pool
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, register
+from caffelike.layers.base import Blob, Content, Layer, Reads, require_channels
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
@@ -41,11 +41,11 @@ class Volumetric(Layer):
         raise NotImplementedError
 
 
-@register
 class Convolution3D(Volumetric):
     blocks: ClassVar[tuple[str, ...]] = ("convolution3d_param",)
     transposed = False
     has_spare_top = suits_bfloat16 = True
+    reads = Reads(Content.EVERY_VALUE)
 
     @property
     def has_bias(self) -> bool:
@@ -63,10 +63,7 @@ class Convolution3D(Volumetric):
         return [weight, bias] if self.has_bias else [weight]
 
     def top_channels(self, shape: Shape) -> int:
-        require(
-            shape[1] == self.channels,
-            f"the bottom is {describe(shape)}, but the layer needs {self.channels} channels",
-        )
+        require_channels(shape, self.channels)
         return int(self.param.num_output)
 
     def top_size(self, size: int, kernel: int, stride: int, pad: int) -> int:
@@ -75,9 +72,6 @@ class Convolution3D(Volumetric):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         [places] = bottoms if self.transposed else tops
         return 2 * math.prod(self.declared[0].shape[1:]) * math.prod(places)
-
-    def reads_bottom(self, index: int) -> Content | None:
-        return Content.EVERY_VALUE
 
     def lower(self, *bottoms: Shape) -> Op:
         geometry = self.declared[0].shape, self.stride, self.pad
@@ -89,7 +83,6 @@ class Convolution3D(Volumetric):
         return g.op(kind, x, *weights, strides=self.stride, pads=self.pad * 2)
 
 
-@register
 class Deconvolution3D(Convolution3D):
     blocks = ("convolution3d_param", "convolution_param")
     transposed = True
@@ -107,10 +100,7 @@ class Deconvolution3D(Convolution3D):
         return (size - 1) * stride + kernel - 2 * pad
 
 
-@register
 class Pooling3D(Volumetric):
-    blocks = ("pooling3d_param",)
-
     def configure(self) -> None:
         super().configure()
         self.averages: bool = self.param.pool == self.param.AVE

@@ -9,8 +9,9 @@ from types import ModuleType
 
 __path__.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-# Real pycaffe imports it, and scripts count on that.
+# Real pycaffe imports these, and scripts count on that.
 import google.protobuf.text_format
+import PIL.Image
 
 from . import _caffe, link
 from .names import *

@@ -98,6 +98,13 @@ class BuiltInLayer(Handle, SetOnce):
         self.type, self.blobs = kind, blobs
 
 
+class NamedPhase(int):
+    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
+
+    def __str__(self):
+        return "TRAIN" if self == TRAIN else "TEST"
+
+
 class Layer(object):
     """A subclass adds `forward` and, if gradients pass through it, `backward`."""
 
@@ -106,6 +113,17 @@ class Layer(object):
 
     def __init__(self, param=None):
         pass
+
+    def __getattr__(self, name):
+        """A layer that reads Fast R-CNN's `param_str_` gets that fork's phase too."""
+        if name != "param_str_":
+            return object.__getattribute__(self, name)
+        if type(self.phase) is int:  # Some layers keep a value of their own under that name.
+            self.phase = NamedPhase(self.phase)
+        return vars(self).setdefault(name, self.param_str)
+
+    def _set_phase(self, phase):
+        self.phase = NamedPhase(phase) if "param_str_" in vars(self) else phase
 
     def setup(self, bottom, top):
         """Called once, when the net is made."""

@@ -28,13 +28,6 @@ class InputError(Exception):
     __module__ = "caffelike"
 
 
-class NamedPhase(int):
-    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
-
-    def __str__(self):
-        return "TEST" if self else "TRAIN"
-
-
 class View(bridge.Handle):
     """The base of the arrays over a blob, so it lives for as long as any of them."""
 
@@ -144,7 +137,7 @@ class Client(bridge.Connection):
         return bytearray(reference()[rows].tobytes())
 
     def make_layer(self, module, name, spec, blobs):
-        """Return it and its source files, or nothing if the module is not found."""
+        """If there is no such class, return the module's names; if no such module, None."""
         try:
             kind = getattr(import_module(module), name, None)
         except ImportError as error:
@@ -153,15 +146,11 @@ class Client(bridge.Connection):
                 raise
             return None
         if not (isinstance(kind, type) and issubclass(kind, sys.modules["caffe"].Layer)):
-            return [None, list(vars(sys.modules[module]))]
+            return list(vars(sys.modules[module]))
         layer = kind.__new__(kind)
         vars(layer)["_caffe_blobs"] = blobs
         layer.__init__(spec)
-        modules = [sys.modules.get(base.__module__) for base in kind.__mro__]
-        return [layer, [getattr(each, "__file__", "").rstrip("co") for each in modules]]
-
-    def set_on_layer(self, layer, name, value, is_named):
-        vars(layer)[name] = NamedPhase(value) if is_named else value
+        return layer
 
     def visit(self, layer, methods, arguments):
         for method in methods:
