@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
+    from caffelike.layers.python import UserLayer
     from caffelike.layers.readers import Data
 
     # From the solver, a group's weights and gradients, its rate and the momentum.
@@ -45,6 +46,8 @@ FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
 # Each gives those of its fork's fields that a deploy net's preprocessing does not need.
 TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
 
+# It makes the user's layer in an old Python, or leaves it to ours.
+OLD_PYTHON_LAYER: list[Callable[[LayerParameter], UserLayer | None]] = []
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []
 AFTER_NET_IS_BUILT: list[Callable[[Sequence[Layer]], None]] = []

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from caffelike import __version__, glog
+from caffelike import __version__, glog, hooks, pycaffe
 from caffelike.cli import annoset, convert, definitions, export_tools, log_tools, probes, run_net
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import begin_startup, device_query, end_startup
@@ -128,6 +128,8 @@ mark_paths(caffelike)
 for examples in JOBS.values():
     for name, example in examples.items():
         caffelike.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
+# A command has the process to itself, so a Python layer gets all that a script does.
+hooks.BEFORE_PYTHON_LAYER.append(lambda: pycaffe.install())
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -2,23 +2,23 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from caffelike import hooks
-from caffelike.compat.project import import_users_module
-from caffelike.errors import InputError, did_you_mean, require
+from caffelike.errors import CaffelikeError, InputError, did_you_mean, require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
 from caffelike.layers.arrays import ArrayBlob, BlobVec
 from caffelike.layers.base import Blob, Content, Reads, SavedTensors
 from caffelike.layers.foreign import Foreign
-from caffelike.layers.user_code import find_source, user_code
+from caffelike.layers.user_code import UserCodeError, find_source, user_code
 from caffelike.randomness.generators import Randomness
 from caffelike.strings import native
 
@@ -51,12 +51,26 @@ class UserLayer:
     def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         """Called after `setup`, and before every `forward`."""
 
+    def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
+        """One method, so that a layer in another process takes one round trip."""
+        self.reshape(list(bottom), list(top))
+        self.forward(list(bottom), list(top))  # type: ignore[attr-defined]
+
+    def _set_phase(self, phase: int) -> None:
+        self.phase = NamedPhase(phase) if "param_str_" in vars(self) else phase
+
 
 class NamedPhase(int):
     """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
 
     def __str__(self) -> str:
         return "TRAIN" if self == TRAIN else "TEST"
+
+
+def no_layer_error(module: str, name: str, members: Collection[str]) -> InputError:
+    if name in members:
+        return InputError(f"{module}.{name} is not a subclass of caffelike's caffe.Layer")
+    return InputError(f"module {module!r} has no {name!r}{did_you_mean(name, members)}")
 
 
 class Python(Foreign):
@@ -76,35 +90,31 @@ class Python(Foreign):
         self._phase: int | None = None
 
     def connect(self) -> None:
-        param, module = self.param, self._import()
-        found = getattr(module, param.layer, None)
-        require(
-            found is not None,
-            f"module {param.module!r} has no {param.layer!r}"
-            + did_you_mean(param.layer, vars(module)),
-        )
-        require(
-            isinstance(found, type) and issubclass(found, UserLayer),
-            f"{param.module}.{param.layer} is not a subclass of caffelike's caffe.Layer",
-        )
-        with user_code(self.title):
-            self.user = found(self.spec)  # type: ignore[misc]
-        self.reads = Reads(top=Content.VALUES)
-
-    def _import(self) -> object:
         name = self.param.module
-        for prepare in hooks.BEFORE_PYTHON_LAYER:
-            prepare()
-        with user_code(self.title):
-            try:
-                return import_users_module(name)
-            except ModuleNotFoundError as error:
-                if not f"{name}.".startswith(f"{error.name}."):
-                    raise
+        try:
+            with user_code(self.title):
+                self.user = hooks.OLD_PYTHON_LAYER[0](self.spec) or self._make_here()
+            self.reads = Reads(top=Content.VALUES)
+            return
+        except UserCodeError as error:
+            if isinstance(error.original, CaffelikeError):
+                raise error.original from None
+            missing = isinstance(error.original, ModuleNotFoundError) and error.original.name
+            if not f"{name}.".startswith(f"{missing}."):
+                raise
         folder = find_source(name, [self.paths.folder or os.curdir, os.curdir])
         known = folder is None or os.path.abspath(folder) in map(os.path.abspath, sys.path)
         advice = "its folder to --python-path" if known else f"--python-path {folder}"
         raise InputError(f"python_param.module {name!r} is not found; add {advice}")
+
+    def _make_here(self) -> UserLayer:
+        for prepare in hooks.BEFORE_PYTHON_LAYER:
+            prepare()
+        module = import_module(self.param.module)
+        found = getattr(module, self.param.layer, None)
+        if not (isinstance(found, type) and issubclass(found, UserLayer)):
+            raise no_layer_error(self.param.module, self.param.layer, vars(module))
+        return found(self.spec)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         spec, user = self.spec, self.user
@@ -130,7 +140,7 @@ class Python(Foreign):
         phase = TRAIN if self.in_train_phase else TEST
         if phase != self._phase:
             self._phase = phase
-            self.user.phase = NamedPhase(phase) if "param_str_" in vars(self.user) else phase
+            self.user._set_phase(phase)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """As the last `reshape` left them. One more call could cost the user's layer a batch."""
@@ -167,8 +177,7 @@ class Python(Foreign):
         for blob, tensor in zip(self.bottoms, bottoms, strict=True):
             blob.write_data(tensor)
         self._tell_phase()
-        self._call("reshape", self.bottoms, self.tops)
-        self._call("forward", self.bottoms, self.tops)
+        self._call("_reshape_and_forward", self.bottoms, self.tops)
         return tuple(self._placed(top.read_data()) for top in self.tops)
 
     def take_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
