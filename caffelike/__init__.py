@@ -54,4 +54,5 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext caffelike`."""
-    import_module("caffelike.projects.extension").load(shell)
+    import_module("caffelike.pycaffe.process").state.print_log()
+    import_module("caffelike.pycaffe").install(replace=True)

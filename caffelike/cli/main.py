@@ -31,6 +31,7 @@ from caffelike.cli.train import train
 from caffelike.cli.zoo import zoo
 from caffelike.errors import CaffelikeError
 from caffelike.files import own_files
+from caffelike.pycaffe.client.caffelike_startup import cython
 
 # Scripts may read the lines of Caffe's own programs, so those keep glog's prefix.
 _PLAIN_COMMANDS = [
@@ -130,6 +131,7 @@ for examples in JOBS.values():
         caffelike.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
 # A command has the process to itself, so a Python layer gets all that a script does.
 hooks.BEFORE_PYTHON_LAYER.append(lambda: pycaffe.install())
+hooks.BEFORE_PYTHON_LAYER.append(cython.install)
 
 
 def run(arguments: Sequence[str]) -> int:

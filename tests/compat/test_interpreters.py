@@ -97,7 +97,7 @@ def test_what_a_file_shows(source, expected):
         "def f(a, (b, c)): return lambda (d, e): d",
         "print call(async=1).async, max(x for x in a,)",
         "True, False = 1, 0",
-        "print 'it\\'s' + \"\"\"a\nb\"\"\"  # it's",
+        'print \'it\\\'s\' + """a\nb"""  # it\'s',
     ],
 )
 def test_python_2s_forms_are_read(source):
@@ -236,7 +236,9 @@ def test_an_old_script_gets_one_line_its_arguments_and_its_exit_code(project):
     write({"main.py": script, "lib/helper.py": HELPER})
     result = project.command("run", "--python-path", "lib", "main.py", "--gpu", "0")
     assert (result.code, result.printed) == (7, "14 ['main.py', '--gpu', '0']\n")
-    assert result.log.endswith("] Running main.py on Python 2.7: main.py has Python 2 syntax (line 2)\n")
+    assert result.log.endswith(
+        "] Running main.py on Python 2.7: main.py has Python 2 syntax (line 2)\n"
+    )
     assert result.log.count("\n") == 1
 
 

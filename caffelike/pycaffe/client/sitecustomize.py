@@ -32,5 +32,4 @@ def _run_the_hidden_one():
 _run_the_hidden_one()
 if sys.prefix != os.environ.get("CAFFELIKE_PREFIX") or INHERITED[os.getpid()]:
     sys.meta_path.insert(0, _Finder())
-    if os.path.exists(os.path.join(FOLDER, "caffelike_startup.py")):
-        import_module("caffelike_startup")
+    import_module("caffelike_startup")

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from . import cython, display, libraries, path_map, patching
+from . import cython, display, libraries, patching, path_map
 
 
 def install(mapping):

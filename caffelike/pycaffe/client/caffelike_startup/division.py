@@ -3,13 +3,14 @@
 Only Python 2.7 runs this file.
 """
 
-import __builtin__
 import ast
 import copy
 import imp
 import os
 import pkgutil
 import sys
+
+import __builtin__
 
 from .patching import note
 

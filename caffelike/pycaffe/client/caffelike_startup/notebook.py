@@ -149,7 +149,8 @@ def _start(scratch):
 
 
 def run(job):
-    """`job` is a JSON file in a scratch folder. As in Jupyter, cells run in the notebook's folder."""
+    # type: (str) -> None
+    """`job` is a JSON file in a scratch folder. Cells run in the notebook's, as in Jupyter."""
     with open(job) as file:
         settings = json.load(file)
     path = settings["path"] if str is not bytes else settings["path"].encode("utf-8")
