@@ -30,7 +30,7 @@ _FOR_BOTH = """
 """
 _BACKPORTS = """
     backports.shutil-get-terminal-size==1.0.0 enum34==1.1.10 functools32==3.2.3.post2
-    pathlib2==2.3.5 scandir==1.10.0 subprocess32==3.5.4
+    pathlib==1.0.1 pathlib2==2.3.5 scandir==1.10.0 subprocess32==3.5.4
 """
 PACKAGES = {"2.7": (_FOR_BOTH + _BACKPORTS).split(), "3.6": _FOR_BOTH.split()}
 _LMDB = "lmdb==1.1.1"  # It may need a compiler, so an environment can do without it.

@@ -92,7 +92,8 @@ def test_showing_and_removing(project, folder):
 
 
 def test_adding_a_package_keeps_the_others_versions(project, folder):
-    pip = '#!/bin/sh\n[ $4 = list ] && echo numpy==1.11.3 six==1.0 other==2 || { cat $7; echo "$9"; } > seen'
+    pip = """#!/bin/sh
+[ $4 = list ] && echo numpy==1.11.3 six==1.0 other==2 || { cat $7; echo "$9"; } > seen"""
     write({folder / "caffelike-ready": "", folder / "bin/python": pip})
     (folder / "bin/python").chmod(0o755)
     assert project.command("env", "add", "2.7", "Six>1").code == 0

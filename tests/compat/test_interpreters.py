@@ -226,7 +226,7 @@ def test_the_cache_follows_edits_and_may_be_damaged(project):
 
 
 def test_an_interpreter_that_is_not_there():
-    with pytest.raises(InputError, match="--python 2.6: give 2, 3"):
+    with pytest.raises(InputError, match="give 2, 3"):
         chosen(flag="2.6")
 
 

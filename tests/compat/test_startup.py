@@ -124,6 +124,7 @@ def test_only_the_cpu_suppresses_at_the_threshold():
 
 def test_the_names_of_pil_and_of_opencv_2(project):
     old_python("2.7")
-    source = "import cv2, cv2.cv, Image\nprint cv2.CV_LOAD_IMAGE_COLOR, cv2.cv.CV_CAP_PROP_FPS, Image.NEAREST"
+    source = """import cv2, cv2.cv, Image
+print cv2.CV_LOAD_IMAGE_COLOR, cv2.cv.CV_CAP_PROP_FPS, Image.NEAREST"""
     write({"main.py": source})
     assert project.command("run", "main.py").printed == "1 5 0\n"

@@ -25,7 +25,8 @@ FILES = {
     "other/net.prototxt": nets.PERCEPTRON.replace("data/colour", "gone_lmdb"),
     "good.py": "import caffe, cPickle, numpy, nms.cpu_nms\nprint numpy.float, caffe.io.resize",
     "compiled.py": "import fast\nfast.run()",
-    "doubtful.py": "import caffe, pathlib, numpy as np\ncaffe.NCCL(np.no_such_name, caffe.layers.Odd)",
+    "doubtful.py": "import caffe, pathlib, numpy as np\n"
+    "caffe.NCCL(np.no_such_name, caffe.layers.Odd)",
     "stopped.py": "from caffe import no_such_name\nno_such_name()",
     "naming.py": "import caffe\nnet = caffe.Net('odd.prototxt', 1)",
     "broken.py": "def f(:",

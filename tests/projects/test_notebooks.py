@@ -41,7 +41,7 @@ for last in (b"1", b"2"):
         shows,
         "%load_ext autoreload\nname = 'part'",
         '%%writefile "part.py"\nimport sys\nword = sys.argv[1]',
-        "%run -t $name.py {name.upper()}\n%env A_SETTING=1\n%time a = 1",
+        "%run -t {name}.py {name.upper()}\n%env A_SETTING=1\n%time a = 1",
         "for i in [1]:\n    !mkdir -p made/$i",
         "cd made",
         "%%bash\ntouch skipped",

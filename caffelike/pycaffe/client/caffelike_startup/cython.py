@@ -48,7 +48,7 @@ def bbox_overlaps(boxes, query_boxes):
 
 def _overlaps(first, second):
     # type: (Any, Any) -> Any
-    """Intersection over union. The first axis has the corners, and a box includes its last pixel."""
+    """Intersection over union. Corners are on the first axis. A box includes its last pixel."""
     import numpy as np
 
     sides = np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]) + 1

@@ -11,6 +11,7 @@ if MYPY:
     from collections.abc import Callable
     from typing import Any
 
+_LOG_LEVEL = "GLOG_minloglevel"
 _ABSENT = object()
 _waiting = {}  # type: dict[str, list[Callable[[Any], object]]]
 _undoing = []  # type: list[Callable[[], object]]
@@ -19,7 +20,7 @@ _undoing = []  # type: list[Callable[[], object]]
 def note(text, letter="I"):
     # type: (str, str) -> None
     """A line like those of the rest of the log."""
-    if "IWEF".index(letter) >= int(os.environ.get("GLOG_minloglevel") or 0):
+    if "IWEF".index(letter) >= int(os.environ.get(_LOG_LEVEL) or 0):
         clock = time.strftime("%m%d %H:%M:%S") + ".{:06d}".format(int(time.time() % 1 * 1e6))
         sys.stderr.write("{}{} {:5d} python:0] {}\n".format(letter, clock, os.getpid(), text))
 
