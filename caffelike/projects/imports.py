@@ -68,6 +68,8 @@ def _acts(node: ast.stmt) -> bool:
             return asks or any(isinstance(each, ast.For | ast.While | ast.With) for each in body)
         case ast.Assign(value=ast.Call(function)):
             return ast.unparse(function).endswith(("Net", "Solver", "get_solver", "Classifier"))
+        case ast.Expr(ast.Tuple()):  # Python 2's print statement is read as one.
+            return True
         case ast.Expr(ast.Call(function)):
             return not ast.unparse(function).startswith(("sys.path", "matplotlib", "warnings"))
     return isinstance(node, ast.For | ast.While | ast.With)

@@ -25,8 +25,7 @@ FILES = {
     "other/net.prototxt": nets.PERCEPTRON.replace("data/colour", "gone_lmdb"),
     "good.py": "import caffe, cPickle, numpy, nms.cpu_nms\nprint numpy.float, caffe.io.resize",
     "compiled.py": "import fast\nfast.run()",
-    "doubtful.py": "import caffe, pathlib, numpy as np\n"
-    "caffe.NCCL(np.no_such_name, caffe.layers.Odd)",
+    "doubtful.py": "import caffe\ncaffe.NCCL(caffe.layers.Odd)",
     "stopped.py": "from caffe import no_such_name\nno_such_name()",
     "naming.py": "import caffe\nnet = caffe.Net('odd.prototxt', 1)",
     "broken.py": "def f(:",
@@ -66,7 +65,7 @@ def test_each_file_gets_its_verdict_and_no_code_is_run(project):
     ]
     assert entries["layered.prototxt"]["command"].endswith("--python-path lib")
     assert "not checked" in entries["layered.prototxt"]["remark"]
-    assert len(entries["doubtful.py"]["doubts"]) == 3
+    assert len(entries["doubtful.py"]["doubts"]) == 2
     assert not entries["odd.prototxt"]["command"]
     project.command("shim")
     assert check(project)[1]["train.sh"]["verdict"] == "ready"
@@ -80,9 +79,10 @@ def test_it_names_each_interpreter_and_what_that_lacks(project, monkeypatch, is_
         monkeypatch.setenv(environments.FOLDER_VARIABLE, "none")
     requirements._modules_of.cache_clear()
     old = "import cPickle, os, skimage, absent\nos.chdir(`1`)"
-    write({"a.py": "print(1)", "old/.git/HEAD": "", "old/b.py": old})
+    write({"a.py": "import numpy\nnumpy.gone()", "old/.git/HEAD": "", "old/b.py": old})
     entries = check(project)[1]
     assert [entries[name]["python"]["name"] for name in ("a.py", "old/b.py")] == ["today", "2.7"]
+    assert entries["a.py"]["doubts"] == ["it uses numpy.gone, which today's numpy does not have"]
     (needed,) = entries["old/b.py"]["needs"]
     assert needed.endswith(": caffelike env add 2.7 absent")
     assert "old/b.py (Python 2.7)" in project.command("check", ".").printed

@@ -40,7 +40,7 @@ for last in (b"1", b"2"):
         f"%matplotlib inline\n{draw}\nplt.show()\n{draw};",
         shows,
         "%load_ext autoreload\nname = 'part'",
-        '%%writefile "part.py"\nimport sys\nword = sys.argv[1]',
+        "%%writefile part.py\nimport sys\nword = sys.argv[1]",
         "%run -t {name}.py {name.upper()}\n%env A_SETTING=1\n%time a = 1",
         "for i in [1]:\n    !mkdir -p made/$i",
         "cd made",

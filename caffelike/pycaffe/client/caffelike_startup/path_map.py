@@ -1,6 +1,5 @@
 """--path-map for a script's own files. A path that exists is left alone, and none is removed."""
 
-import io
 import os
 import pkgutil
 import sys
@@ -14,17 +13,17 @@ if MYPY:
     from typing import Any
 
 _access = os.access
-_TEXT = (str, type(b"".decode()))
+_TEXT = (str, type(b"".decode()))  # Python 2 has two kinds.
 # Each takes a path first. Other libraries open their files through these.
 _FUNCTIONS = {
     "builtins": "open",
     "__builtin__": "open execfile",
-    io.__name__: "open",
+    "io": "open",
     "os": "access chdir listdir lstat mkdir open scandir stat",
     "cv2": "imread imwrite VideoCapture",
     "h5py.h5f": "create open",
     "lmdb": "open",
-    "numpy": "fromfile",
+    "numpy": "fromfile genfromtxt loadtxt",
     "pandas": "read_csv read_table",
 }
 
