@@ -33,6 +33,8 @@ else:
 
 CALL, QUESTION, _RESULT, _ERROR = range(4)
 _HEADER = struct.Struct("qq")  # The numbers of bytes, and of descriptors, that follow.
+_IS_2 = sys.version_info[0] == 2
+_STRAYS = "strict" if _IS_2 else "surrogateescape"
 _PLAIN = (type(None), bool, int, type(2**64), float)
 _TEXT = (str, type(b"".decode()))
 _SIGNALS = range(1, signal.NSIG)
@@ -110,6 +112,7 @@ class Connection(object):
         self._turn, self._depth = threading.Condition(self._lock), 0
         self._lent = {}  # type: dict[int, list[Any]]
         self._handles = {}  # type: dict[int, _Reference]
+        self._dead = []  # type: list[_Reference]
         self._surroundings = _surroundings()
 
     def call(self, *request):
@@ -183,24 +186,15 @@ class Connection(object):
                 signals.release()
             answer = _RESULT, getattr(self, request[0])(*request[1:])
             signals.hold()
-        except BaseException as error:
+        except:  # noqa: E722  In Python 2, an instance of any old-style class can be raised.
             signals.hold()
-            answer = _ERROR, self._describe(error, sys.exc_info()[2])
+            answer = _ERROR, _describe(*sys.exc_info())
         if kind == CALL:
             self._lock.acquire()
             while self._depth > depth:  # The other end is busy with another thread's call.
                 self._turn.wait()
             self.signals = signals
         return answer
-
-    def _describe(self, error, trace):
-        # type: (BaseException, Any) -> tuple[Any, ...]
-        """One that only passes through goes home as the very object that was raised."""
-        frames = [tuple(frame)[:3] for frame in traceback.extract_tb(trace)]
-        kinds = [kind.__name__ for kind in error.__class__.__mro__]
-        text = "".join(traceback.format_exception_only(error.__class__, error))
-        origin = getattr(error, "remote_origin", None) or Raised(error, trace)
-        return origin, kinds, text.rstrip().partition(kinds[0] + ": ")[2], frames
 
     def raise_error(self, origin, kinds, text, frames):
         # type: (Any, list[str], str, list[tuple[str, int, str]]) -> None
@@ -220,10 +214,17 @@ class Connection(object):
 
     def send(self, kind, content):
         # type: (int, Any) -> None
+        if not self.is_open:  # A call further in has found that out.
+            raise EOFError
         surroundings, packed = _surroundings(), self.pack(content)
         if surroundings != self._surroundings:
             self._surroundings = surroundings
             self.notes.append(("follow", surroundings))
+        while self._dead:
+            dead = self._dead.pop()
+            self.notes.append(("release", dead.number, dead.arrivals))
+            if self._handles.get(dead.number) is dead:
+                del self._handles[dead.number]
         notes = []
         while self.notes:
             notes.append(self.pack(list(self.notes.popleft())))
@@ -280,6 +281,8 @@ class Connection(object):
         if isinstance(value, Message):
             name = self.pack(value.DESCRIPTOR.full_name)
             return b"message", (name, value.SerializePartialToString())
+        if isinstance(value, int):
+            return int(value)
         if hasattr(kind, "__fspath__"):
             return self.pack(value.__fspath__())
         loan = self._lent.setdefault(id(value), [value, 0])
@@ -292,7 +295,7 @@ class Connection(object):
         if kind is list:
             return list(map(self.unpack, value))
         if kind is not tuple:
-            return value.decode("utf-8", _STRAYS) if kind is bytes is not str else value
+            return value.decode("utf-8", _STRAYS) if kind is bytes and not _IS_2 else value
         form, content = value
         if form == b"yours":
             return self._lent[content][0]
@@ -309,16 +312,10 @@ class Connection(object):
         if reference is None or handle is None:
             handle = self.new_handle(introduction)
             vars(handle).update(connection=self, number=number)
-            reference = self._handles[number] = _Reference(handle, self._let_go)
+            reference = self._handles[number] = _Reference(handle, self._dead.append)
             reference.number = number
         reference.arrivals += 1
         return handle  # type: ignore[no-any-return]
-
-    def _let_go(self, reference):
-        # type: (_Reference) -> None
-        self.notes.append(("release", reference.number, reference.arrivals))
-        if self._handles.get(reference.number) is reference:
-            del self._handles[reference.number]
 
     def introduce(self, value):
         # type: (Any) -> Any
@@ -344,8 +341,18 @@ class Raised(object):
         self.error, self.trace = error, trace
 
 
+def _describe(kind, error, trace):
+    # type: (Any, Any, Any) -> tuple[Any, ...]
+    """An error that only passes through goes home as the very object that was raised."""
+    frames = [tuple(frame)[:3] for frame in traceback.extract_tb(trace)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append((error.filename, error.lineno, "<module>"))
+    kinds = [each.__name__ for each in getattr(kind, "__mro__", [kind])]
+    text = "".join(traceback.format_exception_only(kind, error)).partition(kinds[0] + ": ")[2]
+    return getattr(error, "remote_origin", None) or Raised(error, trace), kinds, text[:-1], frames
+
+
 _FORMS = {b"tuple": tuple, b"dict": OrderedDict, b"slice": lambda parts: slice(*parts)}  # type: Any
-_STRAYS = "strict" if bytes is str else "surrogateescape"  # type: ignore[comparison-overlap]
 
 
 def _surroundings():

@@ -69,8 +69,8 @@ class Classifier(TransformingNet):
         input_scale=None,
         raw_scale=None,
         channel_swap=None,
-        **early,
-    ):
+        **early
+    ):  # fmt: skip
         # type: (FileName, FileName, Sequence[int] | None, Numbers | None, float | None, float | None, Sequence[int] | None, **Any) -> None
         TransformingNet.__init__(
             self, model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early

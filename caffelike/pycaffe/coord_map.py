@@ -53,7 +53,7 @@ def coord_map_from_to(top_from, top_to):
 
 
 def crop(top_from, top_to):
-    # type: (Top, Top) -> Top
+    # type: (Top, Top) -> Any
     """A Crop layer that cuts from the first top the part that lies over the second."""
     axis, scale, shift = coord_map_from_to(top_from, top_to)
     offsets = -np.atleast_1d(shift)
@@ -62,8 +62,7 @@ def crop(top_from, top_to):
     if not np.allclose(offsets, offsets.round().clip(0)):
         raise NoCropError("a crop cannot begin at {}; change the padding".format(offsets))
     settings = {"axis": 2 if axis is None else axis + 1, "offset": offsets.round()}
-    cropped = layers.Crop(top_from, top_to, crop_param=settings)  # type: Top
-    return cropped
+    return layers.Crop(top_from, top_to, crop_param=settings)
 
 
 def _maps_into(end):

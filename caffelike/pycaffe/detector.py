@@ -30,8 +30,8 @@ class Detector(TransformingNet):
         raw_scale=None,
         channel_swap=None,
         context_pad=None,
-        **early,
-    ):
+        **early
+    ):  # fmt: skip
         # type: (FileName, FileName, Numbers | None, float | None, float | None, Sequence[int] | None, int | None, **Any) -> None
         TransformingNet.__init__(
             self, model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early

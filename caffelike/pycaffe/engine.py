@@ -85,20 +85,23 @@ class Engine(bridge.Connection):
     def raise_error(self, origin: Any, kinds: list[str], text: str, frames: Any) -> NoReturn:
         if isinstance(origin, bridge.Raised):
             raise origin.error
-        # A script's own exit or Ctrl-C must pass through, and not act here.
-        known = (getattr(builtins, name, object) for name in kinds)
-        base = next((each for each in known if issubclass(each, Exception)), Exception)
+        known = (vars(builtins).get(name, object) for name in kinds)
+        base = next((each for each in known if issubclass(each, BaseException)), Exception)
         members = {"__module__": "builtins", "__str__": lambda _: text, "remote_origin": origin}
-        trace = None
+        trace = None  # It is built of frames that have the other end's files and lines.
         for file, line, name in reversed(frames):
             if not file.startswith(os.path.dirname(__file__)):
-                code = compile("here()", file, "eval").replace(co_name=name)
-                trace = TracebackType(trace, eval(code, {"here": sys._getframe}), -1, line)
+                place = compile("here()", file, "eval").replace(co_name=name)
+                trace = TracebackType(trace, eval(place, {"here": sys._getframe}), -1, line)
         plain = Exception if issubclass(base, SyntaxError | UnicodeError) else base
-        raise type(kinds[0], (plain,), members)(text).with_traceback(trace)
+        code = int(text) if text.isdecimal() else text or None  # Of a SystemExit.
+        raise type(kinds[0], (plain,), members)(code).with_traceback(trace)
 
     def send(self, kind: int, content: Any) -> None:
-        self.memory.collect()
+        if kind != bridge.QUESTION:
+            self._checked = time.monotonic()
+        if self.is_open:
+            self.memory.collect()
         super().send(kind, content)
         if self.descriptors:
             self._fork()
@@ -114,7 +117,10 @@ class Engine(bridge.Connection):
         ours = self._forks_onto
         assert ours is not None
         os.close(theirs)
-        if child := os.fork():
+        child = -1
+        with suppress(OSError):  # Then only the script's child finds its engine gone.
+            child = os.fork()
+        if child:
             os.close(ours)
             os.close(memory)
             threading.Thread(target=_reap, args=[child], daemon=True).start()
@@ -238,7 +244,8 @@ class _Log(io.TextIOBase):
 
 def _reap(child: int) -> None:
     with suppress(ChildProcessError):
-        os.waitpid(child, 0)
+        if child > 0:
+            os.waitpid(child, 0)
 
 
 def _let_go_in_fork() -> None:

@@ -63,10 +63,12 @@ def run_script(
         [python, *flags], env, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     )
     with socket.socket(fileno=os.dup(ours)) as watched, _passing_signals_to(script):
-        # A child of the script's may hold the other end open.
-        watcher = threading.Thread(
-            target=lambda: (script.wait(), watched.shutdown(socket.SHUT_RDWR)), daemon=True
-        )
+
+        def watch() -> None:
+            script.wait()
+            watched.shutdown(socket.SHUT_RDWR)  # A child of the script's may hold its end open.
+
+        watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:
             _connect(ours, prepare).serve()
@@ -104,6 +106,8 @@ def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
     def new_witness() -> "subprocess.Popen[bytes]":
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
+    witness = new_witness()
+
     def pass_on(number: int, frame: object) -> None:
         nonlocal witness
         try:
@@ -115,9 +119,9 @@ def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
             witness = new_witness()
 
     pass_on.acts_at_once = True  # type: ignore[attr-defined]
-    witness = new_witness()
     with ExitStack() as stack:
-        stack.callback(lambda: (witness.kill(), witness.communicate()))
+        stack.callback(lambda: witness.communicate())
+        stack.callback(lambda: witness.kill())
         for number in (signal.Signals[name] for name in _SIGNALS):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 stack.callback(signal.signal, number, signal.signal(number, pass_on))

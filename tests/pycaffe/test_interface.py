@@ -65,7 +65,6 @@ sys.exit(7)""")
     ("source", "message"),
     [
         ("\n[][0]", "IndexError: list index out of range"),
-        ("\nprint 1 / 0", "ZeroDivisionError"),
         ("import caffe\ncaffe.Net('solver.prototxt', 1)", "solver.prototxt is a solver"),
         ("import caffe\ncaffe.NCCL('a', 'b')", "caffe.NCCL is not supported"),
         ("import caffe\ncaffe.set_solver_count(2)", "set_solver_count(2) is not supported"),

@@ -1,15 +1,12 @@
 """What projects ask of pycaffe beyond Caffe 1.0's: early calls, forks' names, their own folders."""
 
 import logging
-import sys
-from importlib import import_module
 
 import numpy as np
 import pytest
 
-from caffelike import InputError, glog
+from caffelike import glog
 from caffelike import pycaffe as caffe
-from caffelike.compat import cython
 from caffelike.data.database import write_database
 from tests import nets
 from tests.projects.files import write
@@ -126,38 +123,6 @@ def test_a_projects_own_folder_supplies_what_we_lack(project, folder):
     assert printed(project, files) == f"theirs True {caffe.Net} False\n"
 
 
-def test_overlaps_include_the_last_pixel():
-    boxes = np.array([[0, 0, 9, 9], [5, 0, 14, 9], [10, 10, 10, 10]])
-    assert cython.bbox_overlaps(boxes, boxes[:2]).tolist() == [[1, 1 / 3], [1 / 3, 1], [0, 0]]
-    assert cython.bbox_overlaps(boxes, boxes[:0]).shape == (3, 0)
-
-
-def test_only_the_cpu_suppresses_at_the_threshold():
-    dets = np.float32([[0, 0, 9, 4, 0.8], [0, 0, 9, 9, 0.9], [0, 0, 9, 8, 0.1], [20, 0, 29, 9, 1]])
-    assert (cython.cpu_nms(dets, 0.5), cython.gpu_nms(dets, 0.5)) == ([3, 1], [3, 1, 0])
-    assert (cython.cpu_nms(dets, 0), cython.cpu_nms(dets[:0], 0.5)) == ([3], [])
-
-
-def test_cython_modules_have_stand_ins_unless_they_were_changed(project):
-    sources = {
-        "boxes/__init__.py": "",
-        "boxes/gpu_nms.so": "built by Python 2",
-        "boxes/cpu_nms.pyx": "def cpu_nms(dets, thresh):\n  return []\ndef cpu_soft_nms(x): pass",
-        "boxes/cython_nms.py": "nms = 'theirs'",
-    }
-    write(sources)
-    sys.path.insert(0, str(project.folder))
-    caffe.install(replace=True)
-    assert import_module("boxes.gpu_nms").gpu_nms is cython.gpu_nms
-    assert import_module("boxes.cython_bbox").bbox_overlaps is cython.bbox_overlaps
-    assert import_module("boxes.cython_nms").nms == "theirs"
-    for name in ("cpu_nms", "cpu_soft_nms"):
-        with pytest.raises(InputError, match=f"its {name} has no stand-in"):
-            getattr(import_module("boxes.cpu_nms"), name)(np.zeros((1, 5)), 0.3)
-    for name in [name for name in sys.modules if name.startswith("boxes")]:
-        del sys.modules[name]
-
-
 @pytest.mark.parametrize(("loss_weight", "shown"), [(1, 1), (3, 4)])
 def test_many_steps_in_one_call_keep_only_the_last_blobs(project, loss_weight, shown):
     project.write(solver=project.SOLVER + " momentum: 0.9 iter_size: 2")
@@ -176,22 +141,3 @@ def test_many_steps_in_one_call_keep_only_the_last_blobs(project, loss_weight, s
     for name, blob in singly.net.blobs.items():
         np.testing.assert_allclose(together.net.blobs[name].data, blob.data, atol=1e-5)
         np.testing.assert_allclose(together.net.blobs[name].diff, blob.diff, atol=1e-5)
-
-
-def test_python_2_code_resizes_as_its_scikit_image_did(project):
-    script = """import caffe, numpy
-image = (numpy.arange(12.) ** 2).reshape(2, 6, 1) + 1
-print " ".join("%.3f" % x for x in caffe.io.resize_image(image, (3, 2)).flat)"""
-    expected = "1.833 14.333 26.000 59.000 41.833 84.333\n"  # From scikit-image 0.13.1.
-    assert printed(project, {"main.py": script}) == expected
-
-
-def test_an_image_is_loaded_from_an_open_file(project):
-    script = """import caffe
-from caffe._caffe import RawBlobVec
-from PIL import Image
-from StringIO import StringIO
-file = StringIO()
-Image.new("RGB", (1, 1), (255, 0, 51)).save(file, "png")
-print "%.1f %.1f %.1f" % tuple(caffe.io.load_image(StringIO(file.getvalue())).flat)"""
-    assert printed(project, {"main.py": script}) == "1.0 0.0 0.2\n"

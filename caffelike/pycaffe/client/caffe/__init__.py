@@ -7,12 +7,12 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
+import google.protobuf.text_format  # Real pycaffe imports it, and scripts count on that.
+from caffelike_startup.patching import after_import
+
 __path__.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-# Real pycaffe imports these, and scripts count on that.
-import google.protobuf.text_format
-import PIL.Image
-
+# ruff: noqa: E402
 from . import _caffe, link
 from .names import *
 from .names import __all__, __version__
@@ -42,6 +42,10 @@ class _Finder(object):
 
     find_module = find_spec
 
+
+# So with these, which take a second to import, and are left until a script wants their package.
+for _name in ("PIL.Image", "scipy.ndimage", "skimage.color", "skimage.io", "skimage.transform"):
+    after_import(_name.partition(".")[0], lambda _, name=_name: import_module(name))
 
 _package = _Package(__name__)
 # Python 2 empties a module once nothing refers to it.

@@ -51,9 +51,10 @@ class Blob(Handle):
     dims = property(lambda self: self._get("dims"))
     shape = property(lambda self: list(self.dims))
     count = property(lambda self: int(np.prod(self.dims)))
-    num, channels, height, width = [
-        property(lambda self, axis=axis: self._axis(axis)) for axis in range(4)
-    ]
+    num = property(lambda self: self._axis(0))
+    channels = property(lambda self: self._axis(1))
+    height = property(lambda self: self._axis(2))
+    width = property(lambda self: self._axis(3))
 
     def _get(self, name):
         return client.cached((self, name), "get", self, name)

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import partial
 from importlib import import_module
 
 import sitecustomize
@@ -33,7 +34,7 @@ class View(bridge.Handle):
 
     def __init__(self, blob, part, dims, offset, size, start):
         address = client.address_of(offset, size) + start if size else id(self)
-        self.__array_interface__ = dict(shape=dims, typestr="<f4", data=(address, False), version=3)
+        self.__array_interface__ = {"shape": dims, "typestr": "<f4", "data": (address, False)}
         client.cache[blob, part], client.cache[blob, "dims"] = self, dims
 
 
@@ -70,6 +71,8 @@ class Client(bridge.Connection):
         ]
         bases = tuple(kind for kind in known if kind and not issubclass(kind, UnicodeError))
         members = {"__module__": "caffelike", "__str__": lambda _: text}
+        if "Exception" not in kinds:  # A host's Ctrl-C or exit, which goes back to it.
+            members["remote_origin"] = origin
         raise type(kinds[0], bases, members)(text)
 
     def new_handle(self, introduction):
@@ -198,11 +201,13 @@ def work():
     def ignore(number, frame):
         """Unlike SIG_IGN, this is not handed down to other programs."""
 
-    def end_with_host(poll=select.poll(), alarm=signal.alarm, seconds=_GRACE_SECONDS):
-        poll.register(os.dup(client.descriptor), select.POLLHUP)
+    def end_with_host():
+        """Also if a layer hangs. It uses no globals, which Python 2 clears as it exits."""
         poll.poll()
-        alarm(seconds)
+        alarm()
 
+    poll, alarm = select.poll(), partial(signal.alarm, _GRACE_SECONDS)
+    poll.register(client.descriptor, select.POLLHUP)
     ignore.acts_at_once = True
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         _ignored[number] = signal.signal(number, ignore)
