@@ -113,7 +113,7 @@ class Connection(object):
         self._lent = {}  # type: dict[int, list[Any]]
         self._handles = {}  # type: dict[int, _Reference]
         self._dead = []  # type: list[_Reference]
-        self._surroundings = _surroundings()
+        self._surroundings = []  # type: list[Any]
 
     def call(self, *request):
         # type: (*Any) -> Any
