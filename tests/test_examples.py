@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests import pages
+from tests.old_pythons import old_python
 from tests.workspace import ROOT
 from tools.sample_images import write_images
 
@@ -90,6 +91,8 @@ def check_own_images(printed):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_a_page_can_be_followed(page, follow, tmp_path, request):
+    if page.stem == "old-project":
+        old_python("2.7")
     start = request.getfixturevalue("clone" if page in pages.GUIDES else "sample_project")
     with chdir(shutil.copytree(start, tmp_path / "clone")):
         printed = follow(page)

@@ -10,7 +10,6 @@ import os
 import pkgutil
 import sys
 
-import __builtin__
 
 from .patching import note
 
@@ -19,7 +18,7 @@ _DIVIDE = "__caffelike_divide__"
 
 
 def install():
-    vars(__builtin__).update({_CHECK: _divisor, _DIVIDE: _divide})
+    vars(sys.modules["__builtin__"]).update({_CHECK: _divisor, _DIVIDE: _divide})
     sys.meta_path.append(_Finder())
 
 

@@ -130,7 +130,7 @@ def _draw_inline(shell, pyplot):
 def _start(scratch):
     config = Config()
     config.HistoryManager.enabled = False
-    config.InteractiveShell.colors = "nocolor" if sys.version_info >= (3, 11) else "NoColor"
+    config.InteractiveShell.colors = "nocolor"
     config.InteractiveShell.xmode = "Plain"
     config.InteractiveShell.display_page = True
     shell = _Shell.instance(
