@@ -75,7 +75,7 @@ class Facts(NamedTuple):
 def is_installed(file: Path) -> bool:
     """Whether it is a library's, Python's or ours, and so no part of a project."""
     is_package = "site-packages" in file.parts or "dist-packages" in file.parts
-    own = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    own = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
     return is_package or any(map(file.is_relative_to, own))
 
 

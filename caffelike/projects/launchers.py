@@ -76,7 +76,7 @@ class PythonCall(NamedTuple):
 
 
 def read_call(words: Sequence[str]) -> PythonCall:
-    flags, rest = [], list(words)
+    flags, rest = list[str](), list(words)
     while rest and (found := re.fullmatch(r"(?s)-(?=.)([^cmQWX-]*)([cmQWX]?)(.*)", rest[0])):
         del rest[0]
         switches, letter, value = found.groups()

@@ -122,9 +122,10 @@ def test_only_the_cpu_suppresses_at_the_threshold():
     assert (cython.cpu_nms(dets, 0), cython.cpu_nms(dets[:0], 0.5)) == ([3], [])
 
 
-def test_the_names_of_pil_and_of_opencv_2(project):
+def test_what_pil_opencv_2_and_pyyaml_3_had(project):
     old_python("2.7")
-    source = """import cv2, cv2.cv, Image
+    source = """import cv2, cv2.cv, Image, numpy, yaml
+print yaml.load(yaml.dump(numpy.arange(2))),
 print cv2.CV_LOAD_IMAGE_COLOR, cv2.cv.CV_CAP_PROP_FPS, Image.NEAREST"""
     write({"main.py": source})
-    assert project.command("run", "main.py").printed == "1 5 0\n"
+    assert project.command("run", "main.py").printed == "[0 1] 1 5 0\n"

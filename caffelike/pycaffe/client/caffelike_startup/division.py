@@ -10,7 +10,6 @@ import os
 import pkgutil
 import sys
 
-
 from .patching import note
 
 _CHECK = "__caffelike_divisor__"

@@ -1,4 +1,4 @@
-"""The names of OpenCV 2.4, which has no build for the old Pythons, on OpenCV 3."""
+"""OpenCV 2.4 and PyYAML 3 have no builds for the old Pythons, so later ones stand in."""
 
 import sys
 from types import ModuleType
@@ -9,6 +9,13 @@ from .patching import after_import
 def install():
     # type: () -> None
     after_import("cv2", _add_old_names)
+    after_import("yaml", _load_anything)
+
+
+def _load_anything(yaml):
+    # type: (ModuleType) -> None
+    """Without a loader, `load` built any object, such as an array, and gave no warning."""
+    yaml.load.__defaults__ = yaml.load_all.__defaults__ = (yaml.Loader,)
 
 
 def _add_old_names(cv2):
