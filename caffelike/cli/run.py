@@ -147,7 +147,9 @@ def _become_python(call: PythonCall) -> None:
     if call.kind:
         children.provide()
     else:
-        call = PythonCall(call.flags, "-m", "caffelike", ["run", call.target, *call.arguments])
+        call = PythonCall(
+            [*call.flags, "-P"], "-m", "caffelike", ["run", call.target, *call.arguments]
+        )
     os.environ.update(_flag_variables(click.get_current_context()))
     os.execv(sys.executable, [sys.executable, *call.words])
 

@@ -95,9 +95,9 @@ def installed(version: str) -> list[str]:
 
 
 def remove(version: str) -> None:
-    with _locked(version):
-        (folder(version) / _READY).unlink(missing_ok=True)
-        if folder(version).exists():
+    if folder(version).exists():
+        with _locked(version):
+            (folder(version) / _READY).unlink(missing_ok=True)
             shutil.rmtree(folder(version))
 
 
@@ -105,7 +105,7 @@ def _require_builds(version: str) -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise MachineError(
             f"Python {version} and its libraries are built only for Linux on x86-64; "
-            f"use such a machine, a container or WSL, or {_OWN_PYTHON}"
+            f"use such a machine, a container or WSL, or on another Linux {_OWN_PYTHON}"
         )
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from caffelike import glog
 from caffelike.compat import environments, version
-from caffelike.errors import InputError
+from caffelike.errors import InputError, MachineError
 
 VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
 TODAY = "today"
@@ -42,6 +42,8 @@ class Interpreter(NamedTuple):
         check = {_DIVISION_VARIABLE: "1" if self.is_guess else ""}
         if self.name in environments.PACKAGES:
             return environments.interpreter(self.name), environments.variables() | check
+        if sys.platform != "linux":
+            raise MachineError("--python PATH works only on Linux; a container or WSL can run it")
         return Path(self.name), os.environ | check
 
 
