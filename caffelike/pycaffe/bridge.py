@@ -417,7 +417,7 @@ def map_memory(memory, offset, size, address=None):
     # type: (int, int, int, int | None) -> int
     """At `address`, in place of what is there. Python's mmap would keep a descriptor for each."""
     flags = mmap.MAP_SHARED | (_MAP_FIXED if address else 0)
-    found = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, memory, offset)
+    found = libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, memory, offset)
     if found == -1:
         raise MemoryError("{} bytes of blobs cannot be shared".format(size))
     return int(found)
@@ -425,10 +425,10 @@ def map_memory(memory, offset, size, address=None):
 
 def unmap_memory(address, size):
     # type: (int, int) -> None
-    _libc.munmap(address, size)
+    libc.munmap(address, size)
 
 
-_MAP_FIXED, _libc = 0x10, ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_long
-_libc.mmap.argtypes = [ctypes.c_void_p] + [ctypes.c_long] * 5
-_libc.munmap.argtypes = [ctypes.c_long] * 2
+_MAP_FIXED, libc = 0x10, ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_long
+libc.mmap.argtypes = [ctypes.c_void_p] + [ctypes.c_long] * 5
+libc.munmap.argtypes = [ctypes.c_long] * 2

@@ -24,6 +24,9 @@ del sys.argv[0]
 sys.path.insert(0, "scripts")
 exec(compile(open(sys.argv[0]).read(), sys.argv[0], "exec"), vars(sys.modules["__main__"]))
 """
+_BUILT_INS = """from __future__ import division, print_function
+round, bytes = lambda x, rounded=round: int(rounded(x)), bytearray
+"""
 
 
 def _call(function, *arguments):
@@ -57,6 +60,8 @@ class _Older(ast.NodeTransformer):
                 return _call("__import__('binascii').hexlify", node.func.value, *node.args)
             case ast.Call(func=ast.Attribute(attr="clear")):
                 return _call(f"{ast.unparse(node.func.value)}.__imul__", ast.Constant(0))
+            case ast.Dict(keys=[ast.Call()]):  # Python 2 works out the value before the key.
+                return _call("dict", ast.List([ast.List([*node.keys, *node.values])]))
             case ast.arguments():
                 node.args, node.kwonlyargs, node.kw_defaults = node.args + node.kwonlyargs, [], []
         return node
@@ -67,6 +72,5 @@ def copy_scripts(folder, version):
     for file in FOLDER.glob("*.py"):
         source = file.read_text()
         if version == "2.7":
-            source = ast.unparse(_Older().visit(ast.parse(source)))
-            source = f"from __future__ import division, print_function\n{source}"
+            source = _BUILT_INS + ast.unparse(_Older().visit(ast.parse(source)))
         (folder / file.name).write_text(source)

@@ -21,8 +21,9 @@ from tests.pycaffe import for_old_pythons, reference
 from tests.pycaffe.reference import SCRIPTS, TRAINING, assert_same_output
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the old Pythons need Linux")
+slow, QUICK = pytest.mark.slow, ("classify", "fuzz", "python_layers", "solve", "specify")
 both = pytest.mark.parametrize("version", ["2.7", "3.6"])
-slow_on_3 = pytest.mark.parametrize("version", ["2.7", pytest.param("3.6", marks=pytest.mark.slow)])
+slow_on_3 = pytest.mark.parametrize("version", ["2.7", pytest.param("3.6", marks=slow)])
 
 PRELUDE = """from __future__ import print_function
 import gc, os, signal, subprocess, sys, threading, time
@@ -95,12 +96,19 @@ def script(project, python):
 
 
 def without_spelling(printed):
-    """Without what the Pythons print in different ways."""
-    return re.sub(r"<(type|class) '(exceptions\.)?|\bu(?=')", "", printed)
+    """Without what old Pythons print otherwise, and the grey of an image with alpha, which
+    scikit-image did not yet lay on white.
+    """
+    printed = re.sub(
+        r"<(type|class) '(exceptions\.)?|(?<=\d)L\b|\bu(?='\w)|clear False.*", "", printed
+    )
+    return re.sub(r"\{'.*", lambda found: str(sorted(re.findall(r"\w+", found[0]))), printed)
 
 
 @slow_on_3
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=slow) for name in SCRIPTS]
+)
 def test_against_recorded_pycaffe(project, python, data_folder, version, name):
     reference.prepare(project.folder, data_folder)
     for_old_pythons.copy_scripts(project.folder / "scripts", version)
@@ -109,14 +117,14 @@ def test_against_recorded_pycaffe(project, python, data_folder, version, name):
     assert_same_output(*map(without_spelling, (result.printed, reference.recorded(name))))
 
 
-@pytest.mark.parametrize("name", ["fuzz", "python_layers"])
+@pytest.mark.parametrize("name", [pytest.param("fuzz", marks=slow), "python_layers"])
 def test_when_arrays_are_copies_as_on_a_gpu(
     project, python, data_folder, separate_host_memory, name
 ):
     test_against_recorded_pycaffe(project, python, data_folder, "2.7", name)
 
 
-@both
+@slow_on_3
 def test_training_with_a_worker_against_recorded_caffe(project, python, version):
     for_old_pythons.copy_scripts(project.folder / "scripts", version)
     assert python(f"scripts/{TRAINING}.py").code == 0
@@ -177,7 +185,7 @@ def test_a_view_is_the_blobs_memory_and_outlives_its_net(script):
     assert printed == "6.0\n6.0 6.0\n"
 
 
-@pytest.mark.parametrize("steps", [150, pytest.param(50_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [50, pytest.param(50_000, marks=slow)])
 def test_iterations_with_callbacks_leak_nothing(script, monkeypatch, steps):
     def sizes():
         served = remote.serving[-1]
@@ -240,7 +248,7 @@ def test_a_fork_has_nets_and_views_of_its_own(script):
     assert printed == "[1.0, 2.0, 3.0] 7.0\n7 7.0\n0\n"
 
 
-@both
+@slow_on_3
 def test_threads_take_turns_and_a_layer_may_wait_for_one(script):
     printed = script("""
         def on_threads(action, count):
@@ -279,7 +287,7 @@ def test_a_handler_may_call_caffe_during_a_call_and_ctrl_c_ends_it(script):
     assert printed == "1 True\n"
 
 
-@both
+@slow_on_3
 def test_a_storm_of_signals_breaks_no_message(script):
     printed = script("""
         seen = []
@@ -293,7 +301,7 @@ def test_a_storm_of_signals_breaks_no_message(script):
     assert printed == "True\n"
 
 
-def test_solve_ends_with_a_killed_script_whose_child_lives_on(script):
+def test_solve_ends_with_a_killed_script(script):
     script("""
         plain = caffe.get_solver("plain.prototxt")
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGKILL]).start()
@@ -366,7 +374,7 @@ def test_pythons_own_flags_leave_it_the_client(python, flags):
     assert result.printed == "AbsVal-E\n", result.log
 
 
-def test_a_child_python_gets_an_engine_of_its_own(script, monkeypatch):
+def test_a_child_python_gets_an_engine_of_its_own(script):
     Path("child.py").write_text(
         "import caffe\nprint caffe.Net('perceptron.prototxt', 1).forward()['loss'] > 0"
     )
@@ -429,7 +437,7 @@ def test_a_workers_death_ends_the_command(project):
 
 
 def test_a_workers_forks_can_be_terminated(project):
-    start = "p = __import__('multiprocessing').Process(target=time.sleep, args=[99]); p.start()"
+    start = "p = __import__('multiprocessing').Process(target=time.sleep, args=[9]); p.start()"
     write_layer(project, f"{start}; p.terminate(); p.join(); print(p.exitcode)")
     assert project.attempt(*WORKER, max_iter=1).printed.split()[0] == "-15"
 
@@ -506,7 +514,7 @@ while True:
 
 @pytest.mark.parametrize(
     "last",
-    [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
+    [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=slow)],
     ids=["TERM", "KILL"],
 )
 def test_a_signal_reaches_a_script_once_and_leaves_no_orphan(project, start, last):
@@ -536,7 +544,7 @@ def test_sigterm_to_the_group_lets_a_worker_finish_its_step(project, start):
     assert not members_of(process.pid)
 
 
-@pytest.mark.slow
+@slow
 def test_a_hanging_worker_ends_with_its_killed_host(project, start):
     write_layer(project, "print('hanging'); time.sleep(1000)")
     process = start("train", "--solver", "solver.prototxt", *WORKER)

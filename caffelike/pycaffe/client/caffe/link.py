@@ -90,7 +90,7 @@ class Client(bridge.Connection):
     def fork(self):
         """The engine forks too, and the two children get a socket and memory of their own."""
         self.exchange(bridge.CALL, ["prepare_fork"])
-        descriptors = self.received
+        descriptors, parents = self.received, list(self.signals.pending)
         try:
             child = _fork()
             if not child:
@@ -100,6 +100,8 @@ class Client(bridge.Connection):
                 )
                 _close_on_exec(self.descriptor, self._memory)
                 self.pid = os.getpid()
+                for number in parents:
+                    del self.signals.pending[number]
                 for offset, (address, size) in self._mapped.items():
                     bridge.map_memory(self._memory, offset, size, address)
             return child
@@ -186,13 +188,22 @@ def _start_engine():
     return os.dup(ours.fileno())
 
 
+def _fork():
+    """The child does not ignore what a worker does, however soon a signal is sent to it."""
+    mask = bridge.libc.sigblock(sum(1 << (number - 1) for number in _ignored))
+    try:
+        child = _plain_fork()
+        while _ignored and not child:
+            signal.signal(*_ignored.popitem())
+        return child
+    finally:
+        bridge.libc.sigsetmask(mask)
+
+
 def _fork_with_engine():
     # Python 2's subprocess forks only to run another program.
     is_alone = sys._getframe(1).f_globals.get("__name__") == "subprocess" or not client.is_open
-    child = _fork() if is_alone or client.pid != os.getpid() else client.alone(client.fork)
-    for number, handler in () if child else _ignored.items():
-        signal.signal(number, handler)
-    return child
+    return _fork() if is_alone or client.pid != os.getpid() else client.alone(client.fork)
 
 
 def work():
@@ -221,4 +232,4 @@ def work():
 
 _ignored = {}
 client = Client(int(sitecustomize.INHERITED.get(os.getpid()) or _start_engine()))
-_fork, os.fork = os.fork, _fork_with_engine
+_plain_fork, os.fork = os.fork, _fork_with_engine

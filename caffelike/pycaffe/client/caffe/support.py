@@ -1,6 +1,6 @@
 """What pycaffe's plain Python needs, from the libraries that real pycaffe used."""
 
-from __future__ import absolute_import
+from __future__ import absolute_import, division
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -54,7 +54,7 @@ def resize_image(im, new_dims, interp_order=1):
     if im.shape[-1] not in (1, 3):
         import scipy.ndimage
 
-        factors = list(np.true_divide(new_dims, im.shape[:2])) + [1]
+        factors = list(np.array(new_dims) / im.shape[:2]) + [1]
         return scipy.ndimage.zoom(im, factors, order=interp_order).astype(np.float32)
     # scikit-image takes only values up to 1.
     lowest, span = im.min(), im.max() - im.min()
