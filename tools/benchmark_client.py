@@ -42,11 +42,12 @@ print("Milliseconds: %f" % (1000 * times[len(times) // 2]))
 """
 
 
-def measure(folder: Path, command: list[object]) -> tuple[float, float]:
+def measure(folder: Path, command: list[object], **environment) -> tuple[float, float]:
     start = time.perf_counter()
-    run([*command, 1], folder)
+    run([*command, 1], folder, **environment)
     seconds = time.perf_counter() - start
-    return seconds, float(re.findall(r"Milliseconds: (\S+)", run([*command, 3000], folder).log)[0])
+    log = run([*command, 3000], folder, **environment).log
+    return seconds, float(re.findall(r"Milliseconds: (\S+)", log)[0])
 
 
 @click.command(help=__doc__)
