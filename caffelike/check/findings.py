@@ -17,7 +17,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 class Finding:
     severity: Severity
     message: str
-    kind: Literal["other", "missing file", "missing code", "template", "no max_iter"] = "other"
+    kind: Literal["other", "missing file", "missing code", "template", "no max_iter", "own code"] = "other"
     # The file, perhaps with a line, and the layer that it is about.
     source: str = ""
     layer: str | None = None

@@ -15,7 +15,7 @@ from caffelike.formats import binary, lint, prototxt, unknown_fields
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
-from caffelike.graph.dialects import dialect_of_model
+from caffelike.graph.dialects import describe_changes, dialect_of_model, unknown_changes
 from caffelike.graph.loader import NetDefinition, define_net, read_net
 from caffelike.graph.model import Step
 from caffelike.layers.readers import require_one_label_map
@@ -100,6 +100,9 @@ def check_file(path: str, state: NetState, paths: Paths, given: GivenShapes) -> 
         for name in given.keys() - names - {""}:
             findings.add("error", f"--shape: there is no blob {name!r}{did_you_mean(name, names)}")
         require_one_label_map(layer for net in report.nets for layer in net.opened)
+        changed = (file for net in report.nets for file in unknown_changes(net.graph.definition))
+        if files := dict.fromkeys(changed):
+            findings.add("warning", describe_changes(files), kind="own code")
     for net in report.nets:
         findings.extend(settings.in_place(net.graph))
     findings.add_all("warning", warnings)

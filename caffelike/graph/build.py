@@ -15,7 +15,7 @@ from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter
 from caffelike.glog import say
 from caffelike.graph.aliasing import find_overwrites
 from caffelike.graph.backward import force_backward, mark_backward
-from caffelike.graph.dialects import spell_out
+from caffelike.graph.dialects import spell_out, warn_of_changes
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.parameters import ParameterTable
@@ -37,6 +37,7 @@ def build_graph(definition: NetDefinition) -> Graph:
         specs = insert_splits(builder.net.layer)
     for spec in specs:
         builder.add(spec)
+    warn_of_changes(definition)
     return builder.finish()
 
 

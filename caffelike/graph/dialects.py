@@ -1,22 +1,30 @@
 """Giving a net's layers the meaning that they have in its fork, model or snapshot."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caffelike import glog, hooks
 from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.recognition import BVLC, DIALECTS, Layers, chosen_dialect, recognise
+from caffelike.formats.own_caffe import own_caffes
+from caffelike.formats.recognition import BVLC, DIALECTS, Inferred, Layers, chosen_dialect, recognise
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, RunState, copy_of
 from caffelike.graph.rules import select_layers
 from caffelike.layers.base import CHANGED_TYPES, layer_class
 
 if TYPE_CHECKING:
+    from caffelike.graph.loader import NetDefinition
     from caffelike.graph.model import Graph, Step
 
 ASKED = "as asked"
+# Python has only a header, and Input also stands for the `input` fields of older nets.
+_SOURCELESS = ("Python", "Input")
+# The changed sources that this process has warned of.
+_warned: set[Path] = set()
 
 
 def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) -> dict[str, str]:
@@ -33,11 +41,64 @@ def mark_dialects(layers: Layers, source: str, known: Mapping[str, str] = {}) ->
     # An overruled dialect's types are marked too, so that a snapshot records the choice.
     marks = {kind: BVLC for name in found for kind in CHANGED_TYPES[name]}
     marks |= {kind: name for name in dialects for kind in CHANGED_TYPES[name]}
+    if not chosen and all(isinstance(why, Inferred | _Read) for why in found.values()):
+        _follow_sources(layers, source, marks, dialects)
     _mark((layer for layer in layers if chosen or not layer.dialect), marks)
     for name, reason in dialects.items():
         if name != BVLC and name not in known:
             glog.note(f"Reading {source} in {describe_dialect(name, reason, layers)}")
     return dialects
+
+
+class _Read(str):
+    """The reason for a dialect that the project's own sources showed."""
+
+
+def _follow_sources(
+    layers: Layers, source: str, marks: dict[str, str], dialects: dict[str, str]
+) -> None:
+    """Each type whose source is known gets that meaning, since projects mix the forks' files."""
+    kinds = {layer.type: kind_of(layer) for layer in layers}
+    # A Caffe that lacks one of the net's types is not the one that ran it.
+    needed = [name for name, kind in kinds.items() if not (kind.is_plugin or name in _SOURCELESS)]
+    caffes = [caffe for caffe in own_caffes(source) if all(map(caffe.files_of, needed))]
+    for kind in sorted(set(needed) & set().union(*CHANGED_TYPES.values())):
+        fork, *others = {caffe.fork_of(kind) for caffe in caffes} or {None}
+        if fork is None or others:
+            continue
+        if fork in DIALECTS and kind in CHANGED_TYPES[fork]:
+            file = os.path.relpath(caffes[0].files_of(kind)[-1].with_suffix(".cpp"))
+            marks[kind], dialects[fork] = fork, _Read(f"{file} is that fork's")
+        elif kind in marks or kind in hooks.UNDECIDED_TYPES:
+            marks[kind] = BVLC
+    for name in list(dialects):
+        types = CHANGED_TYPES[name] & kinds.keys()
+        if types and all(marks.get(kind) != name for kind in types):
+            del dialects[name]
+
+
+def unknown_changes(definition: "NetDefinition") -> list[Path]:
+    """The changed files of the project's Caffe that this net, or its solver, would run."""
+    if not (caffes := own_caffes(definition.source)):
+        return []
+    net, solver_type = definition.net, definition.solver_type
+    layers = net.layer if solver_type else select_layers(net, definition.state).layer
+    has_loss = any(kind_of(layer).is_loss or layer.loss_weight for layer in layers)
+    backward = bool(solver_type) or net.force_backward or has_loss
+    return [file for each in caffes for file in each.unknown_changes(layers, solver_type, backward)]
+
+
+def describe_changes(files: Iterable[Path]) -> str:
+    return (
+        f"the project's own Caffe has unknown changes in {', '.join(map(os.path.relpath, files))}. "
+        "caffelike does not run that C++, so its results may differ"
+    )
+
+
+def warn_of_changes(definition: "NetDefinition") -> None:
+    if files := [file for file in unknown_changes(definition) if file not in _warned]:
+        _warned.update(files)
+        glog.warn(describe_changes(files))
 
 
 def _mark(layers: Iterable[LayerParameter], marks: Mapping[str, str]) -> None:

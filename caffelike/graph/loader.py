@@ -43,6 +43,8 @@ class NetDefinition(NamedTuple):
     fitted: Mapping[str, FittedShape] = {}
     # The forks whose meanings its layers have, each with the reason.
     dialects: Mapping[str, str] = {}
+    # The type of the solver that names it, if one does.
+    solver_type: str = ""
 
 
 def read_net(

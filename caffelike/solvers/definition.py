@@ -122,7 +122,7 @@ class SolverDefinition:
             self._dialects = definition.dialects
         if not definition.state.HasField("phase"):
             definition.state.phase = phase
-        return definition
+        return definition._replace(solver_type=self.solver.type)
 
 
 def lacks_max_iter(solver: SolverParameter) -> bool:

@@ -1,4 +1,4 @@
-"""The edge detectors HED and RCF, and the first fork of FCN, whose Crop HED took over."""
+"""The edge detectors HED and RCF, their heir DSS, and the first fork of FCN, whose Crop HED took over."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,10 +13,19 @@ declare(PLAIN, "AutoCrop")
 declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData")
 
 
+def _dss(layer: LayerSpec, net: Layers) -> str | None:
+    is_dss = layer.type == "ImageLabelmapData" and layer.image_data_param.HasField("normalize")
+    return "is an ImageLabelmapData with normalize" if is_dss else None
+
+
+def _is_labelmap_of_hed(layer: LayerSpec, net: Layers) -> bool:
+    return layer.type == "ImageLabelmapData" and not any(_dss(other, net) for other in net)
+
+
 def _rcf(layer: LayerSpec, net: Layers) -> str | None:
     if layer.type == "AutoCrop":
         return "is an AutoCrop"
-    if layer.type == "ImageLabelmapData" and any(
+    if _is_labelmap_of_hed(layer, net) and any(
         other.HasField("crop_param") or other.convolution_param.dilation for other in net
     ):
         return "is an ImageLabelmapData, in a net with fields that HED's Caffe lacks"
@@ -24,14 +33,14 @@ def _rcf(layer: LayerSpec, net: Layers) -> str | None:
 
 
 def _hed(layer: LayerSpec, net: Layers) -> str | None:
-    return "is an ImageLabelmapData" if layer.type == "ImageLabelmapData" else None
+    return "is an ImageLabelmapData" if _is_labelmap_of_hed(layer, net) else None
 
 
 def _is_undecided_crop(layer: LayerSpec, dialects: Mapping[str, str]) -> bool:
-    """RCF's Crop is BVLC's."""
+    """RCF's and DSS's Crop is BVLC's."""
     is_bare = layer.type == "Crop" and len(layer.bottom) == 2 and not layer.HasField("crop_param")
     is_open = is_bare and not layer.dialect and not KINDS["Crop"].is_plugin
-    return is_open and dialects.keys().isdisjoint({BVLC, "rcf"})
+    return is_open and dialects.keys().isdisjoint({BVLC, "rcf", "dss"})
 
 
 def _warnings(layers: Layers, dialects: Mapping[str, str]) -> Iterator[str]:
@@ -62,6 +71,7 @@ def _shifted_crops(layers: Layers, dialects: Mapping[str, str]) -> Iterator[tupl
                 yield layer.name, offsets
 
 
+declare_dialect("dss", "Andrew-Qibin/caffe_dss", _dss)
 declare_dialect("rcf", "yun-liu/RCF", _rcf)
 declare_dialect("hed", "s9xie/hed", _hed)
 declare_dialect("fcn", "longjon/caffe")

@@ -68,3 +68,8 @@ class ImageLabelmapData(LabelMapData):
 @register_variant("ImageLabelmapData", dialect="rcf")
 class RcfLabelmapData(ImageLabelmapData):
     transform_type = "RcfTransform"
+
+
+@register_variant("ImageLabelmapData", dialect="dss")
+class DssLabelmapData(ImageLabelmapData):
+    transform_type = "DssTransform"

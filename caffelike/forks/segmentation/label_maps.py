@@ -96,6 +96,12 @@ class RcfTransform(HedTransform):
         return np.where(labels > 127, 1, labels * np.float32(1 / 255))
 
 
+class DssTransform(HedTransform):
+    def edges(self, labels: Image) -> Image:
+        """OpenCV rounds the division by 255."""
+        return labels > 127 if self.param.normalize else labels
+
+
 class SegNetTransform(PairTransform):
     """It mirrors before it crops, and crops at random in TEST too."""
 
