@@ -119,7 +119,11 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
         )
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
+    # A script may load any of the project's nets.
+    changes = [each for entry in entries for each in entry.findings if each.kind == "own code"]
     for entry in entries:
+        if entry.kind == "script" and changes:
+            entry.findings.append(max(changes, key=lambda each: len(each.message)))
         entry.command = "" if entry.findings.of("error") else entry.command
     return FolderReport(folder, python, entries)
 
@@ -322,7 +326,7 @@ def _for_folder(report: Report, file: str) -> Findings:
             found.add("note", each.path, kind=each.kind, path=each.path)
         elif each.severity == "error" and each.kind == "template":
             found.add("note", "its placeholders filled in, as a script would", kind=each.kind)
-        elif each.severity == "error":
+        elif each.severity == "error" or each.kind == "own code":
             found.append(replace(each, source="") if each.source == file else each)
     return found
 
