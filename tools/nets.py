@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from caffelike.experiments.zoo.design import CIFAR, IMAGENET, Design, Model
+from caffelike.experiments.zoo.design import CIFAR, IMAGENET, Design, ZooModel
 from caffelike.experiments.zoo.stack import Stack
 from tools.plain_loops import FIRES, INCEPTIONS, SEPARABLES, VGG_STAGES
 
@@ -160,9 +160,11 @@ def fcn_8s(net: Stack) -> None:
 _SMALL = Design(**CIFAR, filler="xavier", batch_size=100)
 _LARGE = Design(**IMAGENET, input_size=(3, 224, 224), filler="xavier", batch_size=32, scale=1 / 64)
 MODELS = {
-    "cifar10-quick": Model("CIFAR-10 quick", replace(_SMALL, mirror=False), _cifar10_quick, {}),
-    "googlenet": Model("GoogLeNet", _LARGE, _googlenet, {}),
-    "vgg-16": Model("VGG-16", _LARGE, _vgg, {}),
-    "squeezenet": Model("SqueezeNet", replace(_LARGE, input_size=(3, 227, 227)), _squeezenet, {}),
-    "mobilenet": Model("MobileNet", _LARGE, _mobilenet, {}),
+    "cifar10-quick": ZooModel("CIFAR-10 quick", replace(_SMALL, mirror=False), _cifar10_quick, {}),
+    "googlenet": ZooModel("GoogLeNet", _LARGE, _googlenet, {}),
+    "vgg-16": ZooModel("VGG-16", _LARGE, _vgg, {}),
+    "squeezenet": ZooModel(
+        "SqueezeNet", replace(_LARGE, input_size=(3, 227, 227)), _squeezenet, {}
+    ),
+    "mobilenet": ZooModel("MobileNet", _LARGE, _mobilenet, {}),
 }
