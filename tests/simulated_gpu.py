@@ -32,6 +32,9 @@ def simulate(monkeypatch):
         "current_stream": Stream,
         "stream": nullcontext,
         "set_device": lambda device: None,
+        "synchronize": lambda device=None: None,
+        "get_device_capability": lambda device=None: (9, 0),
+        "graph_pool_handle": lambda: (0, 1),
         "CUDAGraph": Graph,
         "graph": lambda graph, **options: graph.capturing(),
         "get_sync_debug_mode": lambda: 0,
@@ -42,7 +45,7 @@ def simulate(monkeypatch):
 
 class Stream:
     def __init__(self, device):
-        pass
+        self.device = device
 
     def record_event(self):
         return object()

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -16,23 +16,39 @@ _WARM_UP_RUNS = 3
 
 
 def graphed(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
-    device = arguments[0].device
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    graph = torch.cuda.CUDAGraph()
+    side = _side_stream(arguments[0].device)
     for run in range(_WARM_UP_RUNS):
-        with preserved([*arguments, *state]):
-            side.wait_stream(main)
-            with torch.cuda.stream(side):
-                # The first run sets up libraries and compiled kernels, which may wait.
-                is_pure = _never_waits(function, arguments) if run else bool(function(*arguments))
-            main.wait_stream(side)
-        if not is_pure:
-            glog.note("A kernel of this net waits for the GPU, so it runs without a CUDA graph")
-            return function
+        with preserved([*arguments, *state]), _on(side):
+            if not run:  # It sets up libraries and compiled kernels, which may wait.
+                function(*arguments)
+            elif not _never_waits(function, arguments):
+                glog.note("A kernel of this net waits for the GPU, so it runs without a CUDA graph")
+                return function
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     # The prefetch thread goes on copying meanwhile.
-    with _collector_off(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        results = function(*arguments)
+    capturing = torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local")
+    try:
+        # If CUDA rejects the capture, `capturing` does not switch back to the main stream.
+        with _collector_off(), _on(side), capturing:
+            results = function(*arguments)
+    except Exception:
+        # torch 2.11 then goes on as if capturing, and frees no memory (pytorch pull 180395).
+        with suppress(AttributeError, RuntimeError):
+            torch._C._cuda_endAllocateToPool(side.device.index, pool)
+        raise
     return replaying([graph.replay], arguments, results)
+
+
+@contextmanager
+def _on(side: torch.cuda.Stream) -> Iterator[None]:
+    """Also after an error the main stream waits, or restoring the state would race with kernels."""
+    main = torch.cuda.current_stream(side.device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        main.wait_stream(side)
 
 
 @cache

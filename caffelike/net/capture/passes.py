@@ -149,6 +149,9 @@ class CapturedPass:
         outputs = interpreter.outputs(net.placement)
         if self._learns and outputs.loss.requires_grad:
             outputs.loss.backward()
+        # While autograd's graph lives, it ties the weights to this stream, and breaks a capture.
+        outputs.update({name: tensor.detach() for name, tensor in outputs.items()})
+        outputs.loss = outputs.loss.detach()
         return outputs
 
     def _named(self, feeds: Sequence[Tensor]) -> dict[str, Tensor]:
