@@ -44,6 +44,20 @@ def float32_as(precision: str) -> Iterator[None]:
 
 
 @contextmanager
+def cudnn_benchmark() -> Iterator[None]:
+    """Let cuDNN choose by timing. torch keeps the choice for each shape, also after this ends."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+@contextmanager
 def deterministic() -> Iterator[None]:
     """Make torch use kernels that repeat themselves to the bit. On the CPU, ours always do."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

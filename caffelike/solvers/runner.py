@@ -1,7 +1,12 @@
 """How an iteration's passes and update are carried out: eagerly, or captured."""
 
 import math
+import statistics
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,8 +18,13 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
 from caffelike.layers.base import Impure
 from caffelike.layers.sources import Source
-from caffelike.net.capture.backend import Backend, Function
-from caffelike.net.capture.check import checked
+from caffelike.net.capture.backend import Backend, Function, preserved
+from caffelike.net.capture.check import (
+    BFLOAT16_TOLERANCE,
+    PASS_TOLERANCE,
+    UPDATE_TOLERANCE,
+    checked,
+)
 from caffelike.net.capture.compiler import compiled
 from caffelike.net.capture.cuda_graph import graphed
 from caffelike.net.capture.passes import CapturedPass, why_not_whole
@@ -24,6 +34,7 @@ from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Outputs
 from caffelike.net.module import Net, has_hooks
 from caffelike.randomness.generators import Randomness
+from caffelike.runtime import cudnn_benchmark, float32_as, is_deterministic
 from caffelike.solvers.memory import memory_of
 from caffelike.solvers.options import PRECISIONS, ExecutionOptions
 from caffelike.solvers.update import Updater
@@ -34,6 +45,9 @@ _PASSES_BEFORE_TAPING = 60
 _MOST_TAPED_VALUES = 1 << 22
 # With less to do in a pass, moving the weights between cores costs more than a second core saves.
 _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
+# Compiling takes up to two minutes, and saves a fifth of the time or more.
+_SECONDS_TO_REPAY_COMPILING = 600
+_TIMED_ITERATIONS = 20
 
 
 class StepRunner:
@@ -42,19 +56,57 @@ class StepRunner:
     def __init__(
         self, nets: list[Net], updater: Updater, randomness: Randomness, options: ExecutionOptions
     ) -> None:
-        require_choice("precision", options.precision, PRECISIONS)
-        self._net, self._updater, self._is_alone = nets[0], updater, randomness.ranks == 1
-        self._bfloat16, self._owns_nets = options.precision == "bf16", options.owns_process
-        device = self._net.placement.device
-        is_on_gpu = profile(device).streams
-        require(options.precision != "tf32" or is_on_gpu, "tf32 needs a GPU")
+        if options.precision is not None:
+            require_choice("precision", options.precision, PRECISIONS)
+        self._nets, self._net, self._updater = nets, nets[0], updater
+        self._randomness, self._is_alone = randomness, randomness.ranks == 1
+        self._options, self._owns_nets = options, options.owns_process
+        self._resumed_precision = ""
+        self._plan()
+
+    @property
+    def precision(self) -> str:
+        """It is not settled once, since a script may set its seed or its device late."""
+        if asked := self._options.precision:
+            return asked
+        # A run without a seed has no digits to match.
+        wanted = self._resumed_precision or ("" if self._randomness.is_seeded else "tf32-train")
+        if wanted == "bf16" or (wanted and _has_tf32(self._net.placement.device)):
+            return wanted
+        return "float32"
+
+    def resume(self, precision: str) -> None:
+        """Snapshots from before the precision was stored name none."""
+        before, self._resumed_precision = self.precision, precision or "float32"
+        if self.precision != before:
+            self._plan()
+
+    def arithmetic(self, *, tests: bool = False) -> AbstractContextManager[None]:
+        in_tf32 = self.precision in (("tf32",) if tests else ("tf32", "tf32-train"))
+        return float32_as("tf32" if in_tf32 else "ieee")
+
+    def tuning(self, net: Net) -> AbstractContextManager[None]:
+        """Surrounds a pass. cuDNN times only the first, so shapes that come later cost nothing."""
+        if net in self._untuned and profile(net.placement).streams and not is_deterministic():
+            self._untuned.remove(net)
+            return cudnn_benchmark()
+        return nullcontext()
+
+    def _plan(self) -> None:
+        nets, options, device = self._nets, self._options, self._net.placement.device
+        self._bfloat16, is_on_gpu = self.precision == "bf16", profile(device).streams
+        self._tolerance = BFLOAT16_TOLERANCE if self._bfloat16 else PASS_TOLERANCE
+        require("tf32" not in self.precision or is_on_gpu, "tf32 needs a GPU")
         require(not options.cuda_graph or is_on_gpu, "--cuda-graph needs a GPU")
         require(
             not (self._bfloat16 and any(net.graph.overwrites for net in nets)),
             "bf16 is not supported in a net whose in-place layers change other layers' results",
         )
         self._net.fusions = find_fusions(self._net.graph, with_winograd=not self._bfloat16)
-        self._accumulates = updater.solver.iter_size > 1
+        self._accumulates = self._updater.solver.iter_size > 1
+        self._untuned = {
+            net for net in nets if all(s.layer.varying_axis is None for s in net.graph.steps)
+        }
         # By net, and by whether the pass goes backward too.
         self._captured: dict[tuple[Net, bool], CapturedPass] = {}
         self._passes_to_go: dict[tuple[Net, bool], int] = {}
@@ -68,20 +120,27 @@ class StepRunner:
         # A test net keeps no blob for a backward pass, and has no gradients.
         values = _values(self._net.graph) + sum(_values(net.graph) for net in nets[1:]) / 4
         graphs_whole = options.cuda_graph or values * BYTES_PER_GRAPHED_VALUE < self._graph_memory
+        self._graphs_whole = bool(may_graph and graphs_whole)
+        may_compile = options.compile is None and is_on_gpu and self._is_alone
+        may_compile &= not (self._randomness.is_seeded or is_deterministic())
+        self._may_compile = may_compile and not any(why_not_whole(self._net))
+        self._start_times: list[float] = []
+        self._compiler_works = True
         if options.compile:
             with error_context("--compile cannot be used"):
                 require_none(why_not_whole(self._net))
             glog.note("With --compile, the first iteration takes longer")
             self._capture(self._net, _compiled_and_graphed if graphs_whole else compiled)
         for net in (nets if self._owns_nets else nets[:1]) if may_graph else ():
+            if options.compile and net is self._net:
+                continue
             if not graphs_whole or any(why_not_whole(net)):
-                backend: Backend | None = None
+                self._capture(net, None)
             elif options.cuda_graph and net is self._net:
-                backend = graphed
+                self._capture(net, graphed)
             else:
-                backend = checked(graphed, bfloat16=self._bfloat16)
-            if not (options.compile and net is self._net):
-                self._capture(net, backend)
+                backend = checked(graphed, self._tolerance)
+                self._capture(net, backend, for_update=checked(graphed, UPDATE_TOLERANCE))
         if self._owns_nets and not is_on_gpu:
             small = [net for net in nets if _values(net.graph) <= _MOST_TAPED_VALUES]
             kinds = {(net, net is self._net) for net in small} - set(self._captured)
@@ -90,12 +149,50 @@ class StepRunner:
             if most <= _MOST_FLOPS_ON_ONE_THREAD:
                 torch.set_num_threads(1)
 
-    def _capture(self, net: Net, backend: Backend | None, *, with_update: bool = True) -> None:
+    def compile_if_it_pays(self, iterations_left: int) -> None:
+        """Before each iteration. The median leaves out the first capture, tests and snapshots."""
+        if not self._may_compile:
+            return
+        torch.cuda.synchronize(self._net.placement.device)
+        self._start_times.append(time.perf_counter())
+        if len(self._start_times) <= _TIMED_ITERATIONS:
+            return
+        self._may_compile = False
+        pace = statistics.median(later - start for start, later in pairwise(self._start_times))
+        if pace * iterations_left > _SECONDS_TO_REPAY_COMPILING:
+            glog.note("The run is long, so its step is being compiled; --nocompile turns that off")
+            self._untuned.add(self._net)  # The compiler may choose other layouts.
+            backend = partial(self._compile, self._tolerance)
+            self._capture(self._net, backend, for_update=partial(self._compile, UPDATE_TOLERANCE))
+
+    def _compile(
+        self,
+        tolerance: float,
+        function: Function,
+        arguments: Sequence[Tensor],
+        state: Sequence[Tensor],
+    ) -> Function:
+        """If the compiler fails, it is not tried again, and the function still gets its graph."""
+        if self._compiler_works:
+            result = checked(compiled, tolerance, compiles=True)(function, arguments, state)
+            self._compiler_works, function = result is not function, result
+        if self._graphs_whole:
+            return checked(graphed, tolerance)(function, arguments, state)
+        return function
+
+    def _capture(
+        self,
+        net: Net,
+        backend: Backend | None,
+        *,
+        with_update: bool = True,
+        for_update: Backend | None = None,
+    ) -> None:
         learns, bfloat16, memory = net is self._net, self._bfloat16, self._graph_memory
         with_update &= learns and self._is_alone and CapturedStep.suits(self._updater.solver)
         if backend and with_update:
             self.whole_step = CapturedStep(
-                net, backend, self._updater, bfloat16=bfloat16, memory=memory
+                net, backend, self._updater, for_update, bfloat16=bfloat16, memory=memory
             )
         else:
             self._captured[net, learns] = CapturedPass(
@@ -110,7 +207,7 @@ class StepRunner:
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]
             if not any(why_not_whole(net)):
-                self._capture(net, checked(taped, bfloat16=self._bfloat16), with_update=False)
+                self._capture(net, checked(taped, self._tolerance), with_update=False)
         captured = self._captured.get(kind)
         if captured and not inputs and self.may_replay(captured):
             return captured.run(accumulates=self._accumulates)
@@ -126,13 +223,25 @@ class StepRunner:
 
 
 class CapturedStep(CapturedPass):
-    """Forward, backward and the update as one, with the learning rate as a tensor."""
+    """Forward, backward and the update, with the learning rate as a tensor.
+
+    They are captured as one, unless the update has a back end of its own. That lets it be checked
+    from equal gradients, where the rounding of the pass can neither hide a fault nor feign one.
+    """
 
     def __init__(
-        self, net: Net, backend: Backend, updater: Updater, *, bfloat16: bool, memory: float
+        self,
+        net: Net,
+        backend: Backend,
+        updater: Updater,
+        for_update: Backend | None,
+        *,
+        bfloat16: bool,
+        memory: float,
     ) -> None:
         super().__init__(net, backend, learns=True, bfloat16=bfloat16, memory=memory)
-        self._updater = updater
+        self._updater, self._for_update = updater, for_update
+        self._update: Function | None = None
         self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
 
     @staticmethod
@@ -145,19 +254,36 @@ class CapturedStep(CapturedPass):
         if (value := self._updater.corrected(rate, number)) != self._rate_value:
             self._rate.fill_(value)
             self._rate_value = value
-        outputs, norms = self._run()
-        if norms is None:
+        outputs, results = self._run()
+        if results is None:
             return outputs, self._updater.update(rate, number)
-        return outputs, norms[0] if norms else None
+        if self._for_update:
+            self._update = self._update or self._capture_update(self._for_update, results)
+            results = list(self._update(self._rate, *results))
+        return outputs, results[0] if results else None
+
+    def _capture_update(self, backend: Backend, gradients: list[Tensor]) -> Function:
+        state = [*self._updater.weights, *self._updater.history]
+        with preserved([self._rate]):
+            self._rate.fill_(0.3)  # At a rate near zero, as in a warm-up, any update would pass.
+            return backend(self._apply, [self._rate, *gradients], state)
 
     def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
+        return gradients if self._for_update else self._apply(self._rate, *gradients)
+
+    def _apply(self, rate: Tensor, *gradients: Tensor) -> list[Tensor]:
         given: dict[Tensor, Tensor] = dict(zip(self._weights, gradients, strict=True))
         every = [given.get(weight) for weight in self._updater.weights]
-        norm = self._updater.apply(every, self._rate, 0)
+        norm = self._updater.apply(every, rate, 0)
         return [] if norm is None else [norm]
 
     def _state(self) -> list[Tensor]:
-        return [*super()._state(), *self._updater.history, self._rate]
+        of_update = [] if self._for_update else [*self._updater.history, self._rate]
+        return [*super()._state(), *of_update]
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return profile(device).streams and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _compiled_and_graphed(

@@ -239,7 +239,8 @@ def test_a_cuda_graph_by_default_takes_the_pure_layers(project, define, graph_re
     assert not graph_replays
     assert run() == eager
     # Around the new layer are two runs. Each has two graphs in training, and one in the test net.
-    assert len(set(graph_replays)) == (2 if kind in PURE else 6)
+    # If it is pure, the two passes and the update have one graph each.
+    assert len(set(graph_replays)) == (3 if kind in PURE else 6)
     assert "runs eagerly" not in project.train("--overwrite", *flags, max_iter=6)
 
 

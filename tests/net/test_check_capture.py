@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from caffelike.net.capture import tape
-from caffelike.net.capture.check import checked
+from caffelike.net.capture.check import BFLOAT16_TOLERANCE, PASS_TOLERANCE, checked
 from caffelike.runtime import float32_as
 from caffelike.solvers import runner, update
 from tests.runs import weights_in
@@ -33,25 +33,50 @@ def training_step(fault=""):
     return step, [x], [weight, bias, variance]
 
 
-def is_kept(fault, precision):
+def is_kept(fault, tolerance=PASS_TOLERANCE):
     step, arguments, state = training_step()
     before = [tensor.clone() for tensor in state]
-    with float32_as(precision):
-        replay = checked(lambda *_: lambda x: step(x, fault))(step, arguments, state)
+    replay = checked(lambda *_: lambda x: step(x, fault), tolerance)(step, arguments, state)
     assert all(map(torch.equal, state, before))
     return replay is not step
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-@pytest.mark.parametrize("fault", ["decay factor", "no decay", "variance", "nan"])
+@pytest.mark.parametrize("fault", ["decay factor", "no decay", "variance", "nan", "rounding"])
 def test_a_planted_fault_is_found(fault, precision):
-    assert is_kept("", precision)
-    assert not is_kept(fault, precision)
+    with float32_as(precision):
+        assert is_kept("")
+        assert not is_kept(fault)
 
 
-def test_the_rounding_of_tf32_is_allowed_only_in_tf32():
-    assert is_kept("rounding", "tf32")
-    assert not is_kept("rounding", "ieee")
+def test_rounding_is_allowed_in_bfloat16():
+    assert is_kept("rounding", BFLOAT16_TOLERANCE)
+
+
+def test_compiled_kernels_are_compared_in_float32():
+    def rounded(error):
+        return lambda x: [x + error * (torch.backends.cuda.matmul.fp32_precision == "tf32")]
+
+    eager, other = rounded(0.01), rounded(-0.01)
+    with float32_as("tf32"):
+        assert checked(lambda *_: other, compiles=True)(eager, [torch.ones(3)], []) is other
+        assert checked(lambda *_: other)(eager, [torch.ones(3)], []) is eager
+
+
+def test_relus_that_rounding_flips_are_no_fault():
+    weight = torch.ones(100, requires_grad=True)
+
+    def slopes(x):
+        return [(weight.detach() > x).float()]
+
+    def rounded_up(x):
+        return slopes(x - 1e-7)
+
+    x = torch.linspace(0.5, 1.5, 100)
+    x[40:60] = 1
+    assert not torch.equal(*slopes(x), *rounded_up(x))
+    assert checked(lambda *_: rounded_up)(slopes, [x], [weight]) is rounded_up
+    assert torch.equal(weight, torch.ones(100))
 
 
 def test_a_function_that_differs_from_itself_is_judged_by_that():
@@ -65,19 +90,20 @@ def test_a_function_that_differs_from_itself_is_judged_by_that():
 
 
 @pytest.mark.cuda
-def test_a_graph_that_loses_the_factor_of_weight_decay_is_dropped(project, monkeypatch):
-    graphed, add_decay = runner.graphed, update.add_decay_
+@pytest.mark.parametrize("factor", [0, 1])
+def test_a_graph_with_another_weight_decay_is_dropped(project, monkeypatch, factor):
+    graphed, update_group = runner.graphed, update.update_group
 
     def faulty(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(update, "add_decay_", lambda g, w, decay, l1: add_decay(g, w, 1, l1=l1))
+            patch.setattr(update, "update_group", lambda *rest: update_group(*rest[:-1], factor))
             return graphed(*arguments)
 
     monkeypatch.setattr(runner, "graphed", faulty)
-    flags = "--device=cuda", "--deterministic"
-    log = project.train(*flags, weight_decay=0.001, snapshot_prefix="checked")
+    flags = "--device=cuda", "--deterministic", "--precision=tf32"
+    log = project.train(*flags, weight_decay=0.0005, snapshot_prefix="checked")
     assert log.count("differs from the eager one") == 1
-    project.train(*flags, "--nocuda-graph", weight_decay=0.001)
+    project.train(*flags, "--nocuda-graph", weight_decay=0.0005)
     assert weights_in("checked_iter_4.caffemodel") == weights_in("run_iter_4.caffemodel")
 
 

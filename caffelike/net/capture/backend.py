@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 Function = Callable[..., Sequence[Tensor]]
@@ -22,6 +23,11 @@ def preserved(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             tensor.data.copy_(copy)  # Autograd may have saved it, and must see no change.
 
 
+def counting(like: Tensor) -> Tensor:
+    """Varied values without a draw from any generator."""
+    return torch.arange(like.numel(), device=like.device).view(like.shape)
+
+
 def replaying(
     calls: Sequence[Callable[[], object]], arguments: Sequence[Tensor], results: Sequence[Tensor]
 ) -> Function:
@@ -29,7 +35,8 @@ def replaying(
 
     def replay(*new: Tensor) -> Sequence[Tensor]:
         for own, given in zip(arguments, new, strict=True):
-            own.copy_(given)
+            if given is not own:
+                own.copy_(given)
         for call in calls:
             call()
         return results

@@ -4,9 +4,10 @@ On a GPU, each becomes a CUDA graph for the shapes that keep coming back. Every 
 pool of its own, so graphs may be replayed in any order.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,8 +19,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.dropout import SeededDropout
-from caffelike.net.capture.backend import Function, preserved
-from caffelike.net.capture.check import checked
+from caffelike.net.capture.backend import Function, counting, preserved
+from caffelike.net.capture.check import BFLOAT16_TOLERANCE, PASS_TOLERANCE, checked
 from caffelike.net.capture.cuda_graph import graphed
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Interpreter
@@ -98,7 +99,8 @@ class LayerRun:
 
     def forward(self, inputs: Sequence[Tensor], *, may_change: bool = False) -> RunResult:
         """With `may_change`, the weights may be written to before the backward pass."""
-        shapes = tuple(tensor.shape for tensor in inputs)
+        # A graph keeps its precision, and a script's own passes differ in that from its solver's.
+        shapes = torch.backends.cuda.matmul.fp32_precision, *(tensor.shape for tensor in inputs)
         if self._memory and shapes not in self._graphs:
             self._passes[shapes] += 1
             if self._passes[shapes] > _WARM_UP_PASSES * (1 + len(self._graphs)):
@@ -111,13 +113,16 @@ class LayerRun:
     def _capture(self, inputs: Sequence[Tensor]) -> "_Graphs | None":
         for step in self.steps:
             step.guard.is_captured = True
-        graphs = _Graphs(self, inputs)
-        if graphs.size + sum(other.size for other in _all_graphs) > self._memory:
-            return None
-        if not graphs.capture():
-            return None
-        _all_graphs.add(graphs)
-        return graphs
+        with suppress(torch.OutOfMemoryError):  # The eager pass needs no copies, and may yet fit.
+            graphs = _Graphs(self, inputs)
+            if graphs.size + sum(other.size for other in _all_graphs) > self._memory:
+                return None
+            if graphs.capture():
+                _all_graphs.add(graphs)
+                return graphs
+            del graphs
+            gc.collect()  # A cycle may hold the forward graph, whose pool the eager pass needs.
+        return None
 
 
 class _EagerPass(Interpreter):
@@ -188,12 +193,8 @@ class _Rehearsal(_EagerPass):
     """It finds the masks' shapes without a draw. Its masks drop every other value."""
 
     def mask_for(self, module: SeededDropout, bottom: Tensor) -> Tensor:
-        self.masks[module] = _counting(bottom) % 2 == 0
+        self.masks[module] = counting(bottom) % 2 == 0
         return self.masks[module]
-
-
-def _counting(like: Tensor) -> Tensor:
-    return torch.arange(like.numel(), device=like.device).view(like.shape)
 
 
 class _Graphs:
@@ -207,14 +208,15 @@ class _Graphs:
         self._masks = rehearsal.masks
         self._feeds = [tensor.detach().clone() for tensor in (*inputs, *self._masks.values())]
         ends = (rehearsal._written[value] for value in run.ends)
-        self._arriving = [_counting(end).cos().to(end.dtype) for end in ends]
+        self._arriving = [counting(end).cos().to(end.dtype) for end in ends]
         self.size = BYTES_PER_GRAPHED_VALUE * (
             rehearsal.values + sum(map(torch.numel, run.weights))
         )
 
     def capture(self) -> bool:
         eager = partial(self._both, self._eager_forward, self._eager_backward)
-        backend = checked(self._graph_both, bfloat16=self._run.bfloat16)
+        tolerance = BFLOAT16_TOLERANCE if self._run.bfloat16 else PASS_TOLERANCE
+        backend = checked(self._graph_both, tolerance)
         try:
             tensors = [*self._feeds, *self._arriving]
             return backend(eager, tensors, state_of(self._run.steps)) is not eager
