@@ -27,7 +27,6 @@ from caffelike.net.module import Net
 from caffelike.net.scoring import Tally
 from caffelike.randomness.colour import read_axes
 from caffelike.randomness.generators import Randomness
-from caffelike.runtime import float32_as
 from caffelike.solvers import events, latest, memory, policies, resume, snapshots
 from caffelike.solvers.definition import SolverDefinition, lacks_max_iter
 from caffelike.solvers.distributed import ProcessGroup, Reducer
@@ -102,7 +101,6 @@ class Solver:
         self.updater = Updater(settings, self.net.graph)
         self._runner = StepRunner([self.net, *self.test_nets], self.updater, randomness, execution)
         self._reducer = Reducer(self.updater.weights, group) if group.size > 1 else None
-        self._float32 = "tf32" if execution.precision == "tf32" else "ieee"
         self._monitor = Monitor(settings, device)
         as_hdf5 = settings.snapshot_format == settings.HDF5
         self._writer = snapshots.SnapshotWriter(
@@ -110,6 +108,7 @@ class Solver:
         )
         self._restored: tuple[str, str] | None = None
         self._debugging, self._logs_masks = False, True
+        self._logged_precision = ""
         # Asked for at any moment and on any rank; and agreed on by all, between iterations.
         self._stop_requested = self._snapshot_requested = self._stopping = False
         self._last_display = (self.iteration, time.perf_counter())
@@ -155,7 +154,7 @@ class Solver:
             snapshot=settings.snapshot_after_train and not self._is_due(settings.snapshot)
         )
         if not self._stopping and self._is_due(settings.display):
-            with torch.no_grad(), float32_as(self._float32):
+            with torch.no_grad(), self._runner.arithmetic():
                 loss = self.run_pass(self.net, {}).loss
             self._monitor.losses.add(self.iteration, self.group.mean(loss))
             self._synchronize()
@@ -177,7 +176,7 @@ class Solver:
         self._require_unedited()
         self._log_randomness()
         self._handle_requests()
-        with float32_as(self._float32), torch.enable_grad():
+        with self._runner.arithmetic(), torch.enable_grad():
             while self.iteration < end and not self._stopping:
                 wanted = self.iteration > 0 or settings.test_initialization
                 if wanted and self._is_due(settings.test_interval):
@@ -187,7 +186,9 @@ class Solver:
                     if self._stopping:
                         self._restore_run(before)  # A resumed run takes this test again.
                         break
-                self.iterate(inputs)
+                self._runner.compile_if_it_pays(end - self.iteration)
+                with self._runner.tuning(self.net):
+                    self.iterate(inputs)
                 self._handle_requests(snapshot=self._is_due(settings.snapshot))
         self._synchronize()
 
@@ -283,7 +284,7 @@ class Solver:
             self._emit(events.TestStarted(self.iteration, index))
             for name in self._train_only_layers[index]:
                 glog.say("net.cpp:676", f"Ignoring source layer {name}")
-            with torch.no_grad(), float32_as(self._float32), self._rank_0_only():
+            with torch.no_grad(), self._runner.arithmetic(tests=True), self._rank_0_only():
                 means = self._test_one(index)
             if means is None:
                 self._emit(events.TestInterrupted(self.iteration))
@@ -297,7 +298,8 @@ class Solver:
         for _ in range(settings.test_iter[index]):
             if self._stop_requested:
                 return None
-            tally.add(self.run_pass(net, {}))
+            with self._runner.tuning(net):
+                tally.add(self.run_pass(net, {}))
         means = tally.means()
         self._emit(events.Tested(self.iteration, index, means.loss.item(), _listed(net, means)))
         return means
@@ -379,6 +381,7 @@ class Solver:
             recent_losses=self._monitor.recent_losses,
             layers=resume.layer_states(self._graphs),
             dialects=dialects.marks_of(self.net.graph),
+            precision=self._runner.precision,
         )
 
     def _restore_run(self, run: RunState) -> None:
@@ -387,12 +390,17 @@ class Solver:
         self._monitor.recent_losses.clear()
         self._monitor.recent_losses.extend(run.recent_losses)
         resume.restore_layers(self._graphs, run.layers)
+        self._runner.resume(run.precision)
 
     def _log_randomness(self) -> None:
         draws = any(step.layer.draws for step in self.net.graph.steps)
         masks = self.randomness.mask_generator(self.device) if draws else None
+        if (precision := self._runner.precision) not in ("float32", self._logged_precision):
+            glog.note(f"Computing in {precision}; --precision float32 keeps every digit")
+            self._logged_precision = precision
         if self._logs_seed:
             flag = " --noreplay-dropout" if masks == "torch" else ""
+            flag += f" --precision {precision}" if precision != "float32" else ""
             hint = f"--set random_seed={self.seed}{flag}"
             glog.note(f"No random_seed is set; {hint} repeats this run")
         if self._logs_masks and masks:
