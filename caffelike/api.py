@@ -102,7 +102,7 @@ def load_solver(
     replay_dropout: bool | None = None,
     overwrite: bool = False,
     pca_noise: FilePath | None = None,
-    precision: str = "float32",
+    precision: str | None = None,
     compile: bool = False,
     cuda_graph: bool = False,
     dialect: str | None = None,

@@ -62,13 +62,15 @@ def execution_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--precision",
         type=click.Choice(PRECISIONS),
-        default="float32",
-        help="tf32 and bf16 are faster, but no longer match Caffe's results.",
+        help="All but float32 are faster, and no longer match Caffe's digits. tf32-train keeps "
+        "tests in float32, and is the default for a run without random_seed on a GPU with TF32.",
     )
     @click.option(
         "--compile",
         cls=Switch,
-        help="Compile the training step. It needs a C++ compiler, or Triton on a GPU.",
+        default=None,
+        help="Compile the training step. It needs a C++ compiler, or Triton on a GPU, where a long "
+        "run without random_seed does so by default. --nocompile turns that off.",
     )
     @click.option(
         "--cuda-graph",
@@ -79,7 +81,7 @@ def execution_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @wraps(command)
     def with_execution(
-        precision: str, compile: bool, cuda_graph: bool | None, **others: Any
+        precision: str | None, compile: bool | None, cuda_graph: bool | None, **others: Any
     ) -> None:
         command(
             execution=ExecutionOptions(precision, compile, cuda_graph, owns_process=True), **others

@@ -35,6 +35,11 @@ _PASSED_ON = {"script", "arguments", "python", "device", "paths"}
 @project_options
 @replay_dropout_option
 @click.option(
+    "--precision",
+    type=click.Choice(["float32", "tf32-train"]),
+    help="Of solvers' iterations. Without a seed, a GPU with TF32 takes tf32-train by default.",
+)
+@click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
 @overwrite_option
@@ -45,6 +50,7 @@ def run(
     device_name: str | None,
     paths: Paths,
     replay_dropout: bool | None,
+    precision: str | None,
     shell: bool,
     overwrite: bool,
     logs: LogFiles,
@@ -70,7 +76,7 @@ def run(
     if logs.file or logs.folder:
         open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
     process.state = process.State(
-        paths, overwrite, forced_device=device, replay_dropout=replay_dropout
+        paths, overwrite, forced_device=device, replay_dropout=replay_dropout, precision=precision
     )
     pycaffe.install(replace=True)
     # Or a script that sets up logging of its own would show each of our lines twice.

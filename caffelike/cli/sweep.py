@@ -117,7 +117,7 @@ def sweep(
     with locked(folder), stop_requests() as received:
         store = SweepFolder(folder)
         with glog.collected_warnings():  # The same again.
-            cells = store.lay_out(setups, execution.precision)
+            cells = store.lay_out(setups, execution.precision or "float32")
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
         glog.note(f"Runs to train: {len(due)} of {len(cells)}")
         if due and not dry_run:

@@ -113,8 +113,6 @@ def train(
     with computing(), repeatable, ProcessGroup.joined(chosen) as group:
         if group.size > 1:
             glog.note(f"Training on {group.size} ranks, each with the whole batch size")
-        if execution.precision != "float32":
-            glog.note(f"Computing in {execution.precision}")
         solver = Solver(
             SolverDefinition(settings, solver_file, paths),
             chosen,

@@ -157,9 +157,9 @@ class Passes(Interpreter):
                 step.guard.verify()
 
     def learn(self) -> Tensor:
-        """A solver's forward and backward pass. Return the loss."""
+        """A solver's forward and backward pass, in its precision. Return the loss."""
         span = 0, len(self.graph.steps) - 1
-        with self.weights.in_use(), true_float32():
+        with self.weights.in_use():
             segments = self._segments_of(*span, learns=not self._plain_to_go)
             self._plain_to_go, self._has_learned = max(self._plain_to_go - 1, 0), True
             loss = self._take_forward(segments, span, by_solver=True)

@@ -20,6 +20,7 @@ from caffelike.pycaffe.net import Net, SetOnce, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
 from caffelike.solvers.definition import SolverDefinition, read_solver
+from caffelike.solvers.options import ExecutionOptions
 
 
 class _Loop(loop.Solver):
@@ -32,7 +33,11 @@ class _Loop(loop.Solver):
         if settings.random_seed >= 0:
             process.set_random_seed(settings.random_seed)
         super().__init__(
-            definition, state.device, overwrite=state.overwrite, randomness=state.randomness
+            definition,
+            state.device,
+            overwrite=state.overwrite,
+            randomness=state.randomness,
+            execution=ExecutionOptions(state.precision),
         )
         self.weights = self.views[self.net].passes.weights
         # As in Caffe, a test net keeps its own first weights until its first test.
@@ -174,6 +179,8 @@ class _Loop(loop.Solver):
 
     def _restore_run(self, run: RunState) -> None:
         """As in Caffe, the data and the random stream stay where the script has brought them."""
+        is_rounded = run.precision not in ("", "float32")  # A script has only one way to round.
+        self._runner.resume("tf32-train" if is_rounded else "float32")
 
 
 class Solver(SetOnce):
