@@ -253,7 +253,7 @@ PRIVATE = [
     "torch._log_softmax",
     "torch._fused_sgd_",
     "torch._fused_adam_",
-    "torch._inductor.compile",
+    "torch._inductor.standalone_compile",
 ]
 
 
@@ -296,7 +296,7 @@ def test_a_tape_that_fails_halfway_leaves_no_trace(project, monkeypatch, define,
 
 
 def test_the_compiler_says_so_if_it_is_gone(project, monkeypatch):
-    monkeypatch.delattr("torch._inductor.compile")
+    monkeypatch.delattr("torch._inductor.standalone_compile")
     assert "--compile failed" in project.refusal("--compile", code=MachineError.exit_code)
 
 

@@ -206,11 +206,11 @@ def compiler(long_run, monkeypatch):
 
     Compiler.graphs = []
 
-    def compile(graph, *_):
+    def compile(graph, *_, **options):
         Compiler.graphs.append(graph)
         return Compiler(graph).run
 
-    monkeypatch.setattr("torch._inductor.compile", compile)
+    monkeypatch.setattr("torch._inductor.standalone_compile", compile)
     return Compiler
 
 
@@ -242,7 +242,7 @@ def test_what_keeps_a_run_from_compiling(project, compiler, monkeypatch):
 
 
 def test_without_a_compiler_the_run_keeps_its_graphs(project, long_run, monkeypatch, graph_replays):
-    monkeypatch.setattr("torch._inductor.compile", None)
+    monkeypatch.setattr("torch._inductor.standalone_compile", None)
     log = project.train(GPU, **LONG)
     assert log.count("so it runs uncompiled") == 1
     assert len(graph_replays) >= 2 * LONG["max_iter"]
@@ -304,10 +304,15 @@ def test_adam_with_a_gradient_of_pure_rounding_stays_compiled(project, compiler)
 
 @pytest.mark.slow
 @needs_compiler
-def test_inductor_passes_the_check(project, long_run):
+def test_inductor_passes_the_check_from_its_cache(project, long_run):
+    from torch._dynamo.utils import counters
+
+    project.train(GPU, "--nocuda-graph", **LONG)
+    counters.clear()
     log = project.train(GPU, "--nocuda-graph", **LONG)
     assert "is being compiled" in log
     assert "cannot be captured" not in log
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
     assert_trains_as_eagerly(project, log)
 
 

@@ -125,7 +125,10 @@ def test_compiled_kernels_get_the_layout_that_they_expect():
 def test_the_compiler_gets_no_lists_to_fuse(project, monkeypatch, rule):
     """On a GPU, the parts of a fused list race, and BatchNorm's variance came out wrong."""
     graphs = []
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
+    monkeypatch.setattr(
+        "torch._inductor.standalone_compile",
+        lambda graph, *_, **options: graphs.append(graph) or graph,
+    )
     project.write(RESIDUAL)
     fields = {"type": rule, "max_iter": 3, "display": 1, "clip_gradients": 1, "base_lr": 1e-3}
     fields |= {"momentum": 0} if rule in ("AdaGrad", "RMSProp") else {}

@@ -69,15 +69,22 @@ def _trace(
 def compiled(function: Function, arguments: Sequence[Tensor], state: Sequence[Tensor]) -> Function:
     given, held = ([tensor.detach() for tensor in group] for group in (arguments, state))
     # Checking fixed shapes again, and calling kernels from Python, each cost a tiny net a tenth.
-    options = {"size_asserts": False, "cpp_wrapper": given[0].is_cpu}
+    options: dict[str, Any] = {"size_asserts": False, "cpp_wrapper": given[0].is_cpu}
     # With its patterns, a product plus `alpha` times a tensor, as in weight decay, loses `alpha`.
     options["pattern_matcher"] = False
+    options["triton.autotune_at_compile_time"] = None  # As by default: on the first real inputs.
     try:
         from torch import _inductor
 
         graph = _trace(function, arguments, state)
         with torch.no_grad():
-            result = _inductor.compile(graph, [*given, *held], options)
+            # Unlike `compile`, this call uses Inductor's cache of whole graphs.
+            result = _inductor.standalone_compile(
+                graph,
+                [*given, *held],
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": options},
+            )
     except Exception as error:  # Inductor has many kinds, and no common base.
         needed = "a C++ compiler" if given[0].is_cpu else "Triton and a C compiler"
         raise MachineError(f"--compile failed. It needs {needed}. torch said: {error!r}") from None
