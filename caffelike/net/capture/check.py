@@ -22,7 +22,7 @@ _SHARE_OF_TYPICAL = 0.01
 # How many times further than two eager steps from each other a capture may be.
 _NOISE_MARGIN = 4
 # The second of those steps starts from weights that are off by this share of the tolerance.
-_NUDGE = 1e-3
+_NUDGE = 1e-2
 _LAST_BITS = 2 * torch.finfo(torch.float32).eps
 
 
