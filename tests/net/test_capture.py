@@ -221,8 +221,9 @@ def test_a_pure_type_is_captured(project, monkeypatch, define, tapes, kind):
 
 @pytest.mark.slow
 @needs_compiler
-def test_a_pure_type_is_compiled(define):
-    define(lambda m, x: PURE["index"](m, PURE["buffer"](m, x)))
+def test_a_pure_type_is_compiled(define, monkeypatch):
+    monkeypatch.setitem(PURE, "both", lambda m, x: PURE["index"](m, PURE["buffer"](m, x)))
+    define(PURE["both"])
     solvers = [caffelike.load_solver("solver.prototxt", compile=flag) for flag in (True, False)]
     for solver in solvers:
         solver.step(3)
