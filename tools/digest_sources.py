@@ -13,7 +13,7 @@ from pathlib import Path
 
 from caffelike.formats import cpp
 
-# A fork with a dialect has that dialect's name. A source that several have belongs to the first.
+# A fork with a dialect has that dialect's name.
 # List only forks whose changes caffelike follows, since no run warns of what is in the table.
 FORKS = {
     "bvlc": "BVLC/caffe master windows",
@@ -39,21 +39,26 @@ def git(clone: Path, *arguments: str, given: str = "") -> bytes:
     return subprocess.check_output(["git", "-C", clone, *arguments], input=given.encode())
 
 
-def sources(clone: Path, revisions: list[str], whole_history: bool) -> Iterator[bytes]:
+def digests(clone: Path, revisions: list[str], whole_history: bool) -> Iterator[str]:
     if whole_history:
         options = "--format=", "--raw", "-m", "--no-abbrev", "--no-renames", "--diff-filter=AM"
         listing, column = git(clone, "log", *options, *revisions), 3
     else:
         listing, column = b"".join(git(clone, "ls-tree", "-r", each) for each in revisions), 2
     blobs = {
-        line.split()[column]
+        line.split()[column]: line.endswith(".proto")
         for line in listing.decode().splitlines()
-        if line.endswith(cpp.SUFFIXES) and "/test/" not in line
+        if line.endswith((*cpp.SUFFIXES, "/caffe.proto")) and "/test/" not in line
         if "src/caffe/" in line or "include/caffe/" in line
     }
     contents = BytesIO(git(clone, "cat-file", "--batch", given="\n".join(blobs)))
-    while header := contents.readline():
-        yield contents.read(int(header.split()[2]) + 1)
+    for is_proto in blobs.values():
+        source = contents.read(int(contents.readline().split()[2]) + 1)
+        if is_proto:
+            yield from (digest for field in cpp.fields(source) for digest in field.digests)
+        else:
+            for name, digest in cpp.functions(source):
+                yield from (cpp.digest(name), digest)
 
 
 def write_table(folder: Path) -> None:
@@ -61,12 +66,8 @@ def write_table(folder: Path) -> None:
     for fork, origin in FORKS.items():
         repository, *revisions = origin.split()
         clone = folder / repository.replace("/", "+")
-        table[fork] = {
-            digest
-            for source in sources(clone, revisions, whole_history=fork == "bvlc")
-            for function in cpp.functions(source)
-            for digest in (function.digest, cpp.digest(function.name))
-        } - table.get("bvlc", set())
+        found = set(digests(clone, revisions, whole_history=fork == "bvlc"))
+        table[fork] = found - table.get("bvlc", set())
     cpp.TABLE.write_text("".join(f"{fork} {' '.join(sorted(table[fork]))}\n" for fork in table))
 
 

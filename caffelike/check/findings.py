@@ -11,13 +11,14 @@ from caffelike.errors import InputError, MissingInputError, TemplateError
 # A note names what is absent, or could not be looked at.
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+Kind = Literal["other", "missing file", "missing code", "own code", "template", "no max_iter"]
 
 
 @dataclass(frozen=True)
 class Finding:
     severity: Severity
     message: str
-    kind: Literal["other", "missing file", "missing code", "template", "no max_iter", "own code"] = "other"
+    kind: Kind = "other"
     # The file, perhaps with a line, and the layer that it is about.
     source: str = ""
     layer: str | None = None

@@ -1,6 +1,7 @@
 """A skeleton of a plug-in for each layer type that is unknown, or has fields that are."""
 
 import keyword
+import math
 import os
 import re
 from collections import defaultdict
@@ -20,6 +21,7 @@ from caffelike.formats import binary
 from caffelike.formats.blobs import StoredLayer
 from caffelike.formats.fork_fields import Fields, argument_name, fork_blocks, known_blocks
 from caffelike.formats.kinds import kind_of
+from caffelike.formats.own_caffe import declared_fields, default_of, own_caffes
 from caffelike.graph.model import Step
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.plugin import is_caffes_own
@@ -98,9 +100,12 @@ def _class(
         options.append("replace=True")
     yield f"@caffelike.register_layer({', '.join(options)})"
     yield f"class {name}({'Dataset' if is_data else 'nn.Module'}):"
+    folder = uses[0][0].graph.definition.paths.folder
+    for file in (file for caffe in own_caffes(folder) for file in caffe.files_of(kind)):
+        yield f"    # The fork's source is {os.path.relpath(file)!a}."
     examples = dict.fromkeys(_example(*use, shapes) for use in uses)
     yield from (f"    # {line}" for line in list(examples)[:_MOST_EXAMPLES])
-    parameters = dict(_parameters(steps, left_out={"batch_size", "shuffle"} if is_data else set()))
+    parameters = dict(_parameters(steps, folder, {"batch_size", "shuffle"} if is_data else set()))
     yield from ("", "    def __init__(", "        self,", "        *,")
     yield f"        {'phase' if is_data else 'bottom_shapes'},"
     yield from (f"        {text}" for text in parameters.values())
@@ -148,16 +153,31 @@ def _bottoms(net: Inspection, steps: Sequence[Step]) -> list[str]:
     return [names.claim(_identifier(name, "bottom")) for name in written.bottom]
 
 
-def _parameters(steps: Sequence[Step], left_out: set[str]) -> Iterator[tuple[str, str]]:
-    """A field that some layer leaves out defaults to None, since only the fork knows better."""
+def _parameters(
+    steps: Sequence[Step], folder: str | None, left_out: set[str]
+) -> Iterator[tuple[str, str]]:
+    """A field that some layer leaves out defaults to None, unless the fork's caffe.proto tells."""
     layers = [_flat(step) for step in steps]
-    for name in dict.fromkeys(name for fields in layers for name in fields):
+    declared = {
+        argument_name(field.name): default_of(field)
+        for step in steps
+        for field in declared_fields(step.spec, folder)
+    }
+    defaults = {name: value for name, value in declared.items() if value is not None}
+    for name in dict.fromkeys(name for fields in (*layers, defaults) for name in fields):
         if name not in {"phase", "bottom_shapes", *left_out}:
             values = [fields[name] for fields in layers if name in fields]
-            is_list = any(isinstance(value, list) for value in values)
-            default = "" if len(values) == len(layers) else " = None" if is_list else "=None"
+            is_list = any(isinstance(value, list) for value in (*values, defaults.get(name)))
+            default = ""
+            if name in defaults or len(values) < len(layers):
+                default = f"{' = ' if is_list else '='}{_literal(defaults.get(name))}"
             seen = ", ".join(list(dict.fromkeys(map(ascii, values)))[:_MOST_EXAMPLES])
-            yield name, f"{name}{': list' * is_list}{default},  # {seen[:200]}"
+            yield name, f"{name}{': list' * is_list}{default},  # {seen[:200] or 'Not set.'}"
+
+
+def _literal(value: Any) -> str:
+    is_odd = isinstance(value, float) and not math.isfinite(value)
+    return f'float("{value}")' if is_odd else ascii(value)
 
 
 def _flat(step: Step) -> Fields:

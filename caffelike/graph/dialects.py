@@ -11,7 +11,14 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.own_caffe import own_caffes
-from caffelike.formats.recognition import BVLC, DIALECTS, Inferred, Layers, chosen_dialect, recognise
+from caffelike.formats.recognition import (
+    BVLC,
+    DIALECTS,
+    Inferred,
+    Layers,
+    chosen_dialect,
+    recognise,
+)
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter, RunState, copy_of
 from caffelike.graph.rules import select_layers
 from caffelike.layers.base import CHANGED_TYPES, layer_class
@@ -61,16 +68,23 @@ def _follow_sources(
     kinds = {layer.type: kind_of(layer) for layer in layers}
     # A Caffe that lacks one of the net's types is not the one that ran it.
     needed = [name for name, kind in kinds.items() if not (kind.is_plugin or name in _SOURCELESS)]
-    caffes = [caffe for caffe in own_caffes(source) if all(map(caffe.files_of, needed))]
-    for kind in sorted(set(needed) & set().union(*CHANGED_TYPES.values())):
-        fork, *others = {caffe.fork_of(kind) for caffe in caffes} or {None}
-        if fork is None or others:
-            continue
-        if fork in DIALECTS and kind in CHANGED_TYPES[fork]:
+    caffes = [
+        caffe for caffe in own_caffes(os.path.dirname(source)) if all(map(caffe.files_of, needed))
+    ]
+    if len(caffes) != 1:
+        return
+    known = {
+        kind: forks
+        for kind in sorted(set(needed) & set().union(*CHANGED_TYPES.values()))
+        if (forks := caffes[0].forks_of(kind))
+    }
+    for kind, forks in known.items():
+        if meanings := [fork for fork in forks if kind in CHANGED_TYPES.get(fork, ())]:
+            fork = marks[kind] if marks.get(kind) in meanings else meanings[0]
             file = os.path.relpath(caffes[0].files_of(kind)[-1].with_suffix(".cpp"))
             marks[kind], dialects[fork] = fork, _Read(f"{file} is that fork's")
-        elif kind in marks or kind in hooks.UNDECIDED_TYPES:
-            marks[kind] = BVLC
+    doubtful = set(hooks.UNDECIDED_TYPES).union(marks, *(CHANGED_TYPES[name] for name in dialects))
+    marks |= {kind: BVLC for kind in doubtful & known.keys() if marks.get(kind) not in known[kind]}
     for name in list(dialects):
         types = CHANGED_TYPES[name] & kinds.keys()
         if types and all(marks.get(kind) != name for kind in types):
@@ -79,7 +93,7 @@ def _follow_sources(
 
 def unknown_changes(definition: "NetDefinition") -> list[Path]:
     """The changed files of the project's Caffe that this net, or its solver, would run."""
-    if not (caffes := own_caffes(definition.source)):
+    if not (caffes := own_caffes(definition.paths.folder)):
         return []
     net, solver_type = definition.net, definition.solver_type
     layers = net.layer if solver_type else select_layers(net, definition.state).layer
@@ -91,7 +105,7 @@ def unknown_changes(definition: "NetDefinition") -> list[Path]:
 def describe_changes(files: Iterable[Path]) -> str:
     return (
         f"the project's own Caffe has unknown changes in {', '.join(map(os.path.relpath, files))}. "
-        "caffelike does not run that C++, so its results may differ"
+        "caffelike does not use that code, so its results may differ"
     )
 
 

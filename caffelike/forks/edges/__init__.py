@@ -1,21 +1,37 @@
-"""The edge detectors HED and RCF, their heir DSS, and the first fork of FCN, whose Crop HED took over."""
+"""HED and its heirs RCF and DSS, and the first fork of FCN, whose Crop HED took over."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from caffelike import hooks
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require
 from caffelike.formats.kinds import IMAGE_DATA, KINDS, PLAIN, declare
 from caffelike.formats.recognition import BVLC, Inferred, Layers, LayerSpec, declare_dialect
+
+# The number of that field in the models which DSS's Caffe wrote.
+_DSS_NORMALIZE = 17
 
 declare(PLAIN, "AutoCrop")
 declare(replace(IMAGE_DATA, source="image pairs"), "ImageLabelmapData")
 
 
 def _dss(layer: LayerSpec, net: Layers) -> str | None:
-    is_dss = layer.type == "ImageLabelmapData" and layer.image_data_param.HasField("normalize")
-    return "is an ImageLabelmapData with normalize" if is_dss else None
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    if layer.type != "ImageLabelmapData":
+        return None
+    param = layer.image_data_param
+    unknown = UnknownFieldSet(param)
+    is_stored = any(unknown[at].field_number == _DSS_NORMALIZE for at in range(len(unknown)))
+    return "has DSS's normalize" if is_stored or param.HasField("normalize") else None
+
+
+def _refuse_stray_normalize(layer: LayerSpec, net: object) -> None:
+    require(
+        layer.type == "ImageLabelmapData" or not layer.image_data_param.HasField("normalize"),
+        f"layer {layer.name!r}: {layer.type} does not support normalize",
+    )
 
 
 def _is_labelmap_of_hed(layer: LayerSpec, net: Layers) -> bool:
@@ -75,6 +91,7 @@ declare_dialect("dss", "Andrew-Qibin/caffe_dss", _dss)
 declare_dialect("rcf", "yun-liu/RCF", _rcf)
 declare_dialect("hed", "s9xie/hed", _hed)
 declare_dialect("fcn", "longjon/caffe")
+hooks.FIELD_TRANSLATIONS.append(_refuse_stray_normalize)
 hooks.V1_DIALECTS["Crop"] = "fcn"
 hooks.UNDECIDED_TYPES["Crop"] = _is_undecided_crop
 hooks.DIALECT_WARNINGS.append(_warnings)

@@ -70,6 +70,7 @@ class RcfLabelmapData(ImageLabelmapData):
     transform_type = "RcfTransform"
 
 
+@register_variant("ImageLabelmapData", lambda spec: spec.image_data_param.HasField("normalize"))
 @register_variant("ImageLabelmapData", dialect="dss")
 class DssLabelmapData(ImageLabelmapData):
     transform_type = "DssTransform"
