@@ -50,6 +50,7 @@ class Registered(Impure):
 
     def configure(self) -> None:
         self.fields = Arguments(self.module_type, self.spec, self.own_fields, self.built_in_blocks)
+        self.fields.follow_proto(self.spec, self.paths.folder)
 
     def ignored_fields(self) -> list[str]:
         return self.fields.unread_blocks

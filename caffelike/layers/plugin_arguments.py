@@ -10,6 +10,7 @@ from typing import Any
 
 from caffelike.errors import InputError, require
 from caffelike.formats.fork_fields import Fields, argument_name, fork_blocks, known_blocks
+from caffelike.formats.own_caffe import declared_fields, default_of
 from caffelike.formats.schema import LayerParameter
 
 
@@ -39,6 +40,17 @@ class Arguments:
         for name, value in _read_param_str(spec.python_param.param_str).items():
             is_own = isinstance(name, str) and self._own.fullmatch(name) and not self._accepts(name)
             (self.left if is_own else self.given)[name] = value
+
+    def follow_proto(self, spec: LayerParameter, folder: str | None) -> None:
+        """The fork's caffe.proto shows its floats, and has defaults where the class has none."""
+        parameters = inspect.signature(self._target).parameters
+        for field in declared_fields(spec, folder):
+            name = argument_name(field.name)
+            if field.type_name in ("float", "double") and isinstance(self.given.get(name), int):
+                self.given[name] = float(self.given[name])
+            is_required = name in parameters and parameters[name].default is inspect.Parameter.empty
+            if is_required and (default := default_of(field)) is not None:
+                self.given.setdefault(name, default)
 
     def offer(self, **offered: Any) -> Fields:
         return self.given | {name: value for name, value in offered.items() if name in self.takes}
