@@ -17,7 +17,9 @@ from caffelike.compat.project import VERSION_VARIABLE, is_installed
 from caffelike.compat.version import Choice, decide, find_root
 from caffelike.errors import InputError
 from caffelike.formats import binary, prototxt
+from caffelike.formats.own_caffe import own_caffes
 from caffelike.formats.schema import NetState
+from caffelike.graph.dialects import describe_changes
 from caffelike.paths import Paths
 from caffelike.projects.calls import calls_in
 from caffelike.projects.imports import Modules
@@ -111,6 +113,7 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
     with chdir(folder), _off_the_path(Path.cwd()):
         files = [file.relative_to(Path.cwd()) for file in list_files(Path.cwd())]
         entries = _Checker(files, paths).entries()
+        _add_own_changes(entries)
         roots = map(find_root, {file.parent for file in files if file.suffix == ".py"})
         python = {os.path.relpath(root): decide(root) for root in sorted(set(roots))}
     if flag := os.getenv(VERSION_VARIABLE):
@@ -119,13 +122,20 @@ def check_folder(folder: str, paths: Paths) -> FolderReport:
         )
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
-    # A script may load any of the project's nets.
-    changes = [each for entry in entries for each in entry.findings if each.kind == "own code"]
     for entry in entries:
-        if entry.kind == "script" and changes:
-            entry.findings.append(max(changes, key=lambda each: len(each.message)))
         entry.command = "" if entry.findings.of("error") else entry.command
     return FolderReport(folder, python, entries)
+
+
+def _add_own_changes(entries: list[Entry]) -> None:
+    """A script may load any of the project's nets, or write one and train it."""
+    found = [each for entry in entries for each in entry.findings if each.kind == "own code"]
+    core = [file for caffe in own_caffes(".") for file in caffe.unknown_changes([], "SGD", True)]
+    if core:
+        found.append(Finding("warning", describe_changes(core), kind="own code"))
+    for entry in entries:
+        if entry.kind == "script" and found:
+            entry.findings.append(max(found, key=lambda each: len(each.message)))
 
 
 @contextmanager
