@@ -58,6 +58,7 @@ VARIANT_NAMES = {
     "DeepLabSoftmaxWithLoss": "SoftmaxWithLoss with `softmaxloss_param`",
     "NearestUpsample": "Upsample with one bottom",
     "RcfLabelmapData": "ImageLabelmapData, as in RCF",
+    "DssLabelmapData": "ImageLabelmapData, as in DSS",
     "UnitInnerProduct": "InnerProduct with `normalize`",
     "UnitNormalize": "Normalize, as in AMSoftmax",
     "AlignedCrop": "Crop, as in HED and the first FCN",
