@@ -47,6 +47,11 @@ _RUN_CHECKED = "__import__('caffelike_startup.division').division.run_script()"
 @project_options
 @replay_dropout_option
 @click.option(
+    "--precision",
+    type=click.Choice(["float32", "tf32-train"]),
+    help="Of solvers' iterations. Without a seed, a GPU with TF32 takes tf32-train by default.",
+)
+@click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
 @overwrite_option
@@ -57,6 +62,7 @@ def run(
     device_name: str | None,
     paths: Paths,
     replay_dropout: bool | None,
+    precision: str | None,
     shell: bool,
     overwrite: bool,
     logs: LogFiles,
@@ -77,6 +83,11 @@ def run(
     if call.kind == "-c" and not os.getenv(interpreters.VARIABLE) and (found := sign(call.target)):
         context.with_resource(interpreters.choosing(str(found.version)))
     python = interpreters.for_script(call.file)
+    settings: dict[str, Any] = {
+        "overwrite": overwrite,
+        "replay_dropout": replay_dropout,
+        "precision": precision,
+    }
     mapping = {old: os.path.abspath(new) for old, new in paths.mapping.items()}
     job = context.with_resource(_notebook_job(script, shell, overwrite)) if is_book else None
 
@@ -87,17 +98,13 @@ def run(
         device = demand_device(device_name) if device_name else None
         if logs.file or logs.folder:
             open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
-        process.state = process.State(
-            paths, overwrite, forced_device=device, replay_dropout=replay_dropout
-        )
+        process.state = process.State(paths, forced_device=device, **settings)
         stack.enter_context(computing(for_script=True))
 
     with ExitStack() as stack:
         if python.name != interpreters.TODAY:
-            settings = {"mapping": mapping, "overwrite": overwrite, "device": device_name}
-            code = _run_apart(
-                python, call, job, settings | {"replay_dropout": replay_dropout}, prepare
-            )
+            passed_on = settings | {"mapping": mapping, "device": device_name}
+            code = _run_apart(python, call, job, passed_on, prepare)
             context.exit(exit_code(-code) if code < 0 else code)
         if call.kind or call.flags:
             _become_python(call)
@@ -147,9 +154,8 @@ def _become_python(call: PythonCall) -> None:
     if call.kind:
         children.provide()
     else:
-        call = PythonCall(
-            [*call.flags, "-P"], "-m", "caffelike", ["run", call.target, *call.arguments]
-        )
+        again = ["run", call.target, *call.arguments]
+        call = PythonCall([*call.flags, "-P"], "-m", "caffelike", again)
     os.environ.update(_flag_variables(click.get_current_context()))
     os.execv(sys.executable, [sys.executable, *call.words])
 

@@ -221,8 +221,9 @@ def test_a_pure_type_is_captured(project, monkeypatch, define, tapes, kind):
 
 @pytest.mark.slow
 @needs_compiler
-def test_a_pure_type_is_compiled(define):
-    define(lambda m, x: PURE["index"](m, PURE["buffer"](m, x)))
+def test_a_pure_type_is_compiled(define, monkeypatch):
+    monkeypatch.setitem(PURE, "both", lambda m, x: PURE["index"](m, PURE["buffer"](m, x)))
+    define(PURE["both"])
     solvers = [caffelike.load_solver("solver.prototxt", compile=flag) for flag in (True, False)]
     for solver in solvers:
         solver.step(3)
@@ -239,7 +240,8 @@ def test_a_cuda_graph_by_default_takes_the_pure_layers(project, define, graph_re
     assert not graph_replays
     assert run() == eager
     # Around the new layer are two runs. Each has two graphs in training, and one in the test net.
-    assert len(set(graph_replays)) == (2 if kind in PURE else 6)
+    # If it is pure, the two passes and the update have one graph each.
+    assert len(set(graph_replays)) == (3 if kind in PURE else 6)
     assert "runs eagerly" not in project.train("--overwrite", *flags, max_iter=6)
 
 
@@ -252,7 +254,7 @@ PRIVATE = [
     "torch._log_softmax",
     "torch._fused_sgd_",
     "torch._fused_adam_",
-    "torch._inductor.compile",
+    "torch._inductor.standalone_compile",
 ]
 
 
@@ -295,7 +297,7 @@ def test_a_tape_that_fails_halfway_leaves_no_trace(project, monkeypatch, define,
 
 
 def test_the_compiler_says_so_if_it_is_gone(project, monkeypatch):
-    monkeypatch.delattr("torch._inductor.compile")
+    monkeypatch.delattr("torch._inductor.standalone_compile")
     assert "--compile failed" in project.refusal("--compile", code=MachineError.exit_code)
 
 

@@ -68,3 +68,9 @@ class ImageLabelmapData(LabelMapData):
 @register_variant("ImageLabelmapData", dialect="rcf")
 class RcfLabelmapData(ImageLabelmapData):
     transform_type = "RcfTransform"
+
+
+@register_variant("ImageLabelmapData", lambda spec: spec.image_data_param.HasField("normalize"))
+@register_variant("ImageLabelmapData", dialect="dss")
+class DssLabelmapData(ImageLabelmapData):
+    transform_type = "DssTransform"
