@@ -41,7 +41,7 @@ def wrap(owner, name, wrapper):
     if hasattr(owner, name):
         original = getattr(owner, name)
         wrapped = partial(wrapper, original)
-        vars(wrapped).update(__name__=name, __doc__=original.__doc__, __wrapped__=original)
+        vars(wrapped).update(__name__=name, __module__=owner.__name__, __doc__=original.__doc__)
         replace(owner, name, wrapped)
 
 

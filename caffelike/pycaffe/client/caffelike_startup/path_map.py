@@ -17,7 +17,7 @@ _TEXT = (str, type(b"".decode()))  # Python 2 has two kinds.
 # Each takes a path first. Other libraries open their files through these.
 _FUNCTIONS = {
     "builtins": "open",
-    "__builtin__": "open execfile",
+    "__builtin__": "open",
     "io": "open",
     "os": "access chdir listdir lstat mkdir open scandir stat",
     "cv2": "imread imwrite VideoCapture",
