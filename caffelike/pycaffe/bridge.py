@@ -35,7 +35,7 @@ CALL, QUESTION, _RESULT, _ERROR = range(4)
 _HEADER = struct.Struct("qq")  # The numbers of bytes, and of descriptors, that follow.
 _IS_2 = sys.version_info[0] == 2
 _STRAYS = "strict" if _IS_2 else "surrogateescape"
-_PLAIN = (type(None), bool, int, type(2**64), float)
+_PLAIN = {type(None), bool, int, type(2**64), float} | ({str} if _IS_2 else set())
 _TEXT = (str, type(b"".decode()))
 _SIGNALS = range(1, signal.NSIG)
 # Scripts set these after we have started, and before their `import caffe`.
@@ -88,10 +88,13 @@ class _Signals(object):
         # Ctrl-C's is the last, so that it cannot raise before the others are back.
         for number in sorted(self._handlers, reverse=True):
             signal.signal(number, self._handlers[number])
-        while self.pending:
-            number, (handler, frame) = self.pending.popitem()
-            handler(number, frame)
         self._handlers.clear()
+        if self.pending:
+            number, (handler, frame) = self.pending.popitem()
+            try:
+                handler(number, frame)
+            finally:
+                self.release()
 
 
 class Connection(object):
@@ -216,7 +219,8 @@ class Connection(object):
         # type: (int, Any) -> None
         if not self.is_open:  # A call further in has found that out.
             raise EOFError
-        surroundings, packed = _surroundings(), self.pack(content)
+        packed = self.pack(content)
+        surroundings = _surroundings() if kind == CALL else self._surroundings
         if surroundings != self._surroundings:
             self._surroundings = surroundings
             self.notes.append(("follow", surroundings))
@@ -262,10 +266,9 @@ class Connection(object):
         kind = type(value)
         if kind in _PLAIN:
             return value
-        if kind is list:
-            return list(map(self.pack, value))
-        if kind is tuple:
-            return b"tuple", list(map(self.pack, value))
+        if kind is list or kind is tuple:
+            items = [item if type(item) in _PLAIN else self.pack(item) for item in value]
+            return items if kind is list else (b"tuple", items)
         if isinstance(value, Handle):
             return b"yours", value.number
         if isinstance(value, _TEXT):
@@ -285,15 +288,20 @@ class Connection(object):
             return int(value)
         if hasattr(kind, "__fspath__"):
             return self.pack(value.__fspath__())
+        return self.lend(value, None)
+
+    def lend(self, value, introduction):
+        # type: (Any, Any) -> Any
+        """The other end's `new_handle` gets the introduction."""
         loan = self._lent.setdefault(id(value), [value, 0])
         loan[1] += 1
-        return b"mine", (id(value), self.pack(self.introduce(value)))
+        return b"mine", (id(value), self.pack(introduction))
 
     def unpack(self, value):
         # type: (Any) -> Any
         kind = type(value)
         if kind is list:
-            return list(map(self.unpack, value))
+            return [item if type(item) in _PLAIN else self.unpack(item) for item in value]
         if kind is not tuple:
             return value.decode("utf-8", _STRAYS) if kind is bytes and not _IS_2 else value
         form, content = value
@@ -311,16 +319,11 @@ class Connection(object):
         handle = reference and reference()  # type: Any
         if reference is None or handle is None:
             handle = self.new_handle(introduction)
-            vars(handle).update(connection=self, number=number)
+            handle.connection, handle.number = self, number
             reference = self._handles[number] = _Reference(handle, self._dead.append)
             reference.number = number
         reference.arrivals += 1
         return handle  # type: ignore[no-any-return]
-
-    def introduce(self, value):
-        # type: (Any) -> Any
-        """What the other end's `new_handle` is told of an object."""
-        return
 
     def new_handle(self, introduction):
         # type: (Any) -> Handle

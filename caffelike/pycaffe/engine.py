@@ -132,15 +132,14 @@ class Engine(bridge.Connection):
         self._forks_onto = None
 
     def pack(self, value: Any) -> Any:
-        return super().pack(value.handle if type(value) is RemoteLayer else value)
-
-    def introduce(self, value: Any) -> list[object]:
-        if isinstance(value, _View):
-            return value.introduction
-        if isinstance(value, BuiltInLayer):
-            return ["BuiltInLayer", value.type, value.blobs]
-        kinds = {ArrayBlob: "Blob", BlobVec: "BlobVec"}
-        return [next((name for kind, name in kinds.items() if isinstance(value, kind)), "Handle")]
+        kind = type(value)
+        if kind is _View:
+            return self.lend(value, value.introduction)
+        if kind is BuiltInLayer:
+            return self.lend(value, ["BuiltInLayer", value.type, value.blobs])
+        if kind is BlobVec or isinstance(value, ArrayBlob):
+            return self.lend(value, ["BlobVec" if kind is BlobVec else "Blob"])
+        return super().pack(value.handle if kind is RemoteLayer else value)
 
     def message_class(self, name: str) -> Any:
         return support.message_class(schema.superset.FindMessageTypeByName(name))
@@ -207,29 +206,35 @@ class RemoteLayer(UserLayer):
 
     handle: Handle
 
+    def __init__(self) -> None:
+        self._given: dict[str, object] = {}
+
     def _set_phase(self, phase: int) -> None:
         self.handle.connection.notes.append(("invoke", self.handle, "_set_phase", [phase]))
 
-    def _visit(self, methods: list[str], part: str, *arguments: list[Any]) -> None:
+    def _visit(self, methods: str, part: str, *arguments: list[Any]) -> None:
         engine, blobs = self.handle.connection, dict.fromkeys([*arguments[0], *arguments[-1]])
         if part:
-            engine.notes.append(("keep", [engine.view(blob, part) for blob in blobs]))
-        engine.call("visit", self.handle, methods, arguments)
+            engine.notes.append(("keep", *(engine.view(blob, part) for blob in blobs)))
+        # The other end keeps each method's arguments, since they are nearly always the same.
+        is_new = self._given.get(methods) != arguments
+        self._given[methods] = arguments
+        engine.call("visit", self.handle, methods, arguments if is_new else None)
 
     def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         self.handle.connection.call(
             "invoke", self.handle, "__setattr__", ["param_str", self.param_str]
         )
-        self._visit(["setup"], "", bottom, top)
+        self._visit("setup", "", bottom, top)
 
     def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        self._visit(["reshape"], "", bottom, top)
+        self._visit("reshape", "", bottom, top)
 
     def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        self._visit(["reshape", "forward"], "data", bottom, top)
+        self._visit("reshape forward", "data", bottom, top)
 
     def backward(self, top: list[ArrayBlob], wanted: list[bool], bottom: list[ArrayBlob]) -> None:
-        self._visit(["backward"], "diff", top, wanted, bottom)
+        self._visit("backward", "diff", top, wanted, bottom)
 
 
 class _Log(io.TextIOBase):

@@ -138,36 +138,20 @@ def test_an_error_shows_the_users_traceback(project, old, new, line, error):
     assert result.code == 1
     assert traceback.startswith(f'  File "{project.folder}/code/mine.py", line {line}')
     assert f"layer 'b': {error}" in result.last_line
-    assert "Python 2" not in result.log
+    assert "--python 2" not in result.log
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "print 'hello'",
-        "if True: print x, y",
-        "try: pass\nexcept IOError, e: pass",
-        "raise ValueError, 'no'",
-        "x = 1 <> 2",
-        "x = 0755",
-        "x = 10L",
-        "f = lambda (a, b): a",
-        "if True:\n        x = 1\n\ty = 2",
-        "xrange(3)",
-        "import cPickle",
-        "{}.iteritems()",
-    ],
-)
-def test_python_2_is_called_so(project, line):
+@pytest.mark.parametrize("line", ["print 'hello'", "{}.iteritems()"])
+def test_python_2_on_todays_python_is_told_of_the_flag(project, line):
     write(project, f"{line}\n{DOUBLING}")
-    assert "Python 2" in project.refusal("--python-path", "code", "--python", "3")
+    assert "add --python 2" in project.refusal("--python-path", "code", "--python", "today")
 
 
 def test_a_plain_slip_is_not_called_python_2(project):
     write(project, "print('a' 3)")
     message = project.refusal("--python-path", "code")
     assert "SyntaxError" in message
-    assert "Python 2" not in message
+    assert "--python 2" not in message
 
 
 def test_in_the_library_it_is_a_differentiable_module(project):

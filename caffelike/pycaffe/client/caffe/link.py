@@ -76,8 +76,9 @@ class Client(bridge.Connection):
         raise type(kinds[0], bases, members)(text)
 
     def new_handle(self, introduction):
-        kind = getattr(sys.modules["caffe._caffe"], introduction[0])
-        return kind(*introduction[1:])
+        if introduction is None:
+            return bridge.Handle()
+        return getattr(sys.modules["caffe._caffe"], introduction[0])(*introduction[1:])
 
     def message_class(self, name):
         return getattr(import_module("caffe.proto.caffe_pb2"), name.partition(".")[2])
@@ -115,7 +116,7 @@ class Client(bridge.Connection):
         if offset in self._mapped:
             bridge.unmap_memory(*self._mapped.pop(offset))
 
-    def keep(self, views):
+    def keep(self, *views):
         """They have put themselves into the cache."""
 
     def log(self, text):
@@ -158,8 +159,10 @@ class Client(bridge.Connection):
         return layer
 
     def visit(self, layer, methods, arguments):
-        for method in methods:
-            getattr(layer, method)(*map(list, arguments))
+        given = vars(layer).setdefault("_caffe_given", {})
+        given[methods] = arguments or given[methods]
+        for method in methods.split():
+            getattr(layer, method)(*map(list, given[methods]))
 
 
 def run(name, *arguments, **named):
