@@ -81,8 +81,8 @@ class Store:
             self.capacity = count
             self.defer(None)
 
-    def array(self, prepare: Callable[[Tensor], None] | None = None) -> Array:
-        """`prepare` may move the host's memory, which no array is over at that time."""
+    def array(self, prepare: Callable[[Tensor], Tensor] | None = None) -> Array:
+        """`prepare` may move the host's memory, or give a copy. No array is over it then."""
         if self.watchers or self._source:
             with exclusive():
                 self.touch()
@@ -94,7 +94,7 @@ class Store:
         array = self._held()
         if array is None:
             if prepare:
-                prepare(self._host)
+                self._host = prepare(self._host)
             array = self._host.numpy()
             self._lent = weakref.ref(array)
         return array

@@ -11,6 +11,7 @@ import errno
 import marshal
 import mmap
 import os
+import socket
 import struct
 import sys
 import threading
@@ -38,6 +39,9 @@ _STRAYS = "strict" if _IS_2 else "surrogateescape"
 _PLAIN = {type(None), bool, int, type(2**64), float} | ({str} if _IS_2 else set())
 _TEXT = (str, type(b"".decode()))
 _SIGNALS = range(1, signal.NSIG)
+USERS_SIGNALS = [
+    getattr(signal, "SIG" + name) for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
+]
 # Scripts set these after we have started, and before their `import caffe`.
 _VARIABLES = ("GLOG_minloglevel", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
@@ -72,9 +76,11 @@ class _Signals(object):
         for number in compress(_SIGNALS, map(callable, map(signal.getsignal, _SIGNALS))):
             handler = signal.getsignal(number)
             if handler != self._note and not hasattr(handler, "acts_at_once"):
+                self._handlers[number] = handler  # First, since the signal may come at once.
                 try:
-                    self._handlers[number] = signal.signal(number, self._note)
+                    signal.signal(number, self._note)
                 except ValueError:  # Handlers run only in the main thread, and this is another.
+                    self._handlers.clear()
                     return
 
     def _note(self, number, frame):
@@ -365,6 +371,23 @@ def _surroundings():
     except OSError:  # It has been deleted.
         folder = ""
     return [folder] + list(map(os.environ.get, _VARIABLES))
+
+
+def socket_pair():
+    # type: () -> list[int]
+    ends = socket.socketpair()
+    descriptors = [os.dup(end.fileno()) for end in ends]
+    for end in ends:
+        end.setblocking(True)  # Whatever default timeout a script has set.
+        end.close()
+    return descriptors
+
+
+def ignore_signals():
+    # type: () -> None
+    """For an engine that is there for one script only, and ends with it."""
+    for number in USERS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def write(descriptor, message, descriptors=()):

@@ -25,12 +25,14 @@ from caffelike.formats.blobs import Array, Shape
 from caffelike.layers import exclusive
 from caffelike.layers.arrays import ArrayBlob, BlobVec
 from caffelike.layers.python import UserLayer, no_layer_error
-from caffelike.pycaffe import bridge, remote, support
+from caffelike.pycaffe import bridge, support
 from caffelike.pycaffe.bridge import Handle
 from caffelike.pycaffe.net import BuiltInLayer, Net
 from caffelike.pycaffe.sharing import SharedMemory
 
 _SECONDS_BETWEEN_CHECKS = 0.05
+# The engine of the script that is being served. Its Python layers run in its own process.
+serving: list["Engine"] = []
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -56,13 +58,13 @@ class Engine(bridge.Connection):
     def serve(self) -> None:
         """The script writes our log, since it may have led its stderr elsewhere."""
         exclusive.SIGNAL_SOURCES.append(self._check)
-        remote.serving.append(self)
+        serving.append(self)
         try:
             with redirect_stderr(_Log(self)):
                 super().serve()
         finally:
             exclusive.SIGNAL_SOURCES.remove(self._check)
-            remote.serving.remove(self)
+            serving.remove(self)
             self.close()
 
     def _check(self) -> Callable[[], object] | None:
@@ -108,7 +110,7 @@ class Engine(bridge.Connection):
 
     def prepare_fork(self) -> None:
         """The reply takes a socket and a copy of the memory to the other end, for its child."""
-        ours, theirs = remote.socket_pair()
+        ours, theirs = bridge.socket_pair()
         self._forks_onto, self.descriptors = ours, [theirs, self.memory.copy()]
 
     def _fork(self) -> None:
@@ -125,7 +127,7 @@ class Engine(bridge.Connection):
             os.close(memory)
             threading.Thread(target=_reap, args=[child], daemon=True).start()
         else:
-            remote.ignore_signals()
+            bridge.ignore_signals()
             os.close(self.descriptor)
             self.descriptor, self.pid, self._is_fork = ours, os.getpid(), True
             self.memory.move_to(memory)

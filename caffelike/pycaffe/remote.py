@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caffelike.compat import interpreters
+from caffelike.formats import schema
+from caffelike.pycaffe import bridge
 
 if TYPE_CHECKING:
     from caffelike.layers.python import UserLayer
@@ -27,11 +29,8 @@ if TYPE_CHECKING:
 FOLDER = Path(__file__).with_name("client")
 # For the engines that child processes start: "mapping", "overwrite", "device", "replay_dropout".
 SETTINGS = "CAFFELIKE_SETTINGS"
-_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
 
-# The engine of the script that is being served. Its Python layers run in its own process.
-serving: list["Engine"] = []
 _workers: dict[object, "Engine"] = {}
 
 
@@ -122,29 +121,16 @@ def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(lambda: witness.communicate())
         stack.callback(lambda: witness.kill())
-        for number in (signal.Signals[name] for name in _SIGNALS):
+        for number in bridge.USERS_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 stack.callback(signal.signal, number, signal.signal(number, pass_on))
         yield
 
 
-def ignore_signals() -> None:
-    """For an engine that is there for one script only, and ends with it."""
-    for name in _SIGNALS:
-        signal.signal(signal.Signals[name], signal.SIG_IGN)
-
-
-def socket_pair() -> tuple[int, int]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setblocking(True)
-    return ends[0].detach(), ends[1].detach()
-
-
 def _start(
     command: list[Any], env: Mapping[str, str], **options: Any
 ) -> tuple["subprocess.Popen[bytes]", int]:
-    ours, theirs = socket_pair()
+    ours, theirs = bridge.socket_pair()
     os.set_inheritable(theirs, True)
     try:
         # It gets all that a shell has opened for us, such as <(command).
@@ -156,9 +142,6 @@ def _start(
 
 def _connect(descriptor: int, prepare: Callable[[], object] = lambda: None) -> "Engine":
     """The first message, which `import caffe` waits for, holds the schema and the memory."""
-    from caffelike.formats import schema
-    from caffelike.pycaffe import bridge
-
     memory = os.memfd_create("caffelike")
     file = schema.superset.FindMessageTypeByName("caffe.NetParameter").file
     with suppress(ConnectionError):  # A short script has ended by now.
@@ -191,6 +174,8 @@ def _dismiss(worker: "subprocess.Popen[bytes]", engine: "Engine") -> None:
 def old_layer(spec: Any) -> "UserLayer | None":
     """None if the layer is for our own Python."""
     module, layer = spec.python_param.module, spec.python_param.layer
+    from caffelike.pycaffe.engine import serving
+
     if serving:
         return serving[-1].make_layer(module, layer, spec)
     chosen = interpreters.for_layer(module)
@@ -199,7 +184,7 @@ def old_layer(spec: Any) -> "UserLayer | None":
 
 def main() -> None:
     """The engine of a Python that we have not started. Its stdin is the socket."""
-    ignore_signals()
+    bridge.ignore_signals()
     engine = _connect(os.dup(0))
     from caffelike.devices import demand_device
     from caffelike.paths import Paths

@@ -14,6 +14,8 @@ from caffelike.pycaffe.bridge import map_memory, unmap_memory
 
 # Diffs, and the host's copies of a GPU's blobs, get new memory at every step.
 _MOST_SPARE = 16
+# With torch 2.11 a view is a copy that is kept level, as on a GPU.
+_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
 class Block(NamedTuple):
@@ -30,16 +32,21 @@ class SharedMemory:
         self._spare: list[int] = []
         self._freed: list[int] = []  # The garbage collector adds to it at any time.
 
-    def share(self, tensor: Tensor) -> None:
-        """All tensors over the same storage move with it, also those that autograd has saved."""
+    def share(self, tensor: Tensor) -> Tensor:
+        """All tensors over its storage move with it, also those that autograd has saved."""
         storage = tensor.untyped_storage()
-        if storage.nbytes() and storage.data_ptr() not in self._blocks:
-            address = self._allocate(storage.nbytes())
-            buffer = (ctypes.c_char * storage.nbytes()).from_address(address)
-            weakref.finalize(buffer, self._freed.append, address)
-            shared = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-            ctypes.memmove(address, storage.data_ptr(), storage.nbytes())
-            storage._swap_data_ptr_(shared)  # type: ignore[attr-defined]
+        if not tensor.numel() or storage.data_ptr() in self._blocks:
+            return tensor
+        size = storage.nbytes() if _CAN_MOVE else tensor.nbytes
+        buffer = (ctypes.c_char * size).from_address(address := self._allocate(size))
+        weakref.finalize(buffer, self._freed.append, address)
+        with torch.inference_mode(False):  # It outlives this pass.
+            shared = torch.frombuffer(buffer, dtype=tensor.dtype)
+        if not _CAN_MOVE:
+            return shared.copy_(tensor)
+        ctypes.memmove(address, storage.data_ptr(), size)
+        storage._swap_data_ptr_(shared.untyped_storage())  # type: ignore[attr-defined]
+        return tensor
 
     def place_of(self, tensor: Tensor) -> tuple[int, int, int]:
         """The offset and size of its block, and where in that it begins."""

@@ -13,7 +13,8 @@ import pytest
 
 import caffelike
 from caffelike import glog
-from caffelike.pycaffe import engine, remote
+from caffelike.devices import demand_device
+from caffelike.pycaffe import engine, process, remote, sharing
 from tests import nets
 from tests.conftest import Project, Result
 from tests.old_pythons import old_python
@@ -118,9 +119,16 @@ def test_against_recorded_pycaffe(project, python, data_folder, version, name):
 
 
 @pytest.mark.parametrize("name", [pytest.param("fuzz", marks=slow), "python_layers"])
-def test_when_arrays_are_copies_as_on_a_gpu(
-    project, python, data_folder, separate_host_memory, name
-):
+def test_when_views_are_copies(project, python, data_folder, monkeypatch, name):
+    monkeypatch.setattr(sharing, "_CAN_MOVE", False)
+    test_against_recorded_pycaffe(project, python, data_folder, "2.7", name)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["fuzz", "python_layers"])
+def test_on_a_gpu(project, python, data_folder, monkeypatch, name):
+    state = process.State(forced_device=demand_device("cuda:0"), replay_dropout=True)
+    monkeypatch.setattr(process, "state", state)
     test_against_recorded_pycaffe(project, python, data_folder, "2.7", name)
 
 
@@ -188,7 +196,7 @@ def test_a_view_is_the_blobs_memory_and_outlives_its_net(script):
 @pytest.mark.parametrize("steps", [50, pytest.param(50_000, marks=slow)])
 def test_iterations_with_callbacks_leak_nothing(script, monkeypatch, steps):
     def sizes():
-        served = remote.serving[-1]
+        served = engine.serving[-1]
         return len(served._lent), len(served._handles), len(served.memory._blocks)
 
     monkeypatch.setattr(caffelike.pycaffe, "sizes", sizes, raising=False)
@@ -205,7 +213,7 @@ def test_iterations_with_callbacks_leak_nothing(script, monkeypatch, steps):
 
 
 def test_a_solver_whose_callback_refers_to_it_is_freed(script, monkeypatch):
-    kinds = lambda: [type(each[0]).__name__ for each in remote.serving[-1]._lent.values()]  # noqa: E731
+    kinds = lambda: [type(each[0]).__name__ for each in engine.serving[-1]._lent.values()]  # noqa: E731
     monkeypatch.setattr(caffelike.pycaffe, "kinds", kinds, raising=False)
     printed = script("""
         def train():
@@ -374,11 +382,24 @@ def test_pythons_own_flags_leave_it_the_client(python, flags):
     assert result.printed == "AbsVal-E\n", result.log
 
 
-def test_a_child_python_gets_an_engine_of_its_own(script):
-    Path("child.py").write_text(
-        "import caffe\nprint caffe.Net('perceptron.prototxt', 1).forward()['loss'] > 0"
-    )
-    assert script("os.system(sys.executable + ' child.py')") == "True\n"
+def test_a_child_python_gets_an_engine_of_its_own_and_learns_of_its_death(script):
+    Path("child.py").write_text("""import caffe, os
+net = caffe.Net("perceptron.prototxt", caffe.TEST)
+print net.forward()["loss"] > 0
+os.kill(caffe.link.run("process.os.getpid"), 9)
+try:
+    net.forward()
+except RuntimeError as error:
+    print error""")
+    printed = script("os.system(sys.executable + ' child.py')")
+    assert printed == "True\nthe caffelike process that held the nets has ended\n"
+
+
+def test_the_engine_draws_a_message(python):
+    source = """import caffe
+top = caffe.layers.ReLU(caffe.layers.Input(shape={"dim": [2, 3]}))
+print caffe.draw.draw_net(top.to_proto(), "BT", "raw")"""
+    assert re.search("rankdir=BT.*Input1.*ReLU1", python("-c", source).printed, re.DOTALL)
 
 
 def test_images_go_through_the_real_scikit_image(python):
@@ -492,10 +513,10 @@ def start(project):
         return started[-1]
 
     yield run
-    for process in started:
-        with process:
-            if members_of(process.pid):
-                os.killpg(process.pid, signal.SIGKILL)
+    for each in started:
+        with each:
+            if members_of(each.pid):
+                os.killpg(each.pid, signal.SIGKILL)
 
 
 SOLVING = """

@@ -8,7 +8,6 @@ import json
 import os
 import select
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -182,13 +181,12 @@ def _close_on_exec(*descriptors):
 
 
 def _start_engine():
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        end.setblocking(True)
+    ours, theirs = bridge.socket_pair()
     command = json.loads(os.environ["CAFFELIKE_ENGINE"])
     engine, pid = subprocess.Popen(command, stdin=theirs, stdout=2, close_fds=True), os.getpid()
     atexit.register(lambda: pid == os.getpid() and (engine.kill(), engine.wait()))
-    return os.dup(ours.fileno())
+    os.close(theirs)
+    return ours
 
 
 def _fork():
