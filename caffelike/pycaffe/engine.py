@@ -176,7 +176,7 @@ class Engine(bridge.Connection):
         store = blob.data_store if part == "data" else blob.diff_store
         array = store.array(self.memory.share)
         place = self.memory.place_of(array.base)  # type: ignore[arg-type]
-        return _View(array, ["View", blob, part, blob.dims, *place])
+        return _View(array, ["View", blob, part, blob.dims, array.dtype.str, *place])
 
     def add_callbacks(self, owner: object, method: str, callbacks: Iterable[Handle]) -> None:
         getattr(owner, method)(*(partial(self.call, "call_back", each) for each in callbacks))

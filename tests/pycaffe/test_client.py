@@ -452,6 +452,20 @@ def test_a_layer_that_a_worker_does_not_find(project, change, message):
     assert message in project.refusal(*WORKER)
 
 
+def test_a_workers_weights_may_be_doubles_as_under_gradcheck(project):
+    write_layer(project, "pass")
+    Path("old.py").write_text("""import caffe
+class Feed(caffe.Layer):
+    def setup(self, bottom, top):
+        self.blobs.add_blob(2, 3), top[0].reshape(2, 3)
+    def forward(self, bottom, top):
+        top[0].data[...] = 3 * self.blobs[0].data
+    def backward(self, top, propagate_down, bottom):
+        self.blobs[0].diff[...] += 3 * top[0].diff""")
+    result = project.command("gradcheck", "--model", "net.prototxt", *WORKER)
+    assert re.search(r"\(blob0\).* ok", result.printed), result.printed
+
+
 def test_a_workers_death_ends_the_command(project):
     write_layer(project, "os._exit(9)")
     assert "old Python that runs this code has ended" in project.refusal(*WORKER, code=4)

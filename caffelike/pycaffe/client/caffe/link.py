@@ -31,9 +31,9 @@ class InputError(Exception):
 class View(bridge.Handle):
     """The base of the arrays over a blob, so it lives for as long as any of them."""
 
-    def __init__(self, blob, part, dims, offset, size, start):
+    def __init__(self, blob, part, dims, dtype, offset, size, start):
         address = client.address_of(offset, size) + start if size else id(self)
-        self.__array_interface__ = {"shape": dims, "typestr": "<f4", "data": (address, False)}
+        self.__array_interface__ = {"shape": dims, "typestr": dtype, "data": (address, False)}
         client.cache[blob, part], client.cache[blob, "dims"] = self, dims
 
 
