@@ -273,7 +273,7 @@ REFUSALS = {
         "no loss over classes": """ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss CtcLoss
             SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData""",
     },
-    predict: {"not one score for each class": f"{PAIRS} AnnotatedData CtcLoss MultiBoxLoss"},
+    predict: {"not one score for each class": "AnnotatedData CtcLoss MultiBoxLoss"},
     port: {
         "has no data loader": f"{PAIRS} WindowData MemoryData AnnotatedData PluginData MultiBoxLoss"
     },

@@ -36,6 +36,11 @@ from caffelike.strings import json_text
     metavar="N",
     help="Which of the solver's test nets to score, counted from 0.",
 )
+@click.option(
+    "--ap-version",
+    type=click.Choice(["11point", "MaxIntegral", "Integral"]),
+    help="A detector's average precision. Default: the solver's, or Integral.",
+)
 @batch_size_option
 @click.option("--seed", default=1, metavar="N", help="Seed the draws that a net makes in TEST.")
 @folder_option(help="Write tables and pictures here.")
@@ -48,13 +53,17 @@ def evaluate(
     labels: str | None,
     blob: str | None,
     test_net: int | None,
+    ap_version: str | None,
     batch_size: int | None,
     seed: int,
     folder: str | None,
     as_json: bool,
     overwrite: bool,
 ) -> None:
-    """Score models on each test record once, class by class, and name the best."""
+    """Score models on each test record once, class by class, and name the best.
+
+    A classifier gets its accuracy, a segmenter its mean IoU, and a detector its mAP.
+    """
     model, solver, paths = source.model, source.solver, source.paths
     if (model and solver) or not (solver or source.weights):
         raise click.UsageError("give --solver, or --model and --weights")
@@ -62,14 +71,18 @@ def evaluate(
         raise click.UsageError("--test-net needs --solver")
     from caffelike.data import labels as maps
     from caffelike.experiments.evaluation.dataset import read_in_order
+    from caffelike.experiments.evaluation.detections import DetectionScorer
     from caffelike.experiments.evaluation.saved_models import (
         find_models,
         score_models,
         snapshots_of_solver,
     )
     from caffelike.experiments.evaluation.scorer import Scorer
+    from caffelike.forks.ssd.solver import evaluation_steps
     from caffelike.formats.binary import is_model
+    from caffelike.formats.schema import SolverParameter
     from caffelike.graph.build import build_graph
+    from caffelike.graph.loader import NetDefinition
     from caffelike.net.module import Net
     from caffelike.randomness.generators import Randomness
 
@@ -87,11 +100,20 @@ def evaluate(
     sources = maps.sources_of(definition.net.layer, definition.paths)
     read_in_order(definition, data, batch_size)
     sources += maps.sources_of(definition.net.layer, definition.paths)
+
+    def make_scorer(tested: NetDefinition) -> Scorer | DetectionScorer:
+        net = Net(build_graph(tested), Randomness(seed), device)
+        if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
+            version = ap_version or (owner.solver if owner else SolverParameter()).ap_version
+            return DetectionScorer(net, heads[-1], version)
+        require(not ap_version, "--ap-version is for a net with a DetectionEvaluate")
+        return Scorer(net, blob)
+
     with computing():
         report, unread = score_models(
             list(dict.fromkeys(files)),
             definition,
-            lambda net: Scorer(Net(build_graph(net), Randomness(seed), device), blob),
+            make_scorer,
             sources,
             labels and paths.mapped(labels),
             partial(progress_bar, "Scoring"),

@@ -1,6 +1,7 @@
 """`caffelike predict`."""
 
 import math
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,8 +14,14 @@ from caffelike.cli.devices import computing, open_device
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
 from caffelike.cli.options import count_option, mean_option, parse_dims, read_mean, scale_option
-from caffelike.cli.outputs import progress_bar
-from caffelike.errors import InputError
+from caffelike.cli.outputs import (
+    folder_option,
+    overwrite_option,
+    progress_bar,
+    say_wrote,
+    write_into,
+)
+from caffelike.errors import InputError, require
 from caffelike.net_source import NetSource
 from caffelike.strings import json_text
 
@@ -24,6 +31,8 @@ if TYPE_CHECKING:
     from caffelike.formats.blobs import Array, Shape
     from caffelike.net.classifier import Classifier
 
+_FOLDER = "predictions"
+
 
 @click.command()
 @click.argument("images", nargs=-1, required=True)
@@ -31,11 +40,21 @@ if TYPE_CHECKING:
 @scale_option(help="Multiplies pixels of 0 to 255, after the mean.")
 @click.option("--resize", metavar="H,W", help="Resize the images to this before they are cropped.")
 @click.option("--oversample", cls=Switch, help="Average over corners, centre and their mirrors.")
-@click.option("--labels", metavar="FILE", help="The classes' names, a line each.")
+@click.option(
+    "--labels", metavar="FILE", help="The classes' names, a line each, or SSD's label map."
+)
 @count_option("--top-k", default=5, help="How many classes to print.")
 @click.option(
     "--blob", metavar="NAME", help="The blob with the scores, if it is not the last output."
 )
+@click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1),
+    metavar="SCORE",
+    help="The lowest score of a box, or probability in a mask of one class. Default: 0.5.",
+)
+@folder_option(help=f"Where masks and drawn pictures go. Default: {_FOLDER}.")
+@overwrite_option
 @click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
 @net_options("model solver weights shape state gpu device")
 def predict(
@@ -48,15 +67,21 @@ def predict(
     labels: str | None,
     top_k: int,
     blob: str | None,
+    threshold: float | None,
+    folder: str | None,
+    overwrite: bool,
     as_json: bool,
 ) -> None:
-    """Print the likeliest classes of IMAGES, prepared as the model's data was.
+    """Print the likeliest classes or the boxes of IMAGES, or write their masks.
+
+    IMAGES may be folders. Boxes and masks are also drawn on copies of the images.
 
     The mean, scale, size and labels come from the model's record of its training, or else from
     the data layer. The flags replace them. --model may also name a .onnx.
     """
-    from caffelike.data.labels import read_names
+    from caffelike.data.folders import images_under
     from caffelike.data.preprocessing import Preprocessing
+    from caffelike.experiments import drawing
     from caffelike.experiments.prediction import OVERSAMPLED_CROPS, predictions
 
     model, paths = source.model, source.paths
@@ -65,6 +90,13 @@ def predict(
         raise click.UsageError("--resize takes a height and a width")
     typed = Preprocessing(read_mean(mean, paths), scale, size and (size * 2)[:2])
     glog.logger.setLevel("WARNING")
+    # Each file, by the name under which it is printed.
+    files: list[tuple[str, str]] = []
+    for name in images:
+        if os.path.isdir(path := paths.mapped(name)):
+            files += [(file, file) for file in images_under(path, folder or _FOLDER)]
+        else:
+            files.append((name, path))
     with ExitStack() as stack:
         classifier: Classifier | OnnxClassifier
         if model and model.lower().endswith(".onnx"):
@@ -80,28 +112,61 @@ def predict(
             found = classifier.preprocessing
         else:
             stack.enter_context(computing())
-            crops = len(images) * (OVERSAMPLED_CROPS if oversample else 1)
+            crops = len(files) * (OVERSAMPLED_CROPS if oversample else 1)
             classifier, found = _load(with_net_and_weights(source), blob, crops)
         # A mean image that is typed brings its own size.
         preprocessing = typed.over(replace(found, resize=None) if typed.mean_size else found)
+        is_dense = drawing.is_drawn(classifier.output_shape)
+        if is_dense:
+            require(
+                not (resize or oversample),
+                "boxes and masks cover the whole image, so --resize and --oversample do not "
+                "apply; --shape sets the input's size",
+            )
+            preprocessing = drawing.uncropped(preprocessing, classifier.shape)
+        else:
+            require(
+                folder is None and threshold is None, "-o and --threshold are for boxes and masks"
+            )
         preparation = preprocessing.preparation(classifier.shape)
         _announce(preprocessing, classifier.shape, oversample)
-        show, names = stack.enter_context(progress_bar("Predicting", len(images))), list[str]()
-        each = predictions(classifier, preparation, list(map(paths.mapped, images)), oversample)
-        for done, (image, scores) in enumerate(zip(images, each, strict=True), start=1):
-            if labels and not names:
-                names = read_names(paths.mapped(labels), len(scores))
-            elif not names:
-                # The scores of another blob than the last need not be those of the classes.
-                is_named = not blob or len(found.labels or ()) == len(scores)
-                names = (found if is_named else Preprocessing()).names(len(scores))
-            print_prediction(image, scores, names, top_k, as_json)
-            show(done)
+        show, inputs = (
+            stack.enter_context(progress_bar("Predicting", len(files))),
+            [x for _, x in files],
+        )
+        if is_dense:
+            known = drawing.class_names(classifier, labels and paths.mapped(labels), found)
+            lowest = 0.5 if threshold is None else threshold
+            for done, stem in enumerate(drawing.stems(inputs, folder or _FOLDER)):
+                output = classifier(preparation.crops(inputs[done]))
+                entries, pictures = drawing.draw(inputs[done], output, lowest, known)
+                written = {key: stem + drawing.ENDINGS[key] for key in pictures}
+                contents = {written[key]: [body] for key, body in pictures.items()}
+                write_into(os.path.dirname(stem), contents, overwrite)
+                _print_drawn(files[done][0], entries, written, as_json)
+                show(done + 1)
+            return
+        names = list[str]()
+        for done, scores in enumerate(predictions(classifier, preparation, inputs, oversample)):
+            names = names or _names(labels and paths.mapped(labels), found, blob, len(scores))
+            print_prediction(files[done][0], scores, names, top_k, as_json)
+            show(done + 1)
+
+
+def _names(file: str | None, found: "Preprocessing", blob: str | None, count: int) -> list[str]:
+    from caffelike.data.labels import read_names
+
+    if file:
+        return read_names(file, count)
+    # The scores of another blob than the last need not be those of the classes.
+    is_named = not blob or len(found.labels or ()) == count
+    return (found if is_named else replace(found, labels=None)).names(count)
 
 
 def _load(source: NetSource, blob: str | None, crops: int) -> tuple["Classifier", "Preprocessing"]:
     from caffelike.check.preprocessing import find_deploy
     from caffelike.export.session import accelerate
+    from caffelike.forks.ssd.data.label_maps import names_in_net
     from caffelike.formats import binary
     from caffelike.graph.build import build_graph
     from caffelike.graph.fitting import fit_inputs
@@ -122,6 +187,8 @@ def _load(source: NetSource, blob: str | None, crops: int) -> tuple["Classifier"
     net = Net(build_graph(deploy.definition(definition)), Randomness(0), device, file)
     classifier = Classifier(net, blob)
     accelerate(net, crops / max(1, net.graph.inputs[0].shape[0]))
+    if names := names_in_net(definition.net.layer, definition.paths):
+        found = replace(found, labels=[names.get(at, str(at)) for at in range(max(names) + 1)])
     return classifier, found
 
 
@@ -140,6 +207,20 @@ def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) 
         glog.warn(
             "The images have the input's size, so all crops are alike; give a larger --resize"
         )
+
+
+def _print_drawn(image: str, entries: list[Any], written: dict[str, str], as_json: bool) -> None:
+    if as_json:
+        click.echo(json_text({"image": image, "predictions": entries, **written}))
+        return
+    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
+    for entry in entries:
+        if "box" in entry:
+            corners = " ".join(str(round(side)) for side in entry["box"])
+            click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}" at {corners}'))
+        else:
+            click.echo(glog.one_line(f'{entry["share"]:6.1%} - "{entry["label"]}"'))
+    say_wrote(*written.values())
 
 
 def print_prediction(

@@ -20,6 +20,9 @@ _VALUES_AT_ONCE, _MOST_IMAGES_AT_ONCE = 1_250_000, 64
 class Classifies(Protocol):
     blob: str
     shape: Shape
+    output_shape: Shape
+    # The classes that a detector can find, if they are known.
+    detected: Sequence[int]
     # False if a pass may have other effects than its result.
     is_pure: bool
 

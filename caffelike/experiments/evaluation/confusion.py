@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,14 @@ class Counts:
     def right(self) -> int:
         return sum(count for (label, found), count in self.confusion.items() if label == found)
 
+    @property
+    def merit(self) -> float:
+        """The best model has the most."""
+        return self.right
+
+    def verdict(self) -> str:
+        return f"gets {self.right} of {self.total} right"
+
     def matrix(self) -> NDArray[np.int64]:
         matrix = np.zeros((self.classes, self.classes), np.int64)
         for pair, count in self.confusion.items():
@@ -99,3 +108,40 @@ class Counts:
         present = [self.confusion[label, label] / n for label, n in self._totals().items()]
         top_k = {"top5": self.within_top_k / self.total} if self.classes > TOP_K else {}
         return {"top1": self.right / self.total, **top_k, "mean_class": sum(present) / len(present)}
+
+
+class PixelCounts(Counts):
+    """Adds the intersection over union as in FCN's score.py, where the first of a tie wins."""
+
+    def __init__(self, classes: int, are_probabilities: bool) -> None:
+        super().__init__(classes, are_probabilities)
+        self._intersections, self._unions = np.zeros((2, classes), np.int64)
+
+    def add(self, scores: Tensor, labels: Tensor, records: Tensor | None) -> None:
+        super().add(scores, labels, None)
+        found = scores.argmax(1)
+        is_right = found == labels
+        self._intersections += labels[is_right].bincount(minlength=self.classes).cpu().numpy()
+        either = torch.cat([labels, found[~is_right]])
+        self._unions += either.bincount(minlength=self.classes).cpu().numpy()
+
+    def _ious(self) -> dict[int, float]:
+        """A class that neither occurs nor is predicted has none."""
+        present = np.flatnonzero(self._unions).tolist()
+        return {at: float(self._intersections[at] / self._unions[at]) for at in present}
+
+    @property
+    def merit(self) -> float:
+        return fmean(self._ious().values())
+
+    def verdict(self) -> str:
+        return f"has a mean IoU of {self.merit:.6f}, and {super().verdict()}"
+
+    def by_class(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        ious = self._ious()
+        return [row | {"iou": ious.get(row["label"])} for row in super().by_class(names)]
+
+    def summary(self) -> dict[str, float]:
+        ious = self._ious()
+        weighted = sum(ious[label] * n for label, n in self._totals().items()) / self.total
+        return super().summary() | {"mean_iou": self.merit, "weighted_iou": weighted}

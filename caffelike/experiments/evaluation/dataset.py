@@ -39,6 +39,8 @@ def read_in_order(definition: NetDefinition, source: str | None, batch_size: int
         block.source = for_message(source) if source else block.source
         block.batch_size = batch_size or block.batch_size
     for layer in layers:
+        if layer.HasField("detection_output_param"):  # Each model would replace the last's results.
+            layer.detection_output_param.ClearField("save_output_param")
         if layer.transform_param.mirror or getattr(block_of(layer), "mirror", False):
             glog.warn(f"{layer.name}: as in Caffe, mirror acts at random in TEST too; see --seed")
 

@@ -7,11 +7,19 @@ from typing import Any
 from caffelike import glog
 from caffelike.experiments.evaluation.confusion import Counts
 from caffelike.experiments.evaluation.dataset import Records
+from caffelike.experiments.evaluation.detections import Precisions
 from caffelike.tables import aligned, as_csv
 
 MOST_IN_MATRIX = 2000
 _MOST_PRINTED = 50
-_TITLES = {"top1": "Top-1", "top5": "Top-5", "mean_class": "Class mean"}
+_TITLES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "mean_class": "Class mean",
+    "mean_iou": "Mean IoU",
+    "weighted_iou": "Weighted IoU",
+    "map": "mAP",
+}
 
 
 @dataclass
@@ -22,12 +30,12 @@ class Evaluation:
     blob: str
     models: list[dict[str, Any]] = field(default_factory=list)
     best: str = field(init=False)
-    counts: Counts = field(init=False)
+    counts: Counts | Precisions = field(init=False)
     names: list[str] = field(init=False)
 
-    def add(self, model: str, counts: Counts, names: list[str]) -> None:
-        """Of models with the same top-1 accuracy, the first stays the best."""
-        if not self.models or counts.right > self.counts.right:
+    def add(self, model: str, counts: Counts | Precisions, names: list[str]) -> None:
+        """Of models that are equally good, the first stays the best."""
+        if not self.models or counts.merit > self.counts.merit:
             self.best, self.counts, self.names = model, counts, names
         self.models.append({"weights": model, **counts.summary(), "outputs": counts.outputs})
 
@@ -45,24 +53,38 @@ class Evaluation:
         yield from aligned([heading, *rows], "<" + ">" * (len(heading) - 1))
         yield ""
         subject = f"The best is {self.best}, which" if len(self.models) > 1 else "The model"
-        yield glog.one_line(f"{subject} gets {counts.right} of {counts.total} right.")
+        yield glog.one_line(f"{subject} {counts.verdict()}.")
         yield ""
-        yield from self._class_lines()
+        classes = counts.by_class(self.names)
+        if isinstance(counts, Counts):
+            yield from self._class_lines(classes)
+            return
+        rows = [
+            [
+                row["name"],
+                *(str(row[key]) for key in ("objects", "detections", "right")),
+                f"{row['ap']:.4f}",
+            ]
+            for row in classes
+        ]
+        yield from aligned([["Class", "Objects", "Detections", "Right", "AP"], *rows], "<>>>>")
 
-    def _class_lines(self) -> Iterator[str]:
-        present = [row for row in self.counts.by_class(self.names) if row["total"]]
+    def _class_lines(self, classes: list[dict[str, Any]]) -> Iterator[str]:
+        """A class that is only predicted is listed if it counts towards the mean IoU."""
+        present = [row for row in classes if row["total"] or row.get("iou") is not None]
+        measures = {"accuracy": "Accuracy"} | ({"iou": "IoU"} if "iou" in classes[0] else {})
         shown = present
         if len(present) > _MOST_PRINTED:
-            shown = sorted(present, key=lambda row: row["accuracy"])[:_MOST_PRINTED]
+            shown = sorted(present, key=lambda row: row.get("iou", row["accuracy"]))[:_MOST_PRINTED]
             yield f"The worst {_MOST_PRINTED} of {len(present)} classes; -o writes them all."
-        rows = [["Class", "Right", "Of", "Accuracy", "Most often taken for"]]
+        rows = [["Class", "Right", "Of", *measures.values(), "Most often taken for"]]
         for row in shown:
             rival = f"{row['taken_for']} ({row['times']})" if row["times"] else ""
-            numbers = [str(row["right"]), str(row["total"]), f"{row['accuracy']:.4f}"]
-            rows.append([row["name"], *numbers, rival])
-        yield from aligned(rows, "<>>><")
-        if absent := self.counts.classes - len(present):
-            yield f"{absent} of the net's {self.counts.classes} classes have no record."
+            shares = ["" if row[key] is None else f"{row[key]:.4f}" for key in measures]
+            rows.append([row["name"], str(row["right"]), str(row["total"]), *shares, rival])
+        yield from aligned(rows, f"<>>{'>' * len(measures)}<")
+        if absent := len(classes) - len(present):
+            yield f"{absent} of the net's {len(classes)} classes have no record."
 
     def as_json(self) -> dict[str, Any]:
         about = {"source": self.records.source, "records": len(self.records), "blob": self.blob}
@@ -76,14 +98,18 @@ class Evaluation:
         classes = counts.by_class(names)
         models = [[model["weights"], *_numbers(model).values()] for model in self.models]
         heading = ["weights", *_numbers(self.models[0])]
+        files = {
+            "models.csv": as_csv([heading, *models]),
+            "classes.csv": as_csv([classes[0], *(row.values() for row in classes)]),
+        }
+        if not isinstance(counts, Counts):
+            return files
         found = self.records.look_up(mistake.record for mistake in counts.mistakes)
         mistakes = [
             [found[m.record][0], names[m.label], names[m.predicted], m.confidence]
             for m in counts.mistakes
         ]
-        files = {
-            "models.csv": as_csv([heading, *models]),
-            "classes.csv": as_csv([classes[0], *(row.values() for row in classes)]),
+        files |= {
             "mistakes.csv": as_csv([["record", "label", "predicted", "confidence"], *mistakes]),
             "mistakes.png": pictures.mistakes(counts.mistakes, found, names),
         }

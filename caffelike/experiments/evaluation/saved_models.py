@@ -16,6 +16,7 @@ from caffelike.check.preprocessing import of_model, tested_layers
 from caffelike.data import labels
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer
 from caffelike.errors import InputError, require
+from caffelike.experiments.evaluation.detections import DetectionScorer
 from caffelike.experiments.evaluation.evaluation_report import Evaluation
 from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
@@ -59,7 +60,7 @@ def snapshots_of(prefix: str) -> list[str]:
 def score_models(
     files: Sequence[str],
     definition: NetDefinition,
-    make_scorer: Callable[[NetDefinition], Scorer],
+    make_scorer: Callable[[NetDefinition], Scorer | DetectionScorer],
     sources: Sequence[tuple[str, str]],
     names_file: str | None,
     progress: Callable[[int], AbstractContextManager[Callable[[int], None]]],
@@ -90,7 +91,9 @@ def score_models(
                 unread.append(file)
                 continue
             numbers: list[int] = []
-            if names_file:
+            if isinstance(scorer, DetectionScorer):
+                names = scorer.names(names_file)
+            elif names_file:
                 names = labels.read_names(names_file, scorer.classes)
             else:
                 names, numbers = _classes(file, record.labels, sources, scorer)

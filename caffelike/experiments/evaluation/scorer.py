@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import InputError, did_you_mean, error_context, require
-from caffelike.experiments.evaluation.confusion import Counts
+from caffelike.experiments.evaluation.confusion import Counts, PixelCounts
 from caffelike.experiments.evaluation.dataset import Records
 from caffelike.export.session import accelerate
 from caffelike.formats.kinds import kind_of
@@ -23,11 +23,27 @@ from caffelike.solvers.resume import layer_states, restore_layers
 _SCORES_AT_ONCE = 1 << 16
 
 
-class Scorer:
+class Passes:
+    """A net that can go over its records again and again."""
+
+    def __init__(self, net: Net) -> None:
+        self.net = net
+        with error_context(net.graph.source):
+            self.records = Records(net.graph)
+        self.batches = math.ceil(len(self.records) / self.records.batch_size)
+        self._start = layer_states([net.graph])
+        accelerate(net, self.batches)
+
+    def rewind(self) -> None:
+        restore_layers([self.net.graph], self._start)
+
+
+class Scorer(Passes):
     """Takes the scores and the labels that the net's Accuracy layer, or else its loss, reads."""
 
     def __init__(self, net: Net, blob: str | None = None) -> None:
-        self.net, graph = net, net.graph
+        super().__init__(net)
+        graph = net.graph
         writers = {top: step for step in graph.steps for top in step.tops}
 
         def origin(value: Value) -> Value:
@@ -35,7 +51,6 @@ class Scorer:
             return origin(step.bottoms[0]) if kind_of(step.spec).is_split else value
 
         with error_context(graph.source):
-            self.records = Records(graph)
             heads = {
                 step: (origin(step.bottoms[0]), step.layer)
                 for step in graph.steps
@@ -45,7 +60,8 @@ class Scorer:
         scores, self._layer = heads[self._head]
         self.blob, self.label_blob = scores.name, origin(self._head.bottoms[1]).name
         self._are_probabilities = bool(kind_of(writers[scores].spec).squash)
-        items, self.classes, _ = self._layer.class_axis(scores.shape)
+        items, self.classes, positions = self._layer.class_axis(scores.shape)
+        self._labels_pixels = len(scores.shape) > 3 and positions > 1
         require(
             scores.shape[0] == self.records.batch_size and items % scores.shape[0] == 0,
             f"{self._head.place}: the first axis of {self.blob!r} is not the batch of records",
@@ -57,12 +73,6 @@ class Scorer:
             if step.bottoms and (step in heads or kind_of(step.spec).is_loss)
             if step.bottoms[0].shape[:1] == (self.records.batch_size,)
         }
-        self._start = layer_states([graph])
-        accelerate(net, self.batches)
-
-    @property
-    def batches(self) -> int:
-        return math.ceil(len(self.records) / self.records.batch_size)
 
     @torch.no_grad()
     def score(
@@ -70,7 +80,9 @@ class Scorer:
     ) -> Counts:
         """With the net's present weights, from the first record. Label i becomes `numbers[i]`."""
         net, size, total = self.net, self.records.batch_size, len(self.records)
-        counts = Counts(self.classes, self._are_probabilities)
+        counts = (PixelCounts if self._labels_pixels else Counts)(
+            self.classes, self._are_probabilities
+        )
         ends = {top for step in self._ends for top in step.tops if not top.shape}
         sums = {value: 0.0 for value in net.graph.outputs if value in ends}
         waiting: list[list[Tensor]] = []
@@ -101,9 +113,6 @@ class Scorer:
                 labels, table = tops[at], tops[at].new_tensor(numbers)
                 places = labels.long().clamp(0, len(table) - 1)
                 tops[at] = torch.where(places == labels, table[places], labels)
-
-    def rewind(self) -> None:
-        restore_layers([self.net.graph], self._start)
 
     def _count(self, counts: Counts, batches: list[list[Tensor]], numbers: range) -> None:
         layer, parts = self._layer, []

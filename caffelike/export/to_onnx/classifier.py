@@ -1,7 +1,10 @@
 """An exported ONNX model as a function from images to scores."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from caffelike import strings
 from caffelike.data.preprocessing import from_entries, is_image_input
@@ -14,6 +17,7 @@ class OnnxClassifier:
     """The scores are `blob`, or else the last output."""
 
     is_pure = True
+    detected: Sequence[int] = ()
 
     def __init__(self, path: str, blob: str | None = None) -> None:
         self._path = path
@@ -40,6 +44,9 @@ class OnnxClassifier:
             hint = did_you_mean(self.blob, outputs)
             require(self.blob in outputs, f"it has no output {blob!r}{hint}")
         self._session, self._input, self.shape = session, inputs[0].name, (channels, *size)
+        self.output_shape = tuple(session.get_outputs()[outputs.index(self.blob)].shape)
+        if self.output_shape[2:] not in ((), (1, 1)):  # Free sizes are known only after a pass.
+            self.output_shape = self(np.zeros((1, *self.shape), np.float32)).shape
 
     def __call__(self, images: Array) -> Array:
         try:

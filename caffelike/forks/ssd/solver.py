@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from caffelike.formats.schema import SolverParameter, StoredState
-    from caffelike.graph.model import Graph
+    from caffelike.graph.model import Graph, Step
 
 
 @dataclass
@@ -49,8 +49,12 @@ def _errors(solver: SolverParameter) -> Iterator[str]:
     yield from choice_errors("ap_version", solver.ap_version, AP_VERSIONS)
 
 
+def evaluation_steps(graph: Graph) -> list[Step]:
+    return [step for step in graph.steps if step.spec.type == "DetectionEvaluate"]
+
+
 def _require_evaluation(graph: Graph, solver: SolverParameter) -> None:
-    steps = (step for step in graph.steps if step.spec.type == "DetectionEvaluate")
+    steps = evaluation_steps(graph)
     require(
         solver.eval_type != "detection" or any(step.tops[0] in graph.outputs for step in steps),
         f'{graph.source}: eval_type "detection" needs a DetectionEvaluate at the test net\'s end',

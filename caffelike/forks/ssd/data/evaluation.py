@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,23 +61,38 @@ AP_VERSIONS: dict[str, Callable[[Array, Array], float]] = {
 
 def average_precision(scores: Array, is_true: Array, objects: int, version: str) -> float:
     if not (objects and len(scores)):
-        return 0
+        return 0.0
     hits = is_true[np.argsort(-scores, kind="stable")].cumsum(dtype=np.float32)
     precision = hits / np.arange(1, len(hits) + 1, dtype=np.float32)
     return AP_VERSIONS[version](precision, hits / np.float32(objects))
 
 
-def mean_average_precision(rows: Array, version: str, logs_classes: bool) -> float:
+class ClassPrecision(NamedTuple):
+    label: int
+    objects: int
+    detections: int
+    right: int
+    ap: float
+
+
+def class_precisions(rows: Array, version: str) -> list[ClassPrecision]:
     """From the rows that DetectionEvaluate gave in all batches of a test."""
     counts, detections = rows[rows[:, 0] == -1], rows[(rows[:, 0] != -1) & rows[:, 3:].any(1)]
-    labels, total = np.unique(counts[:, 1]).astype(int), 0.0
-    for label in labels:
-        own, objects = detections[detections[:, 1] == label], counts[counts[:, 1] == label, 2].sum()
-        precision = average_precision(own[:, 2], own[:, 3], int(objects), version)
-        total += precision
-        if not len(own):
-            text = f"Missing true_pos for label: {label}"
+    found = []
+    for label in np.unique(counts[:, 1]).astype(int).tolist():
+        own = detections[detections[:, 1] == label]
+        objects = int(counts[counts[:, 1] == label, 2].sum())
+        precision = average_precision(own[:, 2], own[:, 3], objects, version)
+        found.append(ClassPrecision(label, objects, len(own), int(own[:, 3].sum()), precision))
+    return found
+
+
+def mean_average_precision(rows: Array, version: str, logs_classes: bool) -> float:
+    classes = class_precisions(rows, version)
+    for each in classes:
+        if not each.detections:
+            text = f"Missing true_pos for label: {each.label}"
             glog.say("solver.cpp:524", text, level=logging.WARNING)
         elif logs_classes:
-            glog.say("solver.cpp:540", f"class{label}: {precision:g}")
-    return total / max(1, len(labels))
+            glog.say("solver.cpp:540", f"class{each.label}: {each.ap:g}")
+    return sum(each.ap for each in classes) / max(1, len(classes))

@@ -1,13 +1,18 @@
 """The text files that go with detections: label maps, and lists of images' names and sizes."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from caffelike import glog
+from caffelike.data.labels import read_map
 from caffelike.data.lists import read_text
 from caffelike.errors import InputError, require
 from caffelike.forks.ssd.data.boxes import Size
 from caffelike.formats import prototxt
-from caffelike.formats.schema import LabelMap
+from caffelike.formats.schema import LabelMap, LayerParameter
+from caffelike.paths import Paths
 from caffelike.strings import is_utf8
 
 
@@ -66,6 +71,43 @@ def names_by_label(path: str) -> dict[int, str]:
             raise InputError(f"{path}: {both} both have label {item.label}")
         names[item.label] = item.name
     return names
+
+
+def display_names(path: str) -> dict[int, str]:
+    return {item.label: item.display_name or item.name for item in _items(path)}
+
+
+def names_in_net(layers: Iterable[LayerParameter], paths: Paths) -> dict[int, str]:
+    """From the first label map that a layer names, and that is at hand."""
+    for layer in layers:
+        for block in (layer.annotated_data_param, layer.detection_output_param.save_output_param):
+            if block.label_map_file:
+                with suppress(InputError), glog.collected_warnings():
+                    return display_names(paths.find(block.label_map_file))
+    return {}
+
+
+def read_names(path: str, labels: Sequence[int]) -> dict[int, str]:
+    """A label map, or a name on each line. `labels` are those that the net detects, if known."""
+    text = read_text(path)
+    if re.search(r"\bitem\s*:?\s*\{", text):
+        return display_names(path)
+    names = read_map(path)
+    if len(names) == len(labels):
+        return dict(zip(labels, names, strict=True))
+    # Lists come with and without the background, and a wrong guess would shift every name.
+    if labels:
+        require(
+            len(names) == len(labels) + 1,
+            f"{path} has {len(names)} lines, but the net detects {len(labels)} classes",
+        )
+    else:
+        require(
+            re.search(r"background|none_of_the_above|^bg$", names[0], re.IGNORECASE),
+            f"{path}: it is not clear whether {names[0]!r} is class 0 or 1; "
+            "begin with a line 'background', or give a label map",
+        )
+    return dict(enumerate(names))
 
 
 def from_list(path: str, delimiters: str, with_background: bool) -> LabelMap:
