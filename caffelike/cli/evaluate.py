@@ -8,7 +8,7 @@ import click
 
 from caffelike.cli.devices import computing, open_device
 from caffelike.cli.net_options import net_options
-from caffelike.cli.options import batch_size_option, json_option, repeatable_option
+from caffelike.cli.options import batch_size_option, count_option, json_option, repeatable_option
 from caffelike.cli.outputs import folder_option, overwrite_option, progress_bar, write_into
 from caffelike.errors import require
 from caffelike.net_source import NetSource
@@ -41,6 +41,7 @@ from caffelike.strings import json_text
     type=click.Choice(["11point", "MaxIntegral", "Integral"]),
     help="A detector's average precision. Default: the solver's, or Integral.",
 )
+@count_option("--records", help="How many records a Python data layer has.")
 @batch_size_option
 @click.option("--seed", default=1, metavar="N", help="Seed the draws that a net makes in TEST.")
 @folder_option(help="Write tables and pictures here.")
@@ -54,6 +55,7 @@ def evaluate(
     blob: str | None,
     test_net: int | None,
     ap_version: str | None,
+    records: int | None,
     batch_size: int | None,
     seed: int,
     folder: str | None,
@@ -98,16 +100,16 @@ def evaluate(
         files = snapshots_of_solver(owner.snapshot_prefix)
         require(files, f"there is no {owner.snapshot_prefix}_iter_N.caffemodel; give --weights")
     sources = maps.sources_of(definition.net.layer, definition.paths)
-    read_in_order(definition, data, batch_size)
+    read_in_order(definition, data, batch_size, records)
     sources += maps.sources_of(definition.net.layer, definition.paths)
 
     def make_scorer(tested: NetDefinition) -> Scorer | DetectionScorer:
         net = Net(build_graph(tested), Randomness(seed), device)
         if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
             version = ap_version or (owner.solver if owner else SolverParameter()).ap_version
-            return DetectionScorer(net, heads[-1], version)
+            return DetectionScorer(net, heads[-1], version, records)
         require(not ap_version, "--ap-version is for a net with a DetectionEvaluate")
-        return Scorer(net, blob)
+        return Scorer(net, blob, records)
 
     with computing():
         report, unread = score_models(

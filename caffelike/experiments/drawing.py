@@ -111,7 +111,8 @@ def _mask_of(scores: Array, size: Shape, threshold: float) -> Mask:
             resized = images.resize(plane[None], *size)[0]
             mask[resized > best] = label
             np.maximum(best, resized, out=best)
-    return mask.astype(np.uint8 if max(mask.max(), len(scores) - 1) < 256 else np.uint16)
+    labelled: Mask = mask.astype(np.uint8 if max(mask.max(), len(scores) - 1) < 256 else np.uint16)
+    return labelled
 
 
 def _with_boxes(image: Image, boxes: Sequence[Any]) -> Image:
@@ -129,7 +130,8 @@ def _with_boxes(image: Image, boxes: Sequence[Any]) -> Image:
 
 
 def _with_mask(image: Image, mask: Mask) -> Image:
-    return image // 2 + _palette(int(mask.max()) + 1)[mask].transpose(2, 0, 1) // 2
+    colours: Image = _palette(int(mask.max()) + 1)[mask].transpose(2, 0, 1)
+    return image // 2 + colours // 2
 
 
 def _palette(count: int) -> Image:

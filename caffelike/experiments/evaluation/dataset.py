@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from caffelike import glog
 from caffelike.data import Image, datum, images
 from caffelike.data.image_list import ListReader
@@ -22,15 +24,22 @@ def _has_records(layer: LayerParameter) -> bool:
     return kind.is_data and kind.source not in ("", "windows")
 
 
-def read_in_order(definition: NetDefinition, source: str | None, batch_size: int | None) -> None:
+def read_in_order(
+    definition: NetDefinition, source: str | None, batch_size: int | None, count: int | None
+) -> None:
     """Make the data layers read each record once, from `source` if that is given."""
     layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
     blocks = [block_of(layer) for layer in layers if _has_records(layer)]
     others = [f"{each.name!r} is of type {each.type}" for each in layers if kind_of(each).is_data]
     require(
-        blocks,
+        not (count and (blocks or source or batch_size)),
+        "--records is for a data layer that is Python code, and takes no --source or --batch-size",
+    )
+    require(
+        blocks or (count and others),
         f"{definition.source}: in TEST, no layer reads a database, images or HDF5 files in order"
-        f"{f' ({others[0]})' if others else ''}; give a train/val net or a solver",
+        f"{f' ({others[0]})' if others else ''}; give a train/val net or a solver, "
+        "or the number of a Python layer's records as --records",
     )
     require(len(blocks) == 1 or not source, "--source: the net has several data layers")
     for block in blocks:
@@ -48,11 +57,19 @@ def read_in_order(definition: NetDefinition, source: str | None, batch_size: int
 class Records:
     """Those of the first data layer. Any other must run in step with it."""
 
-    def __init__(self, graph: Graph) -> None:
+    _layer: Any
+
+    def __init__(self, graph: Graph, count: int | None = None) -> None:
+        """With `count`, the layer is the user's code, which does not tell how many it has."""
+        if count:
+            feed = next(step for step in graph.steps if kind_of(step.spec).is_data)
+            self.source, self.batch_size = f"layer {feed.spec.name!r}", feed.tops[0].shape[0]
+            self._layer, self._count = None, count
+            return
         readers: list[Any] = [step.layer for step in graph.steps if _has_records(step.spec)]
         self._layer = first = readers[0]
-        self.source: str = first.param.source
-        self.batch_size: int = first.param.batch_size
+        self.source = first.param.source
+        self.batch_size = first.param.batch_size
         self._count = first.record_count() or 0
         for layer in readers:
             require(
@@ -73,7 +90,9 @@ class Records:
     def _read(self, numbers: list[int]) -> Iterator[tuple[str, Image]]:
         layer, key, at = self._layer, b"", 0
         for number in numbers:
-            if type(layer) is Data:  # A fork's database may hold other messages than Datums.
+            if layer is None:
+                yield f"record {number}", np.zeros((1, 1, 1), np.uint8)
+            elif type(layer) is Data:  # A fork's database may hold other messages than Datums.
                 gap = number - at
                 [record], key, _ = layer.database.read(key, 1, gap, gap + 1)
                 at = number + 1

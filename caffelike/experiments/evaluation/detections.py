@@ -39,8 +39,8 @@ class Precisions:
 class DetectionScorer(Passes):
     """Takes the rows that `head`, a DetectionEvaluate, gives."""
 
-    def __init__(self, net: Net, head: Step, version: str) -> None:
-        super().__init__(net)
+    def __init__(self, net: Net, head: Step, version: str, count: int | None) -> None:
+        super().__init__(net, count)
         require_choice("ap_version", version, AP_VERSIONS)
         self._head, self._version = head, version
         self.blob, self.label_blob = head.spec.bottom

@@ -26,10 +26,10 @@ _SCORES_AT_ONCE = 1 << 16
 class Passes:
     """A net that can go over its records again and again."""
 
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, count: int | None) -> None:
         self.net = net
         with error_context(net.graph.source):
-            self.records = Records(net.graph)
+            self.records = Records(net.graph, count)
         self.batches = math.ceil(len(self.records) / self.records.batch_size)
         self._start = layer_states([net.graph])
         accelerate(net, self.batches)
@@ -41,8 +41,8 @@ class Passes:
 class Scorer(Passes):
     """Takes the scores and the labels that the net's Accuracy layer, or else its loss, reads."""
 
-    def __init__(self, net: Net, blob: str | None = None) -> None:
-        super().__init__(net)
+    def __init__(self, net: Net, blob: str | None = None, count: int | None = None) -> None:
+        super().__init__(net, count)
         graph = net.graph
         writers = {top: step for step in graph.steps for top in step.tops}
 
