@@ -92,6 +92,7 @@ LOSSES = {
     "InfogainLoss": ("", "scores label", 'infogain_loss_param { source: "gains.binaryproto" }'),
     "ContrastiveLoss": (dense("other", "data", 2), "scores other label", ""),
     "EuclideanLoss": (WANTED, "scores wanted", ""),
+    "WeightedEuclideanLoss": (WANTED, "scores wanted wanted", ""),
     "SigmoidCrossEntropyLoss": (WANTED, "scores wanted", ""),
     "SmoothL1Loss": (WANTED, "scores wanted", ""),
     "SmoothL1LossOHEM": (WANTED, "scores wanted", ""),
@@ -271,7 +272,8 @@ REFUSALS = {
     evaluate: {
         "'data' is of type {}": "WindowData MemoryData DummyData Input PluginData",
         "no loss over classes": """ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss CtcLoss
-            SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData""",
+            SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData
+            WeightedEuclideanLoss""",
     },
     predict: {"not one score for each class": "AnnotatedData CtcLoss MultiBoxLoss"},
     port: {

@@ -45,6 +45,8 @@ VARIANT_NAMES = {
     "ForkDropout": "Dropout with `scale_train` or `sample_weights_test`",
     "ForkData": "Data with shuffling or resizing",
     "ForkImageData": "ImageData with resizing",
+    "ShorterSideImageData": "ImageData with `new_dim`",
+    "StreamLstm": "Lstm with `batch_size` or a second bottom",
     "SSDData": "Data with SSD's `resize_param` or `noise_param`",
     "SSDImageData": "ImageData with SSD's `resize_param` or `noise_param`",
     "RefineDetDetectionEvaluate": "DetectionEvaluate, as in RefineDet",

@@ -1,12 +1,11 @@
 """Batches from a list of image files, as the ImageData layer makes them."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from caffelike.data import Image, images
+from caffelike.data import Image
 from caffelike.data.batches import Allocator, Batch, Collator, Position, Share, in_parallel
 from caffelike.data.epochs import Epochs
 from caffelike.data.transform import Transform
@@ -25,11 +24,12 @@ class ListReader:
         labels: Sequence[int],
         param: ImageDataParameter,
         transform: Transform,
+        load: Callable[..., Image],
     ) -> None:
+        """`load` takes a file, and its `content` if that has been read."""
         self.files, self._labels = files, np.array(labels, np.float32)
         self._size, self._epochs = param.batch_size, Epochs(len(files), param.shuffle)
-        size = param.new_height, param.new_width
-        self._load = partial(images.read, colour=param.is_color, size=size)
+        self._load = load
         self._collator = Collator(transform)
         # By line of the list: the hash of the file's content, and its image.
         self._kept: dict[int, tuple[int, Image]] = {}

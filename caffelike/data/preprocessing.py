@@ -19,6 +19,7 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats import binary
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.dialect import added_fields
+from caffelike.formats.fork_fields import fork_blocks
 from caffelike.formats.kinds import block_of, kind_of
 from caffelike.formats.metadata import PREFIX, read_metadata
 from caffelike.formats.schema import LayerParameter
@@ -44,7 +45,7 @@ class Preprocessing:
     labels: Sequence[str] | None = None
     # Whether the data layer crops, so that `resize` matters.
     crops: bool | None = None
-    # A fork's fields of transform_param, which are not applied.
+    # A fork's fields of the data layer, which are not applied.
     omitted: Sequence[str] | None = None
     # Whether it was recorded before training, so that the weights know the mean and scale better.
     is_draft: bool | None = None
@@ -139,7 +140,7 @@ class Preprocessing:
         elif self.lacks_size:
             yield "The data is not found, so the size of its images before the crop is not known"
         if self.omitted:
-            yield f"The preprocessing leaves out transform_param's {', '.join(self.omitted)}"
+            yield f"The preprocessing leaves out the data layer's {', '.join(self.omitted)}"
 
     def entries(self, shape: Shape, *, is_sized: bool = True) -> dict[str, str]:
         """Lines of ASCII by their keys, for comments, a model or ONNX's metadata.
@@ -240,13 +241,18 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
     mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1) if param.mean_value else NO_MEAN
     crops = bool(param.crop_size) and kind.source != "windows"
     harmless = {name for fields_in in hooks.TRAINING_ONLY_FIELDS for name in fields_in(param)}
+    omitted = [name for name in added_fields(param) if name not in harmless]
+    if layer.image_data_param.new_dim and layer.image_data_param.bicubic:
+        omitted.append("bicubic")
+    if not kind.is_plugin:
+        omitted += fork_blocks(layer).get("", ())
     return replace(
         known,
         mean=_find_mean(param.mean_file, paths) if param.mean_file else mean,
         scale=block_of(layer).scale if kind.source == "windows" else param.scale,
         resize=_size_before_crop(layer, sample) if crops else None,
         crops=crops,
-        omitted=[name for name in added_fields(param) if name not in harmless],
+        omitted=omitted,
     )
 
 
@@ -276,8 +282,10 @@ def _sample(layer: LayerParameter, paths: Paths) -> list[Image]:
 
 
 def new_size(layer: LayerParameter) -> Shape:
-    """The height and width to which a data layer resizes the images of its list, if it does."""
+    """The size or the shorter side to which a data layer resizes its list's images, if it does."""
     block = block_of(layer) or layer.image_data_param
+    if getattr(block, "new_dim", 0):
+        return (block.new_dim,)
     return (block.new_height, block.new_width) if getattr(block, "new_height", 0) else ()
 
 

@@ -274,9 +274,15 @@ class ImageData(Prefetching):
             glog.say("image_data_layer.cpp:53", "Shuffling data")
         glog.say("image_data_layer.cpp:63", f"A total of {len(names)} images.")
         self.reader = reader = ListReader(
-            self.find_images(names, source), labels, self.param, transform
+            self.find_images(names, source), labels, self.param, transform, self.loader()
         )
         return reader.item_shape()
+
+    def loader(self) -> Any:
+        from caffelike.data import images
+
+        size = self.param.new_height, self.param.new_width
+        return partial(images.read, colour=self.param.is_color, size=size)
 
     def record_count(self) -> int:
         return len(self)

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,8 @@ def test_a_listed_image_is_decoded_again_only_once_its_content_changes(tmp_path,
     file, decoded, decode = tmp_path / "a.bmp", [], images.decode
     monkeypatch.setattr(images, "decode", lambda *given: decoded.append(1) or decode(*given))
     transform = Transform(TransformationParameter(mean_value=[1]), False, Paths())
-    reader = ListReader([str(file)], [0], ImageDataParameter(batch_size=1), transform)
+    load = partial(images.read, colour=True)
+    reader = ListReader([str(file)], [0], ImageDataParameter(batch_size=1), transform, load)
     reader.prepare(Share(), None)
     for level in 5, 5, 9, 9:
         file.write_bytes(images.encode(np.full((3, 4, 4), level, np.uint8), "bmp"))

@@ -1,4 +1,4 @@
-"""Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2 and center loss."""
+"""Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2, center loss and caffe-pro."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter, NetParameter
 
+hooks.LAYER_MODULES.append(f"{__name__}.data_layers")
 declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
 declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
 declare(replace(LOSS, has_weights=True), "CenterLoss")
@@ -28,4 +29,15 @@ def _ceil_mode_as_round_mode(layer: "LayerParameter", net: "NetParameter") -> No
         pooling.round_mode = mode
 
 
-hooks.FIELD_TRANSLATIONS.append(_ceil_mode_as_round_mode)
+def _check_new_dim(layer: "LayerParameter", net: "NetParameter") -> None:
+    """Other forks' layers have the same block, and would pass over the field."""
+    from caffelike.formats.dialect import added_fields
+
+    if layer.image_data_param.new_dim:
+        others = added_fields(layer.transform_param)
+        others += ["new_height"] if layer.image_data_param.new_height else []
+        others += [] if layer.type == "ImageData" else [layer.type]
+        require(not others, f"layer {layer.name!r}: new_dim does not go with {', '.join(others)}")
+
+
+hooks.FIELD_TRANSLATIONS += [_ceil_mode_as_round_mode, _check_new_dim]

@@ -3,20 +3,36 @@
 import math
 from collections.abc import Sequence
 from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from caffelike.errors import require
-from caffelike.forks.sequences.nn import ClippedLSTM, Continuation, sequence_accuracy, warp_ctc_loss
+from caffelike.forks.sequences.nn import (
+    ClippedLSTM,
+    Continuation,
+    StreamLSTM,
+    sequence_accuracy,
+    warp_ctc_loss,
+)
 from caffelike.forks.ssd.layers import Permute
 from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, listed
+from caffelike.layers.base import (
+    MANY,
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    canonical_axis,
+    listed,
+    register_variant,
+)
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
-from caffelike.layers.recurrent import LSTM, onnx_weights
+from caffelike.layers.recurrent import LSTM, Recurrent, onnx_weights
 
 
 class ContinuationIndicator(Layer):
@@ -93,11 +109,12 @@ class Lstm(Layer):
     blocks = ("lstm_param",)
     gradient_note = "clipping_threshold limits the gates' gradients"
     reads = Reads(Content.EVERY_VALUE)
+    feature_axis = 2
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param, gates = self.param, 4 * self.param.num_output
         require(gates, "lstm_param.num_output must be positive")
-        self.inputs = math.prod(bottoms[0][2:])
+        self.inputs = math.prod(bottoms[0][self.feature_axis :])
         return [
             Blob("weight", (gates, self.inputs), param.weight_filler, "weight_filler"),
             Blob("hidden_weight", (gates, param.num_output), param.weight_filler, "weight_filler"),
@@ -113,7 +130,7 @@ class Lstm(Layer):
         return [(*shape[:2], self.param.num_output)]
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
-        return 8 * (self.inputs + tops[0][2]) * math.prod(tops[0])
+        return 8 * (self.inputs + tops[0][-1]) * math.prod(tops[0])
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param
@@ -129,16 +146,54 @@ class Lstm(Layer):
 
         twin.limit = watched
         with torch.enable_grad():
-            arriving = torch.autograd.grad(twin(bottoms[0]), steps, point.gradients[0])
+            arriving = torch.autograd.grad(copy(twin)(*bottoms), steps, point.gradients[0])
         limit = self.param.clipping_threshold or math.inf
         shares = ((limit / gradient.abs()).clamp(max=1) for gradient in arriving)
         twin.limit = lambda gates: point.scale_gradient(gates, next(shares))
-        return [twin(bottoms[0])]
+        twin.hold = point.hold
+        return [twin(*bottoms)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
         weights = onnx_weights(g, LSTM.onnx_gates, *g.blobs)
         y = g.op("LSTM", g.flatten(x, 2), *weights, hidden_size=self.param.num_output)
         return g.op("Squeeze", y, [1])
+
+
+@register_variant("Lstm", lambda spec: len(spec.bottom) > 1)
+@register_variant("Lstm", lambda spec: spec.lstm_param.HasField("batch_size"))
+class StreamLstm(Lstm):
+    """junhyukoh's. It takes (time x streams, ...), perhaps `cont`, and ignores further bottoms."""
+
+    gradient_note = f"{Lstm.gradient_note}, and the hidden weight's gradient ignores restarts"
+    bottom_count = (1, MANY)
+    positive_fields = ("batch_size",)
+    feature_axis, state_count = 1, 2
+    is_capturable = False
+    replayable = False
+    onnx: Any = None
+    state_in: Any = Recurrent.state_in
+    restore_in: Any = Recurrent.restore_in
+
+    def configure(self) -> None:
+        super().configure()
+        self.width, self.carries_state = self.param.num_output, len(self.spec.bottom) > 1
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        x, streams = bottoms[0], self.param.batch_size
+        require(
+            x and x[0] % streams == 0 and math.prod(x[1:]) == self.inputs,
+            f"it takes a multiple of {streams} items of {self.inputs} values, not {describe(x)}",
+        )
+        for cont in bottoms[1:2]:
+            require(
+                cont[:1] == (math.prod(cont),) and cont[0] >= x[0] // streams + streams - 1,
+                f"the second bottom needs one value for each item, not {describe(cont)}",
+            )
+        return [(x[0], self.width)]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        sizes = self.inputs, self.width, self.param.batch_size
+        return Op(StreamLSTM, *sizes, clip=self.param.clipping_threshold)
 
 
 class Transpose(Permute):

@@ -1,4 +1,4 @@
-"""CTC and CTPN's LSTM. Sequences of labels are rows that are filled up with the blank."""
+"""CTC and the forks' LSTMs. Sequences of labels are rows that are filled up with the blank."""
 
 from typing import Any
 
@@ -88,3 +88,39 @@ class ClippedLSTM(nn.Module):
     def limit(self, gates: Tensor) -> Tensor:
         limited: Tensor = ClipGradient.apply(gates, self.clip) if self.clip > 0 else gates
         return limited
+
+
+class StreamLSTM(ClippedLSTM):
+    """junhyukoh's, over (time x streams, features). With `cont`, which is 0 where a sequence
+    starts, the state goes on from call to call.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, streams: int, clip: float = 0) -> None:
+        super().__init__(input_size, hidden_size, clip)
+        self.streams = streams
+        # For training and for evaluation, which read different streams.
+        self.carried: dict[bool, list[Tensor]] = {}
+
+    def forward(self, x: Tensor, cont: Tensor | None = None, *unread: Tensor) -> Tensor:
+        inputs = F.linear(x.reshape(-1, self.streams, self.weight.shape[1]), self.weight, self.bias)
+        zeros = [x.new_zeros(self.streams, self.hidden_weight.shape[1])] * 2
+        state = zeros if cont is None else self.carried.get(self.training) or zeros
+        cell, hidden = (part.to(x) for part in state)
+        goes_on = torch.ones_like(inputs[:, 0]) if cont is None else cont
+        goes_on = F.pad((goes_on.flatten() != 0).to(x), (0, self.streams), value=1)
+        weight, outputs = self.hold(self.hidden_weight), []
+        for step, gates in enumerate(inputs.unbind()):
+            # The fork moves on through `cont` by one value a step, however many streams there are.
+            kept = goes_on[step : step + self.streams]
+            gates = gates.addmm(hidden * kept[:, None], weight.T)
+            # The hidden weight's gradient ignores `cont`, and at first has only one stream's share.
+            seen = self.hold(hidden) if step else F.pad(hidden[:1], (0, 0, 0, self.streams - 1))
+            gates = gates.addmm(seen, (self.hidden_weight - weight).T)
+            cell, hidden = lstm_step(cell, self.limit(gates), kept)
+            outputs.append(hidden)
+        if cont is not None and not torch.compiler.is_exporting():
+            self.carried = {**self.carried, self.training: [cell.detach(), hidden.detach()]}
+        return torch.cat(outputs)
+
+    def hold(self, x: Tensor) -> Tensor:
+        return x.detach()
