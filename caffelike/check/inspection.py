@@ -244,7 +244,8 @@ class _Inspector(Builder):
 def _can_be_made(spec: LayerParameter) -> bool:
     """Without a fork's fields, which reading has noted, its shapes and errors would be false."""
     kind = LAYER_TYPES.get(spec.type)
-    return kind is not None and (kind.takes_fork_fields or not spec.fork_field)
+    is_extended = kind_of(spec).is_extended
+    return kind is not None and (kind.takes_fork_fields or is_extended or not spec.fork_field)
 
 
 def _fillers(layer: Layer) -> dict[str, FillerParameter]:

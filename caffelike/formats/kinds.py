@@ -50,6 +50,8 @@ class Kind:
     is_filled: bool = False
     # A class of the user's runs it, and takes whatever fields its layer has.
     is_plugin: bool = False
+    # A function of the user's takes those fields of its layer that the schema lacks.
+    is_extended: bool = False
     # If not, the other facts are guessed from the layer.
     is_known: bool = True
 

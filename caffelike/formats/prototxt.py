@@ -12,6 +12,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from caffelike import strings
 from caffelike.errors import InputError, TemplateError, error_context, require
 from caffelike.formats import lint, schema, unknown_fields
+from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import without_needless_marks
 from caffelike.formats.unknown_fields import UnknownField
 
@@ -85,7 +86,22 @@ def _parse_around(unknown: Sequence[UnknownField], text: str, message_class: Any
         _block_at(message, blocks).fork_field.append(
             "".join(w if w == ":" else f" {w}" for w in words).strip(",; ")
         )
+    for layer in filter(_is_extended, getattr(message, "layer", ())):
+        _keep_known_fields(layer)
     return message
+
+
+def _is_extended(layer: Any) -> bool:
+    """The type of an old `layers` block is a number."""
+    return isinstance(layer.type, str) and kind_of(layer).is_extended
+
+
+def _keep_known_fields(layer: Any) -> None:
+    """They go back into their blocks, and only the plug-in's own stay text."""
+    text = " ".join(layer.fork_field)
+    known, unknown = parse_leniently(text, schema.LayerParameter, f"layer {layer.name!r}")
+    layer.MergeFrom(known)
+    layer.fork_field[:] = [text[slice(*entry.span)].strip() for entry in unknown]
 
 
 def _block_at(message: Any, blocks: unknown_fields.Blocks) -> Any:
@@ -101,6 +117,7 @@ def untaken(unknown: Sequence[UnknownField], message: Any) -> list[UnknownField]
         entry
         for entry in unknown
         if not (entry.holder and unknown_fields.plugin_type(_block_at(message, entry.holder[0])))
+        if not (entry.holder and _is_extended(_block_at(message, entry.holder[0])))
     ]
 
 
