@@ -10,7 +10,7 @@ import numpy as np
 from caffelike import glog
 from caffelike.data.preprocessing import NO_MEAN, Preprocessing
 from caffelike.data.transform import Transform
-from caffelike.errors import InputError
+from caffelike.errors import InputError, require
 from caffelike.export.port.library import TEMPLATES, Library
 from caffelike.export.port.syntax import Source as Code
 from caffelike.export.port.syntax import call, literal
@@ -139,6 +139,7 @@ def filler_call(filler: FillerParameter, target: str) -> str:
             mode = filler.VarianceNorm.Name(filler.variance_norm)
             return call(f"{filler.type}_", tensor, mode=(mode, "FAN_IN"))
     names = {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}
+    require(filler.type in names, f"train.py has no filler {filler.type!r}; give --model alone")
     return call(names[filler.type], tensor)
 
 

@@ -94,6 +94,8 @@ def require_portable(definition: SolverDefinition, phases: Sequence[Phase]) -> N
         require(definition.solver.HasField("max_iter"), "max_iter is missing")
         require_none([*rules.errors(definition.solver), *policies.errors(definition.solver, 1)])
         foreign = added_fields(definition.solver)
+        if definition.solver.lr_policy not in _LR_FACTORS:
+            foreign.append(f"lr_policy {definition.solver.lr_policy!r}")
         require(not foreign, f"train.py has no {', '.join(foreign)}; {MODEL_ALONE}")
     graph = phases[0].net.graph
     require(
