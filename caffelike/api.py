@@ -12,6 +12,7 @@ from caffelike.formats.recognition import choosing_dialect
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
+from caffelike.layers.transform_plugin import register_transform
 from caffelike.net_source import NetSource, Shapes, shapes_by_name
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness, RepeatableRandomness, TorchRandomness
@@ -20,6 +21,7 @@ from caffelike.solvers.definition import SolverDefinition, prepare_update_settin
 from caffelike.solvers.loop import Solver
 from caffelike.solvers.optim import CaffeScheduler, SolverOptimizer
 from caffelike.solvers.options import ExecutionOptions
+from caffelike.solvers.plugins import register_filler, register_lr_policy
 
 __all__ = [
     "Net",
@@ -27,7 +29,10 @@ __all__ = [
     "load_net",
     "load_optimizer",
     "load_solver",
+    "register_filler",
     "register_layer",
+    "register_lr_policy",
+    "register_transform",
     "true_float32",
 ]
 

@@ -46,12 +46,12 @@ class DataPlugin(Registered, DataLayer):
                     found = self.paths.find(written)
                 # A root_folder is joined to a name with nothing between.
                 arguments[name] = found.rstrip("/") + "/" if written.endswith("/") else found
-        with user_code(self.title), _seeded(0):
+        with user_code(self.title), seeded(0):
             # Not as a submodule, in case it is a module too.
             vars(self)["dataset"] = dataset = self.module_type(**arguments)
             self._count = len(dataset)
         require(self._count, f"{self.module_type.__name__} has no items")
-        with _seeded(0):
+        with seeded(0):
             self.shapes = [(self.batch_size, *part.shape) for part in self.item(0)]
 
     def shapes_with(self, given: GivenShapes, found: list[Shape] | None) -> list[Shape] | None:
@@ -89,7 +89,7 @@ class DataPlugin(Registered, DataLayer):
     def forward(self) -> list[Tensor]:
         self._passes += 1
         chosen = self._epochs.take(self.batch_size, self.share)
-        with _seeded(zlib.crc32(b"%d %d" % (self.share.rank, self._passes), self._seed)):
+        with seeded(zlib.crc32(b"%d %d" % (self.share.rank, self._passes), self._seed)):
             items = list(map(self.item, chosen))
         first, *others = ([tuple(part.shape) for part in item] for item in items)
         for index, shapes in zip(chosen[1:], others, strict=True):
@@ -116,7 +116,7 @@ class DataPlugin(Registered, DataLayer):
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """The three generators that augmentation uses. The caller's draws go on as they would."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([]):

@@ -14,7 +14,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def check_settings(filler: FillerParameter) -> None:
-    require_choice("type", filler.type, _FILLERS)
+    require_choice("type", filler.type, FILLERS)
     require(
         filler.sparse == -1 or filler.type == "gaussian", "only the gaussian filler takes sparse"
     )
@@ -39,7 +39,7 @@ def check(filler: FillerParameter, shape: Shape) -> None:
 
 
 def fill(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Array:
-    return _FILLERS[filler.type](filler, shape or (1,), stream).reshape(shape)
+    return FILLERS[filler.type](filler, shape or (1,), stream).reshape(shape)
 
 
 def _constant(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Array:
@@ -89,7 +89,7 @@ def _bilinear(filler: FillerParameter, shape: Shape, stream: RandomStream) -> Ar
     return np.tile(np.outer(ramp, ramp), (*shape[:2], 1, 1))
 
 
-_FILLERS: dict[str, Callable[[FillerParameter, Shape, RandomStream], Array]] = {
+FILLERS: dict[str, Callable[[FillerParameter, Shape, RandomStream], Array]] = {
     "constant": _constant,
     "uniform": _uniform,
     "gaussian": _gaussian,
