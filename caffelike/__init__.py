@@ -14,7 +14,10 @@ if TYPE_CHECKING:
         load_net,
         load_optimizer,
         load_solver,
+        register_filler,
         register_layer,
+        register_lr_policy,
+        register_transform,
         true_float32,
     )
 
@@ -37,7 +40,10 @@ __all__ = [
     "load_net",
     "load_optimizer",
     "load_solver",
+    "register_filler",
     "register_layer",
+    "register_lr_policy",
+    "register_transform",
     "true_float32",
 ]
 
