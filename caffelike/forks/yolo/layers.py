@@ -50,6 +50,10 @@ class YoloDetections(Layer):
     # The widths and heights, in cells, for each bottom.
     anchors: list[list[list[float]]]
 
+    @property
+    def labels(self) -> range:
+        return range(1, self.param.num_classes + 1)
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         param = self.param
         require(param.nms_threshold < 1, f"{self.blocks[0]}.nms_threshold must be below 1")
