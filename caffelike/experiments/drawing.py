@@ -130,8 +130,9 @@ def _with_boxes(image: Image, boxes: Sequence[Any]) -> Image:
 
 
 def _with_mask(image: Image, mask: Mask) -> Image:
-    colours: Image = _palette(int(mask.max()) + 1)[mask].transpose(2, 0, 1)
-    return image // 2 + colours // 2
+    colours = _palette(int(mask.max()) + 1)[mask].transpose(2, 0, 1)
+    blended: Image = image // 2 + colours // 2
+    return blended
 
 
 def _palette(count: int) -> Image:

@@ -170,7 +170,7 @@ class StreamLstm(Lstm):
     feature_axis, state_count = 1, 2
     is_capturable = False
     replayable = False
-    onnx: Any = None
+    onnx = None
     state_in: Any = Recurrent.state_in
     restore_in: Any = Recurrent.restore_in
 
