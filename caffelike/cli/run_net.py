@@ -44,6 +44,8 @@ def _load(
     found, graph = source.find_weights(), source.graph(phase)
     randomness = Randomness(secrets.randbits(31) if seed is None else seed)
     randomness.is_seeded = seed is not None
+    flags = click.get_current_context().params
+    randomness.gpu_mode = bool(flags.get("gpu")) or flags.get("mode") == "GPU"
     return build_net(graph, randomness, device, found, is_seeded=seed is not None)
 
 

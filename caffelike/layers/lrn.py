@@ -27,12 +27,13 @@ class LRN(Layer):
     def configure(self) -> None:
         require(self.param.local_size % 2 == 1, "lrn_param.local_size must be odd")
         self.across: bool = self.param.norm_region == self.param.ACROSS_CHANNELS
+        self.k: float = self.param.k if self.across else 1.0
         self.runs_in_place = not self.across
         self.reads = Reads(Content.EVERY_VALUE, top=Content.VALUES if self.across else None)
 
     def ignored_fields(self) -> list[str]:
         unused = not self.across and self.param.k != 1
-        return super().ignored_fields() + (["lrn_param.k"] if unused else [])
+        return super().ignored_fields() + (["outside GPU mode, lrn_param.k"] if unused else [])
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         [shape] = bottoms
@@ -59,13 +60,17 @@ class LRN(Layer):
         param = self.param
         fits_cudnn = param.engine != param.CAFFE and param.local_size <= _CUDNN_MAX_SIZE
         self.uses_cudnn = randomness.gpu_mode and fits_cudnn
-        return (FusedLRN if self.across else FusedWithinChannelNorm)(*op.args, **op.kwargs)
+        lrn = (FusedLRN if self.across else FusedWithinChannelNorm)(*op.args, **op.kwargs)
+        lrn.k = self.k = param.k if self.across or self.uses_cudnn else 1.0
+        return lrn
 
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         [gradient], [x], lrn = saved.gradients, saved.bottoms, saved.module
         # cuDNN computes everything again from the bottom, where Caffe's own code keeps it.
         base = lrn.base(x if self.uses_cudnn else saved.original)
         factor = lrn.factor(base)
+        if self.uses_cudnn and self.spec.top == self.spec.bottom:
+            return [lrn.gradient_in_place(x, gradient, factor, x * factor / base)]
         y = saved.top if self.across and not self.uses_cudnn else x * factor
         return [lrn.gradient(x, gradient * factor, gradient * y / base)]
 
@@ -83,7 +88,7 @@ class LRN(Layer):
             count_include_pad=1,
         )
         means = g.op("Squeeze", means, [1]) if self.across else means
-        base = g.affine(means, param.alpha, param.k if self.across else 1)
+        base = g.affine(means, param.alpha, self.k)
         return g.op("Mul", x, g.op("Pow", base, -param.beta))
 
 
@@ -115,7 +120,23 @@ class _Fused(nn.Module):
 
 
 class FusedWithinChannelNorm(_Fused, WithinChannelNorm):
-    pass
+    def gradient_in_place(self, x: Tensor, gradient: Tensor, factor: Tensor, by: Tensor) -> Tensor:
+        """cuDNN goes pixel by pixel, and so reads the gradients that it has written over.
+
+        The pixels on one slanting line are out of each other's reach, so they go together.
+        """
+        (height, width), reach = x.shape[2:], self.size // 2
+        result, share = gradient * factor, x * (-2 * self.beta * self.alpha / self.size**2)
+        pulls, slant = F.pad(gradient * by, [reach] * 4), reach + 1
+        windows = pulls.unfold(2, self.size, 1).unfold(3, self.size, 1)
+        for line in range(slant * (height - 1) + width):
+            first, last = max(0, (line - width) // slant + 1), min(height - 1, line // slant)
+            rows = torch.arange(first, last + 1, device=x.device)
+            columns = line - slant * rows
+            at = ..., rows, columns
+            result[at] += share[at] * windows[:, :, rows, columns].sum((-2, -1))
+            pulls[..., rows + reach, columns + reach] = result[at] * by[at]
+        return result
 
 
 class FusedLRN(_Fused, nn.LocalResponseNorm):
