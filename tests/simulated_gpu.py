@@ -5,9 +5,15 @@ That shows faults in our own logic. It says nothing of CUDA's kernels, of races 
 
 import gc
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import _inductor
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from caffelike import devices
@@ -26,6 +32,10 @@ def simulate(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # It would take most of the time.
+    compile_ = _inductor.standalone_compile
+    monkeypatch.setattr(
+        _inductor, "standalone_compile", lambda *args, **kw: partial(launch, compile_(*args, **kw))
+    )
     detector = SyncDetector()
     for name, stand_in in {
         "Stream": Stream,
@@ -41,6 +51,14 @@ def simulate(monkeypatch):
         "set_sync_debug_mode": detector.switch,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+
+
+def launch(kernels, *tensors):
+    """A real graph records compiled kernels like any others, but they pass the dispatcher by."""
+    if not isinstance(graph := _get_current_dispatch_mode(), Graph):
+        return kernels(*tensors)
+    with _disable_current_modes():
+        return graph.record(kernels, tensors, {})
 
 
 class Stream:
@@ -103,12 +121,15 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         assert not synchronizes(operation, args), f"{operation} cannot be captured"
         assert torch.Tag.nondeterministic_seeded not in operation.tags, f"{operation} draws"
-        given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+        return self.record(operation, args, kwargs or {})
+
+    def record(self, operation, args, kwargs):
+        given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         for tensor in tensors_in(given):
             if address(tensor) not in self.before:
                 storage = tensor.untyped_storage()
                 self.before[address(tensor)] = storage, storage.clone()
-        result = operation(*args, **kwargs or {})
+        result = operation(*args, **kwargs)
         made = {
             index: tensor.detach()
             for index, tensor in enumerate(tensors_in(result))
@@ -117,7 +138,7 @@ class Graph(TorchDispatchMode):
         self.before |= {
             address(tensor): (tensor.untyped_storage(), None) for tensor in made.values()
         }
-        if torch.Tag.inplace_view not in operation.tags:
+        if torch.Tag.inplace_view not in getattr(operation, "tags", ()):
             self.calls.append((operation, given, made))
         return result
 
