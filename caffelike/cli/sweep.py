@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -98,8 +99,12 @@ def sweep(
 ) -> None:
     """Train every combination of some solvers, nets, fillers and seeds, and compare them.
 
-    Run the same command again to resume a stopped sweep.
+    Run the same command again to resume a stopped sweep. All runs train in float32, with or without
+    a seed, unless you give --precision.
     """
+    # Left open, it would depend on each cell's seed and device.
+    precision = execution.precision or "float32"
+    execution = replace(execution, precision=precision)
     if task := os.environ.pop(TASK, ""):
         run_task(task, execution)
         return
@@ -117,7 +122,7 @@ def sweep(
     with locked(folder), stop_requests() as received:
         store = SweepFolder(folder)
         with glog.collected_warnings():  # The same again.
-            cells = store.lay_out(setups, execution.precision or "float32")
+            cells = store.lay_out(setups, precision)
         due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
         glog.note(f"Runs to train: {len(due)} of {len(cells)}")
         if due and not dry_run:

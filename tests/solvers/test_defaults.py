@@ -66,6 +66,15 @@ def test_the_seed_and_the_flag_decide_the_precision(project, seen, seed, flags, 
     assert re.findall(r"Computing in ([\w-]+)", log) == ([named] if named else [])
 
 
+def test_a_sweep_trains_seeded_and_unseeded_cells_alike(project, seen):
+    project.write(
+        project.bytes_of("net.prototxt").decode(), project.SOLVER + " test_iter: 1 test_interval: 4"
+    )
+    line = "sweep --solver solver.prototxt --vary random_seed=-1,1 -o out"
+    assert project.command(*line.split(), GPU).code == 0
+    assert {convolutions for convolutions, _, _ in seen[True]} == {"ieee"}
+
+
 def test_an_older_card_stays_in_float32(project, seen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     assert "Computing in" not in project.train(GPU, **UNSEEDED, **TESTED)
