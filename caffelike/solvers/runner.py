@@ -19,6 +19,7 @@ from caffelike.graph.model import Graph
 from caffelike.layers.base import Impure
 from caffelike.layers.sources import Source
 from caffelike.net.capture.backend import Backend, Function, preserved
+from caffelike.net.capture.carried import recurrent_modules
 from caffelike.net.capture.check import (
     BFLOAT16_TOLERANCE,
     PASS_TOLERANCE,
@@ -123,6 +124,8 @@ class StepRunner:
         self._graphs_whole = bool(may_graph and graphs_whole)
         may_compile = options.compile is None and is_on_gpu and self._is_alone
         may_compile &= not (self._randomness.is_seeded or is_deterministic())
+        # The time that compiling takes grows with the number of timesteps.
+        may_compile &= not recurrent_modules(self._net.graph.steps)
         self._may_compile = may_compile and not any(why_not_whole(self._net))
         self._start_times: list[float] = []
         self._compiler_works = True

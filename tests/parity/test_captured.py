@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parity.cases import CASES, NAMES, NEED_PYTHON
+from tests.parity.cases import CASES, NAMES
 from tests.parity.merged_cases import MERGED
 from tests.parity.outcome import Outcome, assert_same, run_ours
 from tests.runs import needs_compiler
@@ -26,7 +26,7 @@ def test_a_cuda_graph(project, data_folder, graph_replays, name):
     ours = run_ours(project, case, data_folder, flags)
     assert_same(ours.sketched(), Outcome.load(name, case.fingerprint))
     # The fillers' cases take no step, and debug_info looks into every pass.
-    if name not in NEED_PYTHON:  # Their runs may end before a graph is made.
+    if 'type: "Filter"' not in case.net:  # Such a run may end before a graph is made.
         assert bool(graph_replays) != (name.startswith("filler-") or name == "format-debug-info")
 
 

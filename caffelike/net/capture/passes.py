@@ -14,6 +14,7 @@ from caffelike.graph.model import Step
 from caffelike.layers.dropout import SeededDropout
 from caffelike.layers.sources import DummyData, Source
 from caffelike.net.capture.backend import Backend, Function, preserved
+from caffelike.net.capture.carried import CarriedState
 from caffelike.net.capture.runs import (
     LayerRun,
     RunResult,
@@ -70,6 +71,7 @@ class CapturedPass:
         ]
         self._weights = [weight for weight in net.parameters() if learns and weight.requires_grad]
         self._submodules = [part for step in steps for part in [*step.module.modules()][1:]]
+        self._carried = CarriedState(steps)
         self._function: Function | None = None
 
     @property
@@ -108,7 +110,12 @@ class CapturedPass:
             feeds.append(layer.draw(shape, feeds[0].device))
         if self._function is None:
             self._function = self._capture(self._backend, [feed.clone() for feed in feeds])
-        loss, *results = self._function(*feeds)
+        # Even an empty context would slow a tiny net's tape down.
+        if self._carried.buffers:
+            with self._carried.going_on():
+                loss, *results = self._function(*feeds)
+        else:
+            loss, *results = self._function(*feeds)
         outputs = Outputs(zip(self._names, results, strict=False))
         outputs.loss = loss
         return outputs, results[len(outputs) :]
@@ -161,7 +168,7 @@ class CapturedPass:
         """The loss, the outputs, and what `_finish` makes of the gradients."""
         for (layer, _), mask in zip(self._dropouts, feeds[len(self._tops) :], strict=True):
             layer.next_mask = mask
-        with torch.set_grad_enabled(self._learns):
+        with torch.set_grad_enabled(self._learns), self._carried.in_buffers():
             outputs = self._net.run(self._named(feeds), bfloat16=self._bfloat16)
         found: Sequence[Tensor | None] = [None] * len(self._weights)
         if outputs.loss.requires_grad:
@@ -173,7 +180,8 @@ class CapturedPass:
         return gradients
 
     def _state(self) -> list[Tensor]:
-        return state_of(step for step in self._net.graph.steps if not _is_source(step))
+        steps = [step for step in self._net.graph.steps if not _is_source(step)]
+        return [*state_of(steps), *self._carried.buffers]
 
     def _capture(self, backend: Backend, feeds: list[Tensor]) -> Function:
         for step in self._net.graph.steps:

@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from caffelike.devices import profile
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.layers.dropout import SeededDropout
 from caffelike.net.capture.backend import Function, counting, preserved
+from caffelike.net.capture.carried import CarriedState, recurrent_modules
 from caffelike.net.capture.check import BFLOAT16_TOLERANCE, PASS_TOLERANCE, checked
 from caffelike.net.capture.cuda_graph import graphed
 from caffelike.net.fusions import find_fusions
@@ -39,6 +41,9 @@ def drops(step: Step) -> bool:
 
 def can_capture(step: Step) -> bool:
     """Dropout's masks are drawn before a replay, but no other layer's numbers are."""
+    # `CarriedState` makes a recurrent layer capturable, but on the CPU an LSTM reads `cont`.
+    if modules := recurrent_modules([step]):
+        return not profile(modules[0].weight).free_read_back
     layer = step.layer
     draws = layer.draws and step.module.training and not drops(step)
     return layer.is_capturable and layer.varying_axis is None and not draws
@@ -203,7 +208,9 @@ class _Graphs:
     def __init__(self, run: LayerRun, inputs: Sequence[Tensor]) -> None:
         self._run, self._last = run, list[_EagerPass]()
         rehearsal = _Rehearsal(run, {}, may_change=True)
-        with preserved(state_of(run.steps)):  # Guards and fusions make some tensors on first use.
+        self._carried = CarriedState(run.steps)
+        # Guards and fusions make some tensors on first use.
+        with preserved(state_of(run.steps)), self._carried.in_buffers():
             rehearsal.forward(*inputs)
         self._masks = rehearsal.masks
         self._feeds = [tensor.detach().clone() for tensor in (*inputs, *self._masks.values())]
@@ -219,7 +226,8 @@ class _Graphs:
         backend = checked(self._graph_both, tolerance)
         try:
             tensors = [*self._feeds, *self._arriving]
-            return backend(eager, tensors, state_of(self._run.steps)) is not eager
+            state = [*state_of(self._run.steps), *self._carried.buffers]
+            return backend(eager, tensors, state) is not eager
         finally:
             self._last.clear()  # The pool keeps what the backward graph reads.
 
@@ -229,7 +237,8 @@ class _Graphs:
         count = len(self._run.inputs)
         masks = dict(zip(self._masks, feeds[count:], strict=True))
         self._last.append(_EagerPass(self._run, masks, may_change=True))
-        return self._last[0].forward(*feeds[:count])
+        with self._carried.in_buffers():
+            return self._last[0].forward(*feeds[:count])
 
     def _eager_backward(self, *arriving: Tensor) -> list[Tensor]:
         return self._last[0].backward(*arriving, keeps_graph=True) if arriving else []
@@ -256,7 +265,8 @@ class _Graphs:
         masks = {
             module: module.draw(mask.shape, mask.device) for module, mask in self._masks.items()
         }
-        data = self._forward(*map(Tensor.detach, inputs), *masks.values())
+        with self._carried.going_on():
+            data = self._forward(*map(Tensor.detach, inputs), *masks.values())
         return RunResult(copies(data), masks, lambda *arriving: copies(self._backward(*arriving)))
 
 
