@@ -139,6 +139,8 @@ class Layer:
     has_statistics: ClassVar[bool] = False
     # Whether a pass starts from a state that the last one left in its module.
     carries_state = False
+    # Whether its module is an `nn.recurrent.Recurrent`. A GPU captures that, with `CarriedState`.
+    is_recurrent: ClassVar[bool] = False
     # Whether its top is a new tensor that its backward pass does not need, so may be written over.
     has_spare_top = False
     # Whether it may compute in bfloat16. Losses and the rarer layers stay in float32.

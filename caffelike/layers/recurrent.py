@@ -37,7 +37,7 @@ class Recurrent(Layer):
     leaves as further tops. No gradient goes through it either way.
     """
 
-    is_capturable = False
+    is_capturable, is_recurrent = False, True
     suits_onnxruntime = False  # Its ONNX form carries no state.
     blocks = ("recurrent_param",)
     bottom_count, top_count = (2, 5), (1, 3)
