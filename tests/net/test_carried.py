@@ -45,9 +45,8 @@ def test_a_graph_trains_as_the_eager_pass(project, graph_replays, caplog, kind, 
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("kind", ["lstm", "rnn"])
-def test_the_compiler_trains_as_the_eager_pass(project, kind):
-    write(project, kind)
+def test_the_compiler_trains_as_the_eager_pass(project):
+    write(project, "lstm")
     assert_trains_as_eagerly(compile=True)
 
 

@@ -6,6 +6,7 @@ streams changes. A capture knows only addresses, so it works on copies that stay
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from caffelike.nn.recurrent import Recurrent
 
 
 def recurrent_modules(steps: Iterable[Step]) -> list[Recurrent]:
-    return [step.module for step in steps if isinstance(step.module, Recurrent)]
+    return [cast(Recurrent, step.module) for step in steps if step.layer.is_recurrent]
 
 
 class CarriedState:
