@@ -170,7 +170,7 @@ class StreamLstm(Lstm):
     feature_axis, state_count = 1, 2
     is_capturable = False
     replayable = False
-    onnx = None
+    onnx = None  # type: ignore[assignment]
     state_in: Any = Recurrent.state_in
     restore_in: Any = Recurrent.restore_in
 
