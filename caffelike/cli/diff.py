@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,7 +15,11 @@ from caffelike.cli.options import (
     tolerance_option,
 )
 from caffelike.cli.outputs import overwrite_option, picture_option, spare, with_diffs_exit_codes
+from caffelike.errors import require
 from caffelike.logs.tolerances import Tolerances
+
+if TYPE_CHECKING:
+    from caffelike.logs import Log
 
 # Snapshots of 2014 end in their iteration, and our backups in a number.
 _MODEL_NAME = re.compile(r"(\.caffemodel|\.h5|\.hdf5|_iter_\d+)(\.bak\d+)?$", re.IGNORECASE)
@@ -29,6 +33,11 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Decorator:
     return tolerance_option(flag, name, callback=at_least(least), help=text)
 
 
+def _run_option(side: str) -> Decorator:
+    text = f"Take this run of the log {side.upper()}, counted from 1, in place of the last."
+    return click.option(f"--run-{side}", type=click.IntRange(1), metavar="N", help=text)
+
+
 @click.command()
 @click.argument("a")
 @click.argument("b")
@@ -38,6 +47,8 @@ def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Decorator:
     metavar="LOG",
     help="A run like A with another seed, which shows how far two seeds differ.",
 )
+@_run_option("a")
+@_run_option("b")
 @json_option
 @picture_option("--plot", help="Also draw both runs.")
 @_tolerance("--tolerance", "level", "The relative gap allowed between two seeds, beyond noise.")
@@ -59,13 +70,15 @@ def diff(
     a: str,
     b: str,
     references: tuple[str, ...],
+    run_a: int | None,
+    run_b: int | None,
     as_json: bool,
     plot: str | None,
     overwrite: bool,
     **limits: Any,
 ) -> int:
     """Say whether two logs or tables tell of the same training, two prototxts mean the same, or
-    two models hold the same weights.
+    two models hold the same weights. A log and a prototxt are compared by their settings.
 
     The exit code is 0 if they are consistent, 1 if they differ, 2 on trouble, and 5 if two logs
     share too little to tell.
@@ -75,7 +88,12 @@ def diff(
     tolerances = Tolerances(**given)
     kind, other_kind = _kind(a), _kind(b)
     is_for_logs = references or plot or given.keys() - {"weights"} or any(layout.values())
-    if kind != other_kind:
+    for flag, run, own_kind in ("--run-a", run_a, kind), ("--run-b", run_b, other_kind):
+        if run and own_kind != "log":
+            raise click.UsageError(f"{flag} is for a log, not a {own_kind}")
+    if {kind, other_kind} == {"log", "prototxt"}:
+        kind = "prototxt"
+    elif kind != other_kind:
         raise click.UsageError(f"give two files of one kind, not a {kind} and a {other_kind}")
     if kind == "model" and is_for_logs:
         raise click.UsageError("models take only --weight-tolerance and --json")
@@ -88,7 +106,7 @@ def diff(
 
     if kind == "log":
         first, second, *others = read_logs([a, b, *references], layout)
-        runs = logs.compare(first, second, others, tolerances)
+        runs = logs.compare(_chosen(first, run_a), _chosen(second, run_b), others, tolerances)
         if plot:
             spare([a, b, *references], [plot])
             logs.save_plot(logs.plot_comparison(runs), plot, overwrite=overwrite)
@@ -97,10 +115,23 @@ def diff(
         weights = logs.compare_weights(a, b, tolerances.weights)
         text, data = weights.as_text(), weights.as_json()
     else:
-        settings = logs.compare_prototxts(a, b)
+        x, y = (
+            _chosen(logs.read_log(path), run, needs_rows=False) if _kind(path) == "log" else path
+            for path, run in ((a, run_a), (b, run_b))
+        )
+        settings = logs.compare_prototxts(x, y)
         text, data = settings.as_text(), settings.as_json()
     click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
     return _EXIT_CODES[data["verdict"]]
+
+
+def _chosen(log: "Log", run: int | None, *, needs_rows: bool = True) -> "Log":
+    if run is None:
+        return log
+    log = log.up_to_run(run)
+    has_rows = run - 1 in log.train.run or run - 1 in log.test.run
+    require(has_rows or not needs_rows, f"{log.path}: run {run} shows no loss or test result")
+    return log
 
 
 def _kind(path: str) -> str:

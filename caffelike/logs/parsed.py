@@ -1,7 +1,7 @@
 """What a log holds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -89,6 +89,10 @@ class LogTable:
         named = dict(zip(full_names(names), outputs.matrix.T, strict=True))
         return cls(run, net, iteration, seconds, rate, loss, named)
 
+    def first_rows(self, count: int) -> Self:
+        columns = {name: x[:count] for name, x in vars(self).items() if name != "outputs"}
+        return type(self)(**columns, outputs={name: x[:count] for name, x in self.outputs.items()})
+
     def output(self, name: str) -> Column:
         """All masked, if there is no such output."""
         return self.outputs.get(name, np.ma.MaskedArray(np.full(len(self), np.nan), True))
@@ -152,3 +156,11 @@ class Log:
     read_errors: list[str] = field(default_factory=list)
     # The headings, if this is a table and not Caffe's own log.
     columns: list[str] = field(default_factory=list)
+
+    def up_to_run(self, number: int) -> Self:
+        """The log as it was when this run ended, with those that it resumes. Runs count from 1."""
+        count = len(self.runs)
+        require(1 <= number <= count, f"{self.path} has no run {number}; it holds {count}")
+        train, test = (x.first_rows(int((x.run < number).sum())) for x in (self.train, self.test))
+        is_cut = self.ends_mid_line and number == count
+        return replace(self, runs=self.runs[:number], train=train, test=test, ends_mid_line=is_cut)

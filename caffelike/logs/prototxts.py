@@ -1,6 +1,7 @@
-"""Two solvers or nets as files, compared by meaning."""
+"""Two solvers or nets as files, or a file and its echo in a log, compared by meaning."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
@@ -11,6 +12,7 @@ from caffelike.formats.schema import PHASES, TEST, TRAIN, NetParameter, NetState
 from caffelike.formats.upgrade import upgrade_net
 from caffelike.logs import diff_report, ranking
 from caffelike.logs.echo import Echo
+from caffelike.logs.parsed import Log
 from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, title_of_test_net
 from caffelike.logs.tolerances import require_verdict
 from caffelike.paths import Paths
@@ -41,25 +43,67 @@ class PrototxtComparison:
         return json_verdict(self.consistent) | asdict(self) | {"changes": changes}
 
 
-def compare_prototxts(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> PrototxtComparison:
-    """Two solvers with the nets that they name, or two nets in each state that they mention."""
-    paths = os.fspath(a), os.fspath(b)
-    (x, x_is_solver), (y, y_is_solver) = map(_read, paths)
-    require(x_is_solver == y_is_solver, "give two solvers or two nets, not one of each")
+@dataclass(frozen=True)
+class _Side:
+    path: str
+    solver: Echo | None = None
+    # A net's file.
+    net: Echo | None = None
+    # The nets in a log, by their titles.
+    logged: dict[str, Echo] | None = None
+
+
+def compare_prototxts(
+    a: str | os.PathLike[str] | Log, b: str | os.PathLike[str] | Log
+) -> PrototxtComparison:
+    """Two solvers with the nets that they name, or two nets in each state that they mention.
+
+    Either may be a log, which stands for the solver and nets that its last run shows.
+    """
     setups = SetUpComparison()
-    if x_is_solver:
-        setups.compare_echoes(SOLVER, x, y)
-        _compare_named_nets(setups, paths, (x, y))
-    else:
-        for (words, extra), (name, phase) in product(_states(x, y).items(), PHASES.items()):
+    sides = x, y = _side(a, setups), _side(b, setups)
+    if x.net and y.net:
+        for (words, extra), (name, phase) in product(_states(x.net, y.net).items(), PHASES.items()):
             part = f"{name.lower()} net{words and f' ({words})'}"
-            nets = _in_state(x.text, phase, extra), _in_state(y.text, phase, extra)
+            nets = _in_state(x.net.text, phase, extra), _in_state(y.net.text, phase, extra)
             setups.compare_echoes(part, *nets, phase)
+    elif x.net or y.net:
+        _compare_logged_nets(setups, sides)
+    else:
+        for side in sides:
+            require(side.solver, f"{side.path} does not show its solver")
+        setups.compare_echoes(SOLVER, x.solver, y.solver)
+        _compare_named_nets(setups, sides)
     changes = ranking.ranked(setups.changes, ranking.Evidence(rates_part_first=True))
     notes = setups.read_errors + setups.notes
-    result = PrototxtComparison(*paths, setups.compared, changes, notes)
+    result = PrototxtComparison(x.path, y.path, setups.compared, changes, notes)
     require_verdict(result.consistent, setups.read_errors)
     return result
+
+
+def _side(given: str | os.PathLike[str] | Log, setups: SetUpComparison) -> _Side:
+    if not isinstance(given, Log):
+        file, is_solver = _read(path := os.fspath(given))
+        return _Side(path, solver=file) if is_solver else _Side(path, net=file)
+    if (count := len(given.runs)) > 1:
+        setups.notes.append(f"run {count} of {given.path} is compared, and no earlier one")
+    run = given.runs[-1]
+    first = title_of_test_net(0) if run.command == "test" else TRAIN_NET
+    nets = {first: run.train_net} | {title_of_test_net(n): x for n, x in run.test_nets.items()}
+    return _Side(given.path, run.solver, logged={part: x for part, x in nets.items() if x})
+
+
+def _compare_logged_nets(setups: SetUpComparison, sides: Sequence[_Side]) -> None:
+    """A net's file is taken in the state that the log gives each net."""
+    file, log = sides if sides[0].net else sides[::-1]
+    require(log.logged is not None, "give two solvers or two nets, not one of each")
+    require(log.logged, f"{log.path} does not show its net")
+    assert file.net
+    for part, echo in (log.logged or {}).items():
+        phase = TRAIN if part == TRAIN_NET else TEST
+        ours = _in_state(file.net.text, phase, echo.parse(NetParameter)[0].state)
+        a, b = (ours, echo) if file is sides[0] else (echo, ours)
+        setups.compare_echoes(part, a, b, phase)
 
 
 def _read(path: str) -> tuple[Echo, bool]:
@@ -92,11 +136,13 @@ def _in_state(text: str, phase: int, state: NetState) -> Echo:
     return Echo(text, state=prototxt.render(whole))
 
 
-def _compare_named_nets(
-    setups: SetUpComparison, paths: tuple[str, str], solvers: tuple[Echo, Echo]
-) -> None:
+def _compare_named_nets(setups: SetUpComparison, given: Sequence[_Side]) -> None:
     sides, missing = [], []
-    for path, solver in zip(paths, solvers, strict=True):
+    for side in given:
+        path, solver = side.path, side.solver
+        if side.logged is not None or solver is None:
+            sides.append(side.logged or {})
+            continue
         try:
             with error_context(path):
                 settings, unknown = solver.parse(SolverParameter)

@@ -288,3 +288,32 @@ def test_a_damaged_log_is_drawn_or_refused(saved, tmp_path, changes):
         figure = plot_logs([read_log(saved(mutated(changes)))])
         save_plot(figure, tmp_path / "p.png", overwrite=True)
         assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_diff_holds_a_log_against_its_files(project, saved):
+    solver = re.sub(r"(?m)^(test_\w+|net): .*\n", "", SOLVER + "\n") + 'net: "net.prototxt"\n'
+    Path("solver.prototxt").write_text(solver)
+    Path("net.prototxt").write_text(NET)
+    log = saved(echoes(solver=solver, train_net=echo(NET)) + display(0, 2.5))
+    for pair in (log, "solver.prototxt"), ("solver.prototxt", log), (log, "net.prototxt"):
+        assert project.command("diff", *pair).code == 0
+    Path("net.prototxt").write_text(re.sub(r"num_output: \d+", "num_output: 77", NET))
+    for file in "solver.prototxt", "net.prototxt":
+        result = project.command("diff", file, log)
+        assert (result.code, "num_output is 77 in A" in result.printed) == (1, True)
+    Path("net.prototxt").unlink()
+    assert project.command("diff", log, "solver.prototxt").code == 2
+    bare = project.command("diff", saved(display(0, 2.5), "bare.log"), "solver.prototxt")
+    assert (bare.code, "does not show its solver" in bare.last_line) == (2, True)
+
+
+def test_diff_takes_the_chosen_run(project, saved):
+    first, second = (
+        echoes() + "".join(display(i, level / (i + 10)) for i in range(0, 200, 10))
+        for level in (20, 900)
+    )
+    both, one = saved(first + second, "both.log"), saved(first, "one.log")
+    assert project.command("diff", both, one).code == 1
+    assert project.command("diff", both, one, "--run-a", "1").code == 0
+    assert project.command("diff", both, both, "--run-b", "1").code == 1
+    assert "has no run 3" in project.command("diff", both, one, "--run-a", "3").last_line
