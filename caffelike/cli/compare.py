@@ -3,10 +3,10 @@
 import inspect
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -22,11 +22,12 @@ from caffelike.cli.options import (
     json_option,
     mean_option,
     read_mean,
+    repeatable_option,
     split_names,
     tolerance_option,
 )
 from caffelike.cli.outputs import overwrite_option, spare, with_diffs_exit_codes
-from caffelike.errors import did_you_mean, require
+from caffelike.errors import InputError, did_you_mean, require
 from caffelike.net_source import NetSource
 
 
@@ -63,6 +64,11 @@ from caffelike.net_source import NetSource
     help="The port then multiplies by this itself.",
 )
 @click.option("--outputs", metavar="BLOBS", help="The port ends at these blobs (a,b).")
+@repeatable_option(
+    "--allow",
+    metavar="CAUSE",
+    help="Pass a port that differs only by this cause, as the report names it.",
+)
 @tolerance_option("--tolerance", default=1e-4, help="The largest error of one layer.")
 @json_option
 @with_diffs_exit_codes
@@ -81,8 +87,9 @@ def compare(
 ) -> None:
     """Find the first layer in which a PyTorch port or an ONNX file differs from Caffe's net.
 
-    NAME is a module, its class, or a function that returns one. Without --weights, random ones
-    are used. The exit code is 0 if the two agree, 1 if they differ, and 2 on trouble.
+    NAME is a module, its class, or a function that returns one, and may have arguments, as in
+    'mine.py:Net(classes=10)'. Without --weights, random ones are used. The exit code is 0 if the
+    two agree, 1 if they differ, and 2 on trouble.
     """
     source = with_net_and_weights(source)
     named, files, paths = source.model, source.weights, source.paths
@@ -120,8 +127,9 @@ def _importing() -> Iterator[Callable[[str], Any]]:
     search_path = list(sys.path)
 
     def load(text: str) -> Any:
-        source, _, name = text.rpartition(":")
-        require(source and name, f"{text}: give FILE:NAME, as in mine.py:Net, or a .onnx file")
+        if not (parts := re.fullmatch(r"(.+?):((\w+)[\w.]*(\(.*)?)", text, re.DOTALL)):
+            raise InputError(f"{text}: give FILE:NAME, as in mine.py:Net, or a .onnx file")
+        source, expression, first, _ = parts.groups()
         is_file = source.endswith(".py") or os.sep in source or os.path.isfile(source)
         require(not is_file or os.path.isfile(source), f"{source}: there is no such file")
         key = os.path.abspath(source) if is_file else source
@@ -129,13 +137,12 @@ def _importing() -> Iterator[Callable[[str], Any]]:
             sys.path.append(os.getcwd())
             with user_code(source):
                 files[key] = _run_file(key) if is_file else import_module(source)
-        first = name.partition(".")[0]
         require(
             hasattr(files[key], first),
             f"{source} has no {first!r}{did_you_mean(first, vars(files[key]))}",
         )
         with user_code(text):
-            return reduce(getattr, name.split("."), files[key])
+            return eval(expression, {first: getattr(files[key], first)} | vars(files[key]))
 
     try:
         yield load
@@ -150,6 +157,10 @@ def _run_file(path: str) -> ModuleType:
     while os.path.isfile(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
         packages.insert(0, package)
+    if not packages:  # A package needs no __init__.py.
+        here = Path.cwd()
+        root = here if here in Path(folder).parents else Path(folder).parent
+        folder, packages = str(root), list(Path(folder).relative_to(root).parts)
     sys.path.append(folder)
     module = ModuleType(".".join([*packages, "_compared_" + Path(path).stem]))
     module.__file__, module.__package__ = path, ".".join(packages)
@@ -175,7 +186,7 @@ def _module(text: str, given: Any) -> Any:
         needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
         require(
             not needed,
-            f"{text} needs the arguments {', '.join(needed)}; name a function that passes them",
+            f"{text} needs the arguments {', '.join(needed)}; give them as '{text}(...)'",
         )
         with user_code(text):
             given = given()

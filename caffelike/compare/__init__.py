@@ -43,6 +43,7 @@ def compare(
     mean: Any = None,
     scale: Any = None,
     tolerance: float = TOLERANCE,
+    allow: Sequence[str] = (),
     shape: Shapes | None = None,
     outputs: Sequence[str] = (),
     level: int | None = None,
@@ -100,6 +101,7 @@ def compare(
         tolerance,
         target or None,
         overwrite,
+        [allow] if isinstance(allow, str) else allow,
     )
     trains = bool(solver) and is_module
     search_first(_listed(python_path))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from caffelike.check.deploy import is_softmax
@@ -105,11 +106,6 @@ class Alignment:
         broken = (x for x, tensor in self.tensors.items() if not math.isfinite(magnitude(tensor)))
         return next((self.writers[value] for value in broken), None)
 
-    def lacks_before(self, name: str) -> bool:
-        """Whether a layer differs before the one of this name."""
-        names = [step.name for step in self.steps]
-        return any(self.steps.index(step) < names.index(name) for step in self.missing()[:1])
-
     def missing(self, needed: Sequence[Value] = ()) -> list[Step]:
         """The steps whose results the port lacks, from an output or a `needed` blob back."""
         lacking = {value for value in (*self.outputs, *needed) if not self.found[value]}
@@ -127,6 +123,16 @@ class Alignment:
                 steps.append(step)
                 lacking.update(value for value in step.bottoms if not self.found[value])
         return [step for step in reversed(steps) if not kind_of(step.spec).is_split]
+
+    def heads(self, value: Value) -> list[Value]:
+        """The blobs that Caffe only joins and reshapes to make one that the port lacks."""
+        step, top = self.writers[value], self.tensors[value].flatten()
+        if self.found[value] or not step.bottoms:
+            return [value]
+        joined = torch.cat([self.tensors[bottom].flatten() for bottom in step.bottoms])
+        if not torch.equal(joined.sort().values, top.sort().values):
+            return [value]
+        return [head for bottom in step.bottoms for head in self.heads(bottom)]
 
     def calls_after(self, step: Step) -> list[Call]:
         """What the port does with the last blobs before `step` that it has, and Caffe does not."""
@@ -147,14 +153,15 @@ class Alignment:
                 reached.update([] if call.mixes else [call])
         return [call for call in found if call not in self.explained]
 
-    def try_out(self, tops: Mapping[Step, Tensor]) -> tuple[Call | None, bool]:
+    def try_out(self, tops: Mapping[Step, Tensor]) -> tuple[dict[Call, Tensor], bool]:
         """Put `tops` in the place of their steps', and follow them to the next layer with weights.
 
-        Return the first of the port's calls that only this explains, and whether the port agrees
-        all the way.
+        Return the first of the port's calls that only this explains, with Caffe's own blob there,
+        and whether the port agrees all the way.
         """
         changed: dict[Value, Tensor] = {}
-        first, count = None, 0
+        first: dict[Call, Tensor] = {}
+        count = 0
         for step in self.steps:
             if step in tops:
                 changed[step.tops[0]] = tops[step]
@@ -165,7 +172,7 @@ class Alignment:
                 try:
                     changed.update(zip(step.tops, step.run(bottoms), strict=True))
                 except (InputError, RuntimeError):  # The port cannot go on from that shape either.
-                    return first, first is not None
+                    return first, bool(first)
             else:
                 continue
             if not kind_of(step.spec).is_split:
@@ -173,7 +180,7 @@ class Alignment:
                 top, own = changed[step.tops[0]], self.tensors[step.tops[0]]
                 # Where the gap is small, a wrong mistake would also come within the tolerance.
                 news = self.find_new(top, value_error(top, own) / 20)
-                first = first or next(iter(news), None)
+                first = first or dict.fromkeys(news[:1], own)
                 is_end = step.tops[0] in self.outputs and self.returned.intersection(news)
                 if is_end or (news and step.layer.declared):
                     return first, True

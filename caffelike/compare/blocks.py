@@ -88,6 +88,8 @@ class Block(Generic[S]):
     before: frozenset[str] = frozenset()
     after: frozenset[str] = frozenset()
     is_transposed: bool = False
+    # The port's calls that use the slots.
+    calls: list[Call] = field(default_factory=list)
 
     @property
     def mixes(self) -> bool:
@@ -217,6 +219,7 @@ def blocks_of_trace(trace: Trace) -> Blocks[Slot]:
         before = blocks.ending_in(call.inputs[0]) if call.inputs else None
         slots = dict(_slots_of_call(call, before.slots if before else {}))
         if block := blocks.add(call.name, call.inputs, [call], slots, reshapes):
+            block.calls.append(call)
             if call.name == "batch_norm":
                 block.eps, block.momentum = call.settings.get("eps"), call.settings.get("momentum")
                 block.by_batch = bool(call.settings.get("training"))

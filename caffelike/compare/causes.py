@@ -6,16 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from caffelike.compare import mistakes
 from caffelike.compare.alignment import Alignment, layouts, mixes
 from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
 from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
 from caffelike.compare.mistakes import Context, Mistake
-from caffelike.compare.report import Difference
+from caffelike.compare.report import Difference, Mend
 from caffelike.compare.trace import Call
 from caffelike.distances import value_error
 from caffelike.errors import InputError
@@ -27,6 +29,12 @@ from caffelike.graph.model import Step, Value
 # folded or swapped layers.
 _SUSPECTS = 6
 _DIVIDE = "Divide the first two blobs by the third."
+_UNLESS = "Remove that, or if it is meant, give this cause to --allow."
+_COLUMN_MAJOR = (
+    "That is right for a port that takes the image transposed, and has transposed kernels; "
+    "its own weights, as --state, would show that."
+)
+TRANSPOSED = "transposed image"
 INPUT_CAUSES = ("input mean", "input scale", "channel order")
 # A mistake, and the tops that it would give.
 _Candidate = tuple[Context, Mistake, dict[Step, Tensor]]
@@ -43,7 +51,7 @@ def first_difference(
         if alignment.steps.index(pair.caffe.first.step) <= end and (found := _in_norm(pair)):
             is_first = not missing or pair.caffe is matching.block_of(missing[0])
             if is_first or alignment.steps.index(pair.caffe.first.step) < end:
-                return found
+                return _with_like_norms(found, matching)
     if missing:
         return _explain(alignment, matching, missing)
     for value in alignment.outputs:
@@ -56,13 +64,16 @@ def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> D
     contexts = [_context_of(alignment, step) for step in missing[:_SUSPECTS] if step.tops]
     partly = None
     for context, mistake, tops in _candidates(alignment, contexts):
-        call, is_whole = alignment.try_out(tops)
+        blobs, is_whole = alignment.try_out(tops)
+        call = next(iter(blobs), None)
         # A changed bottom that the port's own weights get is a mistake, whatever else differs.
         if not call and context is contexts[0] and mixes(context.step):
             call = next((x for x in context.calls if x.mixes and mistake.call in x.inputs), None)
             call = call if mistake.cause != "extra operation" else None
         if call:
             found = _difference(alignment, context, mistake, call)
+            mend = Mend(flags=mistake.flags) if mistake.flags else Mend(blobs)
+            found = replace(found, mend=mend)
             if is_whole:
                 return found
             # Almost any pooling nearby is this one with another window.
@@ -125,7 +136,12 @@ def _before_layer(alignment: Alignment, context: Context) -> Iterator[Mistake]:
             if calls := alignment.find(y := image.permute(0, *order).reshape(x.shape)):
                 text = f"The port flattens {name} by {axes}, and Caffe by channel, height, width."
                 remedy = "Flatten it as N x C x H x W."
-                yield Mistake("flattening order", text, remedy, context.feeding(at, y), calls[0])
+                words = "flattening order", text, remedy
+                if order == (1, 3, 2) and not _maker(alignment, context.step.bottoms[at]).bottoms:
+                    words = TRANSPOSED, f"The port swaps the height and width of {name}.", _UNLESS
+                elif order == (1, 3, 2):
+                    words = words[0], f"{text} {_COLUMN_MAJOR}", remedy
+                yield Mistake(*words, context.feeding(at, y), calls[0])
         yield from _rescaled(alignment, context, at)
 
 
@@ -154,9 +170,12 @@ def _rescaled(alignment: Alignment, context: Context, at: int) -> Iterator[Mista
         for y in layouts(call.output, x):
             for flips in (False, True) if is_input and x.shape[1] > 1 else (False,):
                 if fit := _fit(x.flip(1) if flips else x, y, alignment.tolerance):
-                    name = context.names[at]
-                    words = _input_mistake(flips, *fit) if is_input else _inner_mistake(name, *fit)
-                    yield Mistake(*words, context.feeding(at, y), call)
+                    feeding = context.feeding(at, y)
+                    if is_input:
+                        words, flags = _input_mistake(flips, *fit)
+                        yield Mistake(*words, feeding, call, flags)
+                    else:
+                        yield Mistake(*_inner_mistake(context.names[at], *fit), feeding, call)
 
 
 def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
@@ -178,7 +197,9 @@ def _listed(values: Tensor) -> str:
     return ",".join(numbers[:4]) + (",..." if len(numbers) > 4 else "")
 
 
-def _input_mistake(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+def _input_mistake(
+    flips: bool, factor: Tensor, shift: Tensor
+) -> tuple[tuple[str, str, str], dict[str, Any]]:
     mean, scale = _listed(-shift / factor), _listed(factor)
     parts = [
         ("channel order", "reverses the channels, as from RGB to BGR", "--rgb", flips),
@@ -186,13 +207,16 @@ def _input_mistake(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str
         ("input scale", f"multiplies by {scale}", f"--scale {scale}", scale != "1"),
     ]
     found = [part for part in parts if part[3]] or parts[-1:]
-    return (
+    values = {"--rgb": True, "--mean": (-shift / factor).float(), "--scale": factor.float()}
+    flags = [part[2].split()[0] for part in found]
+    words = (
         found[0][0],
         f"Before this layer the port {', then '.join(part[1] for part in found)}. Caffe's net "
         "takes its input as it comes.",
         f"Remove that, or if the port is meant to take raw images, give "
         f"{' '.join(part[2] for part in found)}.",
     )
+    return words, {flag.lstrip("-"): values[flag] for flag in flags}
 
 
 def _inner_mistake(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
@@ -237,8 +261,40 @@ def _in_dropout(alignment: Alignment, context: Context) -> Difference | None:
             step = before if kind_of(before.spec).drops else context.step
             text = "The port drops values even after eval()."
             remedy = "Pass training=self.training, or use nn.Dropout."
-            return Difference.at(step, "Dropout at test time", text, remedy, call.place)
+            mend = Mend(edits={call: _skipped})
+            return Difference.at(step, "Dropout at test time", text, remedy, call.place, mend=mend)
     return None
+
+
+def _skipped(call: Call) -> Tensor:
+    call.settings["training"] = False
+    return call.inputs[0].output
+
+
+def _with_like_norms(found: Difference, matching: Matching) -> Difference:
+    """A net has many BatchNorms, and a port makes one mistake in all of them."""
+    others = ((pair, _in_norm(pair)) for pair in matching.pairs)
+    edits = {
+        call: partial(_normalised, pair.caffe, found.cause == "BatchNorm eps")
+        for pair, other in others
+        if other and other.explanation == found.explanation
+        for call in pair.port.calls
+        if call.name == "batch_norm"
+    }
+    more = f" The same holds for {len(edits) - 1} more." if len(edits) > 1 else ""
+    return replace(found, explanation=found.explanation + more, mend=Mend(edits=edits))
+
+
+def _normalised(caffe: Block[CaffeSlot], is_eps: bool, call: Call) -> Tensor:
+    """The port's own batch_norm, with Caffe's eps or mode."""
+    settings = call.settings
+    settings |= {"eps": caffe.eps} if is_eps else {"training": caffe.by_batch}
+    given = {key: x.tensor.to("cpu", torch.float32, copy=True) for key, x in call.weights.items()}
+    mean, variance, scale, shift = map(given.get, ("running_mean", "running_var", "weight", "bias"))
+    by_batch = bool(settings.get("training")) or mean is None
+    return F.batch_norm(
+        call.inputs[0].output, mean, variance, scale, shift, by_batch, 0, settings["eps"]
+    )
 
 
 def _in_norm(pair: Pair) -> Difference | None:
@@ -276,20 +332,52 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         text = f"{first.name} is {theirs}, and Caffe's weights are {ours}."
         remedy = f"Use {mistakes.module_of(step)}."
         return Difference.at(step, "weight shape", text, remedy, first.place)
-    if "mean" in block.slots.keys() - partner.slots and (folded := _in_folded(block, partner)):
-        return folded
     expected, lost = converted(block, partner)
+    if "mean" in block.slots.keys() - partner.slots and (folded := _in_folded(block, partner)):
+        refolded = [(slot.tensor, expected[role]) for role, slot in partner.slots.items()]
+        return folded if block.by_batch else replace(folded, mend=Mend(weights=refolded))
     if lost:
         cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
         text = f"The port has no place for its {lost[0]}."
-        return Difference.at(block.slots[lost[0]].step, cause, text, "Add it.", first.place)
+        slot = block.slots[lost[0]]
+        edits = {partner.calls[0]: partial(_biased, slot.tensor)} if lost[0] == "bias" else {}
+        return Difference.at(slot.step, cause, text, "Add it.", first.place, mend=Mend(edits=edits))
     for role, values in partner.read().items():
-        if not is_close(values, expected[role]):
-            slot = partner.slots[role]
-            owner = block.slots.get(role, block.first).step
-            words = _miscopied(alignment, block, role, values, expected[role])
-            return Difference.at(owner, words[0], f"{slot.name} {words[1]}.", words[2], slot.place)
+        right = expected[role]
+        right = right.mT if alignment.trace.is_transposed and right.ndim == 4 else right
+        if not is_close(values, right):
+            held, owner = partner.slots[role], block.slots.get(role, block.first).step
+            cause, text, remedy = _miscopied(alignment, block, role, values, right)
+            # A scale factor or a swap concerns two arrays.
+            copies = [(x.tensor, expected[r]) for r, x in partner.slots.items() if r in expected]
+            is_one = cause != "BatchNorm scale factor" and remedy != "Swap them."
+            mend = Mend(weights=[(held.tensor, right)] if is_one else copies)
+            mend = Mend(flags={"rgb": True}) if cause == "channel order" else mend
+            return Difference.at(
+                owner, cause, f"{held.name} {text}.", remedy, held.place, mend=mend
+            )
     return None
+
+
+def _biased(bias: Tensor, call: Call) -> Tensor:
+    return call.output + bias.reshape(-1, *[1] * (call.output.ndim - 2))
+
+
+def transposed_image(matching: Matching) -> Difference | None:
+    """A net that was fed from MATLAB has learnt on transposed images, and ports undo that."""
+    kernels = [
+        (pair, ours)
+        for pair in matching.pairs
+        if pair.fits and pair.caffe.mixes and pair.port.first.tensor.ndim == 4
+        if (ours := converted(pair.caffe, pair.port)[0]["weight"]).ndim == 4
+        if not is_close(ours, ours.mT)
+    ]
+    if not kernels or not all(is_close(x.port.read()["weight"], ours.mT) for x, ours in kernels):
+        return None
+    pair = kernels[0][0]
+    text = "All of the port's kernels have height and width swapped, so its input must have too."
+    remedy = "Give it the transposed image. If it is meant so, give this cause to --allow."
+    return Difference.at(pair.caffe.first.step, TRANSPOSED, text, remedy, pair.port.first.place)
 
 
 def _in_folded(block: Block[CaffeSlot], partner: Block[Slot]) -> Difference | None:
@@ -342,14 +430,19 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     step, x = alignment.writers[value], alignment.tensors[value]
     calls = alignment.unexplained_after(alignment.found[value])
     context = Context(step, [x], [step.name], calls, alignment.has_size)
+    mend = Mend(returns=alignment.found[value])
     for title, cause, y in _extras(context, x):
         if set(found := alignment.find(y)).intersection(alignment.trace.returned):
             text = f"The port applies {title} to this output, and Caffe does not."
-            return Difference.at(step, cause, text, "Remove it.", found[0].place)
-    error = alignment.trace.error
-    text = f"It then fails in {error}" if error else "It returns something else."
-    place = (calls or alignment.found[value])[0].place
-    return Difference.at(step, None, f"The port computes this output. {text}", "", place)
+            return Difference.at(step, cause, text, "Remove it.", found[0].place, mend=mend)
+    place, text = (calls or alignment.found[value])[0].place, "The port computes this output"
+    if error := alignment.trace.error:
+        return Difference.at(step, None, f"{text}. It then fails in {error}", "", place)
+    if not calls:
+        return Difference.at(step, None, f"{text}. It returns something else.", "", place)
+    text += f", where Caffe's net ends, and goes on with {calls[0].name}."
+    remedy = "Return this output, or if the rest is meant, give this cause to --allow."
+    return Difference.at(step, "extra layers", text, remedy, place, mend=mend)
 
 
 def _unexplained(

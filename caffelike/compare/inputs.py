@@ -1,19 +1,23 @@
 """The batch that both nets get, in the form that the port takes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from caffelike.compare.trace import Port, Trace
+from caffelike.compare.trace import Edits, Port, Trace
+from caffelike.errors import InputError
 from caffelike.export.axes import Axes
 from caffelike.export.baking import fitted
-from caffelike.export.samples import samples
+from caffelike.export.samples import draw_sample, samples
 
 # Pixels less their mean are about so large. LRN's mistakes hardly show on smaller values.
 _PIXELS = 64
+# Of the height and width. The first shows most mistakes of rounding, but not every net takes it.
+_GROWTHS = ((1, 2), (32, 64))
 # torch's losses take class numbers as integers, without axes of length 1.
 LABEL_FORMS = ("classes", "as in Caffe", "squeezed")
 
@@ -44,11 +48,23 @@ class Batch:
     names: list[str]
     preparation: Preparation
     layout: str = ""
+    # Whether the port takes images with height and width swapped.
+    is_transposed: bool = False
+
+    def trace(self, port: Port, edits: Edits) -> Trace:
+        trace = port.trace(self.for_port(), edits)
+        trace.is_transposed = self.is_transposed
+        for call in trace.calls:
+            call.output = self.turned(call.output)
+        return trace
+
+    def turned(self, x: Tensor) -> Tensor:
+        return x.mT if self.is_transposed and x.ndim == 4 else x
 
     def for_port(self) -> list[Tensor]:
         first = next(name for name in self.tensors if name in self.names)
         tensors = self.tensors | {first: self.preparation.undo(self.tensors[first])}
-        return [self._arranged(tensors[name]) for name in self.names]
+        return [self._arranged(self.turned(tensors[name])) for name in self.names]
 
     def _arranged(self, x: Tensor) -> Tensor:
         if x.ndim < 3 or not self.layout:
@@ -66,6 +82,25 @@ class Batch:
             return x if _is_whole(x) else (x / 4 + corner) * _PIXELS
 
         return replace(self, tensors={name: changed(x) for name, x in self.tensors.items()})
+
+    def at_another_size(self, axes: Axes) -> "Batch | None":
+        """None unless the net is one for images of any size, and so takes twice its own."""
+        batch = dict.fromkeys(axes.free, 0)
+        if "batch" in batch:
+            value, axis = next(iter(axes.free["batch"].items()))
+            batch["batch"] = self.tensors[value.name].shape[axis] - value.shape[axis]
+        axes = Axes(axes.plan)
+        try:
+            axes.free_image_size()
+            axes.shapes({side: axes.length(side) for side in ("height", "width")})
+        except InputError:
+            return None
+        for height, width in _GROWTHS:
+            with suppress(InputError):
+                shapes = axes.shapes(batch | {"height": height, "width": width})
+                drawn = draw_sample(axes.plan, shapes, torch.Generator().manual_seed(0))
+                return replace(self, tensors={value.name: x for value, x in drawn.items()})
+        return None
 
     def redrawn(self) -> "Batch":
         other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
@@ -98,12 +133,12 @@ def find_batch(
     """The first batch that the port takes, or else the one with which it gets furthest."""
     tried = []
     for batch in _batches(axes, port.input_order(names), preparation):
-        trace = port.trace(batch.for_port())
+        trace = batch.trace(port, {})
         if trace.error is None:
             return batch, trace
         tried.append((sum(bool(call.weights) for call in trace.calls), batch))
     reached, batch = max(tried, key=lambda pair: pair[0])
-    trace = port.trace(batch.for_port())
+    trace = batch.trace(port, {})
     if trace.error and not reached:
         raise trace.error
     return batch, trace
@@ -114,7 +149,18 @@ def _batches(axes: Axes, names: list[str], preparation: Preparation) -> Iterator
     drawn = samples(axes)[::-1]
     declared = {v: torch.from_numpy(np.resize(x.numpy(), v.shape)) for v, x in drawn[0].items()}
     is_new = all(any(x.shape != v.shape for v, x in sample.items()) for sample in drawn)
-    for sample in [*drawn, *([declared] if is_new else [])]:
+    drawn += [declared] if is_new else []
+    for sample in [declared] if _fixes_batch(axes) else drawn:
         tensors = {value.name: x for value, x in sample.items()}
         for layout in ("", "channels last", "flat"):
             yield Batch(tensors, names, preparation, layout)
+
+
+def _fixes_batch(axes: Axes) -> bool:
+    """A Reshape that spells out the batch size would fold a larger batch into another axis."""
+    return any(
+        axes.dims(step.bottoms[0])[:1] == ("batch",)
+        and step.tops[0].shape[:1] == step.bottoms[0].shape[:1] == axes.dims(step.tops[0])[:1]
+        for step in axes.plan.steps
+        if step.layer.shares_memory
+    )

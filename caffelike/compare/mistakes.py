@@ -5,16 +5,18 @@ They are only candidates. One is named when the port's own tensors equal its res
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import permutations, product
 from operator import ne
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from caffelike.compare.trace import Call, leaves
+from caffelike.distances import value_error
 from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step
@@ -30,6 +32,8 @@ class Mistake(NamedTuple):
     result: Callable[[], Tensor]
     # The call at fault, if it comes before the layer.
     call: Call | None = None
+    # For a port that prepares its input, the fields of the Preparation that would undo it.
+    flags: dict[str, Any] | None = None
 
 
 class Context(NamedTuple):
@@ -155,6 +159,7 @@ def _pooling(context: Context) -> Iterator[Mistake]:
         for padding in context.sizes(own.padding, min(window[0]) // 2, least=0)
         for edge in ("", *_EDGES[method])
     ]
+    remedy = f"Use {_pooling_module(context, own)}."
     for form in sorted(forms, key=lambda form: sum(map(ne, form, caffe))):
         grid = Windows(plane, *form.window, form.padding, form.rounding)
         count, changes = math.prod([*x.shape[:2], *grid.counts]), list(_changes(form, caffe))
@@ -163,7 +168,6 @@ def _pooling(context: Context) -> Iterator[Mistake]:
             if grid.counts != own.counts:
                 sizes = describe(tuple(grid.counts)), describe(tuple(own.counts))
                 text += " So it gets {}, and Caffe {}.".format(*sizes)
-            remedy = f"Use {_pooling_module(context.step, own)}."
             yield Mistake(changes[0][0], text, remedy, partial(_pool, x, form, grid))
     yield _missing(context)
 
@@ -183,17 +187,18 @@ def _changes(form: _Pool, caffe: _Pool) -> Iterator[tuple[str, str]]:
         yield "pooling rounding", f"rounds the size {'up' if form.rounding else 'down'}"
 
 
-def _pooling_module(step: Step, own: Windows) -> str:
-    """torch's own module, where that agrees at this size."""
-    layer: Any = step.layer
-    is_max, sides = layer.method == "MAX", zip(own.kernel, own.stride, own.padding, strict=True)
+def _pooling_module(context: Context, own: Windows) -> str:
+    """torch's own module, if that gives Caffe's result here."""
+    layer: Any = context.step.layer
+    name = "MaxPool2d" if layer.method == "MAX" else "AvgPool2d"
     if layer.param.global_pooling:
-        return f"nn.Adaptive{'Max' if is_max else 'Avg'}Pool2d(1)"
-    if any(2 * pad > kernel or kernel < stride for kernel, stride, pad in sides):
-        return module_of(step)
+        return f"nn.Adaptive{name}(1)"
     kernel, stride, pad = (one_or_all(x) for x in (own.kernel, own.stride, own.padding))
-    name = "MaxPool2d" if is_max else "AvgPool2d"
-    return f"nn.{name}({kernel}, stride={stride}, padding={pad}, ceil_mode={own.ceil_mode})"
+    module = getattr(nn, name)(kernel, stride, pad, ceil_mode=own.ceil_mode)
+    with suppress(RuntimeError):  # torch refuses a wide padding.
+        if value_error(module(context.bottoms[0]), context.run(context.bottoms)) < 1e-5:
+            return f"nn.{name}({kernel}, stride={stride}, padding={pad}, ceil_mode={own.ceil_mode})"
+    return module_of(context.step)
 
 
 def _pool(x: Tensor, form: _Pool, grid: Windows) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from caffelike.compare.trace import Call, Trace, Weight, in_order_of
+from caffelike.compare.trace import Call, Edits, Trace, Weight, in_order_of
 from caffelike.errors import InputError, error_context
 from caffelike.export.to_onnx.runtime import open_session
 
@@ -55,7 +55,7 @@ class OnnxPort:
     def input_order(self, names: Sequence[str]) -> list[str]:
         return in_order_of(names, [x.name for x in self._inputs])
 
-    def trace(self, inputs: Sequence[Tensor]) -> Trace:
+    def trace(self, inputs: Sequence[Tensor], edits: Edits) -> Trace:
         trace, arrays, calls = Trace(), dict(self._stored), {}
         try:
             if len(inputs) != len(self._inputs):
@@ -68,7 +68,11 @@ class OnnxPort:
                 arrays |= self._run(index, node, arrays)
                 added = self._calls(node, arrays, calls)
                 calls |= added
-                trace.calls += added.values()
+                for top, call in added.items():
+                    if edit := edits.get(len(trace.calls)):
+                        call.output = edit(call)
+                        arrays[top] = call.output.contiguous().numpy().astype(arrays[top].dtype)
+                    trace.calls.append(call)
             for entry in self._model.graph.output:
                 # An output may depend only on shapes, as a detector's prior boxes do.
                 if entry.name not in calls and _is_float(array := arrays.get(entry.name)):

@@ -1,10 +1,13 @@
 """What a comparison found, as text and as JSON."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
+from caffelike.compare.trace import Call, Edit
 from caffelike.graph.model import Step
 from caffelike.tables import json_number, json_verdict, printable_lines
 
@@ -16,6 +19,20 @@ _HEADINGS = {
     "gradients": "The gradients differ in",
     "updates": "The updates differ in",
 }
+
+
+@dataclass(frozen=True)
+class Mend:
+    """A remedy in the form in which it is applied to the port's next pass."""
+
+    # Caffe's blobs, to take the place of these calls' results.
+    blobs: Mapping[Call, Tensor] = field(default_factory=dict)
+    edits: Mapping[Call, Edit] = field(default_factory=dict)
+    # The port's weights, each with its right values.
+    weights: Sequence[tuple[Tensor, Tensor]] = ()
+    returns: Sequence[Call] = ()
+    # Fields of the input's Preparation.
+    flags: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,18 +48,27 @@ class Difference:
     port: str = ""
     error: float | None = None
     stage: str = "forward"
+    # Whether the port agreed with Caffe once all remedies had been applied to it.
+    checked: bool = False
+    mend: Mend | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, step: Step, *fields: Any, **named: Any) -> "Difference":
         return cls(step.name, step.spec.type, *fields, **named)
 
-    def lines(self) -> Iterable[str]:
+    def as_json(self) -> dict[str, Any]:
+        shown = {name: value for name, value in vars(self).items() if name != "mend"}
+        return shown | {"error": json_number(self.error)}
+
+    def lines(self, is_first: bool) -> Iterable[str]:
         size = f", by {self.error:.2g}" if self.error and math.isfinite(self.error) else ""
-        yield f"{_HEADINGS[self.stage]} {self.layer} ({self.type}){size}."
+        is_later = self.stage == "forward" and not is_first
+        heading = "The port also differs in" if is_later else _HEADINGS[self.stage]
+        yield f"{heading} {self.layer} ({self.type}){size}."
         rows = {
             "In the port": self.port,
             "Cause": f"{self.cause or 'none of the known mistakes fits'}. {self.explanation}",
-            "Remedy": self.remedy,
+            "Remedy" if self.checked else "Possible remedy": self.remedy,
         }
         yield from (f"  {title}: {text}" for title, text in rows.items() if text)
 
@@ -52,6 +78,8 @@ class Comparison:
     """`differences` are in the order in which a training step meets them."""
 
     differences: list[Difference] = field(default_factory=list)
+    # Those whose cause is allowed. They are no part of the verdict.
+    allowed: list[Difference] = field(default_factory=list)
     # The stages that were compared, each with what was seen if it agrees.
     compared: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -71,17 +99,19 @@ class Comparison:
     def as_text(self) -> str:
         lines = ["CONSISTENT" if self.consistent else "DIFFERENT"]
         for difference in self.differences:
-            lines += difference.lines()
-        differing = {difference.stage for difference in self.differences}
+            lines += difference.lines(difference is self.first_difference)
+        lines += [f"Allowed in {x.layer}: {x.cause}. {x.explanation}" for x in self.allowed]
+        differing = {difference.stage for difference in (*self.differences, *self.allowed)}
         lines += [seen for stage, seen in self.compared.items() if stage not in differing]
         lines += [f"Note: {note}" for note in self.notes]
         return printable_lines([*lines, *([f"Wrote {self.saved}"] if self.saved else [])])
 
     def as_json(self) -> dict[str, Any]:
-        differences = [asdict(x) | {"error": json_number(x.error)} for x in self.differences]
+        differences = [x.as_json() for x in self.differences]
         return json_verdict(self.consistent) | {
             "first_difference": next(iter(differences), None),
             "differences": differences,
+            "allowed": [x.as_json() for x in self.allowed],
             "compared": list(self.compared),
             "matches": self.matches,
             "notes": self.notes,

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from caffelike import glog
-from caffelike.compare.trace import MIXING, Call, Trace, Weight, in_order_of, leaves
+from caffelike.compare.trace import MIXING, Call, Edits, Trace, Weight, in_order_of, leaves
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import forget_state
 from caffelike.layers.user_code import user_code
@@ -57,7 +57,9 @@ class TorchPort:
     def input_order(self, names: Sequence[str]) -> list[str]:
         return in_order_of(names, list(inspect.signature(self.module.forward).parameters))
 
-    def trace(self, inputs: Sequence[Tensor], through: Callable[..., Any] | None = None) -> Trace:
+    def trace(
+        self, inputs: Sequence[Tensor], edits: Edits, through: Callable[..., Any] | None = None
+    ) -> Trace:
         """`through` is called in the module's place.
 
         In training mode Dropout is recorded but not done, as its masks cannot be Caffe's.
@@ -67,7 +69,7 @@ class TorchPort:
             with suppress(Exception):  # The traced pass will meet it again.
                 self.module(*(x.clone() for x in given))
         forget_state(self.module)
-        recorder = _Recorder(self.module, given)
+        recorder = _Recorder(self.module, given, edits)
         trace = recorder.trace
         try:
             # torch's warnings would name our own line as the caller.
@@ -112,8 +114,9 @@ class TorchPort:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, module: nn.Module, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, module: nn.Module, inputs: Sequence[Tensor], edits: Edits) -> None:
         super().__init__()
+        self._edits = edits
         self.trace, self._is_training = Trace(), module.training
         self._names = {id(part): name for name, part in module.named_modules()}
         stored = chain(module.named_parameters(), module.named_buffers())
@@ -133,8 +136,16 @@ class _Recorder(TorchFunctionMode):
         skips = self._is_training and "dropout" in name and args
         result = args[0] if skips else func(*args, **kwargs)
         outputs = _tensors(args[0] if name == "setitem" else result)
+        calls, position = self.trace.calls, len(self.trace.calls)
         if outputs:
             self._record(name, _bind(func, name, args, kwargs), outputs)
+        if position in self._edits and position < len(calls) and isinstance(result, Tensor):
+            call = calls[position]
+            call.output = self._edits[position](call)
+            edited = call.output.to(result, copy=True, memory_format=torch.contiguous_format)
+            is_in_place = any(result is x for x in args)
+            result = result.copy_(edited) if is_in_place else edited
+            self._calls[result] = call
         return result
 
     def _record(self, name: str, arguments: dict[str, Any], outputs: list[Tensor]) -> None:

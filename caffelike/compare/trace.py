@@ -1,6 +1,6 @@
 """One pass of a port: the calls that it made, with their results and their weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -42,6 +42,12 @@ class Call:
         return "dropout" in self.name and bool(self.settings.get("training", True))
 
 
+# What a call is to give in place of its own result.
+Edit = Callable[[Call], Tensor]
+# By the position of the call in the pass.
+Edits = Mapping[int, Edit]
+
+
 @dataclass
 class Trace:
     calls: list[Call] = field(default_factory=list)
@@ -50,10 +56,12 @@ class Trace:
     error: Exception | None = None
     # What a module returned, for its loss.
     result: Any = None
+    # Whether the port got transposed images, and its tensors have been transposed back.
+    is_transposed: bool = False
 
 
 class Port(Protocol):
-    def trace(self, inputs: Sequence[Tensor]) -> Trace:
+    def trace(self, inputs: Sequence[Tensor], edits: Edits) -> Trace:
         """One pass."""
 
     def input_order(self, names: Sequence[str]) -> list[str]:

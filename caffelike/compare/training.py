@@ -89,9 +89,12 @@ class TrainingComparer(Comparer):
         yield
         self.port.module.eval()
 
-    def _add(self, stage: str, agreement: str, *differences: Difference | None) -> None:
+    def _add(
+        self, stage: str, agreement: str, *differences: Difference | None, may_allow: bool = True
+    ) -> None:
         self.result.compared[stage] = agreement
-        self.result.differences += [replace(x, stage=stage) for x in differences if x]
+        for found in filter(None, differences):
+            self.report(replace(found, stage=stage), may_allow=may_allow)
 
     def _compare_pass(self, batch: Batch) -> None:
         graph, function = self.net.graph, self.settings.loss
@@ -100,7 +103,7 @@ class TrainingComparer(Comparer):
         matching = Matching(graph.steps, trace, by_value=True)
         agreement = "In training mode, the layers agree too."
         if found := first_difference(alignment, matching, losses.predictions(graph.steps)):
-            return self._add("training", agreement, found)
+            return self._add("training", agreement, found, may_allow=False)
         others = *learning.dropout(alignment, matching), *learning.running_means(matching)
         self._add("training", agreement, *others)
         if trace.error:
@@ -133,7 +136,7 @@ class TrainingComparer(Comparer):
         """The first form of the labels that the loss takes counts. The result is the loss."""
         function, module, failures = self.settings.loss, self.port.module, []
         if function is None:
-            return self.port.trace(batch.for_port()), ""
+            return self.port.trace(batch.for_port(), {}), ""
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
         runs_port = next(iter(parameters), "") in _PORT_NAMES
 
@@ -146,7 +149,7 @@ class TrainingComparer(Comparer):
                 return loss.sum()
 
         for form in forms:
-            trace = self.port.trace(batch.for_port(), through)
+            trace = self.port.trace(batch.for_port(), {}, through)
             if trace.error is None:
                 return trace, form
             failures.append(trace)

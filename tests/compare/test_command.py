@@ -37,6 +37,16 @@ def test_the_report_names_the_layer_the_line_and_the_remedy(project, command):
     assert command(*FILES, "mine.py:Net").code == 0
 
 
+def test_arguments_and_allowed_causes(project, command):
+    planting.write_port(project.folder, "resnet", *ROUNDED_DOWN)
+    (folder := project.folder / "without_init").mkdir()
+    (project.folder / "mine.py").rename(folder / "mine.py")
+    (folder / "top.py").write_text("from .mine import Net\nmake = lambda kind, a: kind()")
+    port = "without_init/top.py:make(Net, a={'x': 1})"
+    result = command(*FILES, port, "--allow", "pooling rounding", "--json")
+    assert (result.code, json.loads(result.printed)["allowed"][0]["layer"]) == (0, "pool1")
+
+
 def test_weights_go_there_and_back(project, command):
     assert command("--weights", "w.caffemodel", "mine.py:Net", "--save", "w.pt").code == 0
     module, names = planting.load_port(project.folder, "resnet")
@@ -67,6 +77,7 @@ def test_onnx_files(project, command):
     found = json.loads(command(*FILES, "net.onnx", "--json").printed)["first_difference"]
     assert (found["layer"], found["cause"]) == ("pool1", "pooling method")
     assert "MaxPool node" in found["port"]
+    assert found["checked"]
 
 
 def test_an_onnx_file_that_goes_on_past_the_right_output_differs(project, command):

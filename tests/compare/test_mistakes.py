@@ -23,5 +23,8 @@ def test_a_right_port_passes(tmp_path, way, name):
     ],
 )
 def test_a_mistake_is_named(tmp_path, way, name, old, new, layer, cause):
-    [found] = way(tmp_path, name, old, new).differences
-    assert (found.layer, found.cause) == (layer, cause)
+    differences = way(tmp_path, name, old, new).differences
+    assert differences[0].layer == layer
+    # A mistake in a block is in every layer that the block makes.
+    assert {found.cause for found in differences} == {cause}
+    assert all(found.checked == (found.stage == "forward") for found in differences)

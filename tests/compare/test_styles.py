@@ -315,3 +315,81 @@ def test_comparing_leaves_a_port_as_it_was(against):
     assert (counter.passes, counter.carried, counter.training) == (0, {True: 1}, True)
     assert torch.equal(module.conv.weight, weight)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def causes(differences):
+    return [(found.layer, found.cause, found.checked) for found in differences]
+
+
+def test_all_differences_come_in_one_run_and_may_be_allowed(against):
+    module = port(norm=nn.BatchNorm2d(4, 1e-3), pool=nn.MaxPool2d(3, 2), after=torch.tanh)
+    expected = [
+        ("bn", "BatchNorm eps", True),
+        ("pool", "pooling rounding", True),  # It makes the pass fail in fc.
+        ("prob", "extra activation", True),
+    ]
+    assert causes(against(NORMED, module).differences) == expected
+    allow = [cause for _, cause, _ in expected]
+    assert causes(against(NORMED, module, allow=allow[:2]).differences) == expected[2:]
+    result = against(NORMED, module, allow=allow)
+    assert (result.consistent, causes(result.allowed)) == (True, expected)
+
+
+def test_an_allowed_cause_hides_no_other(against):
+    unknown = port(norm=nn.BatchNorm2d(4, 1e-3), pool=nn.LPPool2d(2, 3, 2, ceil_mode=True))
+    assert first(against(NORMED, unknown, allow=["BatchNorm eps"])) == ("pool", None)
+    result = against(NORMED, port(conv=nn.Conv2d(3, 4, 5, padding=1)), allow=["weight shape"])
+    assert causes(result.differences) == [("conv", "weight shape", False)]
+    assert "Possible remedy" in result.as_text()
+
+
+def test_a_port_for_transposed_images(against, tmp_path):
+    layers = conv("conv", "data", 4, 3) + dense("fc", "conv", 3)
+    parts = {"conv": nn.Conv2d(3, 4, 3), "fc": nn.Linear(144, 3)}
+    model = tmp_path / "w.caffemodel"
+    assert against(layers, Port(lambda m, x: m.fc(m.conv(x).flatten(1)), **parts), save=model).saved
+    module = Port(lambda m, x: m.fc(m.conv(x).mT.flatten(1)), **parts)
+    module.conv.weight.data = module.conv.weight.data.mT.contiguous()
+    options = {"weights": model, "own_weights": True}
+    found = against(layers, module, **options).differences
+    assert causes(found) == [("conv", "transposed image", True)]
+    module.fc.bias.data += 1
+    result = against(layers, module, **options, allow=["transposed image"])
+    assert causes(result.differences) == [("fc", "weights", True)]
+
+
+HEADS = conv("a", "data", 3, 1) + conv("b", "data", 3, 1)
+
+
+def test_heads_that_are_returned_apart(against):
+    layers = HEADS + layer("y", "Concat", "a b")
+    assert against(layers, Port(lambda m, x: (m.p(x), m.q(x)), **convs("p", "q"))).consistent
+    stray = Port(lambda m, x: (m.p(x), m.q(x).relu_()), **convs("p", "q"))
+    assert causes(against(layers, stray).differences) == [("b", "extra activation", True)]
+
+
+def test_a_batch_that_either_net_fixes(against):
+    def joined(rows):
+        return lambda m, x: torch.cat([f(x).reshape(rows or len(x), -1) for f in (m.p, m.q)], 1)
+
+    def layers(rows):
+        fields = f"reshape_param {{ {dims((rows, -1))} }}"
+        flat = "".join(layer(f"r{x}", "Reshape", x, fields) for x in "ab")
+        return HEADS + flat + layer("y", "Concat", "ra rb")
+
+    assert against(layers(1), Port(joined(0), **convs("p", "q")), shape=(1, 3, 8, 8)).consistent
+    found = against(layers(0), Port(joined(1), **convs("p", "q"))).differences
+    assert causes(found) == [("y", "fixed batch", True)]
+
+
+def test_a_port_that_goes_on_past_the_last_layer(against):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2))
+    layers = conv("a", "data", 4, 3)
+    assert causes(against(layers, module).differences) == [("a", "extra layers", True)]
+    assert against(layers, module, allow=["extra layers"]).consistent
+
+
+def test_a_rounding_that_shows_only_at_another_size(against):
+    layers = conv("a", "data", 3, 1) + pool("pool", "a", "MAX", 2, 2)
+    [found] = against(layers, nn.Sequential(nn.Conv2d(3, 3, 1), nn.MaxPool2d(2))).differences
+    assert (found.cause, "9 x 10" in found.explanation) == ("pooling rounding", True)
