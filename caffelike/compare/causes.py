@@ -18,7 +18,7 @@ from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
 from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
 from caffelike.compare.mistakes import Context, Mistake
 from caffelike.compare.report import Difference, Mend
-from caffelike.compare.trace import Call
+from caffelike.compare.trace import MIXING, Call
 from caffelike.distances import value_error
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
@@ -323,15 +323,23 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
     if block is None or step.name in matching.unsure_layers:
         return None
     if (partner := matching.partners.get(block)) is None:
+        for call in alignment.calls_after(step):
+            if block.mixes and call.name in MIXING and len(call.inputs) == 1 and not call.weights:
+                text = "The port's weights here are no parameter or buffer, so they stay its own."
+                remedy = "Give Caffe's model as --weights, or register them as a buffer."
+                return Difference.at(step, "constant weights", text, remedy, call.place)
         text = "The port has no weights of its shape here."
         found = Difference.at(step, "missing layer", text, "Add it.")
         return None if alignment.trace.error else found
     first = partner.first
-    if not Pair(block, partner).fits:
+    is_shared = "slope" in block.slots and first.tensor.numel() == 1 < block.first.tensor.numel()
+    if is_shared or not Pair(block, partner).fits:
         theirs, ours = describe(first.tensor.shape), describe(block.first.tensor.shape)
         text = f"{first.name} is {theirs}, and Caffe's weights are {ours}."
         remedy = f"Use {mistakes.module_of(step)}."
-        return Difference.at(step, "weight shape", text, remedy, first.place)
+        edits = {partner.calls[0]: lambda call: step.run([call.inputs[0].output])[0]}
+        mend = Mend(edits=edits) if is_shared else None
+        return Difference.at(step, "weight shape", text, remedy, first.place, mend=mend)
     expected, lost = converted(block, partner)
     if "mean" in block.slots.keys() - partner.slots and (folded := _in_folded(block, partner)):
         refolded = [(slot.tensor, expected[role]) for role, slot in partner.slots.items()]

@@ -244,13 +244,14 @@ class Comparer:
         self._match(alignment.trace, copies=False)  # Its remedies name the calls of this pass.
         while found := first_difference(alignment, self.matching):
             # A blob with several readers is mended for one after another.
-            if (key := (found.layer, found.explanation, len(port.edits))) in seen:
+            key = found.layer, found.explanation, len(port.edits)
+            count = sum(x.cause not in self.settings.allow for x in differences)
+            if key in seen or count >= _MOST_DIFFERENCES:
                 return _Findings(differences, is_mended=False)
             seen.append(key)
             if all((x.layer, x.explanation) != key[:2] for x in differences):
                 differences.append(replace(found, mend=None))
-            count = sum(x.cause not in self.settings.allow for x in differences)
-            if found.mend is None or count >= _MOST_DIFFERENCES:
+            if found.mend is None:
                 return _Findings(differences, is_mended=False)
             port.apply(found.mend, alignment.trace)
             # A pass that failed has not shown all the port's weights.

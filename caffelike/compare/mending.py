@@ -42,6 +42,8 @@ class MendedPort:
                 self.edits[at] = edit
             self.returns += [at] if call in mend.returns else []
         for tensor, values in mend.weights:
+            if values.numel() not in (1, tensor.numel()):
+                continue
             self._weights.append((tensor, tensor.clone()))
             tensor.copy_(values.reshape(tensor.shape if values.numel() > 1 else ()))
         self.batch = replace(self.batch, preparation=replace(self.batch.preparation, **mend.flags))

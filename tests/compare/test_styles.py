@@ -393,3 +393,14 @@ def test_a_rounding_that_shows_only_at_another_size(against):
     layers = conv("a", "data", 3, 1) + pool("pool", "a", "MAX", 2, 2)
     [found] = against(layers, nn.Sequential(nn.Conv2d(3, 3, 1), nn.MaxPool2d(2))).differences
     assert (found.cause, "9 x 10" in found.explanation) == ("pooling rounding", True)
+
+
+def test_one_slope_for_all_channels(against):
+    layers = conv("a", "data", 3, 1) + over("a", "prelu", "PReLU")
+    result = against(layers, nn.Sequential(nn.Conv2d(3, 3, 1), nn.PReLU()))
+    assert causes(result.differences) == [("prelu", "weight shape", True)]
+
+
+def test_a_kernel_that_is_no_parameter_is_not_called_missing(against):
+    module = Port(lambda m, x: F.conv2d(x, m.kernel), kernel=torch.ones(3, 3, 1, 1))
+    assert first(against(conv("a", "data", 3, 1), module)) == ("a", "constant weights")
