@@ -254,9 +254,10 @@ class Comparer:
             if found.mend is None:
                 return _Findings(differences, is_mended=False)
             port.apply(found.mend, alignment.trace)
-            # A pass that failed has not shown all the port's weights.
-            self._match(trace := port.trace(), copies=bool(alignment.trace.error))
-            alignment = self._align(port.batch, port.trace() if alignment.trace.error else trace)
+            if alignment.trace.error:  # That pass did not show all of the port's weights.
+                self._match(port.trace(), copies=True)
+            alignment = self._align(port.batch, port.trace())
+            self._match(alignment.trace, copies=False)
         returned = alignment.trace.returned
         if any(set(alignment.found[x]).isdisjoint(returned) for x in self.outputs):
             self.note("The port leaves out the last Softmax.")

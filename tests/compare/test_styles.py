@@ -401,6 +401,14 @@ def test_one_slope_for_all_channels(against):
     assert causes(result.differences) == [("prelu", "weight shape", True)]
 
 
+def test_remedies_are_applied_while_the_pass_still_fails(against):
+    slopes = over("data", "p", "PReLU") + conv("a", "data", 3, 1) + over("a", "q", "PReLU")
+    layers = slopes + pool("pool", "a", "MAX", 3, 2) + dense("fc", "pool", 2)
+    front = nn.PReLU(), nn.Conv2d(3, 3, 1), nn.PReLU(), nn.MaxPool2d(3, 2)
+    found = against(layers, nn.Sequential(*front, nn.Flatten(), nn.Linear(48, 2))).differences
+    assert [(x.layer, x.checked) for x in found] == [("p", True), ("q", True), ("pool", True)]
+
+
 def test_a_kernel_that_is_no_parameter_is_not_called_missing(against):
     module = Port(lambda m, x: F.conv2d(x, m.kernel), kernel=torch.ones(3, 3, 1, 1))
     assert first(against(conv("a", "data", 3, 1), module)) == ("a", "constant weights")
