@@ -82,7 +82,7 @@ def compare_prototxts(
 
 
 def _side(given: str | os.PathLike[str] | Log, setups: SetUpComparison) -> _Side:
-    if not isinstance(given, Log):
+    if isinstance(given, str | os.PathLike):
         file, is_solver = _read(path := os.fspath(given))
         return _Side(path, solver=file) if is_solver else _Side(path, net=file)
     if (count := len(given.runs)) > 1:
