@@ -44,6 +44,8 @@ FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
 
 # Each gives those of its fork's fields that a deploy net's preprocessing does not need.
 TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
+# Each gives the layers that take the place of its fork's losses, among these, in a deploy net.
+DEPLOYED_HEADS: list[Callable[[Sequence[LayerParameter]], Iterable[LayerParameter]]] = []
 
 BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []
