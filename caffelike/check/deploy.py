@@ -3,13 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from caffelike import hooks
 from caffelike.check.inspection import inspect_net
 from caffelike.errors import InputError, did_you_mean, error_context, require, require_none
 from caffelike.formats.blobs import Shape
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.schema import TEST, LayerParameter, NetParameter, NetState, copy_of
+from caffelike.formats.schema import (
+    TEST,
+    LayerParameter,
+    NetParameter,
+    NetState,
+    TransformationParameter,
+    copy_of,
+)
 from caffelike.graph.dialects import spell_out
-from caffelike.graph.fitting import FittedShape
+from caffelike.graph.fitting import FittedShape, joins_batches
 from caffelike.graph.inputs import data_layers, is_data
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.rules import is_included
@@ -60,11 +68,19 @@ def derive_deploy(
         else:
             kept, outputs = _predicting(net, layers, feeds, body, outputs)
         require(outputs, "it computes nothing from its inputs, so there is nothing to deploy")
-    needed = {name for layer in kept for name in layer.bottom}.union(outputs)
     readers = [feed for feed in feeds if not kind_of(feed).is_input]
+    # The first source of a joined batch stands for them all, under the name of the whole.
+    joins = _joins_of_sources(kept, readers, outputs)
+    kept = [layer for layer in kept if layer not in joins]
+    firsts = {join.top[0]: join.bottom[0] for join in joins}
+    wholes = {first: whole for whole, first in firsts.items()}
+    needed = {firsts.get(name, name) for name in _bottoms(kept).union(outputs)}
     if is_deploy:
         needed |= _tops(feeds) - _tops(readers)
-    inputs, guessed = _inputs(definition, feeds, needed, given or {})
+    given = {firsts.get(name, name): shape for name, shape in (given or {}).items()}
+    inputs, guessed = _inputs(definition, feeds, needed, given)
+    for layer in inputs:
+        layer.top[:] = [wholes.get(name, name) for name in layer.top]
     deploy = NetParameter(name=net.name or None, layer=inputs + kept)
     if strays := sorted(_unread(inputs + kept).difference(outputs)):
         name = Names(layer.name for layer in deploy.layer).claim("silence")
@@ -73,7 +89,7 @@ def derive_deploy(
         _drop_training_fields(layer)
     with error_context(source):
         spell_out(deploy)
-    data = {feed.top[0]: feed for feed in readers if feed.top[0] in needed}
+    data = {wholes.get(x.top[0], x.top[0]): x for x in readers if x.top[0] in needed}
     return Deploy(deploy, list(dict.fromkeys(outputs)), data, guessed)
 
 
@@ -87,6 +103,27 @@ def _select(definition: NetDefinition) -> Layers:
     require(layers, "the net has no layers")
     require_none(message for _, message in unknown_bottoms(layers))
     return layers
+
+
+def _joins_of_sources(kept: Layers, readers: Layers, outputs: Sequence[str]) -> Layers:
+    """Those that make one batch of like data, if nothing else tells the sources apart."""
+    if any(0 in (x.slice_param.axis, x.slice_param.slice_dim) for x in kept):
+        return []
+    transforms = {top: _preparation(feed) for feed in readers for top in feed.top}
+    reads = [*outputs, *(name for layer in kept for name in layer.bottom)]
+    return [
+        join
+        for join in filter(joins_batches, kept)
+        if all(name in transforms and reads.count(name) == 1 for name in join.bottom)
+        and all(transforms[name] == transforms[join.bottom[0]] for name in join.bottom)
+    ]
+
+
+def _preparation(feed: LayerParameter) -> TransformationParameter:
+    """Mirroring only augments."""
+    transform = copy_of(feed.transform_param)
+    transform.ClearField("mirror")
+    return transform
 
 
 def _ends_net(layer: LayerParameter) -> bool:
@@ -107,6 +144,8 @@ def _predicting(
         else:
             body.append(layer)
     body += _softmaxes(net, layers, scorers)
+    heads = [layer for head in hooks.DEPLOYED_HEADS for layer in head(layers)]
+    body += heads
     body = _computable(body, _tops(feeds))
     known = _tops(feeds + body)
     for name in outputs:
@@ -116,6 +155,7 @@ def _predicting(
         wanted = {name for scorer in scorers for name in _predictions(scorer, learned)} & known
         # Other ends count too, unless they come from the labels alone.
         data = {name for layer in _ancestry(body, wanted) for name in layer.bottom} | wanted
+        wanted |= _tops(heads) & known
         wanted |= (ends | _unread(body) - _bottoms(layers)) & _reached(body, data) & _tops(body)
         outputs = sorted(wanted & _unread(_ancestry(body, wanted)))
     return _ancestry(body, outputs), list(outputs)

@@ -30,6 +30,11 @@ class FittedShape(NamedTuple):
     def takes_any_size(self) -> bool:
         return _SIDES[-1] in self.sides
 
+    def is_record(self, given: Shape) -> bool:
+        """Whether a shape lacks the batch axis. An InnerProduct shows only an image's count."""
+        is_flattened = len(given) == 3 and self.shape[1:] == (math.prod(given),)
+        return is_flattened or len(given) == len(self.shape) - 1
+
     @property
     def choice(self) -> str:
         sides = str(self.sides[0])
@@ -66,6 +71,10 @@ def weights_fit(net: NetParameter, model: Sequence[StoredLayer], paths: Paths, s
     if feed.input_param.shape:
         return not search.misfit(tuple(feed.input_param.shape[0].dim))
     return search.best(size or _stated_size(feed, paths)) is not None
+
+
+def joins_batches(spec: LayerParameter) -> bool:
+    return kind_of(spec).joins and 0 in (spec.concat_param.axis, spec.concat_param.concat_dim)
 
 
 def _lacks_shapes(spec: LayerParameter) -> bool:
@@ -154,9 +163,10 @@ class _Search:
         shapes, has_weights = {self._top: shape}, False
         for layer in self._layers:
             spec = layer.spec
-            if not spec.bottom or kind_of(spec).is_loss or not shapes.keys() >= {*spec.bottom}:
+            bottoms = [shapes[name] for name in spec.bottom if name in shapes]
+            least = 1 if joins_batches(spec) else max(1, len(spec.bottom))
+            if len(bottoms) < least or kind_of(spec).is_loss:
                 continue
-            bottoms = [shapes[name] for name in spec.bottom]
             if forcing_joins and kind_of(spec).joins:
                 bottoms = [(*each[:2], *bottoms[0][2:]) for each in bottoms]
             try:

@@ -17,6 +17,7 @@ declare(replace(LOSS, predictions=3), "MultiBoxLoss")
 declare(METRIC, "DetectionEvaluate")
 declare(replace(DATA, fork_blocks=("transform_param",)), "AnnotatedData")
 hooks.STORED_BLOCKS["DetectionOutput"] = "detection_output_param", [204]
+hooks.STORED_BLOCKS["MultiBoxLoss"] = "multibox_loss_param", [201]
 hooks.STORED_BLOCKS["Normalize"] = "norm_param", [206]
 hooks.STORED_BLOCKS["Permute"] = "permute_param", [202, 224]
 hooks.STORED_BLOCKS["PriorBox"] = "prior_box_param", [203]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffelike import hooks
 from caffelike.devices import profile
 from caffelike.errors import error_context, require
 from caffelike.forks.ssd import nn as modules
@@ -16,11 +17,12 @@ from caffelike.forks.ssd.data import boxes, evaluation, label_maps
 from caffelike.forks.ssd.data.records import BOX, Classes
 from caffelike.forks.ssd.layers import enum_name, require_fitting
 from caffelike.formats.blobs import Array, Shape, describe
-from caffelike.formats.schema import LayerState
+from caffelike.formats.schema import LayerParameter, LayerState
 from caffelike.layers.base import Impure, Layer, listed, register_variant
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
+from caffelike.names import Names
 from caffelike.randomness.generators import Randomness
 
 
@@ -188,6 +190,50 @@ class RefineDetMultiBoxLoss(MultiBoxLoss):
 class TextBoxesMultiBoxLoss(MultiBoxLoss):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"ranks_by_score": True}
+
+
+def _detection_outputs(layers: Sequence[LayerParameter]) -> Iterator[LayerParameter]:
+    """For each MultiBoxLoss whose offsets no DetectionOutput or later stage decodes."""
+    names = Names(name for layer in layers for name in (layer.name, *layer.top))
+    decoded = {x for layer in layers if layer.type == "DetectionOutput" for x in layer.bottom}
+    losses = [layer for layer in layers if layer.type == "MultiBoxLoss" and layer.bottom[3:]]
+    decoded.update(name for loss in losses for name in loss.bottom[4:])
+
+    def new(kind: str, name: str, *bottoms: str, **fields: Any) -> LayerParameter:
+        name = names.claim(name)
+        return LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
+
+    for loss in losses:
+        param, (offsets, scores, priors, _, *first_stage) = loss.multibox_loss_param, loss.bottom
+        if offsets in decoded or not param.num_classes:
+            continue
+        if param.conf_loss_type == param.LOGISTIC:
+            yield (shares := new("Sigmoid", f"{scores}_sigmoid", scores))
+        else:
+            shape = {"shape": {"dim": [0, -1, param.num_classes]}}
+            yield (table := new("Reshape", f"{scores}_reshape", scores, reshape_param=shape))
+            yield (
+                rows := new("Softmax", f"{scores}_softmax", *table.top, softmax_param={"axis": 2})
+            )
+            yield (shares := new("Flatten", f"{scores}_flatten", *rows.top))
+        block = {
+            "num_classes": param.num_classes,
+            "share_location": param.share_location,
+            "background_label_id": param.background_label_id,
+            "code_type": param.code_type,
+            "variance_encoded_in_target": param.encode_variance_in_target,
+            "objectness_score": param.objectness_score if first_stage else None,
+            # A loss has none of these, so they are those of SSD's own scripts.
+            "nms_param": {"nms_threshold": 0.45, "top_k": 400},
+            "keep_top_k": 200,
+            "confidence_threshold": 0.01,
+        }
+        bottoms = offsets, *shares.top, priors, *first_stage
+        fields = {"detection_output_param": block, "dialect": loss.dialect or None}
+        yield new("DetectionOutput", "detection_out", *bottoms, **fields)
+
+
+hooks.DEPLOYED_HEADS.append(_detection_outputs)
 
 
 class DetectionEvaluate(ReadsObjects, Impure):
