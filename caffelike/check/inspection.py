@@ -141,7 +141,7 @@ class _Inspector(Builder):
         # A data layer that transforms its images makes a batch of one record by itself.
         for top in [] if kind.transforms and kind.is_known else spec.top:
             fit = self.definition.fitted.get(top)
-            if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
+            if fit and fit.is_record(self.given.get(top, ())):
                 self.given[top] = (fit.shape[0], *self.given[top])
         layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
         shapes = None

@@ -89,7 +89,7 @@ def find_deploy(
     of_net = of_layer(reader, net, definition.paths) if reader else Preprocessing()
     if not of_net.is_known:
         of_net = of_net.over(own)
-    if feed and first.top[0] not in feed.top:  # The model's record describes another input.
+    if feed and (reader or first).top[0] not in feed.top:  # The record describes another input.
         return deploy, Preprocessing(labels=recorded.labels).over(of_net)
     if of_net.is_draft:  # The train/val net may have been edited since.
         of_net = Preprocessing(fallback.mean, fallback.scale, is_draft=False).over(of_net)
