@@ -70,8 +70,14 @@ def _requesting(command: Command) -> Command:
 )
 @mean_option(help="Make this mean part of the net: a file, or channel means.")
 @scale_option(help="Make this factor part of the net. It is applied after the mean.")
-@click.option("--opset", default=13, help="The ONNX opset, 13 or later.")
+@click.option("--opset", default=13, help="The ONNX opset, 11 or later.")
+@click.option(
+    "--batch", type=int, callback=at_least(1), help="Fix the batch size, which is otherwise free."
+)
 @click.option("--free-size", cls=Switch, help="Leave the height and width free, as the batch is.")
+@click.option(
+    "--without-nms", cls=Switch, help="End a detector at its decoded boxes and their scores."
+)
 @click.option("--fold-batch-norm", cls=Switch, help="Fold BatchNorm and Scale into the weights.")
 @click.option(
     "--whole-sequences",

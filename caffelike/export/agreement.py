@@ -46,7 +46,7 @@ class Agreement:
         return f"the largest error is {self.error:.2g}{inputs}{weights}"
 
 
-def _error_of(found: Tensor, expected: Tensor) -> float:
+def error_of(found: Tensor, expected: Tensor) -> float:
     return value_error(found, expected, _LEAST_MAGNITUDE)
 
 
@@ -72,7 +72,7 @@ def check(
             errors.append(math.inf)
             continue
         found = zip(plan.outputs, translation.outputs(sample), strict=True)
-        error = max((_error_of(tensor, expected[name]) for name, tensor in found), default=0)
+        error = max((error_of(tensor, expected[name]) for name, tensor in found), default=0)
         is_blind = is_detector or any(_is_constant(expected[name]) for name in plan.outputs)
         if error > tolerance or is_blind:
             error = _explain(net, plan, translation, sample, tolerance, error)
@@ -123,7 +123,7 @@ def require_dependence(project: Project, tolerance: float) -> None:
 
 def _is_constant(output: Tensor) -> bool:
     """The same for every item, as behind weights of zero or a saturated Softmax."""
-    return output.ndim > 0 and len(output) > 1 and _error_of(output, output.roll(1, 0)) <= TOLERANCE
+    return output.ndim > 0 and len(output) > 1 and error_of(output, output.roll(1, 0)) <= TOLERANCE
 
 
 def _not_finite(net: Net, sample: Sample) -> CaffelikeError:
@@ -144,7 +144,7 @@ def _explain(
     borrowed = {v: theirs[v] for operation in choosing for v in operation.bottoms if v in theirs}
     errors = []
     for step, value, ours in our_tops(net, sample, borrowed):
-        errors.append(own := _error_of(theirs[value], ours) if value in theirs else 0)
+        errors.append(own := error_of(theirs[value], ours) if value in theirs else 0)
         if own > tolerance:
             raise CaffelikeError(
                 f"{step.place}: this {step.spec.type} is the first layer that differs, by "

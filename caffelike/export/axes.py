@@ -8,12 +8,10 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.export.plan import Plan
 from caffelike.formats.blobs import Shape
 from caffelike.graph.model import Value
-from caffelike.layers.onnx_writer import Dims
+from caffelike.layers.onnx_writer import UNNAMED, Dims
 from caffelike.layers.recurrent import Recurrent
 
 Shapes = dict[Value, Shape]
-# For a free axis that equals none of the inputs'.
-UNNAMED = "?"
 # For each input that has a certain free axis, its position.
 Places = Mapping[Value, int]
 
@@ -25,13 +23,14 @@ _GROWTHS = (5, 8, 16, 32, 64, 96, 128, 1024)
 class Axes:
     """The batch axis is free if the net allows. Otherwise `batch_error` says why it is not."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, free_batch: bool = True) -> None:
         self.plan, self.batch_error = plan, ""
         self.free: dict[str, Places] = {}
         self.declared = self.shapes({})
         self._trials: list[Shapes] = []
         self._growths: dict[str, int] = {}
-        self._free_batch()
+        if free_batch:
+            self._free_batch()
         if any(step.layer.varying_axis is not None for step in plan.steps):
             with suppress(InputError):
                 self._trials.append(self.shapes({}, vary=True))
@@ -80,6 +79,16 @@ class Axes:
     def length(self, name: str) -> int:
         value, axis = next(iter(self.free[name].items()))
         return value.shape[axis]
+
+    def inputs_for(self, batch: int) -> dict[str, Shape]:
+        """The inputs' shapes at that batch size."""
+        if "batch" in self.free:
+            shapes = self.shapes({"batch": batch - self.length("batch")})
+        else:
+            shapes = self.declared
+            firsts = [value.shape[:1] for value in self.plan.inputs[:1]]
+            require(firsts == [(batch,)], self.batch_error or "no input has a batch axis")
+        return {value.name: shapes[value] for value in self.plan.inputs}
 
     def _free_batch(self) -> None:
         for step in self.plan.steps:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import TOLERANCE, Agreement, require_dependence
+from caffelike.export.axes import Axes
 from caffelike.export.port.checked import require_room, translate, write_port
 from caffelike.export.port.state import load_state
 from caffelike.export.project import Project, Request, quietly
@@ -34,6 +35,11 @@ def export_onnx(
 ) -> Agreement:
     with quietly():
         project = Project(request)
+        if settings.batch:
+            project.require_size()
+            with error_context(f"--batch {settings.batch}"):
+                shapes = Axes(plan_for(project, settings)).inputs_for(settings.batch)
+                project = Project(replace(request, shapes=shapes))
         if any(fit.takes_any_size for fit in project.deploy.guessed.values()):
             settings = replace(settings, free_size=True)
         else:

@@ -1,6 +1,6 @@
 """The ONNX nodes that the detectors' layers have in common."""
 
-from caffelike.layers.onnx_writer import Length, Measured, Wire, Writer
+from caffelike.layers.onnx_writer import UNNAMED, Length, Measured, Wire, Writer
 
 
 def counting(g: Writer, length: Length) -> str:
@@ -39,6 +39,25 @@ def best(g: Writer, scores: str, length: Length, most: int) -> tuple[str, str, L
     if most >= 0 and isinstance(length, int):
         length = min(length, most)
     elif most >= 0:
-        length = Measured(g, g.op("Min", [length], [most]))
+        # Opset 11 has Min only for floats.
+        length = Measured(g, g.op("Where", g.op("Less", [length], [most]), [length], [most]))
     values, places = g.ops("TopK", 2, scores, [length])
     return values, places, length
+
+
+def suppress(g: Writer, boxes: str, taken: str, depth: Length, overlap: float, most: Length) -> str:
+    """Rows of (list, 0, place), for lists of `depth` boxes, each with the best first.
+
+    Boxes take part where `taken` is 1. Their ranks stand in for their scores, since OpenCV drops
+    those that are not positive, and OpenVINO has its own order for ties.
+    """
+    ranks = g.op("Sub", g.cast(g.tensor([depth])), counting(g, depth))
+    scores = g.op("Mul", g.reshape(taken, [-1, 1, depth]), ranks)
+    boxes = g.op("Reshape", boxes, [0, 0, 4])  # OpenVINO must know this length beforehand.
+    return g.op("NonMaxSuppression", boxes, scores, [most], g.floats([overlap]), g.floats([0.5]))
+
+
+def offer(g: Writer, batch: Wire, count: Length, **tables: tuple[str, int]) -> None:
+    """For an export without suppression: tensors of (image, box, width), with their widths."""
+    rows = batch.dims[0], count if isinstance(count, int) else UNNAMED
+    g.candidates = {role: Wire(name, (*rows, width)) for role, (name, width) in tables.items()}

@@ -186,4 +186,10 @@ class Softmax(Activation):
         return [y * (gradient - (gradient * y).sum(self.param.axis, keepdim=True))]
 
     def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Softmax", x, axis=self.param.axis)
+        axis, order = self.param.axis % x.rank, list(range(x.rank))
+        if g.opset >= 13 or axis == x.rank - 1:
+            return g.op("Softmax", x, axis=axis)
+        # The older operator spans all axes from its own on.
+        order[axis], order[-1] = order[-1], axis
+        last = g.op("Softmax", g.op("Transpose", x, perm=order), axis=x.rank - 1)
+        return g.op("Transpose", last, perm=order)

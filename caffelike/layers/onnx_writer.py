@@ -1,7 +1,7 @@
 """What a layer's `onnx` method writes its nodes with.
 
 It returns the name of its top's tensor, or a list of names. Tops are float32, as all of Caffe's
-blobs are. The onnx package is needed only once the nodes are saved.
+blobs are. Nodes are given as in opset 13. The onnx package is needed only once they are saved.
 """
 
 import math
@@ -20,6 +20,14 @@ FLOAT, INT64, BOOL = 1, 7, 9  # As in onnx.TensorProto.
 END = 2**63 - 1
 # A length; or for a free axis, a name.
 Dims = tuple[int | str, ...]
+# For a free axis that equals none of the inputs'.
+UNNAMED = "?"
+# By operator: the opset from which its second input takes the place of an attribute.
+_FORMER_ATTRIBUTES = {
+    "Split": (13, "split"),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", "ReduceSum"], (13, "axes")),
+    **{f"Reduce{kind}": (18, "axes") for kind in ("L1", "Max", "Mean", "Min", "SumSquare")},
+}
 
 
 @dataclass
@@ -80,7 +88,8 @@ Operand: TypeAlias = Wire | str | Tensor | NDArray[Any] | float | Sequence[Lengt
 
 class Writer:
     """`blobs` are the current layer's. If it takes in the layers after it, `absorbed` has the
-    factor and the shift that they come to for each channel."""
+    factor and the shift that they come to for each channel. A detector leaves in `candidates` the
+    tensors that go into its suppression."""
 
     # Whether to give up the usual nodes where onnxruntime rounds their small results to zero.
     keeps_tails = False
@@ -91,6 +100,7 @@ class Writer:
         self.constants: dict[str, NDArray[Any]] = {}
         self.blobs: list[Tensor] = []
         self.absorbed: tuple[Tensor, Tensor] | None = None
+        self.candidates: dict[str, Wire] = {}
         self._node_names, self._stem = Names(), ""
         self._known: dict[object, str] = {}
 
@@ -98,12 +108,18 @@ class Writer:
         self, name: str, blobs: Sequence[Tensor] = (), absorbed: tuple[Tensor, Tensor] | None = None
     ) -> None:
         self._stem, self.blobs, self.absorbed = name or "layer", list(blobs), absorbed
+        self.candidates = {}
 
     def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def ops(self, kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
         """A node with `count` outputs."""
+        since, attribute = _FORMER_ATTRIBUTES.get(kind, (0, ""))
+        if self.opset < since and inputs[1:]:
+            inputs, attributes = inputs[:1], attributes | {attribute: inputs[1]}
+        if self.opset < 13 and kind == "Resize":  # An input that is left out had to be empty.
+            inputs = tuple(self.floats([]) if x is None else x for x in inputs)
         names = list(map(self.tensor, inputs))
         outputs = [self._names.claim(f"{self._stem}/{kind}") for _ in range(count)]
         node_name = self._node_names.claim(self._stem)
@@ -171,10 +187,11 @@ class Writer:
         return self.reshape(x, [*self.lengths(x, 0, axis), self.count(x, axis)])
 
     def reduce(self, kind: str, x: Wire | str, axes: Sequence[int], *, keep: bool = True) -> str:
-        """The axes went from attribute to input in opset 13 for sums, and in 18 for the rest."""
-        if kind == "ReduceSum" or self.opset >= 18:
-            return self.op(kind, x, list(axes), keepdims=int(keep))
-        return self.op(kind, x, axes=list(axes), keepdims=int(keep))
+        return self.op(kind, x, list(axes), keepdims=int(keep))
+
+    def at_least(self, x: str, least: str) -> str:
+        """Opset 11 has no GreaterOrEqual."""
+        return self.op("Not", self.op("Less", x, least))
 
     def affine(self, x: Wire | str, scale: float, shift: float = 0) -> str:
         scaled = self.tensor(x) if scale == 1 else self.op("Mul", x, scale)

@@ -163,7 +163,7 @@ class Recurrent(Layer):
         state = [wire.name for wire in others[self.has_static :]]
         continues = g.op("Unsqueeze", cont, [2])
         steps = 1 if g.whole_sequences else self.steps
-        parts = g.ops("Split", steps, inputs, [1] * steps) if steps > 1 else [inputs]
+        parts = g.ops("Split", steps, inputs, [1] * steps, axis=0) if steps > 1 else [inputs]
         pieces = []
         for step, piece in enumerate(parts):
             kept = g.op("Slice", continues, [step], [step + 1])

@@ -44,7 +44,7 @@ class ArgMax(Layer):
 
 def _largest(g: Writer, x: str, axis: int, length: Length, count: int) -> tuple[str, str]:
     """Of equal values Caffe takes the last, and TopK the first."""
-    if count == 1:
+    if count == 1 and g.opset >= 12:
         indices = g.op("ArgMax", x, axis=axis, select_last_index=1)
         return g.reduce("ReduceMax", x, [axis]), g.cast(indices)
     flipped = g.op("Slice", x, [-1], [-END], [axis], [-1])

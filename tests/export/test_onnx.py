@@ -77,18 +77,57 @@ def test_a_solver_and_a_snapshot_are_enough(project):
     assert_close(run_onnx([{"data": blobs["data"].numpy()}]), [[expected]])
 
 
-@pytest.mark.parametrize("opset", [13, 17, 18, 21, 23])
+@pytest.mark.parametrize("opset", [11, 12, 13, 17, 18, 21, 23])
 def test_opsets(project, opset):
     branches = [
         of("MVN", "", "x", "a"),
         of("Reduction", "axis: 2 operation: SUMSQ", "x", "b"),
         of("ArgMax", "out_max_val: true", "x", "c"),
         of("Slice", "", "x", "d e"),
+        of("Softmax", "", "x", "g"),
         pool("f", "x", "pool: AVE kernel_size: 3 stride: 2 pad: 1"),
     ]
     inputs = exported(project, X + "".join(branches), "--opset", opset)
     assert onnx.load("net.onnx").opset_import[0].version == opset
     assert_same_as_ours(inputs)
+
+
+def test_the_newest_opset_that_is_offered_can_be_written(project):
+    inputs = exported(project, X + conv("y", "x"))
+    newest = refusal(project, *EXPORT, "--overwrite", "--opset", "999").split()[-1]
+    succeed(project, *EXPORT, "--overwrite", "--opset", newest)
+    assert onnx.load("net.onnx").opset_import[0].version == int(newest) >= 22
+    assert_same_as_ours(inputs)
+
+
+def test_a_fixed_batch_leaves_no_free_axis(project):
+    net = X + of("Slice", "axis: 0", "x", "a b") + of("Flatten", "axis: 0 end_axis: 1", "b")
+    exported(project, net, "--batch", "6")
+    graph = onnx.load("net.onnx").graph
+    shapes = {"x": [6, 4, 8, 8], "a": [3, 4, 8, 8], "y": [12, 8, 8]}
+    assert axes([*graph.input, *graph.output]) == shapes
+    assert_same_as_ours([{"x": np.random.default_rng(0).random(shapes["x"], np.float32)}])
+    line = refusal(project, *EXPORT, "--overwrite", "--batch", "3")
+    assert "--batch 3" in line
+    assert "do not divide 3" in line
+
+
+def test_a_fixed_batch_of_a_recurrent_net_is_its_streams(project):
+    exported(project, DIRECT["lstm-plain"], "--batch", "1")
+    assert axes(onnx.load("net.onnx").graph.input) == {"x": [3, 1, 5], "cont": [3, 1]}
+
+
+def test_a_net_of_one_batch_size_takes_no_other(project):
+    exported(project, X + of("Reshape", "shape { dim: [2, 256] }"), "--batch", "2")
+    assert "--batch 1: net.prototxt: layer 'y'" in refusal(project, *EXPORT, "--batch", "1")
+
+
+def test_the_refusal_of_a_python_layer_names_the_blobs_before_it(project):
+    net = X + conv("a", "x") + conv("b", "a")
+    project.write(net + layer("Python", "y", "a b", rest="python_param { module: 'm' layer: 'L' }"))
+    arguments = ("export", "--model", "net.prototxt", "--random-weights", "-o", "net.onnx")
+    assert "--outputs a,b ends the net" in refusal(project, *arguments)
+    succeed(project, *arguments, "--outputs", "a,b")
 
 
 def normalised(blob):
@@ -266,9 +305,9 @@ def test_awkward_names_stay_distinct(project):
         ("--model net.prototxt --weights absent -o x.onnx", 1, "'absent' is not found"),
         ("--model solver.prototxt -o x.onnx", 1, "give it as --solver"),
         (
-            "--model net.prototxt --random-weights -o x.onnx --opset 12",
+            "--model net.prototxt --random-weights -o x.onnx --opset 10",
             1,
-            "--opset must be from 13",
+            "--opset must be from 11",
         ),
         ("--model net.prototxt --random-weights -o no/x.onnx", 4, "cannot write no/x.onnx"),
         ("--model net.prototxt --shape lable=4 -o x.prototxt", 1, "did you mean 'label'"),

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from caffelike import __version__
 from caffelike.errors import InputError, error_context, require
-from caffelike.export.axes import UNNAMED, Axes
+from caffelike.export.axes import Axes
 from caffelike.export.plan import leading_to
 from caffelike.formats.blobs import Array
 from caffelike.graph.model import Step, Value
-from caffelike.layers.onnx_writer import FLOAT, Dims, Wire, Writer
+from caffelike.layers.onnx_writer import FLOAT, UNNAMED, Dims, Wire, Writer
 from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
 
@@ -44,11 +44,27 @@ class Model:
         self._writer = Writer(opset, self._names, whole_sequences=whole_sequences)
         self._writer.keeps_tails = keeps_tails
         self.tensors = {v: v.name or self._names.claim("blob") for v in self.plan.inputs}
+        # By a detector's top: what goes into its suppression.
+        self.candidates: dict[Value, dict[str, Wire]] = {}
         self._translate()
         self.outputs = self._name_tensors()
-        self._nodes = leading_to(
-            self._writer.nodes, self.outputs, lambda x: x.input, lambda x: x.output
-        )
+        self._end_at({name: axes.dims(value) for name, value in self.outputs.items()})
+
+    def leave_out_suppression(self) -> None:
+        """A detector's candidates take the place of its top among the outputs."""
+        ends = {}
+        for name, value in self.outputs.items():
+            if value not in self.candidates:
+                ends[name] = self._ends[name]
+            for role, wire in self.candidates.get(value, {}).items():
+                ends[end := self._names.claim(f"{name}_{role}")] = wire.dims
+                self._rename({wire.name: end})
+        self._end_at(ends)
+
+    def _end_at(self, ends: dict[str, Dims]) -> None:
+        """Keep only what these outputs need."""
+        self._ends = ends
+        self._nodes = leading_to(self._writer.nodes, ends, lambda x: x.input, lambda x: x.output)
         read = {name for node in self._nodes for name in node.input}
         self._constants = {n: array for n, array in self._writer.constants.items() if n in read}
         written = {name for node in self._nodes for name in node.output}
@@ -74,6 +90,8 @@ class Model:
                     tops = step.layer.onnx(g, *bottoms)
             names = [tops] if isinstance(tops, str) else tops
             self.tensors.update(zip(operation.tops, names, strict=True))
+            if g.candidates:
+                self.candidates[operation.tops[0]] = g.candidates
 
     def _name_tensors(self) -> dict[str, Value]:
         """A blob's name goes to its last value, unless it is an input. Return the outputs."""
@@ -91,11 +109,14 @@ class Model:
             if tensor not in renamed and value.name not in taken:
                 renamed[tensor] = value.name
                 taken.add(value.name)
-        for node in g.nodes:
+        self._rename(renamed)
+        return outputs
+
+    def _rename(self, renamed: Mapping[str, str]) -> None:
+        for node in self._writer.nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
         self.tensors = {value: renamed.get(name, name) for value, name in self.tensors.items()}
-        return outputs
 
     def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
@@ -123,7 +144,7 @@ class Model:
             ],
             self.plan.graph.name or "net",
             [_declared(self.tensors[v], self.axes.dims(v)) for v in self.plan.inputs],
-            [_declared(name, self.axes.dims(value)) for name, value in self.outputs.items()],
+            [_declared(name, dims) for name, dims in self._ends.items()],
         )
         opsets = [helper.make_opsetid("", self._writer.opset)]
         model = helper.make_model(

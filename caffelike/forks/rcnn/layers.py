@@ -123,7 +123,7 @@ def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
     step, counts = g.op("Div", length, bins), np.arange(bins).reshape(-1, 1, 1)
     low, high = (g.op("Add", g.op("Mul", g.floats(counts + i), step), start) for i in (0, 1))
     pixels = onnx_boxes.counting(g, size)
-    after = g.op("GreaterOrEqual", pixels, g.op("Floor", low))
+    after = g.at_least(pixels, g.op("Floor", low))
     inside = g.cast(g.op("And", after, g.op("Less", pixels, g.op("Ceil", high))))
     return g.op("Div", inside, g.op("Max", g.reduce("ReduceSum", inside, [2]), 1))
 

@@ -118,16 +118,16 @@ class Proposal(Layer):
         covered = g.op("Add", boxes, g.floats([0, 0, 1, 1]))
         sides = g.op("Sub", onnx_boxes.part(g, covered, 2, 4), onnx_boxes.part(g, covered, 0, 2))
         least = g.affine(g.op("Gather", numbers, [2]), SMALLEST_SIDE)
-        large = g.op("GreaterOrEqual", g.reduce("ReduceMin", sides, [1], keep=False), least)
+        large = g.at_least(g.reduce("ReduceMin", sides, [1], keep=False), least)
         ranked = g.op("Where", large, likely, -math.inf)
-        best, order, _ = onnx_boxes.best(g, ranked, g.count(scores, 2) * count, before)
-        selected = g.op(
-            "NonMaxSuppression",
+        best, order, depth = onnx_boxes.best(g, ranked, g.count(scores, 2) * count, before)
+        selected = onnx_boxes.suppress(
+            g,
             g.op("Unsqueeze", g.op("Gather", covered, order), [0]),
-            g.op("Unsqueeze", best, [0, 1]),
-            [after],
-            g.floats([OVERLAP]),
-            g.floats([-math.inf]),
+            g.cast(g.op("Greater", best, -math.inf)),
+            depth,
+            OVERLAP,
+            after,
         )
         kept = g.op("Gather", order, g.op("Gather", selected, np.array(2, np.int64), axis=1))
         regions = g.op("Pad", g.op("Gather", boxes, kept), [0, 1, 0, 0])

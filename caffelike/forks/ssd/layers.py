@@ -296,10 +296,8 @@ class DetectionOutput(Layer):
             objectness = onnx_boxes.part(g, g.reshape(first_stage[0], [items, count, 2]), 1, 2)
             is_background = g.op("Less", objectness, g.floats([param.objectness_score]))
             table = g.op("Where", is_background, g.floats(np.arange(param.num_classes) == 0), table)
-        table = g.op("Transpose", table, perm=[0, 2, 1])
-        best, order, depth = onnx_boxes.best(
-            g, g.op("Gather", table, labels, axis=1), count, nms.top_k
-        )
+        by_class = g.op("Gather", g.op("Transpose", table, perm=[0, 2, 1]), labels, axis=1)
+        best, order, depth = onnx_boxes.best(g, by_class, count, nms.top_k)
         if self.box_sets > 1:
             own = np.array(labels, np.int64)[:, None]
             order = g.op("Add", g.op("Mul", order, [self.box_sets]), own)
@@ -307,8 +305,13 @@ class DetectionOutput(Layer):
         moved, variances = (g.op("Gather", first, [index]) for index in (0, 1))
         for stage, sets in [*((stage, 1) for stage in first_stage[1:]), (offsets, self.box_sets)]:
             moved = self._moved(g, moved, g.reshape(stage, [items, count, sets, 4]), variances)
-        decoded = g.op("Reshape", moved, [0, -1, 4])
-        boxes = g.op("GatherND", decoded, g.op("Unsqueeze", order, [3]), batch_dims=1)
+        width = 4 * self.box_sets
+        decoded = g.op("Reshape", moved, [0, -1, width])
+        decoded = g.op("Clip", decoded, 0, 1) if self.clips else decoded
+        classes = param.num_classes
+        onnx_boxes.offer(g, offsets, count, boxes=(decoded, width), scores=(table, classes))
+        places = g.op("Tile", g.op("Reshape", order, [0, -1, 1]), [1, 1, 4])
+        boxes = g.op("GatherElements", g.op("Reshape", moved, [0, -1, 4]), places, axis=1)
 
         kept = self._surviving(g, boxes, best, depth)
         if param.keep_top_k >= 0:
@@ -322,7 +325,8 @@ class DetectionOutput(Layer):
         indices = g.reshape(images, [-1, 1, 1, 1]), g.floats(np.reshape(labels, (-1, 1, 1)))
         columns = [g.op("Expand", index, g.op("Shape", column)) for index in indices]
         boxes = g.op("Clip", boxes, 0, 1) if self.clips else boxes
-        rows = g.reshape(g.op("Concat", *columns, column, boxes, axis=3), [-1, 7])
+        heads = g.reshape(g.op("Concat", *columns, column, axis=3), [-1, 3])
+        rows = g.op("Concat", heads, g.reshape(boxes, [-1, 4]), axis=1)
         # If nothing is found at all, each image gets a row that says so.
         blanks = g.op("Pad", g.reshape(images, [-1, 1]), [0, 0, 0, 6], -1)
         blanks = g.floats(np.full((1, 7), -1)) if self.clips else blanks
@@ -347,22 +351,16 @@ class DetectionOutput(Layer):
 
     def _surviving(self, g: Writer, boxes: str, scores: str, depth: Length) -> str:
         """A mask of (image, class and rank). Classes go in as a batch, each with its boxes."""
-        # ONNX would turn a box that is inside out round, where Caffe gives it no area.
-        first = onnx_boxes.part(g, boxes, 0, 2)
-        upright = g.op(
-            "Concat", first, g.op("Max", first, onnx_boxes.part(g, boxes, 2, 4)), axis=-1
-        )
-        lists = g.reshape(scores, [-1, 1, depth])
-        selected = g.op(
-            "NonMaxSuppression",
-            g.reshape(upright, [-1, depth, 4]),
-            lists,
-            [depth],
-            g.floats([min(self.param.nms_param.nms_threshold, 1)]),
-            g.floats([self.threshold]),
-        )
-        marks = g.op("Expand", 1, g.op("Gather", g.op("Shape", selected), [0]))
-        mask = g.op("ScatterND", g.op("ConstantOfShape", g.op("Shape", lists)), selected, marks)
+        lists, values = g.reshape(boxes, [-1, depth, 4]), g.reshape(scores, [-1, 1, depth])
+        likely = g.cast(g.op("Greater", values, self.threshold))
+        # In Caffe, a box that is flat or inside out overlaps nothing. Runtimes differ on that.
+        sides = g.op("Sub", onnx_boxes.part(g, lists, 2, 4), onnx_boxes.part(g, lists, 0, 2))
+        has_area = g.cast(g.op("Greater", g.reduce("ReduceMin", sides, [2]), 0))
+        taken = g.op("Mul", likely, g.reshape(has_area, [-1, 1, depth]))
+        overlap = min(self.param.nms_param.nms_threshold, 1)
+        selected = onnx_boxes.suppress(g, lists, taken, depth, overlap, depth)
+        marks = g.op("Expand", g.floats([1]), g.op("Gather", g.op("Shape", selected), [0]))
+        mask = g.op("ScatterND", g.op("Sub", likely, taken), selected, marks)
         return g.cast(g.op("Reshape", mask, g.op("Shape", g.op("Flatten", scores))), BOOL)
 
 

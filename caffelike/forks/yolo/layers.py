@@ -75,10 +75,15 @@ class YoloDetections(Layer):
 
     def onnx(self, g: Writer, *maps: Wire) -> str:
         table = g.op("Concat", *map(self._decoded, [g] * len(maps), maps, self.anchors), axis=1)
+        labels, scores, boxes = (onnx_boxes.part(g, table, *x) for x in ((0, 1), (1, 2), (2, 6)))
+        count = sum(g.count(x, 2) * self.param.num_box for x in maps)
+        onnx_boxes.offer(
+            g, maps[0], count, boxes=(boxes, 4), scores=(scores, 1), labels=(labels, 1)
+        )
         selected = g.op(
             "NonMaxSuppression",
-            onnx_boxes.part(g, table, 2, 6),
-            g.op("Transpose", onnx_boxes.part(g, table, 1, 2), perm=[0, 2, 1]),
+            boxes,
+            g.op("Transpose", scores, perm=[0, 2, 1]),
             [2**31 - 1],
             g.floats([self.param.nms_threshold]),
             g.floats([self.param.confidence_threshold]),
@@ -104,7 +109,8 @@ class YoloDetections(Layer):
         halves = g.op(
             "Div", g.op("Mul", g.op("Exp", growths), g.floats(np.divide(anchors, 2))), grid
         )
-        best = g.reduce("ReduceMax", g.op("Softmax" if self.softmax else "Sigmoid", classes), [3])
+        shares = g.op("Softmax", classes, axis=3) if self.softmax else g.op("Sigmoid", classes)
+        best = g.reduce("ReduceMax", shares, [3])
         labels = g.affine(g.cast(g.op("ArgMax", classes, axis=3)), 1, 1)
         scores = g.op("Mul", best, g.op("Sigmoid", presence))
         corners = (g.op(kind, centres, halves) for kind in ("Sub", "Add"))
