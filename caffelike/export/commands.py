@@ -37,9 +37,9 @@ def export_onnx(
         project = Project(request)
         if settings.batch:
             project.require_size()
+            axes = Axes(plan_for(project, settings))
             with error_context(f"--batch {settings.batch}"):
-                shapes = Axes(plan_for(project, settings)).inputs_for(settings.batch)
-                project = Project(replace(request, shapes=shapes))
+                project.reshape(axes.inputs_for(settings.batch))
         if any(fit.takes_any_size for fit in project.deploy.guessed.values()):
             settings = replace(settings, free_size=True)
         else:

@@ -1,7 +1,7 @@
 """What an export or a port starts from: a net or solver file, made into nets that run."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from caffelike.errors import InputError, error_context, require, require_none
 from caffelike.export.baking import Baking, bake, left_to_do
 from caffelike.export.plan import Absorbs, Plan, is_affine_part, make_plan, measures_batches
 from caffelike.formats import binary
+from caffelike.formats.blobs import Shape
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter
 from caffelike.graph.dialects import follow_model
@@ -85,15 +86,26 @@ class Project:
         )
         with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, known, definition.paths)
-        self.graph = build_without_user_code(self.deploy.definition(definition))
-        self.expected = ExpectedInput(
-            self.graph, left_to_do(known, request.baking), request.outputs, not self.deploy.guessed
-        )
+        self._preprocessing = left_to_do(known, request.baking)
+        self._connect()
         if measuring := [step for step in self.graph.steps if measures_batches(step.layer)]:
             glog.warn(
                 f"{measuring[0].place}: this BatchNorm uses each batch's own statistics even in "
                 "TEST, as in Caffe; for the stored ones, remove use_global_stats: false"
             )
+
+    def _connect(self) -> None:
+        self.graph = build_without_user_code(self.deploy.definition(self.definition))
+        self.expected = ExpectedInput(
+            self.graph, self._preprocessing, self.request.outputs, not self.deploy.guessed
+        )
+
+    def reshape(self, inputs: Mapping[str, Shape]) -> None:
+        """Give all inputs other shapes, before `build`."""
+        for spec in self.deploy.net.layer:
+            for name, shape in zip(spec.top, spec.input_param.shape, strict=False):
+                shape.dim[:] = inputs[name]
+        self._connect()
 
     def require_size(self) -> None:
         self.deploy.require_size(self.definition.source)

@@ -112,6 +112,15 @@ def test_a_fixed_batch_leaves_no_free_axis(project):
     assert "do not divide 3" in line
 
 
+def test_a_fixed_batch_keeps_the_record_of_preprocessing(project):
+    exported(project, alexnet(), "--bake-transform")
+    record = onnx.load("net.onnx").metadata_props
+    succeed(project, *EXPORT, "--overwrite", "--bake-transform", "--batch", "1")
+    fixed = onnx.load("net.onnx")
+    assert axes(fixed.graph.input) == {"data": [1, 3, 35, 35]}
+    assert fixed.metadata_props == record != []
+
+
 def test_a_fixed_batch_of_a_recurrent_net_is_its_streams(project):
     exported(project, DIRECT["lstm-plain"], "--batch", "1")
     assert axes(onnx.load("net.onnx").graph.input) == {"x": [3, 1, 5], "cont": [3, 1]}
