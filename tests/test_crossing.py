@@ -212,7 +212,9 @@ def evaluate(case):
 
 def predict(case):
     printed = case.run(f"predict {case.MODEL} --json job/0.png").printed
-    assert {each["index"] for each in json.loads(printed)["predictions"]} == {0, 1}
+    found = json.loads(printed)["predictions"]
+    # A detector has no boxes for class 0, which is the background.
+    assert {each["index"] for each in found} == ({1} if "box" in found[0] else {0, 1})
 
 
 def gradcheck(case):
@@ -275,7 +277,7 @@ REFUSALS = {
             SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData
             WeightedEuclideanLoss""",
     },
-    predict: {"not one score for each class": "AnnotatedData CtcLoss MultiBoxLoss"},
+    predict: {"not one score for each class": "AnnotatedData CtcLoss"},
     port: {
         "has no data loader": f"{PAIRS} WindowData MemoryData AnnotatedData PluginData MultiBoxLoss"
     },
