@@ -14,7 +14,10 @@ if TYPE_CHECKING:
         load_net,
         load_optimizer,
         load_solver,
+        register_filler,
         register_layer,
+        register_lr_policy,
+        register_transform,
         true_float32,
     )
 
@@ -40,7 +43,10 @@ __all__ = [
     "load_net",
     "load_optimizer",
     "load_solver",
+    "register_filler",
     "register_layer",
+    "register_lr_policy",
+    "register_transform",
     "true_float32",
 ]
 
