@@ -45,6 +45,8 @@ FIELD_TRANSLATIONS: list[Callable[[LayerParameter, NetParameter], None]] = []
 
 # Each gives those of its fork's fields that a deploy net's preprocessing does not need.
 TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] = []
+# Each gives the layers that take the place of its fork's losses, among these, in a deploy net.
+DEPLOYED_HEADS: list[Callable[[Sequence[LayerParameter]], Iterable[LayerParameter]]] = []
 
 # It makes the user's layer in an old Python, or leaves it to ours.
 OLD_PYTHON_LAYER: list[Callable[[LayerParameter], UserLayer | None]] = []

@@ -141,7 +141,7 @@ class _Inspector(Builder):
         # A data layer that transforms its images makes a batch of one record by itself.
         for top in [] if kind.transforms and kind.is_known else spec.top:
             fit = self.definition.fitted.get(top)
-            if fit and len(self.given.get(top, ())) == len(fit.shape) - 1:  # It is one record.
+            if fit and fit.is_record(self.given.get(top, ())):
                 self.given[top] = (fit.shape[0], *self.given[top])
         layer: Layer = Unknown(spec, self.net.state.phase, self.paths)
         shapes = None
@@ -244,7 +244,8 @@ class _Inspector(Builder):
 def _can_be_made(spec: LayerParameter) -> bool:
     """Without a fork's fields, which reading has noted, its shapes and errors would be false."""
     kind = LAYER_TYPES.get(spec.type)
-    return kind is not None and (kind.takes_fork_fields or not spec.fork_field)
+    is_extended = kind_of(spec).is_extended
+    return kind is not None and (kind.takes_fork_fields or is_extended or not spec.fork_field)
 
 
 def _fillers(layer: Layer) -> dict[str, FillerParameter]:
