@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from caffelike import __version__, glog, hooks, pycaffe
+from caffelike import __version__, glog, hooks
 from caffelike.cli import annoset, convert, definitions, export_tools, log_tools, probes, run_net
 from caffelike.cli.compare import compare
 from caffelike.cli.devices import begin_startup, device_query, end_startup
@@ -132,6 +132,7 @@ for examples in JOBS.values():
 
 def _prepare_python_layer() -> None:
     """A command has the process to itself, so a Python layer gets what a script does."""
+    from caffelike import pycaffe
     from caffelike.pycaffe.client.caffelike_startup import cython
 
     pycaffe.install()
