@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 def align(operand: Tensor, x: Tensor, axis: int) -> Tensor:
     """Caffe broadcasts an operand from `axis` on, where torch aligns the last axes."""
-    return operand.reshape((*operand.shape, *[1] * (x.ndim - axis - operand.ndim)))
+    return operand.reshape(list(operand.shape) + [1] * (x.ndim - axis - operand.ndim))
 
 
 def scale_by(x: Tensor, factor: Tensor, bias: Tensor | None = None, axis: int = 1) -> Tensor:

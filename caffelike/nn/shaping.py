@@ -1,14 +1,12 @@
 """Functions that rearrange or pick values."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 
 def with_four_axes(x: Tensor) -> Tensor:
     """As Caffe's older layers see a blob: filled up with axes of one at the end."""
-    return x.reshape((*x.shape, *[1] * (4 - x.ndim)))
+    return x.reshape(list(x.shape) + [1] * (4 - x.ndim))
 
 
 def split(x: Tensor, count: int) -> list[Tensor]:
@@ -19,16 +17,16 @@ def silence(*tensors: Tensor) -> list[Tensor]:
     return []
 
 
-def reshape(x: Tensor, dims: Sequence[int], start: int = 0, stop: int | None = None) -> Tensor:
+def reshape(x: Tensor, dims: list[int], start: int = 0, stop: int | None = None) -> Tensor:
     """The axes from `start` to `stop` become `dims`, in which 0 keeps a length."""
-    middle = [dim or x.shape[start + index] for index, dim in enumerate(dims)]
-    lengths = [*x.shape[:start], *middle, *x.shape[x.ndim if stop is None else stop :]]
-    if not x.numel():  # torch cannot tell what -1 stands for beside a 0.
+    middle = [x.shape[start + index] if dim == 0 else dim for index, dim in enumerate(dims)]
+    lengths = list(x.shape[:start]) + middle + list(x.shape[x.ndim if stop is None else stop :])
+    if x.numel() == 0:  # torch cannot tell what -1 stands for beside a 0.
         lengths = [0 if length == -1 else length for length in lengths]
     return x.reshape(lengths)
 
 
-def crop_like(x: Tensor, pattern: Tensor, offsets: Sequence[int]) -> Tensor:
+def crop_like(x: Tensor, pattern: Tensor, offsets: list[int]) -> Tensor:
     """Cut the last axes of `x` to the lengths of those of `pattern`."""
     for axis, offset in enumerate(offsets, start=x.ndim - len(offsets)):
         x = x.narrow(axis, offset, pattern.shape[axis])
@@ -51,7 +49,7 @@ def argmax(x: Tensor, k: int = 1, axis: int | None = None, with_values: bool = F
     if axis is not None:
         return values if with_values else indices
     channels = torch.stack([indices, values] if with_values else [indices], 1)
-    return channels.reshape((*channels.shape, *[1] * (x.ndim - 3)))
+    return channels.reshape(list(channels.shape) + [1] * (x.ndim - 3))
 
 
 def reindex(items: Tensor, indices: Tensor) -> Tensor:

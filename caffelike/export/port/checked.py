@@ -4,8 +4,9 @@ import builtins
 import io
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -47,12 +48,19 @@ def translate(project: Project) -> Code:
 
 @torch.no_grad()
 def write_port(
-    project: Project, folder: str, *, is_trained: bool, tolerance: float = TOLERANCE
+    project: Project,
+    folder: str,
+    *,
+    is_trained: bool,
+    tolerance: float = TOLERANCE,
+    classes: int | None = None,
 ) -> Agreement:
     """The check spoils the nets in `project`. Unless `is_trained`, it runs on random ones."""
     if project.solver and project.phases:
         require_portable(project.solver, project.phases)
-    model = Model(translate(project))
+    model = Model(translate(project), classes)
+    if classes:
+        project.expected.preprocessing = replace(project.expected.preprocessing, labels=None)
     sources, files = {"model.py": model.source()}, {}
     if project.solver and project.phases:
         model.require_tied()
@@ -66,7 +74,9 @@ def write_port(
         files |= preprocess_files(project.expected.preprocessing, project.expected.shape)
     texts = {name: text.decode() for name, text in files.items() if name.endswith(".py")}
     files["README.md"] = readme(project, model, texts, is_trained).encode()
-    torch.save(state_of(model.code), weights := io.BytesIO())
+    scope = _load(sources, folder, model.code.arrays)
+    state = state_of(model.code) | (_new_head(model, scope["Net"]) if classes else {})
+    torch.save(state, weights := io.BytesIO())
     files["weights.pt"] = weights.getvalue()
     require_room(folder, files)
 
@@ -74,8 +84,7 @@ def write_port(
     if is_trained or (project.request.weights and not project.phases):
         require_dependence(project, tolerance)
     differences = list(in_place_differences(project))
-    scope = _load(sources, folder, model.code.arrays)
-    agreement = _check(project, model.code, scope, is_trained, tolerance)
+    agreement = _check(project, model, scope, is_trained, tolerance)
     for difference in differences:
         glog.warn(difference)
     with error_context(folder):
@@ -85,24 +94,45 @@ def write_port(
     return agreement
 
 
+def _new_head(model: Model, net_class: Callable[[], nn.Module]) -> dict[str, Tensor]:
+    """torch's own first weights, since a deploy net's fillers mostly give zeros."""
+    assert model.head
+    module, plan = model.head.module, model.deploy.plan
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        try:
+            port = net_class().eval()
+            found = port(*samples(Axes(plan))[0].values()).shape
+        except (RuntimeError, ValueError):
+            found = ()
+    require(
+        model.classes in found[1:],
+        f"{module.step.place}: this layer does not give one value for each class, so --classes "
+        "cannot replace it; change num_output in the prototxt",
+    )
+    return port.get_submodule(module.path).state_dict(prefix=f"{module.path}.")
+
+
 def _check(
-    project: Project, code: Code, scope: Mapping[str, Any], is_trained: bool, tolerance: float
+    project: Project, model: Model, scope: Mapping[str, Any], is_trained: bool, tolerance: float
 ) -> Agreement:
     """The deploy net at two batch sizes, and then the solver's nets, with losses and gradients."""
-    nets = [*(phase.net for phase in project.phases), project.net]
+    code, nets = model.code, [*(phase.net for phase in project.phases), project.net]
     axes = [Axes(routine.plan) for routine in code.routines]
     inputs = [samples(each) for each in axes]
     if not is_trained:
         _require_finite_weights(project)
         for each, drawn in zip(axes[::-1], inputs[::-1], strict=True):
             randomise_weights(each, drawn[0])
-    port = scope["Net"]()
+    port = scope["Net"](model.head.op.args[1]) if model.head and model.classes else scope["Net"]()
     port.load_state_dict(state_of(code))
 
     def run(index: int, function: Callable[..., Any], drawn: Sequence[Sample]) -> Agreement:
         routine = code.routines[index]
         _stop_draws(routine.plan, port.train(routine.plan.graph.is_train), code)
         runner = _Runner(code, routine, port, function, scope)
+        if model.folding.paths:
+            runner.require_same_calls(drawn[0])
         return check(nets[index], routine.plan, runner, drawn, tolerance)
 
     # The train net comes last, since it moves BatchNorm's statistics.
@@ -154,7 +184,7 @@ def _stop_draws(plan: Plan, port: nn.Module, code: Code) -> None:
             step.module.eval()
     for module in code.modules.values():
         if module.step.layer.draws:
-            port.get_submodule(module.name).eval()
+            port.get_submodule(module.path).eval()
 
 
 @dataclass
@@ -175,6 +205,34 @@ class _Runner:
         if isinstance(result, list):
             return [output.value for output in result if output.name is not None]
         return [result] if isinstance(result, Tensor) else list(result)
+
+    def require_same_calls(self, sample: Sample) -> None:
+        """In the folded code, each module must get the very inputs that the statements give it.
+
+        The outputs alone would not do, since those of a detector may be empty.
+        """
+        sums: dict[nn.Module, list[int]] = {}
+
+        def note(module: nn.Module, inputs: Sequence[Tensor]) -> None:
+            sums.setdefault(module, []).extend(zlib.crc32(x.numpy().tobytes()) for x in inputs)
+
+        steps = {
+            self.port.get_submodule(m.path): m.step for m in self.code.modules.values() if m.op
+        }
+        hooks = [module.register_forward_pre_hook(note) for module in steps]
+        outputs = self.outputs(sample)
+        folded, sums = sums, {}
+        values, plan = self.values(sample), self.routine.plan
+        for hook in hooks:
+            hook.remove()
+        wrong = [step for module, step in steps.items() if sums.get(module) != folded.get(module)]
+        for value, found in zip(plan.outputs.values(), outputs, strict=True):
+            if not np.array_equal(values[value], found, equal_nan=True):
+                wrong.append(plan.steps[-1])
+        for step in wrong:
+            raise CaffelikeError(
+                f"{step.place}: folding the blocks has changed its input; nothing is written"
+            )
 
     def values(self, sample: Sample) -> Mapping[Value, Tensor]:
         """From the statements, run one by one."""

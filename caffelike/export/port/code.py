@@ -4,6 +4,7 @@ Until all nets of a project are translated, values and modules go by tokens such
 The same layer on the same tokens is the same statement, which reveals the nets' common part.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -57,10 +58,14 @@ class Module:
     # Lines that follow the constructor, with {} for the module.
     afterwards: Sequence[str]
     plugin: Plugin | None = None
+    # None for a plug-in, and for a bare parameter.
+    op: Op | None = None
     is_deployed: bool = False
     # In train and in test nets: the mode that it is held in, or None if it follows the net's.
     pins: dict[bool, bool | None] = field(default_factory=dict)
+    # Its layer's name, and where the net holds it, which differs for a module inside a block.
     name: str = ""
+    path: str = ""
 
     @property
     def has_statistics(self) -> bool:
@@ -73,7 +78,12 @@ class Module:
         return statistics + [slot.parameter for slot in self.slots]
 
     def key(self, slot: Slot) -> str:
-        return f"{self.name}.{slot.attribute}".rstrip(".")
+        return f"{self.path}.{slot.attribute}".rstrip(".")
+
+
+def attribute(path: str) -> str:
+    """A path in a state_dict, as code."""
+    return re.sub(r"\.(\d+)\b", r"[\1]", path)
 
 
 @dataclass(frozen=True)
@@ -114,7 +124,7 @@ class Code:
         self._dropouts: dict[str, Statement] = {}
         self._plans = plans
         self.routines = [self._translate(plan) for plan in plans]
-        self.attribute_names = self._name_modules()
+        self._name_modules()
 
     def store(self, stem: str, array: Array) -> Source:
         """The path of a file that holds the array. Equal arrays share one."""
@@ -158,6 +168,7 @@ class Code:
             if not owner.layer.has_statistics
         ]
         new = Module(step, source_of(op), slots, ["{}.bias = None"] if "bias" in shapes else [])
+        new.op = None if is_bare else op
         # How fast statistics decay may differ between the nets.
         kind = op.target if step.layer.has_modes and new.parameters else new.constructor
         return self._keep(new, (kind, literal(op.kwargs.get("eps"))))
@@ -178,6 +189,10 @@ class Code:
         module.is_deployed |= self._plan is self._plans[-1]
         if step.layer.has_modes:
             module.pins.setdefault(self._plan.graph.is_train, step.layer.pinned_mode)
+        return token
+
+    def new_token(self, name: str) -> str:
+        self.blob_names[token := f"_v{len(self.blob_names)}"] = name
         return token
 
     def _token(self, key: object, value: Value) -> str:
@@ -224,7 +239,7 @@ class Code:
             and all(other.name != step.name for plan in self._plans[1:] for other in plan.steps)
         )
 
-    def _name_modules(self) -> Names:
+    def _name_modules(self) -> None:
         """The deploy net's weights choose first, so that their keys do not depend on a solver."""
 
         def wish(module: Module) -> str:
@@ -235,5 +250,4 @@ class Code:
 
         names = Names(_MODULE_ATTRIBUTES)
         for module in sorted(self.modules.values(), key=rank):
-            module.name = names.claim(wish(module))
-        return names
+            module.name = module.path = names.claim(wish(module))

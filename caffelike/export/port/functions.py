@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from caffelike.export.plan import leading_to
-from caffelike.export.port.code import Code, Statement
+from caffelike.export.port.code import Code, Statement, attribute
 from caffelike.export.port.library import LIBRARY
-from caffelike.export.port.syntax import identifier
+from caffelike.export.port.syntax import identifier, indented
 from caffelike.names import Names
 
 # Stands for the net, which is `self` in its own methods.
 OWNER = "_owner"
 _TOKEN = re.compile(r"(?<![\w.])_(?:[vm]\d+|owner)\b")
-_VALUE = re.compile(r"(?<![\w.])_v\d+\b")
+VALUE = re.compile(r"(?<![\w.])_v\d+\b")
+MODULE = re.compile(r"(?<![\w.])_m\d+\b")
+# A longer one needs brackets, within which it is wrapped.
+_LONGEST_BARE_TUPLE = 83
 _PARAGRAPH = 12
 _METHOD_INDENT = 8
 _USUAL_NAME = 8
@@ -23,7 +26,7 @@ _LONGEST_NESTING = 88
 
 
 def reads(statement: Statement) -> list[str]:
-    return _VALUE.findall(statement.expression)
+    return VALUE.findall(statement.expression)
 
 
 def needed_for(statements: Sequence[Statement], results: Sequence[str]) -> list[Statement]:
@@ -35,7 +38,7 @@ def spelled(code: Code, text: str, owner: str, variables: Mapping[str, str]) -> 
 
     def name(match: re.Match[str]) -> str:
         if module := code.modules.get(match[0]):
-            return f"{owner}.{module.name}"
+            return f"{owner}.{attribute(module.path)}"
         return owner if match[0] == OWNER else variables.get(match[0], match[0])
 
     return _TOKEN.sub(name, text)
@@ -66,10 +69,24 @@ class Body:
         self._by_blob: dict[str, str] = {}
         self.parameters = [self._assign(token, chained=False) for token in inputs]
         statements = self._nested(statements)
-        returned = owner == "self" and statements[-1:] and statements[-1].targets == tuple(results)
+        is_last = statements and statements[-1].targets == tuple(results)
+        returned = owner == "self" and is_last and len(results) == 1
         self.lines = self._lay_out(statements, len(statements) - bool(returned))
         last = [statements[-1].expression] if returned else results
         self.results = [self._spell(text) for text in last]
+
+    def method(self, name: str, result_class: str = "") -> list[str]:
+        """Several results are a plain tuple, unless a class is named for them."""
+        parameters = ", ".join(["self", *(f"{x}: Tensor" for x in self.parameters)])
+        kind, returned = "Tensor", ", ".join(self.results)
+        if result_class:
+            kind, returned = result_class, f"{result_class}({returned})"
+        elif len(self.results) > 1:
+            kind = f"tuple[{', '.join(['Tensor'] * len(self.results))}]"
+            if len(returned) > _LONGEST_BARE_TUPLE:
+                returned = f"({returned})"
+        lines = [*self.lines, f"return {returned}"]
+        return ["", f"def {name}({parameters}) -> {kind}:", *indented(lines)]
 
     def _spell(self, text: str) -> str:
         return spelled(self._code, text, self._owner, self._variables)

@@ -42,7 +42,7 @@ def checking_dropout(code: Code, port: nn.Module, tolerance: float) -> Iterator[
 
     for token, module in code.modules.items():
         if kind_of(module.step.spec).drops and not module.plugin:
-            layer, dropout = module.step.layer, port.get_submodule(module.name)
+            layer, dropout = module.step.layer, port.get_submodule(module.path)
             port.train(first.graph.is_train and module.step in first.steps)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)

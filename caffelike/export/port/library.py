@@ -29,7 +29,7 @@ class Library:
 
     def __init__(self, *patterns: str) -> None:
         # By name: the module that it is imported from, if any, and what follows `import`.
-        self._imports: dict[str, tuple[str, str]] = {}
+        self._imports: dict[str, tuple[str, str]] = {"NamedTuple": ("typing", "NamedTuple")}
         self.definitions: dict[str, _Definition] = {}
         for pattern in patterns:
             for file in sorted(_ROOT.glob(pattern)):

@@ -19,14 +19,7 @@ from caffelike.formats.schema import FillerParameter
 from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
-_LIBRARY = Library(
-    "errors.py",
-    "formats/blobs.py",
-    "data/__init__.py",
-    "data/images.py",
-    "data/preparation.py",
-    f"{TEMPLATES}/preprocess.py",
-)
+_LIBRARY = Library(f"{TEMPLATES}/preprocess.py")
 _MEAN_FILE = "mean_image.npy"
 # Puts an array into a file of the port, and gives the code of its path.
 _Store = Callable[[str, Array], Code]
@@ -145,23 +138,31 @@ def filler_call(filler: FillerParameter, target: str) -> str:
 def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, bytes]:
     """`shape` is that of one image. A mean image that is missing is read when the port runs."""
     files, mean = {}, NO_MEAN if preprocessing.mean is None else preprocessing.mean
-    size = literal(preprocessing.size_for(shape))
+    size = preprocessing.size_for(shape)
     if isinstance(mean, str) or preprocessing.mean_size:
         values = f"np.load(Path(__file__).with_name({literal(_MEAN_FILE)}))"
-        size = "MEAN.shape[1:]"
+        resize = "MEAN.shape[1:]"
     else:
         values = f"np.array({literal(mean.ravel().tolist())}, np.float32).reshape(-1, 1, 1)"
+        resize = literal(size)
     if preprocessing.mean_size:
         np.save(content := io.BytesIO(), mean)
         files[_MEAN_FILE] = content.getvalue()
     scale = 1.0 if preprocessing.scale is None else preprocessing.scale
-    settings = {"shape": shape, "resize": Code(size), "mean": Code("MEAN"), "scale": scale}
-    preparation = call("Preparation", **{name: (value, None) for name, value in settings.items()})
+    sides = f"CHANNELS, HEIGHT, WIDTH = {literal(shape)[1:-1]}"
     parts = {
         "LABELS": f"LABELS: list[str] = {literal(list(preprocessing.labels or []))}",
         "MEAN": f"MEAN = {values}",
-        "PREPARATION": f"PREPARATION = {preparation}",
+        "SCALE": f"SCALE = {literal(scale)}",
+        "RESIZE": f"RESIZE = {resize}",
     }
-    about = "Image files as the net's input, prepared as its Caffe data layer did in TEST."
-    text = _LIBRARY.write(about, wanted=["LABELS", "preprocess"], replaced=parts)
+    parts |= dict.fromkeys(["CHANNELS", "HEIGHT", "WIDTH"], sides)
+    conditions = {
+        "HAS_SIZE": len(size) == 2 or "MEAN" in resize,
+        "HAS_SHORTER_SIDE": len(size) == 1,
+    }
+    about = "Images as the net's input, prepared as its Caffe data layer did in TEST."
+    text = _LIBRARY.write(
+        about, wanted=["LABELS", "preprocess"], replaced=parts, conditions=conditions
+    )
     return files | {"preprocess.py": text.encode()}

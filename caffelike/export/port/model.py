@@ -1,23 +1,49 @@
 """model.py: the class Net."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from caffelike.errors import InputError
-from caffelike.export.port.code import Code, Module, Routine, Slot, Statement
-from caffelike.export.port.functions import OWNER, Body, needed_for, reads
+from torch import nn
+
+from caffelike.errors import InputError, require
+from caffelike.export.port.blocks import Folding
+from caffelike.export.port.code import Code, Module, Routine, Slot, Statement, attribute
+from caffelike.export.port.functions import MODULE, OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
-from caffelike.export.port.plugins import with_plugins
-from caffelike.export.port.syntax import identifier, indented
+from caffelike.export.port.plugins import names_in_plugins, with_plugins
+from caffelike.export.port.syntax import Source, identifier, indented, source_of
 from caffelike.export.project import MODEL_ALONE
+from caffelike.layers.op import Op
+from caffelike.names import Names
 
-# A longer one needs brackets, within which it is wrapped.
-_LONGEST_BARE_TUPLE = 83
+
+@dataclass
+class _Method:
+    inputs: list[str]
+    statements: list[Statement]
+    results: list[str]
+
+
+@dataclass
+class _Head:
+    """A classifier's last layer with weights."""
+
+    module: Module
+    op: Op
+    statement: Statement
+    logits: str
+
+
+def deploy_model(code: Code) -> "Model":
+    """The port without a solver, whose keys all folded ports of the net have."""
+    return Model(Code([code.routines[-1].plan]))
 
 
 class Model:
     """What the train, test and deploy nets all compute is one method, which they all call."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, classes: int | None = None) -> None:
+        self.classes = classes
         self.code, self.deploy = code, code.routines[-1]
         self.title = identifier(self.deploy.plan.graph.name, "The net", ())
         # Modules with copies of weights that Caffe shares, since torch cannot tie them.
@@ -33,7 +59,102 @@ class Model:
         self._gives = [token for s in self._trunk for token in s.targets if token in wanted]
         read = {token for statement in self._trunk for token in reads(statement)}
         self._takes = [token for token in self.deploy.inputs if token in read]
-        self._trunk_name = self._name_trunk()
+        self._plugins = {x.step: x.plugin for x in code.modules.values() if x.plugin}
+        self._class_names = Names([*LIBRARY.names, *names_in_plugins(self._plugins)])
+        self.head = self._find_head(lists[-1])
+        if classes:
+            self._require_one_head()
+        self.folding = self._fold(wanted)
+        self._trunk, self._trunk_name = self.folding.statements, self._name_trunk()
+        forward = _Method(self.deploy.inputs, self.statements(self.deploy), self.deploy.results)
+        self.methods = {"forward": forward}
+        if self._trunk_name:
+            self.methods[self._trunk_name] = _Method(self._takes, self._trunk, self._gives)
+        if self.head:
+            self._expose(self.head)
+
+    def _find_head(self, statements: Sequence[Statement]) -> _Head | None:
+        """Only layers without weights, such as pooling and Softmax, lead on to the one output."""
+        if len(self.deploy.results) != 1 or not statements:
+            return None
+        [output], last = self.deploy.plan.outputs.values(), statements[-1]
+        has_softmax = last.expression.startswith("F.softmax")
+        if not has_softmax and any(length > 1 for length in output.shape[2:]):
+            return None
+        [token] = self.deploy.results
+        for statement in reversed(statements):
+            if statement.targets != (token,) or len(reads(statement)) != 1:
+                break
+            for module in map(self.code.modules.__getitem__, MODULE.findall(statement.expression)):
+                if module.op and module.op.target in (nn.Linear, nn.Conv2d):
+                    logits = reads(last)[0] if has_softmax else last.targets[0]
+                    return _Head(module, module.op, statement, logits)
+                if module.parameters:
+                    return None
+            [token] = reads(statement)
+        return None
+
+    def _require_one_head(self) -> None:
+        require(
+            self.head,
+            f"{self.deploy.plan.graph.source}: --classes needs a net with one output, whose last "
+            "weights are an InnerProduct's or a Convolution's; --outputs can end the net there",
+        )
+        assert self.head
+        own = set(map(id, self.head.module.parameters))
+        for module in self.code.modules.values():
+            is_tied = module is not self.head.module and own & set(map(id, module.parameters))
+            require(
+                not is_tied and (module.is_deployed or not module.parameters),
+                f"{module.step.place}: --classes replaces only {self.head.module.step.name!r}, but "
+                "these weights may depend on the classes too; change num_output in the prototxt",
+            )
+
+    def _fold(self, wanted: set[str]) -> Folding:
+        """Weights must fit the port with a solver and without, so both fold alike or this not."""
+        code, head = self.code, self.head.statement if self.head else Statement((), "")
+        kept = {*wanted, *reads(head), *MODULE.findall(head.expression)}
+        folding = Folding(code, self._trunk, kept, self._class_names)
+        if folding.paths and len(code.routines) > 1:
+            alone = deploy_model(code).folding.paths
+            keys = [{m.name: x[m] for m in x if m.parameters} for x in (folding.paths, alone)]
+            if keys[0] != keys[1]:
+                folding = Folding(code, self._trunk, list(code.modules), self._class_names)
+        for module, path in folding.paths.items():
+            module.path = path
+        return folding
+
+    def _expose(self, head: _Head) -> None:
+        """Give a classifier the methods `logits` and `features`."""
+        if self._trunk_name != "logits":
+            self._split("logits", head.logits)
+        # The features are what the head takes, so they are flattened already.
+        module, argument = head.statement.expression.removesuffix(")").split("(", 1)
+        features = argument if argument.isidentifier() else self.code.new_token("features")
+        for method in self.methods.values():
+            if features != argument and head.statement in method.statements:
+                at = method.statements.index(head.statement)
+                method.statements = list(method.statements)
+                method.statements[at : at + 1] = [
+                    Statement((features,), argument),
+                    Statement(head.statement.targets, f"{module}({features})"),
+                ]
+        if self._trunk_name != "features":
+            self._split("features", features)
+
+    def _split(self, wish: str, token: str) -> None:
+        """Move all that a value needs into a method, unless other statements need a part of it."""
+        for method in list(self.methods.values())[::-1]:
+            if moved := needed_for(method.statements, [token]):
+                rest = [s for s in needed_for(method.statements, method.results) if s not in moved]
+                needed = {*method.results, *(x for s in rest for x in reads(s))} - {token}
+                if needed.isdisjoint(x for s in moved for x in s.targets):
+                    name = self.folding.attribute_names.claim(wish)
+                    inputs = [x for x in method.inputs if any(x in reads(s) for s in moved)]
+                    self.methods[name] = _Method(inputs, moved, [token])
+                    call = Statement((token,), f"{OWNER}.{name}({', '.join(inputs)})")
+                    method.statements = [call, *rest]
+                return
 
     def _name_trunk(self) -> str | None:
         """None if it is all of `forward`, or nothing."""
@@ -43,24 +164,31 @@ class Model:
             self._gives = deploy.results
             return None
         are_logits = tail and all(s.expression.startswith("F.softmax") for s in tail)
-        return self.code.attribute_names.claim("logits" if are_logits else "features")
+        return self.folding.attribute_names.claim("logits" if are_logits else "features")
 
     def statements(self, routine: Routine) -> list[Statement]:
         """Those of a net, with a call for the common ones."""
-        if not self._trunk or (routine is self.deploy and not self._trunk_name):
+        if not self._trunk:
             return routine.statements
+        if routine is self.deploy and not self._trunk_name:
+            return self._trunk
         function = f"{OWNER}.{self._trunk_name}" if self._trunk_name else OWNER
         shared = Statement(tuple(self._gives), f"{function}({', '.join(self._takes)})")
         return [shared, *self._tails[self.code.routines.index(routine)]]
 
     def source(self) -> str:
-        deploy, pinning = self.deploy, list(self._pinning())
+        pinning, classes = list(self._pinning()), list(self.folding.classes)
         start = ["super().__init__()", *self._construction()]
         start += ["self.train()"] if pinning else []
-        lines = ["def __init__(self) -> None:", *indented(start)]
-        lines += self._method("forward", deploy.inputs, self.statements(deploy), deploy.results)
-        if self._trunk_name:
-            lines += self._method(self._trunk_name, self._takes, self._trunk, self._gives)
+        parameters = f"self, classes: int = {self.classes}" if self.classes else "self"
+        lines = [f"def __init__({parameters}) -> None:", *indented(start)]
+        outputs = self._class_names.claim("Outputs") if len(self.deploy.results) > 1 else ""
+        if outputs:
+            fields = [f"{name}: Tensor" for name in self.output_names()]
+            classes.append("\n".join([f"class {outputs}(NamedTuple):", *indented(fields)]))
+        for name, method in self.methods.items():
+            body = Body(self.code, method.inputs, method.statements, method.results, "self")
+            lines += body.method(name, outputs if name == "forward" else "")
         if pinning:
             lines += [
                 "",
@@ -68,27 +196,27 @@ class Model:
                 '    """The net\'s definition holds some layers in one mode."""',
                 *indented(["super().train(mode)", *pinning, "return self"]),
             ]
-        text = "\n".join(["class Net(nn.Module):", *indented(lines)])
-        plugins = {x.step: x.plugin for x in self.code.modules.values() if x.plugin}
-        return with_plugins(LIBRARY.write(f"{self.title}, ported from Caffe.", text), plugins)
+        classes.append("\n".join(["class Net(nn.Module):", *indented(lines)]))
+        text = LIBRARY.write(f"{self.title}, ported from Caffe.", "\n\n\n".join(classes))
+        return with_plugins(text, self._plugins)
 
-    def _method(
-        self, name: str, inputs: list[str], statements: Sequence[Statement], results: list[str]
-    ) -> list[str]:
-        body = Body(self.code, inputs, statements, results, "self")
-        parameters = ", ".join(["self", *(f"{name}: Tensor" for name in body.parameters)])
-        kind = "Tensor" if len(results) == 1 else "tuple[Tensor, ...]"
-        returned = ", ".join(body.results)
-        if len(results) > 1 and len(returned) > _LONGEST_BARE_TUPLE:
-            returned = f"({returned})"
-        lines = [*body.lines, f"return {returned}"]
-        return ["", f"def {name}({parameters}) -> {kind}:", *indented(lines)]
+    def output_names(self) -> list[str]:
+        names, taken = Names(), [*dir(tuple), "Tensor"]
+        return [names.claim(identifier(x, "blob", taken)) for x in self.deploy.plan.outputs]
 
     def _construction(self) -> Iterator[str]:
         """A module whose weights are all another's is that module; single weights are tied."""
         twins: dict[object, Module] = {}
         holders: dict[int, tuple[Module, Slot | None]] = {}
         for module in self.code.modules.values():
+            if module in self.folding.paths:
+                yield from self.folding.constructions.get(module, [])
+                continue
+            if self.classes and self.head and module is self.head.module:
+                op = self.head.op
+                general = Op(op.target, op.args[0], Source("classes"), *op.args[2:], **op.kwargs)
+                yield f"self.{module.name} = {source_of(general)}"
+                continue
             weights = tuple(map(id, module.parameters))
             twin = twins.setdefault((module.constructor, weights, str(module.pins)), module)
             if weights and twin is not module:
@@ -129,13 +257,14 @@ class Model:
                 members = [module for module in held if _class_of(module) == kind]
                 everyone = [m for m in self.code.modules.values() if _class_of(m) == kind]
                 if len(members) == 1:
-                    yield f"self.{members[0].name}.{action}"
+                    yield f"self.{attribute(members[0].path)}.{action}"
                 elif members == everyone:
                     yield "for module in self.modules():"
                     yield f"    if isinstance(module, {kind}):"
                     yield f"        module.{action}"
                 else:
-                    yield f"for module in ({', '.join(f'self.{m.name}' for m in members)}):"
+                    paths = ", ".join(f"self.{attribute(m.path)}" for m in members)
+                    yield f"for module in ({paths}):"
                     yield f"    module.{action}"
 
 

@@ -57,6 +57,13 @@ def refilling(layer: Plugin, name: str) -> Iterator[str]:
     yield f"net.{name}.load_state_dict(fresh.{name}.state_dict())"
 
 
+def names_in_plugins(plugins: Mapping[Step, Plugin]) -> Iterator[str]:
+    """The global names that their code brings into model.py."""
+    for step, layer in plugins.items():
+        with error_context(step.place):
+            yield from (name for text in _needed(layer) for name in bound_by(ast.parse(text)))
+
+
 def with_plugins(model: str, plugins: Mapping[Step, Plugin]) -> str:
     """Put their classes into model.py, before the net."""
     own = [node for node in ast.parse(model).body if isinstance(node, _Import)]

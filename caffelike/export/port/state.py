@@ -9,6 +9,7 @@ from torch import Tensor
 from caffelike import glog
 from caffelike.errors import error_context, require
 from caffelike.export.port.code import Code, Module
+from caffelike.export.port.model import deploy_model
 from caffelike.formats.blobs import describe
 from caffelike.graph.model import Step
 from caffelike.nn.normalization import stored_statistics
@@ -25,13 +26,13 @@ def state_of(code: Code) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for module in code.modules.values():
         if plugin := module.plugin:  # Not all of its tensors are blobs.
-            state |= plugin.standalone().state_dict(prefix=f"{module.name}.")
+            state |= plugin.standalone().state_dict(prefix=f"{module.path}.")
         state |= {module.key(slot): slot.view().contiguous() for slot in module.slots}
         if module.has_statistics:
             layer = module.step.layer
             batches = _batches(float(module.step.blobs()[2]), layer.param.moving_average_fraction)
             tensors = [*stored_statistics(*module.step.blobs()), torch.tensor(batches)]
-            keys = [f"{module.name}.{name}" for name in (*_STATISTICS, _BATCHES)]
+            keys = [f"{module.path}.{name}" for name in (*_STATISTICS, _BATCHES)]
             state.update(zip(keys, tensors, strict=True))
     return state
 
@@ -52,16 +53,20 @@ def _batches(count: float, fraction: float) -> int:
 def load_state(code: Code, state: Mapping[str, Tensor], path: str) -> set[Step]:
     """Copy a state_dict into the nets that `code` was made of. Return the steps that it filled."""
     loaded, used = set(), set()
+    names = {module.path: module.name for module in deploy_model(code).code.modules.values()}
+    parts = {key: key.rpartition(".") for key in state}
+    # A port whose blocks are not folded has the layers' names already.
+    state = {names.get(at, at) + dot + last: state[key] for key, (at, dot, last) in parts.items()}
     with error_context(path):
         for module in code.modules.values():
             keys = [module.key(slot) for slot in module.slots]
-            keys += [f"{module.name}.{name}" for name in _STATISTICS] * module.has_statistics
+            keys += [f"{module.path}.{name}" for name in _STATISTICS] * module.has_statistics
             is_optional = module.step.spec.blobs or not module.is_deployed
             if keys and not (is_optional and state.keys().isdisjoint(keys)):
                 with error_context(f"layer {module.step.name!r}"):
                     _load_module(module, state)
                 loaded.update([module.step, *(slot.step for slot in module.slots)])
-                used.update([*keys, f"{module.name}.{_BATCHES}"])
+                used.update([*keys, f"{module.path}.{_BATCHES}"])
     if unused := [key for key in state if key not in used]:
         glog.warn(f"{path}: the net has no place for {first_few(unused, _MOST_NAMES)}")
     return loaded
@@ -83,8 +88,8 @@ def _load_module(module: Module, state: Mapping[str, Tensor]) -> None:
         layer = module.step.layer
         *sums, count = module.step.blobs()
         for name, total in zip(_STATISTICS, sums, strict=True):
-            copy(f"{module.name}.{name}", total)
-        batches = max(int(state.get(f"{module.name}.{_BATCHES}", 0)), int(sums[1].any()))
+            copy(f"{module.path}.{name}", total)
+        batches = max(int(state.get(f"{module.path}.{_BATCHES}", 0)), int(sums[1].any()))
         count.fill_(_count(batches, layer.param.moving_average_fraction))
         for total in sums if batches else []:
             total *= count

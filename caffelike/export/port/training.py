@@ -10,7 +10,7 @@ from caffelike import glog
 from caffelike.check.settings import RULE_FIELDS
 from caffelike.errors import error_context, require, require_none
 from caffelike.export.plan import measures_batches
-from caffelike.export.port.code import Routine
+from caffelike.export.port.code import Routine, attribute
 from caffelike.export.port.functions import Body
 from caffelike.export.port.library import (
     LIBRARY,
@@ -230,14 +230,15 @@ def _filling(model: Model) -> Iterator[str]:
     for module in model.code.modules.values():
         if module.plugin:
             if module.slots and not module.step.spec.blobs:
-                refills += refilling(module.plugin, module.name)
+                refills += refilling(module.plugin, module.path)
             continue
         for slot in module.slots:
             if not slot.step.spec.blobs and module.key(slot) not in model.owners:
-                target = f"net.{module.key(slot)}" + (".T" if slot.blob.transposed_in_port else "")
+                target = attribute(f"net.{module.key(slot)}")
+                target += ".T" if slot.blob.transposed_in_port else ""
                 targets[filler_call(slot.blob.filler, "{}")].append(target)
         if module.has_statistics and not module.step.spec.blobs:
-            norms.append(f"net.{module.name}")
+            norms.append(attribute(f"net.{module.path}"))
     if refills:
         yield from ["fresh = Net()", *refills]
     for filling, tensors in targets.items():

@@ -1,0 +1,280 @@
+"""Folding the runs of layers that a net repeats into classes, as torchvision writes them.
+
+The keys of users' stored weights follow from these rules, so a change to them needs a migration.
+"""
+
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, takewhile
+
+from torch import nn
+
+from caffelike.export.port.code import Code, Module, Statement
+from caffelike.export.port.functions import MODULE, OWNER, VALUE, Body, reads
+from caffelike.export.port.syntax import Source, call, identifier, indented, literal, source_of
+from caffelike.layers.op import Op
+from caffelike.names import Names
+
+_MOST_STATEMENTS = 80
+# The lines of a class beside those of its layers, and the lines that each use of it takes.
+_CLASS_LINES, _USE_LINES = 7, 2
+_LONGEST_REPEATED = 64
+_ACTIVATION = re.compile(r"(F|torch)\.(\w*elu6?|silu|sigmoid|tanh)\(")
+_SHORT_NAMES = {"Conv": "conv", "BatchNorm": "bn", "Pool": "pool", "Linear": "fc"}
+_PLAIN = int | float | tuple | None
+
+
+@dataclass
+class _Run:
+    """Consecutive statements that take one value and give one."""
+
+    places: range
+    input: str
+    # Whether nothing else reads its input, as with a whole residual block and not its branch.
+    is_whole: bool
+    modules: list[Module]
+    constructor: str = ""
+    # Its modules' names within its class.
+    names: list[str] = field(default_factory=list)
+
+
+class Folding:
+    """Has the `statements` with calls in place of the runs, and the `classes` that they call.
+
+    The values and modules in `kept` are needed elsewhere, so no class hides them.
+    """
+
+    def __init__(
+        self, code: Code, statements: Sequence[Statement], kept: Collection[str], names: Names
+    ) -> None:
+        self._code, self._flat, self._kept = code, statements, kept
+        self._uses = Counter([*(token for s in statements for token in reads(s)), *kept])
+        self.classes: list[str] = []
+        # The lines that build a block or a sequence of them, by its first module.
+        self.constructions: dict[Module, list[str]] = {}
+        self.paths: dict[Module, str] = {}
+        runs = []
+        for group in sorted(self._repeats(), key=lambda group: group[0].places.start):
+            self.classes.append("\n".join(self._class(group, names)))
+            runs += group
+        self.statements = list(statements)
+        chains = self._chains(sorted(runs, key=lambda run: run.places.start))
+        folded = {module for run in runs for module in run.modules}
+        others = [module.name for module in code.modules.values() if module not in folded]
+        self.attribute_names = Names([*dir(nn.Module()), *others])
+        for chain, name in [(chain, self._hold(chain)) for chain in chains][::-1]:
+            start, stop = chain[0].places.start, chain[-1].places.stop
+            expression = f"{OWNER}.{name}({chain[0].input})"
+            self.statements[start:stop] = [Statement(statements[stop - 1].targets, expression)]
+
+    def _repeats(self) -> Iterator[list[_Run]]:
+        """Groups of like runs. The one that repeats the most lines is taken first."""
+        groups = defaultdict(list)
+        for form, run in self._runs():
+            groups[form].append(run)
+        candidates, taken = list(groups.values()), set[int]()
+        while candidates := [runs for runs in candidates if self._worth(_apart(runs, taken))]:
+            best = max((_apart(runs, taken) for runs in candidates), key=self._worth)
+            taken.update(at for run in best for at in run.places)
+            yield best
+
+    def _worth(self, runs: list[_Run]) -> float:
+        """0 if a class would not make the file shorter."""
+        if len(runs) < 2:
+            return 0
+        lines = len(runs[0].modules) + sum(not self._continues(at) for at in runs[0].places)
+        if len(runs) * (lines - _USE_LINES) <= lines + _CLASS_LINES:
+            return 0
+        return lines * (sum(1 if run.is_whole else 0.5 for run in runs) - 0.9)
+
+    def _continues(self, at: int) -> bool:
+        """Whether it is a normalisation or an activation that belongs to the layer before it."""
+        if not 0 < at < len(self._flat):
+            return False
+        before, own = self._flat[at - 1 : at + 1]
+        if reads(own) != list(before.targets) or self._uses[before.targets[0]] > 1:
+            return False
+        tokens = MODULE.findall(own.expression)
+        if modules := [self._code.modules[token] for token in tokens]:
+            return modules[0].has_statistics or modules[0].step.is_in_place(0)
+        return bool(_ACTIVATION.match(own.expression))
+
+    def _runs(self) -> Iterator[tuple[object, _Run]]:
+        """Each with a form, which is the same for runs that one class can stand for."""
+        flat, forms = self._flat, self._forms()
+        read, continues = list(map(reads, flat)), list(map(self._continues, range(len(flat) + 1)))
+        for start in (at for at in range(len(flat)) if read[at] and not continues[at]):
+            first = read[start][0]
+            numbers, unread = {first: 0}, {first: self._uses[first]}
+            form, modules = list[object](), list[Module]()
+            for at in range(start, min(start + _MOST_STATEMENTS, len(flat))):
+                if not (forms[at] and numbers.keys() >= set(read[at])):
+                    break
+                form.append((forms[at], *(numbers[token] for token in read[at])))
+                modules += map(self._code.modules.__getitem__, MODULE.findall(flat[at].expression))
+                for token in read[at]:
+                    unread[token] -= 1
+                for token in flat[at].targets:
+                    numbers[token], unread[token] = len(numbers), self._uses[token]
+                given = [token for token, count in unread.items() if count and token != first]
+                is_closed = given == [*flat[at].targets] and len(given) == 1
+                if is_closed and not continues[at + 1] and any(x.slots for x in modules):
+                    run = _Run(range(start, at + 1), first, not unread[first], list(modules))
+                    yield tuple(form), run
+
+    def _forms(self) -> list[str | None]:
+        """Each statement without its names and sizes, or None if it cannot move into a class."""
+        code = self._code
+        everywhere = {statement for routine in code.routines for statement in routine.statements}
+        calls = Counter(token for s in everywhere for token in MODULE.findall(s.expression))
+        holders = Counter(id(x) for module in code.modules.values() for x in module.parameters)
+
+        def form(statement: Statement) -> str | None:
+            parts: list[object] = [len(statement.targets)]
+            for token in MODULE.findall(statement.expression):
+                module = code.modules[token]
+                is_shared = calls[token] > 1 or any(holders[id(x)] > 1 for x in module.parameters)
+                if not module.op or is_shared or token in self._kept:
+                    return None
+                fixed = {k: isinstance(v, _PLAIN) or v for k, v in _arguments(module.op).items()}
+                kernels = [
+                    (x.shape[2:], x.shape[1:2] == (1,)) for x in module.slots
+                ]  # Or depthwise.
+                parts += [module.op.target, fixed, kernels, module.afterwards]
+            return MODULE.sub("", VALUE.sub("", statement.expression)) + repr(parts)
+
+        return list(map(form, self._flat))
+
+    def _class(self, runs: list[_Run], class_names: Names) -> Iterator[str]:
+        """Arguments that differ between the runs become parameters."""
+        statements = self._flat[runs[0].places.start : runs[0].places.stop]
+        text = " ".join(statement.expression for statement in statements)
+        kind = "Residual" if " + " in text else "Concat" if "torch.cat" in text else ""
+        name = class_names.claim(f"{kind}Block").replace("_", "")
+        names = _inner_names(runs[0].modules)
+        ops = [[module.op for module in run.modules if module.op] for run in runs]
+        # For each argument of each module, its value in each run.
+        columns = {
+            (at, key): tuple(_arguments(own[at])[key] for own in ops)
+            for at, op in enumerate(ops[0])
+            for key, value in _arguments(op).items()
+            if isinstance(value, _PLAIN)
+        }
+        firsts = {column: place for place, column in reversed(columns.items())}
+        places = [p for p, c in columns.items() if len(set(c)) > 1 and firsts[c] == p]
+        counts = Counter(key for _, key in places)
+        parameters = {
+            columns[at, key]: Source(key if counts[key] == 1 else f"{names[at]}_{key}")
+            for at, key in places
+        }
+        # Options follow the sizes, and have their commonest value as the default.
+        options = [columns[at, key] for at, key in places if key in ops[0][at].kwargs]
+        defaults = {column: Counter(column).most_common(1)[0][0] for column in options}
+        sizes = [column for column in parameters if column not in defaults]
+        for at, run in enumerate(runs):
+            named = {str(parameters[c]): (c[at], default) for c, default in defaults.items()}
+            run.constructor, run.names = call(name, *(c[at] for c in sizes), **named), names
+        declared = [f"{parameters[c]}: {_type(c)}" for c in sizes]
+        declared += [f"{parameters[c]}: {_type(c)} = {literal(v)}" for c, v in defaults.items()]
+        lines = ["super().__init__()"]
+        for at, (op, module) in enumerate(zip(ops[0], runs[0].modules, strict=True)):
+            given = {
+                k: parameters.get(columns.get((at, k), ()), v) for k, v in _arguments(op).items()
+            }
+            keywords = {key: given.pop(key) for key in op.kwargs}
+            general = source_of(Op(op.target, *given.values(), **keywords))
+            lines += [f"self.{names[at]} = {general}"]
+            lines += [line.format(f"self.{names[at]}") for line in module.afterwards]
+        yield f"class {name}(nn.Module):"
+        yield f"    def __init__({', '.join(['self', *declared])}) -> None:"
+        yield from indented(indented(lines))
+        yield from indented(self._forward(runs[0], statements))
+
+    def _forward(self, run: _Run, statements: Sequence[Statement]) -> list[str]:
+        """Values are named after the modules that give them, and not after one run's blobs."""
+        code, inner = self._code, dict(zip(run.modules, run.names, strict=True))
+        tokens = {run.input: code.new_token("inputs")}
+        renamed, name = [], "inputs"
+        for at, statement in zip(run.places, statements, strict=True):
+            own = [inner[code.modules[token]] for token in MODULE.findall(statement.expression)]
+            name = name if self._continues(at) else own[0] if own else f"y{len(renamed)}"
+            tokens.update({token: code.new_token(name) for token in statement.targets})
+            text = MODULE.sub(
+                lambda m: f"{OWNER}.{inner[code.modules[m[0]]]}", statement.expression
+            )
+            text = VALUE.sub(lambda match: tokens[match[0]], text)
+            renamed.append(Statement(tuple(map(tokens.__getitem__, statement.targets)), text))
+        return Body(code, [tokens[run.input]], renamed, renamed[-1].targets, "self").method(
+            "forward"
+        )
+
+    def _chains(self, runs: list[_Run]) -> list[list[_Run]]:
+        """A run that alone reads the one before it shares an nn.Sequential with it."""
+        chains: list[list[_Run]] = []
+        for run in runs:
+            start = run.places.start
+            follows = chains and chains[-1][-1].places.stop == start
+            if follows and run.is_whole and self._flat[start - 1].targets == (run.input,):
+                chains[-1].append(run)
+            else:
+                chains.append([run])
+        return chains
+
+    def _hold(self, chain: list[_Run]) -> str:
+        """Give the chain a place in the net, and return its name."""
+        first, last = _stem(chain[0]), _stem(chain[-1])
+        name = self.attribute_names.claim(f"{first}_to_{last}" if len(chain) > 1 else first)
+        lines = [f"self.{name} = {chain[0].constructor}"]
+        if len(chain) > 1:
+            lines = [f"self.{name} = nn.Sequential(", *indented(list(_listing(chain))), ")"]
+        self.constructions[chain[0].modules[0]] = lines
+        for at, run in enumerate(chain):
+            prefix = f"{name}.{at}" if len(chain) > 1 else name
+            self.paths |= {m: f"{prefix}.{n}" for m, n in zip(run.modules, run.names, strict=True)}
+        return name
+
+
+def _apart(runs: list[_Run], taken: set[int]) -> list[_Run]:
+    """From the first on, those that overlap neither each other nor what is taken."""
+    kept: list[_Run] = []
+    for run in runs:
+        if (not kept or kept[-1].places.stop <= run.places.start) and taken.isdisjoint(run.places):
+            kept.append(run)
+    return kept
+
+
+def _arguments(op: Op) -> dict[str, object]:
+    names = inspect.signature(op.target).parameters if op.args else ()
+    return dict(zip(names, op.args, strict=False)) | op.kwargs
+
+
+def _type(values: tuple[object, ...]) -> str:
+    return " | ".join(sorted({"None" if x is None else type(x).__name__ for x in values}))
+
+
+def _inner_names(modules: list[Module]) -> list[str]:
+    """Such as conv1, bn1 and conv2."""
+    classes = [module.constructor.partition("(")[0].removeprefix("nn.") for module in modules]
+    kinds = [next((v for k, v in _SHORT_NAMES.items() if k in x), x.lower()) for x in classes]
+    return [f"{kind}{kinds[: at + 1].count(kind)}" for at, kind in enumerate(kinds)]
+
+
+def _stem(run: _Run) -> str:
+    """The words with which its layers' names all begin, or else the first layer's name."""
+    names = [module.name for module in run.modules if module.slots]
+    layers = [x.name for x in run.modules if x.slots and len(x.slots[0].shape) > 1] or names
+    columns = zip(*(name.split("_") for name in layers), strict=False)
+    common = "_".join(words[0] for words in takewhile(lambda x: len(set(x)) == 1, columns))
+    return identifier(common or layers[0], "layer", ())
+
+
+def _listing(chain: list[_Run]) -> Iterator[str]:
+    for constructor, same in groupby(run.constructor for run in chain):
+        count = len(list(same))
+        if count > 2 and len(constructor) <= _LONGEST_REPEATED:
+            yield f"*[{constructor} for _ in range({count})],"
+        else:
+            yield from [f"{constructor},"] * count
