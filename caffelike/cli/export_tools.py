@@ -127,13 +127,21 @@ def export(
 
 @click.command()
 @folder_option(required=True, help="The folder to write into.")
+@click.option(
+    "--classes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Give a classifier a new head for N classes.",
+)
 @_requesting
-def port(request: "Request", folder: str, keep_fillers: bool, tolerance: float) -> None:
+def port(
+    request: "Request", folder: str, keep_fillers: bool, tolerance: float, classes: int | None
+) -> None:
     """Write a net, and with a solver its training, as checked PyTorch source."""
     from caffelike.export import commands
 
     model = commands.Weights(request.weights, keep_fillers)
-    agreement = commands.port(request, model, folder, tolerance)
+    agreement = commands.port(request, model, folder, tolerance, classes)
     _report(f"Wrote the port to {folder}. When its code is run, {agreement}")
 
 

@@ -94,7 +94,13 @@ def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
     return kind != "protobuf" or path.lower().endswith(named.ENDINGS)
 
 
-def port(request: Request, model: Weights, folder: str, tolerance: float = TOLERANCE) -> Agreement:
+def port(
+    request: Request,
+    model: Weights,
+    folder: str,
+    tolerance: float = TOLERANCE,
+    classes: int | None = None,
+) -> Agreement:
     """Without a model, it takes the weights that the solver starts from, or the fillers'."""
     require_room(folder)
     with quietly():
@@ -106,7 +112,9 @@ def port(request: Request, model: Weights, folder: str, tolerance: float = TOLER
             lacking = _require_weights(project, model if model.files else Weights(files, True))
         else:
             lacking = project.lacking(set())
-        agreement = write_port(project, folder, is_trained=not lacking, tolerance=tolerance)
+        agreement = write_port(
+            project, folder, is_trained=not lacking, tolerance=tolerance, classes=classes
+        )
     project.expected.report()
     return agreement
 
