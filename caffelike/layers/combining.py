@@ -67,6 +67,10 @@ class Eltwise(Layer):
             return Op(operator.add)
         return Op(weighted_sum, coefficients=tuple(param.coeff))
 
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        is_plain = self.param.operation == self.param.SUM and set(self.coefficients) == {1}
+        return Op(operator.add) if is_plain else self.lower(*bottoms)
+
     def onnx(self, g: Writer, *bottoms: Wire) -> str:
         param = self.param
         kind = {param.SUM: "Add", param.PROD: "Mul", param.MAX: "Max"}[param.operation]
