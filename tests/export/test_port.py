@@ -50,14 +50,17 @@ def ported(project, net):
     return inputs
 
 
-def test_a_residual_net_is_standard_modules_under_its_layers_names(project):
+def test_a_residual_net_is_standard_modules_and_a_block(project):
     ported(project, wide_resnet("msra"))
-    modules = {name: type(module) for name, module in load_port().named_children()}
+    modules = {name: type(module) for name, module in load_port().named_modules()}
     standard = {nn.Conv2d, nn.BatchNorm2d, nn.Dropout, nn.AdaptiveAvgPool2d, nn.Linear}
-    assert set(modules.values()) == standard
-    assert {"a1": nn.Conv2d, "mid1": nn.BatchNorm2d, "scores": nn.Linear}.items() <= modules.items()
+    assert {kind for kind in modules.values() if hasattr(nn, kind.__name__)} == {
+        *standard,
+        nn.Sequential,
+    }
+    assert modules["scores"] is nn.Linear
     tree = ast.parse(Path("port/model.py").read_text())
-    assert [node.name for node in tree.body if hasattr(node, "name")] == ["Net"]
+    assert [node.name for node in tree.body if hasattr(node, "name")] == ["ResidualBlock", "Net"]
     assert sorted(os.listdir("port")) == ["README.md", "model.py", "preprocess.py", "weights.pt"]
     assert_tidy("port")
 

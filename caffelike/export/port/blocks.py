@@ -14,7 +14,7 @@ from torch import nn
 
 from caffelike.export.port.code import Code, Module, Statement
 from caffelike.export.port.functions import MODULE, OWNER, VALUE, Body, reads
-from caffelike.export.port.syntax import Source, call, identifier, indented, literal, source_of
+from caffelike.export.port.syntax import Source, argument, call, identifier, indented, source_of
 from caffelike.layers.op import Op
 from caffelike.names import Names
 
@@ -64,7 +64,8 @@ class Folding:
         chains = self._chains(sorted(runs, key=lambda run: run.places.start))
         folded = {module for run in runs for module in run.modules}
         others = [module.name for module in code.modules.values() if module not in folded]
-        self.attribute_names = Names([*dir(nn.Module()), *others])
+        # Keys that begin with `layers.` would be taken for those of caffelike's own Net.
+        self.attribute_names = Names([*dir(nn.Module()), "layers", *others])
         for chain, name in [(chain, self._hold(chain)) for chain in chains][::-1]:
             start, stop = chain[0].places.start, chain[-1].places.stop
             expression = f"{OWNER}.{name}({chain[0].input})"
@@ -175,10 +176,15 @@ class Folding:
         defaults = {column: Counter(column).most_common(1)[0][0] for column in options}
         sizes = [column for column in parameters if column not in defaults]
         for at, run in enumerate(runs):
-            named = {str(parameters[c]): (c[at], default) for c, default in defaults.items()}
-            run.constructor, run.names = call(name, *(c[at] for c in sizes), **named), names
+            named = {
+                str(parameters[c]): (argument(c[at]), argument(v)) for c, v in defaults.items()
+            }
+            run.constructor, run.names = (
+                call(name, *(argument(c[at]) for c in sizes), **named),
+                names,
+            )
         declared = [f"{parameters[c]}: {_type(c)}" for c in sizes]
-        declared += [f"{parameters[c]}: {_type(c)} = {literal(v)}" for c, v in defaults.items()]
+        declared += [f"{parameters[c]}: {_type(c)} = {argument(v)}" for c, v in defaults.items()]
         lines = ["super().__init__()"]
         for at, (op, module) in enumerate(zip(ops[0], runs[0].modules, strict=True)):
             given = {
@@ -226,7 +232,8 @@ class Folding:
     def _hold(self, chain: list[_Run]) -> str:
         """Give the chain a place in the net, and return its name."""
         first, last = _stem(chain[0]), _stem(chain[-1])
-        name = self.attribute_names.claim(f"{first}_to_{last}" if len(chain) > 1 else first)
+        several = f"{first}_blocks" if first == last else f"{first}_to_{last}"
+        name = self.attribute_names.claim(several if len(chain) > 1 else first)
         lines = [f"self.{name} = {chain[0].constructor}"]
         if len(chain) > 1:
             lines = [f"self.{name} = nn.Sequential(", *indented(list(_listing(chain))), ")"]

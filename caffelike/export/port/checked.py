@@ -214,20 +214,23 @@ class _Runner:
         sums: dict[nn.Module, list[int]] = {}
 
         def note(module: nn.Module, inputs: Sequence[Tensor]) -> None:
-            sums.setdefault(module, []).extend(zlib.crc32(x.numpy().tobytes()) for x in inputs)
+            sums.setdefault(module, []).extend(
+                zlib.crc32(x.detach().numpy().tobytes()) for x in inputs
+            )
 
         steps = {
             self.port.get_submodule(m.path): m.step for m in self.code.modules.values() if m.op
         }
         hooks = [module.register_forward_pre_hook(note) for module in steps]
-        outputs = self.outputs(sample)
+        with torch.random.fork_rng([]):  # A plug-in may draw in any mode.
+            outputs = self.outputs(sample)
         folded, sums = sums, {}
         values, plan = self.values(sample), self.routine.plan
         for hook in hooks:
             hook.remove()
         wrong = [step for module, step in steps.items() if sums.get(module) != folded.get(module)]
         for value, found in zip(plan.outputs.values(), outputs, strict=True):
-            if not np.array_equal(values[value], found, equal_nan=True):
+            if not np.array_equal(values[value].detach(), found.detach(), equal_nan=True):
                 wrong.append(plan.steps[-1])
         for step in wrong:
             raise CaffelikeError(

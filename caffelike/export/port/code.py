@@ -5,8 +5,9 @@ The same layer on the same tokens is the same statement, which reveals the nets'
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -117,6 +118,8 @@ class Code:
         self.modules: dict[str, Module] = {}
         self.blob_names: dict[str, str] = {}
         self.notes: dict[str, list[str]] = {}
+        # The function or class that each layer of the deploy net comes to.
+        self.targets: dict[Step, Callable[..., Any]] = {}
         # What train.py loads from beside itself, by file name.
         self.arrays: dict[str, Array] = {}
         self._tokens: dict[object, str] = {}
@@ -141,6 +144,8 @@ class Code:
         if isinstance(step.layer, Plugin):
             return plugins.calling(step.layer, self._hold_plugin(step, step.layer), bottoms)
         op = step.layer.lower_for_port(*(value.shape for value in operation.bottoms))
+        if self._plan is self._plans[-1]:
+            self.targets[step] = op.target
         if step.layer.draws:
             self.notes.setdefault(_OWN_DRAWS, []).append(step.name)
         if self._plan is not self._plans[-1] and not is_held(op):  # model.py loads no file.

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from caffelike.export.port.pruning import decided
 from caffelike.export.port.syntax import LINE_LENGTH, wrapped
 
 _ROOT = Path(__file__).parents[2]
@@ -78,7 +79,7 @@ class Library:
         while waiting:
             used.add(name := waiting.pop())
             if name in texts and name not in origins:
-                texts[name] = _decided(texts[name], conditions)
+                texts[name] = decided(texts[name], conditions)
                 waiting |= names_in(texts[name]) - used
 
         imports = [self._imports[name] for name in used - origins.keys() if name in self._imports]
@@ -106,19 +107,6 @@ def _standalone(source: bytes) -> str:
             line, start = lines[node.lineno - 1], node.col_offset
             lines[node.lineno - 1] = line[:start] + line[start + len(node.id) + 1 :]
     return "".join(line.decode().partition("  # type: ignore")[0] + "\n" for line in lines)
-
-
-def _decided(text: str, conditions: Mapping[str, bool]) -> str:
-    """Each `if NAME:` of the `conditions` gives way to the branch that is taken."""
-    lines = text.split("\n")
-    for node in ast.walk(ast.parse(text)) if any(name in text for name in conditions) else ():
-        match node:
-            case ast.If(test=ast.Name(id=name)) if name in conditions:
-                branch = node.body if conditions[name] else node.orelse
-                kept = lines[branch[0].lineno - 1 : branch[-1].end_lineno] if branch else []
-                lines[node.lineno - 1 : node.end_lineno] = [x.removeprefix("    ") for x in kept]
-                return _decided("\n".join(lines), conditions)
-    return text
 
 
 def import_sections(imports: Collection[tuple[str, str]]) -> str:

@@ -11,10 +11,13 @@ from caffelike.export.port.code import Code, Module, Routine, Slot, Statement, a
 from caffelike.export.port.functions import MODULE, OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.plugins import names_in_plugins, with_plugins
+from caffelike.export.port.pruning import without_unused_options
 from caffelike.export.port.syntax import Source, identifier, indented, source_of
 from caffelike.export.project import MODEL_ALONE
 from caffelike.layers.op import Op
 from caffelike.names import Names
+
+_READING_LOGITS = ("F.softmax", "torch.sigmoid", "argmax")
 
 
 @dataclass
@@ -68,6 +71,8 @@ class Model:
         self._trunk, self._trunk_name = self.folding.statements, self._name_trunk()
         forward = _Method(self.deploy.inputs, self.statements(self.deploy), self.deploy.results)
         self.methods = {"forward": forward}
+        # A layer may have taken the name `logits` or `features`.
+        self.exposed = {"logits": "logits"} if self._trunk_name == "logits" else {}
         if self._trunk_name:
             self.methods[self._trunk_name] = _Method(self._takes, self._trunk, self._gives)
         if self.head:
@@ -77,21 +82,20 @@ class Model:
         """Only layers without weights, such as pooling and Softmax, lead on to the one output."""
         if len(self.deploy.results) != 1 or not statements:
             return None
-        [output], last = self.deploy.plan.outputs.values(), statements[-1]
-        has_softmax = last.expression.startswith("F.softmax")
-        if not has_softmax and any(length > 1 for length in output.shape[2:]):
-            return None
-        [token] = self.deploy.results
+        [output], [token] = self.deploy.plan.outputs.values(), self.deploy.results
+        is_flat = all(length == 1 for length in output.shape[2:])
+        is_activated = statements[-1].expression.startswith(("F.", "torch."))
+        logits = token if is_flat and not is_activated else None
         for statement in reversed(statements):
             if statement.targets != (token,) or len(reads(statement)) != 1:
                 break
             for module in map(self.code.modules.__getitem__, MODULE.findall(statement.expression)):
-                if module.op and module.op.target in (nn.Linear, nn.Conv2d):
-                    logits = reads(last)[0] if has_softmax else last.targets[0]
+                if logits and module.op and module.op.target in (nn.Linear, nn.Conv2d):
                     return _Head(module, module.op, statement, logits)
                 if module.parameters:
                     return None
             [token] = reads(statement)
+            logits = token if statement.expression.startswith(_READING_LOGITS) else logits
         return None
 
     def _require_one_head(self) -> None:
@@ -151,6 +155,7 @@ class Model:
                 if needed.isdisjoint(x for s in moved for x in s.targets):
                     name = self.folding.attribute_names.claim(wish)
                     inputs = [x for x in method.inputs if any(x in reads(s) for s in moved)]
+                    self.exposed[wish] = name
                     self.methods[name] = _Method(inputs, moved, [token])
                     call = Statement((token,), f"{OWNER}.{name}({', '.join(inputs)})")
                     method.statements = [call, *rest]
@@ -163,7 +168,7 @@ class Model:
         if len(self._tails) == 1 or not self._trunk or (is_forward and not tail):
             self._gives = deploy.results
             return None
-        are_logits = tail and all(s.expression.startswith("F.softmax") for s in tail)
+        are_logits = tail and all(s.expression.startswith(_READING_LOGITS) for s in tail)
         return self.folding.attribute_names.claim("logits" if are_logits else "features")
 
     def statements(self, routine: Routine) -> list[Statement]:
@@ -197,8 +202,16 @@ class Model:
                 *indented(["super().train(mode)", *pinning, "return self"]),
             ]
         classes.append("\n".join(["class Net(nn.Module):", *indented(lines)]))
-        text = LIBRARY.write(f"{self.title}, ported from Caffe.", "\n\n\n".join(classes))
+        about = f"{self.title}, ported from Caffe."
+        text = LIBRARY.write(about, "\n\n\n".join(classes), replaced=dict(self._pruned_classes()))
         return with_plugins(text, self._plugins)
+
+    def _pruned_classes(self) -> Iterator[tuple[str, str]]:
+        ops = [module.op for module in self.code.modules.values() if module.op]
+        for name in {op.target.__name__ for op in ops} & LIBRARY.definitions.keys():
+            if not any(f"({name}):" in other.text for other in LIBRARY.definitions.values()):
+                own = [op for op in ops if op.target.__name__ == name]
+                yield name, without_unused_options(LIBRARY.definitions[name].text, own)
 
     def output_names(self) -> list[str]:
         names, taken = Names(), [*dir(tuple), "Tensor"]

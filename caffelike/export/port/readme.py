@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
-from caffelike.export.port.library import packages_for
+from caffelike.export.port.library import LIBRARY, packages_for
 from caffelike.export.port.model import Model
 from caffelike.export.project import Phase, Project
 from caffelike.formats.blobs import describe
@@ -14,6 +14,14 @@ from caffelike.layers.sources import Source
 from caffelike.tables import first_few
 
 _MOST_NAMES = 6
+# Of the definitions that a port copies: those that TorchScript compiles, and those that choose
+# by a tensor's values, which torch.export cannot follow.
+_SCRIPTABLE = (
+    "Bias BiasedEmbedding Normalize Scale TransposedLinear argmax clip_between crop_like "
+    "exponential is_above leaky_relu6 logarithm power_of reduction reindex reorg reshape scale_by "
+    "shift_by shuffle_channels swish"
+)
+_UNEXPORTABLE = ["DetectionOutput", "Proposal", "YoloOutput", "roi_pool"]
 _USE = """\
 ```python
 import torch
@@ -50,18 +58,19 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
         _USE,
         "| In order | Blob | Shape in the prototxt |\n|---|---|---|\n"
         + "\n".join(f"| {role} | {_quoted(n)} | {describe(v.shape)} |" for role, n, v in blobs),
+        _wrapped(" ".join(_interface(model))),
     ]
     if (expected := project.expected).is_known:
         text = f"`Net` takes {expected.preprocessing.describe(expected.shape)}. "
-        text += "`preprocess` makes those of image files."
+        text += "`preprocess` makes those of image files, or of arrays as `cv2.imread` gives."
         if expected.preprocessing.lacks_size:
-            text += " The size before the crop is not known, so check `resize` in `preprocess.py`."
+            text += " The size before the crop is not known, so check `RESIZE` in `preprocess.py`."
         if omitted := _listed(expected.preprocessing.omitted or ()):
             text += f" It leaves out transform_param's {omitted}."
         if isinstance(mean := expected.preprocessing.mean, str):
             text += f" Save the mean image {_quoted(mean)}, which was not found, as mean_image.npy."
         text += " `LABELS` has the names of the classes, if they are known."
-        parts += ["## Image files", _wrapped(text), _PREDICTING]
+        parts += ["## Images", _wrapped(text), _PREDICTING]
     if unknown := _listed(value.name for value in plan.inputs[expected.is_known :]):
         text = (
             f"The preprocessing of {unknown} is not known to this port, and `Net` does none. "
@@ -76,7 +85,47 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
         parts += ["## Training", _TRAINING, advice]
     differences = [_wrapped(f"- {text}", "  ") for text in _differences(project, model)]
     parts += ["## Where it differs from Caffe", "\n".join(differences) or "Only in rounding."]
+    parts += _blocks(model)
     return "\n\n".join(parts) + "\n"
+
+
+def _interface(model: Model) -> Iterator[str]:
+    if len(names := model.output_names()) > 1:
+        yield f"The outputs are a named tuple of {_listed(names, len(names))}."
+    if model.head:
+        head = _quoted(model.head.module.step.name)
+        meanings = {"logits": "the scores before any Softmax", "features": f"the input of {head}"}
+        yield from (f"`net.{name}(x)` gives {meanings[x]}." for x, name in model.exposed.items())
+        if model.classes:
+            yield (
+                f"{head} is a new, untrained head for {model.classes} classes. To take its weights "
+                f"back to Caffe, set its `num_output` to {model.classes} in the prototxt."
+            )
+    copied = {
+        s: x.__name__ for s, x in model.code.targets.items() if x.__name__ in LIBRARY.definitions
+    }
+    obstacles = {
+        "torch.jit.script": [
+            step for step, name in copied.items() if name not in _SCRIPTABLE.split()
+        ],
+        "torch.export": [step for step, name in copied.items() if name in _UNEXPORTABLE],
+    }
+    plugins = _listed(x.step.name for x in model.code.modules.values() if x.plugin)
+    for tool, steps in obstacles.items():
+        if steps:
+            yield f"`{tool}` fails on the code of {_listed(step.name for step in steps)}."
+        else:
+            yield f"`{tool}` takes the net{f', if it takes the code of {plugins}' if plugins else ''}."
+
+
+def _blocks(model: Model) -> list[str]:
+    rows = []
+    for module in model.code.modules.values():
+        if module.path != module.name and module.parameters:
+            layers = [module.step.name, *(slot.step.name for slot in module.slots)]
+            rows.append(f"| {_listed(layers)} | `{module.path}` |")
+    table = "\n".join(["| Caffe's layers | Module |", "|---|---|", *rows])
+    return ["## The layers inside blocks", table] if rows else []
 
 
 def _wrapped(text: str, indent: str = "") -> str:

@@ -124,7 +124,7 @@ def source_of(op: Op, bottoms: Sequence[str] = ()) -> Source:
     """A constructor, or a call of a function on `bottoms`. Default arguments are left out."""
     target = _FUNCTIONS.get(op.target, op.target)
     if target is operator.add and len(bottoms) > 3:  # Only a call can be wrapped.
-        return Source(f"sum([{', '.join(bottoms)}])")
+        return Source(f"torch.stack([{', '.join(bottoms)}]).sum(0)")
     if target in _OPERATORS:
         return Source(_OPERATORS[target].join(bottoms))
     name, inputs = _name_of(target), list(bottoms)
@@ -132,9 +132,9 @@ def source_of(op: Op, bottoms: Sequence[str] = ()) -> Source:
         name = f"{inputs.pop(0)}.{target.__name__}"
     elif target is torch.cat:
         inputs = [f"[{', '.join(inputs)}]"]
-    options = {key: _value(value) for key, value in op.kwargs.items()}
-    named = [f"{key}={text}" for key, text in options.items() if text != _default(target, key)]
-    return Source(f"{name}({', '.join([*inputs, *map(_value, op.args), *named])})")
+    options = {key: v for key, v in op.kwargs.items() if literal(v) != _default(target, key)}
+    named = [f"{key}={argument(value)}" for key, value in options.items()]
+    return Source(f"{name}({', '.join([*inputs, *map(argument, op.args), *named])})")
 
 
 def _name_of(target: Callable[..., Any]) -> str:
@@ -144,12 +144,14 @@ def _name_of(target: Callable[..., Any]) -> str:
     return target.__name__  # One of caffelike.nn, of which the port gets a copy.
 
 
-def _value(value: Any) -> str:
+def argument(value: Any) -> Source:
     if isinstance(value, Op):
         return source_of(value)
     if isinstance(value, Tensor):
-        return f"torch.tensor({literal(value.tolist())})"
-    return literal(value)
+        return Source(f"torch.tensor({literal(value.tolist())})")
+    text = literal(value)
+    is_whole = isinstance(value, float) and text.lstrip("-").isdecimal()
+    return Source(f"{text}.0" if is_whole else text)  # TorchScript takes no int for a float.
 
 
 def _default(target: Callable[..., Any], key: str) -> str | None:

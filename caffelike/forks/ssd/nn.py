@@ -257,8 +257,7 @@ def decode_boxes(priors: Tensor, deltas: Tensor, coding: str) -> Tensor:
 class PriorBox(nn.Module):
     """Boxes around each cell, as shares of the image, and then their variances.
 
-    Sizes and steps are pairs of a width and a height, in pixels. With `doubled`, as in TextBoxes,
-    each box is followed by one that lies half a cell lower.
+    Sizes and steps are pairs of a width and a height, in pixels.
     """
 
     def __init__(
@@ -279,9 +278,11 @@ class PriorBox(nn.Module):
         # Rounded where the fork rounds: the last bit decides between priors that fit equally well.
         floats = partial(self.floats, device=cells.device)
         extent = floats(self.image_size or image.shape[:1:-1])
-        step = floats(self.step) if self.step else extent / floats(cells.shape[:1:-1])
-        shifts = floats([[0, 0], [0, 0.5]] if self.doubled else [[0, 0]]) + self.offset
-        centres = ((cell_positions(cells).float() + shifts) * step).double()[:, None]
+        cell = floats(self.step) if self.step else extent / floats(cells.shape[:1:-1])
+        shifts = floats([[0, 0]]) + self.offset
+        if self.doubled:  # In TextBoxes, each box is followed by one that lies half a cell lower.
+            shifts = floats([[0, 0], [0, 0.5]]) + self.offset
+        centres = ((cell_positions(cells).float() + shifts) * cell).double()[:, None]
         halves = floats(self.sizes).double()[:, None] / 2
         boxes = torch.cat([centres - halves, centres + halves], 3) / extent.repeat(2)
         boxes = boxes.clamp(0, 1) if self.clip else boxes
@@ -295,9 +296,7 @@ class PriorBox(nn.Module):
 class DetectionOutput(nn.Module):
     """Rows of (image, class, score, box), by image, class and falling score.
 
-    If nothing is found at all, each image gets one row that is filled up with -1. With `clip`, as
-    in TextBoxes, boxes end at the image's edge, and there is one such row for all. RefineDet adds
-    its first stage's probabilities and offsets, of which the first count only with `objectness`.
+    If nothing is found at all, each image gets one row that is filled up with -1.
     """
 
     def __init__(
@@ -325,13 +324,13 @@ class DetectionOutput(nn.Module):
     ) -> Tensor:
         boxes = self.decode(priors, *first_stage[1:], offsets).detach().float().cpu()
         tables = scores.detach().reshape(len(boxes), -1, self.classes)
-        if self.objectness is not None:
+        if self.objectness is not None:  # RefineDet adds its first stage's scores and offsets.
             is_empty = first_stage[0].reshape(len(boxes), -1, 2)[:, :, 1:] < self.objectness
             only_first = torch.arange(self.classes, device=scores.device) == 0
             tables = torch.where(is_empty, only_first, tables)
         tables, images = tables.float().cpu(), range(len(boxes))
         rows = torch.cat([self.detect(n, boxes[n], tables[n]) for n in images])
-        if self.clip:
+        if self.clip:  # In TextBoxes, boxes end at the edge, and one row of -1 serves all images.
             rows[:, 3:].clamp_(0, 1)
         if not len(rows):
             rows = boxes.new_tensor([[n] + [-1] * 6 for n in ([-1] if self.clip else images)])
