@@ -24,7 +24,7 @@ _CLASS_LINES, _USE_LINES = 7, 2
 _LONGEST_REPEATED = 64
 _ACTIVATION = re.compile(r"(F|torch)\.(\w*elu6?|silu|sigmoid|tanh)\(")
 _SHORT_NAMES = {"Conv": "conv", "BatchNorm": "bn", "Pool": "pool", "Linear": "fc"}
-_PLAIN = int | float | tuple | None
+_PLAIN = (int, float, tuple, type(None))
 
 
 @dataclass
@@ -203,7 +203,7 @@ class Folding:
         """Values are named after the modules that give them, and not after one run's blobs."""
         code, inner = self._code, dict(zip(run.modules, run.names, strict=True))
         tokens = {run.input: code.new_token("inputs")}
-        renamed, name = [], "inputs"
+        renamed, name = list[Statement](), "inputs"
         for at, statement in zip(run.places, statements, strict=True):
             own = [inner[code.modules[token]] for token in MODULE.findall(statement.expression)]
             name = name if self._continues(at) else own[0] if own else f"y{len(renamed)}"

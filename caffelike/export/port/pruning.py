@@ -26,7 +26,10 @@ def decided(text: str, conditions: Mapping[str, bool]) -> str:
                 continue
         old, new = (ast.get_source_segment(text, part) or "" for part in (node, taken))
         text = text.replace(f"in ({old})", f"in {new}").replace(old, new)
-        return decided(re.sub(r"(?m)^ +(\w+) = \1\n", "", text), conditions)
+        # What is left may be `x = x`, or a variable that is only returned.
+        text = re.sub(r"(?m)^ +(\w+) = \1\n", "", text)
+        text = re.sub(r"(?m)^( +)(\w+) = (.+)\n\1return \2$", r"\1return \3", text)
+        return decided(text, conditions)
     return text
 
 

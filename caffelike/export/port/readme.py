@@ -90,8 +90,8 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
 
 
 def _interface(model: Model) -> Iterator[str]:
-    if len(names := model.output_names()) > 1:
-        yield f"The outputs are a named tuple of {_listed(names, len(names))}."
+    if len(fields := model.output_names()) > 1:
+        yield f"The outputs are a named tuple of {_listed(fields, len(fields))}."
     if model.head:
         head = _quoted(model.head.module.step.name)
         meanings = {"logits": "the scores before any Softmax", "features": f"the input of {head}"}
@@ -111,11 +111,14 @@ def _interface(model: Model) -> Iterator[str]:
         "torch.export": [step for step, name in copied.items() if name in _UNEXPORTABLE],
     }
     plugins = _listed(x.step.name for x in model.code.modules.values() if x.plugin)
+    proviso = f", if it takes the code of {plugins}" if plugins else ""
     for tool, steps in obstacles.items():
-        if steps:
-            yield f"`{tool}` fails on the code of {_listed(step.name for step in steps)}."
-        else:
-            yield f"`{tool}` takes the net{f', if it takes the code of {plugins}' if plugins else ''}."
+        names = _listed(step.name for step in steps)
+        yield (
+            f"`{tool}` fails on the code of {names}."
+            if steps
+            else f"`{tool}` takes the net{proviso}."
+        )
 
 
 def _blocks(model: Model) -> list[str]:
