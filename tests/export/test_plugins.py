@@ -170,3 +170,17 @@ def test_the_net_is_traced_whole(way):
     (found.sum() + expected.sum()).backward()
     ours, theirs = (each.layers.gate.blob0.grad for each in (net, twin))
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_plugin_may_import_a_package_from_outside_site_packages(project, monkeypatch):
+    Path("vendor/factors-1.0.dist-info").mkdir(parents=True)
+    Path("vendor/factors.py").write_text("TWO = 2\n")
+    monkeypatch.syspath_prepend("vendor")
+    Path("doubling.py").write_text(
+        "from factors import TWO\nfrom torch import nn\nimport caffelike\n"
+        "@caffelike.register_layer\nclass Doubling(nn.Module):\n"
+        "    def forward(self, x):\n        return TWO * x\n"
+    )
+    project.write(given(x=(1, 2)) + layer("Doubling", "y", "x"))
+    succeed(project, "port", "--model", "net.prototxt", "--plugin", "doubling.py", "-o", "port")
+    assert "from factors import TWO" in Path("port/model.py").read_text()

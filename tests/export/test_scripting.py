@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from caffelike.export.port.checked import translate
+from caffelike.export.port.library import LIBRARY
 from caffelike.export.project import Project, Request, quietly
 from tests.export.cases import BEYOND_CAFFE, IN_CAFFE, X
 from tests.export.running import TRAINED, prepare, succeed
@@ -53,9 +54,11 @@ def test_the_readme_names_what_prevents_a_script_or_an_export(project, monkeypat
         with quietly():
             (built := Project(Request("net.prototxt"))).build()
             targets = set(translate(built).targets.values())
-        if targets <= seen:
+        # One copied definition that fails would hide whether the others do.
+        copied = frozenset(x for x in targets if x.__name__ in LIBRARY.definitions)
+        if {*targets, copied} <= seen:
             continue
-        seen |= targets
+        seen |= {*targets, copied}
         inputs = tuple(map(torch.from_numpy, prepare()[0].values()))
         succeed(project, "port", *TRAINED, "-o", f"port{at}", "--tolerance", "inf")
         readme = " ".join(Path(f"port{at}/README.md").read_text().split())

@@ -150,13 +150,19 @@ def _paths(node: _Import) -> Iterator[tuple[str, str]]:
         yield name, prefix + (alias.name if alias.asname else name)
 
 
+def _is_package(file: Path) -> bool:
+    """pip's --target puts a package in any folder, with its .dist-info beside it."""
+    folder = file.parents[file.stem == "__init__"]
+    return is_installed(file) or any(folder.glob("*.dist-info"))
+
+
 def _require_installed(node: _Import) -> None:
     for _, path in _paths(node):
         top = path.partition(".")[0]
         if top in sys.stdlib_module_names and not getattr(node, "level", 0):
             continue
         spec = None if getattr(node, "level", 0) else find_spec(top)
-        if top == "caffelike" or not (spec and spec.origin and is_installed(Path(spec.origin))):
+        if top == "caffelike" or not (spec and spec.origin and _is_package(Path(spec.origin))):
             raise InputError(
                 f"its class needs `{ast.unparse(node)}`, which a port would lack; "
                 "move what it uses into the plug-in's file"

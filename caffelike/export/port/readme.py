@@ -18,7 +18,7 @@ _MOST_NAMES = 6
 # by a tensor's values, which torch.export cannot follow.
 _SCRIPTABLE = (
     "Bias BiasedEmbedding Normalize Scale TransposedLinear argmax clip_between crop_like "
-    "exponential is_above leaky_relu6 logarithm power_of reduction reindex reorg reshape scale_by "
+    "is_above leaky_relu6 logarithm power_of reduction reindex reorg reshape scale_by "
     "shift_by shuffle_channels swish"
 )
 _UNEXPORTABLE = ["DetectionOutput", "Proposal", "YoloOutput", "roi_pool"]
