@@ -6,7 +6,7 @@ from torch import Tensor
 
 def with_four_axes(x: Tensor) -> Tensor:
     """As Caffe's older layers see a blob: filled up with axes of one at the end."""
-    return x.reshape(list(x.shape) + [1] * (4 - x.ndim))
+    return x.reshape((*x.shape, *[1] * (4 - x.ndim)))
 
 
 def split(x: Tensor, count: int) -> list[Tensor]:
@@ -49,7 +49,7 @@ def argmax(x: Tensor, k: int = 1, axis: int | None = None, with_values: bool = F
     if axis is not None:
         return values if with_values else indices
     channels = torch.stack([indices, values] if with_values else [indices], 1)
-    return channels.reshape(list(channels.shape) + [1] * (x.ndim - 3))
+    return channels.reshape((*channels.shape, *[1] * (x.ndim - 3)))
 
 
 def reindex(items: Tensor, indices: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _MOST_NAMES = 6
 # Of the definitions that a port copies: those that TorchScript compiles, and those that choose
 # by a tensor's values, which torch.export cannot follow.
 _SCRIPTABLE = (
-    "Bias BiasedEmbedding Normalize Scale TransposedLinear argmax clip_between crop_like "
+    "Bias BiasedEmbedding Normalize Scale TransposedLinear clip_between crop_like "
     "is_above leaky_relu6 logarithm power_of reduction reindex reorg reshape scale_by "
     "shift_by shuffle_channels swish"
 )
