@@ -92,6 +92,7 @@ LOSSES = {
     "InfogainLoss": ("", "scores label", 'infogain_loss_param { source: "gains.binaryproto" }'),
     "ContrastiveLoss": (dense("other", "data", 2), "scores other label", ""),
     "EuclideanLoss": (WANTED, "scores wanted", ""),
+    "WeightedEuclideanLoss": (WANTED, "scores wanted wanted", ""),
     "SigmoidCrossEntropyLoss": (WANTED, "scores wanted", ""),
     "SmoothL1Loss": (WANTED, "scores wanted", ""),
     "SmoothL1LossOHEM": (WANTED, "scores wanted", ""),
@@ -211,7 +212,9 @@ def evaluate(case):
 
 def predict(case):
     printed = case.run(f"predict {case.MODEL} --json job/0.png").printed
-    assert {each["index"] for each in json.loads(printed)["predictions"]} == {0, 1}
+    found = json.loads(printed)["predictions"]
+    # A detector has no boxes for class 0, which is the background.
+    assert {each["index"] for each in found} == ({1} if "box" in found[0] else {0, 1})
 
 
 def gradcheck(case):
@@ -271,9 +274,10 @@ REFUSALS = {
     evaluate: {
         "'data' is of type {}": "WindowData MemoryData DummyData Input PluginData",
         "no loss over classes": """ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss CtcLoss
-            SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData""",
+            SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData
+            WeightedEuclideanLoss""",
     },
-    predict: {"not one score for each class": f"{PAIRS} AnnotatedData CtcLoss MultiBoxLoss"},
+    predict: {"not one score for each class": "AnnotatedData CtcLoss"},
     port: {
         "has no data loader": f"{PAIRS} WindowData MemoryData AnnotatedData PluginData MultiBoxLoss"
     },
