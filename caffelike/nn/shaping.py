@@ -1,7 +1,5 @@
 """Functions that rearrange or pick values."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -19,16 +17,16 @@ def silence(*tensors: Tensor) -> list[Tensor]:
     return []
 
 
-def reshape(x: Tensor, dims: Sequence[int], start: int = 0, stop: int | None = None) -> Tensor:
+def reshape(x: Tensor, dims: list[int], start: int = 0, stop: int | None = None) -> Tensor:
     """The axes from `start` to `stop` become `dims`, in which 0 keeps a length."""
-    middle = [dim or x.shape[start + index] for index, dim in enumerate(dims)]
-    lengths = [*x.shape[:start], *middle, *x.shape[x.ndim if stop is None else stop :]]
-    if not x.numel():  # torch cannot tell what -1 stands for beside a 0.
+    middle = [x.shape[start + index] if dim == 0 else dim for index, dim in enumerate(dims)]
+    lengths = list(x.shape[:start]) + middle + list(x.shape[x.ndim if stop is None else stop :])
+    if x.numel() == 0:  # torch cannot tell what -1 stands for beside a 0.
         lengths = [0 if length == -1 else length for length in lengths]
     return x.reshape(lengths)
 
 
-def crop_like(x: Tensor, pattern: Tensor, offsets: Sequence[int]) -> Tensor:
+def crop_like(x: Tensor, pattern: Tensor, offsets: list[int]) -> Tensor:
     """Cut the last axes of `x` to the lengths of those of `pattern`."""
     for axis, offset in enumerate(offsets, start=x.ndim - len(offsets)):
         x = x.narrow(axis, offset, pattern.shape[axis])
