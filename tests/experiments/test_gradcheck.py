@@ -145,6 +145,9 @@ FORMULAS = {
     "CenterLoss": STEM
     + layer("CenterLoss", "it", "x label", rest="center_loss_param { num_output: 5 }"),
     "SmoothL1Loss": FOUR + layer("SmoothL1Loss", "it", "a b c d"),
+    "StreamLstm": given(x=(6, 4))
+    + dummy("cont", (6,), "value: 0")
+    + layer("Lstm", "it", "x cont", rest=f"lstm_param {{ num_output: 3 {XAVIER} }}"),
     "DetectionOutput": FORK_CASES["detection"].net,
     "Proposal": given(scores=(1, 18, 2, 2), deltas=(1, 36, 2, 2))
     + dummy("size", (1, 2), "value: 200")
@@ -216,6 +219,10 @@ def cases_by_class():
             + conv("c", "x", IMAGES[1], "kernel_size: 1")
             + layer("SigmoidCrossEntropyLoss", "y", "c edges", rest='dialect: "rcf"')
         )
+    )
+    weighted = conv("c", "x", IMAGES[1], "kernel_size: 1")
+    others.append(
+        ForkCase(given(z=IMAGES) + weighted + layer("WeightedEuclideanLoss", "y", "c x z"))
     )
     others += [one("AutoCrop", "", "x x"), *RECORDED_CASES.values(), *DEPLOYED_CASES.values()]
     for case in [*others, *FORK_CASES.values(), *map(CASES.get, NETS)]:

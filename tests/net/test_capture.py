@@ -145,6 +145,7 @@ RARE_NETS = [
     PAIR + layer("Clip", "z", "x", rest="clip_param { min: 0 max: 1 }") + layer("Swish", "w", "y"),
     PAIR + layer("BatchNorm", "z", "x", rest="batch_norm_param { stats_batch_size: 2 }"),
     PAIR + layer("SmoothL1Loss", "z", "x y"),
+    PAIR + layer("WeightedEuclideanLoss", "z", "x y x", rest="propagate_down: [true, true, false]"),
     PAIR + layer("TanH", "t", "x") + layer("AutoCrop", "z", "t x"),
     PAIR + layer("TanH", "t", "x") + layer("Crop", "z", "t x", rest='dialect: "hed"'),
     PAIR + layer("SigmoidCrossEntropyLoss", "z", "x y", rest='dialect: "hed"'),
