@@ -29,7 +29,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import_module("caffelike.forks")
 hooks.BEFORE_PYTHON_LAYER.append(lambda: import_module("caffelike.pycaffe.installing").alias())
 hooks.OLD_PYTHON_LAYER.append(
-    lambda spec: import_module("caffelike.pycaffe.remote").old_layer(spec)
+    lambda spec: import_module("caffelike.pycaffe.installing").old_layer(spec)
 )
 
 __version__ = "0.1.0"

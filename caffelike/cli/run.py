@@ -130,8 +130,6 @@ def _run_apart(
     prepare: Callable[[], None],
 ) -> int:
     """The script gets a process of its own, and this one serves its nets."""
-    from caffelike.pycaffe import remote
-
     if job:
         call = PythonCall([], "-c", _RUN_NOTEBOOK, [job])
     elif python.is_guess and not call.kind:
@@ -139,6 +137,8 @@ def _run_apart(
     context = click.get_current_context()
     with on_path():
         program, variables = python.prepared()
+        from caffelike.pycaffe import remote  # Another system than Linux was refused by now.
+
         folders = [*context.meta.get(PYTHON_PATH, ()), variables.get("PYTHONPATH")]
         variables |= _flag_variables(context) | {
             "PYTHONPATH": os.pathsep.join(filter(None, folders)),

@@ -3,11 +3,15 @@
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from caffelike.compat import interpreters
 from caffelike.pycaffe import children, own_folder
+
+if TYPE_CHECKING:
+    from caffelike.layers.python import UserLayer
 
 _PACKAGE = "caffelike.pycaffe"
 # Modules of pycaffe's that lie elsewhere here.
@@ -57,3 +61,18 @@ def _fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "")
     if sep:
         return _parse_text(string, dtype, count, sep=sep)
     return np.frombuffer(string, dtype, count).copy()
+
+
+def old_layer(spec: Any) -> "UserLayer | None":
+    """None if the layer is for our own Python. Only Linux can import what serves the others."""
+    module, layer = spec.python_param.module, spec.python_param.layer
+    if sys.modules.get(f"{_PACKAGE}.engine"):
+        from caffelike.pycaffe.engine import serving
+
+        if serving:
+            return serving[-1].make_layer(module, layer, spec)
+    if (chosen := interpreters.for_layer(module)) is None:
+        return None
+    from caffelike.pycaffe import remote
+
+    return remote.make_layer(*chosen, module, layer, spec)

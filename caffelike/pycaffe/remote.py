@@ -18,7 +18,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from caffelike.compat import interpreters
 from caffelike.formats import schema
 from caffelike.pycaffe import bridge
 
@@ -169,17 +168,6 @@ def _dismiss(worker: "subprocess.Popen[bytes]", engine: "Engine") -> None:
     if engine.pid == os.getpid():
         engine.close()
         worker.wait()
-
-
-def old_layer(spec: Any) -> "UserLayer | None":
-    """None if the layer is for our own Python."""
-    module, layer = spec.python_param.module, spec.python_param.layer
-    from caffelike.pycaffe.engine import serving
-
-    if serving:
-        return serving[-1].make_layer(module, layer, spec)
-    chosen = interpreters.for_layer(module)
-    return None if chosen is None else make_layer(*chosen, module, layer, spec)
 
 
 def main() -> None:

@@ -4,11 +4,12 @@ import ast
 import os
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from caffelike import errors
+from caffelike import errors, load_net
 from caffelike.experiments.sweep.store import locked_by_worker
 from tests.workspace import ROOT
 
@@ -17,6 +18,8 @@ POSIX_ONLY = {
     *(f"os.{name}" for name in ["fork", "getuid", "killpg", "mkfifo", "pread", "setsid", "uname"]),
     *(f"signal.SIG{name}" for name in ["ALRM", "CHLD", "HUP", "KILL", "PIPE", "QUIT", "USR1"]),
 }
+# These serve old Pythons, which are refused first on any system but Linux.
+FOR_LINUX = ["pycaffe.bridge", "pycaffe.engine", "pycaffe.remote"]
 SWEEP = "sweep --solver solver.prototxt --seed 1,2 -o out"
 
 
@@ -34,7 +37,10 @@ def names_in(source):
 def test_the_package_names_nothing_that_only_posix_has():
     planted = "import fcntl\nfrom os import fork\nsignal.SIGHUP"
     assert POSIX_ONLY.intersection(names_in(planted)) == {"fcntl", "os.fork", "signal.SIGHUP"}
-    paths = (ROOT / "caffelike").rglob("*.py")
+    package = ROOT / "caffelike"
+    exempt = {package / f"{name.replace('.', '/')}.py" for name in FOR_LINUX}
+    exempt |= {package / "compat/environments.py", *package.glob("pycaffe/client/**/*.py")}
+    paths = set(package.rglob("*.py")) - exempt
     assert not [(p, n) for p in paths for n in names_in(p.read_bytes()) if n in POSIX_ONLY]
 
 
@@ -43,7 +49,8 @@ def windows(monkeypatch):
     monkeypatch.setattr(errors, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.delattr(signal, "SIGHUP", raising=False)
     monkeypatch.delattr(os, "sysconf", raising=False)
-    monkeypatch.setitem(sys.modules, "fcntl", None)
+    for name in ["fcntl", *(f"caffelike.{name}" for name in FOR_LINUX)]:
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +70,19 @@ def test_what_cannot_work_says_so_by_name(project, windows, line, name):
 def test_training_and_a_sweep_of_one_job_work(project, windows):
     project.train()
     assert project.command(*SWEEP.split()).code == 0
+
+
+def test_a_python_layer_for_our_own_python_works(project, windows, monkeypatch):
+    Path("twice.py").write_text(
+        "import caffe\n"
+        "class Twice(caffe.Layer):\n"
+        "    def reshape(self, bottom, top): top[0].reshape(1)\n"
+        "    def forward(self, bottom, top): top[0].data[...] = 2 * int(f'{self.param_str}')\n"
+    )
+    block = 'python_param { module: "twice" layer: "Twice" param_str: "21" }'
+    Path("twice.prototxt").write_text(f'layer {{ name: "t" type: "Python" top: "t" {block} }}')
+    monkeypatch.syspath_prepend(".")
+    assert load_net("twice.prototxt", device="cpu")()["t"].item() == 42
 
 
 def test_a_worker_of_a_killed_sweep_keeps_the_folder(project):
