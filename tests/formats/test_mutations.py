@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from caffelike.data import datum
@@ -108,6 +108,7 @@ def test_bytes_of_a_datum(record, edits):
 
 @settings(in_one_project, max_examples=150)
 @given(st.integers(0, 9), EDITS, st.booleans())
+@example(0, [(-1, 1, bytes(3)), (-51, 1, bytes(3))], False)  # The footer names another block.
 def test_bytes_of_a_leveldb(tmp_path, leveldb_with_history, file, edits, cut):
     """Checksums leave no third way: the records are right, or there is an error."""
     source, expected = leveldb_with_history

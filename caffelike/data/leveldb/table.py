@@ -35,12 +35,17 @@ class Table:
     def entries(self, start: bytes) -> Iterator[Entry]:
         if self.largest < start:
             return
-        footer = coding.Scanner(self._read(self.size - coding.TABLE_FOOTER, coding.TABLE_FOOTER))
+        end = self.size - coding.TABLE_FOOTER
+        footer = coding.Scanner(self._read(end, coding.TABLE_FOOTER))
         footer.number(), footer.number()  # Where the filters are.
-        for limit, handle in self._block(footer):
+        offset, length = footer.number(), footer.number()
+        # The footer has no checksum, but the index that it names always ends just before it.
+        self._require(offset + length + _TRAILER == end)
+        for limit, place in self._block(offset, length):
             if limit[:-8] < start:
                 continue
-            for stored, value in self._block(coding.Scanner(handle)):
+            handle = coding.Scanner(place)
+            for stored, value in self._block(handle.number(), handle.number()):
                 tag = int.from_bytes(stored[-8:], "little")
                 load = partial(bytes, value) if tag & 255 == coding.VALUE else None
                 if stored[:-8] >= start:
@@ -52,12 +57,13 @@ class Table:
             file.seek(offset)
             return file.read(length)
 
-    def _block(self, handle: coding.Scanner) -> Iterator[tuple[bytes, bytes]]:
-        offset, length = handle.number(), handle.number()
-        damaged = f"{os.path.basename(self.path)} is damaged"
-        require(offset + length + _TRAILER <= self.size, damaged)
+    def _require(self, is_whole: bool) -> None:
+        require(is_whole, f"{os.path.basename(self.path)} is damaged")
+
+    def _block(self, offset: int, length: int) -> Iterator[tuple[bytes, bytes]]:
+        self._require(offset + length + _TRAILER <= self.size)
         stored = self._read(offset, length + _TRAILER)
-        require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"), damaged)
+        self._require(coding.checksum(stored[:-4]) == int.from_bytes(stored[-4:], "little"))
         # As a view, the block is not copied until a value is loaded.
         block: Any = memoryview(_UNPACKERS[stored[length]](memoryview(stored)[:length]))
         # The block ends in a list of places at which to start reading, and its length.
