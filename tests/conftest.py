@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from caffelike import glog
 from caffelike.cli.main import run
@@ -24,6 +25,8 @@ from tests import nets, old_pythons, simulated_gpu, without_lmdb, workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# Hypothesis also draws constants from the modules imported so far, which no seed can fix.
+providers.is_local_module_file = lambda path: False
 # A shell starts a background job with SIGINT ignored, and the tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
