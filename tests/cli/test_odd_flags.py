@@ -26,6 +26,7 @@ COMMANDS = {
     "device-query": ("", ""),
     "diff": ("", "train.log train.log"),
     "draw": ("", "net.prototxt"),
+    "env": ("", "show"),
     "evaluate": (MODEL, ""),
     "export": (f"{MODEL} -o new.onnx", ""),
     "extract-features": ("", "run_iter_4.caffemodel net.prototxt scores new 1 lmdb CPU 0"),
