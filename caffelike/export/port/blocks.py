@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
+from os.path import commonprefix
 
 from torch import nn
 
@@ -232,7 +233,9 @@ class Folding:
     def _hold(self, chain: list[_Run]) -> str:
         """Give the chain a place in the net, and return its name."""
         first, last = _stem(chain[0]), _stem(chain[-1])
-        several = f"{first}_blocks" if first == last else f"{first}_to_{last}"
+        # Such as inception_a1_to_a10: the words with which both begin are said once.
+        rest = last[commonprefix([first, last]).rfind("_") + 1 :]
+        several = f"{first}_blocks" if first == last else f"{first}_to_{rest}"
         name = self.attribute_names.claim(several if len(chain) > 1 else first)
         lines = [f"self.{name} = {chain[0].constructor}"]
         if len(chain) > 1:
