@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -68,8 +68,13 @@ def variables() -> dict[str, str]:
     """This process's, without those that would bring another Python's packages in."""
     kept = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     entries = kept.get("PYTHONPATH", "").split(os.pathsep)
+    return kept | {"PYTHONNOUSERSITE": "1", "PYTHONPATH": python_path(entries)}
+
+
+def python_path(entries: Iterable[str]) -> str:
+    """Without the folders that hold packages for a Python of today."""
     own = (entry for entry in entries if entry and not re.search(r"/python3\.\d\d/", entry))
-    return kept | {"PYTHONNOUSERSITE": "1", "PYTHONPATH": os.pathsep.join(own)}
+    return os.pathsep.join(dict.fromkeys(own))
 
 
 def add(version: str, packages: Sequence[str]) -> None:

@@ -135,4 +135,4 @@ def for_layer(module: str) -> tuple[Path, dict[str, str]] | None:
     program, variables = chosen.prepared()
     folders = [at for at in map(os.path.abspath, sys.path) if os.path.isdir(at)]
     own = [at for at in folders if not version.is_installed(Path(at))]
-    return program, variables | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(own))}
+    return program, variables | {"PYTHONPATH": environments.python_path(own)}
