@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import click
@@ -86,6 +87,9 @@ def attempt(project, monkeypatch):
     Path("relu.prototxt").write_text(deploy + layer("ReLU", "relu", "data"))
     copy = project.folder / "copy"
     monkeypatch.setenv("HOME", str(copy / "cifar"))
+    # For a word such as -1, `run` becomes a Python with that flag, and this process must stay.
+    context = click.get_current_context
+    monkeypatch.setattr(os, "execv", lambda _, words: context().exit(subprocess.call(words)))
 
     def run(line):
         os.chdir(project.folder)
