@@ -234,7 +234,7 @@ class Folding:
         """Give the chain a place in the net, and return its name."""
         first, last = _stem(chain[0]), _stem(chain[-1])
         # Such as inception_a1_to_a10: the words with which both begin are said once.
-        rest = last[commonprefix([first, last]).rfind("_") + 1 :]
+        rest = last[commonprefix([first, last]).rfind("_") + 1 :]  # noqa: RUF071 (no paths)
         several = f"{first}_blocks" if first == last else f"{first}_to_{rest}"
         name = self.attribute_names.claim(several if len(chain) > 1 else first)
         lines = [f"self.{name} = {chain[0].constructor}"]
