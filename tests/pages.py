@@ -33,6 +33,10 @@ def blocks(page):
     return list(_BLOCK.finditer(page.read_text()))
 
 
+def is_run(block):
+    return not block["note"] and block["language"] in ("sh", "python")
+
+
 def prose(page):
     return _BLOCK.sub("", page.read_text())
 
@@ -104,7 +108,7 @@ def follow(page):
     for block in blocks(page):
         if block["note"] == "file":
             Path(block["detail"]).write_text(block["code"])
-        if block["note"] or block["language"] not in ("sh", "python"):
+        if not is_run(block):
             continue
         if block["language"] == "sh":
             printed = run_script(block["code"])

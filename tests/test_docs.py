@@ -1,7 +1,11 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
+from caffelike import __version__
 from caffelike.cli.gflags import to_click_arguments
 from caffelike.cli.main import JOBS, caffelike
 from tests import pages
@@ -57,8 +61,33 @@ def test_the_architectures_example_is_the_real_source():
     assert [part for part in layer.split("\n\n") if part.strip() not in source] == []
 
 
-def test_the_readme_lists_every_page_and_command():
+def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     paths = [page.relative_to(ROOT).as_posix() for page in (*pages.REFERENCE, *pages.GUIDES)]
     assert [path for path in paths if f"({path})" not in readme] == []
-    assert [name for name in caffelike.commands if f"`{name}`" not in readme] == []
+
+
+def test_pages_that_the_code_names_exist():
+    sources = (
+        path for name in ("caffelike", "tests", "tools") for path in (ROOT / name).rglob("*.py")
+    )
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert "docs/commands.md" in named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_changelog_has_a_section_for_this_version():
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_the_manuals_line_sets_up_completion_in_bash():
+    [line] = re.findall("^eval .*", write_command_page.PAGE.read_text(), re.MULTILINE)
+    script = f"""{line}
+        function=$(complete -p caffelike | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+        COMP_WORDS=(caffelike compare --opt) COMP_CWORD=2
+        $function caffelike
+        echo "${{COMPREPLY[@]}}"
+    """
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    printed = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
+    assert printed.split() == [b"--optimizer"]

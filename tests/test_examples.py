@@ -22,7 +22,7 @@ FOR_DEVELOPERS = ("architecture", "performance", "testing")
 WITH_EXAMPLES = [
     page
     for page in (*pages.REFERENCE, *pages.GUIDES)
-    if page.stem not in FOR_DEVELOPERS and re.search("```(sh|python)\n", page.read_text())
+    if page.stem not in FOR_DEVELOPERS and any(map(pages.is_run, pages.blocks(page)))
 ]
 SAMPLE_PROJECT = r"""
 caffelike convert-mnist prototxt/*-sample/train-{images,labels}-* data/sample/train_lmdb
@@ -34,7 +34,6 @@ caffelike train --solver solver.prototxt 2> old.log
 caffelike export --model train_val.prototxt -o deploy.prototxt
 cp old.log new.log
 cp snapshots/lenet_iter_20.caffemodel w.caffemodel
-cp photos/ankle-boot/0000.png shoe.png
 cp photos/bag/0023.png bag.png
 """
 
@@ -88,16 +87,27 @@ def check_own_images(printed):
     assert by_model[0] == '"bag"'
 
 
+def check_old_model(printed):
+    answers = re.findall(r"^class (\d+), with probability (\S+)$", printed, re.MULTILINE)
+    assert [name for name, _ in answers] == ["8"] * 4  # The demo, OpenCV, onnxruntime and the port.
+    assert [float(each) for _, each in answers] == pytest.approx([0.9825] * 4, abs=1.5e-4)
+    right, total = re.search(r"(\d+) of (\d+) held-out", printed).groups()
+    assert int(right) > 0.8 * int(total)
+
+
+CHECKS = {"own-images": check_own_images, "old-model": check_old_model}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_a_page_can_be_followed(page, follow, tmp_path, request):
-    if page.stem == "old-project":
+    if page.stem == "old-model":
         old_python("2.7")
     start = request.getfixturevalue("clone" if page in pages.GUIDES else "sample_project")
     with chdir(shutil.copytree(start, tmp_path / "clone")):
         printed = follow(page)
-        if page.stem == "own-images":
-            check_own_images(printed)
+        if check := CHECKS.get(page.stem):
+            check(printed)
 
 
 @pytest.mark.parametrize(

@@ -15,26 +15,11 @@ from tests.parity.cases import CASES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "layers.md"
 LOSSES = tuple(LAYER_TYPES[name] for name, kind in KINDS.items() if kind.is_loss)
-INTRODUCTION = """# Layers
+INTRODUCTION = """# Supported layers
 
-caffelike has every layer type of BVLC Caffe, and the types of [several forks](forks.md). Each runs
-forward and, if it has a gradient, backward. You can [add a type](plugins.md) of your own.
-
-**Tested against** names the reference that the tests compare a type with:
-
-| Reference | What the tests do |
-|---|---|
-| Caffe | They [run nets with the layer](testing.md#parity) in Caffe 1.0 and here, and compare |
-| its fork | They compare results and gradients with recordings from the fork's own code |
-| OpenCV | They compare the forward pass with that of OpenCV 4's `cv2.dnn` |
-| formula | They work out the expected result themselves |
-
-The gradients of the forks' layers are also checked against finite differences.
-
-**ONNX** and **Port** say whether [`export`](export.md) and [`port`](port.md) can write the type. A
-dash means that there is nothing to write: the layer is left out, or its tops become inputs.
-
-`python -m tools.write_layer_table` generates this page.
+caffelike has every layer type of BVLC Caffe, and those of [several forks](forks.md). They are
+listed by what the [tests](testing.md#parity) compare them with. The gradients of the forks' layers
+are also checked against finite differences. `python -m tools.write_layer_table` writes this page.
 """
 # When a fork's class takes the place of another.
 VARIANT_NAMES = {
@@ -92,35 +77,43 @@ def classes_in(texts: Iterable[str]) -> set[str]:
     return {layer_class(spec).__name__ for net in nets for spec in net.layer}
 
 
-def row(kind: type[Layer], references: dict[str, set[str]]) -> str:
-    name = kind.__name__
-    reference = next((title for title, names in references.items() if name in names), "formula")
-    is_absent = issubclass(kind, Source) or name in LEFT_OUT
-    onnx = "yes" if kind.onnx else "-" if is_absent or issubclass(kind, LOSSES) else "no"
-    is_lowered = kind.lower is not Layer.lower and name not in ("Silence", "Split")
-    ported = is_lowered or getattr(kind, "ported", Source.ported) is not Source.ported
-    port = "yes" if ported else "-" if name in {*LEFT_OUT, "Input"} else "no"
-    return f"| {VARIANT_NAMES.get(name, name)} | {reference} | {onnx} | {port} |"
+def lacks_onnx(kind: type[Layer]) -> bool:
+    is_left_out = issubclass(kind, (Source, *LOSSES)) or kind.__name__ in LEFT_OUT
+    return not kind.onnx and not is_left_out
+
+
+def lacks_port(kind: type[Layer]) -> bool:
+    has_dataset = getattr(kind, "ported", Source.ported) is not Source.ported
+    is_left_out = kind.__name__ in {*LEFT_OUT, "Input"}
+    return kind.lower is Layer.lower and not has_dataset and not is_left_out
+
+
+def item(title: str, kinds: Iterable[type[Layer]]) -> list[str]:
+    names = sorted({VARIANT_NAMES.get(kind.__name__, kind.__name__) for kind in kinds})
+    return [f"- **{title}:** {'; '.join(names)}."] if names else []
 
 
 def page() -> str:
     in_caffe = {name for case in CASES.values() for name in re.findall(r'type: "(\w+)"', case.net)}
     by_opencv = [case.net for name, case in FORK_CASES.items() if name not in BY_FORMULA]
     references = {
-        "Caffe": in_caffe | ALSO_IN_CAFFE,
-        "its fork": classes_in(case.net for case in RECORDED_CASES.values()) | ALSO_IN_FORK,
-        "OpenCV": classes_in(by_opencv),
+        "Caffe 1.0": in_caffe | ALSO_IN_CAFFE,
+        "The fork's code": classes_in(case.net for case in RECORDED_CASES.values()) | ALSO_IN_FORK,
+        "OpenCV 4's forward pass": classes_in(by_opencv),
     }
     kinds = [*LAYER_TYPES.values(), *(kind for listed in VARIANTS.values() for _, kind in listed)]
+    kinds = [kind for kind in kinds if not kind.__module__.endswith("plugin")]
     lines = [INTRODUCTION]
     for title, package in (("BVLC Caffe", "caffelike.layers"), ("Forks", "caffelike.forks")):
-        own = [
-            kind
-            for kind in kinds
-            if kind.__module__.startswith(package) and not kind.__module__.endswith("plugin")
-        ]
-        lines += [f"## {title}\n", "| Type | Tested against | ONNX | Port |", "|---|---|---|---|"]
-        lines += [*sorted({row(kind, references) for kind in own}), ""]
+        lines.append(f"## {title}\n")
+        rest = [kind for kind in kinds if kind.__module__.startswith(package)]
+        for reference, names in references.items():
+            lines += item(reference, [kind for kind in rest if kind.__name__ in names])
+            rest = [kind for kind in rest if kind.__name__ not in names]
+        lines += [*item("A formula", rest), ""]
+    lines.append("## What cannot be converted\n")
+    lines += item("By [`export`](export.md)", filter(lacks_onnx, kinds))
+    lines += [*item("By [`port`](port.md)", filter(lacks_port, kinds)), ""]
     return "\n".join(lines)
 
 
