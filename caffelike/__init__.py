@@ -32,7 +32,7 @@ hooks.OLD_PYTHON_LAYER.append(
     lambda spec: import_module("caffelike.pycaffe.installing").old_layer(spec)
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CaffelikeError",
     "DivergenceError",
