@@ -95,7 +95,7 @@ def test_every_type_of_the_forks_has_its_forms():
     deployed = [kind for kind in layers if not kind.__name__.endswith(("Accuracy", "OHEM"))]
     losses = tuple(LAYER_TYPES[name] for name, kind in KINDS.items() if kind.is_loss)
     lacking = [kind for kind in deployed if not (kind.onnx or issubclass(kind, losses))]
-    assert {kind.__name__ for kind in lacking} == {"StreamLstm"}  # As docs/forks.md says.
+    assert {kind.__name__ for kind in lacking} == {"StreamLstm"}  # As docs/layers.md says.
 
 
 def detector(step=""):
