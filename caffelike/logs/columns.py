@@ -17,7 +17,7 @@ from caffelike.logs import sheets
 from caffelike.logs.cleaning import chunks_of
 from caffelike.logs.curves import ACCURACY
 from caffelike.logs.lines import Unread
-from caffelike.logs.parsed import Log, LoggedRun, LogTable, OutputColumns, empty_matrix
+from caffelike.logs.parsed import Log, LoggedRun, LogTable, empty_matrix
 from caffelike.logs.sheets import Rows
 from caffelike.tables import brief
 
@@ -332,5 +332,4 @@ def _table(series: _Series, seconds: dict[int, float]) -> LogTable:
     matrix[:, 0] = np.ma.masked_invalid([seconds.get(at, np.nan) for at, _ in keys])
     iteration, net = np.array(keys, np.int64).reshape(-1, 2).T
     times, rate, loss = matrix.T[:3]
-    outputs = OutputColumns(names[3:], matrix[:, 3:])
-    return LogTable(np.zeros_like(net), net, iteration, times, rate, loss, outputs)
+    return LogTable(np.zeros_like(net), net, iteration, times, rate, loss, names[3:], matrix[:, 3:])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from caffelike.logs.lines import Unread, number, text_of
-from caffelike.logs.parsed import Column, LogTable, OutputColumns, empty_matrix
+from caffelike.logs.parsed import Column, LogTable, empty_matrix
 
 # Each line of a row's outputs gives one match: the number, name, value and loss weight.
 _OUTPUT = re.compile(
@@ -55,7 +55,7 @@ class Tabulator:
         run, net, iteration, *floats, lines = _transposed(rows, 7)
         integers = np.array(run, np.int64), np.array(net, np.int64), np.array(iteration, np.int64)
         seconds, rate, loss = map(self._column, floats)
-        return LogTable(*integers, seconds, rate, loss, self._outputs(lines))
+        return LogTable(*integers, seconds, rate, loss, *self._outputs(lines))
 
     def _column(self, values: Sequence[Any]) -> Column:
         """From numbers, their text, and None for those that are missing."""
@@ -74,9 +74,9 @@ class Tabulator:
             self.unread.add(text)
         return value
 
-    def _outputs(self, lines: Sequence[bytes]) -> OutputColumns:
+    def _outputs(self, lines: Sequence[bytes]) -> tuple[list[str], Column]:
         if not (found := _OUTPUT.findall(b"".join(lines))):
-            return OutputColumns([], empty_matrix(len(lines), 0, 0))
+            return [], empty_matrix(len(lines), 0, 0)
         printed, names, values, weights = _transposed(found, 4)
         self.weights.update(compress(zip(names, weights, strict=True), weights))
         counts = [text.count(b"\n") for text in lines]
@@ -107,4 +107,4 @@ class Tabulator:
             f"score_{at}" if named < 0 else f"{texts[named]}[{at}]" if at else texts[named]
             for named, at in zip(*np.array(np.divmod(keys[by_place], 2**32)).tolist(), strict=True)
         ]
-        return OutputColumns(headings, matrix)
+        return headings, matrix

@@ -16,7 +16,7 @@ from google.protobuf.text_encoding import CEscape
 
 from caffelike.errors import error_context
 from caffelike.logs.echo import Echo
-from caffelike.logs.parsed import Log, LoggedRun, LogTable, OutputColumns, full_names
+from caffelike.logs.parsed import Log, LoggedRun, LogTable, full_names
 from caffelike.tables import csv_cell, json_number
 
 Files = dict[str, Iterable[bytes | memoryview]]
@@ -43,12 +43,14 @@ class Spool:
         with error_context("the folder for temporary files"):
             pickle.dump(part, self.file)
         self.parts += 1
-        self.names |= dict.fromkeys(part.outputs)
+        self.names |= dict.fromkeys(part.names)
         self.has_several_nets |= bool(part.net.any())
         self.has_loss |= bool(part.loss.count())
-        # Caffe's running mean drifts by some millionths, even over a window of one.
-        close = np.isclose(part.loss.data, part.output("loss").data, 1e-4, 1e-4, equal_nan=True)
-        self.loss_stands_apart |= not (close | part.loss.mask | part.output("loss").mask).all()
+        if "loss" in part.names:
+            output = part.matrix[:, part.names.index("loss")]
+            # Caffe's running mean drifts by some millionths, even over a window of one.
+            close = np.isclose(part.loss.data, output.data, 1e-4, 1e-4, equal_nan=True)
+            self.loss_stands_apart |= not (close | part.loss.mask | output.mask).all()
 
     def __iter__(self) -> Iterator[LogTable]:
         self.file.seek(0)
@@ -69,11 +71,12 @@ def csv_chunks(table: Spool, delimiter: str) -> Iterator[bytes]:
     csv.writer(header, delimiter=delimiter).writerow([*_FIRST_COLUMNS, *names, *last.values()])
     yield header.getvalue().encode()
     for part in table:
-        outputs = OutputColumns.stacked([part.outputs], list(table.names))
+        outputs = part.outputs_under(list(table.names))
         if "loss" in table.names and not adds_loss:  # The last display has no outputs.
-            gaps = np.ma.getmaskarray(outputs["loss"])
-            outputs["loss"][gaps] = part.loss[gaps]
-        columns = [part.iteration, part.seconds, part.rate, outputs.matrix]
+            loss = outputs[:, list(table.names).index("loss")]
+            gaps = np.ma.getmaskarray(loss)
+            loss[gaps] = part.loss[gaps]
+        columns = [part.iteration, part.seconds, part.rate, outputs]
         columns += [getattr(part, name) for name in last]
         yield _csv_rows(columns, delimiter).encode()
 
@@ -119,10 +122,9 @@ def _run_as_json(run: LoggedRun) -> dict[str, Any]:
 def _rows(part: LogTable, names: dict[str, str], with_net: bool) -> Iterator[dict[str, Any]]:
     keys = ("run", *(["net"] if with_net else []), "iteration", "seconds", "rate", "loss")
     own = {key: getattr(part, key) for key in keys} | {"seconds": part.seconds.round(6)}
-    headings = [names[name] for name in part.outputs]
-    outputs = OutputColumns.stacked([part.outputs], list(part.outputs)).matrix.tolist()
+    headings = [names[name] for name in part.names]
     columns = [map(json_number, column.tolist()) for column in own.values()]
-    for *values, cells in zip(*columns, outputs, strict=True):
+    for *values, cells in zip(*columns, part.matrix.tolist(), strict=True):
         named = zip(headings, map(json_number, cells), strict=True)
         present = {name: cell for name, cell in named if cell is not None}
         yield dict(zip(keys, values, strict=True), outputs=present)

@@ -1,6 +1,6 @@
 """What a log holds."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -15,42 +15,8 @@ from caffelike.logs.echo import Echo
 Column = np.ma.MaskedArray[Any, np.dtype[np.float64]]
 Integers = NDArray[np.int64]
 
+_INTEGERS, FLOATS = ("run", "net", "iteration"), ("seconds", "rate", "loss")
 _MOST_EMPTY_CELLS = 20_000_000
-
-
-class OutputColumns(Mapping[str, Column]):
-    """Columns that are kept in one array, since a vector output may make thousands."""
-
-    def __init__(self, names: list[str], values: Column) -> None:
-        self.names, self.matrix = names, values
-
-    @cached_property
-    def _places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
-
-    def __getitem__(self, name: str) -> Column:
-        column: Column = self.matrix[:, self._places[name]]
-        return column
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    @classmethod
-    def stacked(cls, parts: Sequence[Mapping[str, Column]], names: list[str]) -> Self:
-        """The rows of all, under `names`. Each part is an OutputColumns."""
-        arrays = [part for part in parts if isinstance(part, OutputColumns)]
-        if len(arrays) == 1 and arrays[0].names == names:
-            return cls(names, arrays[0].matrix)
-        rows, filled = sum(len(x.matrix) for x in arrays), sum(x.matrix.size for x in arrays)
-        whole, start = cls(names, empty_matrix(rows, len(names), filled)), 0
-        for part in arrays:
-            places = list(map(whole._places.__getitem__, part.names))
-            whole.matrix[start : start + len(part.matrix), places] = part.matrix
-            start += len(part.matrix)
-        return whole
 
 
 def empty_matrix(rows: int, columns: int, filled: int) -> Column:
@@ -69,33 +35,44 @@ class LogTable:
     seconds: Column
     rate: Column
     loss: Column  # The solver's own figure: all losses, weighted, over average_loss iterations.
-    outputs: Mapping[str, Column]
+    # The outputs are kept in one array, since a vector may make thousands of columns.
+    names: list[str]
+    matrix: Column
 
     def __len__(self) -> int:
         return len(self.iteration)
 
+    @cached_property
+    def outputs(self) -> dict[str, Column]:
+        return dict(zip(self.names, self.matrix.T, strict=True))
+
+    def outputs_under(self, names: list[str]) -> Column:
+        """The matrix with a column for each of `names`, which include the table's own."""
+        if names == self.names:
+            return self.matrix
+        places = {name: place for place, name in enumerate(names)}
+        matrix = empty_matrix(len(self), len(names), self.matrix.size)
+        matrix[:, [places[name] for name in self.names]] = self.matrix
+        return matrix
+
+    def take(self, rows: Any) -> Self:
+        columns = {key: getattr(self, key)[rows] for key in (*_INTEGERS, *FLOATS, "matrix")}
+        return replace(self, **columns)
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Join the parts that a Reader yields."""
-        run, net, iteration, seconds, rate, loss = (
-            (np.ma if key in ("seconds", "rate", "loss") else np).concatenate(
-                [getattr(part, key) for part in parts]
-            )
-            for key in ("run", "net", "iteration", "seconds", "rate", "loss")
-        )
-        seconds.mask, rate.mask, loss.mask = map(np.ma.getmaskarray, (seconds, rate, loss))
-        names = list(dict.fromkeys(name for part in parts for name in part.outputs))
-        outputs = OutputColumns.stacked([part.outputs for part in parts], names)
-        named = dict(zip(full_names(names), outputs.matrix.T, strict=True))
-        return cls(run, net, iteration, seconds, rate, loss, named)
-
-    def first_rows(self, count: int) -> Self:
-        columns = {name: x[:count] for name, x in vars(self).items() if name != "outputs"}
-        return type(self)(**columns, outputs={name: x[:count] for name, x in self.outputs.items()})
-
-    def output(self, name: str) -> Column:
-        """All masked, if there is no such output."""
-        return self.outputs.get(name, np.ma.MaskedArray(np.full(len(self), np.nan), True))
+        columns = {key: np.concatenate([getattr(part, key) for part in parts]) for key in _INTEGERS}
+        for key in FLOATS:
+            columns[key] = column = np.ma.concatenate([getattr(part, key) for part in parts])
+            column.mask = np.ma.getmaskarray(column)
+        names = list(dict.fromkeys(name for part in parts for name in part.names))
+        filled, start = sum(part.matrix.size for part in parts), 0
+        matrix = empty_matrix(len(columns["run"]), len(names), filled)
+        for part in parts:
+            matrix[start : start + len(part)] = part.outputs_under(names)
+            start += len(part)
+        return cls(**columns, names=full_names(names), matrix=matrix)
 
 
 def blob_of(output: str) -> str:
@@ -161,6 +138,6 @@ class Log:
         """The log as it was when this run ended, with those that it resumes. Runs count from 1."""
         count = len(self.runs)
         require(1 <= number <= count, f"{self.path} has no run {number}; it holds {count}")
-        train, test = (x.first_rows(int((x.run < number).sum())) for x in (self.train, self.test))
+        train, test = (table.take(table.run < number) for table in (self.train, self.test))
         is_cut = self.ends_mid_line and number == count
         return replace(self, runs=self.runs[:number], train=train, test=test, ends_mid_line=is_cut)

@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from caffelike.errors import InputError
 from caffelike.experiments.sweep.grid import SEED_AXES, Labels, Point, slug
 from caffelike.experiments.sweep.store import LOG_FILE, Job, Outcome
 from caffelike.logs.curves import Curves
-from caffelike.logs.parsed import Column, Log, LoggedRun, LogTable, blob_of
+from caffelike.logs.parsed import FLOATS, Log, LoggedRun, LogTable, blob_of
 from caffelike.logs.plot import plot_logs, rendered
 from caffelike.logs.reading import read_log
 from caffelike.names import Names
@@ -179,12 +180,9 @@ def _mean(tables: Sequence[LogTable]) -> LogTable:
         for t in tables
     ]
     keys = sorted(set(rows[0]).intersection(*rows))
-
-    def mean(columns: Sequence[Column]) -> Column:
-        picked = [c[[at[key] for key in keys]] for c, at in zip(columns, rows, strict=True)]
-        return np.ma.MaskedArray(sum(picked[1:], picked[0]) / len(picked))
-
-    iteration, net = np.array(keys, np.int64).reshape(-1, 2).T
-    own = {name: mean([getattr(t, name) for t in tables]) for name in ("seconds", "rate", "loss")}
-    outputs = {name: mean([table.output(name) for table in tables]) for name in tables[0].outputs}
-    return LogTable(np.zeros_like(net), net, iteration, outputs=outputs, **own)
+    shared = [table.take([at[key] for key in keys]) for table, at in zip(tables, rows, strict=True)]
+    names = list(dict.fromkeys(name for table in shared for name in table.names))
+    sums: dict[str, Any] = {key: sum(getattr(table, key) for table in shared) for key in FLOATS}
+    sums["matrix"] = sum(table.outputs_under(names) for table in shared)
+    means = {key: total / len(shared) for key, total in sums.items()}
+    return replace(shared[0], run=np.zeros(len(keys), np.int64), names=names, **means)
