@@ -18,7 +18,7 @@ from statistics import mean
 import click
 
 from caffelike.logs import Log, compare, read_log
-from caffelike.logs.verdict import LogComparison
+from caffelike.logs.diff_report import LogComparison
 from tools import calibration_runs as runs
 
 SEED_PAIRS, KERNEL_PAIRS = 6, 4

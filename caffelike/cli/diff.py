@@ -102,26 +102,24 @@ def diff(
     if kind == "log" and "weights" in given:
         raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
     from caffelike import logs
-    from caffelike.logs import diff_report
 
+    result: Any
     if kind == "log":
         first, second, *others = read_logs([a, b, *references], layout)
-        runs = logs.compare(_chosen(first, run_a), _chosen(second, run_b), others, tolerances)
-        if plot:
-            spare([a, b, *references], [plot])
-            logs.save_plot(logs.plot_comparison(runs), plot, overwrite=overwrite)
-        text, data = diff_report.as_text(runs), diff_report.as_json(runs)
+        result = logs.compare(_chosen(first, run_a), _chosen(second, run_b), others, tolerances)
     elif kind == "model":
-        weights = logs.compare_weights(a, b, tolerances.weights)
-        text, data = weights.as_text(), weights.as_json()
+        result = logs.compare_weights(a, b, tolerances.weights)
     else:
         x, y = (
             _chosen(logs.read_log(path), run, needs_rows=False) if _kind(path) == "log" else path
             for path, run in ((a, run_a), (b, run_b))
         )
-        settings = logs.compare_prototxts(x, y)
-        text, data = settings.as_text(), settings.as_json()
-    click.echo(json.dumps(data, indent=2) if as_json else text.rstrip("\n"))
+        result = logs.compare_prototxts(x, y)
+    if plot:
+        spare([a, b, *references], [plot])
+        logs.save_plot(logs.plot_comparison(result), plot, overwrite=overwrite)
+    data = result.as_json()
+    click.echo(json.dumps(data, indent=2) if as_json else result.as_text().rstrip("\n"))
     return _EXIT_CODES[data["verdict"]]
 
 

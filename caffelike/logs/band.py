@@ -7,12 +7,11 @@ were set with tools/calibrate_diff.py, which must count again on fresh seeds if 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelike.logs.curves import Curve, Curves, Floats, rate_drops
+from caffelike.logs.curves import Curve, Curves, Floats
 from caffelike.logs.parsed import Integers
 from caffelike.logs.tolerances import Tolerances
 
@@ -47,29 +46,78 @@ class Window:
         return abs(self.gap) / self.allowed if self.allowed else math.inf if self.gap else 0.0
 
 
-@dataclass(frozen=True)
 class CurvePair:
-    """One curve of both runs."""
+    """One curve of both runs. `x` and `y` are its finite values at the same iterations, `at`.
 
-    a: Curve
-    b: Curve
-    windows: list[Window]
+    Those that both logs display are best, since with one data order they share the batch.
+    """
+
+    def __init__(self, a: Curve, b: Curve) -> None:
+        self.a, self.b = a, b
+        self.windows: list[Window] = []
+        a, b = a.finite(), b.finite()
+        shared = np.intersect1d(a.iteration, b.iteration, assume_unique=True)
+        inside = a.iteration[covers(b, a.iteration)], b.iteration[covers(a, b.iteration)]
+        sparse = min(inside, key=len)
+        self.at = shared if len(shared) >= min(len(sparse) / 2, 2 * POINTS_FOR_NOISE) else sparse
+        self.x, self.y = _sample(a, self.at), _sample(b, self.at)
+        # Untrained BatchNorm statistics make the test at iteration 0 anything at all.
+        has_later_tests = a.phase != "train" and max(len(self.a), len(self.b)) > 1
+        self.skips_first_test = has_later_tests and 0 in self.at[:1]
 
     @property
     def deviation(self) -> float:
         return max((window.deviation for window in self.windows), default=0)
 
+    def measure(self, references: Sequence[Curve], earlier: Floats, limits: Tolerances) -> None:
+        """Fill `windows`. A slow seed may be at `earlier` when a quick one is at `at`."""
+        at, skipped = self.at, int(self.skips_first_test)
+        if len(at) == skipped:
+            return
+        others = list(filter(len, map(Curve.finite, references)))
+        covered = [covers(other, at) for other in others]
+        rows = np.array([self.x, self.y, *(_sample(other, at) for other in others)])
+        log_a, log_b, *log_others = _logarithms(self.a.kind, rows)
+        gaps = log_b - log_a
+        progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
+        usual = _USUAL_TRAIN_NOISE if self.a.phase == "train" else _USUAL_TEST_NOISE
+        for span in _spans(len(at) - skipped):
+            part = slice(span.start + skipped, span.stop + skipped)
+            count, gap = part.stop - part.start, float(gaps[part].mean())
+            noise = limits.sigmas * _noise(gaps[skipped:], span, usual) / math.sqrt(count)
+            allowed = math.log1p(limits.level) + noise + abs(float(progress[gap < 0][part].mean()))
+            spread = [
+                float((values - log_a)[part].mean())
+                for values, known in zip(log_others, covered, strict=True)
+                if known[part].all()
+            ]
+            if spread:
+                centre, allowed = _among_references([0, *spread], allowed, limits.sigmas)
+                gap -= centre
+            onset = at[part][np.argmax(gaps[part] * np.sign(gap) > allowed)]
+            means = float(self.x[part].mean()), float(self.y[part].mean())
+            first, last = int(at[part][0]), int(at[part][-1])
+            self.windows.append(Window(first, last, gap, allowed, noise, int(onset), *means))
 
-def aligned(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
-    """Both curves at the same iterations, where both are finite.
+    def stays_at_first_value(self) -> bool:
+        if len(self.at) < 2 or self.at[0] > 1:
+            return False
+        return all(np.isclose(x[len(x) // 2 :].mean(), x[0], _FLAT) for x in (self.x, self.y))
 
-    Those that both logs display are best, since with one data order they share the batch.
-    """
-    a, b = (curve.where(np.isfinite(curve.value)) for curve in (a, b))
-    shared = np.intersect1d(a.iteration, b.iteration, assume_unique=True)
-    sparse = min(a.iteration[covers(b, a.iteration)], b.iteration[covers(a, b.iteration)], key=len)
-    at = shared if len(shared) >= min(len(sparse) / 2, 2 * POINTS_FOR_NOISE) else sparse
-    return at, _sample(a, at), _sample(b, at)
+    def scatter_ratio(self, sigmas: float) -> float | None:
+        """How many times more B jumps between displays than A, if that is beyond chance."""
+        a, b, at = self.a, self.b, self.at
+        late = np.isin(at, a.iteration) & np.isin(at, b.iteration)  # Interpolation would smooth.
+        late[: len(at) // 4] = False
+        late &= at > max(_plateau(a), _plateau(b))
+        if late.sum() < POINTS_FOR_NOISE:
+            return None
+        logarithms = _logarithms(a.kind, np.array([self.x[late], self.y[late]]))
+        # Below a thousandth, the jumps may be the printed digits.
+        scatter_a, scatter_b = (_robust_std(np.diff(values)) + 1e-3 for values in logarithms)
+        allowed = math.log(_USUAL_SCATTER_RATIO) + sigmas / math.sqrt(late.sum())
+        allowed += abs(float(np.diff(logarithms, axis=0).mean()))  # Scatter changes with the level.
+        return scatter_b / scatter_a if abs(math.log(scatter_b / scatter_a)) > allowed else None
 
 
 def covers(curve: Curve, at: Integers) -> NDArray[np.bool_]:
@@ -97,26 +145,15 @@ def _logarithms(kind: str, rows: Floats) -> Floats:
     return np.arcsinh(rows / (_NEGLIGIBLE * float(large) + 1e-30))
 
 
-@dataclass(frozen=True)
-class Timing:
-    """What decides how far a lucky seed may be ahead."""
-
-    # The iterations at which the rate drops. After each, a seed may get ahead anew.
-    drops: Integers
-    # How long the quicker run stays at its first loss. Seeds leave such a plateau far apart.
-    plateau: int
-    pace: float
-
-    @classmethod
-    def of(cls, a: Curves, b: Curves, pace: float, has_one_seed: bool) -> Self:
-        if has_one_seed:  # Neither seed can be ahead.
-            return cls(rate_drops(a.rate), 0, 1)
-        return cls(rate_drops(a.rate), min(_plateau(a.loss), _plateau(b.loss)), pace)
-
-    def earlier(self, at: Integers) -> Floats:
-        """Where a slow seed may be when a quick one is `at`."""
-        since = np.append(0, self.drops)[np.searchsorted(self.drops, at)]
-        return np.asarray(since + np.maximum(at - since - self.plateau, 0) / self.pace)
+def slow_seed(at: Integers, a: Curves, b: Curves, pace: float) -> Floats:
+    """Where a slow seed may be when a quick one is `at`."""
+    # Whenever the rate falls by a quarter or more from a steady value, a seed may get ahead anew.
+    before, rate, after = a.rate.value[:-2], a.rate.value[1:-1], a.rate.value[2:]
+    drops = np.compress((before == rate) & (after < 0.75 * rate), a.rate.iteration[2:])
+    since = np.append(0, drops)[np.searchsorted(drops, at)]
+    # Seeds leave the plateau of the first loss far apart.
+    plateau = min(_plateau(a.loss), _plateau(b.loss))
+    return np.asarray(since + np.maximum(at - since - plateau, 0) / pace)
 
 
 def _plateau(loss: Curve) -> int:
@@ -125,57 +162,6 @@ def _plateau(loss: Curve) -> int:
         return 0
     flat = np.isclose(loss.value, loss.value[0], _FLAT)
     return int(loss.iteration[max(int(np.argmin(np.append(flat, False))) - 1, 0)])
-
-
-def stays_at_first_loss(pair: CurvePair) -> bool:
-    at, *losses = aligned(pair.a, pair.b)
-    if len(at) < 2 or at[0] > 1:
-        return False
-    return all(np.isclose(loss[len(at) // 2 :].mean(), loss[0], _FLAT) for loss in losses)
-
-
-def skips_first_test(a: Curve, b: Curve) -> bool:
-    """Untrained BatchNorm statistics make the test at iteration 0 anything at all."""
-    return a.phase != "train" and max(len(a), len(b)) > 1 and 0 in aligned(a, b)[0][:1]
-
-
-def windows(
-    a: Curve, b: Curve, others: Sequence[Curve], timing: Timing, tolerances: Tolerances
-) -> list[Window]:
-    """`others` are further runs like `a`."""
-    at, *pair = aligned(a, b)
-    skipped = int(skips_first_test(a, b))
-    if len(at) == skipped:
-        return []
-    others = [other.where(np.isfinite(other.value)) for other in others]
-    others = [other for other in others if len(other)]
-    covered = [covers(other, at) for other in others]
-    log_a, log_b, *log_others = _logarithms(
-        a.kind, np.array([*pair, *(_sample(other, at) for other in others)])
-    )
-    gaps = log_b - log_a
-    earlier = timing.earlier(at)
-    progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
-    usual = _USUAL_TRAIN_NOISE if a.phase == "train" else _USUAL_TEST_NOISE
-    found = []
-    for span in _spans(len(at) - skipped):
-        part = slice(span.start + skipped, span.stop + skipped)
-        count, gap = part.stop - part.start, float(gaps[part].mean())
-        noise = tolerances.sigmas * _noise(gaps[skipped:], span, usual) / math.sqrt(count)
-        allowed = math.log1p(tolerances.level) + noise + abs(float(progress[gap < 0][part].mean()))
-        spread = [
-            float((values - log_a)[part].mean())
-            for values, known in zip(log_others, covered, strict=True)
-            if known[part].all()
-        ]
-        if spread:
-            centre, allowed = _among_references([0, *spread], allowed, tolerances.sigmas)
-            gap -= centre
-        onset = at[part][np.argmax(gaps[part] * np.sign(gap) > allowed)]
-        means = (float(values[part].mean()) for values in pair)
-        first, last = int(at[part][0]), int(at[part][-1])
-        found.append(Window(first, last, gap, allowed, noise, int(onset), *means))
-    return found
 
 
 def _among_references(gaps: list[float], allowed: float, sigmas: float) -> tuple[float, float]:
@@ -212,19 +198,3 @@ def _robust_std(steps: Floats) -> float:
     sizes = np.sort(np.abs(steps))
     capped = np.minimum(sizes, 3 * sizes[len(sizes) // 2])
     return float(capped.mean()) * math.sqrt(math.pi) / 2
-
-
-def scatter_ratio(a: Curve, b: Curve, tolerances: Tolerances) -> float | None:
-    """How many times more B jumps between displays than A, if that is beyond chance."""
-    at, *pair = aligned(a, b)
-    late = np.isin(at, a.iteration) & np.isin(at, b.iteration)  # Interpolation would smooth.
-    late[: len(at) // 4] = False
-    late &= at > max(_plateau(a), _plateau(b))
-    if late.sum() < POINTS_FOR_NOISE:
-        return None
-    logarithms = _logarithms(a.kind, np.array(pair)[:, late])
-    # Below a thousandth, the jumps may be the printed digits.
-    scatter_a, scatter_b = (_robust_std(np.diff(values)) + 1e-3 for values in logarithms)
-    allowed = math.log(_USUAL_SCATTER_RATIO) + tolerances.sigmas / math.sqrt(late.sum())
-    allowed += abs(float(np.diff(logarithms, axis=0).mean()))  # Scatter changes with the level.
-    return scatter_b / scatter_a if abs(math.log(scatter_b / scatter_a)) > allowed else None

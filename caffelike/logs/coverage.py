@@ -10,7 +10,6 @@ from caffelike.logs import band, lockstep
 from caffelike.logs.band import CurvePair
 from caffelike.logs.curves import Curve, Curves
 from caffelike.logs.parsed import Integers, blob_of
-from caffelike.logs.tolerances import USUAL_GAP_OF_MEANS
 
 # A test is itself a mean of many batches, so fewer of them show the noise.
 _TESTS_FOR_NOISE = 4
@@ -24,46 +23,24 @@ def why_inconclusive(
     """None if a difference could have shown. The first pair is the train loss."""
     if any(lockstep.is_evidence(pair.a, pair.b, tolerance) for pair in pairs):
         return None
-    measured = [pair for pair in pairs if _shows_noise(pair)]
+    needed = {"train": band.POINTS_FOR_NOISE, "test": _TESTS_FOR_NOISE}
+    measured = [pair for pair in pairs if len(pair.at) >= needed[pair.a.phase]]
     if not measured:
-        count = len(band.aligned(pairs[0].a, pairs[0].b)[0])
         return (
-            f"the logs share {count} of the {band.POINTS_FOR_NOISE} train losses that it takes "
-            f"to tell a gap from noise, and fewer than {_TESTS_FOR_NOISE} tests"
+            f"the logs share {len(pairs[0].at)} of the {needed['train']} train losses that it "
+            f"takes to tell a gap from noise, and fewer than {needed['test']} tests"
         )
-    if band.stays_at_first_loss(pairs[0]) and not (a.run.finished and b.run.finished):
+    if pairs[0].stays_at_first_value() and not (a.run.finished and b.run.finished):
         return "neither run has left its first loss in the iterations that the logs share"
     if not any(map(_has_little_noise, measured)):
         return "the curves are so noisy that twice the loss would pass for another seed"
     return None
 
 
-def _shows_noise(pair: CurvePair) -> bool:
-    needed = band.POINTS_FOR_NOISE if pair.a.phase == "train" else _TESTS_FOR_NOISE
-    return len(band.aligned(pair.a, pair.b)[0]) >= needed
-
-
 def _has_little_noise(pair: CurvePair) -> bool:
     """Only the later windows count, since most differences take time to show."""
     end = max(window.last for window in pair.windows)
     return any(w.noise < _MOST_NOISE for w in pair.windows if w.last > end / 2)
-
-
-def why_means_inconclusive(a: Curves, b: Curves, tolerance: float) -> str | None:
-    """None if the scores are equal, or if there are enough batches to show their noise."""
-    ours, theirs = a.means(), b.means()
-    shared = [(ours[name][0], theirs[name][0]) for name in ours if name in theirs]
-    finite = [pair for pair in shared if all(map(math.isfinite, pair))]
-    if not finite:
-        return "no output has a finite mean in both logs"
-    batches = {curve.name: curve for curve in b.train_outputs}
-    pairs = [(curve, batches[curve.name]) for curve in a.train_outputs if curve.name in batches]
-    count = min((len(curve) for pair in pairs for curve in pair), default=band.POINTS_FOR_NOISE)
-    is_equal = all(math.isclose(x, y, rel_tol=USUAL_GAP_OF_MEANS) for x, y in finite)
-    is_in_lockstep = any(lockstep.is_evidence(x, y, tolerance) for x, y in pairs)
-    if count >= band.POINTS_FOR_NOISE or is_equal or is_in_lockstep:
-        return None
-    return f"one log has {count} of the {band.POINTS_FOR_NOISE} batches that show the noise"
 
 
 def left_out(a: Curves, b: Curves, pairs: Sequence[CurvePair]) -> Iterator[str]:
@@ -113,7 +90,7 @@ def _left_out_of_pair(pair: CurvePair, a: Curves, b: Curves) -> Iterator[tuple[s
             yield f"{title} at {iterations(own.iteration[alone])}", f"only {label} has values there"
     if len(pair.a) and not pair.windows:
         yield title, "A and B share no iteration with usable values"
-    if band.skips_first_test(pair.a, pair.b):
+    if pair.skips_first_test:
         yield "the test at iteration 0", "untrained BatchNorm statistics can give any result"
 
 
@@ -122,5 +99,5 @@ def iterations(at: Integers) -> str:
 
 
 def extent(curves: Curves) -> str:
-    spans = list(curves.spans.values())
-    return f"iterations {spans[0].start} to {spans[-1].stop - 1}" if spans else "none"
+    span = curves.extent
+    return f"iterations {span.start} to {span.stop - 1}" if curves.spans else "none"

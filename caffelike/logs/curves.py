@@ -1,6 +1,5 @@
 """A log's rows as curves: one value for each iteration, along the runs that led to its end."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -37,7 +36,8 @@ class Curve:
     def __len__(self) -> int:
         return len(self.iteration)
 
-    def where(self, kept: NDArray[np.bool_]) -> Self:
+    def finite(self) -> Self:
+        kept = np.isfinite(self.value)
         columns = self.iteration[kept], self.seconds[kept], self.value[kept]
         return type(self)(self.phase, self.net, self.name, self.kind, *columns)
 
@@ -62,6 +62,8 @@ class Curves:
         self.log, self.spans = log, lineage(log)
         self._ends = np.zeros(len(log.runs), np.int64)
         self._ends[list(self.spans)] = [span.stop for span in self.spans.values()]
+        first = min((span.start for span in self.spans.values()), default=0)
+        self.extent = range(first, self._ends.max())
         # The last one that has rows. Others may follow it that failed before their first.
         self.run = log.runs[max(self.spans, default=-1)]
         train = log.train
@@ -92,8 +94,7 @@ class Curves:
 
     def reaches(self, at: Integers) -> NDArray[np.bool_]:
         """Which iterations lie between the log's first and last."""
-        first = min((span.start for span in self.spans.values()), default=0)
-        return np.asarray((at >= first) & (at < self._ends.max()))
+        return np.asarray((at >= self.extent.start) & (at < self.extent.stop))
 
     def unsmoothed_loss(self) -> Curve:
         """The loss of the displayed batch alone, whatever average_loss is."""
@@ -105,16 +106,6 @@ class Curves:
                     values = total.filled(0) + weight * column.filled(0)
                 total = np.ma.MaskedArray(values, total.mask & np.ma.getmaskarray(column))
         return self._curve(train, "train", 0, "loss", "loss", total)
-
-    def means(self) -> dict[str, tuple[float, float]]:
-        """Of `caffe test` or `caffe time`: each output's mean and its standard error."""
-        found = {}
-        for curve in self.train_outputs:
-            error = curve.value.std(ddof=1) / math.sqrt(len(curve)) if len(curve) > 1 else 0
-            found[curve.name] = float(curve.value.mean()), float(error)
-        for curve in self.tests:  # A log that is cut short lacks these final means.
-            found[curve.name] = float(curve.value[-1]), found.get(curve.name, (0, 0))[1]
-        return found
 
     def _outputs(self, table: LogTable, phase: Phase, net: int) -> list[Curve]:
         columns = dict(table.outputs)
@@ -146,9 +137,3 @@ class Curves:
         rows = rows[np.diff(table.iteration[rows], append=-1) != 0]  # The last of any repeats.
         values = table.iteration[rows], table.seconds[rows].filled(np.nan), column.data[rows]
         return Curve(phase, net, name, kind, *values)
-
-
-def rate_drops(rate: Curve) -> Integers:
-    """The iterations at which the rate falls by a quarter or more from a steady value."""
-    before, value, after = rate.value[:-2], rate.value[1:-1], rate.value[2:]
-    return np.compress((before == value) & (after < 0.75 * value), rate.iteration[2:])

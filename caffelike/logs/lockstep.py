@@ -26,6 +26,21 @@ class Lockstep:
     is_sudden: bool
     has_one_seed: bool
 
+    def __str__(self) -> str:
+        span = f"in lockstep from iteration {self.first} to {self.last} ({self.displays} compared)"
+        if not self.parting:
+            return f"{span}, which is all that they share"
+        return "{}; they part at {}, with losses of {:g} in A and {:g} in B".format(
+            span, *self.parting
+        )
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "first": self.first,
+            "last": self.last,
+            "parts_at": self.parting and self.parting[0],
+        }
+
 
 def shared_points(a: Curve, b: Curve) -> tuple[Integers, Floats, Floats]:
     at, in_a, in_b = np.intersect1d(
@@ -50,7 +65,7 @@ def follow(a: Curve, b: Curve, tolerance: float) -> Lockstep | None:
 
 def is_evidence(a: Curve, b: Curve, tolerance: float) -> bool:
     """Whether two curves agree, after an update, more closely than those of two seeds would."""
-    a, b = (curve.where(np.isfinite(curve.value)) for curve in (a, b))
+    a, b = a.finite(), b.finite()
     step = follow(a, b, tolerance)
     if not step or step.last == 0:
         return False

@@ -19,8 +19,8 @@ from matplotlib.typing import ColorType
 from caffelike.errors import require, require_choice
 from caffelike.files import write_whole
 from caffelike.logs.curves import Curve, Curves, Floats
+from caffelike.logs.diff_report import LogComparison
 from caffelike.logs.parsed import Log, blob_of
-from caffelike.logs.verdict import LogComparison
 from caffelike.tables import brief, printable, short_paths
 
 FORMATS = ("png", "svg", "pdf")

@@ -3,11 +3,11 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import compress
-from typing import Any, Literal
+from typing import Literal
 
 from caffelike import glog
 from caffelike.errors import InputError
@@ -74,10 +74,6 @@ class Change:
         """Of the field, without the blocks around it."""
         return self.field.rpartition(".")[2]
 
-    def as_json(self) -> dict[str, Any]:
-        shown = "place", "field", "a", "b", "matters", "kind", "count"
-        return {key: getattr(self, key) for key in shown}
-
     def __str__(self) -> str:
         verb = "are" if self.count > 1 else "is"
         return f"{self.place}: {self.field} {verb} {self.a} in A, {self.b} in B"
@@ -85,6 +81,14 @@ class Change:
 
 def title_of_test_net(number: int) -> str:
     return f"test net #{number}" if number else "test net"
+
+
+def echoes_of(run: LoggedRun) -> dict[str, Echo | None]:
+    """By their titles. None stands for one that the log should have, but does not show."""
+    first = title_of_test_net(0) if run.command == "test" else TRAIN_NET
+    solver = {SOLVER: run.solver} if run.command == "train" else {}
+    tests = {title_of_test_net(number): net for number, net in sorted(run.test_nets.items())}
+    return solver | {first: run.train_net} | tests
 
 
 class SetUpComparison:
@@ -95,21 +99,26 @@ class SetUpComparison:
         self.notes: list[str] = []
         # What is there, and could not be read.
         self.read_errors: list[str] = []
+        # The titles of the parts that both sides show.
         self.compared: list[str] = []
-        self._seen: set[tuple[Echo | None, Echo | None]] = set()
+        self._seen: set[tuple[Echo, Echo]] = set()
 
-    def compare(self, a: LoggedRun, b: LoggedRun) -> None:
-        if a.command == "train":
-            self.compare_echoes(SOLVER, a.solver, b.solver)
-        part = {"train": TRAIN_NET, "test": title_of_test_net(0), "time": "net"}[a.command]
-        self.compare_echoes(part, a.train_net, b.train_net, TEST if a.command == "test" else TRAIN)
-        for number in sorted(a.test_nets.keys() | b.test_nets.keys()):
-            nets = a.test_nets.get(number), b.test_nets.get(number)
-            self.compare_echoes(title_of_test_net(number), *nets, TEST)
+    @property
+    def differences(self) -> list[Change]:
+        return [change for change in self.changes if change.matters]
+
+    def compare_runs(self, a: LoggedRun, b: LoggedRun) -> None:
+        self.compare_parts(echoes_of(a), echoes_of(b))
         if not (a.train_net and b.train_net and a.train_net.is_whole and b.train_net.is_whole):
             self.changes += _shape_changes(a, b)
-        self.changes = list(dict.fromkeys([*self.changes, *_start_changes(a, b)]))
+        self.changes += _start_changes(a, b)
         self._compare_gpus(a, b)
+        self.changes = list(dict.fromkeys(self.changes))
+
+    def compare_parts(self, a: Mapping[str, Echo | None], b: Mapping[str, Echo | None]) -> None:
+        for part in {**a, **b}:
+            phase = TRAIN if part in (SOLVER, TRAIN_NET) else TEST
+            self.compare_echoes(part, a.get(part), b.get(part), phase)
 
     def _compare_gpus(self, a: LoggedRun, b: LoggedRun) -> None:
         shows_batch = (a.train_net and b.train_net) or (a.shapes and b.shapes)
@@ -126,9 +135,8 @@ class SetUpComparison:
         if not shows_batch and (a.divides_batch or b.divides_batch):
             self.notes.append("NVCaffe divides the batch among its GPUs, so they count as one")
             x, y = (1 if run.divides_batch else run.gpus for run in (a, b))
-        change = Change("run", _GPUS, str(x), str(y), matters=True, kind="gpus")
-        if x != y and change not in self.changes:
-            self.changes.append(change)
+        if x != y:
+            self.changes.append(Change("run", _GPUS, str(x), str(y), matters=True, kind="gpus"))
 
     def weigh_batch(self, *train_nets: Echo | None) -> None:
         """GPUs, batch_size and iter_size may make up for each other. Call this last."""
@@ -148,28 +156,34 @@ class SetUpComparison:
         self.notes.append(note)
         self.changes = [replace(c, matters=False) if c in factors else c for c in self.changes]
 
-    def compare_echoes(self, part: str, a: Echo | None, b: Echo | None, phase: int = TRAIN) -> None:
+    def compare_echoes(self, part: str, a: Echo | None, b: Echo | None, phase: int) -> None:
         if not (a and b):
             whose = "neither A nor B shows" if a is b else f"{'B' if a else 'A'} does not show"
             self.notes.append(f"{whose} the {part}, so its settings are not compared")
-        elif (a, b) not in self._seen:
-            self._seen.add((a, b))
-            for label, echo in ("A", a), ("B", b):
-                if echo.damage:
-                    self.read_errors.append(
-                        f"{label}: the {part} is damaged at {echo.damage[:200]!r}"
-                    )
-            try:
-                if a != b:
-                    found = _solvers(a, b) if part == SOLVER else _nets(part, a, b, phase)
-                    found = (replace(change, is_of_test_net=phase == TEST) for change in found)
-                    self.changes += _unrepeated(found, self.changes)
-            except InputError as error:
-                self.read_errors.append(f"the {part} cannot be read: {error}")
-                return
+            return
+        if (a, b) in self._seen:
+            return
+        self._seen.add((a, b))
+        for label, echo in ("A", a), ("B", b):
+            if echo.damage:
+                self.read_errors.append(f"{label}: the {part} is damaged at {echo.damage[:200]!r}")
+        try:
+            if a != b:
+                found = _solvers(a, b) if part == SOLVER else _nets(part, a, b, phase)
+                # A test net need not repeat what the train net has shown.
+                known = {(c.layer, c.field, c.a, c.b): c.matters for c in self.changes}
+                self.changes += [
+                    replace(c, is_of_test_net=phase == TEST)
+                    for c in found
+                    if known.get((c.layer, c.field, c.a, c.b)) not in (True, c.matters)
+                ]
+        except InputError as error:
+            self.read_errors.append(f"the {part} cannot be read: {error}")
+            return
+        if part not in self.compared:
             self.compared.append(part)
-            if not all(echo.is_whole or echo.damage for echo in (a, b)):
-                self.notes.append(f"the logged {part} is cut short, so only its start is compared")
+        if not all(echo.is_whole or echo.damage for echo in (a, b)):
+            self.notes.append(f"the logged {part} is cut short, so only its start is compared")
 
 
 def is_batch_factor(change: Change) -> bool:
@@ -184,16 +198,6 @@ def _depends_on_batch_size(net: Echo | None) -> bool:
     norms = re.findall(r"""type:\s*["']?(?:BatchNorm|BN)\b""", text)
     frozen = re.findall(r"use_global_stats:\s*true", text)
     return len(norms) > len(frozen) or bool(re.search(r"normalization:\s*NONE", text))
-
-
-def _unrepeated(changes: Iterator[Change], known: list[Change]) -> list[Change]:
-    """Leave out the changes of a test net that the train net has already shown."""
-
-    def in_any_net(change: Change) -> Change:
-        return replace(change, part="", is_of_test_net=False)
-
-    seen = set(map(in_any_net, known))
-    return [c for c in changes if seen.isdisjoint(map(in_any_net, (c, replace(c, matters=True))))]
 
 
 def _start_changes(a: LoggedRun, b: LoggedRun) -> Iterator[Change]:
@@ -236,18 +240,20 @@ def _computes(layer: tuple[str, tuple[str, ...]]) -> bool:
     return not name.endswith("_split") and any(not top.endswith("(1)") for top in tops)
 
 
+def _unknown_fields(solver: SolverParameter, echo: Echo) -> Iterator[str]:
+    """Fields are echoed by number, so those after a cut are not known, nor one that is damaged."""
+    last = max((each.number for each, _ in solver.ListFields()), default=0)
+    for each in () if echo.is_whole else solver.DESCRIPTOR.fields:
+        is_cut = each.number > last or (each.number == last and each.is_repeated)
+        if is_cut or (echo.damage and (each.is_repeated or not solver.HasField(each.name))):
+            yield each.name
+
+
 def _solvers(echo_a: Echo, echo_b: Echo) -> Iterator[Change]:
     (a, forks_a), (b, forks_b) = (echo.parse(SolverParameter) for echo in (echo_a, echo_b))
-    for solver, echo in (copy_of(a), echo_a), (copy_of(b), echo_b):
-        if not echo.is_whole:  # Fields are echoed by number, so the later ones are not known.
-            last = max((field.number for field, _ in solver.ListFields()), default=0)
-            for field in a.DESCRIPTOR.fields:
-                is_cut = field.number > last or (field.number == last and field.is_repeated)
-                if is_cut or (
-                    echo.damage and (field.is_repeated or not solver.HasField(field.name))
-                ):
-                    a.ClearField(field.name)
-                    b.ClearField(field.name)
+    for name in [*_unknown_fields(a, echo_a), *_unknown_fields(b, echo_b)]:
+        a.ClearField(name)
+        b.ClearField(name)
     for solver in a, b:
         if solver.HasField("solver_type"):
             solver.type = SOLVER_TYPES[solver.solver_type]

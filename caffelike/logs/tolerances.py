@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 from caffelike.errors import require
 
-# Rounding and JPEG decoders flip a few close predictions.
-USUAL_GAP_OF_MEANS = 1e-3
-
 
 @dataclass(frozen=True)
 class Tolerances:

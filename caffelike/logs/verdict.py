@@ -1,77 +1,26 @@
 """The verdict on whether two logs show the same training."""
 
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
-from caffelike.errors import require
+from caffelike.errors import InputError, require
 from caffelike.logs import band, coverage, discrepancies, lockstep, ranking
 from caffelike.logs.band import CurvePair
-from caffelike.logs.coverage import extent
 from caffelike.logs.curves import Curve, Curves
-from caffelike.logs.discrepancies import Discrepancy
-from caffelike.logs.lockstep import Lockstep
+from caffelike.logs.diff_report import Discrepancy, LogComparison
 from caffelike.logs.parsed import Log
-from caffelike.logs.setups import SOLVER, TRAIN_NET, Change, SetUpComparison, is_batch_factor
+from caffelike.logs.setups import SOLVER, TRAIN_NET
 from caffelike.logs.tolerances import Tolerances, require_verdict
 from caffelike.tables import brief
 
-
-@dataclass
-class LogComparison:
-    a: Log
-    b: Log
-    references: Sequence[Log]
-    # The parts of the set-up that both logs echo.
-    compared: list[str] = field(default_factory=list)
-    # The largest effect first.
-    changes: list[Change] = field(default_factory=list)
-    rates_compared: int = 0
-    lockstep: Lockstep | None = None
-    curves: list[CurvePair] = field(default_factory=list)
-    # The first gives the likely cause.
-    findings: list[Discrepancy] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    # Of `caffe test` and `caffe time`: each output's mean in A and in B.
-    means: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # Why the logs share too little to tell, if nothing differs.
-    reason: str | None = None
-
-    @property
-    def differences(self) -> list[Change]:
-        return [change for change in self.changes if change.matters]
-
-    @property
-    def different(self) -> bool:
-        return bool(self.differences or self.findings)
-
-    @property
-    def verdict(self) -> Literal["consistent", "different", "inconclusive"]:
-        return "different" if self.different else "inconclusive" if self.reason else "consistent"
-
-    @property
-    def consistent(self) -> bool:
-        return self.verdict == "consistent"
-
-    @property
-    def first_iteration(self) -> int | None:
-        """Where a difference first shows. None if there is none, or only in the set-up."""
-        shown = [finding.iteration for finding in self.findings]
-        # Rounding alone ends lockstep too, so its end dates only a cause that acts at once.
-        acts_at_once = all(finding.kind not in ("rate", "crash") for finding in self.findings)
-        if self.different and acts_at_once and self.lockstep and self.lockstep.parting:
-            shown.append(self.lockstep.parting[0])
-        return min(shown, default=None)
-
-    @property
-    def cause(self) -> str | None:
-        if differences := self.differences:
-            more = f" (and {len(differences) - 1} more)" if len(differences) > 1 else ""
-            return f"{brief(str(differences[0]), 400)}{more}"
-        return self.findings[0].cause if self.findings else None
+# Rounding and JPEG decoders flip a few close predictions.
+_USUAL_GAP_OF_MEANS = 1e-3
+_DRAWS = re.compile(r'(shuffle|mirror): true|rand_skip|type: "Python"|data_filler \{\s*type')
 
 
 def compare(
@@ -89,10 +38,9 @@ def compare(
             x.run.command == y.run.command,
             f"{a.path} is a log of caffe {x.run.command}, and {b.path} of caffe {y.run.command}",
         )
-        setups = _compare_setups(x, y)
-        result.changes, result.compared = setups.changes, list(dict.fromkeys(setups.compared))
-        notes = [*setups.read_errors, *_notes_on_log(x, "A"), *_notes_on_log(y, "B"), *setups.notes]
-        result.notes = list(dict.fromkeys(notes))
+        result.notes += [*_notes_on_log(x, "A"), *_notes_on_log(y, "B")]
+        _compare_setups(result, x, y)
+        result.notes = list(dict.fromkeys(result.read_errors + result.notes))
         if x.run.command == "train":
             _compare_training(result, x, y, tolerances)
         else:
@@ -101,50 +49,84 @@ def compare(
     unread = [f"{log.path}: {text}" for log in (a, b, *references) for text in log.read_errors]
     require(
         result.different or result.curves or result.lockstep or result.means,
-        f"no loss or test result can be compared: {a.path} has {extent(x)}{_ending(x)}, "
-        + "; ".join([f"and {b.path} has {extent(y)}{_ending(y)}", *unread]),
+        "; ".join([f"no loss or test result can be compared: {_held(x)}, and {_held(y)}", *unread]),
     )
-    require_verdict(not result.different, unread + setups.read_errors)
+    require_verdict(not result.different, unread + result.read_errors)
     if result.different:
         result.reason = None
     return result
 
 
-def _compare_training(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
-    others = _usable_references(a, result.references, tolerances, result.notes)
-    compared = discrepancies.compare_rates(a, b, tolerances.rate)
-    result.rates_compared, rate = compared.count, compared.first_difference
-    result.notes += compared.notes
-    result.findings += [rate] if rate else []
-    if rate and result.differences and SOLVER not in result.compared:
-        # With no echo, the printed rates stand for the solver among the causes.
-        x, y = (f"{np.interp(rate.iteration, c.iteration, c.value):g}" for c in (a.rate, b.rate))
-        is_base = discrepancies.differ_at_start(a.rate, b.rate)
-        name = "base_lr" if is_base else "the rate under its lr_policy"
-        result.changes.append(Change(SOLVER, name, x, y, matters=True))
-    result.findings += discrepancies.first_loss(
-        a, b, result.changes, tolerances.lockstep, result.notes
-    )
-    _compare_curves(result, a, b, others, tolerances)
-    result.findings += discrepancies.crashes(a, b)
+def _compare_training(result: LogComparison, a: Curves, b: Curves, limits: Tolerances) -> None:
+    others = _usable_references(result, a, limits)
+    discrepancies.compare_rates(result, a, b, limits.rate)
+    discrepancies.compare_first_losses(result, a, b, limits.lockstep)
+    groups = [_comparable_losses([a, b, *others])]
+    for curve in a.tests:
+        if curve.kind != "other" and (partner := _partner(curve, a, b)):
+            groups.append([curve, partner, *filter(None, (_partner(curve, a, x) for x in others))])
+    pairs = [CurvePair(*group[:2]) for group in groups]
+    result.lockstep = lockstep.follow(pairs[0].a, pairs[0].b, limits.lockstep)
+    has_one_seed = result.lockstep and result.lockstep.has_one_seed
+    for pair, group in zip(pairs, groups, strict=True):
+        earlier = pair.at if has_one_seed else band.slow_seed(pair.at, a, b, limits.pace)
+        pair.measure(group[2:], earlier, limits)
+    result.curves = [pair for pair in pairs if pair.windows]
+    discrepancies.compare_curves(result, pairs, limits.sigmas)
+    discrepancies.compare_endings(result, a, b)
+    result.notes += coverage.left_out(a, b, pairs)
+    # The same first loss shows the same weights and data, and the set-up settles the updates.
+    starts_alike = has_one_seed and np.isfinite(pairs[0].a.value[0])
+    if not (starts_alike and {SOLVER, TRAIN_NET} <= set(result.compared)):
+        result.reason = coverage.why_inconclusive(a, b, pairs, limits.lockstep)
 
 
-def _compare_means(result: LogComparison, a: Curves, b: Curves, tolerances: Tolerances) -> None:
+def _means(curves: Curves) -> dict[str, float]:
+    """A log that is cut short lacks the final means, and has only its batches."""
+    means = {curve.name: float(curve.value.mean()) for curve in curves.train_outputs}
+    return means | {curve.name: float(curve.value[-1]) for curve in curves.tests}
+
+
+def _compare_means(result: LogComparison, a: Curves, b: Curves, limits: Tolerances) -> None:
     require(not result.references, f"logs of caffe {a.run.command} take no reference")
-    x, y = a.means(), b.means()
-    result.means = {name: (x[name][0], y[name][0]) for name in x if name in y}
+    x, y = _means(a), _means(b)
+    result.means = {name: (x[name], y[name]) for name in x if name in y}
     if names := ", ".join(name for name in x | y if name not in result.means):
         result.notes.append(f"not compared, since only one log has it: {names}")
     if a.run.command == "test":
-        has_one_batch = not any("batch_size" in change.field for change in result.changes)
-        result.findings += discrepancies.differing_means(a, b, has_one_batch, tolerances)
-        result.reason = coverage.why_means_inconclusive(a, b, tolerances.lockstep)
-    else:
-        result.notes.append(
-            "the times, in milliseconds, depend on the machine and are not compared"
-        )
-        is_known = result.compared or result.different
-        require(is_known, "logs of caffe time are compared by their nets, which these do not show")
+        _compare_scores(result, a, b, limits)
+        return
+    result.notes.append("the times, in milliseconds, depend on the machine and are not compared")
+    is_known = result.compared or result.different
+    require(is_known, "logs of caffe time are compared by their nets, which these do not show")
+
+
+def _compare_scores(result: LogComparison, a: Curves, b: Curves, limits: Tolerances) -> None:
+    """The same batches must give the same means; others may differ by their standard errors."""
+    counts = {max(map(len, curves.train_outputs), default=0) for curves in (a, b)}
+    draws = any(x.run.train_net and _DRAWS.search(x.run.train_net.text) for x in (a, b))
+    is_resized = any("batch_size" in change.field for change in result.changes)
+    sigmas = limits.sigmas if draws or is_resized or len(counts) > 1 else 0
+    variances: dict[str, float] = defaultdict(float)
+    for curve in (*a.train_outputs, *b.train_outputs):
+        variances[curve.name] += curve.value.var(ddof=1) / len(curve) if len(curve) > 1 else 0
+    for name, (x, y) in result.means.items():
+        noise = np.nan_to_num(sigmas * math.sqrt(variances[name])) + 1e-6
+        if not np.isclose(x, y, max(_USUAL_GAP_OF_MEANS, limits.lockstep), noise, equal_nan=True):
+            text = f"the mean of {name} is {x:g} in A, {y:g} in B"
+            cause = f"other weights or other data: {text}"
+            result.findings.append(Discrepancy("mean", name, 0, text, cause))
+    finite = [pair for pair in result.means.values() if all(map(math.isfinite, pair))]
+    theirs = {curve.name: curve for curve in b.train_outputs}
+    pairs = [(curve, theirs[curve.name]) for curve in a.train_outputs if curve.name in theirs]
+    needed = band.POINTS_FOR_NOISE
+    count = min((len(curve) for pair in pairs for curve in pair), default=needed)
+    is_equal = all(math.isclose(*pair, rel_tol=_USUAL_GAP_OF_MEANS) for pair in finite)
+    is_in_lockstep = any(lockstep.is_evidence(*pair, limits.lockstep) for pair in pairs)
+    if not finite:
+        result.reason = "no output has a finite mean in both logs"
+    elif count < needed and not (is_equal or is_in_lockstep):
+        result.reason = f"one log has {count} of the {needed} batches that show the noise"
 
 
 def _evidence(result: LogComparison, a: Curves, b: Curves) -> ranking.Evidence:
@@ -169,9 +151,10 @@ def _without_cut_iteration(log: Log) -> Log:
     return replace(log, runs=[*log.runs[:-1], shortened])
 
 
-def _ending(curves: Curves) -> str:
+def _held(curves: Curves) -> str:
     failure = curves.log.runs[-1].failure
-    return f" (it ends in an error: {brief(failure)})" if failure else ""
+    ending = f" (it ends in an error: {brief(failure)})" if failure else ""
+    return f"{curves.log.path} has {coverage.extent(curves)}{ending}"
 
 
 def _notes_on_log(curves: Curves, label: str) -> Iterator[str]:
@@ -184,9 +167,8 @@ def _notes_on_log(curves: Curves, label: str) -> Iterator[str]:
         yield f"{label} ends in an error: {brief(log.runs[-1].failure)}"
 
 
-def _compare_setups(a: Curves, b: Curves) -> SetUpComparison:
+def _compare_setups(result: LogComparison, a: Curves, b: Curves) -> None:
     """Compare each run with those that it overlaps: a resumed run may have another solver."""
-    setups = SetUpComparison()
     pairs = []
     later_a, later_b = list(a.spans.items()), list(b.spans.items())
     while later_a and later_b:
@@ -196,74 +178,30 @@ def _compare_setups(a: Curves, b: Curves) -> SetUpComparison:
             pairs.append((run_a, run_b))
         (later_a if span_a.start >= span_b.start else later_b).pop()
     for run_a, run_b in reversed(pairs or [(max(a.spans, default=-1), max(b.spans, default=-1))]):
-        setups.compare(a.log.runs[run_a], b.log.runs[run_b])
-    setups.weigh_batch(a.run.train_net, b.run.train_net)
-    return setups
+        result.compare_runs(a.log.runs[run_a], b.log.runs[run_b])
+    result.weigh_batch(a.run.train_net, b.run.train_net)
 
 
-def _usable_references(
-    a: Curves, references: Sequence[Log], tolerances: Tolerances, notes: list[str]
-) -> list[Curves]:
+def _usable_references(result: LogComparison, a: Curves, limits: Tolerances) -> list[Curves]:
     kept: list[Curves] = []
-    for log in references:
-        curves = Curves(_without_cut_iteration(log))
-        unlike = [str(change) for change in _compare_setups(a, curves).changes if change.matters]
-        rate = discrepancies.compare_rates(a, curves, tolerances.rate).first_difference
-        unlike += [rate.text] if rate else []
-        require(
-            not unlike, f"{log.path} is no reference for {a.log.path}; as B, {''.join(unlike[:1])}"
-        )
-        steps = (
-            lockstep.follow(curves.loss, other.loss, tolerances.lockstep) for other in (a, *kept)
-        )
+    for log in result.references:
+        curves, trial = Curves(_without_cut_iteration(log)), LogComparison(a.log, log)
+        _compare_setups(trial, a, curves)
+        discrepancies.compare_rates(trial, a, curves, limits.rate)
+        if trial.different:
+            unlike = trial.differences[0] if trial.differences else trial.findings[0].text
+            raise InputError(f"{log.path} is no reference for {a.log.path}; as B, {unlike}")
+        steps = (lockstep.follow(curves.loss, other.loss, limits.lockstep) for other in (a, *kept))
         # A run with the same seed would make the seeds look closer than they are.
         if any(step and step.has_one_seed for step in steps):
-            notes.append(f"{log.path} is not used, since it has the seed of another reference")
-        elif not len(band.aligned(a.loss, curves.loss)[0]):
-            notes.append(f"{log.path} is not used, since it shares no iterations with A")
+            result.notes.append(
+                f"{log.path} is not used, since it has the seed of another reference"
+            )
+        elif not len(CurvePair(a.loss, curves.loss).at):
+            result.notes.append(f"{log.path} is not used, since it shares no iterations with A")
         else:
             kept.append(curves)
     return kept
-
-
-def _compare_curves(
-    result: LogComparison, a: Curves, b: Curves, others: list[Curves], tolerances: Tolerances
-) -> None:
-    losses = _comparable_losses([a, b, *others])
-    result.lockstep = lockstep.follow(losses[0], losses[1], tolerances.lockstep)
-    has_one_seed = bool(result.lockstep and result.lockstep.has_one_seed)
-    timing = band.Timing.of(a, b, tolerances.pace, has_one_seed)
-    groups = [(losses[0], losses[1], losses[2:])]
-    for curve in a.tests:
-        if curve.kind != "other" and (partner := _partner(curve, a, b)):
-            alike = [found for other in others if (found := _partner(curve, a, other))]
-            groups.append((curve, partner, alike))
-    pairs = [CurvePair(x, y, band.windows(x, y, rest, timing, tolerances)) for x, y, rest in groups]
-    result.curves = [curve for curve in pairs if curve.windows]
-
-    ratio = band.scatter_ratio(losses[0], losses[1], tolerances)
-    # A test loss may rise in the better run too, as it grows confident.
-    accuracies = [curve for curve in pairs if curve.a.kind == "accuracy"]
-    decisive = accuracies if accuracies and pairs[0].deviation > 1 else pairs[1:]
-    tests = [window for curve in decisive for window in curve.windows]
-    shape = discrepancies.shape_of_gap(losses[0], losses[1], pairs[0].windows, tests, ratio)
-    for pair in pairs:
-        result.findings += discrepancies.divergence(pair.a, pair.b)
-    for pair in pairs:
-        result.findings += discrepancies.departure(pair.a, pair.windows, shape)
-    result.findings += discrepancies.sudden_parting(result.lockstep)
-    if ratio and any(map(is_batch_factor, result.changes)):
-        result.notes.append("the losses scatter differently, as batches of other sizes do")
-    elif ratio and (b if ratio < 1 else a).log.columns:
-        result.notes.append("the table's loss scatters less, so it is taken for a running mean")
-    elif not result.findings:  # A curve at another level scatters differently anyway.
-        result.findings += discrepancies.scatter(losses[0], losses[1], ratio)
-
-    result.notes += coverage.left_out(a, b, pairs)
-    # The same first loss shows the same weights and data, and the set-up settles the updates.
-    starts_alike = has_one_seed and np.isfinite(losses[0].value[0])
-    if not (starts_alike and {SOLVER, TRAIN_NET} <= set(result.compared)):
-        result.reason = coverage.why_inconclusive(a, b, pairs, tolerances.lockstep)
 
 
 def _comparable_losses(runs: list[Curves]) -> list[Curve]:

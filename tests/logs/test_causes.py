@@ -7,7 +7,6 @@ import pytest
 
 from caffelike import InputError
 from caffelike.logs import compare, compare_prototxts, read_log
-from caffelike.logs.diff_report import as_text
 from tests import nets, workspace
 from tests.logs.made import (
     NET,
@@ -176,10 +175,10 @@ def test_curves_are_not_said_to_end_where_they_were_last_compared(read):
             "".join(display(at, 1) + a_test(at, loss=2) * (at in tests) for at in range(0, 101, 10))
         )
 
-    text = as_text(compare(run(0, 10, 100), run(0, 10)))
+    text = compare(run(0, 10, 100), run(0, 10)).as_text()
     assert "train loss  ends near 1" in text
     assert "test loss   is last compared at iteration 10" in text
-    assert "usable values: test loss" in as_text(compare(run(0, 100), run(0)))
+    assert "usable values: test loss" in compare(run(0, 100), run(0)).as_text()
 
 
 @pytest.mark.shared
