@@ -68,6 +68,8 @@ class Curves:
         self.run = log.runs[max(self.spans, default=-1)]
         train = log.train
         self.loss = self._curve(train, "train", 0, "loss", "loss", train.loss)
+        if len(self.loss) and not self.loss.value.any():  # AMD's fork always displays 0.
+            self.loss = self.unsmoothed_loss() or self.loss
         self.rate = self._curve(train, "train", 0, "rate", "rate", train.rate)
         if not len(self.rate):  # A table may give its rates in the rows of its tests.
             self.rate = self._curve(log.test, "train", 0, "rate", "rate", log.test.rate)

@@ -75,9 +75,11 @@ def _compare_training(result: LogComparison, a: Curves, b: Curves, limits: Toler
     discrepancies.compare_curves(result, pairs, limits.sigmas)
     discrepancies.compare_endings(result, a, b)
     result.notes += coverage.left_out(a, b, pairs)
-    # The same first loss shows the same weights and data, and the set-up settles the updates.
+    # The same first losses show the same weights and data, and the set-up settles the updates.
     starts_alike = has_one_seed and np.isfinite(pairs[0].a.value[0])
-    if not (starts_alike and {SOLVER, TRAIN_NET} <= set(result.compared)):
+    # The loss of guessing, which every seed may have, would be the same in training and tests.
+    equal = {x for p in pairs if p.a.kind == "loss" for x in p.x[:1][p.x[:1] == p.y[:1]]}
+    if not ((starts_alike or len(equal) > 1) and {SOLVER, TRAIN_NET} <= set(result.compared)):
         result.reason = coverage.why_inconclusive(a, b, pairs, limits.lockstep)
 
 

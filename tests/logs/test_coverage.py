@@ -1,6 +1,7 @@
 """When diff cannot tell, and what it says of all that it leaves out."""
 
 import json
+import re
 
 import pytest
 
@@ -37,6 +38,14 @@ def batches(*values):
     return lines("Running for 50 iterations.", *listed)
 
 
+def start(test_loss, train_loss):
+    return a_test(0, loss=test_loss) + display(0, train_loss)
+
+
+def blank(log):
+    return re.sub(r"\), loss = .*", "), loss = 0", log)
+
+
 FLAT = [training(seed, speed=0, noise=0.01) for seed in (1, 2)]
 DONE, SET_UP = line("Optimization Done."), echoes(train_net=echo(NET))
 SHORT = {
@@ -45,6 +54,13 @@ SHORT = {
     "lockstep": (training(1, end=20), CURVE, "consistent"),
     "no update": (training(1, end=0), CURVE, "inconclusive"),
     "no update, one set-up": (*[SET_UP + display(0, 2.45)] * 2, "consistent"),
+    "guessing, one set-up": (*[SET_UP + start(2.30259, 2.30259)] * 2, "inconclusive"),
+    "many classes, one set-up": (*[SET_UP + start(6.91228, 6.89773)] * 2, "consistent"),
+    "many classes, two seeds": (
+        *[SET_UP + start(x, 6.89773) for x in (6.91, 6.92)],
+        "inconclusive",
+    ),
+    "the solver shows 0": (blank(CURVE), blank(training(2, speed=0.1)), "different"),
     "only nan": (*[display(0, 2.4) + display(20, "nan")] * 2, "inconclusive"),
     "guessing": (*[display(0, 2.30259) + display(20, 2.30259)] * 2, "inconclusive"),
     "gross gap": (display(0, 87), CURVE, "different"),
