@@ -42,6 +42,17 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
         yield "  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip()
 
 
+def table(heading: Sequence[str], rows: Sequence[Sequence[object]], form: str) -> Iterator[str]:
+    """Text stands on the left and numbers on the right. Floats take `form`, and None is blank."""
+    columns = list(zip(heading, *rows, strict=True))
+    sides = "".join("<" if isinstance(column[-1], str) else ">" for column in columns)
+    cells = [
+        ["" if x is None else format(x, form if isinstance(x, float) else "") for x in row]
+        for row in rows
+    ]
+    return aligned([heading, *cells], sides)
+
+
 def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(csv_cell, row) for row in rows)

@@ -1,8 +1,7 @@
 """`caffelike evaluate`."""
 
 import os
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import click
 
@@ -12,7 +11,6 @@ from caffelike.cli.options import batch_size_option, count_option, json_option, 
 from caffelike.cli.outputs import folder_option, overwrite_option, write_into
 from caffelike.errors import require
 from caffelike.net_source import NetSource
-from caffelike.progress import progress_bar
 from caffelike.strings import json_text
 
 
@@ -25,7 +23,9 @@ from caffelike.strings import json_text
 @click.option(
     "--source", "data", metavar="PATH", help="Score this database or list, and not the net's."
 )
-@click.option("--labels", metavar="FILE", help="The classes' names. Default: the model's own.")
+@click.option(
+    "--labels", "names_file", metavar="FILE", help="The classes' names. Default: the model's own."
+)
 @click.option(
     "--blob",
     metavar="NAME",
@@ -50,77 +50,21 @@ from caffelike.strings import json_text
 @overwrite_option
 @net_options("model solver state gpu device")
 def evaluate(
-    source: NetSource,
-    data: str | None,
-    labels: str | None,
-    blob: str | None,
-    test_net: int | None,
-    ap_version: str | None,
-    records: int | None,
-    batch_size: int | None,
-    seed: int,
-    folder: str | None,
-    as_json: bool,
-    overwrite: bool,
+    source: NetSource, folder: str | None, as_json: bool, overwrite: bool, **settings: Any
 ) -> None:
     """Score models on each test record once, class by class, and name the best.
 
     A classifier gets its accuracy, a segmenter its mean IoU, and a detector its mAP.
     """
-    model, solver, paths = source.model, source.solver, source.paths
-    if (model and solver) or not (solver or source.weights):
+    if (source.model and source.solver) or not (source.solver or source.weights):
         raise click.UsageError("give --solver, or --model and --weights")
-    if test_net is not None and not solver:
+    if settings["test_net"] is not None and not source.solver:
         raise click.UsageError("--test-net needs --solver")
-    from caffelike.data import labels as maps
-    from caffelike.experiments.evaluation.dataset import read_in_order
-    from caffelike.experiments.evaluation.detections import DetectionScorer
-    from caffelike.experiments.evaluation.saved_models import (
-        find_models,
-        score_models,
-        snapshots_of_solver,
-    )
-    from caffelike.experiments.evaluation.scorer import Scorer
-    from caffelike.forks.ssd.solver import evaluation_steps
-    from caffelike.formats.binary import is_model
-    from caffelike.formats.schema import SolverParameter
-    from caffelike.graph.build import build_graph
-    from caffelike.graph.loader import NetDefinition
-    from caffelike.net.module import Net
-    from caffelike.randomness.generators import Randomness
+    from caffelike.experiments.evaluation import saved_models
 
     device = open_device(source.device)
-    files = [file for written in source.weights for file in find_models(written, paths)]
-    model = model or (None if solver else files[0])
-    require(
-        data or not (model and is_model(paths.mapped(model))),
-        f"{model} names only its training data; give --model, --solver or --source",
-    )
-    definition, owner = replace(source, model=model).read_tested(test_net or 0)
-    if owner and not files:
-        files = snapshots_of_solver(owner.snapshot_prefix)
-        require(files, f"there is no {owner.snapshot_prefix}_iter_N.caffemodel; give --weights")
-    sources = maps.sources_of(definition.net.layer, definition.paths)
-    read_in_order(definition, data, batch_size, records)
-    sources += maps.sources_of(definition.net.layer, definition.paths)
-
-    def make_scorer(tested: NetDefinition) -> Scorer | DetectionScorer:
-        net = Net(build_graph(tested), Randomness(seed), device)
-        if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
-            version = ap_version or (owner.solver if owner else SolverParameter()).ap_version
-            return DetectionScorer(net, heads[-1], version, records)
-        require(not ap_version, "--ap-version is for a net with a DetectionEvaluate")
-        return Scorer(net, blob, records)
-
     with computing():
-        report, unread = score_models(
-            list(dict.fromkeys(files)),
-            definition,
-            make_scorer,
-            sources,
-            labels and paths.mapped(labels),
-            partial(progress_bar, "Scoring"),
-        )
+        report, unread = saved_models.evaluate(source, device, **settings)
     click.echo(json_text(report.as_json()) if as_json else "\n".join(report.lines()))
     if folder:
         contents = {os.path.join(folder, name): [body] for name, body in report.files().items()}

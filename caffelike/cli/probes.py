@@ -26,7 +26,7 @@ from caffelike.errors import require
 from caffelike.net_source import NetSource
 from caffelike.progress import progress_bar
 from caffelike.strings import json_text
-from caffelike.tables import aligned, json_number
+from caffelike.tables import json_number, short_paths, table
 
 if TYPE_CHECKING:
     from caffelike.experiments.gradcheck import BlobCheck
@@ -117,13 +117,12 @@ def gradcheck(
 
 
 def _print_findings(findings: list["BlobCheck"], heading: str) -> None:
-    rows = [["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]]
-    for found in findings:
-        error = "" if found.error is None else f"{found.error:.1e}"
-        verdict = _VERDICTS[found.verdict] + (f": {found.note}" if found.note else "")
-        counts = str(found.samples), str(found.vague or "")
-        rows.append([found.layer, found.type, found.blob, error, *counts, verdict])
-    click.echo("\n".join(aligned(rows, "<<<>>><")))
+    rows = []
+    for x in findings:
+        verdict = _VERDICTS[x.verdict] + (f": {x.note}" if x.note else "")
+        rows.append([x.layer, x.type, x.blob, x.error, x.samples, x.vague or None, verdict])
+    titles = ["Layer", "Type", heading, "Error", "Values", "Vague", "Verdict"]
+    click.echo("\n".join(table(titles, rows, ".1e")))
 
 
 @click.command()
@@ -149,9 +148,9 @@ def inspect(
         models *= len(weights) or 1
     if len(weights) not in (0, len(models)):
         raise click.UsageError("give one --weights for each --model, or none")
+    from caffelike.check.summary import show_shape
     from caffelike.experiments.responses import measure, plot_responses
     from caffelike.logs.plot import save_plot
-    from caffelike.tables import short_paths
 
     names = list(weights if len(set(models)) < len(models) and weights else models)
     if len(set(names)) < len(names):
@@ -167,21 +166,12 @@ def inspect(
     if as_json:
         click.echo(json.dumps({k: list(map(_as_json, rows)) for k, rows in nets.items()}, indent=2))
         return
+    titles = ["Layer", "Type", "Top", "Shape", "Mean", "Std", "Gradient mean", "Gradient std"]
     for name, rows in nets.items():
-        click.echo("\n".join([glog.one_line(name), *_table(rows), ""]))
+        cells = [(*row[:3], show_shape(row.shape), *row[4:]) for row in rows]
+        click.echo("\n".join([glog.one_line(name), *table(titles, cells, ".4g"), ""]))
     say_wrote(output)
 
 
 def _as_json(row: "Response") -> dict[str, Any]:
-    return {k: json_number(v) if isinstance(v, float) else v for k, v in asdict(row).items()}
-
-
-def _table(responses: list["Response"]) -> list[str]:
-    from caffelike.check.summary import show_shape
-
-    rows = [["Layer", "Type", "Top", "Shape", "Mean", "Std", "Gradient mean", "Gradient std"]]
-    for row in responses:
-        numbers = row.mean, row.std, row.gradient_mean, row.gradient_std
-        shown = ["" if number is None else f"{number:.4g}" for number in numbers]
-        rows.append([row.layer, row.type, row.top, show_shape(row.shape), *shown])
-    return list(aligned(rows, "<<<<>>>>"))
+    return {k: json_number(v) if isinstance(v, float) else v for k, v in row._asdict().items()}

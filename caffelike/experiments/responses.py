@@ -1,7 +1,7 @@
 """The mean and standard deviation of each layer's response and gradient on a batch."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -22,8 +22,7 @@ _PANELS = {
 }
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(NamedTuple):
     """A top as its own layer leaves it, before any later in-place layer."""
 
     layer: str

@@ -13,12 +13,7 @@ from caffelike.distances import finite_parts
 from caffelike.errors import error_context, require
 from caffelike.formats import binary, blobs
 from caffelike.logs.tolerances import Tolerances, require_verdict
-from caffelike.tables import (
-    aligned,
-    brief,
-    json_verdict,
-    printable_lines,
-)
+from caffelike.tables import aligned, brief, json_verdict, printable_lines
 
 _VALUES_AT_ONCE = 1 << 20
 # Below this root mean square, a blob holds only rounding: a bias ahead of BatchNorm, for one.

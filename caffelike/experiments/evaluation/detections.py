@@ -1,6 +1,6 @@
 """A detector's average precisions, as SSD's solver computes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import require_choice
-from caffelike.experiments.evaluation.scorer import Passes
+from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.forks.ssd.data import label_maps
 from caffelike.forks.ssd.data.evaluation import AP_VERSIONS, ClassPrecision, class_precisions
 from caffelike.graph.model import Step
-from caffelike.net.interpreter import Interpreter
 from caffelike.net.module import Net
 
 
@@ -36,52 +35,35 @@ class Precisions:
         return [{"label": x.label, "name": names[x.label]} | x._asdict() for x in self.classes]
 
 
-class DetectionScorer(Passes):
+class DetectionScorer(Scorer):
     """Takes the rows that `head`, a DetectionEvaluate, gives."""
 
     def __init__(self, net: Net, head: Step, version: str, count: int | None) -> None:
         super().__init__(net, count)
         require_choice("ap_version", version, AP_VERSIONS)
-        self._head, self._version = head, version
-        self.blob, self.label_blob = head.spec.bottom
-        self.classes = head.layer.param.num_classes
+        self.blob, self.ends = head.spec.bottom[0], [head]
+        self._param, self._version = head.layer.param, version
+        self._rows: list[Tensor] = []
 
     def names(self, file: str | None) -> list[str]:
-        definition, background = (
-            self.net.graph.definition,
-            self._head.layer.param.background_label_id,
-        )
+        labels, definition = range(self._param.num_classes), self.net.graph.definition
         if file:
-            known = label_maps.read_names(file, [c for c in range(self.classes) if c != background])
+            objects = [label for label in labels if label != self._param.background_label_id]
+            known = label_maps.read_names(file, objects)
         else:
             known = label_maps.names_in_net(definition.net.layer, definition.paths)
-        return [known.get(label, str(label)) for label in range(self.classes)]
+        return [known.get(label, str(label)) for label in labels]
+
+    def run_end(self, step: Step, bottoms: list[Tensor], fresh: int) -> list[Tensor]:
+        tops = step.run([rows[:, :, rows[0, 0, :, 0] < fresh] for rows in bottoms])
+        self._rows.append(tops[0][0, 0].float().cpu())
+        return tops
 
     @torch.no_grad()
-    def score(
-        self, progress: Callable[[int], None], done: int = 0, numbers: Sequence[int] = ()
-    ) -> Precisions:
-        rows = []
-        for batch in range(self.batches):
-            run = _Pass(self.net, self._head, len(self.records) - batch * self.records.batch_size)
-            for segment in self.net.segments:
-                segment.run_in(run)
-            rows.append(run.rows)
-            progress(done + batch + 1)
+    def score(self, title: str) -> Precisions:
+        self._rows.clear()
+        for _ in self.passes(title):
+            pass
         self.net.verify()
-        return Precisions(self._version, class_precisions(torch.cat(rows).numpy(), self._version))
-
-
-class _Pass(Interpreter):
-    """The last batch wraps round, so the `head` sees only the first `fresh` images."""
-
-    def __init__(self, net: Net, head: Step, fresh: int) -> None:
-        super().__init__(net.graph, {}, None, net.fusions)
-        self._head, self._fresh = head, fresh
-
-    def call(self, step: Step, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        if step is not self._head:
-            return super().call(step, bottoms)
-        tops = step.run([rows[:, :, rows[0, 0, :, 0] < self._fresh] for rows in bottoms])
-        self.rows = tops[0][0, 0].float().cpu()
-        return tops
+        rows = torch.cat(self._rows).numpy()
+        return Precisions(self._version, class_precisions(rows, self._version))

@@ -1,88 +1,71 @@
 """An evaluation as text, as JSON, and as CSV files."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from caffelike import glog
 from caffelike.experiments.evaluation.confusion import Counts
-from caffelike.experiments.evaluation.dataset import Records
 from caffelike.experiments.evaluation.detections import Precisions
-from caffelike.tables import aligned, as_csv
+from caffelike.experiments.evaluation.scorer import Scorer
+from caffelike.tables import as_csv, table
 
 MOST_IN_MATRIX = 2000
 _MOST_PRINTED = 50
 _TITLES = {
+    "weights": "Weights",
     "top1": "Top-1",
     "top5": "Top-5",
     "mean_class": "Class mean",
     "mean_iou": "Mean IoU",
     "weighted_iou": "Weighted IoU",
     "map": "mAP",
+    "name": "Class",
+    "right": "Right",
+    "total": "Of",
+    "accuracy": "Accuracy",
+    "iou": "IoU",
+    "taken_for": "Most often taken for",
+    "objects": "Objects",
+    "detections": "Detections",
+    "ap": "AP",
 }
 
 
-@dataclass
 class Evaluation:
     """A row for each model, and the details of the best."""
 
-    records: Records
-    blob: str
-    models: list[dict[str, Any]] = field(default_factory=list)
-    best: str = field(init=False)
-    counts: Counts | Precisions = field(init=False)
-    names: list[str] = field(init=False)
+    counts: Counts | Precisions
 
-    def add(self, model: str, counts: Counts | Precisions, names: list[str]) -> None:
+    def __init__(self) -> None:
+        self.models: list[dict[str, Any]] = []
+
+    def add(
+        self, model: str, scorer: Scorer, names: list[str], counts: Counts | Precisions
+    ) -> None:
         """Of models that are equally good, the first stays the best."""
         if not self.models or counts.merit > self.counts.merit:
             self.best, self.counts, self.names = model, counts, names
+            self.records, self.blob = scorer.records, scorer.blob
         self.models.append({"weights": model, **counts.summary(), "outputs": counts.outputs})
 
     def lines(self) -> Iterator[str]:
-        counts, first = self.counts, self.models[0]
-        yield glog.one_line(
-            f"Scored {self.blob!r} on the {len(self.records)} records of {self.records.source}"
-        )
-        yield ""
-        heading = ["Weights", *(_TITLES.get(key, key) for key in _numbers(first))]
-        rows = [
-            [model["weights"], *(f"{value:.6f}" for value in _numbers(model).values())]
-            for model in self.models
-        ]
-        yield from aligned([heading, *rows], "<" + ">" * (len(heading) - 1))
-        yield ""
+        records = f"the {len(self.records)} records of {self.records.source}"
+        yield from (glog.one_line(f"Scored {self.blob!r} on {records}"), "")
+        yield from _table(list(map(_numbers, self.models)), ".6f")
         subject = f"The best is {self.best}, which" if len(self.models) > 1 else "The model"
-        yield glog.one_line(f"{subject} {counts.verdict()}.")
-        yield ""
-        classes = counts.by_class(self.names)
-        if isinstance(counts, Counts):
-            yield from self._class_lines(classes)
+        yield from ("", glog.one_line(f"{subject} {self.counts.verdict()}."), "")
+        classes = self.counts.by_class(self.names)
+        if isinstance(self.counts, Precisions):
+            yield from _table(classes, ".4f", ("name", "objects", "detections", "right", "ap"))
             return
-        rows = [
-            [
-                row["name"],
-                *(str(row[key]) for key in ("objects", "detections", "right")),
-                f"{row['ap']:.4f}",
-            ]
-            for row in classes
-        ]
-        yield from aligned([["Class", "Objects", "Detections", "Right", "AP"], *rows], "<>>>>")
-
-    def _class_lines(self, classes: list[dict[str, Any]]) -> Iterator[str]:
-        """A class that is only predicted is listed if it counts towards the mean IoU."""
-        present = [row for row in classes if row["total"] or row.get("iou") is not None]
-        measures = {"accuracy": "Accuracy"} | ({"iou": "IoU"} if "iou" in classes[0] else {})
-        shown = present
+        # A class that is only predicted is listed if it counts towards the mean IoU.
+        shown = present = [row for row in classes if row["total"] or row.get("iou") is not None]
         if len(present) > _MOST_PRINTED:
             shown = sorted(present, key=lambda row: row.get("iou", row["accuracy"]))[:_MOST_PRINTED]
             yield f"The worst {_MOST_PRINTED} of {len(present)} classes; -o writes them all."
-        rows = [["Class", "Right", "Of", *measures.values(), "Most often taken for"]]
         for row in shown:
-            rival = f"{row['taken_for']} ({row['times']})" if row["times"] else ""
-            shares = ["" if row[key] is None else f"{row[key]:.4f}" for key in measures]
-            rows.append([row["name"], str(row["right"]), str(row["total"]), *shares, rival])
-        yield from aligned(rows, f"<>>{'>' * len(measures)}<")
+            row["taken_for"] = f"{row['taken_for']} ({row['times']})" if row["times"] else ""
+        yield from _table(shown, ".4f", ("name", "right", "total", "accuracy", "iou", "taken_for"))
         if absent := len(classes) - len(present):
             yield f"{absent} of the net's {len(classes)} classes have no record."
 
@@ -95,12 +78,9 @@ class Evaluation:
         from caffelike.experiments.evaluation import pictures  # matplotlib takes a while.
 
         counts, names = self.counts, self.names
-        classes = counts.by_class(names)
-        models = [[model["weights"], *_numbers(model).values()] for model in self.models]
-        heading = ["weights", *_numbers(self.models[0])]
+        tables = {"models": list(map(_numbers, self.models)), "classes": counts.by_class(names)}
         files = {
-            "models.csv": as_csv([heading, *models]),
-            "classes.csv": as_csv([classes[0], *(row.values() for row in classes)]),
+            f"{k}.csv": as_csv([rows[0], *map(dict.values, rows)]) for k, rows in tables.items()
         }
         if not isinstance(counts, Counts):
             return files
@@ -122,6 +102,15 @@ class Evaluation:
         return files | {"confusion.png": pictures.confusion(matrix, names)}
 
 
-def _numbers(model: dict[str, Any]) -> dict[str, float]:
-    own = {key: model[key] for key in _TITLES if key in model}
+def _numbers(model: dict[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in model.items() if key != "outputs"}
     return own | {f"net {name}": value for name, value in model["outputs"].items()}
+
+
+def _table(rows: list[dict[str, Any]], form: str, keys: Sequence[str] = ()) -> Iterator[str]:
+    shown = [key for key in keys or rows[0] if not rows or key in rows[0]]
+    return table(
+        [_TITLES.get(key, key) for key in shown],
+        [[row[key] for key in shown] for row in rows],
+        form,
+    )

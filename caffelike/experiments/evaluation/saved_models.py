@@ -3,103 +3,137 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from textwrap import shorten
 
 import numpy as np
+import torch
 
 from caffelike import glog
 from caffelike.check.preprocessing import of_model, tested_layers
 from caffelike.data import labels
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer
 from caffelike.errors import InputError, require
+from caffelike.experiments.evaluation.dataset import read_in_order
 from caffelike.experiments.evaluation.detections import DetectionScorer
 from caffelike.experiments.evaluation.evaluation_report import Evaluation
-from caffelike.experiments.evaluation.scorer import Scorer
+from caffelike.experiments.evaluation.scorer import ClassScorer
 from caffelike.experiments.sweep.cell import RERUN_STEM, SWEEP_STEM
 from caffelike.files import write_whole
+from caffelike.forks.ssd.solver import evaluation_steps
 from caffelike.formats import binary
 from caffelike.formats.metadata import read_metadata
-from caffelike.formats.schema import copy_of
+from caffelike.formats.schema import SolverParameter, copy_of
+from caffelike.graph.build import build_graph
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph
+from caffelike.net.module import Net
+from caffelike.net_source import NetSource
 from caffelike.paths import Paths
+from caffelike.randomness.generators import Randomness
 
 _MODEL = r"\.caffemodel(\.h5)?"
 
 
-def find_models(written: str, paths: Paths) -> list[str]:
-    """In the order of their iterations."""
-    path = paths.output(written)
+def evaluate(
+    source: NetSource,
+    device: torch.device,
+    *,
+    data: str | None,
+    names_file: str | None,
+    blob: str | None,
+    test_net: int | None,
+    ap_version: str | None,
+    records: int | None,
+    batch_size: int | None,
+    seed: int,
+) -> tuple[Evaluation, list[str]]:
+    """Also return the files that do not load. A killed run may have left one among sound ones."""
+    paths = source.paths
+    files = [file for written in source.weights for file in _find_models(paths.output(written))]
+    model = source.model or (None if source.solver else files[0])
+    require(
+        data or not (model and binary.is_model(paths.mapped(model))),
+        f"{model} names only its training data; give --model, --solver or --source",
+    )
+    definition, owner = replace(source, model=model).read_tested(test_net or 0)
+    files = list(
+        dict.fromkeys(files or _snapshots_of_solver(owner.snapshot_prefix if owner else ""))
+    )
+    names_file = names_file and paths.mapped(names_file)
+    sources = labels.sources_of(definition.net.layer, definition.paths)
+    read_in_order(definition, data, batch_size, records)
+    sources += labels.sources_of(definition.net.layer, definition.paths)
+
+    def make_scorer(tested: NetDefinition) -> ClassScorer | DetectionScorer:
+        net = Net(build_graph(tested), Randomness(seed), device)
+        if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
+            version = ap_version or (owner.solver if owner else SolverParameter()).ap_version
+            return DetectionScorer(net, heads[-1], version, records)
+        require(not ap_version, "--ap-version is for a net with a DetectionEvaluate")
+        return ClassScorer(net, blob, records)
+
+    unread, report, applied = [], Evaluation(), None
+    for number, file in enumerate(files, 1):
+        record, title = _record_for(file, definition), f"Scoring {number} of {len(files)}"
+        if (entries := record.entries(record.shape or ())) != applied:
+            with _as_trained(definition, record, file) as net:
+                scorer, applied = make_scorer(net), entries
+            _compare_sizes(scorer.net.graph, record, file)
+            # A model that lacks a layer must not get it from the one before.
+            filled = deepcopy(scorer.net.state_dict()) if len(files) > 1 else {}
+        else:
+            scorer.net.load_state_dict(filled)
+            scorer.rewind()
+        try:
+            scorer.net.load_weights(file)
+        except InputError as error:
+            if not report.models and file == files[-1]:
+                raise
+            glog.warn(str(error))
+            unread.append(file)
+            continue
+        if isinstance(scorer, DetectionScorer):
+            report.add(file, scorer, scorer.names(names_file), scorer.score(title))
+        elif names_file:
+            names = labels.read_names(names_file, scorer.classes)
+            report.add(file, scorer, names, scorer.score(title, ()))
+        else:
+            names, numbers = _classes(file, record.labels, sources, scorer)
+            report.add(file, scorer, names, scorer.score(title, numbers))
+    return report, unread
+
+
+def _find_models(path: str) -> list[str]:
     if os.path.exists(path) and not os.path.isdir(path):
         return [path]
-    stem = path.removesuffix("_").removesuffix("_iter")
-    found = snapshots_of(stem)
-    if not found and os.path.isdir(path):
-        inside = glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True)
-        found = _in_order([file for file in inside if re.search(f"{_MODEL}$", file)])
+    found = _snapshots(path.removesuffix("_").removesuffix("_iter"))
+    found = found or _matching(os.path.join(glob.escape(path), "**", "*"), _MODEL)
     require(found, f"--weights: {path} is not a model, a folder of models or a snapshot prefix")
     return found
 
 
-def snapshots_of_solver(prefix: str) -> list[str]:
-    """A sweep's cell that nobody has rerun has those of the sweep."""
+def _snapshots_of_solver(prefix: str) -> list[str]:
     folder, stem = os.path.split(prefix)
-    found = snapshots_of(prefix)
-    return found if found or stem != RERUN_STEM else snapshots_of(os.path.join(folder, SWEEP_STEM))
+    found = _snapshots(prefix)
+    if not found and stem == RERUN_STEM:  # A sweep's cell that nobody has rerun.
+        found = _snapshots(os.path.join(folder, SWEEP_STEM))
+    require(found, f"there is no {prefix}_iter_N.caffemodel; give --weights")
+    return found
 
 
-def snapshots_of(prefix: str) -> list[str]:
-    files = glob.glob(f"{glob.escape(prefix)}_iter_*")
-    return _in_order([file for file in files if re.search(rf"_iter_\d+{_MODEL}$", file)])
+def _snapshots(prefix: str) -> list[str]:
+    return _matching(f"{glob.escape(prefix)}_iter_*", rf"_iter_\d+{_MODEL}")
 
 
-def score_models(
-    files: Sequence[str],
-    definition: NetDefinition,
-    make_scorer: Callable[[NetDefinition], Scorer | DetectionScorer],
-    sources: Sequence[tuple[str, str]],
-    names_file: str | None,
-    progress: Callable[[int], AbstractContextManager[Callable[[int], None]]],
-) -> tuple[Evaluation, list[str]]:
-    """Also return the files that do not load. A killed run may have left one among sound ones."""
-    unread, report, applied = [], None, None
-    with ExitStack() as stack:
-        for at, file in enumerate(files):
-            record = _record_for(file, definition)
-            if (entries := record.entries(record.shape or ())) != applied:
-                with _as_trained(definition, record, file) as net:
-                    scorer, applied = make_scorer(net), entries
-                _compare_sizes(scorer.net.graph, record, file)
-                # A model that lacks a layer must not get it from the one before.
-                filled = deepcopy(scorer.net.state_dict()) if len(files) > 1 else {}
-            else:
-                scorer.net.load_state_dict(filled)
-                scorer.rewind()
-            if report is None:
-                report = Evaluation(scorer.records, scorer.blob)
-                show = stack.enter_context(progress(len(files) * scorer.batches))
-            try:
-                scorer.net.load_weights(file)
-            except InputError as error:
-                if not report.models and file == files[-1]:
-                    raise
-                glog.warn(str(error))
-                unread.append(file)
-                continue
-            numbers: list[int] = []
-            if isinstance(scorer, DetectionScorer):
-                names = scorer.names(names_file)
-            elif names_file:
-                names = labels.read_names(names_file, scorer.classes)
-            else:
-                names, numbers = _classes(file, record.labels, sources, scorer)
-            report.add(file, scorer.score(show, at * scorer.batches, numbers), names)
-    assert report
-    return report, unread
+def _matching(pattern: str, ending: str) -> list[str]:
+    """In the order of their iterations."""
+    files = [file for file in glob.glob(pattern, recursive=True) if re.search(f"{ending}$", file)]
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda match: match[0].zfill(20), file))
 
 
 def _record_for(file: str, definition: NetDefinition) -> Preprocessing:
@@ -148,7 +182,10 @@ def _compare_sizes(graph: Graph, record: Preprocessing, file: str) -> None:
 
 
 def _classes(
-    file: str, trained: Sequence[str] | None, sources: Sequence[tuple[str, str]], scorer: Scorer
+    file: str,
+    trained: Sequence[str] | None,
+    sources: Sequence[tuple[str, str]],
+    scorer: ClassScorer,
 ) -> tuple[list[str], list[int]]:
     """The classes' names, and the model's number for each label, if any of those has moved."""
     graph = scorer.net.graph
@@ -172,7 +209,3 @@ def _classes(
         )
         glog.warn(f"{untrained}, which counts as the model's class of that number")
     return Preprocessing(labels=trained).names(scorer.classes), numbers if moved else []
-
-
-def _in_order(files: list[str]) -> list[str]:
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda match: match[0].zfill(20), file))
