@@ -205,6 +205,8 @@ def extract_features(case):
 
 def evaluate(case):
     flag = "--batch-size 3" if case.name in DATA else ""
+    if case.name in ("WindowData", "DummyData"):
+        flag = "--records 4 --seed 5"
     found = json.loads(case.run(f"evaluate {case.MODEL} {flag} --json").printed)
     assert found["records"] == 4
     case.assert_loss(found["models"][0]["outputs"]["loss"], 2)
@@ -272,7 +274,8 @@ REFUSALS = {
         for each in (train, score, time, extract_features, sweep)
     },
     evaluate: {
-        "'data' is of type {}": "WindowData MemoryData DummyData Input PluginData",
+        "no layer has data of its own": "MemoryData Input",
+        "'data' is of type {}": "PluginData",
         "no loss over classes": """ContrastiveLoss EuclideanLoss SigmoidCrossEntropyLoss CtcLoss
             SmoothL1Loss SmoothL1LossOHEM CenterLoss MultiBoxLoss PluginCost AnnotatedData
             WeightedEuclideanLoss""",

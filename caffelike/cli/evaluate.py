@@ -42,7 +42,7 @@ from caffelike.strings import json_text
     type=click.Choice(["11point", "MaxIntegral", "Integral"]),
     help="A detector's average precision. Default: the solver's, or Integral.",
 )
-@count_option("--records", help="How many records a Python data layer has.")
+@count_option("--records", help="How many records a Python layer has, or WindowData is to draw.")
 @batch_size_option
 @click.option("--seed", default=1, metavar="N", help="Seed the draws that a net makes in TEST.")
 @folder_option(help="Write tables and pictures here.")

@@ -15,7 +15,7 @@ from caffelike.experiments.evaluation import scorer
 from caffelike.experiments.evaluation.confusion import Counts
 from tests import nets
 from tests.nets import classify, conv, data, dense, layer, softmax_loss
-from tests.workspace import colour_images, run_caffe, write_records
+from tests.workspace import colour_images, png, run_caffe, write_records
 
 TOP5 = layer("Accuracy", "top5", "scores label", rest="accuracy_param { top_k: 5 }")
 FASHION = data("sample/test_lmdb", 20, "scale: 0.004") + classify("data", 10) + TOP5
@@ -164,6 +164,25 @@ def test_a_model_alone_is_scored_on_the_source_that_is_given(project):
     project.train()
     assert "only its training data" in refusal(project, "--weights run")
     assert evaluate(project, "--weights run --source data/colour_test")["records"] == 7
+
+
+def test_data_without_an_end_gives_each_model_the_batches_of_a_test(project):
+    Path("0.png").write_bytes(png(colour_images(1, 9, 9, seed=1)[0]))
+    Path("windows.txt").write_text(
+        "# 0\n0.png\n3\n9\n9\n3\n1 1 0 0 4 4\n1 1 2 2 8 8\n0 0 1 1 5 5\n"
+    )
+    block = (
+        'window_data_param { source: "windows.txt" batch_size: 4 } transform_param { crop_size: 3 }'
+    )
+    net = layer("WindowData", "data", "", "data label", block) + classify("data", 2)
+    trained(project, net, base_lr=0, snapshot=2)
+    Path("solver.prototxt").write_text(project.SOLVER + " test_iter: 3 test_interval: 9")
+    found = evaluate(project, "--solver solver.prototxt")
+    first, second = (model["outputs"] for model in found["models"])
+    assert (found["records"], first) == (12, second)
+    log = project.command("test", *MODEL.split(), "--seed", 1).log
+    [loss] = re.findall(r"cpp:330\] loss = (\S+)", log)
+    assert evaluate(project)["models"][0]["outputs"]["loss"] == pytest.approx(float(loss), 1e-4)
 
 
 def test_what_cannot_be_scored_is_refused(project):

@@ -18,10 +18,13 @@ from caffelike.layers.readers import Data
 from caffelike.strings import for_message
 
 
+def _is_feed(layer: LayerParameter) -> bool:
+    return kind_of(layer).is_data and not kind_of(layer).is_fed
+
+
 def _has_records(layer: LayerParameter) -> bool:
     """WindowData draws its windows at random, so no pass reads each of them once."""
-    kind = kind_of(layer)
-    return kind.is_data and kind.source not in ("", "windows")
+    return _is_feed(layer) and kind_of(layer).source not in ("", "windows")
 
 
 def read_in_order(
@@ -29,19 +32,19 @@ def read_in_order(
 ) -> None:
     """Make the data layers read each record once, from `source` if that is given."""
     layers = [layer for layer in definition.net.layer if is_included(layer, definition.state)]
-    blocks = [block_of(layer) for layer in layers if _has_records(layer)]
-    others = [f"{each.name!r} is of type {each.type}" for each in layers if kind_of(each).is_data]
-    require(
-        not (count and (blocks or source or batch_size)),
-        "--records is for a data layer that is Python code, and takes no --source or --batch-size",
-    )
-    require(
-        blocks or (count and others),
-        f"{definition.source}: in TEST, no layer reads a database, images or HDF5 files in order"
-        f"{f' ({others[0]})' if others else ''}; give a train/val net or a solver, "
-        "or the number of a Python layer's records as --records",
-    )
-    require(len(blocks) == 1 or not source, "--source: the net has several data layers")
+    feeds = [layer for layer in layers if _is_feed(layer)]
+    advice = "give a train/val net or a solver"
+    require(feeds, f"{definition.source}: in TEST, no layer has data of its own; {advice}")
+    is_counted = any(map(_has_records, feeds))
+    require(not (count and is_counted), "--records is for data that does not tell its own size")
+    for layer in () if count or is_counted else feeds:
+        require(
+            kind_of(layer).is_dummy or kind_of(layer).source == "windows",
+            f"{layer.name!r} is of type {layer.type}; give the number of its records as --records",
+        )
+    blocks = [block_of(layer) for layer in feeds if kind_of(layer).source]
+    require(blocks or not batch_size, "--batch-size: no data layer has a batch_size to set")
+    require(len(blocks) == 1 or not source, f"--source: {len(blocks)} data layers have a source")
     for block in blocks:
         for field in {"shuffle", "rand_skip"}.intersection(block.DESCRIPTOR.fields_by_name):
             block.ClearField(field)
@@ -59,14 +62,15 @@ class Records:
 
     _layer: Any
 
-    def __init__(self, graph: Graph, count: int | None = None) -> None:
-        """With `count`, the layer is the user's code, which does not tell how many it has."""
-        if count:
-            feed = next(step for step in graph.steps if kind_of(step.spec).is_data)
-            self.source, self.batch_size = f"layer {feed.spec.name!r}", feed.tops[0].shape[0]
-            self._layer, self._count = None, count
-            return
+    def __init__(self, graph: Graph, count: int | None, batches: int) -> None:
+        """A layer that has no records to count gives `count` of them, or else so many `batches`."""
         readers: list[Any] = [step.layer for step in graph.steps if _has_records(step.spec)]
+        if not readers:
+            feeds = [step for step in graph.steps if _is_feed(step.spec)]
+            feed = min(feeds, key=lambda step: kind_of(step.spec).is_dummy)
+            self.source, self.batch_size = f"layer {feed.spec.name!r}", feed.tops[0].shape[0]
+            self._layer, self._count = None, count or batches * self.batch_size
+            return
         self._layer = first = readers[0]
         self.source = first.param.source
         self.batch_size = first.param.batch_size
@@ -74,7 +78,8 @@ class Records:
         for layer in readers:
             require(
                 (layer.record_count(), layer.param.batch_size) == (self._count, self.batch_size),
-                f"{first.spec.name!r} and {layer.spec.name!r} differ in records or in batch_size",
+                f"{graph.source}: {first.spec.name!r} and {layer.spec.name!r} differ in records or "
+                "in batch_size",
             )
             if kind_of(layer.spec).source == "database":
                 layer.keeps_records = False

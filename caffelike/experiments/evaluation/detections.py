@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from caffelike.errors import require_choice
+from caffelike.experiments.evaluation.dataset import Records
 from caffelike.experiments.evaluation.scorer import Scorer
 from caffelike.forks.ssd.data import label_maps
 from caffelike.forks.ssd.data.evaluation import AP_VERSIONS, ClassPrecision, class_precisions
@@ -38,8 +39,8 @@ class Precisions:
 class DetectionScorer(Scorer):
     """Takes the rows that `head`, a DetectionEvaluate, gives."""
 
-    def __init__(self, net: Net, head: Step, version: str, count: int | None) -> None:
-        super().__init__(net, count)
+    def __init__(self, net: Net, records: Records, head: Step, version: str) -> None:
+        super().__init__(net, records)
         require_choice("ap_version", version, AP_VERSIONS)
         self.blob, self.ends = head.spec.bottom[0], [head]
         self._param, self._version = head.layer.param, version

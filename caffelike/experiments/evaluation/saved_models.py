@@ -18,7 +18,7 @@ from caffelike.check.preprocessing import of_model, tested_layers
 from caffelike.data import labels
 from caffelike.data.preprocessing import Preprocessing, image_feed, of_layer
 from caffelike.errors import InputError, require
-from caffelike.experiments.evaluation.dataset import read_in_order
+from caffelike.experiments.evaluation.dataset import Records, read_in_order
 from caffelike.experiments.evaluation.detections import DetectionScorer
 from caffelike.experiments.evaluation.evaluation_report import Evaluation
 from caffelike.experiments.evaluation.scorer import ClassScorer
@@ -36,6 +36,8 @@ from caffelike.net_source import NetSource
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 
+# As many as `caffe test` runs by default.
+_CAFFES_BATCHES = 50
 _MODEL = r"\.caffemodel(\.h5)?"
 
 
@@ -68,14 +70,16 @@ def evaluate(
     sources = labels.sources_of(definition.net.layer, definition.paths)
     read_in_order(definition, data, batch_size, records)
     sources += labels.sources_of(definition.net.layer, definition.paths)
+    solver = owner.solver if owner else SolverParameter()
+    batches = (solver.test_iter[test_net or 0] if solver.test_iter else 0) or _CAFFES_BATCHES
 
     def make_scorer(tested: NetDefinition) -> ClassScorer | DetectionScorer:
         net = Net(build_graph(tested), Randomness(seed), device)
+        counted = Records(net.graph, records, batches)
         if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
-            version = ap_version or (owner.solver if owner else SolverParameter()).ap_version
-            return DetectionScorer(net, heads[-1], version, records)
+            return DetectionScorer(net, counted, heads[-1], ap_version or solver.ap_version)
         require(not ap_version, "--ap-version is for a net with a DetectionEvaluate")
-        return ClassScorer(net, blob, records)
+        return ClassScorer(net, counted, blob)
 
     unread, report, applied = [], Evaluation(), None
     for number, file in enumerate(files, 1):

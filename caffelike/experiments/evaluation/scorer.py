@@ -33,10 +33,8 @@ class Scorer:
     blob: str
     ends: Collection[Step]
 
-    def __init__(self, net: Net, count: int | None) -> None:
-        self.net = net
-        with error_context(net.graph.source):
-            self.records = Records(net.graph, count)
+    def __init__(self, net: Net, records: Records) -> None:
+        self.net, self.records = net, records
         self._batches = math.ceil(len(self.records) / self.records.batch_size)
         self._start = layer_states([net.graph])
         accelerate(net, self._batches)
@@ -74,8 +72,8 @@ class _Pass(Interpreter):
 class ClassScorer(Scorer):
     """Takes the scores and the labels that the net's Accuracy layer, or else its loss, reads."""
 
-    def __init__(self, net: Net, blob: str | None, count: int | None) -> None:
-        super().__init__(net, count)
+    def __init__(self, net: Net, records: Records, blob: str | None) -> None:
+        super().__init__(net, records)
         graph = net.graph
         writers = {top: step for step in graph.steps for top in step.tops}
 
