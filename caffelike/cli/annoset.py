@@ -11,7 +11,6 @@ from caffelike import glog
 from caffelike.cli.convert import image_options, report_missing, shuffled, store, tool_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles
-from caffelike.data.database import new_database, require_absent
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
@@ -65,6 +64,7 @@ def convert_annoset(
         raise click.UsageError(f"the names in {label_type} files need a --label_map_file")
 
     from caffelike.data.conversion import read_list
+    from caffelike.data.database import new_database, require_absent
     from caffelike.forks.ssd.data import conversion, label_maps
 
     logs.open()

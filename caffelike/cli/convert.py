@@ -13,13 +13,6 @@ from caffelike import glog
 from caffelike.cli.gflags import Switch
 from caffelike.cli.logs import LogFiles, log_options
 from caffelike.cli.options import Command, finite, path_map_option, seed_option, stacked
-from caffelike.data.database import (
-    BACKENDS,
-    new_database,
-    open_database,
-    require_absent,
-    write_database,
-)
 from caffelike.errors import require
 from caffelike.files import write_whole
 from caffelike.paths import Paths
@@ -31,7 +24,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 
 _VALIDATION_SHARE = 0.2
-_BACKEND = click.Choice(BACKENDS, case_sensitive=False)
+_BACKEND = click.Choice(["lmdb", "leveldb"], case_sensitive=False)
 _backend_option = click.option(
     "--backend", type=_BACKEND, default="lmdb", help="The kind of database."
 )
@@ -101,6 +94,7 @@ def convert_mnist(
     """Turn MNIST-style idx files, plain or .gz, into a database."""
     from caffelike.data import datum
     from caffelike.data.conversion import read_mnist
+    from caffelike.data.database import write_database
 
     logs.open()
     pixels, classes = read_mnist(paths.mapped(images), paths.mapped(labels))
@@ -123,6 +117,7 @@ def convert_mnist(
 def convert_cifar(source: str, target: str, backend: str, paths: Paths, logs: LogFiles) -> None:
     """Turn CIFAR-10's .bin files in the folder SOURCE into two databases in the folder TARGET."""
     from caffelike.data.conversion import cifar_records
+    from caffelike.data.database import require_absent, write_database
 
     logs.open()
     files = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
@@ -183,6 +178,7 @@ def convert_imageset(
         raise click.UsageError("--labels numbers folders; a LIST has labels of its own")
 
     from caffelike.data import conversion, folders
+    from caffelike.data.database import new_database, require_absent
     from caffelike.data.labels import map_path
 
     logs.open()
@@ -260,6 +256,7 @@ def compute_image_mean(
     logs: LogFiles,
 ) -> None:
     """Log the channel means of a database, and write its mean image to OUTPUT."""
+    from caffelike.data.database import open_database
     from caffelike.data.groups import decoded_groups, mean_image
     from caffelike.formats.schema import BlobProto
     from caffelike.randomness.colour import ColourStatistics

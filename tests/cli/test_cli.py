@@ -54,16 +54,16 @@ def test_usage_errors_exit_with_2(project, line, named):
     assert named in result.log
 
 
-def test_help_and_version_need_no_torch():
+def test_help_and_version_need_neither_torch_nor_numpy():
     script = (
         "import sys; from caffelike.cli.main import run;"
         "codes = [run(line.split()) for line in ('-version', '-help', 'train -h')];"
-        "print(codes, 'torch' in sys.modules)"
+        "print(codes, {'torch', 'numpy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.startswith(f"caffelike {caffelike.__version__}\n")
     assert "--path-map OLD=NEW" in printed
-    assert printed.endswith("[0, 0, 0] False\n")
+    assert printed.endswith("[0, 0, 0] set()\n")
 
 
 def test_the_first_line_names_us_and_the_device(project):
