@@ -2,11 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 
@@ -15,16 +11,10 @@ from caffelike.cli.devices import device_names, device_option, execution_options
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import project_options
 from caffelike.cli.options import overrides_option, repeatable_option, split_pairs
-from caffelike.cli.outputs import folder_option, say_wrote
-from caffelike.cli.signals import exit_code
-from caffelike.cli.sweep_workers import TASK, run_apart, run_here, run_task, stop_requests
+from caffelike.cli.outputs import folder_option
 from caffelike.errors import refuse_on_windows, require
 from caffelike.paths import Paths
-from caffelike.progress import progress_bar
 from caffelike.solvers.options import ExecutionOptions
-
-if TYPE_CHECKING:
-    from caffelike.experiments.sweep.store import Job, SweepFolder
 
 # Not inside brackets, which hold one value of a repeated field.
 _BETWEEN_VALUES = re.compile(r",(?![^\[]*\])")
@@ -104,14 +94,13 @@ def sweep(
     a seed, unless you give --precision.
     """
     # Left open, it would depend on each cell's seed and device.
-    precision = execution.precision or "float32"
-    execution = replace(execution, precision=precision)
-    if task := os.environ.pop(TASK, ""):
-        run_task(task, execution)
-        return
+    execution = replace(execution, precision=execution.precision or "float32")
+    from caffelike.cli import sweep_workers
     from caffelike.experiments.sweep.grid import Planner, points_of
-    from caffelike.experiments.sweep.store import Outcome, SweepFolder, locked
 
+    if task := os.environ.pop(sweep_workers.TASK, ""):
+        sweep_workers.run_task(task, execution)
+        return
     points = points_of(solvers, fillers, nets, varied, seeds)
     devices = _devices(gpu, device, jobs)
     if len(devices) > 1 and not dry_run:
@@ -120,24 +109,7 @@ def sweep(
         setups = list(map(Planner(overrides, paths, dry_run=dry_run).set_up, points))
     for warning in dict.fromkeys(warnings):
         glog.warn(warning)
-    with locked(folder), stop_requests() as received:
-        store = SweepFolder(folder)
-        with glog.collected_warnings():  # The same again.
-            cells = store.lay_out(setups, precision)
-        due = [cell for cell in cells if not Outcome.read(cell.folder).is_final]
-        glog.note(f"Runs to train: {len(due)} of {len(cells)}")
-        if due and not dry_run:
-            should_stop = partial(bool, received)
-            with closing(
-                run_apart(due, devices, should_stop)
-                if len(devices) > 1
-                else run_here(due, devices[0], execution, should_stop)
-            ) as ended:
-                _follow(ended, cells, len(cells) - len(due), store)
-        statuses = _conclude(cells, store)
-    if statuses - {"finished", "diverged"} and not dry_run:
-        glog.warn("The sweep is not done; run the same command to resume it")
-        raise click.exceptions.Exit(exit_code(received[0]) if received else 1)
+    sweep_workers.run_sweep(setups, folder, [] if dry_run else devices, execution)
 
 
 def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str | None]:
@@ -151,32 +123,3 @@ def _devices(gpu: str | None, device: str | None, jobs: int | None) -> list[str 
         (jobs or len(names)) >= len(names), f"--jobs {jobs} would leave some of --gpu {gpu} idle"
     )
     return [names[slot % len(names)] if names else None for slot in range(jobs or len(names) or 1)]
-
-
-def _follow(
-    ended: Iterator["Job"], cells: Sequence["Job"], done: int, store: "SweepFolder"
-) -> None:
-    from caffelike.experiments.sweep.store import Outcome
-    from caffelike.experiments.sweep.sweep_report import Results
-
-    with progress_bar("Runs", len(cells), done) as show:
-        for count, job in enumerate(ended, done + 1):
-            outcome = Outcome.read(job.folder)
-            if outcome.message:
-                glog.warn(f"{job.folder} {outcome.status}: {outcome.message}")
-            elif outcome.status == "finished":
-                glog.note(f"Finished {job.folder} ({count} of {len(cells)})")
-            store.write_summaries({"results.csv": Results(cells).as_csv()})
-            show(count)
-
-
-def _conclude(cells: Sequence["Job"], store: "SweepFolder") -> set[str]:
-    """Write and print the results, and return the cells' statuses."""
-    from caffelike.experiments.sweep import sweep_report
-    from caffelike.experiments.sweep.sweep_report import Results
-
-    results = Results(cells)
-    store.write_summaries({"results.csv": results.as_csv(), **sweep_report.report_files(results)})
-    click.echo(sweep_report.as_text(results))
-    say_wrote(os.path.join(store.folder, "results.csv"), os.path.join(store.folder, "report.md"))
-    return {outcome.status for outcome in results.outcomes}

@@ -8,18 +8,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import takewhile
 
 import click
+import torch
 
 from caffelike import glog
 from caffelike.cli.devices import computing
-from caffelike.cli.signals import STOP_SIGNALS, handling
+from caffelike.cli.outputs import say_wrote
+from caffelike.cli.signals import STOP_SIGNALS, exit_code, handling
+from caffelike.experiments.sweep.grid import Setup
+from caffelike.experiments.sweep.store import Job, Outcome, SweepFolder, locked, locked_by_worker
+from caffelike.experiments.sweep.trainer import Trainer
+from caffelike.progress import progress_bar
 from caffelike.solvers.options import ExecutionOptions
-
-if TYPE_CHECKING:
-    from caffelike.experiments.sweep.store import Job
 
 _POLL_SECONDS = 0.1
 # The environment variable that makes a process a worker.
@@ -36,32 +40,60 @@ def stop_requests() -> Iterator[list[int]]:
         yield received
 
 
-def run_here(
-    jobs: Sequence["Job"],
-    device: str | None,
-    execution: ExecutionOptions,
-    should_stop: Callable[[], bool],
-) -> Generator["Job", None, None]:
-    """Yields each job as it ends."""
-    from caffelike.experiments.sweep.trainer import Trainer
+def run_sweep(
+    setups: Sequence[Setup], folder: str, devices: Sequence[str | None], execution: ExecutionOptions
+) -> None:
+    """One cell runs at a time on each of `devices`. Without any, only the files are written."""
+    # Here, since the workers need no matplotlib.
+    from caffelike.experiments.sweep.sweep_report import Results, report_files
 
-    for job in jobs:
-        if should_stop():
-            return
+    with locked(folder), stop_requests() as received:
+        store, should_stop = SweepFolder(folder), partial(bool, received)
+        with glog.collected_warnings():  # Planning gave the same ones.
+            cells = store.lay_out(setups, str(execution.precision))
+        due = [cell for cell in cells if not cell.outcome.is_final]
+        glog.note(f"Runs to train: {len(due)} of {len(cells)}")
+        if due and devices:
+            trainer, done = (
+                Trainer(computing, execution, should_stop, devices[0]),
+                len(cells) - len(due),
+            )
+            ended = (
+                _run_apart(due, devices, should_stop)
+                if len(devices) > 1
+                else _run_here(due, trainer)
+            )
+            with closing(ended), progress_bar("Runs", len(cells), done) as show:
+                for count, job in enumerate(ended, done + 1):
+                    job.outcome = outcome = Outcome.read(job.folder)
+                    if outcome.message:
+                        glog.warn(f"{job.folder} {outcome.status}: {outcome.message}")
+                    elif outcome.status == "finished":
+                        glog.note(f"Finished {job.folder} ({count} of {len(cells)})")
+                    store.write_summaries({"results.csv": Results(cells).as_csv()})
+                    show(count)
+        results = Results(cells)
+        store.write_summaries({"results.csv": results.as_csv(), **report_files(results)})
+        click.echo(results.as_text())
+        say_wrote(os.path.join(folder, "results.csv"), os.path.join(folder, "report.md"))
+    if devices and not all(cell.outcome.is_final for cell in cells):
+        glog.warn("The sweep is not done; run the same command to resume it")
+        raise click.exceptions.Exit(exit_code(received[0]) if received else 1)
+
+
+def _run_here(jobs: Sequence[Job], trainer: Trainer) -> Generator[Job, None, None]:
+    """Yields each job as it ends."""
+    for job in takewhile(lambda _: not trainer.should_stop(), jobs):
         glog.note(f"Training {job.folder}")
-        Trainer(computing, execution, should_stop, device).train(job.folder, job.moves)
+        trainer.train(job.folder, job.moves)
         gc.collect()  # A solver's memory, on a GPU too, is held by cycles.
         yield job
 
 
-def run_apart(
-    jobs: Sequence["Job"], devices: Sequence[str | None], should_stop: Callable[[], bool]
-) -> Generator["Job", None, None]:
+def _run_apart(
+    jobs: Sequence[Job], devices: Sequence[str | None], should_stop: Callable[[], bool]
+) -> Generator[Job, None, None]:
     """A process for each cell, and a slot for each of `devices`. Yields each job as it ends."""
-    import torch
-
-    from caffelike.experiments.sweep.store import Outcome
-
     threads = max(1, torch.get_num_threads() // min(len(devices), len(jobs)))
     environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
     # With our own flags, since those that bring in the user's layers must reach each process.
@@ -97,10 +129,7 @@ def run_apart(
 
 
 def run_task(task: str, execution: ExecutionOptions) -> None:
-    """The other end of `run_apart`. It also stops if the sweep itself is killed."""
-    from caffelike.experiments.sweep.store import locked_by_worker
-    from caffelike.experiments.sweep.trainer import Trainer
-
+    """The other end of `_run_apart`. It also stops if the sweep itself is killed."""
     folder, moves, device, slot, parent = json.loads(task)
     with locked_by_worker(os.path.dirname(folder), slot), stop_requests() as received:
         trainer = Trainer(

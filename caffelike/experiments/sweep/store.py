@@ -71,12 +71,13 @@ class StoredCell:
     files: dict[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     point: Point
     folder: str
     # From the paths in the cell's files to today's, if the sweep or its data has moved.
     moves: dict[str, str]
+    outcome: Outcome
 
     @property
     def name(self) -> str:
@@ -158,16 +159,17 @@ class SweepFolder:
             key = _key(setup.point)
             name = emptied.get(key) or names.claim(labels.folder(setup.point))
             cell = CellFiles(setup, folder := os.path.join(self.folder, name), precision)
+            outcome = Outcome.read(folder)
             if key in begun:
-                _require_unchanged(entry := begun[key], cell, folder)
+                _require_unchanged(entry := begun[key], cell, folder, outcome.is_final)
                 entry.fingerprint = cell.fingerprint  # It may cover more than the recorded one.
             else:
                 digests = {file: _digest(content) for file, content in cell.files.items()}
                 entry = StoredCell(setup.point, name, cell.fingerprint, cell.places, digests)
                 fresh.append(cell)
             moves = dict(zip(entry.places, cell.places, strict=False))
-            has_moved = any(old != new for old, new in moves.items())
-            jobs.append(Job(setup.point, folder, (moves if has_moved else {}) | cell.plugin_paths))
+            moves = moves if any(old != new for old, new in moves.items()) else {}
+            jobs.append(Job(setup.point, folder, moves | cell.plugin_paths, outcome))
             entries.append(entry)
         self._entries = entries
         self._save()
@@ -193,13 +195,13 @@ class SweepFolder:
         self._save()
 
 
-def _require_unchanged(entry: StoredCell, cell: CellFiles, folder: str) -> None:
+def _require_unchanged(entry: StoredCell, cell: CellFiles, folder: str, is_done: bool) -> None:
     remedy = f"remove that folder to train it afresh, or {_ELSEWHERE}"
     require(
         entry.fingerprint in (cell.fingerprint, cell.first_fingerprint),
         f"{folder} was set up with another solver, net, data or precision than now; {remedy}",
     )
-    for name, digest in {} if Outcome.read(folder).is_final else entry.files.items():
+    for name, digest in {} if is_done else entry.files.items():
         path = Path(folder, name)
         with error_context(str(path)):
             is_intact = path.exists() and _digest(path.read_bytes()) == digest

@@ -2,16 +2,17 @@
 
 import os
 import re
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
 from caffelike.errors import InputError
-from caffelike.experiments.sweep.grid import SEED_AXES, Labels, Point, slug
-from caffelike.experiments.sweep.store import LOG_FILE, Job, Outcome
+from caffelike.experiments.sweep.grid import SEED_AXES, Labels, slug
+from caffelike.experiments.sweep.store import LOG_FILE, Job
 from caffelike.logs.curves import Curves
 from caffelike.logs.parsed import FLOATS, Log, LoggedRun, LogTable, blob_of
 from caffelike.logs.plot import plot_logs, rendered
@@ -21,112 +22,80 @@ from caffelike.tables import aligned, as_csv, printable
 
 # What Markdown or HTML could take for markup, or for the start of a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
-
-
-@dataclass
-class SeedGroup:
-    """The cells that differ only in their seed."""
-
-    point: Point
-    jobs: list[Job]
-    outcomes: list[Outcome]
-
-    def values(self, output: str) -> list[float]:
-        found = (outcome.outputs.get(output) for outcome in self.outcomes)
-        return [value for value in found if value is not None]
-
-    def remark(self) -> str:
-        statuses = [outcome.status for outcome in self.outcomes]
-        if len(statuses) == 1:
-            return "" if statuses == ["finished"] else statuses[0]
-        return ", ".join(
-            f"{statuses.count(status)} of {len(statuses)} {status}"
-            for status in dict.fromkeys(statuses)
-            if status != "finished"
-        )
+# The cells that differ only in their seed.
+Group = list[Job]
 
 
 class Results:
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs, self.outcomes = jobs, [Outcome.read(job.folder) for job in jobs]
-        self.labels = Labels([job.point for job in jobs])
-        self.outputs = list(dict.fromkeys(n for outcome in self.outcomes for n in outcome.outputs))
-        groups: dict[tuple[str, ...], SeedGroup] = {}
-        for job, outcome in zip(jobs, self.outcomes, strict=True):
-            point = {axis: value for axis, value in job.point.items() if axis not in SEED_AXES}
-            group = groups.setdefault(tuple(point.values()), SeedGroup(point, [], []))
-            group.jobs.append(job)
-            group.outcomes.append(outcome)
-        self.groups = list(groups.values())
+        self.jobs, self.labels = jobs, Labels([job.point for job in jobs])
+        self.outputs = list(dict.fromkeys(name for job in jobs for name in job.outcome.outputs))
         # The axes that tell the groups apart.
         self.axes = [axis for axis in self.labels.varying if axis not in SEED_AXES] or ["solver"]
+        groups: dict[tuple[str, ...], Group] = {}
+        for job in jobs:
+            groups.setdefault(tuple(job.point[axis] for axis in self.axes), []).append(job)
+        self.groups = list(groups.values())
 
     def as_csv(self) -> bytes:
         rows = [list(map(Names().claim, [*self.jobs[0].point, *self.outputs, "status", "folder"]))]
-        for job, outcome in zip(self.jobs, self.outcomes, strict=True):
-            values = [outcome.outputs.get(name, "") for name in self.outputs]
-            numbers = [
-                "nan" if v is None else v if isinstance(v, str) else f"{v:g}" for v in values
-            ]
-            rows.append([*job.point.values(), *numbers, outcome.status, job.name])
+        for job in self.jobs:
+            texts = {k: "nan" if v is None else f"{v:g}" for k, v in job.outcome.outputs.items()}
+            numbers = [texts.get(name, "") for name in self.outputs]
+            rows.append([*job.point.values(), *numbers, job.outcome.status, job.name])
         return as_csv(rows)
 
-    def summary(self) -> list[list[tuple[str, bool]]]:
-        """A heading, and a row for each group. Each entry says whether it is its column's best."""
+    def as_text(self) -> str:
+        rows = self.summary("{} *", str)
+        return "\n".join(aligned(rows, "<" * len(rows[0])))
+
+    def summary(self, best: str, quote: Callable[[str], str]) -> list[tuple[str, ...]]:
+        """A heading, and a row for each group. The best of a column takes the format `best`."""
         columns = [
-            _plain([axis, *(self.labels.value(group.point, axis) for group in self.groups)])
+            [quote(axis), *(quote(self.labels.value(jobs[0].point, axis)) for jobs in self.groups)]
             for axis in self.axes
         ]
-        scalars = [name for name in self.outputs if blob_of(name) == name]
-        columns += map(self._column, scalars)
-        if any(remarks := [group.remark() for group in self.groups]):
-            columns.append(_plain(["status", *remarks]))
-        return [list(row) for row in zip(*columns, strict=True)]
+        columns += [[quote(x), *self._column(x, best)] for x in self.outputs if blob_of(x) == x]
+        if any(remarks := list(map(_remark, self.groups))):
+            columns.append(["status", *map(quote, remarks)])
+        return list(zip(*columns, strict=True))
 
-    def _column(self, output: str) -> list[tuple[str, bool]]:
+    def _column(self, output: str, best: str) -> Iterator[str]:
         """A group that lacks a seed cannot be the best: its mean leaves the bad runs out."""
-        sign = next((o.signs[output] for o in self.outcomes if output in o.signs), 0)
-        scores = [
-            sign * statistics.fmean(values) if len(values) == len(group.jobs) else None
-            for group in self.groups
-            for values in [group.values(output)]
-        ]
-        ranked = [score for score in scores if score is not None]
-        best = max(ranked) if sign and ranked and len(scores) > 1 else float("nan")
-        cells = (_mean_and_spread(group.values(output)) for group in self.groups)
-        return [(output, False), *zip(cells, (score == best for score in scores), strict=True)]
+        sign = next(filter(None, (job.outcome.signs.get(output) for job in self.jobs)), 0)
+        found = [[job.outcome.outputs.get(output) for job in group] for group in self.groups]
+        known = [[value for value in values if value is not None] for values in found]
+        scores = [sign * fmean(x) if len(x) == len(self.groups[0]) else None for x in known]
+        highest = max((score for score in scores if score is not None), default=0)
+        for values, score in zip(known, scores, strict=True):
+            text = _mean_and_spread(values)
+            yield best.format(text) if sign and len(scores) > 1 and score == highest else text
 
 
-def _plain(texts: Iterable[str]) -> list[tuple[str, bool]]:
-    return [(text, False) for text in texts]
+def _remark(group: Group) -> str:
+    counts = Counter(job.outcome.status for job in group)
+    del counts["finished"]
+    form = "{0}" if len(group) == 1 else "{1} of {2} {0}"
+    return ", ".join(form.format(status, count, len(group)) for status, count in counts.items())
 
 
 def _mean_and_spread(values: list[float]) -> str:
     if not values:
         return "-"
-    mean = statistics.fmean(values)
+    mean = fmean(values)
     form = ".4f" if mean == 0 or 0.01 <= abs(mean) < 1e4 else ".3e"
-    return f"{mean:{form}}" + (f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else "")
-
-
-def as_text(results: Results) -> str:
-    rows = [[text + " *" * best for text, best in row] for row in results.summary()]
-    return "\n".join(aligned(rows, "<" * len(rows[0])))
+    return f"{mean:{form}}" + (f" ± {stdev(values):{form}}" if len(values) > 1 else "")
 
 
 def report_files(results: Results) -> dict[str, bytes]:
-    rows = [
-        [f"**{_literal(text)}**" if best else _literal(text) for text, best in row]
-        for row in results.summary()
-    ]
-    rows.insert(1, ["---"] * len(rows[0]))
-    seeds = len(results.groups[0].jobs)
+    rows, seeds = results.summary("**{}**", _literal), len(results.groups[0])
+    rows.insert(1, ("---",) * len(rows[0]))
     spread = f", as the mean ± the standard deviation over {seeds} seeds" if seeds > 1 else ""
     lines = ["# Sweep", "", f"The last test's outputs{spread}. The best of a column is bold.", ""]
     lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
-    for job, outcome in zip(results.jobs, results.outcomes, strict=True):
-        if outcome.message:
-            lines += [f"Run {_literal(f'{job.name} {outcome.status}: {outcome.message}')}", ""]
+    for job in results.jobs:
+        if message := job.outcome.message:
+            lines += [f"Run {_literal(f'{job.name} {job.outcome.status}: {message}')}", ""]
     files, names = {}, Names()
     for filler, picture in _pictures(results):
         name = names.claim(f"curves-{slug(filler)[:100]}" if filler else "curves")
@@ -144,21 +113,20 @@ def _literal(text: str) -> str:
 
 def _pictures(results: Results) -> Iterator[tuple[str, bytes]]:
     axes = [axis for axis in results.axes if axis != "filler"] or ["solver"]
-    for filler in dict.fromkeys(group.point["filler"] for group in results.groups):
+    for filler in dict.fromkeys(job.point["filler"] for job in results.jobs):
         logs, labels = [], []
         for group in results.groups:
-            if group.point["filler"] == filler and (log := _log_of(group)):
-                remark = f" ({group.remark()})" if group.remark() else ""
+            if group[0].point["filler"] == filler and (log := _log_of(group)):
+                label = ", ".join(results.labels.words(group[0].point, axes))
                 logs.append(log)
-                labels.append(", ".join(results.labels.words(group.point, axes)) + remark)
+                labels.append(f"{label} ({remark})" if (remark := _remark(group)) else label)
         if logs:
             yield filler, rendered(plot_logs(logs, labels, title=filler, underlay=False), dpi=90)
 
 
-def _log_of(group: SeedGroup) -> Log | None:
+def _log_of(group: Group) -> Log | None:
     """The mean of its finished seeds' logs, or else as much as the first seed has."""
-    pairs = zip(group.jobs, group.outcomes, strict=True)
-    jobs = [job for job, outcome in pairs if outcome.status == "finished"] or group.jobs[:1]
+    jobs = [job for job in group if job.outcome.status == "finished"] or group[:1]
     try:
         logs = [read_log(os.path.join(job.folder, LOG_FILE)) for job in jobs]
     except InputError:  # It has not begun, or its log was removed.
