@@ -43,6 +43,21 @@ def warn(text: str) -> None:
 
 
 @contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """And nowhere else. At the end it is closed, as are those that were added meanwhile."""
+    handlers, level = logger.handlers, logger.level
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for added in logger.handlers:
+            added.close()
+        logger.handlers = handlers
+        logger.setLevel(level)
+
+
+@contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """Log nothing for a while, and gather the warnings instead."""
     warnings: list[str] = []

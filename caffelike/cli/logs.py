@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -22,19 +22,10 @@ from caffelike.files import LogFile, set_aside
 @contextmanager
 def log_to_stderr() -> Iterator[None]:
     """Also closes the log files that the command opens, after they have got its last error."""
-    logger = glog.logger
-    handlers, level = list(logger.handlers), logger.level
-    logger.setLevel(logging.INFO)
     glog.stderr.setLevel(logging.INFO)
-    logger.addHandler(glog.stderr)
-    try:
+    with ExitStack() as stack, glog.logging_to(glog.stderr):
+        stack.callback(glog.stderr.setFormatter, glog.Formatter())
         yield
-    finally:
-        logger.setLevel(level)
-        glog.stderr.setFormatter(glog.Formatter())
-        for handler in set(logger.handlers).difference(handlers):
-            logger.removeHandler(handler)
-            handler.close()
 
 
 @dataclass(frozen=True)

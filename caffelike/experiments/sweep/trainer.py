@@ -3,8 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +37,9 @@ class Trainer:
 
     def train(self, folder: str, moves: Mapping[str, str]) -> None:
         """Go on from the cell's last snapshot, and record how it ends."""
-        with _logging_to(os.path.join(folder, LOG_FILE)):
+        with error_context(path := os.path.join(folder, LOG_FILE)):
+            log = LogFile(path, append=True)
+        with glog.logging_to(log):
             try:
                 with self.computing():
                     outcome = self._solve(folder, Paths(moves))
@@ -110,20 +112,3 @@ def _finished(solver: Solver, tests: Mapping[int, events.Tested]) -> Outcome:
             elif output.loss_weight or kind_of(step.spec).is_loss:
                 outcome.signs[name] = 1 if output.loss_weight < 0 else -1
     return outcome
-
-
-@contextmanager
-def _logging_to(path: str) -> Iterator[None]:
-    """And nowhere else. A resumed cell adds to its log, after any line that was cut short."""
-    with error_context(path):
-        handler = LogFile(path, append=True)
-    logger = glog.logger
-    handlers, level = logger.handlers, logger.level
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.handlers = handlers
-        logger.setLevel(level)
-        handler.close()
