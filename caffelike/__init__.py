@@ -1,5 +1,6 @@
 """Run Caffe projects unedited on PyTorch, with Caffe's own numbers."""
 
+# ruff: noqa: F403, F405
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,18 +9,7 @@ from caffelike import hooks
 from caffelike.errors import CaffelikeError, DivergenceError, InputError, MachineError
 
 if TYPE_CHECKING:
-    from caffelike.api import (
-        Net,
-        Solver,
-        load_net,
-        load_optimizer,
-        load_solver,
-        register_filler,
-        register_layer,
-        register_lr_policy,
-        register_transform,
-        true_float32,
-    )
+    from caffelike.api import *
 
 # Otherwise onnxruntime reports to Microsoft. It reads this as it loads, and a script or a child
 # process may load it before we do.

@@ -9,19 +9,12 @@ import click
 
 from caffelike import glog
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import repeatable_option, stacked
+from caffelike.cli.options import repeatable_option, split_pairs, stacked
 from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote, spare, write_into
 from caffelike.errors import did_you_mean, require
 
 if TYPE_CHECKING:
     from caffelike.logs.parsed import Log
-
-
-def _columns(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
-    pairs = [text.partition("=")[::2] for text in given]
-    if not all(map(all, pairs)):
-        raise click.BadParameter("give a usual name and the table's own, as in loss=cost")
-    return dict(pairs)
 
 
 def _size(context: click.Context, option: click.Parameter, size: float | None) -> float | None:
@@ -36,7 +29,7 @@ table_options = stacked(
         "--column",
         "columns",
         metavar="USUAL=OWN",
-        callback=_columns,
+        callback=lambda *flag: dict(split_pairs(*flag)),
         help="Read a table's column OWN as iteration, epoch, loss, lr, val_acc...",
     ),
     click.option(

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from typing import Any
 
 import click
 
@@ -74,11 +75,6 @@ def _seeds(context: click.Context, option: click.Parameter, flags: tuple[str, ..
 )
 @project_options
 def sweep(
-    solvers: tuple[str, ...],
-    fillers: tuple[str, ...],
-    nets: tuple[str, ...],
-    varied: list[tuple[str, list[str]]],
-    seeds: list[int],
     overrides: list[tuple[str, str]],
     folder: str,
     jobs: int | None,
@@ -87,6 +83,7 @@ def sweep(
     execution: ExecutionOptions,
     dry_run: bool,
     paths: Paths,
+    **axes: Any,
 ) -> None:
     """Train every combination of some solvers, nets, fillers and seeds, and compare them.
 
@@ -101,7 +98,7 @@ def sweep(
     if task := os.environ.pop(sweep_workers.TASK, ""):
         sweep_workers.run_task(task, execution)
         return
-    points = points_of(solvers, fillers, nets, varied, seeds)
+    points = points_of(**axes)
     devices = _devices(gpu, device, jobs)
     if len(devices) > 1 and not dry_run:
         refuse_on_windows("sweep with several --jobs or GPUs", "it stops its workers by signals")
