@@ -69,8 +69,8 @@ class CurvePair:
     def deviation(self) -> float:
         return max((window.deviation for window in self.windows), default=0)
 
-    def measure(self, references: Sequence[Curve], earlier: Floats, limits: Tolerances) -> None:
-        """Fill `windows`. A slow seed may be at `earlier` when a quick one is at `at`."""
+    def measure(self, references: Sequence[Curve], lag: Floats | int, limits: Tolerances) -> None:
+        """Fill `windows`. At each of `at`, a slow seed may be `lag` iterations behind."""
         at, skipped = self.at, int(self.skips_first_test)
         if len(at) == skipped:
             return
@@ -79,7 +79,7 @@ class CurvePair:
         rows = np.array([self.x, self.y, *(_sample(other, at) for other in others)])
         log_a, log_b, *log_others = _logarithms(self.a.kind, rows)
         gaps = log_b - log_a
-        progress = [np.interp(earlier, at, values) - values for values in (log_a, log_b)]
+        progress = [np.interp(at - lag, at, values) - values for values in (log_a, log_b)]
         usual = _USUAL_TRAIN_NOISE if self.a.phase == "train" else _USUAL_TEST_NOISE
         for span in _spans(len(at) - skipped):
             part = slice(span.start + skipped, span.stop + skipped)
@@ -145,15 +145,15 @@ def _logarithms(kind: str, rows: Floats) -> Floats:
     return np.arcsinh(rows / (_NEGLIGIBLE * float(large) + 1e-30))
 
 
-def slow_seed(at: Integers, a: Curves, b: Curves, pace: float) -> Floats:
-    """Where a slow seed may be when a quick one is `at`."""
+def lag_of_seeds(at: Integers, a: Curves, b: Curves, pace: float) -> Floats:
+    """How many iterations a slow seed may be behind a quick one that is `at`."""
     # Whenever the rate falls by a quarter or more from a steady value, a seed may get ahead anew.
     before, rate, after = a.rate.value[:-2], a.rate.value[1:-1], a.rate.value[2:]
     drops = np.compress((before == rate) & (after < 0.75 * rate), a.rate.iteration[2:])
     since = np.append(0, drops)[np.searchsorted(drops, at)]
     # Seeds leave the plateau of the first loss far apart.
     plateau = min(_plateau(a.loss), _plateau(b.loss))
-    return np.asarray(since + np.maximum(at - since - plateau, 0) / pace)
+    return np.asarray(at - since - np.maximum(at - since - plateau, 0) / pace)
 
 
 def _plateau(loss: Curve) -> int:

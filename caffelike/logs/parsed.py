@@ -62,10 +62,13 @@ class LogTable:
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Join the parts that a Reader yields."""
-        columns = {key: np.concatenate([getattr(part, key) for part in parts]) for key in _INTEGERS}
+        columns: dict[str, Any] = {}
+        for key in _INTEGERS:
+            columns[key] = np.concatenate([getattr(part, key) for part in parts])
         for key in FLOATS:
-            columns[key] = column = np.ma.concatenate([getattr(part, key) for part in parts])
-            column.mask = np.ma.getmaskarray(column)
+            floats = [getattr(part, key) for part in parts]
+            absent = np.concatenate(list(map(np.ma.getmaskarray, floats)))
+            columns[key] = np.ma.MaskedArray(np.concatenate([x.data for x in floats]), absent)
         names = list(dict.fromkeys(name for part in parts for name in part.names))
         filled, start = sum(part.matrix.size for part in parts), 0
         matrix = empty_matrix(len(columns["run"]), len(names), filled)

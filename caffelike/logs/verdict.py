@@ -69,8 +69,8 @@ def _compare_training(result: LogComparison, a: Curves, b: Curves, limits: Toler
     result.lockstep = lockstep.follow(pairs[0].a, pairs[0].b, limits.lockstep)
     has_one_seed = result.lockstep and result.lockstep.has_one_seed
     for pair, group in zip(pairs, groups, strict=True):
-        earlier = pair.at if has_one_seed else band.slow_seed(pair.at, a, b, limits.pace)
-        pair.measure(group[2:], earlier, limits)
+        lag = 0 if has_one_seed else band.lag_of_seeds(pair.at, a, b, limits.pace)
+        pair.measure(group[2:], lag, limits)
     result.curves = [pair for pair in pairs if pair.windows]
     discrepancies.compare_curves(result, pairs, limits.sigmas)
     discrepancies.compare_endings(result, a, b)
