@@ -11,6 +11,7 @@ from caffelike.cli.options import (
     Decorator,
     at_least,
     json_option,
+    refuse_flags,
     repeatable_option,
     tolerance_option,
 )
@@ -28,9 +29,8 @@ _EXIT_CODES = {"consistent": 0, "different": 1, "inconclusive": 5}
 
 
 def _tolerance(flag: str, name: str, text: str, least: float = 0) -> Decorator:
-    """Without a default of its own, so that `diff` sees whether the flag is given."""
-    text += f"  [default: {getattr(Tolerances, name):g}]"
-    return tolerance_option(flag, name, callback=at_least(least), help=text)
+    default = getattr(Tolerances, name)
+    return tolerance_option(flag, name, default=default, callback=at_least(least), help=text)
 
 
 def _run_option(side: str) -> Decorator:
@@ -83,24 +83,17 @@ def diff(
     The exit code is 0 if they are consistent, 1 if they differ, 2 on trouble, and 5 if two logs
     share too little to tell.
     """
+    kinds = _kind(a), _kind(b)
+    kind = "prototxt" if set(kinds) == {"log", "prototxt"} else kinds[0]
+    if "model" in kinds and kinds[0] != kinds[1]:
+        raise click.UsageError(f"give two files of one kind, not a {kinds[0]} and a {kinds[1]}")
+    for name, own in zip(("run_a", "run_b"), kinds, strict=True):
+        refuse_flags([] if own == "log" else [name], f"is for a log, not a {own}")
+    for_logs = {"references", "plot", *limits} - {"weights"}
+    refuse_flags([] if kind == "log" else for_logs, f"is for two logs, not a {kind}")
+    refuse_flags([] if kind == "model" else ["weights"], f"is for models, not a {kind}")
     layout = {name: limits.pop(name) for name in ("columns", "epoch_size", "first_epoch")}
-    given = {name: value for name, value in limits.items() if value is not None}
-    tolerances = Tolerances(**given)
-    kind, other_kind = _kind(a), _kind(b)
-    is_for_logs = references or plot or given.keys() - {"weights"} or any(layout.values())
-    for flag, run, own_kind in ("--run-a", run_a, kind), ("--run-b", run_b, other_kind):
-        if run and own_kind != "log":
-            raise click.UsageError(f"{flag} is for a log, not a {own_kind}")
-    if {kind, other_kind} == {"log", "prototxt"}:
-        kind = "prototxt"
-    elif kind != other_kind:
-        raise click.UsageError(f"give two files of one kind, not a {kind} and a {other_kind}")
-    if kind == "model" and is_for_logs:
-        raise click.UsageError("models take only --weight-tolerance and --json")
-    if kind == "prototxt" and (is_for_logs or given):
-        raise click.UsageError("prototxts take only --json")
-    if kind == "log" and "weights" in given:
-        raise click.UsageError("--weight-tolerance is for models; logs take --tolerance")
+    tolerances = Tolerances(**limits)
     from caffelike import logs
 
     result: Any
