@@ -28,10 +28,10 @@ def compare_prototxts(
 
     Either may be a log, which stands for the solver and nets that its last run shows.
     """
-    sides = [side if isinstance(side, Log) else os.fspath(side) for side in (a, b)]
-    paths = [side.path if isinstance(side, Log) else side for side in sides]
+    sides = [os.fspath(side) if isinstance(side, os.PathLike) else side for side in (a, b)]
+    paths = [side if isinstance(side, str) else side.path for side in sides]
     result = PrototxtComparison(*paths)
-    x, y = (_logged(side, result) if isinstance(side, Log) else _read(side) for side in sides)
+    x, y = (_read(side) if isinstance(side, str) else _logged(side, result) for side in sides)
     if _NET in x and _NET in y:
         for (words, state), (name, phase) in product(
             _states(x[_NET], y[_NET]).items(), PHASES.items()
@@ -61,7 +61,7 @@ def _logged(log: Log, result: PrototxtComparison) -> _Echoes:
 
 def _as_logged(file: Echo, logged: _Echoes, log: Log | str) -> tuple[_Echoes, _Echoes]:
     """A net's file in the state that the log gives each of its nets, and those nets."""
-    if not isinstance(log, Log):
+    if isinstance(log, str):
         raise InputError("give two solvers or two nets, not one of each")
     logged.pop(SOLVER, None)
     require(logged, f"{log.path} does not show its net")
@@ -106,7 +106,7 @@ def _compare_named_nets(
     found, missing = [], []
     for side, echoes in sides:
         solver = echoes.pop(SOLVER)
-        if isinstance(side, Log):
+        if not isinstance(side, str):
             found.append(echoes)
             continue
         try:

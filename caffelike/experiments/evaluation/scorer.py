@@ -82,7 +82,7 @@ class ClassScorer(Scorer):
             return origin(step.bottoms[0]) if kind_of(step.spec).is_split else value
 
         with error_context(graph.source):
-            heads = {
+            self._heads = heads = {
                 step: (origin(step.bottoms[0]), step.layer)
                 for step in graph.steps
                 if isinstance(step.layer, Classifying)
@@ -110,7 +110,7 @@ class ClassScorer(Scorer):
         size, cut = self.records.batch_size, bottoms
         if fresh < size:
             # A third bottom of a loss over classes has no row for each record.
-            by_record = 2 if isinstance(step.layer, Classifying) else len(bottoms)
+            by_record = 2 if step in self._heads else len(bottoms)
             cut = [x[: len(x) * fresh // size] for x in bottoms[:by_record]] + bottoms[by_record:]
         if step is self._head:
             items, classes, _ = self._layer.class_axis(tuple(cut[0].shape))
