@@ -1,4 +1,4 @@
-"""The images and classes that a net was trained on: read from a data layer, and recorded."""
+"""The images and classes that a net expects: read from a data layer or a script, and recorded."""
 
 import base64
 import json
@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from operator import ge
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,10 +28,18 @@ from caffelike.paths import Paths
 from caffelike.strings import json_text
 
 if TYPE_CHECKING:
-    from caffelike.data.preparation import Preparation
+    from caffelike.data.preparing import Preparation
 
 SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
 NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
+# The first is the data layers'.
+INTERPOLATIONS = (
+    *(f"cv2.INTER_{name}" for name in ("LINEAR", "AREA", "CUBIC", "NEAREST", "LANCZOS4")),
+    *("skimage", "skimage 0.13"),
+    *(f"PIL.Image.{name}" for name in ("BILINEAR", "BICUBIC", "NEAREST", "LANCZOS")),
+)
+# What scripts do otherwise than a data layer. `Preparation.prepare` defines each.
+OPTIONS = {"RGB", "transposed", "floats", "any size", "size rounded down", "offset rounded up"}
 
 
 @dataclass(frozen=True)
@@ -40,23 +49,28 @@ class Preprocessing:
     # Of (channels, height, width), where an axis may be 1; or the name of a file that is missing.
     mean: Array | str | None = None
     scale: float | None = None
-    # Before the crop: see `Preparation`.
+    # Before the crop: a height and a width, the shorter side alone, or () for an image's own size.
     resize: Shape | None = None
     labels: Sequence[str] | None = None
     # Whether the data layer crops, so that `resize` matters.
     crops: bool | None = None
-    # A fork's fields of the data layer, which are not applied.
+    # What is not applied: a fork's fields of the data layer, or steps of the script.
     omitted: Sequence[str] | None = None
     # Whether it was recorded before training, so that the weights know the mean and scale better.
     is_draft: bool | None = None
     # The channels, height and width of the input for which it was recorded.
     shape: Shape | None = None
+    # Only a script's preprocessing has these.
+    interpolation: str = ""
+    options: Sequence[str] = ()
 
     def over(self, other: "Preprocessing") -> "Preprocessing":
         """`other` fills the gaps."""
         gaps = [field.name for field in fields(self) if getattr(self, field.name) is None]
         if isinstance(self.mean, str) and other.mean_size:
             gaps.append("mean")
+        if self.crops is None:  # It is neither a data layer's nor a script's.
+            gaps += ["interpolation", "options"]
         if self.crops is False and "resize" in gaps:  # The images have the input's size.
             gaps.remove("resize")
         return replace(self, **{name: getattr(other, name) for name in gaps})
@@ -64,6 +78,10 @@ class Preprocessing:
     @property
     def is_known(self) -> bool:
         return self.mean is not None or self.scale is not None
+
+    @property
+    def factor(self) -> float:
+        return 1.0 if self.scale is None else self.scale
 
     @property
     def mean_size(self) -> Shape:
@@ -96,6 +114,9 @@ class Preprocessing:
             return self.resize
         return self.mean_size or shape[1:]
 
+    def without(self, option: str) -> "Preprocessing":
+        return replace(self, options=[each for each in self.options if each != option])
+
     def mean_values(self) -> Array:
         if isinstance(self.mean, str):
             raise InputError(
@@ -104,26 +125,35 @@ class Preprocessing:
             )
         return NO_MEAN if self.mean is None else self.mean
 
-    def preparation(self, shape: Shape) -> "Preparation":
-        from caffelike.data.preparation import Preparation  # OpenCV takes a while to import.
+    def preparation(self, shape: Shape, oversamples: bool = False) -> "Preparation":
+        from caffelike.data.preparing import Preparation  # OpenCV takes a while to import.
 
         mean, size = self.mean_values(), self.size_for(shape)
         require(
-            len(mean) in (1, shape[0]) and mean.shape[1:] in ((1, 1), size),
+            len(mean) in (1, shape[0]) and mean.shape[1:] in ((1, 1), size, shape[1:]),
             f"the mean is {describe(mean.shape)}, but the images are {describe((shape[0], *size))}",
         )
         require(
-            all(side >= crop for side, crop in zip(size, shape[1:], strict=False)),
+            all(map(ge, size, shape[1:] if len(size) == 2 else sorted(shape[1:]))),
             f"images of {describe(size)} are smaller than the input, {describe(shape[1:])}",
         )
-        return Preparation(shape, size, mean, 1 if self.scale is None else self.scale)
+        require(math.prod(size) < 2**30, f"an image cannot be resized to {describe(size)}")
+        channels, height, width = shape
+        settings = size, mean, self.factor, self.interpolation or INTERPOLATIONS[0], self.options
+        return Preparation(channels, height, width, *settings, oversamples)
 
     def describe(self, shape: Shape) -> str:
         size, crop = self.size_for(shape), shape[1:]
-        steps = [f"{_colours(shape)} pixels of 0 to 255"]
-        if size:
+        steps = [f"{self._colours(shape)} pixels of 0 to 255"]
+        if "transposed" in self.options:
+            steps.append("with height and width swapped")
+        if "any size" in self.options:
+            steps.append("at the image's own size")
+        elif size:
             target = describe(size) if len(size) == 2 else f"a shorter side of {size[0]}"
-            steps.append(f"resized to {target}")
+            means = self.interpolation and f" by {self.interpolation}"
+            kind = " as floats" if "floats" in self.options else ""
+            steps.append(f"resized{kind} to {target}{means}")
         if isinstance(self.mean, str) or self.mean_size:
             steps.append("less the mean image")
         elif self.mean is not None and self.mean.any():
@@ -134,13 +164,17 @@ class Preprocessing:
             steps.append(f"cropped to the central {describe(crop)}")
         return ", ".join(steps)
 
+    def _colours(self, shape: Shape) -> str:
+        return "grey" if shape[0] != 3 else "RGB" if "RGB" in self.options else "BGR"
+
     def warnings(self) -> Iterator[str]:
         if isinstance(self.mean, str):
             yield f"The mean image {self.mean} is not found, so only its name is recorded"
         elif self.lacks_size:
             yield "The data is not found, so the size of its images before the crop is not known"
         if self.omitted:
-            yield f"The preprocessing leaves out the data layer's {', '.join(self.omitted)}"
+            origin = "script" if self.interpolation else "data layer"
+            yield f"The preprocessing leaves out the {origin}'s {', '.join(self.omitted)}"
 
     def entries(self, shape: Shape, *, is_sized: bool = True) -> dict[str, str]:
         """Lines of ASCII by their keys, for comments, a model or ONNX's metadata.
@@ -151,9 +185,9 @@ class Preprocessing:
         if not (self.is_known and is_image_input((1, *shape))):
             return entries
         settings: dict[str, Any] = {
-            "channels": _colours(shape),
+            "channels": self._colours(shape),
             "resize": None if self.lacks_size or not is_sized else self.size_for(shape),
-            "scale": _short(1 if self.scale is None else self.scale),
+            "scale": _short(self.factor),
             "crop": shape[1:] if is_sized else None,
         }
         mean = NO_MEAN if self.mean is None else self.mean
@@ -168,6 +202,8 @@ class Preprocessing:
             settings["omitted"] = list(self.omitted)
         if self.is_draft:
             settings["draft"] = True
+        if self.interpolation:
+            settings |= {"interpolation": self.interpolation, "options": list(self.options)}
         return {SETTINGS: json_text(settings), **entries}
 
 
@@ -189,9 +225,11 @@ def from_entries(entries: Mapping[str, str]) -> Preprocessing:
             height, width = map(int, settings["crop"])
             shape = (1 if settings.get("channels") == "grey" else 3, height, width)
         is_sound = math.isfinite(scale) and len(resize or ()) < 3 and min(resize or [1]) > 0
+        script = settings.get("interpolation", ""), settings.get("options", ())
+        is_sound &= script[0] in ("", *INTERPOLATIONS) and OPTIONS.issuperset(script[1])
         if is_sound and (isinstance(mean, str) or (mean.size and np.isfinite(mean).all())):
             return Preprocessing(
-                mean, scale, resize, names, crops, omitted, "draft" in settings, shape
+                mean, scale, resize, names, crops, omitted, "draft" in settings, shape, *script
             )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         pass
@@ -319,10 +357,6 @@ def read_mean(path: str) -> Array:
 
 def is_image_input(shape: Shape) -> bool:
     return len(shape) == 4 and shape[1] in (1, 3)
-
-
-def _colours(shape: Shape) -> str:
-    return "BGR" if shape[0] == 3 else "grey"
 
 
 def _short(value: float) -> float:

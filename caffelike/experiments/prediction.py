@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from caffelike.data.batches import in_parallel
-from caffelike.data.preparation import Preparation
+from caffelike.data.preparing import Preparation
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 
@@ -30,13 +29,12 @@ class Classifies(Protocol):
 
 
 def predictions(
-    classifier: Classifies, preparation: Preparation, files: Sequence[str], oversample: bool
+    classifier: Classifies, preparation: Preparation, files: Sequence[str]
 ) -> Iterator[Array]:
     """Each file's scores. An error is raised when the file that causes it is due."""
-    prepare = partial(preparation.crops, oversample=oversample)
 
     def score(files: Sequence[str]) -> Array:
-        crops = np.concatenate(in_parallel(prepare, files))
+        crops = np.concatenate(in_parallel(preparation.of_file, files))
         result = classifier(crops)
         require(
             result.ndim > 1 and result.size == len(crops) * result.shape[1],
@@ -47,9 +45,9 @@ def predictions(
 
     yield (first := score(files[:1])[0])
     done = 1
-    values = math.prod(classifier.shape) * (OVERSAMPLED_CROPS if oversample else 1)
+    values = math.prod(classifier.shape) * (OVERSAMPLED_CROPS if preparation.oversamples else 1)
     size = min(_MOST_IMAGES_AT_ONCE, _VALUES_AT_ONCE // values)
-    if classifier.is_pure and 1 < size < len(files):
+    if classifier.is_pure and 1 < size < len(files) and "any size" not in preparation.options:
         with suppress(InputError):
             # A net may be written for one image, or mix those of a batch, as BatchNorm can.
             batch = score(files[:size])
