@@ -14,6 +14,7 @@ from caffelike.data.preprocessing import (
     of_layer,
     read_record,
 )
+from caffelike.data.recording import Recording
 from caffelike.errors import InputError
 from caffelike.formats import binary
 from caffelike.formats.blobs import Shape, describe
@@ -68,14 +69,28 @@ class ExpectedInput:
 
 
 def find_deploy(
-    definition: NetDefinition, given: GivenShapes, outputs: Sequence[str], weights: Sequence[str]
+    definition: NetDefinition,
+    given: GivenShapes,
+    outputs: Sequence[str],
+    weights: Sequence[str],
+    recording: Recording | None = None,
 ) -> tuple[Deploy, Preprocessing]:
-    """The last model's record comes first, then the net's data layer, and then its comments.
+    """What a script did comes first, then the last model's record, the data layer and the comments.
 
     A model without a record fills the gaps from its own data layer.
     """
     layers, own = tested_layers(definition), read_record(definition.source, definition.paths)
     recorded, fallback = _of_weights(definition, layers, weights)
+    scripts = [each for each in (recorded, own) if each.interpolation]
+    if recording:
+        scripts.insert(0, recording.explanation.preprocessing)
+        if not scripts[0].is_known:
+            glog.warn(str(recording))
+    if scripts:  # Its settings belong together, so the others give only the classes' names.
+        labels = recorded.over(own).over(fallback).labels
+        found = replace(scripts[0].without("any size") if given else scripts[0], labels=labels)
+        shapes = given or (recording.shapes if recording else {})
+        return derive_deploy(definition, shapes, outputs), found
     if definition.is_model:
         recorded = recorded.over(own)
     feed = image_feed(layers)

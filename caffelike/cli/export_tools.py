@@ -38,7 +38,7 @@ def _requesting(command: Command) -> Command:
         default=1e-4,
         help="The largest error that the check accepts.",
     )
-    @net_options("model solver models shape state")
+    @net_options("model solver models record shape state")
     @wraps(command)
     def with_request(
         source: NetSource, snapshot: str | None, outputs: str | None, **others: Any

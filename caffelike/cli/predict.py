@@ -56,7 +56,7 @@ _FOLDER = "predictions"
 @folder_option(help=f"Where masks and drawn pictures go. Default: {_FOLDER}.")
 @overwrite_option
 @click.option("--json", "as_json", cls=Switch, help="Print a line of JSON for each image.")
-@net_options("model solver weights shape state gpu device")
+@net_options("model solver weights record shape state gpu device")
 def predict(
     source: NetSource,
     images: tuple[str, ...],
@@ -76,7 +76,7 @@ def predict(
 
     IMAGES may be folders. Boxes and masks are also drawn on copies of the images.
 
-    The mean, scale, size and labels come from the model's record of its training, or else from
+    The mean, scale, size and labels come from --record, the model's record of its training, or
     the data layer. The flags replace them. --model may also name a .onnx.
     """
     from caffelike.data.folders import images_under
@@ -110,12 +110,16 @@ def predict(
 
             classifier = onnx.OnnxClassifier(paths.mapped(model), blob)
             found = classifier.preprocessing
+            if source.recording:
+                raise click.UsageError("a .onnx takes no --record; give that to export")
         else:
             stack.enter_context(computing())
             crops = len(files) * (OVERSAMPLED_CROPS if oversample else 1)
             classifier, found = _load(with_net_and_weights(source), blob, crops)
         # A mean image that is typed brings its own size.
         preprocessing = typed.over(replace(found, resize=None) if typed.mean_size else found)
+        if resize or oversample:
+            preprocessing = preprocessing.without("any size")
         is_dense = drawing.is_drawn(classifier.output_shape)
         if is_dense:
             require(
@@ -128,7 +132,7 @@ def predict(
             require(
                 folder is None and threshold is None, "-o and --threshold are for boxes and masks"
             )
-        preparation = preprocessing.preparation(classifier.shape)
+        preparation = preprocessing.preparation(classifier.shape, oversample)
         _announce(preprocessing, classifier.shape, oversample)
         show, inputs = (
             stack.enter_context(progress_bar("Predicting", len(files))),
@@ -138,7 +142,8 @@ def predict(
             known = drawing.class_names(classifier, labels and paths.mapped(labels), found)
             lowest = 0.5 if threshold is None else threshold
             for done, stem in enumerate(drawing.stems(inputs, folder or _FOLDER)):
-                output = classifier(preparation.crops(inputs[done]))
+                output = classifier(preparation.of_file(inputs[done]))
+                output = drawing.transposed(output) if "transposed" in found.options else output
                 entries, pictures = drawing.draw(inputs[done], output, lowest, known)
                 written = {key: stem + drawing.ENDINGS[key] for key in pictures}
                 contents = {written[key]: [body] for key, body in pictures.items()}
@@ -147,7 +152,7 @@ def predict(
                 show(done + 1)
             return
         names = list[str]()
-        for done, scores in enumerate(predictions(classifier, preparation, inputs, oversample)):
+        for done, scores in enumerate(predictions(classifier, preparation, inputs)):
             names = names or _names(labels and paths.mapped(labels), found, blob, len(scores))
             print_prediction(files[done][0], scores, names, top_k, as_json)
             show(done + 1)
@@ -179,11 +184,14 @@ def _load(source: NetSource, blob: str | None, crops: int) -> tuple["Classifier"
     device = open_device(source.device)
     definition, given = source.read_tested()[0], source.shapes
     try:
-        deploy, found = find_deploy(definition, given, (), [file])
+        deploy, found = find_deploy(definition, given, (), [file], source.recording)
     except InputError:  # Where the data is absent, the weights may tell the input's shape.
         fitted = fit_inputs(definition.net, binary.read_model(file), definition.paths)
-        deploy, found = find_deploy(definition._replace(fitted=fitted), given, (), [file])
+        definition = definition._replace(fitted=fitted)
+        deploy, found = find_deploy(definition, given, (), [file], source.recording)
     deploy.require_size(file)
+    if source.recording:
+        require(found.is_known, "without --record, --mean, --scale and --resize say what to do")
     net = Net(build_graph(deploy.definition(definition)), Randomness(0), device, file)
     classifier = Classifier(net, blob)
     accelerate(net, crops / max(1, net.graph.inputs[0].shape[0]))

@@ -25,8 +25,10 @@ class Baking:
     scale: float | None = None
 
 
-def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> list[str]:
-    """Add the layers to `deploy`, and return the inputs that now take raw pixels.
+def bake(
+    deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths
+) -> dict[str, Preprocessing]:
+    """Add the layers to `deploy`. Return the mean and scale of each input that now takes pixels.
 
     `known` is the first input's preprocessing, for when it has no data layer.
     """
@@ -40,19 +42,19 @@ def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> 
         deploy.data_layers or known.is_known or not baking.transforms,
         "--bake-transform: the net has no data layer; give --mean or --scale",
     )
-    names, added = Names(layer.name for layer in deploy.net.layer), []
+    names, added, baked = Names(layer.name for layer in deploy.net.layer), [], {}
     for position, (name, shape) in enumerate(shapes.items()):
-        mean, scale = None, 1.0
+        mean, scale = NO_MEAN, 1.0
         if baking.transforms and position == 0 and known.is_known:
             own = known if baking.mean is None else replace(known, mean=baking.mean)
-            mean, scale = own.mean_values(), 1 if known.scale is None else known.scale
+            mean, scale = own.mean_values(), known.factor
         elif baking.transforms and name in deploy.data_layers:
             mean, scale = _transform_of(deploy.data_layers[name], paths)
         if position == 0:
             mean = mean if baking.mean is None else baking.mean
             scale = scale if baking.scale is None else baking.scale
         place = {"bottom": [name], "top": [name]}
-        if mean is not None and mean.any():
+        if mean.any():
             values = -fitted(mean, shape, "mean", f"input {name!r}")
             layer = LayerParameter(name=names.claim(f"{name}_mean"), type="Bias", **place)
             layer.bias_param.num_axes = values.ndim
@@ -62,10 +64,12 @@ def bake(deploy: Deploy, baking: Baking, known: Preprocessing, paths: Paths) -> 
         if scale != 1:
             added.append(LayerParameter(name=names.claim(f"{name}_scale"), type="Power", **place))
             added[-1].power_param.scale = scale
+        if mean.any() or scale != 1:
+            baked[name] = Preprocessing(mean, scale)
     layers = list(map(copy_of, deploy.net.layer))
     del deploy.net.layer[:]
     deploy.net.layer.extend(layers[: len(inputs)] + added + layers[len(inputs) :])
-    return [layer.top[0] for layer in added]
+    return baked
 
 
 def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
@@ -74,7 +78,7 @@ def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
         return known if baking.scale is None else replace(known, scale=1)
     if not baking.transforms and baking.scale is None and known.scale not in (None, 1):
         glog.warn(f"The net lacks its data's scale of {known.scale:g}; --bake-transform adds it")
-    size = Preprocessing(baking.mean).mean_size or known.mean_size
+    size = Preprocessing(baking.mean).mean_size or known.resize or known.mean_size
     return replace(known, mean=NO_MEAN, scale=1, resize=size or known.resize)
 
 

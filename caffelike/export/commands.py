@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from caffelike import glog
 from caffelike.errors import InputError, error_context, require
-from caffelike.export.agreement import TOLERANCE, Agreement, require_dependence
+from caffelike.export.agreement import (
+    TOLERANCE,
+    Agreement,
+    error_of,
+    forget_state,
+    require_dependence,
+)
 from caffelike.export.axes import Axes
 from caffelike.export.port.checked import require_room, translate, write_port
 from caffelike.export.port.state import load_state
 from caffelike.export.project import Project, Request, quietly
+from caffelike.export.samples import recorded_samples
 from caffelike.export.to_onnx.checked import Settings, plan_for, write_onnx
 from caffelike.files import write_whole
 from caffelike.formats import binary, named, prototxt
@@ -20,6 +29,8 @@ from caffelike.net import checkpoints, weights
 
 WEIGHTS_ENDINGS = (".caffemodel", ".h5", *named.ENDINGS)
 ENDINGS = ".onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors"
+# The script may have run on a GPU.
+_DEVICES_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,8 @@ def export_onnx(
             axes = Axes(plan_for(project, settings))
             with error_context(f"--batch {settings.batch}"):
                 project.reshape(axes.inputs_for(settings.batch))
-        if any(fit.takes_any_size for fit in project.deploy.guessed.values()):
+        is_free = "any size" in project.expected.preprocessing.options
+        if is_free or any(fit.takes_any_size for fit in project.deploy.guessed.values()):
             settings = replace(settings, free_size=True)
         else:
             project.require_size()
@@ -90,7 +102,7 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
 
 def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
     """Arrays are copied as they are, so their layers may be of any type, or have no definition."""
-    if not request.model or request.outputs or len(model.files) != 1:
+    if not request.model or request.outputs or request.recording or len(model.files) != 1:
         return False
     with error_context("weights"):
         source = request.paths.find(model.files[0])
@@ -136,7 +148,27 @@ def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
         )
     if lacking:
         glog.warn(f"No weights were loaded for these layers: {lacking}")
+    if project.recording:
+        _compare_with_script(project)
     return lacking
+
+
+@torch.no_grad()
+def _compare_with_script(project: Project) -> None:
+    """Other weights are no error, since a fine-tuned model takes the same preprocessing."""
+    assert project.recording
+    plan, first = project.plan(), project.recording.passes[0]
+    for sample in recorded_samples(project, Axes(plan))[:1]:
+        names = [name for name in first.outputs if name in plan.outputs]
+        forget_state(project.net)
+        found = project.net.run({value.name: x for value, x in sample.items()}, names)
+        for name in names if sample[plan.inputs[0]].shape == first.batch.shape else ():
+            error = error_of(found[name], torch.tensor(first.outputs[name]))
+            if error > _DEVICES_TOLERANCE:
+                glog.warn(
+                    f"{name!r} differs by {error:.2g} from what the script got. The script had "
+                    f"{' and '.join(project.recording.files)}, and may have changed the weights"
+                )
 
 
 def _load(project: Project, file: str) -> set[Step]:

@@ -1,12 +1,17 @@
-"""Random inputs and weights on which a comparison of two nets says something."""
+"""Inputs and weights on which a comparison of two nets says something: random, or recorded."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from caffelike.errors import InputError
 from caffelike.export.axes import Axes, Shapes
+from caffelike.export.baking import fitted
 from caffelike.export.plan import Plan, measures_batches
+from caffelike.export.project import Project
 from caffelike.formats.blobs import Shape
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
@@ -30,6 +35,29 @@ def samples(
         draw_sample(plan, shapes, generator, pixels, unbroken=unbroken)
         for shapes in axes.examples(least_batch)
     ]
+
+
+def recorded_samples(project: Project, axes: Axes) -> list[Sample]:
+    """What a script gave the net. Items are left out or repeated to fill a fixed batch."""
+    inputs, found = axes.plan.inputs, []
+    for each in project.recording.passes if project.recording else ():
+        arrays = [
+            each.inputs.get(value.name, each.batch if len(inputs) == 1 else np.zeros(0))
+            for value in inputs
+        ]
+        sample = {}
+        for value, array in zip(inputs, arrays, strict=True):
+            batch = value.shape if axes.dims(value)[:1] == value.shape[:1] else array.shape
+            sample[value] = torch.tensor(np.resize(array, batch[:1] + array.shape[1:]))
+        with suppress(InputError):  # It has another size than --shape fixes.
+            axes.shapes_from({value: tuple(tensor.shape) for value, tensor in sample.items()})
+            for value in (value for value in inputs if value.name in project.pixel_inputs):
+                baked = project.pixel_inputs[value.name]
+                mean = torch.tensor(fitted(baked.mean_values(), sample[value].shape, "mean"))
+                pixels = (sample[value] / baked.factor).movedim(1, -1) + mean.movedim(0, -1)
+                sample[value] = pixels.movedim(-1, 1).contiguous()
+            found.append(sample)
+    return found
 
 
 def draw_sample(
