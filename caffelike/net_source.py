@@ -4,14 +4,15 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from caffelike.errors import error_context, require, require_choice, require_none
 from caffelike.paths import Paths
 
 if TYPE_CHECKING:
+    from caffelike.data.recording import Recording
     from caffelike.graph.loader import NetDefinition
     from caffelike.graph.model import Graph
     from caffelike.solvers.definition import SolverDefinition
@@ -39,6 +40,8 @@ class NetSource:
     _: KW_ONLY
     weights: Sequence[str] = ()
     device: str | None = None
+    # What a script gave this net.
+    recording: "Recording | None" = None
     # The library maps only the paths inside a file, and the commands also the file's own.
     maps_model: bool = True
 
@@ -87,6 +90,16 @@ class NetSource:
         elif not opens_data:
             definition = with_inputs(definition, self.shapes)
         return build_graph(definition)
+
+    def with_recording(self, folder: str) -> Self:
+        """Without a net, it takes the files that the script had."""
+        from caffelike.data.recording import read_recording
+
+        found = read_recording(folder, [*filter(None, [self.model]), *self.weights])
+        if self.model or self.solver:
+            return replace(self, recording=found)
+        model, *weights = found.files
+        return replace(self, model=model, weights=self.weights or weights, recording=found)
 
     def find_weights(self) -> str | None:
         """The first file of weights, if any is given."""

@@ -46,6 +46,11 @@ _OPTIONS: dict[str, Decorator] = {
     "models": weights_option(
         help="A .caffemodel, .npz, .safetensors or state_dict, or several: a,b."
     ),
+    "record": click.option(
+        "--record",
+        metavar="DIR",
+        help="From `run --record`: the script's preprocessing and inputs, and by default its net.",
+    ),
     "state": stacked(_stage_option, _level_option),
     "shape": repeatable_option(
         "--shape",
@@ -82,6 +87,8 @@ def net_options(names: str, *, runs_python: bool = True) -> Decorator:
                 weights=[weights] if isinstance(weights, str) else list(weights or ()),
                 device=devices[0] if devices else None,  # As in Caffe, only train uses several.
             )
+            if folder := flags.pop("record", None):
+                source = source.with_recording(folder)
             command(source=source, **flags)
 
         return stacked(*options)(with_source)

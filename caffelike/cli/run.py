@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -32,7 +33,7 @@ from caffelike.paths import Paths
 from caffelike.projects.launchers import PythonCall, on_path, read_call
 from caffelike.projects.listing import head, is_shell_script
 
-_PASSED_ON = {"script", "arguments", "python", "device", "paths"}
+_PASSED_ON = {"script", "arguments", "python", "device", "paths", "record"}
 _RUN_NOTEBOOK = """import sys
 del sys.path[0]
 from caffelike_startup import notebook
@@ -54,6 +55,11 @@ _RUN_CHECKED = "__import__('caffelike_startup.division').division.run_script()"
 @click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
+@click.option(
+    "--record",
+    metavar="DIR",
+    help="Keep a few inputs of each net, and find their preprocessing, for export and others.",
+)
 @overwrite_option
 @log_options
 def run(
@@ -64,6 +70,7 @@ def run(
     replay_dropout: bool | None,
     precision: str | None,
     shell: bool,
+    record: str | None,
     overwrite: bool,
     logs: LogFiles,
 ) -> None:
@@ -75,6 +82,11 @@ def run(
     context, call = click.get_current_context(), read_call([script, *arguments])
     require(call.kind or call.file, f"{call.target}: there is no such file")
     require(not script.endswith(".m"), f"{script} is for MATLAB: {MATCAFFE}")
+    if record:
+        from caffelike.data.recording import recording_into
+
+        require(call.file and not call.flags, "--record takes a script, without Python's flags")
+        context.with_resource(recording_into(record, partial(click.echo, err=True)))
     if call.file and is_shell_script(Path(script)):
         context.exit(_run_shell_script(script, arguments))
     is_book = is_notebook(Path(script))

@@ -31,6 +31,11 @@ def is_drawn(shape: Shape) -> bool:
     return len(shape) == 4 and math.prod(shape[2:]) > 1
 
 
+def transposed(output: Array) -> Array:
+    """The boxes or scores, with height and width swapped."""
+    return output[..., [0, 1, 2, 4, 3, 6, 5]] if _has_boxes(output.shape) else output.swapaxes(2, 3)
+
+
 def uncropped(preprocessing: Preprocessing, shape: Shape) -> Preprocessing:
     """The whole image is resized to the input, and so is a mean image."""
     mean = preprocessing.mean

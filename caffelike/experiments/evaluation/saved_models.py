@@ -143,7 +143,9 @@ def _matching(pattern: str, ending: str) -> list[str]:
 def _record_for(file: str, definition: NetDefinition) -> Preprocessing:
     with suppress(InputError), glog.collected_warnings():  # Loading the weights reports these.
         if read_metadata(file):
-            return of_model(file, tested_layers(definition), Paths())[0]
+            record = of_model(file, tested_layers(definition), Paths())[0]
+            # What a script did says nothing about the data that the model was trained on.
+            return Preprocessing(labels=record.labels) if record.interpolation else record
     return Preprocessing()
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from . import cython, display, libraries, patching, path_map
+from . import cython, display, libraries, patching, path_map, recorder
 
 
 def install(mapping):
@@ -13,6 +13,7 @@ def install(mapping):
     cython.install()
     display.install()
     path_map.install(mapping)
+    recorder.install()
 
 
 def _advise(kind, error, traceback):
