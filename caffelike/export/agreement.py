@@ -39,9 +39,13 @@ class Agreement:
     # Of the first input, in each sample.
     shapes: list[str]
     on_random_weights: bool = False
+    # How many of the samples are a script's. They come last.
+    recorded: int = 0
 
     def __str__(self) -> str:
-        inputs = f" on inputs of {' and '.join(self.shapes)}" if self.shapes else ""
+        drawn = self.shapes[: len(self.shapes) - self.recorded]
+        inputs = f" on inputs of {' and '.join(drawn)}" if drawn else ""
+        inputs += f", and on {self.recorded} of the script's" if self.recorded else ""
         weights = ", with random weights" if self.on_random_weights else ""
         return f"the largest error is {self.error:.2g}{inputs}{weights}"
 

@@ -71,7 +71,7 @@ class Project:
     net: Net
 
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.recording = request, request.recording
         self.solver: SolverDefinition | None = None
         self.phases: list[Phase] = []
         if definition := request.definition:
@@ -82,7 +82,7 @@ class Project:
         if definition.fitted and not (request.outputs or request.shapes):
             _require_runnable(definition)
         self.deploy, known = find_deploy(
-            definition, request.shapes, request.outputs, request.weights
+            definition, request.shapes, request.outputs, request.weights, request.recording
         )
         with error_context(definition.source):
             self.pixel_inputs = bake(self.deploy, request.baking, known, definition.paths)

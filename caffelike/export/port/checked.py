@@ -20,15 +20,15 @@ from caffelike.export.agreement import TOLERANCE, Agreement, check, forget_state
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
+from caffelike.export.port.example import example_files, preprocess_files
 from caffelike.export.port.functions import needed_for, spelled
 from caffelike.export.port.learning import LearningCheck, checking_dropout
-from caffelike.export.port.loaders import preprocess_files
 from caffelike.export.port.model import Model
 from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
 from caffelike.export.port.training import function_names, require_portable, training_files
 from caffelike.export.project import Project
-from caffelike.export.samples import Sample, randomise_weights, samples
+from caffelike.export.samples import Sample, randomise_weights, recorded_samples, samples
 from caffelike.files import write_whole
 from caffelike.formats.blobs import Array
 from caffelike.graph.model import Value
@@ -72,6 +72,8 @@ def write_port(
     files |= {name: text.encode() for name, text in sources.items()}
     if project.expected.is_known:
         files |= preprocess_files(project.expected.preprocessing, project.expected.shape)
+    if is_trained and not classes:
+        files |= example_files(project)
     texts = {name: text.decode() for name, text in files.items() if name.endswith(".py")}
     files["README.md"] = readme(project, model, texts, is_trained).encode()
     scope = _load(sources, folder, model.code.arrays)
@@ -120,6 +122,7 @@ def _check(
     code, nets = model.code, [*(phase.net for phase in project.phases), project.net]
     axes = [Axes(routine.plan) for routine in code.routines]
     inputs = [samples(each) for each in axes]
+    recorded = recorded_samples(project, axes[-1])
     if not is_trained:
         _require_finite_weights(project)
         for each, drawn in zip(axes[::-1], inputs[::-1], strict=True):
@@ -138,14 +141,16 @@ def _check(
     # The train net comes last, since it moves BatchNorm's statistics.
     names = list(enumerate(function_names(project.phases)))[::-1] if project.phases else []
     with checking_dropout(code, port, tolerance):
-        agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1])
+        agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1] + recorded)
         errors = [run(at, scope[f"{name}_outputs"], inputs[at][-1:]).error for at, name in names]
     if project.solver and project.phases and tolerance < math.inf:
         runner = _Runner(code, code.routines[0], port, scope["train_outputs"], scope)
         learning = LearningCheck(nets[0], code, port, scope)
         learning.gradients(inputs[0][-1], runner, tolerance)
         learning.updates(project.solver.solver, tolerance)
-    return Agreement(max([agreement.error, *errors]), agreement.shapes, not is_trained)
+    return Agreement(
+        max([agreement.error, *errors]), agreement.shapes, not is_trained, len(recorded)
+    )
 
 
 def _require_finite_weights(project: Project) -> None:

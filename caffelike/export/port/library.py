@@ -13,7 +13,7 @@ from caffelike.export.port.pruning import decided
 from caffelike.export.port.syntax import LINE_LENGTH, wrapped
 
 _ROOT = Path(__file__).parents[2]
-_PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf"}
+_PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf", "PIL": "pillow"}
 
 
 class _Definition(NamedTuple):
@@ -192,7 +192,7 @@ def _top_module(name: str) -> str:
 
 def packages_for(sources: Mapping[str, str]) -> list[str]:
     """What pip must install for these files."""
-    lines = "\n".join(sources.values()).split("\n")
+    lines = map(str.lstrip, "\n".join(sources.values()).split("\n"))
     found = {_top_module(x.split()[1]) for x in lines if x.startswith(("import ", "from "))}
     outside = found - sys.stdlib_module_names - {Path(name).stem for name in sources}
     return sorted(_PACKAGES.get(name, name).replace("_", "-") for name in outside)

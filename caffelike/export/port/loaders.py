@@ -1,26 +1,19 @@
-"""The code that feeds a port: batches for its training, and preprocess.py for image files."""
+"""The code that feeds a port: batches for its training."""
 
-import io
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import numpy as np
-
 from caffelike import glog
-from caffelike.data.preprocessing import NO_MEAN, Preprocessing
 from caffelike.data.transform import Transform
 from caffelike.errors import InputError, require
-from caffelike.export.port.library import TEMPLATES, Library
 from caffelike.export.port.syntax import Source as Code
 from caffelike.export.port.syntax import call, literal
-from caffelike.formats.blobs import Array, Shape
+from caffelike.formats.blobs import Array
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.sources import PortedDataset, Source
 from caffelike.paths import Paths
 
-_LIBRARY = Library(f"{TEMPLATES}/preprocess.py")
-_MEAN_FILE = "mean_image.npy"
 # Puts an array into a file of the port, and gives the code of its path.
 _Store = Callable[[str, Array], Code]
 
@@ -134,36 +127,3 @@ def filler_call(filler: FillerParameter, target: str) -> str:
     names = {"bilinear": "bilinear_", "positive_unitball": "positive_unitball_"}
     require(filler.type in names, f"train.py has no filler {filler.type!r}; give --model alone")
     return call(names[filler.type], tensor)
-
-
-def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, bytes]:
-    """`shape` is that of one image. A mean image that is missing is read when the port runs."""
-    files, mean = {}, NO_MEAN if preprocessing.mean is None else preprocessing.mean
-    size = preprocessing.size_for(shape)
-    if isinstance(mean, str) or preprocessing.mean_size:
-        values = f"np.load(Path(__file__).with_name({literal(_MEAN_FILE)}))"
-        resize = "MEAN.shape[1:]"
-    else:
-        values = f"np.array({literal(mean.ravel().tolist())}, np.float32).reshape(-1, 1, 1)"
-        resize = literal(size)
-    if preprocessing.mean_size:
-        np.save(content := io.BytesIO(), mean)
-        files[_MEAN_FILE] = content.getvalue()
-    scale = 1.0 if preprocessing.scale is None else preprocessing.scale
-    sides = f"CHANNELS, HEIGHT, WIDTH = {literal(shape)[1:-1]}"
-    parts = {
-        "LABELS": f"LABELS: list[str] = {literal(list(preprocessing.labels or []))}",
-        "MEAN": f"MEAN = {values}",
-        "SCALE": f"SCALE = {literal(scale)}",
-        "RESIZE": f"RESIZE = {resize}",
-    }
-    parts |= dict.fromkeys(["CHANNELS", "HEIGHT", "WIDTH"], sides)
-    conditions = {
-        "HAS_SIZE": len(size) == 2 or "MEAN" in resize,
-        "HAS_SHORTER_SIDE": len(size) == 1,
-    }
-    about = "Images as the net's input, prepared as its Caffe data layer did in TEST."
-    text = _LIBRARY.write(
-        about, wanted=["LABELS", "preprocess"], replaced=parts, conditions=conditions
-    )
-    return files | {"preprocess.py": text.encode()}

@@ -14,6 +14,7 @@ from caffelike.layers.sources import Source
 from caffelike.tables import first_few
 
 _MOST_NAMES = 6
+_SPACE = r"\x20"
 # Of the definitions that a port copies: those that TorchScript compiles, and those that choose
 # by a tensor's values, which torch.export cannot follow.
 _SCRIPTABLE = (
@@ -65,8 +66,10 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
         text += "`preprocess` makes those of image files, or of arrays as `cv2.imread` gives."
         if expected.preprocessing.lacks_size:
             text += " The size before the crop is not known, so check `RESIZE` in `preprocess.py`."
-        if omitted := _listed(expected.preprocessing.omitted or ()):
-            text += f" It leaves out transform_param's {omitted}."
+        if omitted := expected.preprocessing.omitted:
+            text += (
+                f" It leaves out: {', '.join(_quoted(x).replace(_SPACE, ' ') for x in omitted)}."
+            )
         if isinstance(mean := expected.preprocessing.mean, str):
             text += f" Save the mean image {_quoted(mean)}, which was not found, as mean_image.npy."
         text += " `LABELS` has the names of the classes, if they are known."
@@ -77,6 +80,8 @@ def readme(project: Project, model: Model, sources: Mapping[str, str], is_traine
             "Take it from the data layer or the script that fed the Caffe model."
         )
         parts += ["## Preprocessing", _wrapped(text)]
+    if "test_port.py" in sources:
+        parts += ["## Testing", "`python test_port.py` checks it on the input in `example.npz`."]
     if project.phases:
         advice = _wrapped(
             "The data is looked for under `ROOT` in `train.py`. Snapshots go to `snapshots/`, and "

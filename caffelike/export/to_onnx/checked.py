@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tempfile import gettempdir
 
 import cv2
@@ -19,7 +19,7 @@ from caffelike.export.agreement import TOLERANCE, Agreement, check, error_of
 from caffelike.export.axes import Axes
 from caffelike.export.plan import Absorbs, Operation, Plan, is_affine_part
 from caffelike.export.project import Project
-from caffelike.export.samples import Sample, randomise_weights, samples
+from caffelike.export.samples import Sample, randomise_weights, recorded_samples, samples
 from caffelike.export.to_onnx.model import Model
 from caffelike.export.to_onnx.runtime import open_session
 from caffelike.files import draft_for, is_plain, link_target, write_whole
@@ -101,6 +101,7 @@ def write_onnx(
 ) -> Agreement:
     axes = _free_axes(plan, settings)
     inputs = samples(axes, project.pixel_inputs, unbroken=settings.whole_sequences)
+    inputs += (recorded := recorded_samples(project, axes))
     if settings.random_weights:
         randomise_weights(axes, inputs[0])
     model = Model(axes, settings.opset, whole_sequences=settings.whole_sequences)
@@ -132,7 +133,7 @@ def write_onnx(
         raise MachineError(f"cannot write {path}: {error.strerror}") from None
     if external:
         glog.note(f"The weights are in {path}.data, which must stay beside the model")
-    return agreement
+    return replace(agreement, recorded=len(recorded))
 
 
 def _chunks(path: str) -> Iterator[bytes]:
