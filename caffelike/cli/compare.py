@@ -72,7 +72,7 @@ from caffelike.net_source import NetSource
 @tolerance_option("--tolerance", default=1e-4, help="The largest error of one layer.")
 @json_option
 @with_diffs_exit_codes
-@net_options("model models shape state")
+@net_options("model models record shape state")
 @overwrite_option
 def compare(
     source: NetSource,
@@ -103,6 +103,7 @@ def compare(
             model=None if named in files else named,
             solver=source.solver,
             weights=files,
+            record=source.recording,
             loss=_instance(load(loss)) if loss else None,
             optimizer=load(optimizer) if optimizer else None,
             mean=read_mean(mean, paths),

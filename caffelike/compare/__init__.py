@@ -16,6 +16,7 @@ from caffelike.compare.torch_port import TorchPort
 from caffelike.compare.training import TrainedProject, TrainingComparer
 from caffelike.compat.interpreters import choosing
 from caffelike.data.preprocessing import read_mean
+from caffelike.data.recording import Recording, read_recording
 from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.project import Project, Request, quietly
@@ -33,6 +34,7 @@ def compare(
     model: FilePath | None = None,
     solver: FilePath | None = None,
     weights: FilePath | Sequence[FilePath] = (),
+    record: FilePath | Recording | None = None,
     state: Mapping[str, Tensor] | FilePath | None = None,
     own_weights: bool = False,
     loss: Callable[..., Tensor] | None = None,
@@ -80,6 +82,8 @@ def compare(
             files and not own_weights,
             f"{target} would get Caffe's weights, so give those, to a module without a state",
         )
+    if record is not None and not isinstance(record, Recording):
+        record = read_recording(os.fspath(record), _listed(model or ()) + files)
     request = Request(
         None if solver else os.fspath(model or files[0]),
         os.fspath(solver) if solver else None,
@@ -89,6 +93,7 @@ def compare(
         shapes_by_name(shape),
         outputs,
         weights=files,
+        recording=record,
     )
     preparation = Preparation(rgb, _values(mean), _values(scale))
     require(preparation.scale is None or preparation.scale.all(), "the scale must not be 0")

@@ -22,7 +22,7 @@ from caffelike.export.agreement import TOLERANCE
 from caffelike.export.axes import Axes
 from caffelike.export.plan import leading_to
 from caffelike.export.project import Project, quietly
-from caffelike.export.samples import randomise_weights, samples
+from caffelike.export.samples import randomise_weights, recorded_samples, samples
 from caffelike.files import write_whole
 from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
@@ -196,7 +196,8 @@ class Comparer:
         """Small values show a wrong bias, large ones a wrong LRN, and another size a rounding."""
         findings, errors, sizes = _Findings(), list[float](), list[str]()
         resized = batch.at_another_size(self.axes)
-        for each in filter(None, [batch, batch.like_pixels(), resized]):
+        recorded = [batch.filled(x) for x in recorded_samples(self.project, self.axes)[:1]]
+        for each in filter(None, [batch, batch.like_pixels(), *recorded, resized]):
             size = " and ".join(describe(each.tensors[name].shape) for name in self.names)
             if each is resized and not findings.is_mended:
                 break
@@ -220,6 +221,8 @@ class Comparer:
             ]
             findings.is_mended &= new.is_mended
             sizes += [] if size in sizes else [size]
+        if recorded:
+            self.note("Both nets also got an input that the script had given.")
         steps = self.project.net.graph.steps
         names = [step.name for step in steps]
         findings.differences.sort(key=lambda found: names.index(found.layer))

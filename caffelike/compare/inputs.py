@@ -12,7 +12,7 @@ from caffelike.compare.trace import Edits, Port, Trace
 from caffelike.errors import InputError
 from caffelike.export.axes import Axes
 from caffelike.export.baking import fitted
-from caffelike.export.samples import draw_sample, samples
+from caffelike.export.samples import Sample, draw_sample, samples
 
 # Pixels less their mean are about so large. LRN's mistakes hardly show on smaller values.
 _PIXELS = 64
@@ -101,6 +101,11 @@ class Batch:
                 drawn = draw_sample(axes.plan, shapes, torch.Generator().manual_seed(0))
                 return replace(self, tensors={value.name: x for value, x in drawn.items()})
         return None
+
+    def filled(self, sample: Sample) -> "Batch":
+        """With the items of `sample`, left out or repeated to keep the size of the batch."""
+        arrays = {v.name: np.resize(x, self.tensors[v.name].shape) for v, x in sample.items()}
+        return replace(self, tensors={name: torch.tensor(x) for name, x in arrays.items()})
 
     def redrawn(self) -> "Batch":
         other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
