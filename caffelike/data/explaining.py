@@ -88,16 +88,17 @@ def _accepted(error: float, found: Preprocessing, matches: Sequence[_Match]) -> 
     _, item, image, crop = matches[0]
     if len(item) == 3 and not any(np.ptp(match.image, 2).any() for match in matches):
         return _unexplained("the images are grey, so they do not show the order of the channels")
+    omitted = list(found.omitted or ())
     if any(match.crop is not None for match in matches):
-        found = replace(found, omitted=["crops at the corners, which --oversample takes"])
-    elif "any size" not in found.options and all(_has_size(found, x) for x in matches):
-        found = replace(found, omitted=["resizing, if it has any, since these images needed none"])
+        omitted.append("crops at the corners, unless predict gets --oversample")
+    if "any size" not in found.options and all(_has_size(found, x) for x in matches):
+        omitted.append("way to resize, since these images needed none")
     prepared = found.preparation(item.shape).prepare(image)
     tried = f"{len(matches)} inputs" if len(matches) > 1 else "its one input"
     closely = "exactly" if error <= _EXACT else "to within one pixel level"
     return Explanation(
         f"It gets {found.describe(item.shape)}. That reproduces {tried} {closely}.",
-        replace(found, shape=item.shape),
+        replace(found, shape=item.shape, omitted=omitted),
         None if prepared.shape != item.shape else (image, item if crop is None else prepared),
     )
 

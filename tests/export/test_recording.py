@@ -240,6 +240,7 @@ def test_an_image_that_is_scaled_by_a_factor_is_explained():
 def test_what_the_images_cannot_show_is_said():
     assert "order of the channels" in explained(small, [picture(40, 47)[..., [0, 0, 0]]]).text
     assert "needed none" in explained(small, [picture(24, 24)]).preprocessing.omitted[0]
+    assert "box" in explained(lambda x: x[3:27, 9:33], [picture(60, 83)]).preprocessing.omitted[0]
 
 
 @pytest.mark.slow
