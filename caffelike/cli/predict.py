@@ -14,12 +14,7 @@ from caffelike.cli.devices import computing, open_device
 from caffelike.cli.gflags import Switch
 from caffelike.cli.net_options import net_options, with_net_and_weights
 from caffelike.cli.options import count_option, mean_option, parse_dims, read_mean, scale_option
-from caffelike.cli.outputs import (
-    folder_option,
-    overwrite_option,
-    say_wrote,
-    write_into,
-)
+from caffelike.cli.outputs import folder_option, overwrite_option, say_wrote, write_into
 from caffelike.errors import InputError, require
 from caffelike.net_source import NetSource
 from caffelike.progress import progress_bar
@@ -134,10 +129,8 @@ def predict(
             )
         preparation = preprocessing.preparation(classifier.shape, oversample)
         _announce(preprocessing, classifier.shape, oversample)
-        show, inputs = (
-            stack.enter_context(progress_bar("Predicting", len(files))),
-            [x for _, x in files],
-        )
+        show = stack.enter_context(progress_bar("Predicting", len(files)))
+        inputs = [path for _, path in files]
         if is_dense:
             known = drawing.class_names(classifier, labels and paths.mapped(labels), found)
             lowest = 0.5 if threshold is None else threshold
@@ -148,7 +141,7 @@ def predict(
                 written = {key: stem + drawing.ENDINGS[key] for key in pictures}
                 contents = {written[key]: [body] for key, body in pictures.items()}
                 write_into(os.path.dirname(stem), contents, overwrite)
-                _print_drawn(files[done][0], entries, written, as_json)
+                _print(files[done][0], entries, written, as_json)
                 show(done + 1)
             return
         names = list[str]()
@@ -217,32 +210,23 @@ def _announce(preprocessing: "Preprocessing", shape: "Shape", oversample: bool) 
         )
 
 
-def _print_drawn(image: str, entries: list[Any], written: dict[str, str], as_json: bool) -> None:
+def print_prediction(
+    image: str, scores: "Array", names: Sequence[str], top_k: int, as_json: bool
+) -> None:
+    if not math.isfinite(scores.sum()):
+        glog.warn(f"{image}: the scores are not finite, so their order means nothing")
+    best = (-scores).argsort(stable=True)[:top_k].tolist()
+    entries = [{"index": at, "label": names[at], "score": float(scores[at])} for at in best]
+    _print(image, entries, {}, as_json)
+
+
+def _print(image: str, entries: list[Any], written: dict[str, str], as_json: bool) -> None:
     if as_json:
         click.echo(json_text({"image": image, "predictions": entries, **written}))
         return
     click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
     for entry in entries:
-        if "box" in entry:
-            corners = " ".join(str(round(side)) for side in entry["box"])
-            click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}" at {corners}'))
-        else:
-            click.echo(glog.one_line(f'{entry["share"]:6.1%} - "{entry["label"]}"'))
+        amount = f"{entry['share']:6.1%}" if "share" in entry else f"{entry['score']:.4f}"
+        corners = " ".join(str(round(side)) for side in entry.get("box", ()))
+        click.echo(glog.one_line(f'{amount} - "{entry["label"]}"{corners and f" at {corners}"}'))
     say_wrote(*written.values())
-
-
-def print_prediction(
-    image: str, scores: "Array", names: Sequence[str], top_k: int, as_json: bool
-) -> None:
-    best: list[dict[str, Any]] = [
-        {"index": at, "label": names[at], "score": float(scores[at])}
-        for at in (-scores).argsort(stable=True)[:top_k].tolist()
-    ]
-    if not math.isfinite(scores.sum()):
-        glog.warn(f"{image}: the scores are not finite, so their order means nothing")
-    if as_json:
-        click.echo(json_text({"image": image, "predictions": best}))
-        return
-    click.echo(glog.one_line(f"---------- Prediction for {image} ----------"))
-    for entry in best:
-        click.echo(glog.one_line(f'{entry["score"]:.4f} - "{entry["label"]}"'))
