@@ -127,6 +127,7 @@ def predict(
             require(
                 folder is None and threshold is None, "-o and --threshold are for boxes and masks"
             )
+        preprocessing.require_fit(classifier.shape)
         preparation = preprocessing.preparation(classifier.shape, oversample)
         _announce(preprocessing, classifier.shape, oversample)
         show = stack.enter_context(progress_bar("Predicting", len(files)))

@@ -125,9 +125,7 @@ class Preprocessing:
             )
         return NO_MEAN if self.mean is None else self.mean
 
-    def preparation(self, shape: Shape, oversamples: bool = False) -> "Preparation":
-        from caffelike.data.preparing import Preparation  # OpenCV takes a while to import.
-
+    def require_fit(self, shape: Shape) -> None:
         mean, size = self.mean_values(), self.size_for(shape)
         require(
             len(mean) in (1, shape[0]) and mean.shape[1:] in ((1, 1), size, shape[1:]),
@@ -138,8 +136,12 @@ class Preprocessing:
             f"images of {describe(size)} are smaller than the input, {describe(shape[1:])}",
         )
         require(math.prod(size) < 2**30, f"an image cannot be resized to {describe(size)}")
-        channels, height, width = shape
-        settings = size, mean, self.factor, self.interpolation or INTERPOLATIONS[0], self.options
+
+    def preparation(self, shape: Shape, oversamples: bool = False) -> "Preparation":
+        from caffelike.data.preparing import Preparation  # OpenCV takes a while to import.
+
+        (channels, height, width), method = shape, self.interpolation or INTERPOLATIONS[0]
+        settings = self.size_for(shape), self.mean_values(), self.factor, method, self.options
         return Preparation(channels, height, width, *settings, oversamples)
 
     def describe(self, shape: Shape) -> str:
