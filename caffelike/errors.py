@@ -3,7 +3,7 @@
 import errno
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher, get_close_matches
 
@@ -23,9 +23,10 @@ class InputError(CaffelikeError):
 class MissingInputError(InputError):
     """A file that is named is not there."""
 
-    def __init__(self, message: str, path: str = "") -> None:
+    def __init__(self, message: str, path: str = "", others: Sequence[str] = ()) -> None:
+        """`others` are the further missing files of the same list."""
         super().__init__(message)
-        self.path = path
+        self.path, self.others = path, others
 
 
 class TemplateError(InputError):

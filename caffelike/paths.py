@@ -90,9 +90,9 @@ class Paths:
                 origin = "" if path == strings.native(entry) else f" (mapped from {entry!r})"
                 is_alone = self.folder is None and list_folder is None
                 elsewhere = "" if is_alone else " or beside this file; --path-map can help"
-                raise MissingInputError(
-                    f"{path!r}{origin} is not found from the working folder{elsewhere}", path
-                )
+                message = f"{path!r}{origin} is not found from the working folder{elsewhere}"
+                missing = (x for x, at in zip(paths, places, strict=True) if not os.path.exists(at))
+                raise MissingInputError(message, path, list(dict.fromkeys(missing))[1:])
         if self.folder is not None and lookup not in self._found:
             for other in [*self._found, *self._named]:
                 _require_apart(lookup, other)
