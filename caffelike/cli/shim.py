@@ -8,7 +8,7 @@ import click
 
 from caffelike import glog
 from caffelike.errors import refuse_on_windows
-from caffelike.projects.calls import calls_in, may_call
+from caffelike.projects.calls import Script, may_call
 from caffelike.projects.launchers import PROGRAMS, is_launcher, is_own_script, write_launcher
 from caffelike.projects.listing import list_files
 
@@ -40,7 +40,7 @@ def _follow_scripts(root: Path) -> None:
     warnings: dict[str, str] = {}
     for file in filter(may_call, list_files(root)):
         name = file.relative_to(root)
-        for program, place, variable in calls_in(file, root):
+        for program, place, variable in Script(file, root).calls():
             command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
             if program not in PROGRAMS:
                 warning = f"calls {program}, a program that caffelike does not have"
