@@ -11,7 +11,8 @@ from caffelike.errors import InputError, MissingInputError, TemplateError
 # A note names what is absent, or could not be looked at.
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-Kind = Literal["other", "missing file", "missing code", "own code", "template", "no max_iter"]
+Kind = Literal["other", "missing file", "missing code", "own code", "template", "script only"]
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class Finding:
     # The file, perhaps with a line, and the layer that it is about.
     source: str = ""
     layer: str | None = None
-    # The file that is missing.
+    # The file that is missing, and how many more of its list are.
     path: str = ""
+    more: int = 0
     advice: str = ""
 
     @property
@@ -42,13 +44,21 @@ class Findings(list[Finding]):
     def add_all(self, severity: Severity, messages: Iterable[str], source: str = "") -> None:
         self.extend(Finding(severity, message, source=source) for message in messages)
 
+    def add_missing(self, severity: Severity, error: MissingInputError, **facts: Any) -> None:
+        """The other missing files of a long list are only counted."""
+        facts["kind"], more = "missing file", len(error.others)
+        named = error.others if more < _MOST_NAMED else []
+        self.add(severity, str(error), path=error.path, more=more - len(named), **facts)
+        for path in named:
+            self.add(severity, f"{path!r} is not found either", path=path, **facts)
+
     @contextmanager
     def catching(self, if_missing: Severity = "error", **place: Any) -> Iterator[None]:
         """Record an error instead of raising it."""
         try:
             yield
         except MissingInputError as error:
-            self.add(if_missing, str(error), kind="missing file", path=error.path, **place)
+            self.add_missing(if_missing, error, **place)
         except TemplateError as error:
             self.add("error", str(error), kind="template", **place)
         except (InputError, OSError) as error:

@@ -1,5 +1,6 @@
 """A graph built as far as it can be, with every error noted instead of the first raised."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,20 +14,23 @@ from caffelike.formats.blobs import Shape
 from caffelike.formats.dialect import unhonoured_blocks
 from caffelike.formats.fork_fields import fork_blocks, known_blocks
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, NetParameter, copy_of
+from caffelike.formats.schema import TRAIN, LayerParameter, NetParameter, copy_of
 from caffelike.formats.unknown_fields import old_type
 from caffelike.graph.backward import training_errors
-from caffelike.graph.build import Builder, build_graph
+from caffelike.graph.build import Builder, build_graph, check_blob_counts, check_in_place
 from caffelike.graph.fitting import FittedShape
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step, Value
 from caffelike.graph.rules import is_included
 from caffelike.graph.splits import insert_splits, unknown_bottoms
-from caffelike.layers.base import LAYER_TYPES, Blob, Layer, describe_unknown_type
+from caffelike.layers.base import LAYER_TYPES, Layer, describe_unknown_type
 from caffelike.layers.convolution import Sliding
+from caffelike.layers.readers import Prefetching
 from caffelike.layers.sources import GivenShapes, Source
 from caffelike.layers.user_code import UserCodeError
 from caffelike.randomness import fillers
+
+_EXAMPLE_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,7 @@ class _Inspector(Builder):
                     shapes = self.shapes(layer, bottoms)
                 else:
                     _check_without_shapes(layer)
+            self._find_files(layer)
         with self._catching(spec):
             self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or kind_of(spec).is_loss))
         step = self.steps[-1]
@@ -197,24 +202,35 @@ class _Inspector(Builder):
             layer.connect()
             found = self.shapes(layer, [])
         except MissingInputError as error:
-            if fitted := self._take_fitted(layer):
+            # An HDF5 file's other datasets need not be labels, so the weights do not tell them.
+            if (fitted := self._take_fitted(layer)) and kind_of(layer.spec).source != "hdf5 files":
                 stated = layer.shapes_with(self.given, None)
             if not stated and (first := layer.spec.top[0]) in self.given:
                 self.given[first] = layer.stated_shape(self.given[first]) or self.given[first]
-            self.findings.add(
-                "note",
-                str(error),
-                kind="missing file",
-                source=self.source,
-                layer=layer.spec.name,
-                path=error.path,
-                advice="" if stated or fitted else "Shapes from here on need it, or --shape",
-            )
+            advice = "" if stated or fitted else "Shapes from here on need it, or --shape"
+            place = {"source": self.source, "layer": layer.spec.name}
+            self.findings.add_missing("note", error, advice=advice, **place)
+            if isinstance(layer, Prefetching):
+                with self._catching(layer.spec), suppress(MissingInputError):
+                    transform = layer.make_transform()
+                    if (item := layer.stated_item()) and all(item):
+                        transform.output_shape(item)
             return stated
         self.opened.append(layer)
         if not layer.opens_data:
             self._take_fitted(layer)
         return layer.shapes_with(self.given, found)
+
+    def _find_files(self, layer: Layer) -> None:
+        """Setting a layer up stops at its first missing file, and needs its bottoms' shapes."""
+        spec, kind = layer.spec, kind_of(layer.spec)
+        named = [spec.transform_param.mean_file if kind.transforms else ""]
+        for block in () if kind.is_plugin else (getattr(spec, name) for name in layer.blocks[:1]):
+            named += [getattr(block, field, "") for field in ("source", "name_size_file")]
+        for path in filter(None, named):
+            if all(each.path != self.paths.mapped(path) for each in self.findings):
+                with self.findings.catching("note", source=self.source, layer=spec.name):
+                    self.paths.find(path)
 
     def _take_fitted(self, layer: Layer) -> bool:
         """Take the shapes that a model's weights tell, where none is given."""
@@ -237,8 +253,6 @@ class _Inspector(Builder):
                 top.shape = self.given[top.name]
             else:
                 self.unknown.add(top)
-        if _fillers(step.layer):  # So that the backward pass is known to reach it.
-            step.layer.declared = [Blob("weight", ())]
 
 
 def _can_be_made(spec: LayerParameter) -> bool:
@@ -248,19 +262,23 @@ def _can_be_made(spec: LayerParameter) -> bool:
     return kind is not None and (kind.takes_fork_fields or is_extended or not spec.fork_field)
 
 
-def _fillers(layer: Layer) -> dict[str, FillerParameter]:
-    fields = layer.param.DESCRIPTOR.fields if layer.blocks else []
-    return {
-        described.name: getattr(layer.param, described.name)
-        for described in fields
-        if described.message_type is FillerParameter.DESCRIPTOR and not described.is_repeated
-    }
-
-
 def _check_without_shapes(layer: Layer) -> None:
-    for name, filler in _fillers(layer).items():
-        with error_context(name):
-            fillers.check_settings(filler)
+    """How many blobs a layer has, and which fillers, is the same for any bottom that suits it."""
+    spec = layer.spec
+    if kind_of(spec).is_plugin:
+        return
+    axes = 2
     if isinstance(layer, Sliding):
         lists = (layer.param.kernel_size, layer.param.stride, layer.param.pad, layer.param.dilation)
-        layer.read_geometry(max(2, *map(len, lists)))
+        layer.read_geometry(axes := max(2, *map(len, lists)))
+    example = (1, spec.convolution_param.group, *[_EXAMPLE_SIDE] * axes)
+    try:
+        layer.declared = layer.declare(*[example] * len(spec.bottom))
+    except InputError:
+        return
+    check_blob_counts(layer)
+    for blob in [] if spec.blobs else layer.declared:
+        with error_context(blob.filler_field):
+            fillers.check_settings(blob.filler)
+    if not (isinstance(layer, Sliding) and math.prod(layer.kernel) > 1):
+        check_in_place(layer)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from caffelike import glog
+from caffelike import glog, hooks
 from caffelike.check import settings
 from caffelike.check.findings import Findings, Severity
 from caffelike.check.inspection import Inspection, inspect_net
@@ -137,27 +137,47 @@ def _check_solver(report: Report, path: str, state: NetState, paths: Paths) -> N
     solver.train_state.MergeFrom(state)
     with findings.catching(source=path):
         upgrade_solver(solver)
-    end = solver.max_iter
-    if lacks_max_iter(solver):
-        end, note = math.inf, "without max_iter, only a script can step this solver"
-        findings.add("note", note, kind="no max_iter", source=path)
+    end = math.inf if lacks_max_iter(solver) else solver.max_iter
     unclear_nets = list(net_errors(solver))
     findings.add_all("error", [*setting_errors(solver, end), *unclear_nets], path)
     findings.add_all("warning", settings.solver_settings(solver), path)
     if unclear_nets:
         return
     definition = SolverDefinition(solver, path, paths, report.read)
-    with findings.catching(if_missing="note"):
-        definition.weight_files()
-    train = report.inspect(definition.train_net())
-    if not solver.weights:
-        findings.add_all("warning", settings.zero_weights(train.graph), train.graph.source)
+    if not (report.errors or lacks_max_iter(solver)):
+        with findings.catching():
+            definition.check()
+    for name in filter(None, ",".join(solver.weights).split(",")):
+        with findings.catching(if_missing="note", source=f"{path}: weights"):
+            definition.paths.find(name.strip())
+    train = None
+    with findings.catching():
+        train = report.inspect(definition.train_net())
+        if not solver.weights:
+            findings.add_all("warning", settings.zero_weights(train.graph), train.graph.source)
     for index, test_iter in enumerate(solver.test_iter):
         with findings.catching():
             test = report.inspect(definition.test_net(index))
             findings.add_all("warning", settings.coverage(test, test_iter), test.graph.source)
-            if not (train.unknown or test.unknown):
+            for check in hooks.TEST_NET_CHECKS:
+                check(test.graph, solver)
+            if train and not (train.unknown or test.unknown):
                 pair_layers(train.graph, test.graph)
+    reasons = [unfed_layer(net, is_trained=True) for net in report.nets]
+    if lacks_max_iter(solver):
+        reasons.append("without max_iter, only a script can step this solver")
+    for reason in filter(None, reasons):
+        findings.add("note", reason, kind="script only", source=path)
+
+
+def unfed_layer(net: Inspection, is_trained: bool = False) -> str:
+    """Why only a script can run the net, if so. An Input gives zeros, which train nothing."""
+    sources = {step.name: kind for step in net.graph.steps if (kind := kind_of(step.spec)).is_data}
+    has_data = any(not (kind.is_fed or kind.is_dummy) for kind in sources.values())
+    for name, kind in sources.items():
+        if kind.is_fed and (not kind.is_input or (is_trained and not has_data)):
+            return f"only a script can run it, which feeds layer {name!r}"
+    return ""
 
 
 def check_fit(report: Report, path: str) -> None:

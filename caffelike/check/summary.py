@@ -68,13 +68,13 @@ def as_text(report: Report) -> str:
     lines = [line for net in report.nets for line in _table(_describe(net))]
     for severity in SEVERITIES:
         if found := report.findings.of(severity):
-            lines += [f"{severity.title()}s:", *(f"  {text}" for text in _gathered(found)), ""]
+            lines += [f"{severity.title()}s:", *(f"  {text}" for text in gathered(found)), ""]
     count = len(report.errors)
     verdict = f"It cannot run: {count} error{'s' * (count > 1)}." if count else "No errors."
     return "\n".join(map(one_line, [*lines, verdict]))
 
 
-def _gathered(findings: list[Finding]) -> Iterator[str]:
+def gathered(findings: list[Finding]) -> Iterator[str]:
     """What is said of several layers is shown once."""
     alike = defaultdict(list)
     for finding in findings:

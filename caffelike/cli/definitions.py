@@ -58,7 +58,7 @@ def check(
             raise click.UsageError("the flags that describe one net need a FILE, not a folder")
         from caffelike.projects.folder import check_folder
 
-        found = check_folder(folder, source.paths)
+        found = check_folder(folder, source.paths, click.get_current_context().params["plugins"])
         click.echo(json.dumps(found.as_json()) if as_json else found.as_text())
         click.get_current_context().exit(1 if found.errors else 0)
     from caffelike.check import summary

@@ -100,12 +100,9 @@ class Builder:
         spec, given = layer.spec, [value.shape for value in bottoms]
         _declare_blobs(layer, given)
         shapes = layer.top_shapes(*given)
-        for index, (name, shape) in enumerate(zip(spec.top, shapes, strict=False)):
+        for name, shape in zip(spec.top, shapes, strict=False):
             _check_size(f"top {name!r}", shape, 0 if bottoms or kind_of(spec).is_input else 1)
-            require(
-                spec.bottom[index : index + 1] != [name] or layer.runs_in_place,
-                f"this {spec.type} cannot run in place; give top {name!r} a name of its own",
-            )
+        check_in_place(layer)
         return shapes
 
     def wire(self, layer: Layer, bottoms: list[Value], shapes: list[Shape]) -> Step:
@@ -192,14 +189,26 @@ def _check_counts(layer: Layer) -> None:
     )
 
 
-def _declare_blobs(layer: Layer, shapes: list[Shape]) -> None:
-    layer.declared = layer.declare(*shapes)
+def check_in_place(layer: Layer) -> None:
+    for bottom, top in zip(layer.spec.bottom, layer.spec.top, strict=False):
+        require(
+            bottom != top or layer.runs_in_place,
+            f"this {layer.spec.type} cannot run in place; give top {top!r} a name of its own",
+        )
+
+
+def check_blob_counts(layer: Layer) -> None:
     spec, count = layer.spec, len(layer.declared)
     require(len(spec.param) <= count, f"it has {len(spec.param)} param blocks for {count} blobs")
     require(len(spec.blobs) in (0, count), f"it has {len(spec.blobs)} inline blobs, not {count}")
+
+
+def _declare_blobs(layer: Layer, shapes: list[Shape]) -> None:
+    layer.declared = layer.declare(*shapes)
+    check_blob_counts(layer)
     for blob in layer.declared:
         _check_size(f"its {blob.name}", blob.shape)
-        if not spec.blobs:
+        if not layer.spec.blobs:
             with error_context(blob.filler_field):
                 fillers.check(blob.filler, blob.shape)
 

@@ -1,22 +1,18 @@
-"""Where a project's scripts expect Caffe's programs. The scripts are only read."""
+"""Where a project's scripts expect Caffe's programs, and which files they give to programs."""
 
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from caffelike.projects.launchers import PROGRAMS, is_own_script
-from caffelike.projects.listing import head, is_shell_script
+from caffelike.projects.listing import is_shell_script
+from caffelike.projects.shell import GUESS, OWN, START, Command, commands, top_of, working_folder
 
-_ASSIGNMENT = re.compile(r"\s*(?:export\s+|local\s+)?(\w+)\s*[:?]?=\s*([^\s;]*)\s*(?:[;#].*)?")
-_OWN_FOLDER = re.compile(
-    r"""\$\(\s*dirname\s+["']?\$\{?(0|BASH_SOURCE(\[0\])?)\}?["']?\s*\)|`dirname "?\$0"?`"""
-)
-_WORKING_FOLDER = re.compile(r"\$\(pwd\)|`pwd`|\$\{?PWD\b\}?")
-_VARIABLE = re.compile(r"\$(?:[{(](\w+)(?::?[-=]([^}]*))?[})]|(\w+))")
+FILE_ENDINGS = (".prototxt", ".pt", ".caffemodel", ".solverstate", ".binaryproto", ".py", ".sh")
 _PATH = re.compile(r"(?<![^\s'\"=(`!;&|])([\w.~${}%+@/-]*/)(\w+)(\.bin)?(?![\w./-])([ \t]+\w+)?")
-_JOINED = re.compile(r"""['"]\s*,\s*['"](?=tools['"]|[\w.]+['"]\s*\))""")
 _BUILT = re.compile(r"(^|/)(\.?build\w*/(tools|examples/[\w/]+|install/bin)|distribute/bin)/$")
 # What may stand between the start of a command and its program.
 _BEFORE_PROGRAM = re.compile(
@@ -25,8 +21,14 @@ _BEFORE_PROGRAM = re.compile(
 )
 _STARTS_PROCESS = re.compile(r"\b(system|[pP]open|call|check_output|check_call|run)\W*$")
 _HANDLES_FILES = re.compile(r"\b(mkdir|makedirs|cd|cp|mv|rm|ln|ls|cat|touch|tee)\b|>")
-_LONGEST_LINE = 2000  # A notebook holds pictures.
 _COMMANDS = ("train", "test", "time", "device_query")
+# How many of a program's first arguments name its inputs. The others name outputs.
+_INPUTS = {
+    "classification": 5, "compute_image_mean": 1, "convert_annoset": 2, "convert_cifar_data": 1,
+    "convert_imageset": 2, "convert_mnist_data": 2, "convert_mnist_siamese_data": 2,
+    "extract_features": 2, "finetune_net": 2, "test_net": 2, "train_net": 2,
+}  # fmt: skip
+_SWITCH = re.compile(r"--?(no)?(shuffle|gray|encoded|check_\w+)|-.*=.*")
 
 
 class Call(NamedTuple):
@@ -36,44 +38,100 @@ class Call(NamedTuple):
     variable: str | None = None
 
 
+class Use(NamedTuple):
+    """A file that a shell script reads, and the folder in which it does so."""
+
+    place: Path
+    folder: Path
+    # Whether the script fails without it.
+    is_certain: bool
+
+
 def may_call(file: Path) -> bool:
     is_text = file.suffix in (".py", ".ipynb", ".md", ".mk") or file.name in ("Makefile", "README")
     return is_text or is_shell_script(file)
 
 
-def calls_in(file: Path, root: Path) -> Iterator[Call]:
-    """Also of programs in a build folder that are a fork's own."""
-    variables = {"HOME": "~"}
-    folder: Path | None = None
-    is_shell = is_shell_script(file)
-    for line in re.sub(r"(?m)^([^#\n]*)\\\n", r"\1 ", head(file)).splitlines():
-        if line.lstrip().startswith("#") or len(line) > _LONGEST_LINE:
+class Script:
+    def __init__(self, file: Path, root: Path) -> None:
+        self._file, self._root = file, root
+        self.commands = list(commands(file))
+        if file.suffix == ".md":
+            self.commands = [each for each in self.commands if "build" in each.text]
+
+    @cached_property
+    def folder(self) -> Path:
+        """The one in which it must be started."""
+        words = ((x, word) for x in self.commands for word in re.findall(r"[\w./+${}~-]+", x.text))
+        return working_folder(
+            self._file, self._root, (x.path(word).replace(START, ".") for x, word in words)
+        )
+
+    def calls(self) -> Iterator[Call]:
+        """Also of programs in a build folder that are a fork's own."""
+        is_shell = is_shell_script(self._file)
+        for command in self.commands:
+            line = " ".join(command.words) if is_shell else command.text
+            for found in _PATH.finditer(line.replace(GUESS, "")):
+                start, name, ending, following = found.groups("")
+                if self._file.suffix == ".md" and not _BUILT.search(start):
+                    continue
+                if _is_program(start, name, bool(ending), following.strip()) and _is_called(found):
+                    variable = re.match(r"\$\{?([A-Za-z]\w*)\}?/(?!\.\.)", start)
+                    place = self._place(command.path(start + name + ending).replace(GUESS, ""))
+                    if not is_own_script(place):
+                        yield Call(name, place, variable and variable[1])
+
+    def files(self) -> tuple[list[Use], set[str]]:
+        """Those that it reads by a path that is known, and the names of those that it may write."""
+        uses, written, has_run = [], set[str](), False
+        for command in self.commands:
+            program, inputs, others = _arguments(command)
+            written.update(Path(word).name for word in others)
+            for word in inputs:
+                path = command.path(word)
+                is_known = not re.search(
+                    rf"[$`*?{GUESS}]|://", path.removeprefix(OWN).removeprefix(START)
+                )
+                if is_known and not (has_run and "_iter_" in Path(word).name):
+                    is_certain = program in PROGRAMS and not command.is_conditional
+                    uses.append(Use(self._place(path), self._place(command.folder), is_certain))
+            has_run |= bool(program)
+        return uses, written
+
+    def _place(self, written: str) -> Path:
+        """What the script takes from elsewhere, as in $CAFFE_ROOT/build, is taken for the top."""
+        written = written.replace(START, ".")
+        if own := re.match(r"\$\{0\}|[${%][^/]*(?=/\.\.)", written):
+            return Path(os.path.normpath(f"{self._file.parent}{written[own.end() :]}"))
+        if found := re.match(r".*[${}%][^/]*/?|/(?=\.?build|tools/)", written):
+            top, rest = top_of(self._file, self._root), written[found.end() :]
+            return Path(os.path.normpath(top / (rest if "/" in rest else f"build/tools/{rest}")))
+        return Path(os.path.normpath(self.folder / os.path.expanduser(written)))
+
+
+def _arguments(command: Command) -> tuple[str, list[str], list[str]]:
+    """The program of Caffe's or script that it starts, that one's inputs, and what it may write."""
+    started, _, redirected = command.text.partition(">")
+    words, outputs = (command._replace(text=text).words for text in (started, redirected))
+    for at, word in enumerate(words):
+        program = Path(word).name.removesuffix(".bin")
+        before = "".join(f"{each} " for each in words[:at]).lstrip("(")
+        is_started = program in PROGRAMS and _BEFORE_PROGRAM.fullmatch(before)
+        is_script = program.endswith((".py", ".sh")) and not _HANDLES_FILES.search(before)
+        if not (is_started or is_script) or re.match(r"\w+=", word) or "echo" in words[:at]:
             continue
-        line = _OWN_FOLDER.sub(lambda _: "${0}", _JOINED.sub("/", line))
-        line = _expand(_WORKING_FOLDER.sub(".", line), variables)
-        if is_shell:
-            line = re.sub("[\"']", "", line)
-            if moved := re.match(r"\s*cd\s+([^\s;&]+)", line):
-                folder = _place(moved[1], folder or _working_folder(file, root, line), file, root)
-        if assigned := _ASSIGNMENT.fullmatch(line):
-            variables[assigned[1]] = assigned[2].strip("\"'")
-        for found in _PATH.finditer(line):
-            start, name, ending, following = found.groups("")
-            if file.suffix == ".md" and not _BUILT.search(start):
-                continue
-            if _is_program(start, name, bool(ending), following.strip()) and _is_called(found):
-                here = folder or _working_folder(file, root, f"{start} {line}")
-                variable = re.match(r"\$\{?([A-Za-z_]\w*)\}?/(?!\.\.)", start)
-                place = _place(start + name + ending, here, file, root)
-                if not is_own_script(place):
-                    yield Call(name, place, variable and variable[1])
-
-
-def _expand(line: str, variables: dict[str, str]) -> str:
-    def value(found: re.Match[str]) -> str:
-        return variables.get(found[1] or found[3], found[2] or found[0])[:1000]
-
-    return _VARIABLE.sub(value, line)
+        if program in _INPUTS:
+            values = [
+                value
+                for flag, value in zip(words[at:], words[at + 1 :], strict=False)
+                if value[:1] != "-" and (flag[:1] != "-" or _SWITCH.fullmatch(flag))
+            ]
+            return program, values[: _INPUTS[program]], [*values[_INPUTS[program] :], *outputs]
+        names = (name for each in words[at:] for name in re.split("[=,]", each.rstrip(")")))
+        return program, [name for name in names if name.endswith(FILE_ENDINGS)], outputs
+    is_harmless = re.match(r"echo |(export )?\w+=", command.text)
+    return "", [], outputs if is_harmless else [*words, *outputs]
 
 
 def _is_program(start: str, name: str, has_ending: bool, following: str) -> bool:
@@ -100,25 +158,3 @@ def _is_called(path: re.Match[str]) -> bool:
     return bool(
         (has_arguments and _BEFORE_PROGRAM.fullmatch(command)) or _STARTS_PROCESS.search(before)
     )
-
-
-def _working_folder(file: Path, root: Path, line: str) -> Path:
-    """Most scripts are started from the top of their Caffe, and some from their own folder."""
-    tops = (at for at in file.parents if at.is_relative_to(root) and (at / "src/caffe").is_dir())
-    top = next(tops, root)
-    words = re.findall(r"[\w./-]+\.\w+", line)
-    is_near = any(
-        os.path.exists(file.parent / word) and not os.path.exists(top / word) for word in words
-    )
-    return file.parent if is_near or line.startswith("..") else top
-
-
-def _place(written: str, folder: Path, file: Path, root: Path) -> Path:
-    """What the script takes from elsewhere, as in $CAFFE_ROOT/build, is taken for the root."""
-    if own := re.match(r"\$\{0\}|[${%][^/]*(?=/\.\.)", written):
-        return Path(os.path.normpath(f"{file.parent}{written[own.end() :]}"))
-    if found := re.match(r".*[${}%][^/]*/?|/(?=\.?build|tools/)", written):
-        top = _working_folder(file, root, "")
-        rest = written[found.end() :]
-        return Path(os.path.normpath(top / (rest if "/" in rest else f"build/tools/{rest}")))
-    return Path(os.path.normpath(folder / os.path.expanduser(written)))

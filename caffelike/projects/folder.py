@@ -4,37 +4,45 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from caffelike import glog
 from caffelike.check.findings import Finding, Findings
-from caffelike.check.project import Report, check_file
+from caffelike.check.project import Report, check_file, unfed_layer
+from caffelike.check.summary import gathered
 from caffelike.compat import interpreters
 from caffelike.compat.version import is_installed
 from caffelike.errors import InputError
 from caffelike.formats import binary, prototxt
+from caffelike.formats.kinds import kind_of
+from caffelike.formats.lint import TEMPLATE
 from caffelike.formats.own_caffe import own_caffes
+from caffelike.formats.recognition import chosen_dialect
 from caffelike.formats.schema import NetState
 from caffelike.graph.dialects import describe_changes
 from caffelike.paths import Paths
-from caffelike.projects.calls import calls_in
+from caffelike.projects.calls import FILE_ENDINGS, Script, Use
 from caffelike.projects.imports import Modules
 from caffelike.projects.launchers import PROGRAMS, is_launcher, launcher
 from caffelike.projects.listing import head, is_shell_script, list_files
 from caffelike.projects.requirements import in_python
+from caffelike.projects.shell import working_folder
 
 _DEFINITION = re.compile(r"\.(prototxt|proto\.?te?xt|pb?txt|pt|solver|net)(\.\w+)?$|solver.*\.txt$")
 _NET = re.compile(r"(?m)^\s*layers?\s*:?\s*[{\[]")
 _LOG = re.compile(r"\b(solver|net|caffe)\.(cpp|cc):\d+\] ")
-_FILE_NAME = re.compile(r"[\w./+-]*\w\.(?:prototxt|pt|caffemodel|binaryproto|py)\b(?!\.)")
+# Without the end of a name that a script computes.
+_FILE_NAME = re.compile(r"([\w./+-]+/_?)?[^\W_][\w.+-]*\.caffemodel")
+_PLACEHOLDERS = "its placeholders filled in, as a script would"
+_UNCHECKED = "a Python layer reads its data, which is not checked"
 _MATCAFFE = re.compile(r"(?m)^[^%\n]*\b(caffe\.[a-zA-Z_]+\(|caffe\(|matcaffe_)")
 _BARE_CALL = re.compile(r"(?m)(^|\s)caffe\s+(train|test|time)\b")
 _RUNNABLE = ("solver", "net", "script")
-_MOST_SHOWN = 5
 
 
 @dataclass
@@ -45,7 +53,7 @@ class Entry:
     command: str = ""
     # A note names what the user can supply, and a warning a line that fails if it is reached.
     findings: Findings = field(default_factory=Findings)
-    remark: str = ""
+    remarks: list[str] = field(default_factory=list)
     # Of a script, or of a net's Python layers.
     python: interpreters.Interpreter | None = None
 
@@ -67,8 +75,9 @@ class FolderReport:
 
     def as_json(self) -> dict[str, Any]:
         entries = [
-            {"kind": each.kind, "file": each.file, "verdict": each.verdict, "remark": each.remark}
-            | {"command": each.command, **each.findings.as_json("problems", "doubts", "needs")}
+            {"kind": each.kind, "file": each.file, "verdict": each.verdict, "command": each.command}
+            | {"remark": "; ".join(each.remarks)}
+            | each.findings.as_json("problems", "doubts", "needs")
             | {"python": each.python and {"name": each.python.name, "reason": each.python.reason}}
             for each in self.entries
         ]
@@ -87,16 +96,11 @@ class FolderReport:
             if entries:
                 yield from ("", f"{kind.capitalize()}s ({len(entries)})")
             for entry in entries:
-                remarks = [entry.python.title if entry.python else "", entry.remark]
-                remark = f" ({'; '.join(filter(None, remarks))})" if any(remarks) else ""
+                remarks = [entry.python.title, *entry.remarks] if entry.python else entry.remarks
+                remark = f" ({'; '.join(remarks)})" if remarks else ""
                 yield f"  {entry.verdict:10}  {entry.file}{remark}"
-                details = entry.findings.texts("error") or [
-                    *(f"needs {line}" for line in entry.findings.texts("note")),
-                    *entry.findings.texts("warning"),
-                ]
-                yield from (f"{'':16}{line}" for line in details[:_MOST_SHOWN])
-                if len(details) > _MOST_SHOWN:
-                    yield f"{'':16}and {len(details) - _MOST_SHOWN} more, which --json lists"
+                for severity, start in (("error", ""), ("note", "needs "), ("warning", "")):
+                    yield from (f"{'':16}{start}{x}" for x in gathered(entry.findings.of(severity)))
                 if entry.command:
                     yield f"{'':16}$ {entry.command}"
         verdicts = [each.verdict for each in self.entries if each.kind in _RUNNABLE]
@@ -111,15 +115,20 @@ class FolderReport:
         )
 
 
-def check_folder(folder: str, paths: Paths) -> FolderReport:
+def check_folder(folder: str, paths: Paths, plugins: Sequence[str] = ()) -> FolderReport:
+    """The commands get the flags that the check was given."""
+    paths = Paths({old: os.path.abspath(new) for old, new in paths.mapping.items()})
+    flags = [f"--path-map={old}={new}" for old, new in paths.mapping.items()]
+    flags += [f"--plugin={os.path.abspath(x) if os.path.isfile(x) else x}" for x in plugins]
+    flags += [f"--dialect={name}"] if (name := chosen_dialect()) else []
     with chdir(folder), _off_the_path(Path.cwd()):
-        files = [file.relative_to(Path.cwd()) for file in list_files(Path.cwd())]
-        entries = _Checker(files, paths).entries()
+        entries = _Checker(Path.cwd(), paths, flags).entries()
         _add_own_changes(entries)
     if not entries:
         raise InputError(f"{folder} holds no solver, net, model, log or script of Caffe's")
     for entry in entries:
-        entry.command = "" if entry.findings.of("error") else entry.command
+        if entry.findings.of("error") or _PLACEHOLDERS in entry.findings.texts("note"):
+            entry.command = ""
     return FolderReport(folder, entries)
 
 
@@ -146,96 +155,151 @@ def _off_the_path(root: Path) -> Iterator[None]:
 
 
 class _Checker:
-    def __init__(self, files: list[Path], paths: Paths) -> None:
-        self.files, self.paths, self.modules = files, paths, Modules(files)
-        self.found: dict[Path, Entry] = {}
-        self.in_solvers: set[str] = set()
+    """Files are named from the root, which is the working folder."""
+
+    def __init__(self, root: Path, paths: Paths, flags: list[str]) -> None:
+        self.root, self.paths, self.flags = root, paths, flags
+        self.files = [file.relative_to(root) for file in list_files(root)]
+        self.modules = Modules(self.files)
+        self.found: dict[Path, Entry | None] = {}
+        self.in_solvers: set[Path] = set()
+        self.definition_from = cache(self._definition_from)
         # Without Caffe's own programs.
         own = [
             file
-            for file in files
+            for file in self.files
             if file.suffix in (".cpp", ".cc", ".h", ".hpp")
             and file.stem not in (*PROGRAMS, "device_query", "dump_network", "net_speed_benchmark")
         ]
         links = any(re.search(r"""#include\s*["<]caffe/""", head(file)) for file in own)
         self.linked = own if links else []
+        code = [file for file in self.files if file.suffix == ".py"]
+        self.imported = {
+            module
+            for file in code
+            for name in self.modules.read(file).imports
+            for module in self.modules.along(name, file)
+        }
+        # Such as Faster R-CNN's set_roidb, through which a script hands a layer its data.
+        self.called_on_layers = {
+            name for file in code for name in re.findall(r"\.layers\[\w+\]\.(set\w+)\(", head(file))
+        }
 
     def entries(self) -> list[Entry]:
-        """Scripts come last, since they take over the findings of the files that they name."""
-        for step in (
-            self._stored,
-            self._definition,
-            self._python,
-            self._other_language,
-            self._shell,
-        ):
-            for file in self.files:
-                if file not in self.found and (entry := step(file)):
-                    self.found[file] = entry
-        return [
-            entry
-            for file, entry in sorted(self.found.items())
-            if entry.kind != "net" or os.path.realpath(file) not in self.in_solvers
-        ]
+        """A net that a solver names is listed under that solver."""
+        for file in self.files:
+            if _kind_of_definition(file) == "solver":
+                self._entry(file)
+        files = (file for file in self.files if file.resolve() not in self.in_solvers)
+        return list(filter(None, map(self._entry, files)))
+
+    def _entry(self, file: Path) -> Entry | None:
+        if file not in self.found:
+            self.found[file] = None  # Two scripts may name each other.
+            steps = self._stored, self._definition, self._python, self._other_language, self._shell
+            self.found[file] = next(filter(None, (step(file) for step in steps)), None)
+        return self.found[file]
 
     def _stored(self, file: Path) -> Entry | None:
         name = file.name.removesuffix(".h5")
         if name.endswith(".caffemodel"):
-            entry = Entry("model", str(file), _command("check", file))
+            if not check_file(str(file), NetState(), self.paths, {}).errors:
+                return Entry("model", str(file), self._command(self.root, "check", file))
+            entry = Entry("model", str(file))
             with entry.findings.catching():
                 binary.read_model(str(file))
+                entry.remarks.append("as --weights for its net")
             return entry
         if name.endswith(".solverstate"):
             return Entry("snapshot", str(file))
         may_be_log = re.search(r"(?i)log|\.(txt|out|err|info)\b|\.[oe]\d+$", file.name)
         is_code = file.suffix in (".py", ".ipynb", ".md", ".sh", ".prototxt")
         if may_be_log and not is_code and _LOG.search(head(file, 1 << 15)):
-            return Entry("log", str(file), _command("plot", file))
+            has_curves = re.search(r"Iteration \d+.*loss = ", head(file))
+            return Entry(
+                "log", str(file), self._command(self.root, "plot", file) if has_curves else ""
+            )
         return None
 
     def _definition(self, file: Path) -> Entry | None:
-        if not _DEFINITION.search(file.name) or "\0" in (text := head(file)):
+        if not _kind_of_definition(file):
             return None
-        is_solver = prototxt.is_solver(text)
-        if not (is_solver or _NET.search(text)):
-            return None
-        entry = Entry("solver" if is_solver else "net", str(file))
-        report = check_file(str(file), NetState(phase="TEST"), self.paths, {})
-        if report.errors and not is_solver and "TRAIN" in text:
-            training = check_file(str(file), NetState(phase="TRAIN"), self.paths, {})
-            if not training.errors:
-                report, entry.remark = training, "in the phase TRAIN only"
-        entry.findings = _for_folder(report, str(file))
-        flags = self._python_layers(report, entry)
-        is_training_net = bool(entry.remark)
-        if any(step.spec.python_param.module and not step.bottoms for step in report.steps):
-            entry.remark = "a Python layer reads its data, which is not checked"
-        if is_solver:
-            self.in_solvers.update(os.path.realpath(net.graph.source) for net in report.nets)
-            entry.command = _command("train", "--solver", file, *flags)
-            if any(each.kind == "no max_iter" for each in report.findings):
-                entry.command, entry.remark = "", "only a script can step it, without max_iter"
-        elif is_training_net:
-            entry.command = _command("time", "--model", file, "--phase", "TRAIN", *flags)
-        elif report.nets:
-            entry.command = self._command_for_net(file, report, flags)
+        paths = re.findall(r"""(?:net|source|file|prefix)\s*:\s*["'](.*?)["']""", head(file))
+        return self.definition_from(file, working_folder(self.root / file, self.root, paths))
+
+    def _definition_from(self, file: Path, folder: Path) -> Entry:
+        """A net is checked in each phase that it has, since some serve only in one."""
+        entry = Entry(_kind_of_definition(file), str(file))
+        has_phases = entry.kind == "net" and re.search(r"\b(TRAIN|TEST)\b", head(file))
+        name = os.path.relpath(file, folder)
+        with chdir(folder):
+            reports = {
+                phase: check_file(name, NetState(phase=phase), self.paths, {})
+                for phase in (["TEST", "TRAIN"] if has_phases else ["TEST"])
+            }
+        found = {key: self._for_folder(each, file, folder) for key, each in reports.items()}
+        phase = min(found, key=lambda phase: len(found[phase].of("error")))
+        sound = [each for each in found.values() if not each.of("error")]
+        entry.findings = Findings(each for one in sound or [found[phase]] for each in one)
+        if len(sound) == 1 and has_phases:
+            entry.remarks.append(f"in the phase {phase} only")
+        report = reports[phase]
+        flags, reasons = self._python_layers(report, entry)
+        if entry.kind == "solver":
+            self.in_solvers.update((folder / net.graph.source).resolve() for net in report.nets)
+            reasons += [each.message for each in report.findings if each.kind == "script only"]
+            words = ["train", "--solver", file]
+        else:
+            reasons += filter(None, map(unfed_layer, report.nets))
+            words = ["time", "--model", file, "--phase", phase]
+        entry.remarks += reasons[:1]
+        entry.command = "" if reasons else self._command(folder, *words, *flags)
         return entry
 
-    def _python_layers(self, report: Report, entry: Entry) -> list[str]:
-        """Add what their modules need, and return the flags with which they are found."""
-        folders = []
-        for step in report.steps:
-            if not (name := step.spec.python_param.module):
-                continue
-            if module := self.modules.find(name, Path(entry.file)):
-                folders.append(module.parents[name.count(".") + (module.stem == "__init__")])
-                self._add_code(module, entry)
-            elif step.layer.needs_user_code:
+    def _for_folder(self, report: Report, file: Path, folder: Path) -> Findings:
+        """The user can supply a missing file or a template's values, so those are notes."""
+        found = Findings()
+        for each in report.findings:
+            if TEMPLATE.search(each.path) or (each.kind, each.severity) == ("template", "error"):
+                found.add("note", _PLACEHOLDERS, kind="template")
+            elif each.kind == "missing file":
+                found.append(self._missing(folder / each.path, each.path, each.more))
+            elif each.severity == "error" or each.kind == "own code":
+                source = each.source and str(self._shown(folder / each.source))
+                found.append(replace(each, source="" if source == str(file) else source))
+        return found
+
+    def _missing(self, place: Path, written: str = "", more: int = 0) -> Finding:
+        path = written if re.match("[A-Za-z]:", written) else str(self._shown(place))
+        message = f"{path} and {more} more files of its list" if more else path
+        return Finding("note", message, kind="missing file", path=path)
+
+    def _shown(self, place: Path) -> Path:
+        """A place that the project reaches by `..` is shown so."""
+        place = Path(os.path.normpath(place))
+        is_near = place.is_relative_to(self.root.parent) and self.root.parent != Path(place.anchor)
+        return Path(os.path.relpath(place)) if is_near or place.is_relative_to(self.root) else place
+
+    def _python_layers(self, report: Report, entry: Entry) -> tuple[list[object], list[str]]:
+        """Add what their modules need. Return the flags that find them, and what needs a script."""
+        folders, reasons = [], []
+        for step in (step for step in report.steps if step.layer.needs_user_code):
+            name, layer = step.spec.python_param.module, step.spec.python_param.layer
+            if not (module := self.modules.find(name, Path(entry.file))):
                 needed = f"the module {name}, of a Python layer"
                 entry.findings.add("note", needed, kind="missing code")
-        return [
-            word for folder in dict.fromkeys(folders) for word in ("--python-path", str(folder))
-        ]
+                continue
+            folders.append(self.modules.folder_of(name, Path(entry.file)))
+            self._add_code(module, entry)
+            if not re.search(rf"\b{re.escape(layer)}\b|import \*", text := head(module)):
+                entry.findings.add("error", f"{module} has no class {layer}", layer=step.name)
+            for method in sorted(
+                self.called_on_layers.intersection(re.findall(r"def (\w+)", text))
+            ):
+                reasons.append(f"only a script can run it, which calls {layer}.{method}")
+            if kind_of(step.spec).is_data and _UNCHECKED not in entry.remarks:
+                entry.remarks.append(_UNCHECKED)
+        return _python_path(folders), reasons
 
     def _add_code(self, file: Path, entry: Entry) -> None:
         if errors := self.modules.read(file).errors:
@@ -248,37 +312,39 @@ class _Checker:
         else:
             entry.findings += in_python(file, self.modules, entry.python)
 
-    def _command_for_net(self, file: Path, report: Report, flags: list[str]) -> str:
-        """With the one model that is named like it, if there is such."""
-        stem = re.sub(r"[_.-]?deploy[_.-]?", "", file.stem)
-        models = [
-            other
-            for other, entry in self.found.items()
-            if entry.kind == "model" and other.parent == file.parent and entry.verdict == "ready"
-            if other.stem.startswith(stem)
-        ]
-        if len(models) != 1 or flags:
-            return _command("time", "--model", file, *flags)
-        action = "export" if report.nets[0].graph.inputs else "test"
-        output = ["-o", f"{file.stem}.onnx"] if action == "export" else []
-        return _command(action, "--model", file, "--weights", models[0], *output)
-
     def _python(self, file: Path) -> Entry | None:
         if file.suffix not in (".py", ".ipynb") or file.name == "setup.py":
             return None
-        source = self.modules.read(file)
-        if not (source.acts or source.errors or file.suffix == ".ipynb"):
+        source, is_notebook = self.modules.read(file), file.suffix == ".ipynb"
+        is_module = file in self.imported and "__main__" not in source.strings
+        if not ((source.acts and not is_module) or source.errors or is_notebook):
             return None
-        entry = Entry("script", str(file), _command("run", file))
+        entry, start = (
+            Entry("script", str(file)),
+            self.root,
+        )  # `run` takes a notebook to its folder.
+        folder = (self.root / file).parent
         self._add_code(file, entry)
-        if file.suffix == ".py":
-            entry.findings += self._programs(file)
+        if not is_notebook:
+            script = Script(self.root / file, self.root)
+            entry.findings += self._programs(script)
+            start = folder = script.folder
         # Its arguments may overrule a name, and it may write a file before it reads it.
-        for found in self._of_named(file, filter(_FILE_NAME.fullmatch, source.strings)):
-            if found.severity == "note":
-                found = replace(found, severity="warning", message=f"it may need {found.message}")
-            entry.findings.append(found)
-        return entry
+        for name in sorted(source.strings):
+            if name.endswith(FILE_ENDINGS):
+                entry.findings += self._of_named_in_python(file, name, folder)
+        flags = _python_path(self.modules.lacking_folders(file))
+        return _started(entry, self._command(start, "run", *flags, file), source.needs_arguments)
+
+    def _of_named_in_python(self, script: Path, name: str, folder: Path) -> Findings:
+        """The name may be the end of a path that the script computes."""
+        for at in (folder, *script.parents):
+            if os.path.isfile(place := self.root / at / name.lstrip("/")):
+                return self._of_named(place, folder, is_certain=False)
+        is_here = os.path.exists(name) or any(Path(name).name == file.name for file in self.files)
+        if is_here or not _FILE_NAME.fullmatch(name):
+            return Findings()
+        return Findings([_doubted(self._missing((folder if name[0] == "." else self.root) / name))])
 
     def _other_language(self, file: Path) -> Entry | None:
         if file.suffix == ".m" and _MATCAFFE.search(head(file)):
@@ -292,65 +358,100 @@ class _Checker:
     def _shell(self, file: Path) -> Entry | None:
         if not is_shell_script(file):
             return None
-        text = re.sub(r"(?m)^\s*#.*|\w+://\S+", "", head(file))
+        script = Script(self.root / file, self.root)
+        (uses, written), text = script.files(), "\n".join(each.text for each in script.commands)
         words = set(re.findall(r"/(\w+)(?=\s)", text))
-        compiled = [str(at) for at in self.linked if at.stem in words and at in self.found]
-        names = [*_FILE_NAME.findall(text), *compiled]
-        is_caller = any(calls_in(file.absolute(), Path.cwd())) or _BARE_CALL.search(text)
-        if not (is_caller or any(self._named(file, name) for name in names)):
+        uses += [Use(at, self.root, True) for at in self.linked if at.stem in words]
+        is_caller = any(script.calls()) or _BARE_CALL.search(text)
+        if not (is_caller or any(self._entry(self._shown(use.place)) for use in uses)):
             return None
-        entry = Entry("script", str(file), _command("run", file), self._programs(file))
-        entry.findings += self._of_named(file, names)
-        return entry
+        found = self._programs(script)
+        for place, folder, is_certain in uses:
+            if os.path.exists(self.paths.mapped(str(place))):
+                found += self._of_named(place, folder, is_certain)
+            else:
+                found.append(self._missing(place) if is_certain else _doubted(self._missing(place)))
+        entry = Entry("script", str(file))
+        entry.findings += (x for x in found if not (x.path and Path(x.path).name in written))
+        asks = any(
+            re.search(r"\$\{?[1-9]", x.text) for x in script.commands if not x.is_conditional
+        )
+        return _started(entry, self._command(script.folder, "run", file), asks)
 
-    def _programs(self, file: Path) -> Findings:
-        found, root = Findings(), Path.cwd()
-        for program, place, _ in calls_in(file.absolute(), root):
+    def _programs(self, script: Script) -> Findings:
+        found = Findings()
+        for program, place, variable in script.calls():
             if program not in PROGRAMS:
                 found.add("error", f"it calls {program}, a program that caffelike does not have")
             elif head(place, 1000).encode() != launcher(program):
-                shown = place.relative_to(root) if place.is_relative_to(root) else place
                 is_taken = os.path.exists(place) and not is_launcher(place)
-                folder = [shown.parent] if is_taken or shown.is_absolute() else []
-                needed = f"{shown}, which `{_command('shim', *folder)}` writes"
-                found.add("note", needed, kind="missing file", path=str(shown))
+                folder = (
+                    [self._shown(place.parent)]
+                    if is_taken or not place.is_relative_to(self.root)
+                    else []
+                )
+                shim = _words(self.root, "shim", *map(str, folder))
+                needed = f"{self._shown(place)}, which `{shim}` writes"
+                found.add("note", needed, kind="missing code")
+            if variable and variable not in os.environ:
+                needed = f"${variable} to name the folder that holds build"
+                found.add("note", needed, kind="missing code")
         return found
 
-    def _named(self, script: Path, name: str) -> Entry | None:
-        places = (Path(os.path.normpath(at / name.lstrip("/"))) for at in script.parents)
-        entries = (self.found[place] for place in places if place in self.found)
-        return next((entry for entry in entries if entry.kind in _RUNNABLE), None)
-
-    def _of_named(self, script: Path, names: Iterable[str]) -> Findings:
-        found = Findings()
-        for name in sorted(names):
-            if other := self._named(script, name):
-                for error in other.findings.of("error")[:1]:
-                    found.add("error", f"it names {other.file}: {error}")
-                found += other.findings.of("note")
-            elif name.endswith(".caffemodel") and not self._has_namesake(name):
-                found.add("note", name, kind="missing file", path=name)
+    def _of_named(self, place: Path, folder: Path, is_certain: bool) -> Findings:
+        """What a script takes over from a file that it uses, when it is in `folder`."""
+        file, found = self._shown(place), Findings()
+        if _kind_of_definition(file) and folder.is_dir():
+            other: Entry | None = self.definition_from(file, folder)
+        else:
+            other = self._entry(file)
+        if other and other.kind in _RUNNABLE:
+            for error in other.findings.of("error")[:1]:
+                found.add("error", f"it names {other.file}: {error}")
+            for note in other.findings.of("note"):
+                if note.kind != "template":  # Scripts fill those in.
+                    found.append(
+                        note if is_certain or note.kind != "missing file" else _doubted(note)
+                    )
         return found
 
-    def _has_namesake(self, name: str) -> bool:
-        return os.path.exists(name) or any(file.name == Path(name).name for file in self.found)
+    def _command(self, folder: Path, name: str, *words: object) -> str:
+        """To type in the root. It leaves the user's shell there."""
+        flags = [] if name == "plot" else self.flags
+        if isinstance(script := words[-1], Path) and is_shell_script(script):
+            flags = [flag for flag in flags if flag.startswith("--path-map")]
+        command = _words(folder, name, *flags, *words)
+        if folder == self.root:
+            return command
+        return f"(cd {shlex.quote(f'./{self._shown(folder)}')} && {command})"
 
 
-def _for_folder(report: Report, file: str) -> Findings:
-    """The user can supply a missing file or a template's values, so those are notes."""
-    found = Findings()
-    for each in report.findings:
-        if each.kind == "missing file":
-            found.add("note", each.path, kind=each.kind, path=each.path)
-        elif each.severity == "error" and each.kind == "template":
-            found.add("note", "its placeholders filled in, as a script would", kind=each.kind)
-        elif each.severity == "error" or each.kind == "own code":
-            found.append(replace(each, source="") if each.source == file else each)
-    return found
+def _kind_of_definition(file: Path) -> str:
+    if not _DEFINITION.search(file.name) or "\0" in (text := head(file)):
+        return ""
+    return "solver" if prototxt.is_solver(text) else "net" if _NET.search(text) else ""
 
 
-def _command(*words: object) -> str:
+def _doubted(note: Finding) -> Finding:
+    return replace(note, severity="warning", message=f"it may need {note.message}")
+
+
+def _started(entry: Entry, command: str, needs_arguments: bool) -> Entry:
+    if needs_arguments:
+        entry.remarks.append(f"it takes arguments, after `{command}`")
+    else:
+        entry.command = command
+    return entry
+
+
+def _python_path(folders: Iterable[Path | None]) -> list[object]:
+    return [word for folder in dict.fromkeys(folders) for word in ("--python-path", folder)]
+
+
+def _words(folder: Path, *words: object) -> str:
+    """The paths among them are written from `folder`, and so that none looks like a flag."""
     spelt = (
-        f"./{word}" if isinstance(word, Path) and str(word)[0] == "-" else word for word in words
+        re.sub("^-", "./-", os.path.relpath(word, folder)) if isinstance(word, Path) else str(word)
+        for word in words
     )
-    return shlex.join(["caffelike", *map(str, spelt)])
+    return shlex.join(["caffelike", *spelt])

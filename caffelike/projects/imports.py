@@ -18,27 +18,29 @@ from caffelike.errors import InputError
 class Source:
     file: Path
     errors: list[str] = field(default_factory=list)
-    # Those that are imported whenever the file is, and those under a `def`, `try` or `if`.
+    # Those that are imported whenever the file is, and not under a `def`, `try` or `if`.
     imports: set[str] = field(default_factory=set)
-    possible_imports: set[str] = field(default_factory=set)
     # Such as caffe.io.load_image, however the file has imported it.
     names: set[str] = field(default_factory=set)
+    # Without those that it gives to a `save`.
     strings: set[str] = field(default_factory=set)
-    classes: set[str] = field(default_factory=set)
     # Whether running the file does more than to define things.
     acts: bool = False
+    needs_arguments: bool = False
 
     def add(self, tree: ast.Module) -> None:
-        aliases = {}
+        aliases, saved = {}, set()
         for node in ast.walk(tree):
             for alias, name in _imported(node):
                 aliases[alias] = name if alias != name.partition(".")[0] else alias
-                self.possible_imports.add(name)
                 self.names.add(name)
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self.strings.add(node.value)
-            elif isinstance(node, ast.ClassDef):
-                self.classes.add(node.name)
+            match node:
+                case ast.Constant(str(text)):
+                    self.strings.add(text)
+                case ast.Call(ast.Attribute(attr="save"), [ast.Constant(text)]):
+                    saved.add(text)
+            self.needs_arguments |= _is_required_argument(node)
+        self.strings -= saved
         self.imports.update(name for node in tree.body for _, name in _imported(node))
         self.names.update(filter(None, (_full_name(node, aliases) for node in ast.walk(tree))))
         self.acts |= any(map(_acts, tree.body))
@@ -59,6 +61,17 @@ def _full_name(node: ast.AST, aliases: dict[str, str]) -> str | None:
         owner = _full_name(node.value, aliases)
         return owner and f"{owner}.{node.attr}"
     return aliases.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _is_required_argument(node: ast.AST) -> bool:
+    match node:
+        case ast.Subscript(ast.Attribute(attr="argv") | ast.Name("argv"), ast.Constant(int(at))):
+            return at > 0
+        case ast.Call(ast.Attribute(attr="add_argument"), [ast.Constant(str(name)), *_]):
+            text = ast.unparse(node)
+            is_optional = name.startswith("-") or "nargs='?'" in text or "nargs='*'" in text
+            return "required=True" in text or not is_optional
+    return False
 
 
 def _acts(node: ast.stmt) -> bool:
@@ -129,6 +142,24 @@ class Modules:
                 yield (source := self.read(file))
                 found = (each for name in sorted(source.imports) for each in self.along(name, file))
                 waiting += [each for each in dict.fromkeys(found) if each not in waiting]
+
+    def folder_of(self, name: str, user: Path) -> Path | None:
+        """The folder that must be on Python's path, if the project has that module."""
+        module = self.find(name, user)
+        return module and module.parents[name.count(".") + (module.stem == "__init__")]
+
+    def lacking_folders(self, script: Path) -> list[Path]:
+        """Those that a script imports from, if it leaves it to the user to put them on the path."""
+        sources = list(self.reached(script))
+        if any(name.startswith(("sys.path", "site.")) for each in sources for name in each.names):
+            return []
+        return [
+            folder
+            for source in sources
+            for name in sorted(source.imports)
+            if name[0] != "." and (folder := self.folder_of(name.partition(".")[0], source.file))
+            if folder not in (script.parent, source.file.parent)
+        ]
 
 
 def _distance(file: Path, user: Path) -> tuple[int, int]:

@@ -18,7 +18,7 @@ FILES = {
     "labelmap.prototxt": "item { label: 1 }",
     "template.prototxt": DEPLOY.replace("num_output: 5", "num_output: ${CLASSES}"),
     "layered.prototxt": LAYER,
-    "lib/own.py": "import caffe, absent_package\nopen('ran', 'w').close()",
+    "lib/own.py": "import caffe, absent_package\nopen('ran', 'w').close()\nclass L: pass",
     "lib/fast.pyx": "",
     "lib/nms/cpu_nms.pyx": "",
     "other/solver.prototxt": 'net: "other/net.prototxt" base_lr: 1 lr_policy: "fixed" max_iter: 1',
@@ -87,6 +87,121 @@ def test_it_names_each_interpreter_and_what_that_lacks(project, monkeypatch, is_
     assert needed.endswith(": caffelike env add 2.7 absent")
     assert "old/b.py (Python 2.7)" in project.command("check", ".").printed
     assert not os.path.exists("none")
+
+
+def needs(project, files, entry):
+    write(files)
+    return check(project)[1][entry]["needs"]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("A=a\nB=${A}/b; C=$B/c\ncaffe train -weights $C/w.caffemodel", ["a/b/c/w.caffemodel"]),
+        ("caffe train -weights=$ELSEWHERE/w.caffemodel,x/$(date).caffemodel", []),
+        ("A=a\nA=$(cat name)\ncaffe train -weights $A/w.caffemodel", []),
+        ("if x; then A=a; else A=b; fi\ncaffe train -weights $A/w.caffemodel", []),
+        ("case $X in\na) A=a;;\nb) A=b;;\nesac\ncaffe train -weights $A/w.caffemodel", []),
+        ('cd "$(dirname "$0")"\ncaffe train -solver "my s.prototxt"', ["job/my s.prototxt"]),
+        ("R=$(pwd)\ncd data && caffe test -weights $R/a.caffemodel,b.caffemodel",
+         ["a.caffemodel", "data/b.caffemodel"]),
+        ("(\ncd data\nls)\ncaffe train -snapshot a.solverstate # b.caffemodel", ["a.solverstate"]),
+        ("wget x -O w.caffemodel\ncaffe train -weights w.caffemodel", []),
+        ("sed s/a/b/ t > s.prototxt\ncaffe train -solver s.prototxt", []),
+        ("caffe train -solver solver.prototxt\ncaffe test -weights run_iter_4.caffemodel", []),
+        ("convert_imageset -shuffle -backend lmdb in/ l.txt db\ncompute_image_mean db m\n"
+         "caffe time", ["in", "l.txt"]),
+    ],
+)  # fmt: skip
+def test_a_shell_script_needs_the_path_that_it_reads_or_none(project, script, expected):
+    assert needs(project, {"job/t.sh": script}, "job/t.sh") == expected
+
+
+def test_all_missing_files_are_named_at_once(project):
+    rows = nets.layer("HDF5Data", "h", rest='hdf5_data_param { source: "list" batch_size: 1 }')
+    gain = nets.layer("InfogainLoss", "l", "data label", rest='infogain_loss_param { source: "H" }')
+    net = nets.data("db", transform='mean_file: "mean"') + rows + gain + nets.layer("Odd", "o", "h")
+    solver = 'net: "net.prototxt" test_net: "gone" test_iter: 1 test_interval: 1 weights: "v,w"'
+    write({"net.prototxt": net, "list": "a.h5 b.h5", "solver.prototxt": solver})
+    printed = project.command("check", ".").printed
+    for name in ("data/db", "mean", "a.h5", "b.h5", "H", "gone", "v", "w"):
+        assert f" needs {name}\n" in printed
+    assert "'Odd' is not supported" in printed
+
+
+def test_the_missing_images_of_a_list_are_counted(project):
+    net = nets.layer(
+        "ImageData", "x", tops="x y", rest='image_data_param { source: "l" batch_size: 1 }'
+    )
+    files = {"net.prototxt": net, "l": "".join(f"{n}.png 0\n" for n in range(30))}
+    assert needs(project, files, "solver.prototxt") == ["0.png and 29 more files of its list"]
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (nets.data("db") + nets.dense("y", "data", rest="param {} param {} param {}"), "3 param"),
+        (nets.data("db") + nets.dense("data", "data"), "cannot run in place"),
+        (nets.data("db", transform='mean_file: "m" mean_value: 1'), "mean_file or mean_value"),
+        (
+            nets.layer("ImageData", "x", tops="x y", rest="""transform_param { crop_size: 9 }
+                image_data_param { source: "l" batch_size: 1 new_height: 8 new_width: 8 }"""),
+            "crop_size 9 exceeds",
+        ),
+        (LAYER, "own.py has no class L"),
+    ],
+    ids=range(5),
+)  # fmt: skip
+def test_an_error_that_needs_no_data_is_found_without_it(project, net, message):
+    write({"net.prototxt": net, "own.py": ""})
+    (error,) = check(project)[1]["solver.prototxt"]["problems"]
+    assert message in error
+
+
+MEMORY = "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 }"
+
+
+@pytest.mark.parametrize(
+    "net", [nets.layer("MemoryData", "x", tops="x y", rest=MEMORY), DEPLOY, LAYER], ids=range(3)
+)
+def test_a_solver_that_a_script_feeds_gets_no_command(project, net):
+    code = {"own.py": "class L:\n def set_rows(self): pass", "go.py": "s.net.layers[0].set_rows()"}
+    write({"net.prototxt": net} | code)
+    entry = check(project)[1]["solver.prototxt"]
+    assert not entry["command"]
+    assert "only a script" in entry["remark"]
+
+
+def test_a_command_starts_where_its_files_are(project):
+    own = {
+        "job/s.prototxt": 'net: "n.prototxt" max_iter: 0',
+        "job/n.prototxt": nets.dummy("x", (1,)),
+    }
+    scripts = {
+        "job/a.sh": "caffe train -solver s.prototxt",
+        "job/b.sh": "caffe train -solver job/s.prototxt",
+        "job/c.sh": "caffe train -solver $1",
+        "job/a.py": "import helper\nopen('s.prototxt')",
+        "job/b.py": "import sys\nopen(sys.argv[1])",
+        "lib/helper.py": "set_up()",
+    }
+    write(own | scripts)
+    commands = {file: x["command"] for file, x in check(project)[1].items() if "/" in file}
+    assert commands == {
+        "job/s.prototxt": "(cd ./job && caffelike train --solver s.prototxt)",
+        "job/a.sh": "(cd ./job && caffelike run a.sh)",
+        "job/b.sh": "caffelike run job/b.sh",
+        "job/c.sh": "",
+        "job/a.py": "(cd ./job && caffelike run --python-path ../lib a.py)",
+        "job/b.py": "",
+    }
+
+
+def test_a_command_keeps_the_path_map(project):
+    write({"net.prototxt": nets.PERCEPTRON.replace("data/colour", "/old/x")})
+    printed = project.command("check", ".", "--path-map=/old/x=data/colour").printed
+    (line,) = (line for line in printed.splitlines() if "$ caffelike" in line)
+    assert project.command(*line.split()[2:]).code == 0
 
 
 def test_the_command_that_it_prints_runs(project):
