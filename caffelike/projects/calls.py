@@ -84,7 +84,7 @@ class Script:
 
     def files(self) -> tuple[list[Use], set[str]]:
         """Those that it reads by a path that is known, and the names of those that it may write."""
-        uses, written, has_run = [], set[str](), False
+        uses, written, started = [], set[str](), set[str]()
         for command in self.commands:
             program, inputs, others = _arguments(command)
             written.update(Path(word).name for word in others)
@@ -93,10 +93,14 @@ class Script:
                 is_known = not re.search(
                     rf"[$`*?{GUESS}]|://", path.removeprefix(OWN).removeprefix(START)
                 )
-                if is_known and not (has_run and "_iter_" in Path(word).name):
-                    is_certain = program in PROGRAMS and not command.is_conditional
+                if is_known and not (started and "_iter_" in Path(word).name):
+                    # Another script may write any file.
+                    is_certain = {
+                        program,
+                        *started,
+                    } <= PROGRAMS.keys() and not command.is_conditional
                     uses.append(Use(self._place(path), self._place(command.folder), is_certain))
-            has_run |= bool(program)
+            started.update([program] if program else [])
         return uses, written
 
     def _place(self, written: str) -> Path:

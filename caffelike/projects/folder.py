@@ -36,8 +36,6 @@ from caffelike.projects.shell import working_folder
 _DEFINITION = re.compile(r"\.(prototxt|proto\.?te?xt|pb?txt|pt|solver|net)(\.\w+)?$|solver.*\.txt$")
 _NET = re.compile(r"(?m)^\s*layers?\s*:?\s*[{\[]")
 _LOG = re.compile(r"\b(solver|net|caffe)\.(cpp|cc):\d+\] ")
-# Without the end of a name that a script computes.
-_FILE_NAME = re.compile(r"([\w./+-]+/_?)?[^\W_][\w.+-]*\.caffemodel")
 _PLACEHOLDERS = "its placeholders filled in, as a script would"
 _UNCHECKED = "a Python layer reads its data, which is not checked"
 _MATCAFFE = re.compile(r"(?m)^[^%\n]*\b(caffe\.[a-zA-Z_]+\(|caffe\(|matcaffe_)")
@@ -258,9 +256,10 @@ class _Checker:
 
     def _for_folder(self, report: Report, file: Path, folder: Path) -> Findings:
         """The user can supply a missing file or a template's values, so those are notes."""
-        found = Findings()
+        found, is_for_format = Findings(), re.search(r"\w *\{\{\s", head(file))
         for each in report.findings:
-            if TEMPLATE.search(each.path) or (each.kind, each.severity) == ("template", "error"):
+            is_unfilled = each.severity == "error" and (each.kind == "template" or is_for_format)
+            if is_unfilled or TEMPLATE.search(each.path) or "{" in each.path:
                 found.add("note", _PLACEHOLDERS, kind="template")
             elif each.kind == "missing file":
                 found.append(self._missing(folder / each.path, each.path, each.more))
@@ -270,7 +269,7 @@ class _Checker:
         return found
 
     def _missing(self, place: Path, written: str = "", more: int = 0) -> Finding:
-        path = written if re.match("[A-Za-z]:", written) else str(self._shown(place))
+        path = written if re.match(r"[A-Za-z]:|\.\.\.", written) else str(self._shown(place))
         message = f"{path} and {more} more files of its list" if more else path
         return Finding("note", message, kind="missing file", path=path)
 
@@ -337,14 +336,13 @@ class _Checker:
         return _started(entry, self._command(start, "run", *flags, file), source.needs_arguments)
 
     def _of_named_in_python(self, script: Path, name: str, folder: Path) -> Findings:
-        """The name may be the end of a path that the script computes."""
         for at in (folder, *script.parents):
-            if os.path.isfile(place := self.root / at / name.lstrip("/")):
+            if os.path.isfile(place := self.root / at / name.removeprefix("...").lstrip("/")):
                 return self._of_named(place, folder, is_certain=False)
-        is_here = os.path.exists(name) or any(Path(name).name == file.name for file in self.files)
-        if is_here or not _FILE_NAME.fullmatch(name):
+        is_here = any(Path(name).name == file.name for file in self.files)
+        if is_here or os.path.exists(name) or not re.fullmatch(r"[\w./+-]+\.caffemodel", name):
             return Findings()
-        return Findings([_doubted(self._missing((folder if name[0] == "." else self.root) / name))])
+        return Findings([_doubted(self._missing(folder / name, name))])
 
     def _other_language(self, file: Path) -> Entry | None:
         if file.suffix == ".m" and _MATCAFFE.search(head(file)):

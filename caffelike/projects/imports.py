@@ -22,25 +22,28 @@ class Source:
     imports: set[str] = field(default_factory=set)
     # Such as caffe.io.load_image, however the file has imported it.
     names: set[str] = field(default_factory=set)
-    # Without those that it gives to a `save`.
+    # Without those that it gives to a `save`. The end of a computed path begins with "...".
     strings: set[str] = field(default_factory=set)
     # Whether running the file does more than to define things.
     acts: bool = False
     needs_arguments: bool = False
 
     def add(self, tree: ast.Module) -> None:
-        aliases, saved = {}, set()
+        aliases, renamed = {}, {}
         for node in ast.walk(tree):
             for alias, name in _imported(node):
                 aliases[alias] = name if alias != name.partition(".")[0] else alias
                 self.names.add(name)
             match node:
                 case ast.Constant(str(text)):
-                    self.strings.add(text)
-                case ast.Call(ast.Attribute(attr="save"), [ast.Constant(text)]):
-                    saved.add(text)
+                    self.strings.add(renamed.get(node, text))
+                case ast.BinOp(_, ast.Add(), ast.Constant(text) as end):
+                    renamed.setdefault(end, f"...{text}")
+                case ast.Call(ast.Attribute(attr="join"), [_, *_, ast.Constant(text) as end]):
+                    renamed.setdefault(end, f".../{text}")
+                case ast.Call(ast.Attribute(attr="save"), [saved]):
+                    renamed.update(dict.fromkeys(ast.walk(saved), ""))
             self.needs_arguments |= _is_required_argument(node)
-        self.strings -= saved
         self.imports.update(name for node in tree.body for _, name in _imported(node))
         self.names.update(filter(None, (_full_name(node, aliases) for node in ast.walk(tree))))
         self.acts |= any(map(_acts, tree.body))

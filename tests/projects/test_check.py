@@ -106,6 +106,7 @@ def needs(project, files, entry):
         ("R=$(pwd)\ncd data && caffe test -weights $R/a.caffemodel,b.caffemodel",
          ["a.caffemodel", "data/b.caffemodel"]),
         ("(\ncd data\nls)\ncaffe train -snapshot a.solverstate # b.caffemodel", ["a.solverstate"]),
+        ("python make.py out\ncaffe train -weights out/w.caffemodel", []),
         ("wget x -O w.caffemodel\ncaffe train -weights w.caffemodel", []),
         ("sed s/a/b/ t > s.prototxt\ncaffe train -solver s.prototxt", []),
         ("caffe train -solver solver.prototxt\ncaffe test -weights run_iter_4.caffemodel", []),
@@ -195,6 +196,17 @@ def test_a_command_starts_where_its_files_are(project):
         "job/a.py": "(cd ./job && caffelike run --python-path ../lib a.py)",
         "job/b.py": "",
     }
+
+
+def test_a_computed_path_is_shown_as_one_and_an_output_is_not_needed(project):
+    write({"a.py": "net.copy_from(top + '/m/a.caffemodel')\nnet.save(top + 'b.caffemodel')"})
+    assert check(project)[1]["a.py"]["doubts"] == ["it may need .../m/a.caffemodel"]
+
+
+def test_a_template_for_format_has_no_errors_yet(project):
+    text = 'layer {{\n name: "{name}"\n}}'
+    (needed,) = needs(project, {"a.prototxt.template": text}, "a.prototxt.template")
+    assert "placeholders" in needed
 
 
 def test_a_command_keeps_the_path_map(project):
