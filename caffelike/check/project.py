@@ -11,7 +11,7 @@ from caffelike.check import settings
 from caffelike.check.findings import Findings, Severity
 from caffelike.check.inspection import Inspection, inspect_net
 from caffelike.errors import did_you_mean
-from caffelike.formats import binary, lint, prototxt, unknown_fields
+from caffelike.formats import binary, lint, prototxt
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, TRAIN, NetParameter, NetState, SolverParameter
 from caffelike.formats.upgrade import upgrade_solver
@@ -59,12 +59,9 @@ class Report:
     def read(self, path: str, message_class: Any) -> Any:
         """Report the fields that cannot be read, and go on with the rest."""
         text = prototxt.read_text(path)
-        unknown = unknown_fields.find(text, message_class)
-        try:
-            message = prototxt.parse_around(unknown, text, message_class, path)
-            unknown = prototxt.untaken(unknown, message)
-        finally:
-            self._add_lines("error", path, ((x.line, x.message, x.is_template) for x in unknown))
+        message, unknown = prototxt.parse_leniently(text, message_class, path, lambda entry: True)
+        refused = ((x.line, x.message, x.is_template) for x in unknown if not x.is_taken)
+        self._add_lines("error", path, refused)
         templates = (
             (text.count("\n", 0, found.start()) + 1, lint.describe_template(found[0]), True)
             for found in lint.templates_in_strings(text)

@@ -1,13 +1,13 @@
 """A layer's settings as Python values, whether or not the schema knows them."""
 
 import keyword
-from collections import defaultdict, deque
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 from google.protobuf import text_encoding, text_format
 
-from caffelike.errors import InputError, require
+from caffelike.errors import require
 from caffelike.formats import lint, prototxt
 from caffelike.formats.schema import LayerParameter
 
@@ -40,55 +40,34 @@ def argument_name(field: str) -> str:
 
 
 def parse(text: str) -> Fields:
-    try:
-        return _block(deque(token[0] for token in lint.tokens(text)))
-    except IndexError:
-        raise InputError(f"a block is not closed in {text[:200]}") from None
+    return _block(lint.nodes(text))
 
 
-def _block(tokens: deque[str]) -> Fields:
+def _block(nodes: list[lint.Node]) -> Fields:
     found: dict[str, list[Any]] = defaultdict(list)
-    listed = set()
-    while tokens and tokens[0] not in "}>":
-        name = tokens.popleft()
-        require(name.isidentifier(), f"{name!r} stands where the name of a field should")
-        _skip(tokens, ":")
-        if _skip(tokens, "["):
-            listed.add(name)
-            values = found[name]
-            while not _skip(tokens, "]"):
-                values.append(_value(tokens, name))
-                _skip(tokens, ",")
-        else:
-            found[name].append(_value(tokens, name))
-        _skip(tokens, ",;")
+    for node in nodes:
+        require(node.name, f"{node.value!r} stands where the name of a field should")
+        found[node.name] += (_value(item, node.name) for item in node.items)
+    listed = {node.name for node in nodes if node.value.startswith("[")}
     return {
         name: values if name in listed or len(values) > 1 else values[0]
         for name, values in found.items()
     }
 
 
-def _skip(tokens: deque[str], choices: str) -> bool:
-    return bool(tokens and tokens[0] in choices and tokens.popleft())
-
-
-def _value(tokens: deque[str], name: str) -> Any:
-    token = tokens.popleft()
-    if token in "{<":
-        block = _block(tokens)
-        tokens.popleft()
-        return block
-    if token[0] in "'\"":
-        content = text_encoding.CUnescape(token[1:-1])
-        while tokens and tokens[0][0] in "'\"":
-            content += text_encoding.CUnescape(tokens.popleft()[1:-1])
-        return content.decode(errors="surrogateescape")
-    if token in ("true", "True", "false", "False"):
-        return token.lower() == "true"
+def _value(node: lint.Node, name: str) -> Any:
+    text = node.value
+    if text.startswith(("{", "<")):
+        return _block(node.children)
+    if text.startswith(("'", '"')):
+        parts = (text_encoding.CUnescape(token[0][1:-1]) for token in lint.tokens(text))
+        return b"".join(parts).decode(errors="surrogateescape")
+    if text in ("true", "True", "false", "False"):
+        return text.lower() == "true"
     with suppress(ValueError):
-        return text_format.ParseInteger(token, is_signed=True, is_long=True)
+        return text_format.ParseInteger(text, is_signed=True, is_long=True)
     with suppress(ValueError):
-        return text_format.ParseFloat(token)
-    require(token not in "$%@", f"{name} holds a template that is not filled in")
-    require(token.isidentifier(), f"{name} has no value that can be read")
-    return token  # An enum's.
+        return text_format.ParseFloat(text)
+    require(not text.startswith(("$", "%", "@")), f"{name} holds a template that is not filled in")
+    require(text.isidentifier(), f"{name} has no value that can be read")
+    return text  # An enum's.

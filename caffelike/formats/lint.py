@@ -1,7 +1,8 @@
-"""A look at a prototxt before it is parsed: its limits, and paths written for Windows."""
+"""A look at a prototxt without a schema: its fields, its limits, and paths written for Windows."""
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from caffelike.errors import InputError
 
@@ -10,8 +11,17 @@ MOST_NESTING = 32
 MOST_LAYERS = 50_000
 MATCAFFE = "matcaffe is out of scope; the project's nets and models still run from Python"
 
-COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+_STRING = r""""(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+COMMENT_OR_STRING = f"#.*|{_STRING}"
 _TOKEN = re.compile(rf"{COMMENT_OR_STRING}|[\w.+-]+|\S")
+_SPACE = r"(?:\s|#.*)*+"
+_SCALAR = rf"(?:{_STRING})(?:{_SPACE}(?:{_STRING}))*|(?:-[ \t]*|\$\{{\w*\}}|[^][\s,;#{{}}<>])+"
+# Either part may be missing: an item of a list has no name, and a field may lack its value.
+_FIELD = re.compile(
+    rf"(?:(?P<name>\w++){_SPACE}(?::|(?=[{{<\[])){_SPACE})?"
+    rf"(?P<value>[{{<\[]|(?!\w++\s*[:{{])(?:{_SCALAR})|)"
+)
+_GAP = re.compile(r"(?:[\s,;]|#.*)*+")
 # What a project's scripts replace before Caffe reads the file.
 TEMPLATE = re.compile(
     r"\$\{[^}\n]*\}|\$[A-Za-z_]\w*|\{\{ *\w.*?\}\}|\{%.*?%\}|%(\(\w+\))?[dsf]\b|@\w+@"
@@ -32,6 +42,42 @@ _PATH_ESCAPE = re.compile(
 def tokens(text: str) -> Iterator[re.Match[str]]:
     """Strings, words and punctuation, without the comments."""
     return (token for token in _TOKEN.finditer(text) if not token[0].startswith("#"))
+
+
+class Node(NamedTuple):
+    """A field as it is written."""
+
+    name: str
+    value: str
+    # Of a block, or of a list.
+    children: list["Node"]
+    start: int
+    value_start: int
+    # Where the next one starts.
+    end: int
+
+    @property
+    def items(self) -> list["Node"]:
+        return self.children if self.value.startswith("[") else [self]
+
+
+def nodes(text: str, position: int = 0) -> list[Node]:
+    """The fields up to the end of their block. It is left to the parser to refuse bad syntax."""
+    found, position = [], _skip_gap(text, position)
+    while (field := _FIELD.match(text, position)) and field[0]:
+        children, end = [], field.end()
+        if field["value"] in ("{", "<", "["):
+            children = nodes(text, end)
+            end = (children[-1].end if children else _skip_gap(text, end)) + 1
+        start, position = field.start("value"), _skip_gap(text, end)
+        found.append(
+            Node(field["name"] or "", text[start:end], children, field.start(), start, position)
+        )
+    return found
+
+
+def _skip_gap(text: str, position: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, position)) else position
 
 
 def check(text: str, source: str) -> None:

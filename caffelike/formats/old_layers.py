@@ -7,7 +7,7 @@ from caffelike import glog, hooks
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.kinds import KINDS
 from caffelike.formats.schema import FIRST_FORK_FIELD, LayerParameter, NetParameter
-from caffelike.formats.unknown_fields import old_type, plugin_type, type_named
+from caffelike.formats.unknown_fields import old_type, type_named
 
 # A V0 type is its V1 type in lower case, but for these.
 _SHORT_V0_TYPES = {
@@ -105,12 +105,13 @@ def _from_v1(old: Any, layer: LayerParameter) -> None:
     for field, value in old.ListFields():
         if field.name == "type":
             kind = old.LayerType.Name(value)
-            layer.type = _IRREGULAR_V1_TYPES.get(kind, type_named(kind, KINDS))
+            layer.type = _IRREGULAR_V1_TYPES.get(kind, type_named(kind))
         elif field.name not in _PARAM_LISTS:
             _put(layer, field.name, value)
     if fork_type := old_type(old):
-        layer.type = plugin_type(old) or fork_type
-        if plugin_type(old):
+        layer.type = fork_type
+        if (name := type_named(fork_type)) and KINDS[name].is_plugin:
+            layer.type = name
             layer.fork_field[:] = [text for text in old.fork_field if not text.startswith("type:")]
     elif dialect := hooks.V1_DIALECTS.get(layer.type):
         layer.dialect = dialect

@@ -1,7 +1,8 @@
 """Reading text files, and printing messages as Caffe prints them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,6 @@ from google.protobuf.descriptor import FieldDescriptor
 from caffelike import strings
 from caffelike.errors import InputError, TemplateError, error_context, require
 from caffelike.formats import lint, schema, unknown_fields
-from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import without_needless_marks
 from caffelike.formats.unknown_fields import UnknownField
 
@@ -47,78 +47,46 @@ def is_solver(text: str) -> bool:
 def parse(text: str, message_class: Any, source: str) -> Any:
     with suppress(text_format.ParseError):
         return text_format.Parse(normalized(text), message_class())
-    unknown = unknown_fields.find(text, message_class)
-    try:
-        message = _parse_around(unknown, text, message_class)
-    except text_format.ParseError as error:
-        if not unknown or (error.GetLine() or 0) <= unknown[0].line:
-            raise _explained(error, text, source) from None
-    else:
-        unknown = untaken(unknown, message)
-    if unknown:
-        more = " (caffelike check lists all that is not supported)" if len(unknown) > 1 else ""
-        raise InputError(f"{source}:{unknown[0].line}: {unknown[0].message}{more}")
+    message, unknown = parse_leniently(text, message_class, source, keeps=lambda entry: True)
+    if refused := [entry for entry in unknown if not entry.is_taken]:
+        more = " (caffelike check lists all that is not supported)" if len(refused) > 1 else ""
+        raise InputError(f"{source}:{refused[0].line}: {refused[0].message}{more}")
     return message
 
 
-def parse_leniently(text: str, message_class: Any, source: str) -> tuple[Any, list[UnknownField]]:
-    """The message without its unknown fields, and those. Other errors raise, as they always do."""
+def parse_leniently(
+    text: str,
+    message_class: Any,
+    source: str,
+    keeps: Callable[[UnknownField], bool] = lambda entry: False,
+) -> tuple[Any, list[UnknownField]]:
+    """The message without its unknown fields, and those. Other errors raise, as they always do.
+
+    Where `keeps` says so, a layer keeps the text of the setting in its `fork_field`.
+    """
     unknown = unknown_fields.find(text, message_class)
-    rest = unknown_fields.without(text, (entry.span for entry in unknown))
-    return parse(rest, message_class, source), unknown
-
-
-def parse_around(
-    unknown: Sequence[UnknownField], text: str, message_class: Any, source: str
-) -> Any:
-    """Without the `unknown` fields. A layer keeps the text of its blocks that have any."""
+    # By span, what replaces it. The lines keep their numbers.
+    edits: dict[tuple[int, int], str] = defaultdict(str)
+    for entry in unknown:
+        holder = entry.holder if keeps(entry) else None
+        # A built-in layer that a plug-in only extends still needs the rest of the block.
+        node = holder.field if holder and not holder.kind.is_extended else entry.node
+        if holder and (node.start, node.end) not in edits:
+            words = (token[0] for token in lint.tokens(normalized(text[node.start : node.end])))
+            written = "".join(word if word == ":" else f" {word}" for word in words).strip(",; ")
+            content = text_encoding.CEscape(written.encode(), as_utf8=True)
+            inside = holder.layer.value_start + 1
+            edits[inside, inside] += f'fork_field: "{content}" '
+        edits[node.start, node.end] = "\n" * text.count("\n", node.start, node.end)
+    pieces, position = [], 0
+    for (start, end), replacement in sorted(edits.items()):
+        pieces += [text[position:start], replacement]
+        position = end
     try:
-        return _parse_around(unknown, text, message_class)
+        rest = normalized("".join(pieces) + text[position:])
+        return text_format.Parse(rest, message_class()), unknown
     except text_format.ParseError as error:
         raise _explained(error, text, source) from None
-
-
-def _parse_around(unknown: Sequence[UnknownField], text: str, message_class: Any) -> Any:
-    spans = (entry.holder[1] if entry.holder else entry.span for entry in unknown)
-    message = text_format.Parse(normalized(unknown_fields.without(text, spans)), message_class())
-    for blocks, span in dict.fromkeys(entry.holder for entry in unknown if entry.holder):
-        words = (token[0] for token in lint.tokens(normalized(text[slice(*span)])))
-        _block_at(message, blocks).fork_field.append(
-            "".join(w if w == ":" else f" {w}" for w in words).strip(",; ")
-        )
-    for layer in filter(_is_extended, getattr(message, "layer", ())):
-        _keep_known_fields(layer)
-    return message
-
-
-def _is_extended(layer: Any) -> bool:
-    """The type of an old `layers` block is a number."""
-    return isinstance(layer.type, str) and kind_of(layer).is_extended
-
-
-def _keep_known_fields(layer: Any) -> None:
-    """They go back into their blocks, and only the plug-in's own stay text."""
-    text = " ".join(layer.fork_field)
-    known, unknown = parse_leniently(text, schema.LayerParameter, f"layer {layer.name!r}")
-    layer.MergeFrom(known)
-    layer.fork_field[:] = [text[slice(*entry.span)].strip() for entry in unknown]
-
-
-def _block_at(message: Any, blocks: unknown_fields.Blocks) -> Any:
-    for name, index in blocks:
-        content = getattr(message, name)
-        message = content[index] if message.DESCRIPTOR.fields_by_name[name].is_repeated else content
-    return message
-
-
-def untaken(unknown: Sequence[UnknownField], message: Any) -> list[UnknownField]:
-    """Those that are not the settings of a plug-in."""
-    return [
-        entry
-        for entry in unknown
-        if not (entry.holder and unknown_fields.plugin_type(_block_at(message, entry.holder[0])))
-        if not (entry.holder and _is_extended(_block_at(message, entry.holder[0])))
-    ]
 
 
 def normalized(text: str) -> str:

@@ -1,69 +1,101 @@
 """Finding all the fields of a text that the schema cannot take, where a parser stops at one."""
 
 import re
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import message_factory, text_format
 
 from caffelike import hooks
 from caffelike.errors import did_you_mean
 from caffelike.formats import lint
-from caffelike.formats.kinds import KINDS, kind_of
+from caffelike.formats.kinds import KINDS, Kind
+from caffelike.formats.lint import Node
 
-_CLOSERS = {"{": "}", "<": ">", "[": "]"}
-_PREFIXES = ("-", "$", "%", "@")  # A sign, or how a template begins.
 _LONGEST_VALUE = 80
 
-Span = tuple[int, int]
 Blocks = tuple[tuple[str, int], ...]
 
 
-@dataclass(frozen=True)
-class UnknownField:
+class Setting(NamedTuple):
+    """A field of a layer that a plug-in could take, such as one of its *_param blocks."""
+
+    layer: Node
+    field: Node
+    kind: Kind
+
+
+class UnknownField(NamedTuple):
     """A field that the schema lacks, or one with a value that the schema does not allow."""
 
     line: int
     # The blocks around it, each with its index among its namesakes: (("layer", 3), ...).
     blocks: Blocks
-    name: str
-    # The value as written, on one line.
-    value: str
+    node: Node
     message: str
-    span: Span
-    # If it is among a layer's settings: where that layer is, and its field that is or holds it.
-    holder: tuple[Blocks, Span] | None = None
+    # The setting that it is, or that holds it.
+    holder: Setting | None
     # Whether its value is a placeholder, or else one that no fork would print for this field.
     is_template: bool = False
     is_malformed: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def value(self) -> str:
+        """On one line."""
+        return " ".join(token[0] for token in lint.tokens(self.node.value))
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether a plug-in gets it."""
+        return bool(self.holder and (self.holder.kind.is_plugin or self.holder.kind.is_extended))
+
 
 def find(text: str, message_class: Any) -> list[UnknownField]:
-    walk = _Walk(text)
-    with suppress(IndexError, RecursionError):  # Broken syntax, which the real parser explains.
-        walk.block(message_class.DESCRIPTOR, ())
-    return walk.unknown
+    breaks = [found.start() for found in re.finditer("\n", text)]
+
+    def walk(
+        block: Node, descriptor: Any, blocks: Blocks, outer: Setting | None
+    ) -> Iterator[UnknownField]:
+        seen: Counter[str] = Counter()
+        for node in (child for child in block.children if child.name):
+            name, field = node.name, descriptor.fields_by_name.get(node.name)
+            holder = outer
+            is_setting = (
+                not field or name.endswith("_param") or (name == "type" and field.enum_type)
+            )
+            if is_setting and descriptor.name in ("LayerParameter", "V1LayerParameter"):
+                holder = Setting(block, node, _kind_of(block, is_old=descriptor.name[0] == "V"))
+            is_again = field and seen[name] and not field.is_repeated
+            if field and field.message_type and node.value[:1] in ("{", "<", "[") and not is_again:
+                for item in node.items:
+                    yield from walk(item, field.message_type, (*blocks, (name, seen[name])), holder)
+                    seen[name] += 1
+                continue
+            seen[name] += 1
+            message, facts = _error_in(descriptor, name, node.value)
+            if message or is_again:
+                message = message or f"{name} is given twice in one {descriptor.name}"
+                line = bisect_left(breaks, node.start) + 1
+                yield UnknownField(line, blocks, node, message, holder, **facts)
+
+    with suppress(RecursionError):  # The real parser refuses that.
+        return list(
+            walk(Node("", "", lint.nodes(text), 0, 0, 0), message_class.DESCRIPTOR, (), None)
+        )
+    return []
 
 
-def without(text: str, spans: Iterable[Span]) -> str:
-    """The other lines keep their numbers."""
-    pieces, position = [], 0
-    for start, end in sorted(set(spans)):
-        pieces += [text[position:start], "\n" * text.count("\n", start, end)]
-        position = end
-    return "".join(pieces) + text[position:]
-
-
-def plugin_type(layer: Any) -> str | None:
-    if isinstance(layer.type, str):
-        return layer.type if kind_of(layer).is_plugin else None
-    written = old_type(layer) or layer.LayerType.Name(layer.type)
-    plugins = sorted(name for name, kind in KINDS.items() if kind.is_plugin)
-    return type_named(written, plugins)
+def _kind_of(layer: Node, *, is_old: bool) -> Kind:
+    written = next((node.value.strip("\"'") for node in layer.children if node.name == "type"), "")
+    return KINDS.get(type_named(written) if is_old else written, Kind(is_known=False))
 
 
 def old_type(layer: Any) -> str | None:
@@ -72,101 +104,11 @@ def old_type(layer: Any) -> str | None:
     return next((found[1] for found in types if found), None)
 
 
-def type_named(written: str, types: Iterable[str]) -> str | None:
-    """A `layers` block has a type in capitals, such as MY_TYPE for MyType."""
+def type_named(written: str) -> str:
+    """A `layers` block has a type in capitals, such as MY_TYPE for MyType. Plug-ins come first."""
     plain = written.replace("_", "").lower()
-    return next((name for name in types if name.replace("_", "").lower() == plain), None)
-
-
-class _Walk:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.tokens: list[re.Match[str]] = list(lint.tokens(text))
-        self.index = 0
-        self.unknown: list[UnknownField] = []
-        self._counted = (0, 1)  # A position in the text, and its line.
-
-    @property
-    def token(self) -> str:
-        return self.tokens[self.index][0] if self.index < len(self.tokens) else ""
-
-    @property
-    def is_at_field(self) -> bool:
-        following = [token[0] for token in self.tokens[self.index + 1 : self.index + 2]]
-        return self.token.isidentifier() and following in ([":"], ["{"])
-
-    def skip(self, *choices: str) -> None:
-        self.index += self.token in choices
-
-    def span_from(self, first: int) -> Span:
-        return self.tokens[first].start(), self.tokens[self.index - 1].end()
-
-    def block(self, descriptor: Any, blocks: Blocks) -> None:
-        seen: Counter[str] = Counter()
-        while self.token.isidentifier():
-            first, name, before = self.index, self.token, len(self.unknown)
-            field = descriptor.fields_by_name.get(name)
-            self.index += 1
-            self.skip(":")
-            facts: dict[str, bool] = {}
-            value_at, is_again = self.index, field and seen[name] and not field.is_repeated
-            if field and field.message_type and self.token in _CLOSERS and not is_again:
-                for _ in self.items():
-                    self.index += 1
-                    self.block(field.message_type, (*blocks, (name, seen[name])))
-                    self.index += 1
-                    seen[name] += 1
-                message = ""
-            elif self.is_at_field:
-                message = f"{name} has no value before {self.token}"
-            else:
-                self.value()
-                seen[name] += 1
-                value = self.text[slice(*self.span_from(value_at))]
-                message, facts = _error_in(descriptor, name, value)
-                if is_again and not message:
-                    message = f"{name} is given twice in one {descriptor.name}"
-            self.skip(",", ";")
-            if message:
-                self.note(first, value_at, blocks, message, **facts)
-            is_setting = (
-                not field or name.endswith("_param") or (name == "type" and field.enum_type)
-            )
-            if is_setting and descriptor.name in ("LayerParameter", "V1LayerParameter"):
-                holder = blocks, self.span_from(first)
-                self.unknown[before:] = [replace(e, holder=holder) for e in self.unknown[before:]]
-
-    def items(self) -> Iterator[None]:
-        """Stop at the opening of each block: there is one, or a list of them."""
-        listed = self.token == "["
-        self.skip("[")
-        while self.token in ("{", "<"):
-            yield
-            if not listed:
-                return
-            self.skip(",")
-        self.skip("]")
-
-    def value(self) -> None:
-        depth = 0
-        while True:
-            token = self.tokens[self.index][0]
-            depth += (token in _CLOSERS) - (token in _CLOSERS.values())
-            self.index += 1
-            continues = token in _PREFIXES or (token[0] in "'\"" and self.token[:1] in ("'", '"'))
-            if depth <= 0 and not continues:
-                self.skip(*_PREFIXES[1:])
-                return
-
-    def note(self, first: int, value_at: int, blocks: Blocks, message: str, **facts: Any) -> None:
-        span = self.span_from(first)
-        position, line = self._counted
-        self._counted = span[0], line + self.text.count("\n", position, span[0])
-        value = " ".join(token[0] for token in self.tokens[value_at : self.index]).rstrip(",; ")
-        name = self.tokens[first][0]
-        self.unknown.append(
-            UnknownField(self._counted[1], blocks, name, value, message, span, **facts)
-        )
+    names = [name for name in KINDS if name.replace("_", "").lower() == plain]
+    return max(names, key=lambda name: KINDS[name].is_plugin, default="")
 
 
 def refusal(name: str, field: str = "") -> str | None:
@@ -184,6 +126,8 @@ def describe_unknown_field(descriptor: Any, name: str) -> str:
 def _error_in(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
     if (field := descriptor.fields_by_name.get(name)) is None:
         return describe_unknown_field(descriptor, name), {}
+    if not value:
+        return f"{name} has no value", {}
     if not value.isascii() and value[0] not in "'\"[{<":
         return "", {}  # Curly quotes, which the parser explains.
     if value.lstrip("[ ")[:1] in "'\"" and field.cpp_type == field.CPPTYPE_STRING:
