@@ -10,7 +10,7 @@ from typing import Any
 
 from caffelike.errors import InputError, require
 from caffelike.formats.fork_fields import Fields, argument_name, fork_blocks, known_blocks
-from caffelike.formats.own_caffe import declared_fields, default_of
+from caffelike.formats.own_caffe import declared_defaults
 from caffelike.formats.schema import LayerParameter
 
 
@@ -44,12 +44,10 @@ class Arguments:
     def follow_proto(self, spec: LayerParameter, folder: str | None) -> None:
         """The fork's caffe.proto shows its floats, and has defaults where the class has none."""
         parameters = inspect.signature(self._target).parameters
-        for field in declared_fields(spec, folder):
-            name = argument_name(field.name)
-            if field.type_name in ("float", "double") and isinstance(self.given.get(name), int):
+        for name, default in declared_defaults(spec, folder).items():
+            if isinstance(default, float) and isinstance(self.given.get(name), int):
                 self.given[name] = float(self.given[name])
-            is_required = name in parameters and parameters[name].default is inspect.Parameter.empty
-            if is_required and (default := default_of(field)) is not None:
+            if name in parameters and parameters[name].default is inspect.Parameter.empty:
                 self.given.setdefault(name, default)
 
     def offer(self, **offered: Any) -> Fields:
