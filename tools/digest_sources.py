@@ -24,6 +24,7 @@ FORKS = {
     "center-loss": "ydwen/caffe-face HEAD",
     "ctpn": "tianzhi0549/CTPN HEAD",
     "crnn": "yalecyu/crnn.caffe HEAD",
+    "lstm": "junhyukoh/caffe-lstm HEAD",
     "hed": "s9xie/hed HEAD",
     "fcn": "longjon/caffe future",
     "rcf": "yun-liu/RCF HEAD",
@@ -55,7 +56,8 @@ def digests(clone: Path, revisions: list[str], whole_history: bool) -> Iterator[
     for is_proto in blobs.values():
         source = contents.read(int(contents.readline().split()[2]) + 1)
         if is_proto:
-            yield from (digest for field in cpp.fields(source) for digest in field.digests)
+            fields = (each for message in cpp.messages(source).values() for each in message.fields)
+            yield from map(cpp.field_digest, fields)
         else:
             for name, digest in cpp.functions(source):
                 yield from (cpp.digest(name), digest)

@@ -4,7 +4,7 @@ import keyword
 import math
 import os
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,7 +21,7 @@ from caffelike.formats import binary
 from caffelike.formats.blobs import StoredLayer
 from caffelike.formats.fork_fields import Fields, argument_name, fork_blocks, known_blocks
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.own_caffe import declared_fields, default_of, own_caffes
+from caffelike.formats.own_caffe import declared_defaults, own_caffes
 from caffelike.graph.model import Step
 from caffelike.layers.base import LAYER_TYPES, Layer
 from caffelike.layers.plugin import is_caffes_own
@@ -158,12 +158,7 @@ def _parameters(
 ) -> Iterator[tuple[str, str]]:
     """A field that some layer leaves out defaults to None, unless the fork's caffe.proto tells."""
     layers = [_flat(step) for step in steps]
-    declared = {
-        argument_name(field.name): default_of(field)
-        for step in steps
-        for field in declared_fields(step.spec, folder)
-    }
-    defaults = {name: value for name, value in declared.items() if value is not None}
+    defaults = dict(ChainMap(*(declared_defaults(step.spec, folder) for step in steps)))
     for name in dict.fromkeys(name for fields in (*layers, defaults) for name in fields):
         if name not in {"phase", "bottom_shapes", *left_out}:
             values = [fields[name] for fields in layers if name in fields]

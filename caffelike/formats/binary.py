@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -38,6 +39,7 @@ RUN_STATE_VERSION = 1
 _WEIGHTS_ENDINGS = (".caffemodel", ".npz", ".safetensors", ".pth", ".h5")
 _LAYER_FIELDS = [wire.number_of(NetParameter, name) for name in ("layer", "layers")]
 _FIELDS_BEFORE_LAYERS = 1000
+_parse_net = partial(wire.parse, NetParameter)
 _SIGNATURES = {
     "hdf5": rb"\x89HDF\r\n\x1a\n",
     # Both are zip files, and their first members tell them apart.
@@ -139,22 +141,13 @@ def is_model(path: str) -> bool:
     return False
 
 
-def read_definition(path: str, renumber: Callable[[bytes], bytes] = bytes) -> NetParameter:
-    """A model without its blobs, and empty for a format that holds weights alone.
-
-    `renumber` gets the bytes of each layer before they are parsed.
-    """
+def read_definition(path: str, parse: Callable[[bytes], NetParameter] = _parse_net) -> NetParameter:
+    """A model without its blobs, and empty for a format that holds weights alone."""
     with _reading(path, "caffemodel"):
         require(os.path.getsize(path), "the file is empty")
         if format_of(path) != "protobuf":
             return NetParameter()
-        chunks: list[Chunk] = []
-        for field in wire.fields(memoryview(b"".join(_without_blobs(_mapped(path), NetParameter)))):
-            if field.number == wire.number_of(NetParameter, "layer") and field.payload:
-                chunks += wire.delimited(NetParameter, "layer", [renumber(bytes(field.payload))])
-            else:
-                chunks.append(field.whole)
-        return wire.parse(NetParameter, b"".join(chunks))
+        return parse(b"".join(_without_blobs(_mapped(path), NetParameter)))
 
 
 def _without_blobs(content: memoryview, message: Any) -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""The functions in Caffe's C++ and the fields in its caffe.proto, and their digests.
+"""The functions in Caffe's C++ and the messages in its caffe.proto, and their digests.
 
 A digest is blind to layout, comments, log lines and checks.
 """
@@ -8,7 +8,10 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 # Written by tools/digest_sources.py. Each line has a fork's name, and then its digests.
 TABLE = Path(__file__).with_name("sources.txt")
@@ -18,29 +21,24 @@ _STRING_OR_COMMENT = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?\*/""", re.S
 )
 _DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:.*\\\n)*.*")
-_LOG_LINE = re.compile(r"\b(?:[DV]?LOG(?:_IF)?|D?CHECK(?:_[A-Z]{2})?)\s*\((?!FATAL)[^;]*;")
+_LOG_LINE = re.compile(r"\b(?:[DV]?LOG(?:_IF)?|D?CHECK(?:_[A-Z]{2})?)\s*\([^;]*;")
+# What is left of a check or of a loop that only logged.
+_IDLE = re.compile(
+    r"\b(?:if|for)\s*\((?:[^(){}]|\((?:[^(){}]|\([^(){}]*\))*\))*\)\s*\{\s*\}(?!\s*else)"
+)
+# The solver's code for one choice. A choice that a fork adds is refused, or is a plug-in's.
+_CHOICE = re.compile(
+    r"(?:\belse\s+)?\bif\s*\(\s*(?:lr_policy|regularization_type)\s*==\s*(\w+)\s*\)\s*"
+    r"(\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})"
+)
 _NAME = re.compile(r"(?:(\w+)(?:<[\w, ]*>)?\s*::\s*)?(~?\w+)\s*(?:<[\w, ]*>\s*)?\(")
 _MACRO_CALL = re.compile(r"\b[A-Z_]{4,}\([^()]*\)")
-_MESSAGE_OR_FIELD = re.compile(
-    r"\bmessage\s+(\w+)|\b(optional|required|repeated)\s+([\w.]+)\s+(\w+)\s*=\s*\d+"
-    r"""(?:\s*\[\s*default\s*=\s*("[^"]*"|'[^']*'|[^\s,\]]+))?|([{}])"""
+_DECLARATION = re.compile(
+    r"\b(?P<scope>message|enum)\s+(?P<title>\w+)\s*\{|(?P<brace>[{}])"
+    r"|(?:\b(?P<label>optional|required|repeated)\s+(?P<type>[\w.]+)\s+)?"
+    r"\b(?P<name>\w+)\s*=\s*(?P<number>-?\d+)\s*"
+    r"""(?:\[[^]]*?default\s*=\s*(?P<default>"[^"]*"|'[^']*'|[^\s,\]]+))?"""
 )
-
-
-class Field(NamedTuple):
-    message: str
-    name: str
-    type_name: str
-    is_repeated: bool
-    # As it is written, or empty.
-    default: str
-
-    @property
-    def digests(self) -> tuple[str, str]:
-        """Of its name, and of its name with its default."""
-        name = f"{self.message}.{self.name}"
-        default = "" if self.default in ("0", "false") else self.default.strip("\"'")
-        return digest(name), digest(f"{name}={default}")
 
 
 class Function(NamedTuple):
@@ -58,13 +56,16 @@ def functions(source: bytes) -> Iterator[Function]:
     text = _STRING_OR_COMMENT.sub(
         lambda found: digest(found[1]) if found[1] else " ", _text(source)
     )
-    text = _LOG_LINE.sub("", text)
+    text = _IDLE.sub("", _LOG_LINE.sub("", text))
     depth, start, name, owner = 0, 0, "", ""
     for mark in re.finditer("[{};]", text):
         if depth:
             depth += {"{": 1, "}": -1, ";": 0}[mark[0]]
             if not depth:
-                yield Function(name, digest(name + text[start : mark.end()]))
+                body = text[start : mark.end()]
+                yield Function(name, digest(name + _CHOICE.sub("", body)))
+                for choice, branch in _CHOICE.findall(body):
+                    yield Function(f"{name}/{choice}", digest(choice + branch))
                 start = mark.end()
             continue
         if mark[0] == "{":
@@ -78,17 +79,54 @@ def functions(source: bytes) -> Iterator[Function]:
         start = mark.end()
 
 
-def fields(source: bytes) -> Iterator[Field]:
+def messages(source: bytes) -> dict[str, Any]:
+    """The descriptors of a caffe.proto by name, or none if protobuf would not compile it."""
     text = _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", _text(source))
-    scopes, opening = [""], ""
-    for message, label, kind, name, default, brace in _MESSAGE_OR_FIELD.findall(text):
-        if name:
-            yield Field(scopes[-1], name, kind.rpartition(".")[2], label == "repeated", default)
-        elif brace == "{":
-            scopes.append(opening)
-        elif brace == "}" and len(scopes) > 1:
-            scopes.pop()
-        opening = message
+    file = FileDescriptorProto(name="caffe.proto", package="caffe")
+    scopes: list[Any] = [file]
+    try:
+        for found in _DECLARATION.finditer(text):
+            scope = scopes[-1]
+            if found["scope"]:
+                nested = "message_type" if scope is file else "nested_type"
+                siblings = getattr(scope, "enum_type" if found["scope"] == "enum" else nested)
+                scopes.append(siblings.add(name=found["title"]))
+            elif found["brace"]:
+                scopes = [*scopes, scope] if found["brace"] == "{" else scopes[:-1]
+            elif found["label"]:
+                scope.field.append(_field(found))
+            elif hasattr(scope, "value"):
+                scope.value.add(name=found["name"], number=int(found["number"]))
+        compiled = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return {}
+    return dict(compiled.message_types_by_name)
+
+
+def _field(found: re.Match[str]) -> FieldDescriptorProto:
+    field = FieldDescriptorProto(name=found["name"], number=int(found["number"]))
+    field.label = field.LABEL_REPEATED if found["label"] == "repeated" else field.LABEL_OPTIONAL
+    if found["type"].islower() and hasattr(field, scalar := f"TYPE_{found['type'].upper()}"):
+        field.type = getattr(field, scalar)
+    else:
+        field.type_name = found["type"]
+    if found["default"]:
+        field.default_value = found["default"].strip("\"'")
+    return field
+
+
+def default_of(field: Any) -> Any:
+    """As Python code wants it. It is None for a block."""
+    if field.is_repeated:
+        return []
+    if field.enum_type:
+        return field.enum_type.values_by_number[field.default_value].name
+    is_float = field.type == field.TYPE_FLOAT
+    return float(f"{field.default_value:.7g}") if is_float else field.default_value
+
+
+def field_digest(field: Any) -> str:
+    return digest(f"{field.full_name}={default_of(field)}")
 
 
 def _text(source: bytes) -> str:
@@ -97,6 +135,6 @@ def _text(source: bytes) -> str:
 
 @cache
 def known_digests() -> dict[str, set[str]]:
-    """By fork, the digests of its functions and fields, and of their names. BVLC is first."""
+    """By fork, the digests of its functions, of their names and of its defaults. BVLC is first."""
     rows = map(str.split, TABLE.read_text().splitlines())
     return {fork: set(digests) for fork, *digests in rows}

@@ -5,16 +5,20 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from caffelike import glog
 from caffelike.errors import InputError
 from caffelike.formats import cpp, fork_fields
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.recognition import BVLC, Layers, LayerSpec
+from caffelike.formats.schema import superset
 
 _HOLDERS = ("", "lib", "libs", "external", "3rdparty", "third_party", "tools", "code", "src")
-_ZEROS = {"bool": False, "string": ""}
+# Their defaults also count where a file does not have the block.
+_GENERAL = ("SolverParameter", "ParamSpec", "FillerParameter")
 _CORE = ("blob", "layer", "net", "math_functions", "insert_splits")
 # What a layer includes from util/, but which only stores, times or moves its data.
 _PLUMBING = re.compile(r"benchmark|blocking_queue|cudnn|db.*|device_alternate|hdf5|upgrade_proto")
@@ -28,8 +32,10 @@ _HARMLESS = re.compile(
 class OwnCaffe:
     def __init__(self, root: Path) -> None:
         self._proto = root / "src/caffe/proto/caffe.proto"
-        has_proto = _is_readable(self._proto)
-        self._fields = list(cpp.fields(self._proto.read_bytes())) if has_proto else []
+        self.messages = cpp.messages(self._proto.read_bytes() if _is_readable(self._proto) else b"")
+        fields = [field for message in self.messages.values() for field in message.fields]
+        self._new_defaults = list(filter(_has_new_default, fields))
+        self.is_renumbered = any(getattr(_ours(x), "number", 0) != x.number for x in fields)
         self._files: dict[str, list[Path]] = {}
         self._stems: dict[str, str] = {}
         self._bases: dict[str, str] = {}
@@ -45,17 +51,29 @@ class OwnCaffe:
     def files_of(self, layer_type: str) -> list[Path]:
         return self._files.get(self._stems.get(f"{layer_type}layer".lower(), ""), [])
 
-    def blocks_of(self, layer: LayerSpec) -> dict[str, list[cpp.Field]]:
-        """The fields of the blocks that a layer has, and of the one named after its type."""
+    def blocks_of(self, layer: LayerSpec) -> dict[str, Any]:
+        """The descriptors of the blocks that a layer has, and of the one named after its type."""
         written = {field.name for field, _ in layer.ListFields()}
         with suppress(InputError):
             written.update(fork_fields.fork_blocks(layer))
         return {
-            block.name: [field for field in self._fields if field.message == block.type_name]
-            for block in self._fields
-            if block.message == "LayerParameter" and block.name.endswith("_param")
-            if block.name in written or block.type_name == f"{layer.type}Parameter"
+            block.name: block.message_type
+            for block in getattr(self.messages.get("LayerParameter"), "fields", ())
+            if block.name.endswith("_param") and block.message_type
+            if block.name in written or block.message_type.name == f"{layer.type}Parameter"
         }
+
+    def give_defaults(self, layer: LayerSpec) -> Iterator[str]:
+        """Write out the defaults that only this Caffe has, and say which they are."""
+        for field in self._new_defaults:
+            for name, descriptor in self.blocks_of(layer).items():
+                block: Any = getattr(layer, name, None)
+                default = cpp.default_of(field)
+                # Our schema may lack the block or the field, or give it another type.
+                with suppress(AttributeError, TypeError, ValueError):
+                    if descriptor is field.containing_type and not block.HasField(field.name):
+                        block.MergeFrom(type(block)(**{field.name: default}))
+                        yield f"{name}.{field.name}: {default}"
 
     def forks_of(self, layer_type: str) -> list[str]:
         """The forks that have all of this type's functions, or BVLC alone if it has."""
@@ -72,20 +90,9 @@ class OwnCaffe:
             stems += ["solver", "sgd_solver", f"{solver_type.lower()}_solver", "filler"]
         files = (file for stem in dict.fromkeys(stems) for file in self._files.get(stem, []))
         changed = [file for file in files if _is_changed(file, runs_backward)]
-        if any(map(_has_new_default, self._left_out(layers, solver_type))):
+        if solver_type and any(x.containing_type.name in _GENERAL for x in self._new_defaults):
             changed.append(self._proto)
         return changed
-
-    def _left_out(self, layers: Layers, solver_type: str) -> Iterator[cpp.Field]:
-        """The fields whose defaults may count."""
-        if solver_type:
-            general = "SolverParameter", "ParamSpec", "FillerParameter"
-            yield from (field for field in self._fields if field.message in general)
-        for layer in layers:
-            if kind_of(layer).is_known and not kind_of(layer).is_plugin:
-                written = fork_fields.known_blocks(layer)
-                for block, fields in self.blocks_of(layer).items():
-                    yield from (each for each in fields if each.name not in written.get(block, {}))
 
     def _stems_for(self, layers: Layers) -> Iterator[str]:
         """A plug-in stands for the project's source, and a type that we lack is refused anyway."""
@@ -122,9 +129,17 @@ def _is_known(digest: str) -> bool:
     return any(digest in digests for digests in cpp.known_digests().values())
 
 
-def _has_new_default(field: cpp.Field) -> bool:
-    name, with_default = field.digests
-    return not field.is_repeated and _is_known(name) and not _is_known(with_default)
+def _ours(field: Any) -> Any:
+    with suppress(KeyError):
+        return superset.FindFieldByName(field.full_name)
+
+
+def _has_new_default(field: Any) -> bool:
+    """Those of BVLC's history and of the known forks are followed by the layers themselves."""
+    ours = _ours(field)
+    if not ours or ours.is_repeated or cpp.default_of(ours) == cpp.default_of(field):
+        return False
+    return not (field.is_repeated or _is_known(cpp.field_digest(field)))
 
 
 def _is_changed(file: Path, runs_backward: bool) -> bool:
@@ -142,24 +157,26 @@ def _is_changed(file: Path, runs_backward: bool) -> bool:
     )
 
 
-def default_of(field: cpp.Field) -> Any:
-    """As a plug-in gets it. It is None for a block, and for an enum that states no default."""
-    if field.is_repeated:
-        return []
-    with suppress(InputError, ValueError):
-        value = fork_fields.parse(f"value: {field.default}")["value"] if field.default else None
-        if field.type_name in ("float", "double"):
-            return float(value or 0)
-        if value is not None:
-            return value
-    return 0 if re.fullmatch(r"[su]?int\d+", field.type_name) else _ZEROS.get(field.type_name)
+def declared_defaults(layer: LayerSpec, folder: str | None) -> dict[str, Any]:
+    """By a plug-in's argument, the defaults that the project's caffe.proto has for a layer."""
+    blocks = caffe.blocks_of(layer) if (caffe := own_caffe(folder)) else {}
+    fields = (field for block in blocks.values() for field in block.fields)
+    defaults = {fork_fields.argument_name(field.name): cpp.default_of(field) for field in fields}
+    return {name: value for name, value in defaults.items() if value is not None}
 
 
-def declared_fields(layer: LayerSpec, folder: str | None) -> list[cpp.Field]:
-    """What the project's caffe.proto says of a layer's blocks, if it has one such file."""
+def give_defaults(layers: Layers, source: str) -> None:
+    """A plug-in has defaults of its own."""
+    if caffe := own_caffe(os.path.dirname(source)):
+        given = (caffe.give_defaults(layer) for layer in layers if not kind_of(layer).is_plugin)
+        if texts := ", ".join(dict.fromkeys(chain.from_iterable(given))):
+            glog.note(f"Reading {source} with the defaults of the project's caffe.proto: {texts}")
+
+
+def own_caffe(folder: str | None) -> OwnCaffe | None:
+    """The project's Caffe, if it has just one."""
     caffes = own_caffes(folder)
-    blocks = caffes[0].blocks_of(layer) if len(caffes) == 1 else {}
-    return [field for fields in blocks.values() for field in fields]
+    return caffes[0] if len(caffes) == 1 else None
 
 
 def own_caffes(folder: str | None) -> list[OwnCaffe]:

@@ -1,21 +1,25 @@
 """The definition of a net, recovered from a .caffemodel."""
 
+import os
 import re
 from typing import Any, NamedTuple
 
+from google.protobuf import message_factory, text_format
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from caffelike import hooks
-from caffelike.errors import error_context, require
-from caffelike.formats import binary, wire
+from caffelike.errors import InputError, error_context, require
+from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.kinds import kind_of
+from caffelike.formats.own_caffe import own_caffe
 from caffelike.formats.schema import TEST, TRAIN, LayerParameter, NetParameter
+from caffelike.formats.unknown_fields import UnknownField
 from caffelike.formats.upgrade import upgrade_net
 
 FORK_SETTINGS = "it has settings of a fork, which a model stores without their names"
 # No schema has this number, so what is stored under it stays unknown.
-_UNKNOWN_TAG = wire.varint(59999 << 3)
+_UNKNOWN_FIELD = wire.varint(59999 << 3) + wire.varint(0)
 
 
 class Recovered(NamedTuple):
@@ -26,7 +30,7 @@ class Recovered(NamedTuple):
 
 def recover_net(path: str, phase: int) -> Recovered:
     """The layers of the net that saved a model, as they would be written for `phase`."""
-    net = binary.read_definition(path, _renumbered)
+    net = binary.read_definition(path, lambda content: _named(content, path) or _guessed(content))
     with error_context(path):
         require(
             net.layer or net.layers or binary.format_of(path) != "protobuf",
@@ -58,9 +62,43 @@ def recover_net(path: str, phase: int) -> Recovered:
     return Recovered(NetParameter(name=net.name or None, layer=inputs + layers), incomplete)
 
 
-def _renumbered(layer: bytes) -> bytes:
+def _named(content: bytes, path: str) -> NetParameter | None:
+    """The net by way of the names in the project's caffe.proto, if that has all of its numbers."""
+    caffe = own_caffe(os.path.dirname(path))
+    if not (caffe and caffe.is_renumbered and "NetParameter" in caffe.messages):
+        return None
+    try:
+        stored = message_factory.GetMessageClass(caffe.messages["NetParameter"]).FromString(content)
+        if _has_unknown_fields(stored):
+            return None
+        text = text_format.MessageToString(stored)
+        net, unknown = prototxt.parse_leniently(text, NetParameter, path, _is_for_plugin)
+    except (DecodeError, InputError):
+        return None
+    for entry in unknown:
+        for name, index in entry.blocks[:1]:
+            if name in ("layer", "layers") and not _is_for_plugin(entry):
+                getattr(net, name)[index].MergeFromString(_UNKNOWN_FIELD)
+    return net
+
+
+def _is_for_plugin(entry: UnknownField) -> bool:
+    return entry.is_taken or bool(entry.holder and not entry.holder.kind.is_known)
+
+
+def _guessed(content: bytes) -> NetParameter:
+    chunks: list[wire.Chunk] = []
+    for field in wire.fields(memoryview(content)):
+        if field.number == wire.number_of(NetParameter, "layer") and field.payload:
+            chunks += wire.delimited(NetParameter, "layer", [_renumbered(field.payload)])
+        else:
+            chunks.append(field.whole)
+    return wire.parse(NetParameter, b"".join(chunks))
+
+
+def _renumbered(layer: memoryview) -> bytes:
     """Move a known fork's block to our number, and mark a block that is not what Caffe's is."""
-    fields = list(wire.fields(memoryview(layer)))
+    fields = list(wire.fields(layer))
     type_number = wire.number_of(LayerParameter, "type")
     kind = b"".join(field.payload or b"" for field in fields if field.number == type_number)
     block, numbers = hooks.STORED_BLOCKS.get(kind.decode(errors="replace"), ("", []))
@@ -72,7 +110,7 @@ def _renumbered(layer: bytes) -> bytes:
         try:
             LayerParameter.FromString(part)
         except DecodeError:
-            part = _UNKNOWN_TAG + wire.varint(0)
+            part = _UNKNOWN_FIELD
         parts.append(part)
     return b"".join(parts)
 

@@ -9,6 +9,7 @@ from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt
 from caffelike.formats.blobs import StoredLayer
 from caffelike.formats.kinds import kind_of
+from caffelike.formats.own_caffe import give_defaults
 from caffelike.formats.recovery import recover_net
 from caffelike.formats.schema import (
     FIRST_FORK_FIELD,
@@ -61,6 +62,7 @@ def read_net(
 def _read_model(path: str, state: NetState, paths: Paths) -> NetDefinition:
     net, incomplete = recover_net(path, state.phase)
     incomplete |= {layer.name for layer in net.layer if _has_foreign_block(layer)}
+    give_defaults(net.layer, path)
     dialects, model = mark_dialects(net.layer, path), binary.read_model(path)
     incomplete |= _settle_rounding(net, model, path, paths)
     fitted = fit_inputs(net, model, paths)
@@ -120,6 +122,7 @@ def define_net(
     """Upgrade `net` in place. `state` overrides its phase and level, and adds to its stages."""
     with error_context(source):
         upgrade_net(net)
+        give_defaults(net.layer, source)
         dialects = mark_dialects(net.layer, source, dialects)
     merged = copy_of(net.state)
     merged.MergeFrom(state)

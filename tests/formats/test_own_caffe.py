@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from google.protobuf import message_factory, text_format
 
 import caffelike
 from caffelike.formats import cpp, wire
@@ -36,7 +37,8 @@ def layer_source(kind, body="a = 1;"):
 BVLC = {
     "src/caffe/blob.cpp": method("Blob", "FromProto") + method("Blob", "ToProto", "c;"),
     "src/caffe/layer.cpp": "INSTANTIATE_CLASS(Layer);",
-    "src/caffe/solvers/sgd_solver.cpp": method("SGDSolver", "ApplyUpdate"),
+    "src/caffe/solvers/sgd_solver.cpp": method("SGDSolver", "ApplyUpdate")
+    + method("SGDSolver", "GetLearningRate", 'if (lr_policy == "fixed") { r = 1; } else { d; }'),
     "src/caffe/solvers/adam_solver.cpp": method("AdamSolver", "ComputeUpdateValue"),
     "src/caffe/layers/ip.cpp": layer_source("InnerProduct"),
     "src/caffe/layers/relu_layer.cpp": layer_source("ReLU"),
@@ -48,7 +50,8 @@ BVLC = {
           enum E { A = 0; }
           optional uint32 num_output = 1 [default = 7];
           optional int32 axis = 5 [default = 1];
-        }""",
+        }
+        message ParamSpec { optional float lr_mult = 3 [default = 3]; }""",
 }
 # Another fork, without a dialect, has taken over HED's file.
 FORKS = {"bvlc": "bvlc HEAD", "ctpn": "hed HEAD", "hed": "hed HEAD"}
@@ -95,11 +98,21 @@ def change(name, old, new):
         ("src/caffe/solvers/sgd_solver.cpp", "a = 1", "a = 2", True),
         ("src/caffe/layers/ip.cpp", "b;", "-b;", True),
         ("src/caffe/layers/loss_layer.cpp", "a = 1", "a = 2", True),
-        (PROTO, "default = 1", "default = 2", True),
+        (PROTO, "default = 3", "default = 2", True),
         (PROTO, "default = 7", "default = 2", False),
         ("src/caffe/blob.cpp", "\n", " // }\r\n\t/* { */", False),
         ("src/caffe/blob.cpp", "a = 1;", 'a=1; LOG(INFO) << "}; //" << a;', False),
         ("src/caffe/blob.cpp", "c;", "d;", False),
+        ("src/caffe/blob.cpp", "a = 1;", 'a = 1; if (isnan(f(a))) { LOG(FATAL) << "x"; }', False),
+        ("src/caffe/blob.cpp", "a = 1;", "a = 1; if (isnan(f(a))) { a = 0; }", True),
+        ("src/caffe/solvers/sgd_solver.cpp", "r = 1", "r = 2", True),
+        (
+            "src/caffe/solvers/sgd_solver.cpp",
+            "else",
+            'else if (lr_policy == "a") { r; } else',
+            False,
+        ),
+        ("src/caffe/solvers/sgd_solver.cpp", "else", 'else if (name == "a") { r; } else', True),
         ("src/caffe/blob.cpp", "c;\n}", "c;}" + method("Blob", "Added"), False),
         ("src/caffe/solvers/adam_solver.cpp", "a = 1", "a = 2", False),
         ("src/caffe/layers/relu_layer.cpp", "a = 1", "a = 2", False),
@@ -242,6 +255,63 @@ def test_a_plug_in_gets_the_forks_defaults(own):
             return x * self.factor
 
     assert caffelike.load_net("net.prototxt")(torch.ones(1))["y"].item() == pytest.approx(0.2)
+
+
+def test_a_built_in_layer_gets_the_forks_default(own):
+    change(PROTO, "default = 1", "default = 2")
+    own.write(given(x=(1, 2, 3)) + dense("y", "x", 4) + dense("z", "x", "4 axis: 1"))
+    tops = caffelike.load_net("net.prototxt")(torch.ones(1, 2, 3))
+    assert (tops["y"].shape, tops["z"].shape) == ((1, 2, 4), (1, 4))
+
+
+# Its block has the number of BVLC's power_param, and its Power has that of relu_param.
+RENUMBERED = """message NetParameter { repeated LayerParameter layer = 100; }
+    message LayerParameter {
+      optional string name = 1; optional string type = 2;
+      repeated string bottom = 3; repeated string top = 4;
+      optional InputParameter input_param = 143;
+      optional GainParameter gain_param = 122; optional PowerParameter power_param = 123;
+    }
+    message InputParameter { repeated BlobShape shape = 1; }
+    message BlobShape { repeated int64 dim = 1 [packed = true]; }
+    message GainParameter { enum Way { UP = 0; DOWN = 1; } optional Way way = 1; }
+    message PowerParameter { optional float scale = 1 [default = 1]; optional bool odd = 2; }"""
+
+
+def save_in_fork(text):
+    write("caffe-own", {PROTO: RENUMBERED})
+    net = message_factory.GetMessageClass(cpp.messages(RENUMBERED.encode())["NetParameter"])()
+    Path("w.caffemodel").write_bytes(text_format.Parse(text, net).SerializeToString())
+
+
+def test_a_model_is_read_by_the_forks_numbers(own):
+    power = layer("Power", "y", "x", rest="power_param { scale: 3 }")
+    save_in_fork(given(x=(1,)) + power + layer("Gain", "z", "y", rest="gain_param { way: DOWN }"))
+    own.command("upgrade", "w.caffemodel", "w.prototxt")
+    assert "gain_param { way: DOWN }" in Path("w.prototxt").read_text()
+
+    @caffelike.register_layer
+    class Gain(torch.nn.Module):
+        def __init__(self, way):
+            super().__init__()
+            self.factor = {"UP": 2, "DOWN": 0.5}[way]
+
+        def forward(self, x):
+            return x * self.factor
+
+    assert caffelike.load_net("w.caffemodel")(torch.ones(1))["z"].item() == 1.5
+
+
+def test_a_models_field_that_we_lack_is_not_passed_over(own):
+    save_in_fork(given(x=(1,)) + layer("Power", "y", "x", rest="power_param { odd: true }"))
+    assert "layer 'y': it has settings of a fork" in own.command("check", "w.caffemodel").printed
+
+
+def test_another_caffes_model_keeps_its_numbers(own):
+    own.train()
+    write("caffe-two/caffe", {PROTO: RENUMBERED})
+    Path("run_iter_4.caffemodel").rename("caffe-two/w.caffemodel")
+    assert own.command("check", "caffe-two/w.caffemodel").code == 0
 
 
 def test_the_shipped_table_has_each_fork_of_the_tool():
