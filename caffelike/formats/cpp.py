@@ -22,6 +22,8 @@ _STRING_OR_COMMENT = re.compile(
 )
 _DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:.*\\\n)*.*")
 _LOG_LINE = re.compile(r"\b(?:[DV]?LOG(?:_IF)?|D?CHECK(?:_[A-Z]{2})?)\s*\([^;]*;")
+# The solver telling the layers its iteration. A layer that reads it has changed as well.
+_ITERATION = re.compile(r"[\w:>-]*\b(?:set_\w*iter\w*\(|SendMessage\(\w+,\s*&)iter_\);")
 # What is left of a check or of a loop that only logged.
 _IDLE = re.compile(
     r"\b(?:if|for)\s*\((?:[^(){}]|\((?:[^(){}]|\([^(){}]*\))*\))*\)\s*\{\s*\}(?!\s*else)"
@@ -56,7 +58,7 @@ def functions(source: bytes) -> Iterator[Function]:
     text = _STRING_OR_COMMENT.sub(
         lambda found: digest(found[1]) if found[1] else " ", _text(source)
     )
-    text = _IDLE.sub("", _LOG_LINE.sub("", text))
+    text = _IDLE.sub("", _LOG_LINE.sub("", _ITERATION.sub("", text)))
     depth, start, name, owner = 0, 0, "", ""
     for mark in re.finditer("[{};]", text):
         if depth:

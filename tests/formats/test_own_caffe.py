@@ -103,6 +103,8 @@ def change(name, old, new):
         ("src/caffe/blob.cpp", "\n", " // }\r\n\t/* { */", False),
         ("src/caffe/blob.cpp", "a = 1;", 'a=1; LOG(INFO) << "}; //" << a;', False),
         ("src/caffe/blob.cpp", "c;", "d;", False),
+        ("src/caffe/solvers/sgd_solver.cpp", "a = 1;", "net_->set_iter(iter_); a = 1;", False),
+        ("src/caffe/solvers/sgd_solver.cpp", "a = 1;", "net_->Prune(iter_); a = 1;", True),
         ("src/caffe/blob.cpp", "a = 1;", 'a = 1; if (isnan(f(a))) { LOG(FATAL) << "x"; }', False),
         ("src/caffe/blob.cpp", "a = 1;", "a = 1; if (isnan(f(a))) { a = 0; }", True),
         ("src/caffe/solvers/sgd_solver.cpp", "r = 1", "r = 2", True),
