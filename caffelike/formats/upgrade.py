@@ -1,7 +1,7 @@
 """Older spellings in nets and solvers, rewritten in place to today's."""
 
 from caffelike import glog
-from caffelike.errors import InputError, error_context, require
+from caffelike.errors import error_context, require
 from caffelike.formats import binary, prototxt, wire
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.metadata import as_comments, read_metadata
@@ -34,16 +34,12 @@ def upgrade_net(net: NetParameter) -> None:
 
 def upgraded_file(path: str) -> tuple[bytes, bool]:
     """The content of a net, solver or model in today's format, and whether it is text."""
-    try:
+    is_text = not binary.is_model(path)
+    if not is_text:
+        error = f"{path}: its format has only one version; `caffelike export` converts it"
+        require(binary.format_of(path) == "protobuf", error)
         message = binary.read_net(path)
-        is_text = not (message.layer or message.layers or message.input)
-    except InputError:
-        if binary.is_model(path):
-            error = f"{path}: its format has only one version; `caffelike export` converts it"
-            require(binary.format_of(path) == "protobuf", error)
-            raise
-        is_text = True
-    if is_text:
+    else:
         text = prototxt.read_text(path)
         kind = SolverParameter if prototxt.is_solver(text) else NetParameter
         message = prototxt.parse(text, kind, path)
