@@ -267,10 +267,11 @@ def _check_without_shapes(layer: Layer) -> None:
     spec = layer.spec
     if kind_of(spec).is_plugin:
         return
-    axes = 2
+    axes, place_depends_on_shape = 2, False
     if isinstance(layer, Sliding):
         lists = (layer.param.kernel_size, layer.param.stride, layer.param.pad, layer.param.dilation)
         layer.read_geometry(axes := max(2, *map(len, lists)))
+        place_depends_on_shape = math.prod(layer.kernel) > 1
     example = (1, spec.convolution_param.group, *[_EXAMPLE_SIDE] * axes)
     try:
         layer.declared = layer.declare(*[example] * len(spec.bottom))
@@ -280,5 +281,5 @@ def _check_without_shapes(layer: Layer) -> None:
     for blob in [] if spec.blobs else layer.declared:
         with error_context(blob.filler_field):
             fillers.check_settings(blob.filler)
-    if not (isinstance(layer, Sliding) and math.prod(layer.kernel) > 1):
+    if not place_depends_on_shape:
         check_in_place(layer)

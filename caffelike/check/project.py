@@ -160,19 +160,19 @@ def _check_solver(report: Report, path: str, state: NetState, paths: Paths) -> N
                 check(test.graph, solver)
             if train and not (train.unknown or test.unknown):
                 pair_layers(train.graph, test.graph)
-    reasons = [unfed_layer(net, is_trained=True) for net in report.nets]
+    reasons = list(map(unfed_layer, report.nets))
     if lacks_max_iter(solver):
         reasons.append("without max_iter, only a script can step this solver")
     for reason in filter(None, reasons):
         findings.add("note", reason, kind="script only", source=path)
 
 
-def unfed_layer(net: Inspection, is_trained: bool = False) -> str:
+def unfed_layer(net: Inspection) -> str:
     """Why only a script can run the net, if so. An Input gives zeros, which train nothing."""
     sources = {step.name: kind for step in net.graph.steps if (kind := kind_of(step.spec)).is_data}
     has_data = any(not (kind.is_fed or kind.is_dummy) for kind in sources.values())
     for name, kind in sources.items():
-        if kind.is_fed and (not kind.is_input or (is_trained and not has_data)):
+        if kind.is_fed and (not kind.is_input or (net.graph.is_train and not has_data)):
             return f"only a script can run it, which feeds layer {name!r}"
     return ""
 

@@ -32,7 +32,7 @@ def zero_weights(graph: Graph) -> Iterator[str]:
 
 
 def _starts_at_zero(step: Step) -> bool:
-    if step.spec.type == "Im2col" or step.spec.blobs:
+    if step.spec.blobs or not step.layer.declared:
         return False
     filler = getattr(step.layer.param, "weight_filler", None)
     return filler is not None and (filler.type, filler.value) == ("constant", 0)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from caffelike import glog
-from caffelike.check.findings import Finding, Findings
+from caffelike.check.findings import Finding, Findings, Severity
 from caffelike.check.project import Report, check_file, unfed_layer
 from caffelike.check.summary import gathered
 from caffelike.compat import interpreters
@@ -40,6 +41,7 @@ _PLACEHOLDERS = "its placeholders filled in, as a script would"
 _UNCHECKED = "a Python layer reads its data, which is not checked"
 _MATCAFFE = re.compile(r"(?m)^[^%\n]*\b(caffe\.[a-zA-Z_]+\(|caffe\(|matcaffe_)")
 _BARE_CALL = re.compile(r"(?m)(^|\s)caffe\s+(train|test|time)\b")
+_STARTS: dict[Severity, str] = {"error": "", "note": "needs ", "warning": ""}
 _RUNNABLE = ("solver", "net", "script")
 
 
@@ -97,19 +99,16 @@ class FolderReport:
                 remarks = [entry.python.title, *entry.remarks] if entry.python else entry.remarks
                 remark = f" ({'; '.join(remarks)})" if remarks else ""
                 yield f"  {entry.verdict:10}  {entry.file}{remark}"
-                for severity, start in (("error", ""), ("note", "needs "), ("warning", "")):
+                for severity, start in _STARTS.items():
                     yield from (f"{'':16}{start}{x}" for x in gathered(entry.findings.of(severity)))
                 if entry.command:
                     yield f"{'':16}$ {entry.command}"
-        verdicts = [each.verdict for each in self.entries if each.kind in _RUNNABLE]
-        ready, waiting, may_fail, stopped = map(
-            verdicts.count, ("ready", "needs", "may fail", "cannot run")
-        )
+        counts = Counter(each.verdict for each in self.entries if each.kind in _RUNNABLE)
         yield ""
         yield (
-            f"Of {len(verdicts)} solvers, nets and scripts: {ready} ready, "
-            f"{waiting} waiting for files or packages, {may_fail} that may fail, "
-            f"{stopped} that cannot run."
+            f"Of {counts.total()} solvers, nets and scripts: {counts['ready']} ready, "
+            f"{counts['needs']} waiting for files or packages, {counts['may fail']} that may fail, "
+            f"{counts['cannot run']} that cannot run."
         )
 
 
@@ -213,10 +212,10 @@ class _Checker:
         may_be_log = re.search(r"(?i)log|\.(txt|out|err|info)\b|\.[oe]\d+$", file.name)
         is_code = file.suffix in (".py", ".ipynb", ".md", ".sh", ".prototxt")
         if may_be_log and not is_code and _LOG.search(head(file, 1 << 15)):
-            has_curves = re.search(r"Iteration \d+.*loss = ", head(file))
-            return Entry(
-                "log", str(file), self._command(self.root, "plot", file) if has_curves else ""
-            )
+            entry = Entry("log", str(file))
+            if re.search(r"Iteration \d+.*loss = ", head(file)):
+                entry.command = self._command(self.root, "plot", file)
+            return entry
         return None
 
     def _definition(self, file: Path) -> Entry | None:
@@ -229,10 +228,10 @@ class _Checker:
         """A net is checked in each phase that it has, since some serve only in one."""
         entry = Entry(_kind_of_definition(file), str(file))
         has_phases = entry.kind == "net" and re.search(r"\b(TRAIN|TEST)\b", head(file))
-        name = os.path.relpath(file, folder)
+        path = os.path.relpath(file, folder)
         with chdir(folder):
             reports = {
-                phase: check_file(name, NetState(phase=phase), self.paths, {})
+                phase: check_file(path, NetState(phase=phase), self.paths, {})
                 for phase in (["TEST", "TRAIN"] if has_phases else ["TEST"])
             }
         found = {key: self._for_folder(each, file, folder) for key, each in reports.items()}
@@ -246,17 +245,17 @@ class _Checker:
         if entry.kind == "solver":
             self.in_solvers.update((folder / net.graph.source).resolve() for net in report.nets)
             reasons += [each.message for each in report.findings if each.kind == "script only"]
-            words = ["train", "--solver", file]
+            name, words = "train", ["--solver", file]
         else:
             reasons += filter(None, map(unfed_layer, report.nets))
-            words = ["time", "--model", file, "--phase", phase]
+            name, words = "time", ["--model", file, "--phase", phase]
         entry.remarks += reasons[:1]
-        entry.command = "" if reasons else self._command(folder, *words, *flags)
+        entry.command = "" if reasons else self._command(folder, name, *words, *flags)
         return entry
 
     def _for_folder(self, report: Report, file: Path, folder: Path) -> Findings:
         """The user can supply a missing file or a template's values, so those are notes."""
-        found, is_for_format = Findings(), re.search(r"\w *\{\{\s", head(file))
+        found, is_for_format = Findings(), re.search(r"\w *\{\{\n", head(file))
         for each in report.findings:
             is_unfilled = each.severity == "error" and (each.kind == "template" or is_for_format)
             if is_unfilled or TEMPLATE.search(each.path) or "{" in each.path:
@@ -274,10 +273,8 @@ class _Checker:
         return Finding("note", message, kind="missing file", path=path)
 
     def _shown(self, place: Path) -> Path:
-        """A place that the project reaches by `..` is shown so."""
         place = Path(os.path.normpath(place))
-        is_near = place.is_relative_to(self.root.parent) and self.root.parent != Path(place.anchor)
-        return Path(os.path.relpath(place)) if is_near or place.is_relative_to(self.root) else place
+        return place.relative_to(self.root) if place.is_relative_to(self.root) else place
 
     def _python_layers(self, report: Report, entry: Entry) -> tuple[list[object], list[str]]:
         """Add what their modules need. Return the flags that find them, and what needs a script."""
@@ -292,9 +289,7 @@ class _Checker:
             self._add_code(module, entry)
             if not re.search(rf"\b{re.escape(layer)}\b|import \*", text := head(module)):
                 entry.findings.add("error", f"{module} has no class {layer}", layer=step.name)
-            for method in sorted(
-                self.called_on_layers.intersection(re.findall(r"def (\w+)", text))
-            ):
+            for method in (x for x in re.findall(r"def (\w+)", text) if x in self.called_on_layers):
                 reasons.append(f"only a script can run it, which calls {layer}.{method}")
             if kind_of(step.spec).is_data and _UNCHECKED not in entry.remarks:
                 entry.remarks.append(_UNCHECKED)
@@ -318,11 +313,8 @@ class _Checker:
         is_module = file in self.imported and "__main__" not in source.strings
         if not ((source.acts and not is_module) or source.errors or is_notebook):
             return None
-        entry, start = (
-            Entry("script", str(file)),
-            self.root,
-        )  # `run` takes a notebook to its folder.
-        folder = (self.root / file).parent
+        entry = Entry("script", str(file))
+        start, folder = self.root, self.root / file.parent  # `run` takes a notebook to its folder.
         self._add_code(file, entry)
         if not is_notebook:
             script = Script(self.root / file, self.root)
@@ -361,7 +353,8 @@ class _Checker:
         words = set(re.findall(r"/(\w+)(?=\s)", text))
         uses += [Use(at, self.root, True) for at in self.linked if at.stem in words]
         is_caller = any(script.calls()) or _BARE_CALL.search(text)
-        if not (is_caller or any(self._entry(self._shown(use.place)) for use in uses)):
+        named = (self._entry(self._shown(use.place)) for use in uses if os.path.isfile(use.place))
+        if not (is_caller or any(named)):
             return None
         found = self._programs(script)
         for place, folder, is_certain in uses:

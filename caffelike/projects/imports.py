@@ -29,7 +29,7 @@ class Source:
     needs_arguments: bool = False
 
     def add(self, tree: ast.Module) -> None:
-        aliases, renamed = {}, {}
+        aliases, renamed = {}, dict[ast.AST, str]()
         for node in ast.walk(tree):
             for alias, name in _imported(node):
                 aliases[alias] = name if alias != name.partition(".")[0] else alias
@@ -37,9 +37,9 @@ class Source:
             match node:
                 case ast.Constant(str(text)):
                     self.strings.add(renamed.get(node, text))
-                case ast.BinOp(_, ast.Add(), ast.Constant(text) as end):
+                case ast.BinOp(_, ast.Add(), ast.Constant(str(text)) as end):
                     renamed.setdefault(end, f"...{text}")
-                case ast.Call(ast.Attribute(attr="join"), [_, *_, ast.Constant(text) as end]):
+                case ast.Call(ast.Attribute(attr="join"), [_, *_, ast.Constant(str(text)) as end]):
                     renamed.setdefault(end, f".../{text}")
                 case ast.Call(ast.Attribute(attr="save"), [saved]):
                     renamed.update(dict.fromkeys(ast.walk(saved), ""))

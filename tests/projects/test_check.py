@@ -159,6 +159,13 @@ def test_an_error_that_needs_no_data_is_found_without_it(project, net, message):
     assert message in error
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has such drives")
+def test_a_snapshot_prefix_that_train_refuses_is_an_error(project):
+    write({"solver.prototxt": 'net: "net.prototxt" snapshot_prefix: "D:/run"'})
+    (error,) = check(project)[1]["solver.prototxt"]["problems"]
+    assert "on a Windows drive" in error
+
+
 MEMORY = "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 }"
 
 
