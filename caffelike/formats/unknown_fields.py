@@ -80,7 +80,11 @@ def find(text: str, message_class: Any) -> list[UnknownField]:
                     seen[name] += 1
                 continue
             seen[name] += 1
-            message, facts = _error_in(descriptor, name, node.value)
+            if node.value:
+                message, facts = _error_in(descriptor, name, node.value)
+            else:
+                following = next(lint.tokens(text[node.end :]), ["the end"])[0]
+                message, facts = f"{name} has no value before {following}", {}
             if message or is_again:
                 message = message or f"{name} is given twice in one {descriptor.name}"
                 line = bisect_left(breaks, node.start) + 1
@@ -126,8 +130,6 @@ def describe_unknown_field(descriptor: Any, name: str) -> str:
 def _error_in(descriptor: Any, name: str, value: str) -> tuple[str, dict[str, bool]]:
     if (field := descriptor.fields_by_name.get(name)) is None:
         return describe_unknown_field(descriptor, name), {}
-    if not value:
-        return f"{name} has no value", {}
     if not value.isascii() and value[0] not in "'\"[{<":
         return "", {}  # Curly quotes, which the parser explains.
     if value.lstrip("[ ")[:1] in "'\"" and field.cpp_type == field.CPPTYPE_STRING:

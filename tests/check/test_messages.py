@@ -47,7 +47,7 @@ def test_a_name_is_suggested_only_for_a_likely_typo(word, name, is_typo):
         (X + dense("y", "x", "CLASSES"), "num_output: CLASSES is a template"),
         (X + "${LAYERS}", "${LAYERS} is a template"),
         (X + conv("y", "x", options="kernel_size: 1 pad: -1"), "pad takes a whole number from 0"),
-        (X + dense("y", "x", ""), "num_output has no value"),
+        (X + dense("y", "x", ""), "num_output has no value before weight_filler"),
         (X + dense("y", "x", "2 num_output: 3"), "num_output is given twice"),
     ],
     ids=lambda value: "" if "input" in value or "layer {" in value else value,
