@@ -163,7 +163,8 @@ class _Inspector(Builder):
                     shapes = self.shapes(layer, bottoms)
                 else:
                     _check_without_shapes(layer)
-            self._find_files(layer)
+        if not kind.is_plugin:
+            self._find_files(spec)
         with self._catching(spec):
             self.wire(layer, bottoms, shapes or [()] * (len(spec.top) or kind_of(spec).is_loss))
         step = self.steps[-1]
@@ -221,11 +222,14 @@ class _Inspector(Builder):
             self._take_fitted(layer)
         return layer.shapes_with(self.given, found)
 
-    def _find_files(self, layer: Layer) -> None:
+    def _find_files(self, spec: LayerParameter) -> None:
         """Setting a layer up stops at its first missing file, and needs its bottoms' shapes."""
-        spec, kind = layer.spec, kind_of(layer.spec)
-        named = [spec.transform_param.mean_file if kind.transforms else ""]
-        for block in () if kind.is_plugin else (getattr(spec, name) for name in layer.blocks[:1]):
+        kind, whole = kind_of(spec), copy_of(spec)
+        for text in spec.fork_field:  # A block with a fork's field also has known ones.
+            with suppress(InputError):
+                whole.MergeFrom(prototxt.parse_leniently(text, LayerParameter, self.source)[0])
+        named = [whole.transform_param.mean_file if kind.transforms else ""]
+        for _, block in whole.ListFields():
             named += [getattr(block, field, "") for field in ("source", "name_size_file")]
         for path in filter(None, named):
             if all(each.path != self.paths.mapped(path) for each in self.findings):

@@ -28,7 +28,7 @@ _ITERATION = re.compile(r"[\w:>-]*\b(?:set_\w*iter\w*\(|SendMessage\(\w+,\s*&)it
 _IDLE = re.compile(
     r"\b(?:if|for)\s*\((?:[^(){}]|\((?:[^(){}]|\([^(){}]*\))*\))*\)\s*\{\s*\}(?!\s*else)"
 )
-# The solver's code for one choice. A choice that a fork adds is refused, or is a plug-in's.
+# The solver's code for one choice. Adding a choice leaves the others as they are.
 _CHOICE = re.compile(
     r"(?:\belse\s+)?\bif\s*\(\s*(?:lr_policy|regularization_type)\s*==\s*(\w+)\s*\)\s*"
     r"(\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})"

@@ -130,6 +130,11 @@ def test_all_missing_files_are_named_at_once(project):
     assert "'Odd' is not supported" in printed
 
 
+def test_a_forks_field_hides_no_missing_file(project):
+    files = {"net.prototxt": nets.data("db", transform='mean_file: "mean" odd: 1')}
+    assert needs(project, files, "solver.prototxt") == ["mean", "data/db"]
+
+
 def test_the_missing_images_of_a_list_are_counted(project):
     net = nets.layer(
         "ImageData", "x", tops="x y", rest='image_data_param { source: "l" batch_size: 1 }'
