@@ -290,8 +290,13 @@ class Layer:
         return None
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none."""
-        return []
+        """Tops whose true derivative at `point` is Caffe's gradient. Those left out pass none.
+
+        Most modules state that gradient by what they detach, and so need no other formula.
+        """
+        with point:
+            tops = point.module(*bottoms)
+        return [tops] if isinstance(tops, Tensor) else list(tops)
 
     # What is stored.
 

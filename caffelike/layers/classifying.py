@@ -1,7 +1,6 @@
 """Losses over class labels, and Accuracy."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,17 +12,7 @@ from caffelike.layers.base import Content, Layer, Reads, canonical_axis
 from caffelike.layers.indices import Indices
 from caffelike.layers.losses import ignore_label_of, normalization_of
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
-from caffelike.nn.losses import (
-    SMALLEST_PROBABILITY,
-    as_rows,
-    by_class,
-    hinge_loss,
-    multinomial_loss,
-    normalized_sum,
-    softmax_loss,
-    top_k_accuracy,
-)
+from caffelike.nn.losses import hinge_loss, multinomial_loss, softmax_loss, top_k_accuracy
 
 _CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
 
@@ -79,16 +68,6 @@ class CrossEntropy(Classifying):
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         """Those of `softmax_loss`'s arguments."""
         return {}
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        scores, labels, *matrix = bottoms
-        axis, given = self.param.axis % scores.ndim, dict(point.module.named_buffers())
-        arranged, indices, counted = by_class(scores, labels, axis, self.ignored)
-        eye = torch.eye(arranged.shape[1]).to(scores)
-        gains = matrix[0].reshape(eye.shape) if matrix else given.get("gains", eye)
-        gains = gains * given.get("class_weights", eye.new_ones(1))[:, None]
-        terms = -(gains[indices[:, 0]].mT * arranged.log_softmax(1)).sum(1, keepdim=True)
-        return [normalized_sum(terms, counted, self.normalization)]
 
 
 class SoftmaxWithLoss(CrossEntropy):
@@ -146,10 +125,6 @@ class MultinomialLogisticLoss(PerItem):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(multinomial_loss)
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        chosen = as_rows(bottoms[0]).gather(1, bottoms[1].reshape(-1, 1).long())
-        return [-(chosen / point.hold(chosen).clamp(min=SMALLEST_PROBABILITY)).mean()]
 
 
 class HingeLoss(PerItem):

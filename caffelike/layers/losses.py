@@ -1,18 +1,13 @@
 """Losses between two blobs of values, and how a loss is normalised."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape, describe
 from caffelike.layers.base import Content, Layer, Reads, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.nn.losses import contrastive_loss, euclidean_loss, sigmoid_loss
 
 
@@ -79,10 +74,3 @@ class ContrastiveLoss(Comparing):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(contrastive_loss, margin=self.param.margin, legacy=self.param.legacy_version)
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        first, second, alike = (bottom.reshape(len(bottoms[0]), -1) for bottom in bottoms)
-        distances = (first - second).norm(dim=1, keepdim=True)
-        is_exact = (alike.long() != 0) | self.param.legacy_version
-        factor = torch.where(is_exact, 1, distances / (distances + 1e-4))
-        return [point.module(*(point.scale_gradient(x, factor) for x in (first, second)), alike)]

@@ -4,17 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
-class Point:
-    """Where finite differences are taken. The first pass is there; later ones move a value."""
+class Point(TorchFunctionMode):
+    """Where finite differences are taken. The first pass is there; later ones move a value.
+
+    Within `with point:`, whatever is detached stays as it was in the first pass.
+    """
 
     def __init__(self, module: Any, gradients: Sequence[Tensor]) -> None:
+        super().__init__()
         self.module = module
         # Those that arrive at the tops.
         self.gradients = gradients
         self._held: list[Tensor] = []
         self._calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.hold(args[0]) if func is Tensor.detach else func(*args, **(kwargs or {}))
 
     def start_pass(self) -> None:
         self._calls = 0

@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-from torch.nn import functional as F
-
 from caffelike.forks.edges.geometry import aligned_offsets
 from caffelike.forks.edges.nn import balanced_sigmoid_loss
 from caffelike.forks.segmentation.data_layers import LabelMapData
@@ -13,7 +10,6 @@ from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import register_variant
 from caffelike.layers.losses import SigmoidCrossEntropyLoss
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.layers.shaping import Crop
 
 
@@ -37,11 +33,6 @@ class HEDLoss(SigmoidCrossEntropyLoss):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(balanced_sigmoid_loss, pulls_others=True)
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        scores, targets = bottoms[0], bottoms[1].reshape(bottoms[0].shape)
-        others = (F.softplus(scores) - targets * scores)[(targets != 0) & (targets != 1)]
-        return [balanced_sigmoid_loss(scores, targets) + others.sum() / len(scores)]
 
 
 @register_variant("SigmoidCrossEntropyLoss", dialect="rcf")

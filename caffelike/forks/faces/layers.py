@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from caffelike.errors import require, require_choice
 from caffelike.forks.counts import Counting
@@ -62,10 +61,6 @@ class UnitNormalize(Layer):
         }
         return Op(unit_features, order=self.order, **lengths)
 
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        tops = unit_features(bottoms[0], self.order, with_lengths=True)
-        return list(tops[: len(self.spec.top) if self.param.bp_norm else 1])
-
     def onnx(self, g: Writer, x: Wire) -> list[str]:
         y = g.with_four_axes(x)
         sums = g.reduce("ReduceL1" if self.order == 1 else "ReduceSumSquare", y, [1])
@@ -108,9 +103,7 @@ class UnitInnerProduct(InnerProduct):
         return super()._linear(UnitLinear)
 
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        weight = point.module.weight
-        rows = weight + point.hold(to_unit(weight) - weight)
-        return [F.linear(bottoms[0].flatten(self.param.axis), rows, point.module.bias)]
+        return super().surrogate(point, [bottoms[0].flatten(self.param.axis)])
 
     def onnx(self, g: Writer, x: Wire) -> str:
         g.blobs[0] = to_unit(g.blobs[0])

@@ -1,7 +1,6 @@
 """The layers of Fast R-CNN and R-FCN. A region is a row of (image, left, top, right, bottom)."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,6 @@ from caffelike.layers.dropout import Dropout, SeededDropout
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
-from caffelike.nn.losses import normalized_sum
 from caffelike.randomness.generators import Randomness
 
 
@@ -145,9 +142,6 @@ class SmoothL1Loss(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(smooth_l1_loss, sigma=self.param.sigma)
 
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        return [point.module(*bottoms[:2], *map(point.hold, bottoms[2:]))]
-
 
 @register_variant(
     "Dropout",
@@ -205,12 +199,3 @@ class MultiLabelSoftmaxWithLoss(SoftmaxWithLoss):
             normalization=self.normalization,
             with_probabilities=len(self.spec.top) == 2,
         )
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        scores, labels = bottoms
-        outer, classes, inner = self.class_axis(scores.shape)
-        logs = scores.reshape(outer, classes, inner).log_softmax(1).mT
-        rows = labels.reshape(outer, inner, -1).long()
-        counted = rows != (-1 if self.ignored is None else self.ignored)
-        terms = (-logs.gather(2, rows * counted) * counted).sum(2) / counted.sum(2).clamp(min=1)
-        return [normalized_sum(terms, counted.any(2), self.normalization)]

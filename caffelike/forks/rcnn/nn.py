@@ -157,7 +157,7 @@ class Proposal(nn.Module):
         steps = deltas.detach()[0].permute(1, 2, 0).reshape(-1, 4)
         shifts = cell_positions(scores).repeat(1, 1, 2) * self.stride
         boxes = move_boxes((shifts + floats(self.anchors)).reshape(-1, 4), steps)
-        height, width, scale = info.flatten()[:3].tolist()
+        height, width, scale = info.detach().flatten()[:3].tolist()
         boxes = boxes.clamp(max=floats([width - 1, height - 1] * 2)).clamp(min=0)
         covered = boxes + floats([0, 0, 1, 1])  # A box includes its last pixel.
         sides = covered[:, 2:] - covered[:, :2]

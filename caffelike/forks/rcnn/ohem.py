@@ -1,9 +1,5 @@
 """R-FCN's online hard example mining."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from caffelike.errors import require
 from caffelike.forks.rcnn.nn import hardest_regions, smooth_l1_losses, softmax_losses
 from caffelike.formats.blobs import Shape
@@ -11,7 +7,6 @@ from caffelike.layers.base import Layer, four_axes, listed
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 
 
 class SoftmaxWithLossOHEM(SoftmaxWithLoss):
@@ -53,13 +48,6 @@ class SmoothL1LossOHEM(Layer):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(smooth_l1_losses, normalization=self.divisor, with_terms=len(self.spec.top) == 2)
-
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        found, wanted, *weights = (bottom.reshape(bottoms[0].shape) for bottom in bottoms)
-        errors = found - wanted
-        if weights:
-            errors = errors + point.hold(errors * (weights[0] - 1))
-        return [smooth_l1_losses(errors, 0 * errors, None, self.divisor, with_terms=True)[0]]
 
 
 class BoxAnnotatorOHEM(Layer):

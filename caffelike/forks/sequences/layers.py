@@ -80,9 +80,6 @@ class CtcLoss(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(warp_ctc_loss, steps=self.param.time_step, blank=self.param.blank_label)
 
-    def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        return [point.module(*bottoms) * len(bottoms[1])]
-
 
 class LabelsequenceAccuracy(Layer):
     """Takes scores of (items, time, classes), where CtcLoss has time first."""
@@ -150,8 +147,8 @@ class Lstm(Layer):
         limit = self.param.clipping_threshold or math.inf
         shares = ((limit / gradient.abs()).clamp(max=1) for gradient in arriving)
         twin.limit = lambda gates: point.scale_gradient(gates, next(shares))
-        twin.hold = point.hold
-        return [twin(*bottoms)]
+        with point:
+            return [twin(*bottoms)]
 
     def onnx(self, g: Writer, x: Wire) -> str:
         weights = onnx_weights(g, LSTM.onnx_gates, *g.blobs)

@@ -108,19 +108,16 @@ class StreamLSTM(ClippedLSTM):
         cell, hidden = (part.to(x) for part in state)
         goes_on = torch.ones_like(inputs[:, 0]) if cont is None else cont
         goes_on = F.pad((goes_on.flatten() != 0).to(x), (0, self.streams), value=1)
-        weight, outputs = self.hold(self.hidden_weight), []
+        weight, outputs = self.hidden_weight.detach(), []
         for step, gates in enumerate(inputs.unbind()):
             # The fork moves on through `cont` by one value a step, however many streams there are.
             kept = goes_on[step : step + self.streams]
             gates = gates.addmm(hidden * kept[:, None], weight.T)
             # The hidden weight's gradient ignores `cont`, and at first has only one stream's share.
-            seen = self.hold(hidden) if step else F.pad(hidden[:1], (0, 0, 0, self.streams - 1))
+            seen = hidden.detach() if step else F.pad(hidden[:1], (0, 0, 0, self.streams - 1))
             gates = gates.addmm(seen, (self.hidden_weight - weight).T)
             cell, hidden = lstm_step(cell, self.limit(gates), kept)
             outputs.append(hidden)
         if cont is not None and not torch.compiler.is_exporting():
             self.carried = {**self.carried, self.training: [cell.detach(), hidden.detach()]}
         return torch.cat(outputs)
-
-    def hold(self, x: Tensor) -> Tensor:
-        return x.detach()
