@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import (
     Blob,
@@ -68,10 +68,9 @@ class PReLU(Activation):
         filler = param.filler if param.HasField("filler") else FillerParameter(value=0.25)
         return [Blob("weight", () if param.channel_shared else bottoms[0][1:2], filler)]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], slopes = bottoms, self.declared[0].shape
-        require(len(shape) >= 2, f"the bottom is {describe(shape)}, but needs a channel axis")
-        if slopes:
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        require(len(shape) >= 2, "it needs a channel axis")
+        if slopes := self.declared[0].shape:
             require_channels(shape, *slopes)
         return [shape]
 
@@ -170,9 +169,9 @@ class Softmax(Activation):
     modules_read = (nn.Softmax,)
     reads = Reads(top=Content.POSITIVE_VALUES)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        canonical_axis(self.param.axis, bottoms[0], "softmax_param.axis")
-        return [bottoms[0]]
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        canonical_axis(self.param.axis, shape, "softmax_param.axis")
+        return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softmax, dim=self.param.axis)

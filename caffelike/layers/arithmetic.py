@@ -147,8 +147,8 @@ class Reduction(Layer):
         if self.param.operation in (self.param.ASUM, self.param.SUMSQ):
             self.reads = Reads(Content.VALUES)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [bottoms[0][: canonical_axis(self.param.axis, bottoms[0], "reduction_param.axis")]]
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        return [shape[: canonical_axis(self.param.axis, shape, "reduction_param.axis")]]
 
     def lower(self, *bottoms: Shape) -> Op:
         param = self.param

@@ -98,7 +98,7 @@ class Layer:
     """A layer type: its fields, shape rule and blobs, its torch form and its ONNX form.
 
     A layer describes, and holds no tensor. Building a graph calls `configure`, `connect`,
-    `declare` and `top_shapes`. Building a net then fills the blobs, and gives them to the module
+    `declare` and `reshape`. Building a net then fills the blobs, and gives them to the module
     that `lower` describes.
     """
 
@@ -213,9 +213,19 @@ class Layer:
         """The blobs, in Caffe's order, given the first shapes that the layer sees."""
         return []
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        """Check the bottoms' shapes and give the tops'. It changes nothing."""
+    def top_shapes(self, *bottoms: Any, **_: Any) -> list[Shape]:
+        """The shape rule, which changes nothing. A type may give each bottom's shape a name."""
         return [bottoms[0]] * len(self.spec.top)
+
+    def reshape(self, *bottoms: Shape) -> list[Shape]:
+        """`top_shapes`, whose errors need not repeat the bottoms' shapes, since this adds them."""
+        try:
+            return self.top_shapes(*bottoms)
+        except InputError as error:
+            if not bottoms:
+                raise
+            subject = "bottoms are" if len(bottoms) > 1 else "bottom is"
+            raise InputError(f"{error}; the {subject} {listed(bottoms)}") from None
 
     def indices(self, *bottoms: Shape) -> Indices | None:
         """Which bottom, if any, holds labels, indices or flags."""
@@ -399,8 +409,7 @@ def describe_unknown_type(kind: str) -> str:
 
 def canonical_axis(axis: int, shape: Shape, field: str) -> int:
     require(
-        -len(shape) <= axis < len(shape),
-        f"{field} {axis} is out of range for a bottom that is {describe(shape)}",
+        -len(shape) <= axis < len(shape), f"{field} {axis} is out of range for {len(shape)} axes"
     )
     return axis % len(shape)
 
@@ -414,19 +423,16 @@ def axis_or_legacy(param: Any, legacy: str) -> int:
 
 def four_axes(shape: Shape) -> Shape:
     """As Caffe's older layers see a shape: filled up with ones at the end."""
-    require(len(shape) <= 4, f"a blob of {describe(shape)} has more than four axes")
+    require(len(shape) <= 4, f"it takes at most four axes, not {len(shape)}")
     return shape + (1,) * (4 - len(shape))
 
 
 def require_images(*shapes: Shape) -> None:
-    for shape in shapes:
-        require(len(shape) == 4, f"the bottom must have four axes, but is {describe(shape)}")
+    require(all(len(shape) == 4 for shape in shapes), "it takes images, which have four axes")
 
 
 def require_channels(shape: Shape, count: int) -> None:
-    require(
-        shape[1:2] == (count,), f"the bottom is {describe(shape)}, but must have {count} channels"
-    )
+    require(shape[1:2] == (count,), f"it takes {count} channels")
 
 
 def listed(shapes: Sequence[Shape]) -> str:

@@ -30,14 +30,9 @@ class Classifying(Layer):
         axis = canonical_axis(self.param.axis, scores, f"{self.blocks[0]}.axis")
         return math.prod(scores[:axis]), scores[axis], math.prod(scores[axis + 1 :])
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = bottoms[:2]
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
         outer, _, inner = self.class_axis(scores)
-        require(
-            math.prod(labels) == outer * inner,
-            f"scores of {describe(scores)} need {outer * inner} labels, "
-            f"but the second bottom is {describe(labels)}",
-        )
+        require(math.prod(labels) == outer * inner, f"the scores need {outer * inner} labels")
         return [(), scores][: max(1, len(self.spec.top))]
 
     def indices(self, *bottoms: Shape) -> Indices:
@@ -87,35 +82,31 @@ class InfogainLoss(CrossEntropy):
             "give the matrix as infogain_loss_param.source or as a third bottom",
         )
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shapes = super().top_shapes(*bottoms)
-        if len(bottoms) > 2:
-            self._check_matrix(bottoms[2], bottoms[0])
-        return shapes
+    def top_shapes(self, scores: Shape, labels: Shape, matrix: Shape | None = None) -> list[Shape]:
+        if matrix is not None:
+            self._check_matrix(matrix, scores)
+        return super().top_shapes(scores, labels)
 
     def _check_matrix(self, shape: Shape, scores: Shape) -> int:
-        classes = self.class_axis(scores)[1]
+        count = self.class_axis(scores)[1]
         require(
-            math.prod(shape) == classes**2,
-            f"the matrix is {describe(shape)}, but there are {classes} classes",
+            math.prod(shape) == count**2, f"the matrix is {describe(shape)}, for {count} classes"
         )
-        return classes
+        return count
 
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         if len(self.spec.bottom) > 2:
             return {}
         with error_context("infogain_loss_param.source"):
-            values = binary.read_array(self.paths.find(self.param.source))
-            return {
-                "gains": torch.tensor(values).reshape(self._check_matrix(values.shape, scores), -1)
-            }
+            values = torch.tensor(binary.read_array(self.paths.find(self.param.source)))
+            return {"gains": values.reshape(self._check_matrix(values.shape, scores), -1)}
 
 
 class PerItem(Classifying):
     """Has one label for each item, whose values all count as classes."""
 
     def class_axis(self, scores: Shape) -> tuple[int, int, int]:
-        require(scores, "the first bottom is a scalar")
+        require(scores, "the scores need a batch axis")
         return scores[0], math.prod(scores[1:]), 1
 
 
@@ -140,13 +131,10 @@ class Accuracy(Classifying):
     def configure(self) -> None:
         self.ignored = ignore_label_of(self.param)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        super().top_shapes(*bottoms)
-        classes = self.class_axis(bottoms[0])[1]
-        require(
-            self.param.top_k <= classes,
-            f"accuracy_param.top_k {self.param.top_k} exceeds the {classes} classes",
-        )
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        super().top_shapes(scores, labels)
+        top_k, classes = self.param.top_k, self.class_axis(scores)[1]
+        require(top_k <= classes, f"accuracy_param.top_k {top_k} exceeds the {classes} classes")
         return [(), (classes,)][: len(self.spec.top)]
 
     def lower(self, *bottoms: Shape) -> Op:

@@ -17,7 +17,6 @@ from caffelike.layers.base import (
     SavedTensors,
     axis_or_legacy,
     canonical_axis,
-    listed,
 )
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
@@ -49,7 +48,7 @@ class Eltwise(Layer):
         return super().ignored_fields() + (["eltwise_param.coeff"] if unused else [])
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(len(set(bottoms)) == 1, f"the bottoms' shapes differ: {listed(bottoms)}")
+        require(len(set(bottoms)) == 1, "the bottoms' shapes differ")
         return [bottoms[0]]
 
     def backward(self, saved: SavedTensors) -> list[Tensor] | None:
@@ -89,7 +88,7 @@ class Concat(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0], "concat_param.axis")
         outlines = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in bottoms}
-        require(len(outlines) == 1, f"the bottoms differ beyond axis {axis}: {listed(bottoms)}")
+        require(len(outlines) == 1, f"the bottoms differ beyond axis {axis}")
         length = sum(shape[axis] for shape in bottoms)
         return [(*bottoms[0][:axis], length, *bottoms[0][axis + 1 :])]
 
@@ -111,15 +110,12 @@ class Slice(Layer):
             "give one slice_param.slice_point fewer than there are tops, or none",
         )
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], count = bottoms, len(self.spec.top)
-        axis = canonical_axis(self.axis, shape, "slice_param.axis")
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        axis, count = canonical_axis(self.axis, shape, "slice_param.axis"), len(self.spec.top)
         if points := list(self.param.slice_point):
             lengths = [end - start for start, end in pairwise([0, *points, shape[axis]])]
-            require(
-                min(lengths[:-1]) > 0 <= lengths[-1],
-                f"slice_param.slice_point must rise from 1 to at most {shape[axis]}",
-            )
+            rises = min(lengths[:-1]) > 0 <= lengths[-1]
+            require(rises, f"slice_param.slice_point must rise from 1 to at most {shape[axis]}")
         else:
             require(shape[axis] % count == 0, f"{count} tops do not divide {shape[axis]} evenly")
             lengths = [shape[axis] // count] * count

@@ -37,13 +37,9 @@ class InnerProduct(Layer):
         blobs[0].transposed_in_port = self.param.transpose and not is_shared
         return blobs
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        axis = self._axis(shape)
-        require(
-            math.prod(shape[axis:]) == self.inputs,
-            f"the bottom is {describe(shape)}, but the weights need {self.inputs} values per item",
-        )
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        axis, inputs = self._axis(shape), self.inputs
+        require(math.prod(shape[axis:]) == inputs, f"the weights need {inputs} values per item")
         return [(*shape[:axis], self.param.num_output)]
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
@@ -141,19 +137,15 @@ class Broadcasting(Layer):
         filler = param.filler if param.HasField("filler") else FillerParameter(value=default)
         return [Blob(name, self.operand_shape, filler)]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape = bottoms[0]
-        operand = bottoms[1] if len(bottoms) > 1 else self.operand_shape
+    def top_shapes(self, shape: Shape, second: Shape | None = None) -> list[Shape]:
+        operand = self.operand_shape if second is None else second
         axis = self._axis(shape) if operand else 0
         require(
             shape[axis : axis + len(operand)] == operand,
-            f"the operand is {describe(operand)}, which does not match the bottom, "
-            f"{describe(shape)}, from {self.blocks[0]}.axis {axis} on",
+            f"the operand is {describe(operand)}, which does not fit {self.blocks[0]}.axis {axis}",
         )
-        require(
-            operand == self.operand_shape or not self.declared,
-            f"the operand is {describe(operand)}, but the bias is {describe(self.operand_shape)}",
-        )
+        fits_bias = operand == self.operand_shape or not self.declared
+        require(fits_bias, f"the operand must be {describe(self.operand_shape)}, as the bias is")
         return [shape]
 
     def first_axis(self, shape: Shape) -> int:

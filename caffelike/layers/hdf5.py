@@ -14,7 +14,7 @@ from caffelike.errors import MachineError, error_context, require
 from caffelike.files import is_own, is_plain, note_own, set_aside
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Impure, four_axes, listed
+from caffelike.layers.base import Impure, four_axes
 from caffelike.layers.sources import DataLayer, PortedDataset
 from caffelike.randomness.generators import Randomness
 from caffelike.randomness.stream import stored_orders
@@ -86,9 +86,7 @@ class HDF5Output(Impure):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         self.shapes = [four_axes(shape) for shape in bottoms]
-        require(
-            self.shapes[0][0] == self.shapes[1][0], f"the batch sizes differ: {listed(bottoms)}"
-        )
+        require(self.shapes[0][0] == self.shapes[1][0], "the batch sizes differ")
         return []
 
     def start(self, randomness: Randomness, device: torch.device) -> None:

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, Reads, listed
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, Reads
 from caffelike.layers.indices import Indices
 from caffelike.layers.op import Op
 from caffelike.nn.losses import contrastive_loss, euclidean_loss, sigmoid_loss
@@ -30,11 +30,8 @@ class Comparing(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         first, second = bottoms[:2]
-        require(
-            first and first[:1] == second[:1] and math.prod(first) == math.prod(second),
-            f"the bottoms need equal batches of equal items, "
-            f"but are {describe(first)} and {describe(second)}",
-        )
+        fits = first and first[:1] == second[:1] and math.prod(first) == math.prod(second)
+        require(fits, "it takes equal batches of equal items")
         return [()]
 
 
@@ -63,10 +60,8 @@ class ContrastiveLoss(Comparing):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         first, _, alike = bottoms
-        require(
-            (math.prod(alike),) == first[:1] and math.prod(first[2:]) == 1,
-            f"it takes two batches of vectors and a label for each pair, not {listed(bottoms)}",
-        )
+        fits = (math.prod(alike),) == first[:1] and math.prod(first[2:]) == 1
+        require(fits, "it takes two batches of vectors and a label for each pair")
         return super().top_shapes(*bottoms)
 
     def indices(self, *bottoms: Shape) -> Indices:

@@ -3,8 +3,8 @@
 import math
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import MANY, Content, Layer, Reads, canonical_axis, listed
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import MANY, Content, Layer, Reads, canonical_axis
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import BOOL, END, INT64, Length, Wire, Writer
 from caffelike.layers.op import Op
@@ -15,13 +15,13 @@ class ArgMax(Layer):
     chooses = True
     gradient_count = 0
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], param = bottoms, self.param
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        param = self.param
         if param.HasField("axis"):
             axis = canonical_axis(param.axis, shape, "argmax_param.axis")
             choices, top = shape[axis], (*shape[:axis], param.top_k, *shape[axis + 1 :])
         else:
-            require(shape, "the bottom is a scalar")
+            require(shape, "it needs a batch axis")
             choices = math.prod(shape[1:])
             top = (shape[0], 1 + param.out_max_val, param.top_k) + (1,) * (len(shape) - 3)
         require(1 <= param.top_k <= choices, f"argmax_param.top_k must be from 1 to {choices}")
@@ -57,12 +57,8 @@ class BatchReindex(Layer):
     reads = Reads(Content.VALUES, except_bottom=0)
     gradient_count = 1
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        items, indices = bottoms
-        require(
-            len(indices) == 1 and min(items[:1], default=0) > 0,
-            f"it takes a batch and one axis of indices, but the bottoms are {listed(bottoms)}",
-        )
+    def top_shapes(self, items: Shape, indices: Shape) -> list[Shape]:
+        require(len(indices) == 1 and any(items[:1]), "it takes a batch and one axis of indices")
         return [indices + items[1:]]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -89,15 +85,9 @@ class Filter(Layer):
         self.gradient_count = len(self.spec.top)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        *batches, selector = bottoms
-        require(
-            selector and math.prod(selector[1:]) == 1,
-            f"the last bottom is {describe(selector)}, but must hold one value for each item",
-        )
-        require(
-            all(batch[:1] == selector[:1] for batch in batches),
-            f"the bottoms' batch sizes differ: {listed(bottoms)}",
-        )
+        *batches, flags = bottoms
+        require(flags and math.prod(flags[1:]) == 1, "the last bottom needs one value per item")
+        require(all(batch[:1] == flags[:1] for batch in batches), "the batch sizes differ")
         return batches
 
     def lower(self, *bottoms: Shape) -> Op:

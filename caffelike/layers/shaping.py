@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Layer, canonical_axis, listed
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Layer, canonical_axis
 from caffelike.layers.onnx_writer import Length, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.shaping import crop_like, reshape
@@ -22,8 +22,7 @@ class Flatten(Layer):
     def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
         return {"axis": module.start_dim, "end_axis": module.end_dim}
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
+    def top_shapes(self, shape: Shape) -> list[Shape]:
         start = canonical_axis(self.param.axis, shape, "flatten_param.axis")
         end = canonical_axis(self.param.end_axis, shape, "flatten_param.end_axis") + 1
         require(start <= end, "flatten_param.end_axis lies before axis")
@@ -57,25 +56,16 @@ class Reshape(Layer):
         start = param.axis if param.axis >= 0 else rank + param.axis + 1
         return start, rank if param.num_axes == -1 else start + param.num_axes
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
+    def top_shapes(self, shape: Shape) -> list[Shape]:
         start, end = self._replaced_axes(len(shape))
-        require(
-            0 <= start <= end <= len(shape),
-            f"reshape_param's axis and num_axes reach outside a bottom that is {describe(shape)}",
-        )
-        require(
-            0 not in self.dims[len(shape) - start :],
-            f"reshape_param.shape has a 0 where the bottom, {describe(shape)}, has no axis to copy",
-        )
+        require(0 <= start <= end <= len(shape), "reshape_param's axis and num_axes reach too far")
+        beyond = self.dims[len(shape) - start :]
+        require(0 not in beyond, "reshape_param.shape has a 0 where there is no axis to copy")
         middle = [dim or shape[start + index] for index, dim in enumerate(self.dims)]
-        dims = [*shape[:start], *middle, *shape[end:]]
+        dims, count = [*shape[:start], *middle, *shape[end:]], math.prod(shape)
         if -1 in dims:
-            dims[dims.index(-1)] = math.prod(shape) // max(1, -math.prod(dims))
-        require(
-            math.prod(dims) == math.prod(shape),
-            f"reshape_param.shape {self.dims} does not fit a bottom that is {describe(shape)}",
-        )
+            dims[dims.index(-1)] = count // max(1, -math.prod(dims))
+        require(math.prod(dims) == count, f"reshape_param.shape {self.dims} does not fit")
         return [tuple(dims)]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -104,21 +94,13 @@ class Crop(Layer):
         require(len(offsets) in (1, count), f"give crop_param.offset once, or {count} times")
         return offsets * (count // len(offsets))
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape, pattern = bottoms
-        require(
-            len(pattern) >= len(shape), f"the second bottom has too few axes: {listed(bottoms)}"
-        )
+    def top_shapes(self, shape: Shape, pattern: Shape) -> list[Shape]:
+        require(len(pattern) >= len(shape), "the second bottom has too few axes")
         offsets = self._offsets(shape)
         axis = len(shape) - len(offsets)
-        lengths = pattern[axis : len(shape)]
-        along = zip(offsets, lengths, shape[axis:], strict=True)
-        require(
-            all(offset + length <= size for offset, length, size in along),
-            f"a crop to {describe(lengths)} at crop_param.offset {offsets} "
-            f"reaches outside a bottom that is {describe(shape)}",
-        )
-        return [shape[:axis] + lengths]
+        fits = all(at + pattern[n] <= shape[n] for n, at in enumerate(offsets, start=axis))
+        require(fits, f"a crop at crop_param.offset {offsets} reaches outside the first bottom")
+        return [shape[:axis] + pattern[axis : len(shape)]]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(crop_like, offsets=tuple(self._offsets(bottoms[0])))
@@ -137,8 +119,8 @@ class Tile(Layer):
         tiled = canonical_axis(self.param.axis, shape, "tile_param.axis")
         return [self.param.tiles if axis == tiled else 1 for axis in range(len(shape))]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [tuple(map(operator.mul, bottoms[0], self._repeats(bottoms[0])))]
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        return [tuple(map(operator.mul, shape, self._repeats(shape)))]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.repeat, *self._repeats(bottoms[0]))

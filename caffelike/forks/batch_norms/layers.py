@@ -100,10 +100,8 @@ class GroupedBatchNorm(BatchNorm):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         size, batch = self.param.stats_batch_size, math.prod(bottoms[0][:1])
-        require(
-            batch % size == 0 or not self.in_train_phase,
-            f"stats_batch_size {size} does not divide the batch of {batch}",
-        )
+        fits = batch % size == 0 or not self.in_train_phase
+        require(fits, f"stats_batch_size {size} does not divide the batch of {batch}")
         return super().top_shapes(*bottoms)
 
     def lower_for_port(self, *bottoms: Shape) -> Op:

@@ -16,8 +16,8 @@ from caffelike.forks.faces.nn import (
     unit_features,
 )
 from caffelike.forks.sequences.layers import Reverse
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, Reads, four_axes, listed, register_variant
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, Reads, four_axes, register_variant
 from caffelike.layers.dense import InnerProduct
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -49,9 +49,9 @@ class UnitNormalize(Layer):
         require_choice("normalize_param.normalize_type", self.param.normalize_type, ("L1", "L2"))
         self.order = int(self.param.normalize_type[1])
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(len(bottoms[0]) > 1, f"a bottom of {describe(bottoms[0])} has no channels")
-        items, _, *sizes = shape = four_axes(bottoms[0])
+    def top_shapes(self, features: Shape) -> list[Shape]:
+        require(len(features) > 1, "it needs a channel axis")
+        items, _, *sizes = shape = four_axes(features)
         return [shape, (items, 1, *sizes)][: len(self.spec.top)]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -75,12 +75,9 @@ class ChannelScale(Layer):
     bottom_count = (2, 2)
     reads = Reads(Content.EVERY_VALUE)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape, factors = bottoms
-        require(
-            len(shape) > 1 and math.prod(factors) * shape[1] == math.prod(shape),
-            f"it takes vectors along the channels, and a factor for each, not {listed(bottoms)}",
-        )
+    def top_shapes(self, shape: Shape, factors: Shape) -> list[Shape]:
+        fits = len(shape) > 1 and math.prod(factors) * shape[1] == math.prod(shape)
+        require(fits, "it takes vectors along the channels, and a factor for each")
         return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -121,12 +118,9 @@ class LabelSpecificAdd(Counting):
         unread = ["label_specific_add_param.transform_test"] if self.param.transform_test else []
         return super().ignored_fields() + unread
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = bottoms
-        require(
-            len(scores) > 1 and math.prod(labels) == scores[0],
-            f"it takes scores and a label for each item, not {listed(bottoms)}",
-        )
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        fits = len(scores) > 1 and math.prod(labels) == scores[0]
+        require(fits, "it takes scores and a label for each item")
         return [scores, (1,)][: len(self.spec.top)]
 
     def indices(self, *bottoms: Shape) -> Indices | None:

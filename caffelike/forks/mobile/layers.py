@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from caffelike.errors import require
 from caffelike.forks.mobile import nn as modules
 from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import (
-    Blob,
-    Content,
-    Layer,
-    Reads,
-    canonical_axis,
-    listed,
-    require_images,
-)
+from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, require_images
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -60,12 +53,10 @@ class ReLU6(Activation):
 
 
 class ShuffleChannel(Layer):
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], groups = bottoms, self.param.group
-        require(
-            len(shape) > 1 and groups and shape[1] % groups == 0,
-            f"shuffle_channel_param.group {groups} must divide the channels of {describe(shape)}",
-        )
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        groups = self.param.group
+        fits = len(shape) > 1 and groups and shape[1] % groups == 0
+        require(fits, f"shuffle_channel_param.group {groups} must divide the channels")
         return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -84,12 +75,9 @@ class Axpy(Layer):
     bottom_count = (3, 3)
     reads = Reads(Content.VALUES, except_bottom=2)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        a, x, y = bottoms
-        require(
-            len(x) == 4 and x == y and a[:2] == x[:2] and math.prod(a[2:]) == 1,
-            f"it takes N x C factors and two blobs of N x C x H x W, not {listed(bottoms)}",
-        )
+    def top_shapes(self, a: Shape, x: Shape, y: Shape) -> list[Shape]:
+        fits = len(x) == 4 and x == y and a[:2] == x[:2] and math.prod(a[2:]) == 1
+        require(fits, "it takes N x C factors and two blobs of N x C x H x W")
         return [x]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -103,30 +91,30 @@ class Axpy(Layer):
 class Reorg(Layer):
     """YOLO's. Forwards, it has the shapes of space-to-depth, but an order of its own."""
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape], step = bottoms, self.param.stride
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        step = self.param.stride
         require(len(shape) == 4 and step, "it needs images, and a reorg_param.stride")
-        items, channels, height, width = shape
-        require(
-            channels % step**2 == 0 and (self.param.reverse or height % step == width % step == 0),
-            f"reorg_param.stride {step} does not divide a bottom that is {describe(shape)}",
-        )
-        spread = (items, channels // step**2, height * step, width * step)
-        gathered = (items, channels * step**2, height // step, width // step)
-        return [spread if self.param.reverse else gathered]
+        fits = self.param.reverse or shape[2] % step == shape[3] % step == 0
+        require(fits and shape[1] % step**2 == 0, f"reorg_param.stride {step} does not fit")
+        return [self._top(*shape)]
+
+    def _top(self, items: Any, channels: Any, height: Any, width: Any) -> Shape:
+        step = self.param.stride
+        if self.param.reverse:
+            return items, channels // step**2, height * step, width * step
+        return items, channels * step**2, height // step, width // step
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(reorg, stride=self.param.stride, reverse=self.param.reverse)
 
     def onnx(self, g: Writer, x: Wire) -> str:
         (items, channels, height, width), step = g.lengths(x), self.param.stride
-        spread = [items, channels // step**2, height * step, width * step]
         if self.param.reverse:
-            blocks = g.reshape(x, [items, step, step, spread[1], height, width])
-            return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 4, 1, 5, 2]), spread)
-        blocks = g.reshape(x, [items, spread[1], height, step, width, step])
-        gathered = [items, channels * step**2, height // step, width // step]
-        return g.reshape(g.op("Transpose", blocks, perm=[0, 3, 5, 1, 2, 4]), gathered)
+            blocks, order = [step, step, channels // step**2, height, width], [3, 4, 1, 5, 2]
+        else:
+            blocks, order = [channels // step**2, height, step, width, step], [3, 5, 1, 2, 4]
+        moved = g.op("Transpose", g.reshape(x, [items, *blocks]), perm=[0, *order])
+        return g.reshape(moved, self._top(items, channels, height, width))
 
 
 class CenterLoss(Layer):
@@ -142,12 +130,10 @@ class CenterLoss(Layer):
         shape = (self.param.num_output, math.prod(bottoms[0][axis:]))
         return [Blob("centres", shape, self.param.center_filler, "center_filler")]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+    def top_shapes(self, features: Shape, labels: Shape) -> list[Shape]:
         width = self.declared[0].shape[1]
-        require(
-            math.prod(bottoms[0]) == width * math.prod(bottoms[1]),
-            f"it takes {width} values for each label, not {listed(bottoms)}",
-        )
+        fits = math.prod(features) == width * math.prod(labels)
+        require(fits, f"it takes {width} values for each label")
         return [()]
 
     def lower(self, *bottoms: Shape) -> Op:

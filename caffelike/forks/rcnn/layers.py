@@ -16,8 +16,8 @@ from caffelike.forks.rcnn.nn import (
     roi_pool,
     smooth_l1_loss,
 )
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import Content, Layer, listed, register_variant
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, register_variant
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.dropout import Dropout, SeededDropout
 from caffelike.layers.indices import Indices
@@ -30,12 +30,12 @@ class RegionPooling(Layer):
     bottom_count = (2, 2)
     chooses = True
     is_capturable = False
+    bins: Shape = ()
 
-    def check_bottoms(self, features: Shape, regions: Shape) -> None:
-        require(
-            len(features) == 4 and math.prod(regions[1:]) == 5,
-            f"it takes images and rows of five values, not {listed([features, regions])}",
-        )
+    def top_shapes(self, features: Shape, regions: Shape) -> list[Shape]:
+        fits = len(features) == 4 and math.prod(regions[1:]) == 5
+        require(fits, "it takes images and rows of five values")
+        return [(regions[0], features[1], *self.bins)]
 
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, bottoms[0][0], "image", "images of the batch", row=5)
@@ -50,12 +50,8 @@ class RegionPooling(Layer):
 
 class ROIPooling(RegionPooling):
     def configure(self) -> None:
-        self.bins: Shape = (self.param.pooled_h, self.param.pooled_w)
+        self.bins = (self.param.pooled_h, self.param.pooled_w)
         require(all(self.bins), "roi_pooling_param needs pooled_h and pooled_w")
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        self.check_bottoms(*bottoms)
-        return [(bottoms[1][0], bottoms[0][1], *self.bins)]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(roi_pool, bins=self.bins, scale=self.param.spatial_scale)
@@ -69,15 +65,13 @@ class ROIPooling(RegionPooling):
 class PSROIPooling(RegionPooling):
     """Each bin averages channels of its own."""
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        self.check_bottoms(*bottoms)
+    positive_fields = ("output_dim", "group_size", "spatial_scale")
+
+    def top_shapes(self, features: Shape, regions: Shape) -> list[Shape]:
+        super().top_shapes(features, regions)
         depth, bins = self.param.output_dim, self.param.group_size
-        require(
-            min(depth, bins, self.param.spatial_scale) > 0 and bottoms[0][1] == depth * bins**2,
-            f"psroi_pooling_param needs a spatial_scale, and output_dim x group_size x "
-            f"group_size must be the bottom's {bottoms[0][1]} channels",
-        )
-        return [(bottoms[1][0], depth, bins, bins)]
+        require(features[1] == depth * bins**2, "it takes output_dim x group_size**2 channels")
+        return [(regions[0], depth, bins, bins)]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(psroi_pool, bins=self.param.group_size, scale=self.param.spatial_scale)
@@ -130,13 +124,11 @@ class SmoothL1Loss(Layer):
 
     gradient_note = "its weights get no gradient"
     bottom_count = (2, 4)
+    positive_fields = ("sigma",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(self.param.sigma > 0, "smooth_l1_loss_param.sigma must be positive")
-        require(
-            bottoms[0] and len(set(map(math.prod, bottoms))) == 1,
-            f"the bottoms must be batches of one size, but are {listed(bottoms)}",
-        )
+        fits = bottoms[0] and len(set(map(math.prod, bottoms))) == 1
+        require(fits, "it takes batches of one size")
         return [()]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -181,21 +173,11 @@ class _SeededUnscaled(UnscaledDropout, SeededDropout):
 class MultiLabelSoftmaxWithLoss(SoftmaxWithLoss):
     """The labels of one position share its weight. With one label each, it is Caffe's loss."""
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = bottoms
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
         outer, _, inner = self.class_axis(scores)
-        require(
-            math.prod(labels) and outer * inner and math.prod(labels) % (outer * inner) == 0,
-            f"scores of {describe(scores)} need a multiple of {outer * inner} labels, "
-            f"but the second bottom is {describe(labels)}",
-        )
+        fits = math.prod(labels) and outer * inner and math.prod(labels) % (outer * inner) == 0
+        require(fits, f"the scores need a multiple of {outer * inner} labels")
         return super().top_shapes(scores, (outer, inner))
 
     def lower(self, *bottoms: Shape) -> Op:
-        return Op(
-            multi_label_softmax_loss,
-            axis=self.param.axis % len(bottoms[0]),
-            ignore_label=self.ignored,
-            normalization=self.normalization,
-            with_probabilities=len(self.spec.top) == 2,
-        )
+        return Op(multi_label_softmax_loss, **super().lower(*bottoms).kwargs)

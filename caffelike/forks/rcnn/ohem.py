@@ -3,7 +3,7 @@
 from caffelike.errors import require
 from caffelike.forks.rcnn.nn import hardest_regions, smooth_l1_losses, softmax_losses
 from caffelike.formats.blobs import Shape
-from caffelike.layers.base import Layer, four_axes, listed
+from caffelike.layers.base import Layer, four_axes
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
@@ -14,8 +14,8 @@ class SoftmaxWithLossOHEM(SoftmaxWithLoss):
 
     top_count = (1, 3)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return super().top_shapes(*bottoms) + ([bottoms[1]] if self.spec.top[2:] else [])
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        return super().top_shapes(scores, labels) + ([labels] if len(self.spec.top) == 3 else [])
 
     def lower(self, *bottoms: Shape) -> Op:
         op = super().lower(*bottoms)
@@ -39,11 +39,8 @@ class SmoothL1LossOHEM(Layer):
         self.divisor = param.pre_fixed_normalizer if is_fixed else normalization_of(param, "VALID")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        items, _, *sizes = shape = four_axes(bottoms[0])
-        require(
-            all(four_axes(other) == shape for other in bottoms),
-            f"the bottoms must have one shape, but are {listed(bottoms)}",
-        )
+        require(len(set(map(four_axes, bottoms))) == 1, "the bottoms' shapes differ")
+        items, _, *sizes = four_axes(bottoms[0])
         return [(), (items, 1, *sizes)][: max(1, len(self.spec.top))]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -55,16 +52,13 @@ class BoxAnnotatorOHEM(Layer):
 
     bottom_count, top_count = (4, 4), (2, 2)
     chooses = True
+    positive_fields = ("roi_per_img",)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(self.param.roi_per_img, "box_annotator_ohem_param.roi_per_img must be positive")
         regions, losses, labels, weights = map(four_axes, bottoms)
         each = (weights[0], 1, *weights[2:])
-        require(
-            losses == labels == each and regions == (each[0], 5, *each[2:]),
-            f"it takes regions of five values, each with a loss, a label and box weights, "
-            f"not {listed(bottoms)}",
-        )
+        fits = losses == labels == each and regions == (each[0], 5, *each[2:])
+        require(fits, "it takes regions of five values, each with a loss, a label and box weights")
         return [each, weights]
 
     def lower(self, *bottoms: Shape) -> Op:

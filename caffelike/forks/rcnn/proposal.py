@@ -16,7 +16,7 @@ from caffelike.forks import onnx_boxes
 from caffelike.forks.rcnn import nn as modules
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Layer, listed, register_variant
+from caffelike.layers.base import Layer, register_variant
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
@@ -71,16 +71,11 @@ class Proposal(Layer):
     def limits(self) -> tuple[int, int]:
         return _BEFORE_AND_AFTER_SUPPRESSION[self.in_train_phase]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, deltas, info = bottoms
+    def top_shapes(self, scores: Shape, deltas: Shape, info: Shape) -> list[Shape]:
         cells, count = scores[2:], len(self.anchors)
-        require(
-            len(scores) == 4
-            and (scores, deltas) == ((1, 2 * count, *cells), (1, 4 * count, *cells))
-            and math.prod(info) >= 3,
-            f"it takes scores and deltas of one image for {count} anchors, and three numbers, "
-            f"not {listed(bottoms)}",
-        )
+        fits = len(cells) == 2 and [scores, deltas] == [(1, n * count, *cells) for n in (2, 4)]
+        require(fits, f"it takes scores and deltas of one image for {count} anchors")
+        require(math.prod(info) >= 3, "it takes the image's height, width and scale")
         shapes: list[Shape] = [(1, 5), (1, 1)]  # The count is known only after a pass.
         return shapes[: len(self.spec.top)]
 

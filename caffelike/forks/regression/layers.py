@@ -5,7 +5,6 @@ import math
 from caffelike.errors import require
 from caffelike.forks.regression.nn import weighted_euclidean_loss
 from caffelike.formats.blobs import Shape
-from caffelike.layers.base import listed
 from caffelike.layers.losses import Comparing
 from caffelike.layers.op import Op
 
@@ -16,10 +15,7 @@ class WeightedEuclideanLoss(Comparing):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         # Other forks give this name to losses with a weight for each item, or with a matrix.
-        require(
-            math.prod(bottoms[2]) == math.prod(bottoms[0]),
-            f"it takes a weight for each value, not {listed(bottoms)}",
-        )
+        require(math.prod(bottoms[2]) == math.prod(bottoms[0]), "it takes a weight for each value")
         return super().top_shapes(*bottoms)
 
     def lower(self, *bottoms: Shape) -> Op:

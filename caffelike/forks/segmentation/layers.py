@@ -10,16 +10,8 @@ from caffelike.errors import require
 from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
-from caffelike.formats.blobs import Shape, describe
-from caffelike.layers.base import (
-    Content,
-    Layer,
-    Reads,
-    four_axes,
-    listed,
-    register_variant,
-    require_images,
-)
+from caffelike.formats.blobs import Shape
+from caffelike.layers.base import Content, Layer, Reads, four_axes, register_variant, require_images
 from caffelike.layers.classifying import SoftmaxWithLoss
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
@@ -40,12 +32,8 @@ class Upsample(Layer):
         self.scale = param.scale_h or param.scale, param.scale_w or param.scale
         self.cut = int(param.pad_out_h), int(param.pad_out_w)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        values, mask = bottoms
-        require(
-            len(values) == 4 and values == mask,
-            f"it takes images and a mask of their shape, not {listed(bottoms)}",
-        )
+    def top_shapes(self, values: Shape, mask: Shape) -> list[Shape]:
+        require(len(values) == 4 and values == mask, "it takes images and a mask of their shape")
         size = self.size or unpooled_size(values[2:], self.scale, self.cut)
         require(min(size) > 0, "upsample_param.scale must be positive")
         return [(*values[:2], *size)]
@@ -88,10 +76,7 @@ class Interp(Layer):
         lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
         given = bottoms[1][2:] if len(bottoms) > 1 else self.size
         size = given or zoomed_size(lengths, param.zoom_factor, param.shrink_factor)
-        require(
-            min(*lengths, *size) > 0,
-            f"interp_param needs a factor, or a height and width, that suit {describe(shape)}",
-        )
+        require(min(*lengths, *size) > 0, "interp_param needs a factor, or a size, that fits")
         return [(*shape[:2], *size)]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -126,13 +111,12 @@ class Interp(Layer):
 class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
     """The divisor still counts labels, not their weights."""
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shapes, classes = super().top_shapes(*bottoms), self.class_axis(bottoms[0])[1]
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        given, count = len(self.spec.loss_param.class_weighting), self.class_axis(scores)[1]
         require(
-            len(self.spec.loss_param.class_weighting) == classes,
-            f"give a loss_param.class_weighting for each of the {classes} classes",
+            given == count, f"give a loss_param.class_weighting for each of the {count} classes"
         )
-        return shapes
+        return super().top_shapes(scores, labels)
 
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         return {"class_weights": torch.tensor(list(self.spec.loss_param.class_weighting))}
@@ -163,12 +147,9 @@ class SegAccuracy(Counting):
         unread = ["seg_accuracy_param.metric"] if self.param.HasField("metric") else []
         return super().ignored_fields() + unread
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = map(four_axes, bottoms)
-        require(
-            len(bottoms[0]) > 1 and labels == (scores[0], 1, *scores[2:]),
-            f"it takes scores and a label for each pixel, not {listed(bottoms)}",
-        )
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        fits = len(scores) > 1 and four_axes(labels) == four_axes((scores[0], 1, *scores[2:]))
+        require(fits, "it takes scores and a label for each pixel")
         return [(1, 1, 1, 3)]
 
     def carried_size(self, module: Any) -> int:

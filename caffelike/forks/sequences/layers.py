@@ -17,7 +17,7 @@ from caffelike.forks.sequences.nn import (
     warp_ctc_loss,
 )
 from caffelike.forks.ssd.layers import Permute
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
 from caffelike.layers.base import (
     MANY,
     Blob,
@@ -25,7 +25,6 @@ from caffelike.layers.base import (
     Layer,
     Reads,
     canonical_axis,
-    listed,
     register_variant,
 )
 from caffelike.layers.indices import Indices
@@ -58,20 +57,13 @@ class CtcLoss(Layer):
     bottom_count = (2, 2)
     gradient_count = 1
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        (scores, labels), param = bottoms, self.param
-        require(
-            len(scores) > 2 and len(labels) > 1 and labels[0] == scores[1],
-            f"it takes time x items x classes, and items x labels, not {listed(bottoms)}",
-        )
-        require(
-            0 < param.time_step <= scores[0] and param.alphabet_size == math.prod(scores[2:]),
-            f"ctc_loss_param's time_step and alphabet_size must fit scores of {describe(scores)}",
-        )
-        require(
-            0 <= param.blank_label < param.alphabet_size,
-            f"ctc_loss_param.blank_label {param.blank_label} is outside the alphabet",
-        )
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        fits = len(scores) > 2 and len(labels) > 1 and labels[0] == scores[1]
+        require(fits, "it takes time x items x classes, and items x labels")
+        steps, size, blank = self.param.time_step, self.param.alphabet_size, self.param.blank_label
+        fits = 0 < steps <= scores[0] and size == math.prod(scores[2:])
+        require(fits, "ctc_loss_param's time_step and alphabet_size must fit the scores")
+        require(0 <= blank < size, f"ctc_loss_param.blank_label {blank} is outside the alphabet")
         return [()]
 
     def indices(self, *bottoms: Shape) -> Indices:
@@ -88,12 +80,9 @@ class LabelsequenceAccuracy(Layer):
     chooses = True
     gradient_count = 0
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        scores, labels = bottoms
-        require(
-            len(scores) > 2 and len(labels) > 1 and labels[0] == scores[0],
-            f"it takes items x time x classes, and items x labels, not {listed(bottoms)}",
-        )
+    def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
+        fits = len(scores) > 2 and len(labels) > 1 and labels[0] == scores[0]
+        require(fits, "it takes items x time x classes, and items x labels")
         return [()]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -119,12 +108,9 @@ class Lstm(Layer):
         ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        require(
-            len(shape) > 2 and math.prod(shape[2:]) == self.inputs,
-            f"it takes time x streams x {self.inputs} values, not {describe(shape)}",
-        )
-        return [(*shape[:2], self.param.num_output)]
+        fits = len(bottoms[0]) > 2 and math.prod(bottoms[0][2:]) == self.inputs
+        require(fits, f"it takes time x streams x {self.inputs} values")
+        return [(*bottoms[0][:2], self.param.num_output)]
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return 8 * (self.inputs + tops[0][-1]) * math.prod(tops[0])
@@ -177,15 +163,11 @@ class StreamLstm(Lstm):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         x, streams = bottoms[0], self.param.batch_size
-        require(
-            x and x[0] % streams == 0 and math.prod(x[1:]) == self.inputs,
-            f"it takes a multiple of {streams} items of {self.inputs} values, not {describe(x)}",
-        )
+        fits = x and x[0] % streams == 0 and math.prod(x[1:]) == self.inputs
+        require(fits, f"it takes a multiple of {streams} items of {self.inputs} values")
         for cont in bottoms[1:2]:
-            require(
-                cont[:1] == (math.prod(cont),) and cont[0] >= x[0] // streams + streams - 1,
-                f"the second bottom needs one value for each item, not {describe(cont)}",
-            )
+            fits = cont[:1] == (math.prod(cont),) and cont[0] >= x[0] // streams + streams - 1
+            require(fits, "the second bottom needs one value for each item")
         return [(x[0], self.width)]
 
     def lower(self, *bottoms: Shape) -> Op:
@@ -197,11 +179,8 @@ class Transpose(Permute):
     blocks = ("transpose_param",)
 
     def order(self, shape: Shape) -> list[int]:
-        order = list(self.param.dim)
-        require(
-            sorted(order) == list(range(len(shape))),
-            f"transpose_param.dim {order} must name each axis of {describe(shape)} once",
-        )
+        order, axes = list(self.param.dim), list(range(len(shape)))
+        require(sorted(order) == axes, f"transpose_param.dim {order} must name each axis once")
         return order
 
 
@@ -209,9 +188,9 @@ class Reverse(Layer):
     def axes(self, shape: Shape) -> list[int]:
         return [canonical_axis(self.param.axis, shape, "reverse_param.axis")]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        self.axes(bottoms[0])
-        return [bottoms[0]]
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        self.axes(shape)
+        return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.flip, self.axes(bottoms[0]))

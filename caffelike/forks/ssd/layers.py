@@ -15,17 +15,9 @@ from caffelike.forks import onnx_boxes
 from caffelike.forks.ssd import nn as modules
 from caffelike.forks.ssd.data.results import ResultWriter, writer_for
 from caffelike.formats import blobs
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import FillerParameter, LayerParameter, LayerState
-from caffelike.layers.base import (
-    Blob,
-    Content,
-    Layer,
-    Reads,
-    listed,
-    register_variant,
-    require_images,
-)
+from caffelike.layers.base import Blob, Content, Layer, Reads, register_variant, require_images
 from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
@@ -46,7 +38,7 @@ def require_fitting(bottoms: Sequence[Shape], classes: int, box_sets: int) -> No
     require(
         priors[1:] == (2, 4 * count)
         and all(s[:1] == offsets[:1] and math.prod(s[1:]) == count * width for s, width in widths),
-        f"offsets, scores and priors of {listed(bottoms)} do not fit num_classes",
+        "the offsets, scores and priors do not fit num_classes",
     )
 
 
@@ -54,14 +46,11 @@ class Permute(Layer):
     def order(self, shape: Shape) -> list[int]:
         given = list(self.param.order)
         order = given + [axis for axis in range(len(shape)) if axis not in given]
-        require(
-            len(order) == len(shape),
-            f"permute_param.order {given} does not fit a bottom that is {describe(shape)}",
-        )
+        require(len(order) == len(shape), f"permute_param.order {given} does not fit")
         return order
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [tuple(bottoms[0][axis] for axis in self.order(bottoms[0]))]
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        return [tuple(shape[axis] for axis in self.order(shape))]
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.permute, *self.order(bottoms[0]))
@@ -82,12 +71,9 @@ class Normalize(Layer):
         shape = () if param.channel_shared else bottoms[0][1:2]
         return [Blob("weight", shape, filler, "scale_filler")]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        require(
-            len(shape) >= 2 and self.declared[0].shape in ((), shape[1:2]),
-            f"the bottom is {describe(shape)}, which does not have the layer's channels",
-        )
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        fits = len(shape) >= 2 and self.declared[0].shape in ((), shape[1:2])
+        require(fits, "it needs a channel axis that fits its scale")
         return [shape]
 
     def lower(self, *bottoms: Shape) -> Op:

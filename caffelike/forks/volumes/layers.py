@@ -23,15 +23,11 @@ class Volumetric(Layer):
             f"{self.blocks[0]} needs kernel_size and kernel_depth, and positive strides",
         )
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
-        require(len(shape) == 5, f"the bottom must have five axes, but is {describe(shape)}")
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        require(len(shape) == 5, "it takes clips, which have five axes")
         sizes = list(map(self.top_size, shape[2:], self.kernel, self.stride, self.pad))
-        require(
-            min(sizes) > 0,
-            f"a kernel of {describe(self.kernel)} with strides of {describe(self.stride)} "
-            f"does not fit a bottom that is {describe(shape)}",
-        )
+        window = f"a kernel of {describe(self.kernel)} with strides of {describe(self.stride)}"
+        require(min(sizes) > 0, f"{window} does not fit")
         return [(shape[0], self.top_channels(shape), *sizes)]
 
     def top_channels(self, shape: Shape) -> int:

@@ -7,7 +7,7 @@ from caffelike.errors import require
 from caffelike.forks import onnx_boxes
 from caffelike.forks.yolo.nn import YoloOutput
 from caffelike.formats.blobs import Shape
-from caffelike.layers.base import MANY, Layer, listed, register_variant, require_images
+from caffelike.layers.base import MANY, Layer, register_variant, require_images
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
 
@@ -26,8 +26,7 @@ class NearestUpsample(Layer):
             "with one bottom it repeats pixels, and takes only a positive upsample_param.scale",
         )
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        [shape] = bottoms
+    def top_shapes(self, shape: Shape) -> list[Shape]:
         require_images(shape)
         return [(*shape[:2], *(size * self.param.scale for size in shape[2:]))]
 
@@ -57,15 +56,10 @@ class YoloDetections(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         param = self.param
         require(param.nms_threshold < 1, f"{self.blocks[0]}.nms_threshold must be below 1")
+        require_images(*bottoms)
         channels = param.num_box * (5 + param.num_classes)
-        require(
-            param.num_classes
-            and all(
-                len(shape) == 4 and shape[:2] == (bottoms[0][0], channels) for shape in bottoms
-            ),
-            f"num_box x (5 + num_classes) is {channels} channels, "
-            f"but the bottoms are {listed(bottoms)}",
-        )
+        fits = param.num_classes and {shape[:2] for shape in bottoms} == {(bottoms[0][0], channels)}
+        require(fits, f"num_box x (5 + num_classes) is {channels} channels")
         return [(1, 1, 1, 7)]  # The number of rows is known only after a pass.
 
     def anchor(self, index: int, stride: int = 1) -> list[float]:
