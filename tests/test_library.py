@@ -61,7 +61,7 @@ def test_train_and_eval_switch_dropout(deploy):
     ("inputs", "message"),
     [
         ({}, "input 'image' is missing"),
-        ({"image": torch.ones(1, 2, 8, 8)}, "layer 'conv.1': the bottom is 1 x 2 x 8 x 8"),
+        ({"image": torch.ones(1, 2, 8, 8)}, "'conv.1': it takes 3 chan.* is 1 x 2 x 8 x 8"),
         ({"image": torch.ones(1, 3, 8, 8), "imag": torch.ones(1)}, "did you mean 'image'"),
     ],
 )

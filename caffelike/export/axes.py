@@ -53,7 +53,7 @@ class Axes:
             tops = [shapes.get(top, top.shape) for top in step.tops]
             if step.bottoms:
                 with error_context(step.place):
-                    tops = step.layer.top_shapes(*(shapes[value] for value in step.bottoms))
+                    tops = step.layer.reshape(*(shapes[value] for value in step.bottoms))
             if vary and (axis := step.layer.varying_axis) is not None:
                 tops = [(*top[:axis], top[axis] + 1, *top[axis + 1 :]) for top in tops]
             shapes.update(zip(step.tops, tops, strict=True))

@@ -99,7 +99,7 @@ class Builder:
     def shapes(self, layer: Layer, bottoms: list[Value]) -> list[Shape]:
         spec, given = layer.spec, [value.shape for value in bottoms]
         _declare_blobs(layer, given)
-        shapes = layer.top_shapes(*given)
+        shapes = layer.reshape(*given)
         for name, shape in zip(spec.top, shapes, strict=False):
             _check_size(f"top {name!r}", shape, 0 if bottoms or kind_of(spec).is_input else 1)
         check_in_place(layer)

@@ -131,7 +131,7 @@ class Step:
     def check(self, bottoms: Sequence[Tensor]) -> None:
         if [bottom.shape for bottom in bottoms] != self._shapes:
             shapes = [tuple(bottom.shape) for bottom in bottoms]
-            self.layer.top_shapes(*shapes)
+            self.layer.reshape(*shapes)
             self._shapes, self._indices = shapes, self.layer.indices(*shapes)
 
     def run(self, bottoms: Sequence[Tensor]) -> list[Tensor]:

@@ -28,7 +28,7 @@ class Sliding(Layer):
         self.axis = canonical_axis(self.param.axis, bottoms[0], "convolution_param.axis")
         self.channels, *sizes = bottoms[0][self.axis :]
         self.read_geometry(len(sizes))
-        keeps_shape = (self.top_channels(), *self.top_sizes(bottoms[0])) == bottoms[0][self.axis :]
+        keeps_shape = self.reshape(*bottoms)[0] == bottoms[0]
         # A pointwise kernel reads straight from the memory that it writes, in Caffe.
         self.runs_in_place = keeps_shape and math.prod(self.kernel) > 1
         return []
@@ -71,8 +71,7 @@ class Sliding(Layer):
         require(len(set(bottoms)) == 1, "the bottoms' shapes differ")
         require(
             len(shape) == self.axis + 1 + len(self.kernel) and shape[self.axis] == self.channels,
-            f"the bottom is {describe(shape)}, but the layer needs {self.channels} channels "
-            f"and {len(self.kernel)} spatial axes",
+            f"it takes {self.channels} channels and {len(self.kernel)} spatial axes",
         )
         return [(*shape[: self.axis], self.top_channels(), *self.top_sizes(shape))] * len(bottoms)
 
@@ -88,8 +87,7 @@ class Sliding(Layer):
         sizes = [int(room / stride) + 1 for room, stride in zip(rooms, self.stride, strict=True)]
         require(
             all(size > 0 for size in sizes),
-            f"convolution_param.kernel_size {describe(self.kernel)} is too large "
-            f"for a bottom that is {describe(shape)}",
+            f"convolution_param.kernel_size {describe(self.kernel)} is too large",
         )
         return sizes
 
@@ -239,10 +237,7 @@ class Deconvolution(Filtering):
     def top_sizes(self, shape: Shape) -> list[int]:
         along = zip(shape[self.axis + 1 :], self.stride, self.reach, self.pad, strict=True)
         sizes = [stride * (size - 1) + reach - 2 * pad for size, stride, reach, pad in along]
-        require(
-            all(size > 0 for size in sizes),
-            f"convolution_param.pad leaves nothing of a bottom that is {describe(shape)}",
-        )
+        require(all(size > 0 for size in sizes), "convolution_param.pad leaves nothing")
         return sizes
 
 

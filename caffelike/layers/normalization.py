@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from caffelike.errors import require
-from caffelike.formats.blobs import Shape, describe
+from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, four_axes
 from caffelike.layers.onnx_writer import Wire, Writer
@@ -56,10 +56,7 @@ class BatchNorm(Layer):
         ]
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require(
-            _channels(bottoms[0]) == self.channels,
-            f"the bottom is {describe(bottoms[0])}, but must have {self.channels} channels",
-        )
+        require(_channels(bottoms[0]) == self.channels, f"it takes {self.channels} channels")
         return [bottoms[0]]
 
     @property

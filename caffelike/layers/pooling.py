@@ -40,8 +40,7 @@ class Pooled(Layer):
         require(not (self.draws and any(windows.padding)), "STOCHASTIC pooling cannot be padded")
         require(
             min(windows.counts) > 0,
-            f"pooling_param.kernel_size {describe(tuple(windows.kernel))} is too large "
-            f"for a bottom that is {describe(shape)}",
+            f"pooling_param.kernel_size {describe(tuple(windows.kernel))} is too large",
         )
         return (*shape[:2], *windows.counts)
 
@@ -217,7 +216,7 @@ class SPP(Pooled):
         for windows in self.levels(shape):
             require(
                 all(map(operator.lt, windows.padding, windows.kernel)),
-                f"spp_param.pyramid_height is too great for a bottom that is {describe(shape)}",
+                "spp_param.pyramid_height is too great",
             )
             tops.append(self.top_under(windows, shape))
         return tops if len(tops) == 1 else [(shape[0], sum(math.prod(top[1:]) for top in tops))]

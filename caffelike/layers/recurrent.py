@@ -91,8 +91,7 @@ class Recurrent(Layer):
         x, cont = bottoms[:2]
         require(
             len(x) > 2 and cont == x[:2] and math.prod(x[2:]) == self.inputs,
-            f"it takes time x streams x {self.inputs} values, and cont as time x streams, "
-            f"but the bottoms are {listed(bottoms)}",
+            f"it takes time x streams x {self.inputs} values, and cont as time x streams",
         )
         if self.has_static:
             require(
@@ -102,7 +101,7 @@ class Recurrent(Layer):
         states = [(1, x[1], self.width)] * self.exposed
         require(
             list(bottoms[2 + self.has_static :]) == states,
-            f"the states must be {listed(states)}, but the bottoms are {listed(bottoms)}",
+            f"the states must be {listed(states)}",
         )
         return [(*x[:2], self.width), *states]
 
@@ -204,7 +203,7 @@ class LSTMUnit(Layer):
         cell, gates, cont = bottoms
         require(
             len(cell) == 3 and cell[0] == 1 and cont == cell[:2] and gates == (*cont, 4 * cell[2]),
-            f"it takes 1 x N x D, 1 x N x 4D and 1 x N, but the bottoms are {listed(bottoms)}",
+            "it takes 1 x N x D, 1 x N x 4D and 1 x N",
         )
         return [cell, cell]
 

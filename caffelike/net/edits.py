@@ -108,7 +108,7 @@ class Edits:
             self._parts[step] = [_stand_in(step, copy(step.layer), tensors)]
         if shapes == [value.shape for value in step.bottoms]:
             return [value.shape for value in step.tops]
-        return step.layer.top_shapes(*shapes)
+        return step.layer.reshape(*shapes)
 
     def _read(self, step: Step, shapes: list[Shape]) -> list[Shape]:
         title = " ".join(repr(step.module).split())
@@ -272,7 +272,7 @@ def _stand_in(step: Step, layer: Layer, tensors: Sequence[Tensor]) -> Step:
 
 def _forward(part: Step, x: Tensor) -> Tensor:
     """What the layer that will be written makes of `x`."""
-    part.layer.top_shapes(tuple(x.shape))
+    part.layer.reshape(tuple(x.shape))
     op = part.layer.lower(tuple(x.shape))
     with torch.device("meta"):
         module = op.build().eval()

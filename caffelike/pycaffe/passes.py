@@ -246,7 +246,7 @@ class Passes(Interpreter):
         elif (shapes := [blob.dims for blob in bottoms]) != self._shapes[step]:
             self._shapes[step] = []
             with error_context(step.place):
-                self._reshape_tops(step, layer.top_shapes(*shapes))
+                self._reshape_tops(step, layer.reshape(*shapes))
             self._shapes[step] = shapes
 
     def _reshape_tops(self, step: Step, shapes: list[Shape]) -> None:

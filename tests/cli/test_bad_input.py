@@ -115,7 +115,7 @@ def filler(settings):
         (layer("BatchNorm", "x", "data", rest="param { }"), "lr_mult: 0"),
         (layer("Dropout", "x", "data", rest="dropout_param { dropout_ratio: 1 }"), "dropout_ratio"),
         (layer("LRN", "x", "data", rest="lrn_param { local_size: 4 }"), "local_size must be odd"),
-        (layer("Eltwise", "x", "data label"), "shapes differ: 4 x 3 x 12 x 10, 4"),
+        (layer("Eltwise", "x", "data label"), "differ; the bottoms are 4 x 3 x 12 x 10, 4"),
         (layer("Concat", "x", "data label"), "differ beyond axis 1"),
         (layer("Scale", "x", "data label"), "scale_param.axis"),
         (layer("Softmax", "x", "data", rest="softmax_param { axis: 4 }"), "softmax_param.axis 4"),
@@ -123,7 +123,7 @@ def filler(settings):
         (layer("EuclideanLoss", "x", "data label"), "equal batches"),
         (conv("x", "data", 0), "convolution_param.num_output"),
         (conv("x", "data", options=""), "convolution_param.kernel_size"),
-        (conv("x", "data", options="kernel_size: 13"), "too large for a bottom that is 4 x 3 x"),
+        (conv("x", "data", options="kernel_size: 13"), "too large; the bottom is 4 x 3 x"),
         (
             conv("x", "data", options="kernel_size: 3 group: 2"),
             "group 2 must divide the bottom's 3",
@@ -147,7 +147,7 @@ def filler(settings):
         (layer("Tile", "x", "data"), "tile_param.tiles"),
         (layer("ArgMax", "x", "data", rest="argmax_param { axis: 1 top_k: 4 }"), "from 1 to 3"),
         (layer("SPP", "x", "data", rest="spp_param { pyramid_height: 40 }"), "too great"),
-        (layer("Filter", "x", "label data"), "one value for each item"),
+        (layer("Filter", "x", "label data"), "one value per item"),
         (layer("InfogainLoss", "x", "data label"), "give the matrix"),
         (layer("LSTM", "x", "data label", rest="recurrent_param { num_output: 2 }"), "cont as"),
         (

@@ -16,9 +16,9 @@ from caffelike.forks.ssd import nn as modules
 from caffelike.forks.ssd.data import boxes, evaluation, label_maps
 from caffelike.forks.ssd.data.records import BOX, Classes
 from caffelike.forks.ssd.layers import enum_name, require_fitting
-from caffelike.formats.blobs import Array, Shape, describe
+from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerParameter, LayerState
-from caffelike.layers.base import Impure, Layer, listed, register_variant
+from caffelike.layers.base import Impure, Layer, register_variant
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
@@ -39,7 +39,7 @@ class ReadsObjects(Layer):
         shape = bottoms[self.objects_bottom]
         require(
             shape[:2] == (1, 1) and shape[3:] == (8,),
-            f"the objects must be 1 x 1 x N x 8, as from AnnotatedData, not {describe(shape)}",
+            "the objects must be 1 x 1 x N x 8, as from AnnotatedData",
         )
 
 
@@ -256,7 +256,7 @@ class DetectionEvaluate(ReadsObjects, Impure):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require(
             bottoms[0][:2] == (1, 1) and bottoms[0][3:] == (7,),
-            f"it takes DetectionOutput's rows and then the objects, not {listed(bottoms)}",
+            "it takes DetectionOutput's rows and then the objects",
         )
         self.require_rows(bottoms)
         return [(1, 1, self.param.num_classes - 1 + bottoms[0][2], 5)]

@@ -202,7 +202,7 @@ def single(kind, settings="", **bottoms):
                 "pooling3d_param { kernel_size: 1 kernel_depth: 1 stride: 2 }",
                 x=(1, 1, 2, 4, 4),
             ),
-            "does not fit a bottom that is 1 x 1 x 2 x 4 x 4",
+            "does not fit; the bottom is 1 x 1 x 2 x 4 x 4",
         ),
         (RECORDED_CASES["yolo3"].net.replace("num_classes: 3", ""), "is 50 channels"),
     ],
