@@ -50,7 +50,7 @@ class ReLU(Activation):
     def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
         return {"negative_slope": module.negative_slope} if type(module) is nn.LeakyReLU else {}
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         slope = self.param.negative_slope
         return g.op("LeakyRelu", x, alpha=slope) if slope else g.op("Relu", x)
 
@@ -81,7 +81,7 @@ class PReLU(Activation):
     def fields_of(cls, module: Any, bottom: Shape) -> dict[str, Any]:
         return {"channel_shared": module.weight.numel() == 1}
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("PRelu", x, *g.weights(slope=g.blobs[0].reshape(-1, *[1] * (x.rank - 2))))
 
 
@@ -104,7 +104,7 @@ class ELU(Activation):
         slope = torch.where(saved.bottoms[0] > 0, 1, self.param.alpha + saved.top)
         return [saved.gradients[0] * slope]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.elu(x, self.param.alpha)
 
 
@@ -118,8 +118,10 @@ class Sigmoid(Activation):
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return [saved.gradients[0] * saved.top * (1 - saved.top)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        return g.over_one_plus_exp(1.0, g.op("Neg", x)) if g.keeps_tails else g.op("Sigmoid", x)
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        if g.keeps_tails:  # onnxruntime's own is off by up to 1e-7, so it loses small results.
+            return g.op("Div", 1, g.op("Exp", g.op("Neg", x)) + 1)
+        return g.op("Sigmoid", x)
 
 
 class TanH(Activation):
@@ -133,7 +135,7 @@ class TanH(Activation):
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return [saved.gradients[0] * (1 - saved.top * saved.top)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Tanh", x)
 
 
@@ -148,10 +150,9 @@ class Swish(Activation):
         scaled, gate = self.param.beta * saved.top, torch.sigmoid(self.param.beta * saved.original)
         return [saved.gradients[0] * (scaled + gate * (1 - scaled))]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        if g.keeps_tails:
-            return g.over_one_plus_exp(x, g.affine(x, -self.param.beta))
-        return g.op("Mul", x, g.op("Sigmoid", g.affine(x, self.param.beta)))
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        beta = self.param.beta
+        return x / (g.op("Exp", x * -beta) + 1) if g.keeps_tails else x * g.op("Sigmoid", x * beta)
 
 
 class BNLL(Activation):
@@ -161,7 +162,7 @@ class BNLL(Activation):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Softplus)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Softplus", x)
 
 
@@ -184,7 +185,7 @@ class Softmax(Activation):
         [gradient], y = saved.gradients, saved.top
         return [y * (gradient - (gradient * y).sum(self.param.axis, keepdim=True))]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         axis, order = self.param.axis % x.rank, list(range(x.rank))
         if g.opset >= 13 or axis == x.rank - 1:
             return g.op("Softmax", x, axis=axis)

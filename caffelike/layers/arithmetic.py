@@ -29,7 +29,7 @@ class AbsVal(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(torch.abs)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Abs", x)
 
 
@@ -74,8 +74,8 @@ class Power(Shifted):
         )
         return self.chain(power * self.param.scale * lowered, saved)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        base = g.affine(x, self.param.scale, self.param.shift)
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        base = x * self.param.scale + self.param.shift
         return base if self.param.power == 1 else g.op("Pow", base, self.param.power)
 
 
@@ -92,8 +92,8 @@ class Exp(Shifted):
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return [saved.gradients[0] * saved.top * (self.rate * self.param.scale)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        return g.op("Exp", g.affine(x, self.param.scale * self.rate, self.param.shift * self.rate))
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        return g.op("Exp", x * (self.param.scale * self.rate) + self.param.shift * self.rate)
 
 
 class Log(Shifted):
@@ -111,8 +111,8 @@ class Log(Shifted):
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return self.chain(self.param.scale / self.rate / self.argument(saved.bottoms[0]), saved)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        return g.affine(g.op("Log", g.affine(x, self.param.scale, self.param.shift)), 1 / self.rate)
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        return g.op("Log", x * self.param.scale + self.param.shift) * (1 / self.rate)
 
 
 class Threshold(Activation):
@@ -122,7 +122,7 @@ class Threshold(Activation):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(is_above, self.param.threshold)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.cast(g.op("Greater", x, self.param.threshold))
 
 
@@ -136,7 +136,7 @@ class Clip(Activation):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(clip_between, self.param.min, self.param.max)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Clip", x, self.param.min, self.param.max)
 
 
@@ -155,8 +155,8 @@ class Reduction(Layer):
         operation = param.ReductionOp.Name(param.operation)
         return Op(reduction, operation, axis=param.axis, coefficient=param.coeff)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         param = self.param
         kind = {"SUM": "Sum", "ASUM": "L1", "SUMSQ": "SumSquare", "MEAN": "Mean"}
         name = "Reduce" + kind[param.ReductionOp.Name(param.operation)]
-        return g.affine(g.reduce(name, x, range(x.rank)[param.axis :], keep=False), param.coeff)
+        return g.reduce(name, x, range(x.rank)[param.axis :], keep=False) * float(param.coeff)

@@ -20,6 +20,7 @@ from caffelike.formats.recognition import NAMES
 from caffelike.formats.schema import TRAIN, FillerParameter, LayerParameter, LayerState
 from caffelike.formats.unknown_fields import refusal
 from caffelike.layers.indices import Indices
+from caffelike.layers.onnx_writer import Wire
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
 from caffelike.paths import Paths
@@ -271,7 +272,7 @@ class Layer:
         """A bottom in the memory layout in which the module is fastest."""
         return bottom
 
-    onnx: ClassVar[Callable[..., str | list[str]] | None] = None
+    onnx: ClassVar[Callable[..., Wire | list[Wire]] | None] = None
 
     def channel_map(self, blobs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The factor and shift for each channel, if the layer comes to that."""

@@ -1,7 +1,7 @@
 """Layers that join several blobs into one, or make several of one."""
 
 import operator
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 
 import torch
@@ -70,11 +70,12 @@ class Eltwise(Layer):
         is_plain = self.param.operation == self.param.SUM and set(self.coefficients) == {1}
         return Op(operator.add) if is_plain else self.lower(*bottoms)
 
-    def onnx(self, g: Writer, *bottoms: Wire) -> str:
+    def onnx(self, g: Writer, *bottoms: Wire) -> Wire:
         param = self.param
         kind = {param.SUM: "Add", param.PROD: "Mul", param.MAX: "Max"}[param.operation]
         factors = self.coefficients if kind == "Add" else [1] * len(bottoms)
-        return reduce(lambda left, right: g.op(kind, left, right), map(g.affine, bottoms, factors))
+        terms = (x * factor for x, factor in zip(bottoms, factors, strict=True))
+        return reduce(partial(g.op, kind), terms)
 
 
 class Concat(Layer):
@@ -95,7 +96,7 @@ class Concat(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(torch.cat, dim=self.axis)
 
-    def onnx(self, g: Writer, *bottoms: Wire) -> str:
+    def onnx(self, g: Writer, *bottoms: Wire) -> Wire:
         return g.op("Concat", *bottoms, axis=self.axis)
 
 
@@ -127,7 +128,7 @@ class Slice(Layer):
             return Op(Tensor.clone)
         return Op(Tensor.tensor_split, parts, dim=self.axis)
 
-    def onnx(self, g: Writer, x: Wire) -> list[str]:
+    def onnx(self, g: Writer, x: Wire) -> list[Wire]:
         count, length = len(self.spec.top), g.length(x, self.axis)
         if isinstance(length, int):
             lengths = [top[self.axis] for top in self.top_shapes(x.shape)]

@@ -75,7 +75,7 @@ class InnerProduct(Layer):
             bottom.register_hook(partial(Tensor.contiguous, memory_format=torch.channels_last))
         return bottom
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         weight, turned = g.blobs[0], self.param.transpose
         factor, bias = g.absorbed_into_bias()
         if factor is not None:
@@ -105,10 +105,10 @@ class Embed(Layer):
         of = "rows of the table; check embed_param.input_dim"
         return Indices(0, self.param.input_dim, "index", of)
 
-    def onnx(self, g: Writer, indices: Wire) -> str:
+    def onnx(self, g: Writer, indices: Wire) -> Wire:
         weight, *bias = g.blobs
         rows = g.op("Gather", *g.weights(weight=weight), g.cast(indices, INT64))
-        return g.op("Add", rows, *g.weights(bias=bias[0])) if bias else rows
+        return rows + g.weights(bias=bias[0])[0] if bias else rows
 
 
 class Broadcasting(Layer):
@@ -156,19 +156,14 @@ class Broadcasting(Layer):
         size = self.operand_shape[0] if len(self.operand_shape) == 1 else self.operand_shape
         return Op(kind, size, axis=self.first_axis(shape), **options)
 
-    def onnx(self, g: Writer, x: Wire, second: Wire | None = None) -> str:
+    def onnx(self, g: Writer, x: Wire, *others: Wire) -> Wire:
         """Caffe aligns the operand's first axis, and ONNX its last."""
-        rank = len(self.operand_shape)
-        added = list(range(rank, x.rank - self.first_axis(x.shape))) if rank else []
-        operands = [g.op("Unsqueeze", second, added) if added else second.name] if second else []
+        shape = self.operand_shape
+        added = list(range(len(shape), x.rank - self.first_axis(x.shape))) if shape else []
+        operands = [g.op("Unsqueeze", other, added) if added else other for other in others]
         for blob, tensor in zip(self.declared, g.blobs, strict=True):
-            operands += g.weights(
-                **{blob.name: tensor.reshape((*self.operand_shape, *[1] * len(added)))}
-            )
-        y, kinds = x.name, ["Mul", "Add"] if self.spec.type == "Scale" else ["Add"]
-        for kind, operand in zip(kinds, operands, strict=False):
-            y = g.op(kind, y, operand)
-        return y
+            operands += g.weights(**{blob.name: tensor.reshape(shape + (1,) * len(added))})
+        return x + operands[0] if isinstance(self, Bias) else sum(operands[1:], x * operands[0])
 
 
 class Scale(Broadcasting):
@@ -235,5 +230,5 @@ class Parameter(Layer):
     def lower_for_port(self, *bottoms: Shape) -> Op:
         return Op(nn.Parameter, Op(torch.zeros, self.declared[0].shape))
 
-    def onnx(self, g: Writer) -> str:
+    def onnx(self, g: Writer) -> Wire:
         return g.op("Identity", *g.weights(weight=g.blobs[0]))

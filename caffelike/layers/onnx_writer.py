@@ -1,13 +1,14 @@
 """What a layer's `onnx` method writes its nodes with.
 
-It returns the name of its top's tensor, or a list of names. Tops are float32, as all of Caffe's
-blobs are. Nodes are given as in opset 13. The onnx package is needed only once they are saved.
+It returns its top's `Wire`, or a list of them. Tops are float32, as all of Caffe's blobs are.
+Nodes are given as in opset 13. The onnx package is needed only once they are saved.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,49 +42,57 @@ class Node:
 
 @dataclass(frozen=True)
 class Wire:
-    """A bottom: its tensor's name, and its axes, of which the free ones are strings."""
+    """A tensor of the graph. Arithmetic on it writes nodes, and so does `x[..., start:stop]`."""
 
+    writer: "Writer"
     name: str
-    dims: Dims
-    shape: Shape = ()  # As the prototxt has it.
+    # Only a layer's bottoms have these: the axes, of which the free ones are strings, and the
+    # shape that the prototxt gives.
+    dims: Dims = ()
+    shape: Shape = ()
 
     @property
     def rank(self) -> int:
         return len(self.dims)
 
+    def _apply(self, kind: str, *operands: Any) -> Self:
+        return type(self)(self.writer, self.writer.op(kind, *operands).name)
 
-@dataclass(frozen=True)
-class Measured:
-    """A length that is known only when the model runs. It takes part in arithmetic with ints."""
+    def __add__(self, other: "Wire | float") -> Self:
+        return self if other == 0 else self._apply("Add", self, other)
 
-    writer: "Writer"
-    name: str
-
-    def _apply(self, kind: str, left: "Length", right: "Length") -> "Measured":
-        return Measured(self.writer, self.writer.op(kind, [left], [right]))
-
-    def __add__(self, other: "Length") -> "Measured":
-        return self._apply("Add", self, other) if other != 0 else self
-
-    def __mul__(self, other: "Length") -> "Measured":
-        return self._apply("Mul", self, other) if other != 1 else self
-
-    def __sub__(self, other: "Length") -> "Measured":
-        return self._apply("Sub", self, other)
-
-    def __rsub__(self, other: "Length") -> "Measured":
-        return self._apply("Sub", other, self)
-
-    def __floordiv__(self, other: "Length") -> "Measured":
-        """Only for lengths that are not negative, since ONNX rounds towards zero."""
-        return self._apply("Div", self, other)
+    def __mul__(self, other: "Wire | float") -> Self:
+        return self if other == 1 else self._apply("Mul", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __sub__(self, other: "Wire | float") -> Self:
+        return self if other == 0 else self._apply("Sub", self, other)
+
+    def __truediv__(self, other: "Wire | float") -> Self:
+        return self._apply("Div", self, other)
+
+    def __getitem__(self, index: tuple[EllipsisType, slice]) -> "Wire":
+        return self.writer.op("Slice", self, [index[1].start or 0], [index[1].stop or END], [-1])
+
+
+class Measured(Wire):
+    """A length that is known only when the model runs. It takes part in arithmetic with ints."""
+
+    def _apply(self, kind: str, *operands: Any) -> Self:
+        return super()._apply(kind, *([length] for length in operands))
+
+    def __rsub__(self, other: int) -> Self:
+        return self._apply("Sub", other, self)
+
+    def __floordiv__(self, other: "Length") -> Self:
+        """Only for lengths that are not negative, since ONNX rounds towards zero."""
+        return self._apply("Div", self, other)
+
 
 Length: TypeAlias = int | Measured
-# A tensor or its name; weights; a float32 scalar; int64 lengths; or None for an input left out.
-Operand: TypeAlias = Wire | str | Tensor | NDArray[Any] | float | Sequence[Length] | None
+# A tensor; weights; a float32 scalar; int64 lengths; or None for an input that is left out.
+Operand: TypeAlias = Wire | Tensor | NDArray[Any] | float | Sequence[Length] | None
 
 
 class Writer:
@@ -110,30 +119,28 @@ class Writer:
         self._stem, self.blobs, self.absorbed = name or "layer", list(blobs), absorbed
         self.candidates = {}
 
-    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
+    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> Wire:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
+    def ops(self, kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[Wire]:
         """A node with `count` outputs."""
         since, attribute = _FORMER_ATTRIBUTES.get(kind, (0, ""))
         if self.opset < since and inputs[1:]:
             inputs, attributes = inputs[:1], attributes | {attribute: inputs[1]}
         if self.opset < 13 and kind == "Resize":  # An input that is left out had to be empty.
             inputs = tuple(self.floats([]) if x is None else x for x in inputs)
-        names = list(map(self.tensor, inputs))
+        names = [self.tensor(operand).name for operand in inputs]
         outputs = [self._names.claim(f"{self._stem}/{kind}") for _ in range(count)]
         node_name = self._node_names.claim(self._stem)
         self.nodes.append(Node(kind, names, outputs, node_name, attributes))
-        return outputs
+        return [Wire(self, name) for name in outputs]
 
-    def tensor(self, operand: Operand) -> str:
+    def tensor(self, operand: Operand) -> Wire:
         match operand:
             case None:
-                return ""
-            case str():
-                return operand
+                return Wire(self, "")
             case Wire():
-                return operand.name
+                return operand
             case Tensor():
                 return self.constant(operand.numpy(force=True))
             case np.ndarray():
@@ -142,18 +149,18 @@ class Writer:
                 return self.constant(np.array(operand, np.float32))
         if all(isinstance(length, int) for length in operand):
             return self.constant(np.array(operand, np.int64))
-        parts = [n.name if isinstance(n, Measured) else self.tensor([n]) for n in operand]
+        parts = [n if isinstance(n, Measured) else self.tensor([n]) for n in operand]
         return self.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
 
-    def constant(self, array: NDArray[Any], role: str = "constant") -> str:
+    def constant(self, array: NDArray[Any], role: str = "constant") -> Wire:
         """Shared weights are stored once."""
         key = (array.ctypes.data, array.shape, array.strides)
         if key not in self._known:
             self._known[key] = self._names.claim(f"{self._stem}/{role}")
             self.constants[self._known[key]] = array
-        return self._known[key]
+        return Wire(self, self._known[key])
 
-    def weights(self, **tensors: Tensor | None) -> list[str]:
+    def weights(self, **tensors: Tensor | None) -> list[Wire]:
         """Constants named after their roles. Those that are None are left out."""
         given = {role: tensor for role, tensor in tensors.items() if tensor is not None}
         return [self.constant(tensor.numpy(force=True), role) for role, tensor in given.items()]
@@ -161,7 +168,7 @@ class Writer:
     def length(self, x: Wire, axis: int) -> Length:
         if isinstance(dim := x.dims[axis], int):
             return dim
-        return Measured(self, self.op("Gather", self.op("Shape", x), [axis % x.rank]))
+        return Measured(self, self.op("Gather", self.op("Shape", x), [axis % x.rank]).name)
 
     def lengths(self, x: Wire, start: int = 0, stop: int | None = None) -> list[Length]:
         return [self.length(x, axis) for axis in range(x.rank)[start:stop]]
@@ -172,69 +179,51 @@ class Writer:
         product: Length = math.prod(lengths)
         return product
 
-    def reshape(self, x: Wire | str, lengths: Sequence[Length]) -> str:
+    def reshape(self, x: Wire, lengths: Sequence[Length]) -> Wire:
         """With a constant shape wherever -1 can stand for the one free axis."""
         if sum(isinstance(length, Measured) or length == -1 for length in lengths) == 1:
             lengths = [length if isinstance(length, int) else -1 for length in lengths]
         return self.op("Reshape", x, lengths)
 
-    def flatten(self, x: Wire, axis: int) -> str:
+    def flatten(self, x: Wire, axis: int) -> Wire:
         """Make one axis of those from `axis` on."""
         if axis == x.rank - 1:
-            return x.name
+            return x
         if axis == 1:
             return self.op("Flatten", x)
         return self.reshape(x, [*self.lengths(x, 0, axis), self.count(x, axis)])
 
-    def reduce(self, kind: str, x: Wire | str, axes: Sequence[int], *, keep: bool = True) -> str:
+    def reduce(self, kind: str, x: Wire, axes: Sequence[int], *, keep: bool = True) -> Wire:
         return self.op(kind, x, list(axes), keepdims=int(keep))
 
-    def at_least(self, x: str, least: str) -> str:
-        """Opset 11 has no GreaterOrEqual."""
-        return self.op("Not", self.op("Less", x, least))
-
-    def affine(self, x: Wire | str, scale: float, shift: float = 0) -> str:
-        scaled = self.tensor(x) if scale == 1 else self.op("Mul", x, scale)
-        return self.op("Add", scaled, shift) if shift else scaled
-
-    def over_one_plus_exp(self, x: Wire | str | float, exponent: str) -> str:
-        """For a sigmoid. onnxruntime's own is off by up to 1e-7, so it loses small results."""
-        return self.op("Div", x, self.op("Add", self.op("Exp", exponent), 1.0))
-
-    def elu(self, x: Wire, alpha: float) -> str:
+    def elu(self, x: Wire, alpha: float) -> Wire:
         if not self.keeps_tails:
             return self.op("Elu", x, alpha=alpha)
         # exp(x) - 1 is tanh(x / 2) * (exp(x) + 1), in which nothing cancels.
-        below = self.op("Min", x, 0.0)
-        tanh, exp = self.op("Tanh", self.affine(below, 0.5)), self.op("Exp", below)
-        tail = self.op("Mul", tanh, self.affine(exp, alpha, alpha))
-        return self.op("Add", self.op("Relu", x), tail)
+        below = self.op("Min", x, 0)
+        tail = self.op("Tanh", below * 0.5) * (self.op("Exp", below) * alpha + alpha)
+        return self.op("Relu", x) + tail
 
-    def cast(self, x: Wire | str, to: int = FLOAT) -> str:
+    def cast(self, x: Wire, to: int = FLOAT) -> Wire:
         return self.op("Cast", x, to=to)
 
-    def floats(self, values: Any) -> str:
+    def floats(self, values: Any) -> Wire:
         return self.constant(np.array(values, np.float32))
 
-    def with_four_axes(self, x: Wire) -> str:
-        return self.op("Unsqueeze", x, list(range(x.rank, 4))) if x.rank < 4 else x.name
+    def with_four_axes(self, x: Wire) -> Wire:
+        return self.op("Unsqueeze", x, list(range(x.rank, 4))) if x.rank < 4 else x
 
-    def moments(self, x: str, axes: Sequence[int]) -> tuple[str, str]:
+    def moments(self, x: Wire, axes: Sequence[int]) -> tuple[Wire, Wire]:
         """The centred values, and their variance."""
-        centred = self.op("Sub", x, self.reduce("ReduceMean", x, axes))
-        return centred, self.reduce("ReduceMean", self.op("Mul", centred, centred), axes)
+        centred = x - self.reduce("ReduceMean", x, axes)
+        return centred, self.reduce("ReduceMean", centred * centred, axes)
 
-    def by_batch(self, x: str, rank: int, weight: Tensor, bias: Tensor, eps: float) -> str:
+    def by_batch(self, x: Wire, rank: int, weight: Tensor, bias: Tensor, eps: float) -> Wire:
         """Batch normalisation by the batch's own statistics."""
         centred, variance = self.moments(x, [0, *range(2, rank)])
-        y = self.op("Div", centred, self.op("Sqrt", self.op("Add", variance, eps)))
-        return self.scaled(y, rank, weight, bias)
-
-    def scaled(self, x: str, rank: int, weight: Tensor, bias: Tensor) -> str:
-        """By a weight and a bias for each channel."""
         shape = (-1, *[1] * (rank - 2))
         factors, shifts = self.weights(weight=weight.reshape(shape), bias=bias.reshape(shape))
-        return self.op("Add", self.op("Mul", x, factors), shifts)
+        return centred / self.op("Sqrt", variance + eps) * factors + shifts
 
     def absorbed_into_bias(self) -> tuple[Tensor | None, Tensor | None]:
         """For a weight and perhaps a bias: each output's factor, if any, and its bias."""

@@ -32,17 +32,17 @@ class ArgMax(Layer):
         axis = param.axis if param.HasField("axis") else None
         return Op(argmax, k=param.top_k, axis=axis, with_values=param.out_max_val)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         param = self.param
         if param.HasField("axis"):
-            values, indices = _largest(g, x.name, param.axis, g.length(x, param.axis), param.top_k)
+            values, indices = _largest(g, x, param.axis, g.length(x, param.axis), param.top_k)
             return values if param.out_max_val else indices
         values, indices = _largest(g, g.op("Flatten", x), 1, g.count(x, 1), param.top_k)
         rows = g.op("Concat", indices, values, axis=1) if param.out_max_val else indices
         return g.reshape(rows, [g.length(x, 0), *self.top_shapes(x.shape)[0][1:]])
 
 
-def _largest(g: Writer, x: str, axis: int, length: Length, count: int) -> tuple[str, str]:
+def _largest(g: Writer, x: Wire, axis: int, length: Length, count: int) -> tuple[Wire, Wire]:
     """Of equal values Caffe takes the last, and TopK the first."""
     if count == 1 and g.opset >= 12:
         indices = g.op("ArgMax", x, axis=axis, select_last_index=1)
@@ -67,7 +67,7 @@ class BatchReindex(Layer):
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(1, bottoms[0][0], "index", "items of the batch")
 
-    def onnx(self, g: Writer, items: Wire, indices: Wire) -> str:
+    def onnx(self, g: Writer, items: Wire, indices: Wire) -> Wire:
         return g.op("Gather", items, g.cast(indices, INT64))
 
 
@@ -96,6 +96,6 @@ class Filter(Layer):
     def indices(self, *bottoms: Shape) -> Indices:
         return Indices(len(bottoms) - 1, 2)
 
-    def onnx(self, g: Writer, *bottoms: Wire) -> list[str]:
+    def onnx(self, g: Writer, *bottoms: Wire) -> list[Wire]:
         kept = g.cast(g.reshape(bottoms[-1], [-1]), BOOL)
         return [g.op("Compress", batch, kept, axis=0) for batch in bottoms[:-1]]

@@ -34,7 +34,7 @@ class Flatten(Layer):
             return Op(Tensor.unsqueeze, start % len(bottoms[0]))
         return Op(Tensor.flatten, start) if end == -1 else Op(Tensor.flatten, start, end)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         start, stop = self.param.axis % x.rank, self.param.end_axis % x.rank + 1
         if (start, stop) == (1, x.rank):
             return g.op("Flatten", x)
@@ -72,7 +72,7 @@ class Reshape(Layer):
         start, stop = self._replaced_axes(rank := len(bottoms[0]))
         return Op(reshape, self.dims, start=start, stop=None if stop == rank else stop)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         """In both languages, 0 copies the length of the axis in the same place."""
         start, stop = self._replaced_axes(x.rank)
         lengths: list[Length] = [*[0] * start, *self.dims, *g.lengths(x, stop)]
@@ -105,7 +105,7 @@ class Crop(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(crop_like, offsets=tuple(self._offsets(bottoms[0])))
 
-    def onnx(self, g: Writer, x: Wire, pattern: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire, pattern: Wire) -> Wire:
         axes = list(range(x.rank)[self.param.axis :])
         starts = self._offsets(x.shape)
         stops = [g.length(pattern, axis) + start for axis, start in zip(axes, starts, strict=True)]
@@ -125,5 +125,5 @@ class Tile(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.repeat, *self._repeats(bottoms[0]))
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Tile", x, self._repeats(x.shape))

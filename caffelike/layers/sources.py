@@ -14,7 +14,7 @@ from caffelike.errors import InputError, error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.schema import FillerParameter
 from caffelike.layers.base import MANY, Impure
-from caffelike.layers.onnx_writer import Writer
+from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.nn.dense import Constant
 from caffelike.randomness import fillers
@@ -167,7 +167,7 @@ class DummyData(Source):
         """An export keeps only constant DummyData. Any other is one of the net's inputs."""
         return Op(Constant, self.shapes, self.values)
 
-    def onnx(self, g: Writer) -> list[str]:
+    def onnx(self, g: Writer) -> list[Wire]:
         return [
             g.op("Identity", np.full(shape, filler.value, np.float32))
             for filler, shape in zip(self.fillers, self.shapes, strict=True)

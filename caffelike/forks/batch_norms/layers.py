@@ -44,10 +44,10 @@ class Running(Affine):
     def pinned_mode(self) -> bool | None:
         return False if self.is_frozen else super().pinned_mode
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         blobs = {blob.name: t.flatten() for blob, t in zip(self.declared, g.blobs, strict=True)}
         if self.in_train_phase:
-            return g.by_batch(x.name, x.rank, blobs["weight"], blobs["bias"], self.eps)
+            return g.by_batch(x, x.rank, blobs["weight"], blobs["bias"], self.eps)
         weights = g.weights(
             **{name: blobs[name] for name in ("weight", "bias", "mean", "variance")}
         )
@@ -112,7 +112,7 @@ class GroupedBatchNorm(BatchNorm):
         )
         return super().lower_for_port(*bottoms)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         require(not self.in_train_phase, "stats_batch_size has no ONNX form without stored values")
         return super().onnx(g, x)
 
@@ -147,13 +147,13 @@ class BN(Affine):
         statistics = [self.declared[0].shape] * (len(self.spec.top) - 1)
         return [four_axes(super().top_shapes(*bottoms)[0]), *statistics]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         require(len(self.spec.top) == 1, "the tops with the batch's statistics have no ONNX form")
-        y = g.with_four_axes(x)
-        weight, bias = g.blobs
-        if self.is_folded:
-            return g.scaled(y, 4, weight, bias)
-        return g.by_batch(y, 4, weight, bias, self.eps)
+        y, (weight, bias) = g.with_four_axes(x), g.blobs
+        if not self.is_folded:
+            return g.by_batch(y, 4, weight, bias, self.eps)
+        factors, shifts = g.weights(weight=weight[0], bias=bias[0])
+        return y * factors + shifts
 
 
 @register_variant("BN", lambda spec: any(map(spec.bn_param.HasField, _PSPNET_FIELDS)))

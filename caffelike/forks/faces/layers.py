@@ -61,12 +61,11 @@ class UnitNormalize(Layer):
         }
         return Op(unit_features, order=self.order, **lengths)
 
-    def onnx(self, g: Writer, x: Wire) -> list[str]:
+    def onnx(self, g: Writer, x: Wire) -> list[Wire]:
         y = g.with_four_axes(x)
-        sums = g.reduce("ReduceL1" if self.order == 1 else "ReduceSumSquare", y, [1])
-        sums = g.affine(sums, 1, UNIT_EPS)
+        sums = g.reduce("ReduceL1" if self.order == 1 else "ReduceSumSquare", y, [1]) + UNIT_EPS
         lengths = sums if self.order == 1 else g.op("Sqrt", sums)
-        return [g.op("Div", y, lengths), lengths][: len(self.spec.top)]
+        return [y / lengths, lengths][: len(self.spec.top)]
 
 
 class ChannelScale(Layer):
@@ -83,8 +82,8 @@ class ChannelScale(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(scale_vectors)
 
-    def onnx(self, g: Writer, x: Wire, factors: Wire) -> str:
-        return g.op("Mul", x, g.reshape(factors, [g.length(x, 0), 1, *g.lengths(x, 2)]))
+    def onnx(self, g: Writer, x: Wire, factors: Wire) -> Wire:
+        return x * g.reshape(factors, [g.length(x, 0), 1, *g.lengths(x, 2)])
 
 
 @register_variant("InnerProduct", lambda spec: spec.inner_product_param.normalize)
@@ -102,7 +101,7 @@ class UnitInnerProduct(InnerProduct):
     def surrogate(self, point: Point, bottoms: Sequence[Tensor]) -> list[Tensor]:
         return super().surrogate(point, [bottoms[0].flatten(self.param.axis)])
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         g.blobs[0] = to_unit(g.blobs[0])
         return super().onnx(g, x)
 
@@ -134,6 +133,6 @@ class LabelSpecificAdd(Counting):
         annealing = param.bias_gamma, param.bias_power, param.bias_min, param.bias_max
         return Op(Margin, param.bias_base, annealing, param.iteration, with_bias=with_bias)
 
-    def onnx(self, g: Writer, scores: Wire, labels: Wire) -> list[str]:
+    def onnx(self, g: Writer, scores: Wire, labels: Wire) -> list[Wire]:
         require(not self.in_train_phase, "with phase: TRAIN it has no ONNX form")
-        return [scores.name, *(g.op("Identity", g.floats([0])) for _ in self.spec.top[1:])]
+        return [scores, *(g.op("Identity", g.floats([0])) for _ in self.spec.top[1:])]

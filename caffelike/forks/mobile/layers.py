@@ -46,10 +46,9 @@ class ReLU6(Activation):
         slope = self.param.negative_slope
         return Op(leaky_relu6, slope) if slope else Op(nn.ReLU6)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        if slope := self.param.negative_slope:
-            return g.op("Add", g.op("Clip", x, 0, 6), g.affine(g.op("Min", x, 0), slope))
-        return g.op("Clip", x, 0, 6)
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        clipped, slope = g.op("Clip", x, 0, 6), self.param.negative_slope
+        return clipped + g.op("Min", x, 0) * slope if slope else clipped
 
 
 class ShuffleChannel(Layer):
@@ -62,7 +61,7 @@ class ShuffleChannel(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(shuffle_channels, groups=self.param.group)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         groups = self.param.group
         grouped = g.reshape(x, [g.length(x, 0), groups, g.length(x, 1) // groups, *g.lengths(x, 2)])
         shuffled = g.op("Transpose", grouped, perm=[0, 2, 1, *range(3, x.rank + 1)])
@@ -83,9 +82,8 @@ class Axpy(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(axpy)
 
-    def onnx(self, g: Writer, a: Wire, x: Wire, y: Wire) -> str:
-        factors = a if a.rank == 4 else g.reshape(a, [*g.lengths(x, 0, 2), 1, 1])
-        return g.op("Add", g.op("Mul", factors, x), y)
+    def onnx(self, g: Writer, a: Wire, x: Wire, y: Wire) -> Wire:
+        return (a if a.rank == 4 else g.reshape(a, [*g.lengths(x, 0, 2), 1, 1])) * x + y
 
 
 class Reorg(Layer):
@@ -107,7 +105,7 @@ class Reorg(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(reorg, stride=self.param.stride, reverse=self.param.reverse)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         (items, channels, height, width), step = g.lengths(x), self.param.stride
         if self.param.reverse:
             blocks, order = [step, step, channels // step**2, height, width], [3, 4, 1, 5, 2]

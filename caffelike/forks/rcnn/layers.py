@@ -1,7 +1,6 @@
 """The layers of Fast R-CNN and R-FCN. A region is a row of (image, left, top, right, bottom)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +55,7 @@ class ROIPooling(RegionPooling):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(roi_pool, bins=self.bins, scale=self.param.spatial_scale)
 
-    def onnx(self, g: Writer, features: Wire, regions: Wire) -> str:
+    def onnx(self, g: Writer, features: Wire, regions: Wire) -> Wire:
         require(g.opset < 22, "onnxruntime has MaxRoiPool only up to --opset 21")
         settings = {"pooled_shape": list(self.bins), "spatial_scale": self.param.spatial_scale}
         return g.op("MaxRoiPool", features, g.flatten(regions, 1), **settings)
@@ -76,47 +75,35 @@ class PSROIPooling(RegionPooling):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(psroi_pool, bins=self.param.group_size, scale=self.param.spatial_scale)
 
-    def onnx(self, g: Writer, features: Wire, regions: Wire) -> str:
+    def onnx(self, g: Writer, features: Wire, regions: Wire) -> Wire:
         """A bin's mean is a product with weights for its rows, and with weights for its columns."""
         bins, depth = self.param.group_size, self.param.output_dim
         (items, _, height, width), table = g.lengths(features), g.flatten(regions, 1)
         # Halves go away from zero, where Round would take them to the even side.
-        rounded = g.op(
-            "Mul", g.op("Sign", table), g.op("Floor", g.affine(g.op("Abs", table), 1, 0.5))
-        )
-        columns, rows = (
-            _shares(
-                g,
-                self.param,
-                onnx_boxes.part(g, rounded, i, i + 1),
-                onnx_boxes.part(g, rounded, i + 2, i + 3),
-                size,
-            )
-            for i, size in ((1, width), (2, height))
-        )
+        rounded = g.op("Sign", table) * g.op("Floor", g.op("Abs", table) + 0.5)
+        columns = self._shares(g, rounded[..., 1:2], rounded[..., 3:4], width)
+        rows = self._shares(g, rounded[..., 2:3], rounded[..., 4:5], height)
         # The images lie one above another, so that a region's rows pick its image too.
-        images = g.cast(onnx_boxes.part(g, table, 0, 1), INT64)
+        images = g.cast(table[..., :1], INT64)
         own = g.cast(g.op("Equal", images, g.cast(onnx_boxes.counting(g, items), INT64)))
-        rows = g.op("Mul", g.op("Unsqueeze", rows, [2]), g.op("Unsqueeze", own, [2]))
+        rows = g.op("Unsqueeze", rows, [2]) * g.op("Unsqueeze", own, [2])
         rows = g.op("Unsqueeze", g.op("Reshape", rows, [0, 0, items * height]), [1, 2])
         planes = g.reshape(features, [items, depth, bins, bins, height, width])
         planes = g.op("Transpose", planes, perm=[2, 3, 1, 0, 4, 5])
         planes = g.reshape(planes, [bins, bins, depth, items * height, width])
-        terms = g.op("Mul", g.op("MatMul", rows, planes), g.op("Unsqueeze", columns, [1]))
+        terms = g.op("MatMul", rows, planes) * g.op("Unsqueeze", columns, [1])
         return g.op("Transpose", g.reduce("ReduceSum", terms, [4], keep=False), perm=[3, 2, 0, 1])
 
-
-def _shares(g: Writer, param: Any, first: str, last: str, size: Length) -> str:
-    """Along one axis, what each pixel counts towards each bin, as (bin, region, pixel)."""
-    bins, scale = param.group_size, param.spatial_scale
-    start = g.affine(first, scale)
-    length = g.op("Max", g.op("Sub", g.affine(g.affine(last, 1, 1), scale), start), 0.1)
-    step, counts = g.op("Div", length, bins), np.arange(bins).reshape(-1, 1, 1)
-    low, high = (g.op("Add", g.op("Mul", g.floats(counts + i), step), start) for i in (0, 1))
-    pixels = onnx_boxes.counting(g, size)
-    after = g.at_least(pixels, g.op("Floor", low))
-    inside = g.cast(g.op("And", after, g.op("Less", pixels, g.op("Ceil", high))))
-    return g.op("Div", inside, g.op("Max", g.reduce("ReduceSum", inside, [2]), 1))
+    def _shares(self, g: Writer, first: Wire, last: Wire, size: Length) -> Wire:
+        """Along one axis, what each pixel counts towards each bin, as (bin, region, pixel)."""
+        bins, scale = self.param.group_size, self.param.spatial_scale
+        start, counts = first * scale, np.arange(bins).reshape(-1, 1, 1)
+        step = g.op("Max", (last + 1) * scale - start, 0.1) / bins
+        low, high = (g.floats(counts + end) * step + start for end in (0, 1))
+        pixels = onnx_boxes.counting(g, size)
+        after = g.op("Not", g.op("Less", pixels, g.op("Floor", low)))
+        inside = g.cast(g.op("And", after, g.op("Less", pixels, g.op("Ceil", high))))
+        return inside / g.op("Max", g.reduce("ReduceSum", inside, [2]), 1)
 
 
 class SmoothL1Loss(Layer):
@@ -157,12 +144,12 @@ class ForkDropout(Dropout):
             self.ratio, randomness
         )
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         require(
             not self.param.sample_weights_test,
             "with sample_weights_test this Dropout is random, which an export cannot be",
         )
-        return g.affine(super().onnx(g, x), 1 - self.ratio)
+        return super().onnx(g, x) * (1 - self.ratio)
 
 
 class _SeededUnscaled(UnscaledDropout, SeededDropout):

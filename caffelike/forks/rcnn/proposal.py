@@ -95,35 +95,23 @@ class Proposal(Layer):
             with_scores=len(self.spec.top) == 2,
         )
 
-    def onnx(self, g: Writer, scores: Wire, deltas: Wire, info: Wire) -> list[str]:
+    def onnx(self, g: Writer, scores: Wire, deltas: Wire, info: Wire) -> list[Wire]:
         count, (before, after) = len(self.anchors), self.limits
-        scores_last, deltas_last = (
-            g.op("Transpose", x, perm=[0, 2, 3, 1]) for x in (scores, deltas)
-        )
-        likely = g.reshape(onnx_boxes.part(g, scores_last, count, 2 * count), [-1])
-        shifts = g.op("Tile", g.affine(onnx_boxes.cells(g, scores), self.stride), [1, 1, 2])
-        anchors = g.reshape(g.op("Add", shifts, g.floats(self.anchors)), [-1, 4])
+        likely = g.reshape(g.op("Transpose", scores, perm=[0, 2, 3, 1])[..., count:], [-1])
+        steps = g.reshape(g.op("Transpose", deltas, perm=[0, 2, 3, 1]), [-1, 4])
+        shifts = g.op("Tile", onnx_boxes.cells(g, scores) * self.stride, [1, 1, 2])
+        boxes = onnx_boxes.moved(g, g.reshape(shifts + g.floats(self.anchors), [-1, 4]), steps)
         numbers = g.reshape(info, [-1])
-        limits = g.affine(g.op("Gather", numbers, [1, 0, 1, 0]), 1, -1)
-        boxes = g.op(
-            "Relu",
-            g.op("Min", onnx_boxes.moved(g, anchors, g.reshape(deltas_last, [-1, 4])), limits),
-        )
+        boxes = g.op("Relu", g.op("Min", boxes, g.op("Gather", numbers, [1, 0, 1, 0]) - 1))
 
-        covered = g.op("Add", boxes, g.floats([0, 0, 1, 1]))
-        sides = g.op("Sub", onnx_boxes.part(g, covered, 2, 4), onnx_boxes.part(g, covered, 0, 2))
-        least = g.affine(g.op("Gather", numbers, [2]), SMALLEST_SIDE)
-        large = g.at_least(g.reduce("ReduceMin", sides, [1], keep=False), least)
-        ranked = g.op("Where", large, likely, -math.inf)
+        covered = boxes + g.floats([0, 0, 1, 1])
+        shorter = g.reduce("ReduceMin", onnx_boxes.sides(covered), [1], keep=False)
+        is_small = g.op("Less", shorter, numbers[..., 2:3] * SMALLEST_SIDE)
+        ranked = g.op("Where", is_small, -math.inf, likely)
         best, order, depth = onnx_boxes.best(g, ranked, g.count(scores, 2) * count, before)
-        selected = onnx_boxes.suppress(
-            g,
-            g.op("Unsqueeze", g.op("Gather", covered, order), [0]),
-            g.cast(g.op("Greater", best, -math.inf)),
-            depth,
-            OVERLAP,
-            after,
-        )
+        listed = g.op("Unsqueeze", g.op("Gather", covered, order), [0])
+        taken = g.cast(g.op("Greater", best, -math.inf))
+        selected = onnx_boxes.suppress(g, listed, taken, depth, OVERLAP, after)
         kept = g.op("Gather", order, g.op("Gather", selected, np.array(2, np.int64), axis=1))
         regions = g.op("Pad", g.op("Gather", boxes, kept), [0, 1, 0, 0])
         return [regions, g.op("Unsqueeze", g.op("Gather", likely, kept), [1])][: len(self.spec.top)]

@@ -1,6 +1,7 @@
 """SegNet's unpooling and class weights, and DeepLab's interpolation and scores."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,12 +46,10 @@ class Upsample(Layer):
         area = math.prod(self.top_shapes(*bottoms)[0][2:])
         return Indices(1, area, "mask index", "places of a plane; set upsample_h and upsample_w")
 
-    def onnx(self, g: Writer, values: Wire, mask: Wire) -> str:
+    def onnx(self, g: Writer, values: Wire, mask: Wire) -> Wire:
         """MaxUnpool counts its indices over the whole batch, and few runtimes have it."""
-        planes, along = g.lengths(values, 0, 2), zip((2, 3), self.scale, self.cut, strict=True)
-        height, width = self.size or [
-            g.length(values, axis) * times + -cut for axis, times, cut in along
-        ]
+        planes, sizes = g.lengths(values, 0, 2), g.lengths(values, 2)
+        height, width = self.size or unpooled_size(sizes, self.scale, self.cut)
         zeros = g.op("ConstantOfShape", [*planes, height * width])
         places = g.cast(g.flatten(mask, 2), INT64)
         filled = g.op("ScatterElements", zeros, places, g.flatten(values, 2), axis=2)
@@ -69,42 +68,29 @@ class Interp(Layer):
         factors = param.HasField("zoom_factor") + param.HasField("shrink_factor")
         goes_by_factor = factors == 1 or (factors and not param.HasField("height"))
         self.size: Shape | None = None if goes_by_factor else (param.height, param.width)
+        self.factors = {"zoom": param.zoom_factor, "shrink": param.shrink_factor}
+        self.cut = -param.pad_beg, -param.pad_end
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        param, shape = self.param, bottoms[0]
-        require_images(*bottoms)
-        lengths = [size + param.pad_beg + param.pad_end for size in shape[2:]]
-        given = bottoms[1][2:] if len(bottoms) > 1 else self.size
-        size = given or zoomed_size(lengths, param.zoom_factor, param.shrink_factor)
-        require(min(*lengths, *size) > 0, "interp_param needs a factor, or a size, that fits")
+    def _top_size(self, size: Sequence[Any]) -> Sequence[Any]:
+        return self.size or zoomed_size([side - sum(self.cut) for side in size], **self.factors)
+
+    def top_shapes(self, shape: Shape, pattern: Shape | None = None) -> list[Shape]:
+        require_images(shape, shape if pattern is None else pattern)
+        size = pattern[2:] if pattern else self._top_size(shape[2:])
+        is_left = min(shape[2:]) > sum(self.cut)
+        require(is_left and min(size) > 0, "interp_param needs a factor, or a size, that fits")
         return [(*shape[:2], *size)]
 
     def lower(self, *bottoms: Shape) -> Op:
-        param, size = self.param, self.size if len(bottoms) == 1 else None
-        factors = {"zoom": param.zoom_factor, "shrink": param.shrink_factor}
-        return Op(interpolate, size=size, **factors, cut=(-param.pad_beg, -param.pad_end))
+        size = self.size if len(bottoms) == 1 else None
+        return Op(interpolate, size=size, **self.factors, cut=self.cut)
 
-    def onnx(self, g: Writer, x: Wire, pattern: Wire | None = None) -> str:
-        param, cut = self.param, self.param.pad_beg + self.param.pad_end
-        if pattern:
-            sizes = g.lengths(pattern, 2)
-        elif not self.size:
-            sizes = [
-                (n + (cut - 1)) // param.shrink_factor * param.zoom_factor + 1
-                for n in g.lengths(x, 2)
-            ]
-        else:
-            sizes = [param.height, param.width]
-        starts, stops = [-param.pad_beg] * 2, [param.pad_end or END] * 2
-        return g.op(
-            "Resize",
-            g.op("Slice", x, starts, stops, [2, 3]) if cut else x,
-            None,
-            None,
-            [*g.lengths(x, 0, 2), *sizes],
-            mode="linear",
-            coordinate_transformation_mode="align_corners",
-        )
+    def onnx(self, g: Writer, x: Wire, pattern: Wire | None = None) -> Wire:
+        size = g.lengths(pattern, 2) if pattern else self._top_size(g.lengths(x, 2))
+        lengths, (start, end) = [*g.lengths(x, 0, 2), *size], self.cut
+        x = g.op("Slice", x, [start] * 2, [-end or END] * 2, [2, 3]) if start or end else x
+        modes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+        return g.op("Resize", x, None, None, lengths, **modes)
 
 
 @register_variant("SoftmaxWithLoss", lambda spec: spec.loss_param.weight_by_label_freqs)

@@ -1,6 +1,7 @@
 """SegNet's unpooling, and DeepLab's interpolation and scores."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ class SegAccuracy(nn.Module):
         return torch.stack([accuracy, recall, overlap]).view(1, 1, 1, 3)
 
 
-def unpooled_size(sizes: Sequence[int], scale: Sequence[int], cut: Sequence[int]) -> list[int]:
+def unpooled_size(sizes: Sequence[Any], scale: Sequence[int], cut: Sequence[int]) -> list[int]:
     return [size * times - less for size, times, less in zip(sizes, scale, cut, strict=True)]
 
 

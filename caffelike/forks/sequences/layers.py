@@ -45,7 +45,7 @@ class ContinuationIndicator(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Continuation, *self.top_shapes()[0])
 
-    def onnx(self, g: Writer) -> str:
+    def onnx(self, g: Writer) -> Wire:
         return g.op("Identity", self.lower().build()())
 
 
@@ -136,7 +136,7 @@ class Lstm(Layer):
         with point:
             return [twin(*bottoms)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         weights = onnx_weights(g, LSTM.onnx_gates, *g.blobs)
         y = g.op("LSTM", g.flatten(x, 2), *weights, hidden_size=self.param.num_output)
         return g.op("Squeeze", y, [1])
@@ -195,7 +195,7 @@ class Reverse(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.flip, self.axes(bottoms[0]))
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         axes = self.axes(x.shape)
         back = [-1] * len(axes)
-        return g.op("Slice", x, back, [-END] * len(axes), axes, back) if axes else x.name
+        return g.op("Slice", x, back, [-END] * len(axes), axes, back) if axes else x

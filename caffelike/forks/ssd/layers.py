@@ -55,7 +55,7 @@ class Permute(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(Tensor.permute, *self.order(bottoms[0]))
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         return g.op("Transpose", x, perm=self.order(x.shape))
 
 
@@ -80,10 +80,9 @@ class Normalize(Layer):
         shape = self.declared[0].shape
         return Op(modules.Normalize, shape, dim=self.axes, eps=self.param.eps)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
-        squares = g.op("Add", g.reduce("ReduceSumSquare", x, self.axes), self.param.eps)
-        weight = g.blobs[0].reshape(-1, *[1] * (x.rank - 2))
-        return g.op("Mul", g.op("Div", x, g.op("Sqrt", squares)), *g.weights(weight=weight))
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        [weight] = g.weights(weight=g.blobs[0].reshape(-1, *[1] * (x.rank - 2)))
+        return x / g.op("Sqrt", g.reduce("ReduceSumSquare", x, self.axes) + self.param.eps) * weight
 
 
 class PriorBox(Layer):
@@ -147,7 +146,7 @@ class PriorBox(Layer):
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         return _StoredPriors(self.planes, **op.kwargs)
 
-    def onnx(self, g: Writer, cells: Wire, image: Wire) -> str:
+    def onnx(self, g: Writer, cells: Wire, image: Wire) -> Wire:
         if all(isinstance(dim, int) for dim in (*cells.dims[2:], *image.dims[2:])):
             empties = (torch.empty(0, 0, *wire.shape[2:]) for wire in (cells, image))
             return g.op("Identity", self.lower(cells.shape, image.shape).build()(*empties))
@@ -155,13 +154,12 @@ class PriorBox(Layer):
         size, step = self.stated("img_size", "img"), self.stated("step", "step")
         extent = g.floats(size) if size else g.cast(g.tensor(g.lengths(image, 2)[::-1]))
         counts = g.cast(g.tensor(g.lengths(cells, 2)[::-1]))
-        steps = g.floats(step) if step else g.op("Div", extent, counts)
+        steps = g.floats(step) if step else extent / counts
         lower = [0, 0.5] if self.doubled else [0]
         shifts = np.array([(0, down) for _ in self.sizes for down in lower]) + param.offset
-        centres = g.op("Mul", g.op("Add", onnx_boxes.cells(g, cells), g.floats(shifts)), steps)
+        centres = (onnx_boxes.cells(g, cells) + g.floats(shifts)) * steps
         halves = g.floats(np.repeat(self.sizes, len(lower), axis=0) / 2)
-        corners = [g.op("Div", g.op(kind, centres, halves), extent) for kind in ("Sub", "Add")]
-        boxes = g.op("Concat", *corners, axis=2)
+        boxes = g.op("Concat", (centres - halves) / extent, (centres + halves) / extent, axis=2)
         variances = g.op("Expand", g.floats(list(param.variance) or [0.1]), g.op("Shape", boxes))
         both = g.op("Concat", g.op("Clip", boxes, 0, 1) if self.clips else boxes, variances, axis=0)
         return g.reshape(both, [1, 2, -1])
@@ -267,7 +265,7 @@ class DetectionOutput(Layer):
         require(len(state.carried) < len(module.writer.images), "there were more test images")
         module.writer.waiting = [blobs.to_array(blob).reshape(-1, 6) for blob in state.carried]
 
-    def onnx(self, g: Writer, offsets: Wire, scores: Wire, priors: Wire, *others: Wire) -> str:
+    def onnx(self, g: Writer, offsets: Wire, scores: Wire, priors: Wire, *others: Wire) -> Wire:
         """Each class of each image has a row for each of its best boxes. A mask picks some."""
         param, nms = self.param, self.param.nms_param
         require(
@@ -279,22 +277,20 @@ class DetectionOutput(Layer):
         items, count = g.length(offsets, 0), g.length(priors, 2) // 4
         table = g.reshape(scores, [items, count, param.num_classes])
         if first_stage:
-            objectness = onnx_boxes.part(g, g.reshape(first_stage[0], [items, count, 2]), 1, 2)
+            objectness = g.reshape(first_stage[0], [items, count, 2])[..., 1:]
             is_background = g.op("Less", objectness, g.floats([param.objectness_score]))
             table = g.op("Where", is_background, g.floats(np.arange(param.num_classes) == 0), table)
         by_class = g.op("Gather", g.op("Transpose", table, perm=[0, 2, 1]), labels, axis=1)
         best, order, depth = onnx_boxes.best(g, by_class, count, nms.top_k)
         if self.box_sets > 1:
-            own = np.array(labels, np.int64)[:, None]
-            order = g.op("Add", g.op("Mul", order, [self.box_sets]), own)
+            order = order * g.tensor([self.box_sets]) + g.tensor(np.array(labels)[:, None])
         first = g.op("Reshape", g.op("Slice", priors, [0], [1], [0]), [2, -1, 1, 4])
         moved, variances = (g.op("Gather", first, [index]) for index in (0, 1))
         for stage, sets in [*((stage, 1) for stage in first_stage[1:]), (offsets, self.box_sets)]:
             moved = self._moved(g, moved, g.reshape(stage, [items, count, sets, 4]), variances)
-        width = 4 * self.box_sets
+        width, classes = 4 * self.box_sets, param.num_classes
         decoded = g.op("Reshape", moved, [0, -1, width])
         decoded = g.op("Clip", decoded, 0, 1) if self.clips else decoded
-        classes = param.num_classes
         onnx_boxes.offer(g, offsets, count, boxes=(decoded, width), scores=(table, classes))
         places = g.op("Tile", g.op("Reshape", order, [0, -1, 1]), [1, 1, 4])
         boxes = g.op("GatherElements", g.op("Reshape", moved, [0, -1, 4]), places, axis=1)
@@ -313,40 +309,34 @@ class DetectionOutput(Layer):
         boxes = g.op("Clip", boxes, 0, 1) if self.clips else boxes
         heads = g.reshape(g.op("Concat", *columns, column, axis=3), [-1, 3])
         rows = g.op("Concat", heads, g.reshape(boxes, [-1, 4]), axis=1)
-        # If nothing is found at all, each image gets a row that says so.
-        blanks = g.op("Pad", g.reshape(images, [-1, 1]), [0, 0, 0, 6], -1)
-        blanks = g.floats(np.full((1, 7), -1)) if self.clips else blanks
+        blanks = g.floats(np.full((1, 7), -1)) if self.clips else onnx_boxes.blank_rows(g, items)
         kept = g.reshape(kept, [-1])
         is_empty = g.op("Not", g.cast(g.reduce("ReduceMax", g.cast(kept), [0]), BOOL))
         mask = g.op("Concat", kept, g.op("Expand", is_empty, [1 if self.clips else items]), axis=0)
         found = g.op("Compress", g.op("Concat", rows, blanks, axis=0), mask, axis=0)
         return g.op("Unsqueeze", found, [0, 1])
 
-    def _moved(self, g: Writer, corners: str, deltas: str, variances: str) -> str:
+    def _moved(self, g: Writer, corners: Wire, deltas: Wire, variances: Wire) -> Wire:
         """As (image, prior, class or 1, 4)."""
         param = self.param
-        deltas = deltas if param.variance_encoded_in_target else g.op("Mul", deltas, variances)
+        deltas = deltas if param.variance_encoded_in_target else deltas * variances
         if param.code_type == param.CENTER_SIZE:
             return onnx_boxes.moved(g, corners, deltas)
         if param.code_type == param.CORNER_SIZE:
-            sizes = g.op(
-                "Sub", onnx_boxes.part(g, corners, 2, 4), onnx_boxes.part(g, corners, 0, 2)
-            )
-            deltas = g.op("Mul", deltas, g.op("Concat", sizes, sizes, axis=-1))
-        return g.op("Add", corners, deltas)
+            deltas *= g.op("Concat", *[onnx_boxes.sides(corners)] * 2, axis=-1)
+        return corners + deltas
 
-    def _surviving(self, g: Writer, boxes: str, scores: str, depth: Length) -> str:
+    def _surviving(self, g: Writer, boxes: Wire, scores: Wire, depth: Length) -> Wire:
         """A mask of (image, class and rank). Classes go in as a batch, each with its boxes."""
         lists, values = g.reshape(boxes, [-1, depth, 4]), g.reshape(scores, [-1, 1, depth])
         likely = g.cast(g.op("Greater", values, self.threshold))
         # In Caffe, a box that is flat or inside out overlaps nothing. Runtimes differ on that.
-        sides = g.op("Sub", onnx_boxes.part(g, lists, 2, 4), onnx_boxes.part(g, lists, 0, 2))
-        has_area = g.cast(g.op("Greater", g.reduce("ReduceMin", sides, [2]), 0))
-        taken = g.op("Mul", likely, g.reshape(has_area, [-1, 1, depth]))
+        has_area = g.cast(g.op("Greater", g.reduce("ReduceMin", onnx_boxes.sides(lists), [2]), 0))
+        taken = likely * g.reshape(has_area, [-1, 1, depth])
         overlap = min(self.param.nms_param.nms_threshold, 1)
         selected = onnx_boxes.suppress(g, lists, taken, depth, overlap, depth)
         marks = g.op("Expand", g.floats([1]), g.op("Gather", g.op("Shape", selected), [0]))
-        mask = g.op("ScatterND", g.op("Sub", likely, taken), selected, marks)
+        mask = g.op("ScatterND", likely - taken, selected, marks)
         return g.cast(g.op("Reshape", mask, g.op("Shape", g.op("Flatten", scores))), BOOL)
 
 

@@ -73,7 +73,7 @@ class Convolution3D(Volumetric):
         geometry = self.declared[0].shape, self.stride, self.pad
         return Op(C3DConv, *geometry, bias=self.has_bias, transposed=self.transposed)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         weights = g.weights(weight=g.blobs[0], bias=g.blobs[1].flatten() if self.has_bias else None)
         kind = "ConvTranspose" if self.transposed else "Conv"
         return g.op(kind, x, *weights, strides=self.stride, pads=self.pad * 2)
@@ -112,9 +112,9 @@ class Pooling3D(Volumetric):
             return Op(c3d_avg_pool, self.kernel, self.stride, pad=self.param.pad)
         return Op(c3d_max_pool, self.kernel, self.stride)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         """Rounding up is written as padding at the end, as for Pooling."""
         ends = [min(pair) - 1 for pair in zip(self.kernel, self.stride, strict=True)]
         windows = {"kernel_shape": self.kernel, "strides": self.stride, "pads": [0, 0, 0, *ends]}
-        y = g.op("Pad", x, [0, 0, *self.pad] * 2) if self.param.pad else x.name
+        y = g.op("Pad", x, [0, 0, *self.pad] * 2) if self.param.pad else x
         return g.op("AveragePool" if self.averages else "MaxPool", y, **windows)

@@ -8,7 +8,7 @@ from caffelike.forks import onnx_boxes
 from caffelike.forks.yolo.nn import YoloOutput
 from caffelike.formats.blobs import Shape
 from caffelike.layers.base import MANY, Layer, register_variant, require_images
-from caffelike.layers.onnx_writer import END, Wire, Writer
+from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 
 
@@ -33,7 +33,7 @@ class NearestUpsample(Layer):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(nn.Upsample, scale_factor=self.param.scale)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         scales = g.floats([1, 1, self.param.scale, self.param.scale])
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return g.op("Resize", x, None, scales, mode="nearest", **modes)
@@ -71,48 +71,33 @@ class YoloDetections(Layer):
         limits = self.param.confidence_threshold, self.param.nms_threshold
         return Op(YoloOutput, self.anchors, *limits, softmax=self.softmax)
 
-    def onnx(self, g: Writer, *maps: Wire) -> str:
+    def onnx(self, g: Writer, *maps: Wire) -> Wire:
+        param, items = self.param, g.length(maps[0], 0)
         table = g.op("Concat", *map(self._decoded, [g] * len(maps), maps, self.anchors), axis=1)
-        labels, scores, boxes = (onnx_boxes.part(g, table, *x) for x in ((0, 1), (1, 2), (2, 6)))
-        count = sum(g.count(x, 2) * self.param.num_box for x in maps)
-        onnx_boxes.offer(
-            g, maps[0], count, boxes=(boxes, 4), scores=(scores, 1), labels=(labels, 1)
-        )
-        selected = g.op(
-            "NonMaxSuppression",
-            boxes,
-            g.op("Transpose", scores, perm=[0, 2, 1]),
-            [2**31 - 1],
-            g.floats([self.param.nms_threshold]),
-            g.floats([self.param.confidence_threshold]),
-        )
-        images = g.cast(onnx_boxes.part(g, selected, 0, 1))
+        labels, scores, boxes = table[..., :1], table[..., 1:2], table[..., 2:]
+        count = sum(g.count(x, 2) * param.num_box for x in maps)
+        tables = {"boxes": (boxes, 4), "scores": (scores, 1), "labels": (labels, 1)}
+        onnx_boxes.offer(g, maps[0], count, **tables)
+        limits = g.floats([param.nms_threshold]), g.floats([param.confidence_threshold])
+        by_class = g.op("Transpose", scores, perm=[0, 2, 1])
+        selected = g.op("NonMaxSuppression", boxes, by_class, [2**31 - 1], *limits)
         found = g.op("GatherND", table, g.op("Gather", selected, [0, 2], axis=1))
-        rows = g.op("Concat", images, found, axis=1)
-        # If nothing is found at all, each image gets a row that says so.
-        items = g.length(maps[0], 0)
-        blanks = g.op("Pad", g.reshape(onnx_boxes.counting(g, items), [-1, 1]), [0, 0, 0, 6], -1)
-        is_empty = g.op("Equal", g.op("Size", selected), [0])
-        blanks = g.op("Compress", blanks, g.op("Expand", is_empty, [items]), axis=0)
+        rows = g.op("Concat", g.cast(selected[..., :1]), found, axis=1)
+        is_empty = g.op("Expand", g.op("Equal", g.op("Size", selected), [0]), [items])
+        blanks = g.op("Compress", onnx_boxes.blank_rows(g, items), is_empty, axis=0)
         return g.op("Unsqueeze", g.op("Concat", rows, blanks, axis=0), [0, 1])
 
-    def _decoded(self, g: Writer, x: Wire, anchors: list[list[float]]) -> str:
+    def _decoded(self, g: Writer, x: Wire, anchors: list[list[float]]) -> Wire:
         cells = g.op("Reshape", x, [0, len(anchors), 5 + self.param.num_classes, -1])
         cells = g.op("Transpose", cells, perm=[0, 3, 1, 2])
-        shifts, growths, presence, classes = (
-            onnx_boxes.part(g, cells, *ends) for ends in ((0, 2), (2, 4), (4, 5), (5, END))
-        )
-        grid = g.cast(g.tensor(g.lengths(x, 2)[::-1]))
-        centres = g.op("Div", g.op("Add", onnx_boxes.cells(g, x), g.op("Sigmoid", shifts)), grid)
-        halves = g.op(
-            "Div", g.op("Mul", g.op("Exp", growths), g.floats(np.divide(anchors, 2))), grid
-        )
+        grid, classes = g.cast(g.tensor(g.lengths(x, 2)[::-1])), cells[..., 5:]
+        centres = (onnx_boxes.cells(g, x) + g.op("Sigmoid", cells[..., :2])) / grid
+        halves = g.op("Exp", cells[..., 2:4]) * g.floats(np.divide(anchors, 2)) / grid
         shares = g.op("Softmax", classes, axis=3) if self.softmax else g.op("Sigmoid", classes)
-        best = g.reduce("ReduceMax", shares, [3])
-        labels = g.affine(g.cast(g.op("ArgMax", classes, axis=3)), 1, 1)
-        scores = g.op("Mul", best, g.op("Sigmoid", presence))
-        corners = (g.op(kind, centres, halves) for kind in ("Sub", "Add"))
-        return g.op("Reshape", g.op("Concat", labels, scores, *corners, axis=3), [0, -1, 6])
+        labels = g.cast(g.op("ArgMax", classes, axis=3)) + 1
+        scores = g.reduce("ReduceMax", shares, [3]) * g.op("Sigmoid", cells[..., 4:5])
+        table = g.op("Concat", labels, scores, centres - halves, centres + halves, axis=3)
+        return g.op("Reshape", table, [0, -1, 6])
 
 
 class YoloDetectionOutput(YoloDetections):
