@@ -96,10 +96,10 @@ class Sliding(Layer):
 
     def slide(
         self, g: Writer, x: Wire, kind: str, weight: Tensor, bias: Tensor | None, groups: int
-    ) -> str:
+    ) -> Wire:
         """ONNX takes one batch axis, and at least one spatial axis."""
         axis, spatial = self.axis, len(self.kernel)
-        y = x.name
+        y = x
         if axis != 1 or not spatial:
             y = g.reshape(x, [g.count(x, 0, axis), *g.lengths(x, axis), *[1] * (not spatial)])
         overhang = self.overhangs(x.shape) if kind == "Conv" else [0] * spatial
@@ -115,7 +115,7 @@ class Sliding(Layer):
         )
         if axis == 1 and spatial:
             return y
-        result = Wire(y, ("?", self.top_channels(), *"?" * spatial))
+        result = Wire(g, y.name, ("?", self.top_channels(), *"?" * spatial))
         return g.reshape(y, [*g.lengths(x, 0, axis), *g.lengths(result, 1)])
 
 
@@ -127,7 +127,7 @@ class Im2col(Sliding):
         geometry = self.kernel, self.stride, self.pad, self.dilation
         return Op(unfold_columns, *geometry, axis=self.axis)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         """A convolution whose filters each pick one place of the window."""
         picks = torch.eye(math.prod(self.kernel)).repeat(self.channels, 1)
         weight = picks.reshape(-1, 1, *self.kernel)
@@ -205,7 +205,7 @@ class Filtering(Sliding):
     def skips_pixels(self) -> bool:
         return skips_pixels(self.kernel, self.stride, self.pad)
 
-    def onnx(self, g: Writer, *bottoms: Wire) -> list[str]:
+    def onnx(self, g: Writer, *bottoms: Wire) -> list[Wire]:
         weight, groups = g.blobs[0], self.param.group
         factor, bias = g.absorbed_into_bias()
         if factor is not None:

@@ -66,9 +66,9 @@ class Dropout(Activation):
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         return SeededDropout(self.ratio, randomness)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         require(
             not (self.draws and self.in_train_phase),
             "with phase: TRAIN this Dropout is random, which an export cannot be",
         )
-        return x.name if self.in_place else g.op("Identity", x)
+        return x if self.in_place else g.op("Identity", x)

@@ -74,7 +74,7 @@ class LRN(Layer):
         y = saved.top if self.across and not self.uses_cudnn else x * factor
         return [lrn.gradient(x, gradient * factor, gradient * y / base)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         param, size = self.param, self.param.local_size
         if self.across and min(param.alpha, param.beta) > 0:  # Runtimes refuse the rest.
             return g.op("LRN", x, size=size, alpha=param.alpha, beta=param.beta, bias=param.k)
@@ -88,8 +88,7 @@ class LRN(Layer):
             count_include_pad=1,
         )
         means = g.op("Squeeze", means, [1]) if self.across else means
-        base = g.affine(means, param.alpha, self.k)
-        return g.op("Mul", x, g.op("Pow", base, -param.beta))
+        return x * g.op("Pow", means * param.alpha + self.k, -param.beta)
 
 
 class _Fused(nn.Module):

@@ -96,14 +96,14 @@ class BatchNorm(Layer):
         factor = (variance.double() + self.param.eps).rsqrt()
         return factor, -mean * factor
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         if x.rank < 2:
-            column = Wire(g.reshape(x, [-1, 1]), (*(x.dims or (1,)), 1))
+            column = Wire(g, g.reshape(x, [-1, 1]).name, (*(x.dims or (1,)), 1))
             return g.reshape(self.onnx(g, column), g.lengths(x))
         unchanged = torch.ones(self.channels), torch.zeros(self.channels)
         scale, bias = (part.float() for part in g.absorbed or unchanged)
         if self.in_train_phase:
-            return g.by_batch(x.name, x.rank, scale, bias, self.param.eps)
+            return g.by_batch(x, x.rank, scale, bias, self.param.eps)
         mean, variance = stored_statistics(*g.blobs)
         weights = g.weights(scale=scale, bias=bias, mean=mean, variance=variance)
         return g.op("BatchNormalization", x, *weights, epsilon=self.param.eps)
@@ -150,7 +150,7 @@ class MVN(Layer):
         _, spread = centred_and_spread(saved.original, self.axes, self.param.eps)
         return [(result / spread).reshape(saved.original.shape)]
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         centred, variance = g.moments(g.with_four_axes(x), self.axes)
         if not self.param.normalize_variance:
             return centred

@@ -51,7 +51,7 @@ class Pooled(Layer):
                 part.fill_uniform = partial(_fill_uniform, randomness)
         return module
 
-    def pool(self, g: Writer, x: str, apply: Callable[[str, str], str]) -> str:
+    def pool(self, g: Writer, x: Wire, apply: Callable[[str, Wire], Wire]) -> Wire:
         """`apply` takes "Max" or "Average". In TEST, STOCHASTIC weighs each value by itself."""
         param = self.param
         if param.pool != param.STOCHASTIC:
@@ -63,8 +63,8 @@ class Pooled(Layer):
         ratios = g.op("Div", apply("Average", g.op("Mul", x, x)), means)
         return g.op("Where", g.op("Greater", means, 0), ratios, 0)
 
-    def pool_under(self, g: Writer, x: Wire, grid: Windows) -> str:
-        def apply(kind: str, y: str) -> str:
+    def pool_under(self, g: Writer, x: Wire, grid: Windows) -> Wire:
+        def apply(kind: str, y: Wire) -> Wire:
             windows, pad = _attributes(x, grid), list(grid.padding)
             if kind == "Max":
                 return g.op("MaxPool", y, **windows)
@@ -77,7 +77,7 @@ class Pooled(Layer):
                 "AveragePool", y, **windows | {"pads": [0, 0, *overhang]}, count_include_pad=0
             )
 
-        return self.pool(g, x.name, apply)
+        return self.pool(g, x, apply)
 
 
 def _fill_uniform(randomness: Randomness, tensor: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ class Pooling(Pooled):
         ]
         return fields | {"round_mode": None if counts[0] == counts[1] else "FLOOR"}
 
-    def onnx(self, g: Writer, x: Wire) -> str | list[str]:
+    def onnx(self, g: Writer, x: Wire) -> Wire | list[Wire]:
         is_global, grid = self.param.global_pooling, self.windows(x.shape)
         if len(self.spec.top) == 2:
             require(
@@ -198,7 +198,7 @@ class Pooling(Pooled):
             positions = g.cast(g.op("Mod", found, [g.count(x, 2)]))
             return [_with_empty(g, x, grid, maxima), _with_empty(g, x, grid, positions, -1)]
         if is_global:
-            return self.pool(g, x.name, lambda kind, y: g.op(f"Global{kind}Pool", y))
+            return self.pool(g, x, lambda kind, y: g.op(f"Global{kind}Pool", y))
         return _with_empty(g, x, grid, self.pool_under(g, x, grid))
 
 
@@ -224,7 +224,7 @@ class SPP(Pooled):
     def lower(self, *bottoms: Shape) -> Op:
         return Op(PyramidPool, Op(_METHODS[self.method]), self.param.pyramid_height)
 
-    def onnx(self, g: Writer, x: Wire) -> str:
+    def onnx(self, g: Writer, x: Wire) -> Wire:
         if _has_fixed_size(x):
             levels = [self.pool_under(g, x, grid) for grid in self.levels(x.shape)]
         else:
@@ -233,21 +233,21 @@ class SPP(Pooled):
             return levels[0]
         return g.op("Concat", *(g.op("Flatten", level) for level in levels), axis=1)
 
-    def _free_level(self, g: Writer, x: Wire, bins: int) -> str:
+    def _free_level(self, g: Writer, x: Wire, bins: int) -> Wire:
         """The kernel follows the size, so the windows are cut by a reshape."""
         sizes = g.lengths(x, 2)
         kernel = [(size + (bins - 1)) // bins for size in sizes]
         spare = [length * bins - size for length, size in zip(kernel, sizes, strict=True)]
         pads = [0, 0, *((n + 1) // 2 for n in spare), 0, 0, *(n // 2 for n in spare)]
 
-        def apply(kind: str, y: str) -> str:
+        def apply(kind: str, y: Wire) -> Wire:
             padded = g.op("Pad", y, pads, -math.inf if kind == "Max" else 0)
             windows = g.op("Reshape", padded, [0, 0, bins, kernel[0], bins, kernel[1]])
             return g.reduce(
                 "ReduceMax" if kind == "Max" else "ReduceMean", windows, (3, 5), keep=False
             )
 
-        return self.pool(g, x.name, apply)
+        return self.pool(g, x, apply)
 
 
 def _attributes(x: Wire, grid: Windows) -> dict[str, list[int]]:
@@ -263,7 +263,7 @@ def _attributes(x: Wire, grid: Windows) -> dict[str, list[int]]:
     return {"kernel_shape": grid.kernel, "strides": grid.stride, "pads": pads}
 
 
-def _with_empty(g: Writer, x: Wire, grid: Windows, pooled: str, value: float = 0) -> str:
+def _with_empty(g: Writer, x: Wire, grid: Windows, pooled: Wire, value: float = 0) -> Wire:
     """Unpadded, with a stride beyond the kernel, Caffe may keep a last window that is empty."""
     if any(grid.padding) or not grid.ceil_mode:
         return pooled

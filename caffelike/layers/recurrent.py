@@ -148,7 +148,7 @@ class Recurrent(Layer):
         require([tensor.shape for tensor in carried] == fitting, "its shape has changed")
         module.carried = {module.training: carried}
 
-    def onnx(self, g: Writer, x: Wire, cont: Wire, *others: Wire) -> list[str]:
+    def onnx(self, g: Writer, x: Wire, cont: Wire, *others: Wire) -> list[Wire]:
         kind = self.spec.type
         weight, bias, *rest = g.blobs
         inputs = g.flatten(x, 2)
@@ -159,7 +159,7 @@ class Recurrent(Layer):
             weight = torch.cat([weight, rest.pop(0)], 1)
         weights = onnx_weights(g, self.onnx_gates, weight, rest[0], bias)
 
-        state = [wire.name for wire in others[self.has_static :]]
+        state = list(others[self.has_static :])
         continues = g.op("Unsqueeze", cont, [2])
         steps = 1 if g.whole_sequences else self.steps
         parts = g.ops("Split", steps, inputs, [1] * steps, axis=0) if steps > 1 else [inputs]
@@ -226,7 +226,7 @@ class LSTMUnit(Layer):
         opened = recurrent.open_gates(gates, cont, self.gpu_mode)
         return recurrent.lstm_gradients(before, opened, saved.top, *saved.gradients)
 
-    def onnx(self, g: Writer, before: Wire, gates: Wire, cont: Wire) -> list[str]:
+    def onnx(self, g: Writer, before: Wire, gates: Wire, cont: Wire) -> list[Wire]:
         *logits, candidate = g.ops("Split", 4, gates, [g.length(before, 2)] * 4, axis=2)
         admit, keep, show = (g.op("Sigmoid", logit) for logit in logits)
         kept = g.op("Mul", g.op("Mul", keep, g.op("Unsqueeze", cont, [2])), before)
@@ -234,7 +234,7 @@ class LSTMUnit(Layer):
         return [cell, g.op("Mul", show, g.op("Tanh", cell))]
 
 
-def onnx_weights(g: Writer, gates: list[int], *blobs: Tensor) -> list[str]:
+def onnx_weights(g: Writer, gates: list[int], *blobs: Tensor) -> list[Wire]:
     """The weight, hidden weight and bias, with the `gates` in ONNX's order and its second bias."""
     weight, hidden_weight, bias = (
         blob.unflatten(0, (len(gates), -1))[gates].flatten(0, 1)[None] for blob in blobs

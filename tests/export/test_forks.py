@@ -172,7 +172,7 @@ def test_the_check_sees_behind_a_detector_that_finds_nothing(project, monkeypatc
     project.write(detector().replace("confidence_threshold: 0.3", "confidence_threshold: 99"))
     prepare()
     permute, right = LAYER_TYPES["Permute"], LAYER_TYPES["Permute"].onnx
-    monkeypatch.setattr(permute, "onnx", lambda layer, g, x: g.affine(right(layer, g, x), 1.01))
+    monkeypatch.setattr(permute, "onnx", lambda layer, g, x: right(layer, g, x) * 1.01)
     line = refusal(project, "export", *TRAINED, "-o", "net.onnx")
     assert "'offsets_last': this Permute is the first layer that differs" in line
 

@@ -79,8 +79,10 @@ class Model:
         for operation in self.plan.operations:
             step = operation.step
             g.begin(step.name, step.blobs(), _channel_map(operation.absorbed))
-            bottoms = [Wire(self.tensors[v], self.axes.dims(v), v.shape) for v in operation.bottoms]
-            tops: str | list[str]
+            bottoms = [
+                Wire(g, self.tensors[v], self.axes.dims(v), v.shape) for v in operation.bottoms
+            ]
+            tops: Wire | list[Wire]
             with error_context(step.place):
                 if operation.rereads:
                     tops = g.reshape(bottoms[0], g.lengths(bottoms[1]))
@@ -88,7 +90,7 @@ class Model:
                     tops = _write_plugin(g, step.layer, bottoms)
                 elif step.layer.onnx:
                     tops = step.layer.onnx(g, *bottoms)
-            names = [tops] if isinstance(tops, str) else tops
+            names = [top.name for top in ([tops] if isinstance(tops, Wire) else tops)]
             self.tensors.update(zip(operation.tops, names, strict=True))
             if g.candidates:
                 self.candidates[operation.tops[0]] = g.candidates
@@ -102,7 +104,7 @@ class Model:
             tensor = self.tensors[value]
             if not name or name in renamed.values():
                 name = self._names.claim(f"{name}_out")
-            renamed[g.op("Identity", tensor) if tensor in renamed else tensor] = name
+            renamed[g.op("Identity", Wire(g, tensor)).name if tensor in renamed else tensor] = name
             outputs[name] = value
         taken = {"", *renamed.values()}
         for value, tensor in reversed(self.tensors.items()):
@@ -189,10 +191,10 @@ def _declared(name: str, dims: Dims) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, FLOAT, named)
 
 
-def _write_plugin(g: Writer, layer: Plugin, bottoms: list[Wire]) -> list[str]:
+def _write_plugin(g: Writer, layer: Plugin, bottoms: list[Wire]) -> list[Wire]:
     inputs = {f"bottom{index}": x for index, x in enumerate(bottoms)}
     graph = _exported(layer, inputs, g.opset).graph
-    names = {name: x.name for name, x in inputs.items()} | {"": ""}
+    names = inputs | {"": Wire(g, "")}
     for tensor in graph.initializer:
         names[tensor.name] = g.constant(numpy_helper.to_array(tensor), tensor.name)
     for node in graph.node:
