@@ -3,7 +3,7 @@
 import codecs
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,13 @@ _LABEL = re.compile(r"([-+]?\d{1,10})(\.0*)?", re.ASCII)
 
 def read_text(path: str) -> str:
     return _decoded(_content(path))
+
+
+def numbered_lines(path: str) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place for a message."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            yield f"{path}:{number}", line.strip()
 
 
 def _content(path: str) -> bytes:

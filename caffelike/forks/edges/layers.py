@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from caffelike.data import Image
 from caffelike.forks.edges.geometry import aligned_offsets
 from caffelike.forks.edges.nn import balanced_sigmoid_loss
-from caffelike.forks.segmentation.data_layers import LabelMapData
+from caffelike.forks.segmentation.data_layers import LabelMapData, Pair, PairReader
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import register_variant
@@ -49,19 +52,40 @@ class AutoCrop(AlignedCrop):
     """RCF's name for HED's Crop."""
 
 
+class _HedReader(PairReader):
+    def load(self, index: int) -> Pair:
+        image, labels = super().load(index)
+        return image, self.edges(labels)
+
+    def edges(self, labels: Image) -> Image:
+        """A pixel is an edge if most annotators drew one: OpenCV rounds the division by 255."""
+        return labels > 127
+
+
+class _RcfReader(_HedReader):
+    def edges(self, labels: Image) -> Image:
+        """A weaker edge keeps its share, by which the loss knows to leave it out."""
+        return np.where(labels > 127, 1, labels * np.float32(1 / 255))
+
+
+class _DssReader(_HedReader):
+    def edges(self, labels: Image) -> Image:
+        return labels > 127 if self.param.normalize else labels
+
+
 class ImageLabelmapData(LabelMapData):
     """HED's. The label maps have the share of annotators who drew an edge, from 0 to 255."""
 
     size_line = "image_labelmap_data_layer.cpp:107"
-    transform_type = "HedTransform"
+    reader_type = _HedReader
 
 
 @register_variant("ImageLabelmapData", dialect="rcf")
 class RcfLabelmapData(ImageLabelmapData):
-    transform_type = "RcfTransform"
+    reader_type = _RcfReader
 
 
 @register_variant("ImageLabelmapData", lambda spec: spec.image_data_param.HasField("normalize"))
 @register_variant("ImageLabelmapData", dialect="dss")
 class DssLabelmapData(ImageLabelmapData):
-    transform_type = "DssTransform"
+    reader_type = _DssReader

@@ -34,9 +34,8 @@ class MatWrite(Impure):
         self.passes, self.names = 0, list[str]()
         if self.param.HasField("source"):
             with error_context("mat_write_param.source"):
-                lines = lists.read_text(self.paths.find(self.param.source)).split("\n")
-            words = (line.split()[0] for line in lines if line.strip())
-            self.names = [word[: -self.param.strip or None] for word in words]
+                lines = lists.numbered_lines(self.paths.find(self.param.source))
+                self.names = [line.split()[0][: -self.param.strip or None] for _, line in lines]
             require(all(self.names), "mat_write_param.strip leaves nothing of a name")
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:

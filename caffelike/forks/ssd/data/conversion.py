@@ -11,9 +11,9 @@ import numpy as np
 from caffelike import glog
 from caffelike.data import Image, datum, images
 from caffelike.data.conversion import Converted, Converter, Listed, locator
+from caffelike.data.lists import numbered_lines
 from caffelike.errors import InputError, error_context, require
 from caffelike.forks.ssd.data import annotation_files
-from caffelike.forks.ssd.data.label_maps import numbered_lines
 from caffelike.forks.ssd.data.records import is_sideways
 from caffelike.formats.blobs import describe
 from caffelike.formats.schema import AnnotatedDatum, Datum

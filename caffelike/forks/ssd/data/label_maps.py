@@ -1,13 +1,13 @@
 """The text files that go with detections: label maps, and lists of images' names and sizes."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from caffelike import glog
 from caffelike.data.labels import read_map
-from caffelike.data.lists import read_text
+from caffelike.data.lists import numbered_lines, read_text
 from caffelike.errors import InputError, require
 from caffelike.forks.ssd.data.boxes import Size
 from caffelike.formats import prototxt
@@ -19,13 +19,6 @@ from caffelike.strings import is_utf8
 class NamedSize(NamedTuple):
     name: str
     size: Size
-
-
-def numbered_lines(path: str) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after its place for a message."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if line.strip():
-            yield f"{path}:{number}", line.strip()
 
 
 def whole_number(word: str, place: str) -> int:
