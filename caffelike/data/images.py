@@ -1,6 +1,7 @@
 """Image files as arrays of (channels, height, width), in BGR, decoded as Caffe does it."""
 
 import os
+import re
 from pathlib import Path
 
 import cv2
@@ -10,7 +11,9 @@ from caffelike import glog
 from caffelike.data import Image
 from caffelike.errors import InputError, error_context, require
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+# EXIF's entry for an orientation other than upright, in either byte order.
+_TURNING = re.compile(rb"\x12\x01[\3\4]\0\x01\0\0\0[\2-\10]|\x01\x12\0\x03\0\0\0\x01\0[\2-\10]")
 
 
 def read(
@@ -22,14 +25,22 @@ def read(
     return resize(image, *size) if all(size) else image
 
 
+def read_both_ways(path: str, colour: bool) -> list[Image]:
+    """The image upright and then as it is stored, or only once if no EXIF tag turns it."""
+    with error_context(path):
+        content = Path(path).read_bytes()
+        ways: list[bool | None] = [True, False] if is_turned(content) else [None]
+        return [decode(content, colour, path, upright) for upright in ways]
+
+
 def decode(content: bytes, colour: bool | None, name: str, upright: bool | None = None) -> Image:
     """With `colour` None, the image keeps the channels that it has.
 
-    `upright` turns a JPEG by its EXIF tag. Caffe does that only when it sets the channels.
+    `upright` turns it by its EXIF tag. Caffe does that only to a JPEG whose channels it sets.
     """
     require(content, "the image is empty")
-    is_jpeg = content.startswith(_JPEG_START)
-    turns = is_jpeg and (colour is not None if upright is None else upright)
+    is_jpeg = content.startswith(JPEG_START)
+    turns = is_jpeg and colour is not None if upright is None else upright
     if colour is None:
         flags = cv2.IMREAD_ANYCOLOR if turns else cv2.IMREAD_UNCHANGED
     else:
@@ -52,10 +63,11 @@ def _decode(content: bytes, flags: int) -> Image | None:
 
 
 def is_turned(content: bytes) -> bool:
-    """Whether the file is a JPEG that its EXIF tag turns or mirrors."""
-    if not (content.startswith(_JPEG_START) and b"Exif\0\0" in content):
+    """Whether the file's EXIF tag turns or mirrors it."""
+    head = content[: 1 << 17]
+    if not ((b"Exif" in head or b"eXIf" in head) and _TURNING.search(head)):
         return False
-    small = cv2.IMREAD_REDUCED_GRAYSCALE_8
+    small = cv2.IMREAD_REDUCED_GRAYSCALE_8  # The entry may be only that of a thumbnail.
     stored = _decode(content, small | cv2.IMREAD_IGNORE_ORIENTATION)
     return not np.array_equal(_decode(content, small), stored)  # type: ignore[arg-type]
 

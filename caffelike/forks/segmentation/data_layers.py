@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,6 +37,7 @@ class PairReader:
     """
 
     resizes_labels = _LINEAR
+    _has_warned = False
 
     def __init__(self, layer: "LabelMapData", files: list[tuple[str, str]]) -> None:
         self.files, self.param, self.transform = files, layer.param, layer.transform
@@ -74,7 +76,17 @@ class PairReader:
         from caffelike.data import images
 
         image_file, label_file = self.files[index]
-        image, labels = images.read(image_file, self.param.is_color), images.read(label_file, False)
+        pictures = images.read_both_ways(image_file, self.param.is_color)
+        pairs = list(product(pictures, images.read_both_ways(label_file, False)))
+        # The forks follow EXIF tags only since OpenCV 3.1, so labels are drawn in both ways.
+        aligned = [pair for pair in pairs if not _is_crosswise(*pair)]
+        image, labels = (aligned or pairs)[0]
+        if len(aligned) == len(pairs) == 2 and not self._has_warned:
+            self._has_warned = True
+            glog.warn(
+                f"an EXIF tag turns only one of {image_file} and {label_file}, and is followed, as "
+                "since OpenCV 3.1; remove such tags if the labels lie on the pixels as stored"
+            )
         if all(size := (self.param.new_height, self.param.new_width)):
             image = images.resize(image, *size)
             height, width = (side // self.factor for side in size)
@@ -110,6 +122,11 @@ class PairReader:
         top, left = draw(size[0] - height + 1), draw(size[1] - width + 1)
         window = np.s_[:, top : top + height, left : left + width]
         return pair[0][window], pair[1][window]
+
+
+def _is_crosswise(image: Image, labels: Image) -> bool:
+    """Whether one is tall and the other wide."""
+    return bool((image.shape[1] - image.shape[2]) * (labels.shape[1] - labels.shape[2]) < 0)
 
 
 def _mirrored(pair: Pair, flips: bool) -> Pair:

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 import caffelike
 from tests.layers.forks.recorded_cases import RECORDED_CASES, case, reading, write_label_maps
@@ -105,6 +106,38 @@ def test_seg_accuracy_can_count_all_passes(project):
     for label in (0.0, 1, 1, 1):
         found = net(torch.tensor([[0.0, 1]]), torch.tensor([label]))["y"]
     assert found.flatten().tolist() == [3 / 4, (0 + 1) / 2, (0 + 3 / 4) / 2]
+
+
+@pytest.mark.parametrize("resize", ["", "new_height: 32 new_width: 32"])
+@pytest.mark.parametrize(
+    ("photo", "orientation", "drawn", "warns"),
+    [
+        ("a.jpg", 1, "as stored", False),
+        ("a.jpg", 6, "as stored", False),
+        ("a.jpg", 8, "upright", False),
+        ("a.jpg", 6, "with the tag", False),
+        ("a.jpg", 3, "with the tag", False),
+        ("a.jpg", 3, "upright", True),
+        ("a.png", 6, "upright", False),
+        ("a.png", 8, "as stored", False),
+    ],
+)
+def test_labels_lie_on_a_photo_that_exif_turns(
+    project, caplog, photo, orientation, drawn, warns, resize
+):
+    pixels, exif = np.zeros((32, 48), np.uint8), Image.Exif()
+    pixels[:16, :24], exif[0x112] = 255, orientation
+    Image.fromarray(pixels).save(photo, exif=exif)
+    with Image.open(photo) as opened:
+        shown = np.array(ImageOps.exif_transpose(opened) if drawn == "upright" else opened)
+    tag = {"exif": exif} if drawn == "with the tag" else {}
+    Image.fromarray(np.uint8(shown > 127)).save("labels.png", **tag)
+    (project.folder / "list").write_text(f"{photo} labels.png")
+    block = f'dense_image_data_param {{ source: "list" batch_size: 1 is_color: false {resize} }}'
+    tops = load(project, layer("DenseImageData", "data", "", "data label", block))()
+    assert tops["label"].mean() == 1 / 4
+    assert torch.equal(tops["data"] > 127, tops["label"] == 1)
+    assert caplog.text.count("an EXIF tag turns only one") == warns
 
 
 def test_segnet_crops_and_mirrors_images_and_labels_alike(project, pairs):

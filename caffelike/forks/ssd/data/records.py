@@ -46,7 +46,8 @@ def decode(record: Record, database: str, colour: bool | None) -> Annotated:
         stored, has_boxes = message.datum, rows or message.HasField("type")
         if has_boxes and stored.encoded:
             # The fork follows a photo's EXIF tag only under force_color, however the boxes lie.
-            image = images.decode(stored.data, colour, name, upright=True)
+            is_jpeg = stored.data.startswith(images.JPEG_START)
+            image = images.decode(stored.data, colour, name, upright=is_jpeg)
             if is_sideways((stored.height, stored.width), image):
                 image = images.decode(stored.data, colour, name, upright=False)
             return Annotated(name, image, True, objects, stored.label)
