@@ -3,10 +3,10 @@
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import cache
-from typing import Any, ClassVar, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -62,13 +62,9 @@ def register_layer(name: Any = None, *, loss: bool | None = None, replace: bool 
         built_in = _built_in_types().get(kind, Layer)
         if built_in is not Layer:
             glog.note(f"The plug-in {users_class.__name__} replaces the built-in type {kind}")
-        LAYER_TYPES[kind] = base.named(
-            kind,
-            module_type=users_class,
-            built_in_blocks=built_in.blocks,
-            # A file that --plugin runs is among the modules only while it runs.
-            source_file=getattr(sys.modules.get(users_class.__module__), "__file__", None),
-        )
+        # A file that --plugin runs is among the modules only while it runs.
+        file = getattr(sys.modules.get(users_class.__module__), "__file__", None)
+        LAYER_TYPES[kind], Registered.classes[kind] = base, (users_class, file, built_in.blocks)
         declare_plugin(kind, is_data=base is DataPlugin, is_loss=loss)
         return users_class
 
@@ -96,25 +92,18 @@ def _base_for(users_class: Any) -> type[Registered]:
 class Plugin(Registered, Foreign):
     """The net owns the weights, so that they are shared and stored as any layer's are."""
 
-    module_type: ClassVar[type[nn.Module]]
     own_fields = r"\w+_filler"
     has_modes = is_traceable = True
     # It may draw random numbers or keep statistics. Its gradient is always the true one.
     replayable = False
     module: nn.Module
 
-    def configure(self) -> None:
-        super().configure()
-        self._top_count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
-        self._seed = self._passes = 0
-
     def declare(self, *bottoms: Shape) -> list[Blob]:
         self.first_shapes = bottoms
         declared, fillers = [], dict(self.fields.left)
         for index, (name, tensor) in enumerate(self._create().items()):
-            declared.append(
-                blob := self.unfilled(index, tensor, statistic=not tensor.requires_grad)
-            )
+            blob = self.unfilled(index, tensor, statistic=not tensor.requires_grad)
+            declared.append(blob)
             if (field := f"{name.rpartition('.')[2]}_filler") in fillers:
                 blob.filler, blob.filler_field = _filler(field, fillers.pop(field)), field
             if not tensor.requires_grad:
@@ -158,7 +147,7 @@ class Plugin(Registered, Foreign):
     def _create(self) -> dict[str, Tensor]:
         """Make the module, and return the first values of its blobs."""
         with user_code(self.title), self._own_random_numbers(torch.device("cpu"), 0):
-            module = self.module_type(**self.arguments())
+            module: nn.Module = self.module_type(**self.arguments())
             with torch.no_grad():  # Lazy modules get their weights on the first call.
                 result = module.eval()(*map(torch.zeros, self.first_shapes))
         self._known_shapes = {self.first_shapes: [tuple(top.shape) for top in self._tops(result)]}
@@ -179,8 +168,6 @@ class Plugin(Registered, Foreign):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
-        self.randomness = randomness
-        self._seed = zlib.crc32(f"{randomness.seed} {self.spec.name} {self.training}".encode())
         self.fill(self._create().values())
         self.module.to(device)
 
@@ -212,11 +199,8 @@ class Plugin(Registered, Foreign):
     def _run(self, bottoms: list[Tensor], weights: list[Tensor], training: bool) -> list[Tensor]:
         tensors = dict(zip(self.tensor_names, weights, strict=True))
         module = self.module.train(training)
-        if is_tracing():
+        with nullcontext() if is_tracing() else user_code(self.title):
             result = torch.func.functional_call(module, tensors, tuple(bottoms))
-        else:
-            with user_code(self.title):
-                result = torch.func.functional_call(module, tensors, tuple(bottoms))
         for weight, left in zip(weights, tensors.values(), strict=True):
             if left is not weight:  # A buffer that the module has replaced by another.
                 (weight if is_tracing() else weight.data).copy_(left.detach())
@@ -225,7 +209,7 @@ class Plugin(Registered, Foreign):
     def _tops(self, result: object) -> list[Tensor]:
         several = isinstance(result, list | tuple)
         tops: list[Any] = list(result) if several else [] if result is None else [result]  # type: ignore[call-overload]
-        count = self._top_count
+        count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
         require(
             len(tops) == count and all(isinstance(top, Tensor) for top in tops),
             f"it has {count} tops, so {self.module_type.__name__} must return as many tensors, "

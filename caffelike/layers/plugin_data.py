@@ -1,26 +1,32 @@
-"""A torch Dataset of the user's as a data layer."""
+"""The user's data: a torch Dataset as a data layer, and a function that changes images."""
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from caffelike.data import Image
 from caffelike.data.batches import Position
 from caffelike.data.epochs import Epochs, shuffled_start
-from caffelike.errors import error_context, require
-from caffelike.formats.blobs import Shape
-from caffelike.formats.schema import LayerState
-from caffelike.layers.base import listed
-from caffelike.layers.foreign import Registered
-from caffelike.layers.sources import DataLayer, GivenShapes
+from caffelike.data.transform import Transform
+from caffelike.errors import error_context, require, require_choice
+from caffelike.formats.blobs import Array, Shape
+from caffelike.formats.kinds import KINDS
+from caffelike.formats.schema import LayerParameter, LayerState
+from caffelike.layers.base import listed, register_variant
+from caffelike.layers.foreign import Arguments, Registered
+from caffelike.layers.readers import Data, ImageData, Prefetching
+from caffelike.layers.sources import DataLayer, GivenShapes, Source
 from caffelike.layers.user_code import user_code
 from caffelike.randomness.generators import Randomness
-from caffelike.randomness.stream import stored_orders
+from caffelike.randomness.stream import RandomStream, stored_orders
 
 _PATH_FIELDS = ("source", "root_folder", "mean_file")
 
@@ -28,7 +34,6 @@ _PATH_FIELDS = ("source", "root_folder", "mean_file")
 class DataPlugin(Registered, DataLayer):
     """The layer makes the batches and keeps the position, so that a run resumes exactly."""
 
-    blocks = ("python_param",)
     own_fields = "batch_size|shuffle"
     opens_data = True
 
@@ -79,12 +84,9 @@ class DataPlugin(Registered, DataLayer):
 
     def start(self, randomness: Randomness, device: torch.device) -> None:
         super().start(randomness, device)
-        run = f"{randomness.seed} {self.spec.name} {self.training}"
-        self._seed, self._passes = zlib.crc32(run.encode()), 0
         shuffles = bool(self.fields.left.get("shuffle"))
         self._epochs = Epochs(len(self), shuffles)
-        if shuffles:
-            self._epochs.seek(shuffled_start(len(self), self.stream))
+        self._epochs.seek(shuffled_start(len(self), self.stream) if shuffles else Position())
 
     def forward(self) -> list[Tensor]:
         self._passes += 1
@@ -128,3 +130,80 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Any] = {}
+
+
+def register_transform(kind: str) -> Callable[[Function], Function]:
+    """Let a function change the images of those layers of type `kind` that have unknown fields.
+
+    It takes an image of (height, width, channels) and those fields, and returns the image to
+    which transform_param applies.
+    """
+    classes = {"Data": ExtendedData, "ImageData": ExtendedImageData}
+    require_choice("register_transform's type", kind, classes)
+
+    def add(function: Function) -> Function:
+        _FUNCTIONS[kind] = function
+        KINDS[kind] = replace(KINDS[kind], is_extended=True)
+        register_variant(kind, lambda spec: bool(spec.fork_field))(classes[kind])
+        return function
+
+    return add
+
+
+class Extended(Prefetching):
+    takes_fork_fields = True
+    keeps_records = False
+    ported: Any = Source.ported
+
+    def configure(self) -> None:
+        super().configure()
+        function = _FUNCTIONS[self.spec.type]
+        fields = Arguments(function, LayerParameter(fork_field=self.spec.fork_field), "", ())
+        phase = "TRAIN" if self.in_train_phase else "TEST"
+        self._change = partial(function, **fields.offer(phase=phase))
+        self._takes_rng = "rng" in fields.takes
+
+    def make_transform(self) -> Transform:
+        settings = self.spec.transform_param, self.in_train_phase, self.paths
+        return _UsersTransform(self._change, self._takes_rng, *settings)
+
+
+class ExtendedData(Extended, Data):
+    pass
+
+
+class ExtendedImageData(Extended, ImageData):
+    pass
+
+
+class _UsersTransform(Transform):
+    is_plain = False
+
+    def __init__(self, change: "partial[Any]", takes_rng: bool, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._change, self._takes_rng = change, takes_rng
+        self.is_random |= takes_rng
+        self._shapes: dict[Shape, Shape] = {}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if shape not in self._shapes:
+            self._shapes[shape] = self._changed(np.zeros(shape, np.uint8), RandomStream(0)).shape
+        return super().output_shape(self._shapes[shape])
+
+    def __call__(self, images: Sequence[Image], stream: RandomStream, /) -> Array:
+        changed = [self._changed(image, stream) for image in images]
+        shapes = {Transform.output_shape(self, image.shape) for image in changed}
+        require(len(shapes) == 1, "the plug-in gives images of several sizes; set a crop_size")
+        return super().__call__(changed, stream)
+
+    def _changed(self, image: Image, stream: RandomStream) -> Image:
+        """The function gets a copy, since readers keep the images that they have decoded."""
+        rng = {"rng": np.random.default_rng(stream.raw(1))} if self._takes_rng else {}
+        with user_code(title := self._change.func.__name__):
+            result = self._change(image.transpose(1, 2, 0).copy(), **rng)
+        require(np.ndim(result) in (2, 3), f"{title} must return an image")
+        return np.atleast_3d(result).transpose(2, 0, 1)
