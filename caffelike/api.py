@@ -12,7 +12,7 @@ from caffelike.formats.recognition import choosing_dialect
 from caffelike.graph.backward import require_trainable
 from caffelike.graph.model import Graph
 from caffelike.layers.plugin import register_layer
-from caffelike.layers.transform_plugin import register_transform
+from caffelike.layers.plugin_data import register_transform
 from caffelike.net_source import NetSource, Shapes, shapes_by_name
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness, RepeatableRandomness, TorchRandomness
