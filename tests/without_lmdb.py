@@ -33,5 +33,5 @@ open_shared = Pickled
 @contextmanager
 def writing(folder):
     records = []
-    yield lambda key, value: records.append((key, value))
+    yield records.extend
     Path(folder, "data.mdb").write_bytes(pickle.dumps(records))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 BACKENDS = tuple(_MARKS)
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 17
+_BYTES_PER_WRITE = 1 << 24
 
 
 class Database:
@@ -104,6 +105,24 @@ def record_groups(database: Database) -> Iterator[list[Record]]:
         yield list(takewhile(lambda record: record[0] != first, records)) if wraps else records
 
 
+class _Portion:
+    """Records wait here to be written together, as one transaction or one table."""
+
+    def __init__(self, write: Callable[[list[Record]], None]) -> None:
+        self._write, self._records, self._size = write, list[Record](), 0
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._records.append((key, value))
+        self._size += len(key) + len(value)
+        if self._size >= _BYTES_PER_WRITE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._records:
+            self._write(self._records)
+        self._records, self._size = [], 0
+
+
 @contextmanager
 def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], None]]:
     """Gives a function that adds a record, in the order of the keys.
@@ -122,8 +141,10 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
         with draft_for(target) as draft:
             with error_context(path):
                 os.mkdir(draft)
-            with writing(draft) as put:
-                yield put
+            with writing(draft) as write:
+                portion = _Portion(write)
+                yield portion.put
+                portion.flush()
             os.rename(draft, path)
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror or error}") from None

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from itertools import islice
 from threading import Lock, RLock
@@ -14,7 +15,6 @@ import lmdb
 from caffelike.data import Record
 from caffelike.errors import InputError, require
 
-_BYTES_PER_COMMIT = 1 << 24
 # Pages that have been read count as our memory, until the file is mapped anew.
 _MOST_MAPPED = 1 << 23
 _opening = Lock()
@@ -135,24 +135,11 @@ class LMDB:
 
 
 @contextmanager
-def writing(folder: str) -> Iterator[Callable[[bytes, bytes], None]]:
-    waiting: list[Record] = []
-    size = 0
-
-    def put(key: bytes, value: bytes) -> None:
-        nonlocal size
-        waiting.append((key, value))
-        size += len(value)
-        if size >= _BYTES_PER_COMMIT:
-            _commit(environment, waiting)
-            waiting.clear()
-            size = 0
-
+def writing(folder: str) -> Iterator[Callable[[list[Record]], None]]:
     try:
         # Caffe cannot read the newer on-disk format.
         with lmdb.open(os.fsencode(folder), lib_version=0, sync=False) as environment:
-            yield put
-            _commit(environment, waiting)
+            yield partial(_commit, environment)
             environment.sync(True)
     except lmdb.Error as error:
         raise OSError(str(error)) from None

@@ -38,7 +38,7 @@ class TestLevelDB:
         plyvel = pytest.importorskip("plyvel")
         # So many tables that the manifest needs several blocks.
         monkeypatch.setattr("caffelike.data.leveldb.writer._BLOCK_SIZE", 1000)
-        monkeypatch.setattr("caffelike.data.leveldb.writer._TABLE_SIZE", 2000)
+        monkeypatch.setattr("caffelike.data.database._BYTES_PER_WRITE", 2000)
         records = [(b"%08d" % n + b"k" * 400, bytes([n]) * n) for n in range(250)]
         write_database(str(tmp_path / "db"), records, "leveldb")
         assert list(all_records(open_database(str(tmp_path / "db")))) == records
