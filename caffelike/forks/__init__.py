@@ -10,8 +10,7 @@ from caffelike import hooks
 from caffelike.forks import unsupported  # noqa: F401
 
 # Where the variants or dialects of two forks both fit a layer, the earlier fork wins.
-FORKS = """edges ssd yolo faces posenet rcnn segmentation sequences mobile volumes batch_norms
-    nvidia regression"""
+FORKS = "edges ssd yolo faces posenet rcnn segmentation sequences mobile volumes batch_norms nvidia"
 
 for fork in FORKS.split():
     hooks.LAYER_MODULES.append(f"{__name__}.{fork}.layers")

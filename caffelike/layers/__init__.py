@@ -2,8 +2,6 @@
 
 from caffelike.layers import (  # noqa: F401
     activations,
-    arithmetic,
-    classifying,
     combining,
     convolution,
     dense,
@@ -16,7 +14,6 @@ from caffelike.layers import (  # noqa: F401
     python,
     readers,
     recurrent,
-    selecting,
     shaping,
     sources,
 )

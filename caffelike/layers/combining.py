@@ -1,4 +1,4 @@
-"""Layers that join several blobs into one, or make several of one."""
+"""Layers that join several blobs or values into one, or make several blobs of one."""
 
 import operator
 from functools import partial, reduce
@@ -20,7 +20,7 @@ from caffelike.layers.base import (
 )
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.nn.elementwise import largest_of, product, weighted_sum
+from caffelike.nn.elementwise import largest_of, product, reduction, weighted_sum
 from caffelike.nn.shaping import silence, split
 
 
@@ -152,3 +152,25 @@ class Silence(Layer):
 
     def lower(self, *bottoms: Shape) -> Op:
         return Op(silence)
+
+
+class Reduction(Layer):
+    """Over all axes from `axis` on."""
+
+    def configure(self) -> None:
+        if self.param.operation in (self.param.ASUM, self.param.SUMSQ):
+            self.reads = Reads(Content.VALUES)
+
+    def top_shapes(self, shape: Shape) -> list[Shape]:
+        return [shape[: canonical_axis(self.param.axis, shape, "reduction_param.axis")]]
+
+    def lower(self, *bottoms: Shape) -> Op:
+        param = self.param
+        operation = param.ReductionOp.Name(param.operation)
+        return Op(reduction, operation, axis=param.axis, coefficient=param.coeff)
+
+    def onnx(self, g: Writer, x: Wire) -> Wire:
+        param = self.param
+        kind = {"SUM": "Sum", "ASUM": "L1", "SUMSQ": "SumSquare", "MEAN": "Mean"}
+        name = "Reduce" + kind[param.ReductionOp.Name(param.operation)]
+        return g.reduce(name, x, range(x.rank)[param.axis :], keep=False) * float(param.coeff)

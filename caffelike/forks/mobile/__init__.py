@@ -1,4 +1,4 @@
-"""Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2, center loss and caffe-pro."""
+"""Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2, caffe-pro and others."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,10 +10,10 @@ from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
 if TYPE_CHECKING:
     from caffelike.formats.schema import LayerParameter, NetParameter
 
-hooks.LAYER_MODULES.append(f"{__name__}.data_layers")
 declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
 declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
 declare(replace(LOSS, has_weights=True), "CenterLoss")
+declare(replace(LOSS, predictions=2), "WeightedEuclideanLoss")
 hooks.STORED_BLOCKS["CenterLoss"] = "center_loss_param", [211]
 hooks.STORED_BLOCKS["Reorg"] = "reorg_param", [149]
 

@@ -1,22 +1,42 @@
-"""Layers of the mobile nets, SENet, YOLO and face recognition."""
+"""Single layers from the mobile nets and other projects."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from caffelike.data import Image
 from caffelike.errors import require
 from caffelike.forks.mobile import nn as modules
-from caffelike.forks.mobile.nn import axpy, leaky_relu6, reorg, shuffle_channels
+from caffelike.forks.mobile.nn import (
+    axpy,
+    leaky_relu6,
+    reorg,
+    shuffle_channels,
+    weighted_euclidean_loss,
+)
 from caffelike.formats.blobs import Shape
 from caffelike.layers.activations import Activation
-from caffelike.layers.base import Blob, Content, Layer, Reads, canonical_axis, require_images
+from caffelike.layers.base import (
+    Blob,
+    Content,
+    Layer,
+    Reads,
+    canonical_axis,
+    register_variant,
+    require_images,
+)
 from caffelike.layers.convolution import Convolution
 from caffelike.layers.indices import Indices
+from caffelike.layers.losses import Comparing
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.layers.point import Point
+from caffelike.layers.readers import ImageData
+from caffelike.layers.sources import Source
 
 
 class ConvolutionDepthwise(Convolution):
@@ -147,3 +167,46 @@ class CenterLoss(Layer):
     def indices(self, *bottoms: Shape) -> Indices:
         of = "classes; check center_loss_param.num_output"
         return Indices(1, self.param.num_output, "label", of)
+
+
+@register_variant("ImageData", lambda spec: spec.image_data_param.HasField("bicubic"))
+@register_variant("ImageData", lambda spec: spec.image_data_param.new_dim > 0)
+class ShorterSideImageData(ImageData):
+    """With the `new_dim` and `bicubic` of yihui-he/caffe-pro."""
+
+    ported: Any = Source.ported
+
+    def ignored_fields(self) -> list[str]:
+        unread = [] if self.param.new_dim else ["image_data_param.bicubic, without new_dim,"]
+        return super().ignored_fields() + unread
+
+    def loader(self) -> Any:
+        load, param = super().loader(), self.param
+        return partial(_resized, load, param.new_dim, param.bicubic) if param.new_dim else load
+
+
+def _resized(load: Any, side: int, bicubic: bool, file: str, content: bytes | None = None) -> Image:
+    import cv2  # It takes a while to import.
+
+    from caffelike.data import images
+
+    image = load(file, content=content)
+    factor = np.float32(side) / np.float32(min(image.shape[1:]))
+    # C rounds a half up, where Python rounds it to an even number.
+    height, width = (int(float(factor * np.float32(n)) + 0.5) for n in image.shape[1:])
+    return images.resize(image, height, width, cv2.INTER_CUBIC if bicubic else cv2.INTER_LINEAR)
+
+
+class WeightedEuclideanLoss(Comparing):
+    """As BVLC's pull request 5894 has it."""
+
+    bottom_count = (3, 3)
+    gradient_count = 2
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        # Other forks give this name to losses with a weight for each item, or with a matrix.
+        require(math.prod(bottoms[2]) == math.prod(bottoms[0]), "it takes a weight for each value")
+        return super().top_shapes(*bottoms)
+
+    def lower(self, *bottoms: Shape) -> Op:
+        return Op(weighted_euclidean_loss)

@@ -1,4 +1,4 @@
-"""What the mobile nets, SENet, YOLO and center loss need beside torch."""
+"""What these single layers need beside torch."""
 
 from typing import Any
 
@@ -58,3 +58,8 @@ class PullCentres(torch.autograd.Function):
         counts = torch.ones_like(centres[:, :1]).index_add_(0, labels, torch.ones_like(gaps[:, :1]))
         pulls = torch.zeros_like(centres).index_add_(0, labels, -gaps)
         return gradient * gaps / gaps.shape[0], pulls / counts, None
+
+
+def weighted_euclidean_loss(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+    squares = (first.flatten() - second.flatten()).square()
+    return (weights.detach().flatten() * squares).sum() / (2 * first.shape[0])

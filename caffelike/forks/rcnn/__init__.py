@@ -6,7 +6,7 @@ from caffelike import hooks
 from caffelike.formats.kinds import LOSS, PLAIN, declare
 from caffelike.formats.recognition import Layers, LayerSpec, declare_dialect
 
-hooks.LAYER_MODULES += [f"{__name__}.ohem", f"{__name__}.proposal"]
+hooks.LAYER_MODULES.append(f"{__name__}.proposal")
 declare(PLAIN, "BoxAnnotatorOHEM PSROIPooling ROIPooling")
 declare(LOSS, "SmoothL1Loss SoftmaxWithLossOHEM")
 declare(replace(LOSS, fork_blocks=("loss_param",)), "SmoothL1LossOHEM")

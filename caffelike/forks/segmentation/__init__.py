@@ -5,7 +5,7 @@ from dataclasses import replace
 from caffelike import hooks
 from caffelike.formats.kinds import IMAGE_DATA, METRIC, PLAIN, SINK, declare
 
-hooks.LAYER_MODULES += [f"{__name__}.data_layers", f"{__name__}.mat_write"]
+hooks.LAYER_MODULES.append(f"{__name__}.data_layers")
 declare(PLAIN, "Interp Upsample")
 declare(METRIC, "SegAccuracy")
 declare(SINK, "MatWrite")
