@@ -13,7 +13,7 @@ from caffelike.experiments.evaluation.dataset import Records
 from caffelike.export.session import accelerate
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
-from caffelike.layers.classifying import Classifying
+from caffelike.layers.losses import Classifying
 from caffelike.net.interpreter import Interpreter, Observer
 from caffelike.net.module import Net
 from caffelike.nn.losses import by_class
