@@ -1,7 +1,7 @@
 """Layers that map each value by itself, which Caffe calls neuron layers, and Softmax."""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -220,15 +220,6 @@ class Shifted(Activation):
     def argument(self, x: Tensor) -> Tensor:
         return affine(x, self.param.scale, self.param.shift)
 
-    def lower_with_base(self, function: Callable[..., Tensor]) -> Op:
-        base = None if self.param.base == -1 else self.param.base
-        return Op(function, base=base, scale=self.param.scale, shift=self.param.shift)
-
-    def log_of_base(self) -> float:
-        base = self.param.base
-        require(base == -1 or 0 < base < math.inf, f"{self.blocks[0]}.base must be positive, or -1")
-        return 1 if base == -1 else math.log(base)
-
     def chain(self, slope: Tensor, saved: SavedTensors) -> list[Tensor]:
         """In place, Caffe writes the slope over the incoming gradient before it multiplies."""
         return [slope * (slope if self.in_place else saved.gradients[0])]
@@ -260,15 +251,22 @@ class Power(Shifted):
         return base if self.param.power == 1 else g.op("Pow", base, self.param.power)
 
 
-class Exp(Shifted):
-    suits_onnxruntime = False  # It overflows, and later nodes would drop the NaN that follows.
-    reads = Reads(top=Content.POSITIVE_VALUES)
+class WithBase(Shifted):
+    suits_onnxruntime = False  # Later nodes would drop the NaN of a logarithm or an overflow.
 
     def configure(self) -> None:
-        self.rate = self.log_of_base()
+        base = self.param.base
+        require(base == -1 or 0 < base < math.inf, f"{self.blocks[0]}.base must be positive, or -1")
+        self.rate = 1 if base == -1 else math.log(base)
 
     def lower(self, *bottoms: Shape) -> Op:
-        return self.lower_with_base(exponential)
+        function = exponential if isinstance(self, Exp) else logarithm
+        base = None if self.param.base == -1 else self.param.base
+        return Op(function, base=base, scale=self.param.scale, shift=self.param.shift)
+
+
+class Exp(WithBase):
+    reads = Reads(top=Content.POSITIVE_VALUES)
 
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return [saved.gradients[0] * saved.top * (self.rate * self.param.scale)]
@@ -277,17 +275,13 @@ class Exp(Shifted):
         return g.op("Exp", x * (self.param.scale * self.rate) + self.param.shift * self.rate)
 
 
-class Log(Shifted):
-    suits_onnxruntime = False  # Later nodes would drop its NaN.
+class Log(WithBase):
     needs_positive = True
     reads = Reads(Content.EVERY_VALUE)
 
     def configure(self) -> None:
-        self.rate = self.log_of_base()
+        super().configure()
         require(self.rate, "log_param.base cannot be 1")
-
-    def lower(self, *bottoms: Shape) -> Op:
-        return self.lower_with_base(logarithm)
 
     def backward(self, saved: SavedTensors) -> list[Tensor]:
         return self.chain(self.param.scale / self.rate / self.argument(saved.bottoms[0]), saved)

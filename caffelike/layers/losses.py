@@ -1,7 +1,7 @@
 """Losses between two blobs of values, losses over class labels, and Accuracy."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -109,9 +109,10 @@ class Classifying(Layer):
         return Indices(1, self.class_axis(bottoms[0])[1], "label", of, self.ignored)
 
 
-class CrossEntropy(Classifying):
+class SoftmaxWithLoss(Classifying):
     """A loss on the softmax of the scores, which is also its second top."""
 
+    blocks: ClassVar[tuple[str, ...]] = ("softmax_param", "loss_param")
     top_count = (1, 2)
     gradient_note = f"{_CAPPED}, and passes no gradient from a second top"
 
@@ -134,11 +135,7 @@ class CrossEntropy(Classifying):
         return {}
 
 
-class SoftmaxWithLoss(CrossEntropy):
-    blocks = ("softmax_param", "loss_param")
-
-
-class InfogainLoss(CrossEntropy):
+class InfogainLoss(SoftmaxWithLoss):
     """A label's row of the matrix, which is a file or a third bottom, weighs each class."""
 
     blocks = ("infogain_loss_param", "loss_param")

@@ -55,11 +55,8 @@ class UnitNormalize(Layer):
         return [shape, (items, 1, *sizes)][: len(self.spec.top)]
 
     def lower(self, *bottoms: Shape) -> Op:
-        lengths = {
-            "with_lengths": len(self.spec.top) == 2,
-            "detach_lengths": not self.param.bp_norm,
-        }
-        return Op(unit_features, order=self.order, **lengths)
+        has_two, detaches = len(self.spec.top) == 2, not self.param.bp_norm
+        return Op(unit_features, order=self.order, with_lengths=has_two, detach_lengths=detaches)
 
     def onnx(self, g: Writer, x: Wire) -> list[Wire]:
         y = g.with_four_axes(x)

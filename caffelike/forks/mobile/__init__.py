@@ -1,14 +1,12 @@
 """Single layers that came with MobileNet, ShuffleNet, SENet, YOLOv2, caffe-pro and others."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from caffelike import hooks
 from caffelike.errors import require
 from caffelike.formats.kinds import CONVOLUTION, LOSS, PLAIN, declare
-
-if TYPE_CHECKING:
-    from caffelike.formats.schema import LayerParameter, NetParameter
+from caffelike.formats.recognition import LayerSpec
 
 declare(PLAIN, "Axpy ReLU6 Reorg ShuffleChannel")
 declare(CONVOLUTION, "ConvolutionDepthwise DepthwiseConvolution")
@@ -18,7 +16,7 @@ hooks.STORED_BLOCKS["CenterLoss"] = "center_loss_param", [211]
 hooks.STORED_BLOCKS["Reorg"] = "reorg_param", [149]
 
 
-def _ceil_mode_as_round_mode(layer: "LayerParameter", net: "NetParameter") -> None:
+def _ceil_mode_as_round_mode(layer: LayerSpec, net: Any) -> None:
     pooling = layer.pooling_param
     if pooling.HasField("ceil_mode"):
         mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
@@ -29,7 +27,7 @@ def _ceil_mode_as_round_mode(layer: "LayerParameter", net: "NetParameter") -> No
         pooling.round_mode = mode
 
 
-def _check_new_dim(layer: "LayerParameter", net: "NetParameter") -> None:
+def _check_new_dim(layer: LayerSpec, net: Any) -> None:
     """Other forks' layers have the same block, and would pass over the field."""
     from caffelike.formats.dialect import added_fields
 

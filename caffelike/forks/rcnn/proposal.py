@@ -29,12 +29,9 @@ _BASE_SIDE = 16
 
 def _stands_in(spec: LayerParameter) -> bool:
     """Looks for the module without importing its package, which `check` must never do."""
-    if (spec.python_param.module, spec.python_param.layer) != (
-        "rpn.proposal_layer",
-        "ProposalLayer",
-    ):
-        return False
-    return not any(os.path.isfile(os.path.join(at, "rpn", "proposal_layer.py")) for at in sys.path)
+    named = spec.python_param.module, spec.python_param.layer
+    files = (os.path.join(folder, "rpn", "proposal_layer.py") for folder in sys.path)
+    return named == ("rpn.proposal_layer", "ProposalLayer") and not any(map(os.path.isfile, files))
 
 
 @register_variant("Python", _stands_in)
@@ -67,10 +64,6 @@ class Proposal(Layer):
         self.anchors = (_BASE_SIDE + np.concatenate([-sides, sides], 2).reshape(-1, 4)) / 2
         glog.note(f"{self.spec.name}: rpn.proposal_layer is absent, so a built-in stands in for it")
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        return _BEFORE_AND_AFTER_SUPPRESSION[self.in_train_phase]
-
     def top_shapes(self, scores: Shape, deltas: Shape, info: Shape) -> list[Shape]:
         cells, count = scores[2:], len(self.anchors)
         fits = len(cells) == 2 and [scores, deltas] == [(1, n * count, *cells) for n in (2, 4)]
@@ -91,12 +84,15 @@ class Proposal(Layer):
             stride=self.stride,
             overlap=OVERLAP,
             smallest=SMALLEST_SIDE,
-            limits=self.limits,
+            limits=_BEFORE_AND_AFTER_SUPPRESSION[self.in_train_phase],
             with_scores=len(self.spec.top) == 2,
         )
 
     def onnx(self, g: Writer, scores: Wire, deltas: Wire, info: Wire) -> list[Wire]:
-        count, (before, after) = len(self.anchors), self.limits
+        count, (before, after) = (
+            len(self.anchors),
+            _BEFORE_AND_AFTER_SUPPRESSION[self.in_train_phase],
+        )
         likely = g.reshape(g.op("Transpose", scores, perm=[0, 2, 3, 1])[..., count:], [-1])
         steps = g.reshape(g.op("Transpose", deltas, perm=[0, 2, 3, 1]), [-1, 4])
         shifts = g.op("Tile", onnx_boxes.cells(g, scores) * self.stride, [1, 1, 2])

@@ -125,7 +125,7 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
 class DeepLabSoftmaxWithLoss(SoftmaxWithLoss):
     """The first DeepLab has a block of its own for ignore_label."""
 
-    blocks = (*SoftmaxWithLoss.blocks, "softmaxloss_param")  # type: ignore[assignment]
+    blocks = (*SoftmaxWithLoss.blocks, "softmaxloss_param")
 
     def configure(self) -> None:
         super().configure()

@@ -92,12 +92,9 @@ class PriorBox(Layer):
     reads_values = False
     doubled = False
 
-    @property
-    def clips(self) -> bool:
-        return bool(self.param.clip)
-
     def configure(self) -> None:
         param, ratios = self.param, [1.0]
+        self.clips = param.clip if param.HasField("clip") else self.doubled  # As in TextBoxes.
         numbers = [*param.min_size, *param.max_size, *param.aspect_ratio, *param.variance]
         require(
             param.min_size and all(0 < number < math.inf for number in numbers),
@@ -195,10 +192,6 @@ class _StoredPriors(modules.PriorBox):
 class TextBoxesPriorBox(PriorBox):
     doubled = True
 
-    @property
-    def clips(self) -> bool:
-        return super().clips or not self.param.HasField("clip")
-
 
 class DetectionOutput(Layer):
     """Rows of (image, class, score, box), by image, then class, then falling score."""
@@ -249,11 +242,9 @@ class DetectionOutput(Layer):
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
         saving = self.param.save_output_param
-        if self.param.HasField("save_output_param") and (
-            writer := writer_for(saving, self.labels, self.paths, self.spec.name)
-        ):
-            return _SavingDetectionOutput(writer, **op.kwargs)
-        return op.build()
+        saves = self.param.HasField("save_output_param")
+        writer = saves and writer_for(saving, self.labels, self.paths, self.spec.name)
+        return _SavingDetectionOutput(writer, **op.kwargs) if writer else op.build()
 
     def state_in(self, module: nn.Module) -> LayerState | None:
         if not isinstance(module, _SavingDetectionOutput):

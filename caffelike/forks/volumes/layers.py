@@ -45,10 +45,16 @@ class Convolution3D(Volumetric):
 
     @property
     def has_bias(self) -> bool:
-        return bool(self.param.bias_term)
+        """C3D's deconvolution reads this from the block of the two-dimensional layers."""
+        return bool(getattr(self.spec, self.blocks[-1]).bias_term)
 
     def ignored_fields(self) -> list[str]:
-        return super().ignored_fields() + ["convolution3d_param.group"] * (self.param.group != 1)
+        is_unread = {
+            "group": self.param.group != 1,
+            "bias_term": self.param.bias_term != self.has_bias,
+        }
+        unread = [f"convolution3d_param.{name}" for name in is_unread if is_unread[name]]
+        return super().ignored_fields() + unread
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         param, self.channels = self.param, math.prod(bottoms[0][1:2])
@@ -82,15 +88,6 @@ class Convolution3D(Volumetric):
 class Deconvolution3D(Convolution3D):
     blocks = ("convolution3d_param", "convolution_param")
     transposed = True
-
-    @property
-    def has_bias(self) -> bool:
-        """C3D reads this from the block of the two-dimensional layers."""
-        return bool(self.spec.convolution_param.bias_term)
-
-    def ignored_fields(self) -> list[str]:
-        unread = ["convolution3d_param.bias_term"] if self.param.bias_term != self.has_bias else []
-        return super().ignored_fields() + unread
 
     def top_size(self, size: int, kernel: int, stride: int, pad: int) -> int:
         return (size - 1) * stride + kernel - 2 * pad
