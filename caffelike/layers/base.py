@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from importlib import import_module
+from inspect import getfullargspec
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -106,6 +107,7 @@ class Layer:
     # The *_param blocks that the type reads; `self.param` is the first. By default it is the
     # one that the schema names after the type, as ELUParameter is after ELU.
     blocks: ClassVar[tuple[str, ...]] = ()
+    # The least and the most. A `top_shapes` that names its bottoms says how many they are.
     bottom_count: ClassVar[tuple[int, float]] = (1, 1)
     top_count: ClassVar[tuple[int, float]] = (1, 1)
     # The fields of the first block that `configure` requires to be above 0.
@@ -154,6 +156,8 @@ class Layer:
     def __init_subclass__(cls) -> None:
         """A class that has the name of a declared kind runs that type."""
         super().__init_subclass__()
+        if "top_shapes" in vars(cls) and not (rule := getfullargspec(cls.top_shapes)).varargs:
+            cls.bottom_count = len(rule.args) - 1 - len(rule.defaults or ()), len(rule.args) - 1
         if cls.__name__ in KINDS and not cls.takes_fork_fields:
             LAYER_TYPES.so_far.setdefault(cls.__name__, cls)
             cls.blocks = cls.blocks or _OWN_BLOCKS.get(cls.__name__, ())
@@ -382,6 +386,7 @@ def register_variant(
     """
 
     def add(layer_type: LayerType) -> LayerType:
+        layer_type.blocks = layer_type.blocks or _OWN_BLOCKS.get(name, ())
         variants = VARIANTS.so_far.setdefault(name, [])
         if dialect:
             CHANGED_TYPES.so_far[dialect].add(name)

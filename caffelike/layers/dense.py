@@ -117,7 +117,6 @@ class Broadcasting(Layer):
     That is unlike broadcasting in torch, which aligns the last axes.
     """
 
-    bottom_count = (1, 2)
     runs_in_place = True
 
     def _axis(self, shape: Shape) -> int:

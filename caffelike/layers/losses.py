@@ -89,7 +89,6 @@ _CAPPED = "Caffe caps the loss of a very unlikely label, but not its gradient"
 class Classifying(Layer):
     """Takes scores with a class axis, and one label for each position along the other axes."""
 
-    bottom_count = (2, 2)
     ignored: int | None = None
     reads = Reads(Content.VALUES, except_bottom=0)
     gradient_count = 1
@@ -139,7 +138,6 @@ class InfogainLoss(SoftmaxWithLoss):
     """A label's row of the matrix, which is a file or a third bottom, weighs each class."""
 
     blocks = ("infogain_loss_param", "loss_param")
-    bottom_count = (2, 3)
 
     def configure(self) -> None:
         super().configure()

@@ -86,8 +86,6 @@ class Reshape(Layer):
 class Crop(Layer):
     """The second bottom gives only its shape."""
 
-    bottom_count = (2, 2)
-
     def _offsets(self, shape: Shape) -> list[int]:
         """One for each axis that is cut."""
         count = len(shape) - canonical_axis(self.param.axis, shape, "crop_param.axis")
@@ -172,7 +170,6 @@ def _largest(g: Writer, x: Wire, axis: int, length: Length, count: int) -> tuple
 
 
 class BatchReindex(Layer):
-    bottom_count = (2, 2)
     reads = Reads(Content.VALUES, except_bottom=0)
     gradient_count = 1
 

@@ -64,8 +64,6 @@ def _has_scale_and_bias(spec: LayerParameter) -> bool:
 class NVBatchNorm(Running):
     """NVCaffe's, as its cuDNN engine has it: the blobs are running means, not sums."""
 
-    blocks = ("batch_norm_param",)
-
     def configure(self) -> None:
         self.is_frozen = self.param.use_global_stats
         require(not self.param.stats_batch_size, "scale_bias cannot go with stats_batch_size")
@@ -159,8 +157,6 @@ class BN(Affine):
 @register_variant("BN", lambda spec: any(map(spec.bn_param.HasField, _PSPNET_FIELDS)))
 class RunningBN(Running):
     """PSPNet's, with running means of the mean and of the biased variance."""
-
-    blocks = ("bn_param",)
 
     def configure(self) -> None:
         require(

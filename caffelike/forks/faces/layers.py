@@ -68,7 +68,6 @@ class UnitNormalize(Layer):
 class ChannelScale(Layer):
     """Multiplies each vector along the channels by its own factor, such as its earlier length."""
 
-    bottom_count = (2, 2)
     reads = Reads(Content.EVERY_VALUE)
 
     def top_shapes(self, shape: Shape, factors: Shape) -> list[Shape]:
@@ -106,7 +105,7 @@ class UnitInnerProduct(InnerProduct):
 class LabelSpecificAdd(Counting):
     """In TRAIN, it adds the margin to each label's score. A second top shows the margin."""
 
-    bottom_count, top_count = (2, 2), (1, 2)
+    top_count = (1, 2)
     runs_in_place = has_modes = chooses = True
     replayable = False
 

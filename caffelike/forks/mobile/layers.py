@@ -91,7 +91,6 @@ class ShuffleChannel(Layer):
 class Axpy(Layer):
     """a * x + y, with one a for each channel of each item."""
 
-    bottom_count = (3, 3)
     reads = Reads(Content.VALUES, except_bottom=2)
 
     def top_shapes(self, a: Shape, x: Shape, y: Shape) -> list[Shape]:
@@ -139,7 +138,6 @@ class CenterLoss(Layer):
     """Half the mean squared distance of each item from a learned centre of its class."""
 
     gradient_note = "the centres follow a rule of their own"
-    bottom_count = (2, 2)
     gradient_count = 1
     positive_fields = ("num_output",)
 

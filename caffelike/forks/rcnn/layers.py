@@ -29,7 +29,6 @@ from caffelike.randomness.generators import Randomness
 
 
 class RegionPooling(Layer):
-    bottom_count = (2, 2)
     chooses = True
     is_capturable = False
     bins: Shape = ()

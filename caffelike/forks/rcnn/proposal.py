@@ -38,9 +38,8 @@ def _stands_in(spec: LayerParameter) -> bool:
 class Proposal(Layer):
     """From scores, box deltas and (height, width, scale) of one image to its best regions."""
 
-    blocks = ("python_param",)
     gradient_note = "it passes no gradient back"
-    bottom_count, top_count = (3, 3), (1, 2)
+    top_count = (1, 2)
     chooses, varying_axis, batch_axis = True, 0, None
 
     def configure(self) -> None:

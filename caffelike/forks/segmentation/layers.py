@@ -35,7 +35,6 @@ from caffelike.randomness.generators import Randomness
 class Upsample(Layer):
     """Puts each value where the second bottom, a mask from MAX pooling, says that it came from."""
 
-    bottom_count = (2, 2)
     reads = Reads(Content.VALUES, except_bottom=0)
 
     def configure(self) -> None:
@@ -71,8 +70,6 @@ class Upsample(Layer):
 
 class Interp(Layer):
     """Bilinear, from corner to corner. A second bottom gives only its size."""
-
-    bottom_count = (1, 2)
 
     def configure(self) -> None:
         param = self.param
@@ -138,7 +135,6 @@ class DeepLabSoftmaxWithLoss(SoftmaxWithLoss):
 class SegAccuracy(Counting):
     """Its top has the pixel accuracy, the classes' mean recall and their mean IoU."""
 
-    bottom_count = (2, 2)
     chooses = True
     gradient_count = 0
 

@@ -54,7 +54,6 @@ class CtcLoss(Layer):
 
     is_capturable = False
     gradient_note = "its loss is divided by the batch size, but its gradient is not"
-    bottom_count = (2, 2)
     gradient_count = 1
 
     def top_shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
@@ -76,7 +75,6 @@ class CtcLoss(Layer):
 class LabelsequenceAccuracy(Layer):
     """Takes scores of (items, time, classes), where CtcLoss has time first."""
 
-    bottom_count = (2, 2)
     chooses = True
     gradient_count = 0
 

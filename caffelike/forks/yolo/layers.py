@@ -16,7 +16,6 @@ from caffelike.layers.op import Op
 class NearestUpsample(Layer):
     """Without SegNet's mask, it repeats each pixel."""
 
-    blocks = ("upsample_param",)
     suits_bfloat16 = True
 
     def configure(self) -> None:
