@@ -64,7 +64,8 @@ class Reader(Protocol):
 
     def seek(self, position: Position) -> None: ...
 
-    def read(self) -> Batch: ...
+    def read(self) -> Batch | Callable[[], Batch]:
+        """The batch, or a function that finishes it while the next one is being read."""
 
     def __len__(self) -> int: ...
 
@@ -197,7 +198,7 @@ class DatabaseReader:
         records, self._key, wraps = self.database.read(self._key, self.size, *self.share)
         return records, Position(self._key), wraps
 
-    def read(self) -> Batch:
+    def read(self) -> Batch | Callable[[], Batch]:
         # A copy of each record takes little time beside decoding or transforming it.
         is_viewed = self._collator.allocate_raw and not self.is_encoded
         with self.database.viewing() if is_viewed else nullcontext():

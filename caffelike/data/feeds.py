@@ -5,8 +5,9 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from threading import Event
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -49,8 +50,9 @@ class DeviceTransform:
         return batch if self._scale == 1 else batch.mul_(self._scale)
 
     def _centre(self, pixels: Tensor) -> Tensor:
-        batch = pixels.to(torch.float32, copy=True)
-        return batch if self._mean is None else batch.sub_(self._mean)
+        if self._mean is None:
+            return pixels.to(torch.float32, copy=True)
+        return pixels - self._mean  # It converts the bytes in the same pass.
 
     def _place(self, batch: Tensor, placements: Tensor | None) -> Tensor:
         if placements is None:
@@ -128,7 +130,7 @@ def _send(array: Image, device: torch.device) -> Tensor:
 
 
 class StreamedFeed:
-    """Reads ahead on a thread. For a GPU, that thread also copies, on a stream of its own.
+    """Reads ahead on two threads in turn. For a GPU, they also copy, on a stream of their own.
 
     An error is raised when its batch is due.
     """
@@ -148,7 +150,7 @@ class StreamedFeed:
         self._ahead: deque[Future[tuple[Batch, list[Tensor], torch.cuda.Event | None]]] = deque()
         # Where the net stands; the reader runs ahead of it.
         self.position = start
-        # The thread takes one step of `loading` beside each batch, and so gets `table`.
+        # One step of `loading` is taken beside each batch, and the last gives `table`.
         self.loading: Iterator[Table | None] = iter(())
         self.table: Table | None = None
         reader.prepare(share, partial(_allocate, device) if profile(device).raw_batches else None)
@@ -157,7 +159,8 @@ class StreamedFeed:
         _streamed_feeds.add(self)
 
     def start_worker(self) -> None:
-        self._worker = ThreadPoolExecutor(1, "caffelike-prefetch")
+        self._worker = ThreadPoolExecutor(2, "caffelike-prefetch")
+        self._was_read: Event | None = None
 
     def seek(self, position: Position) -> None:
         wait(self._ahead)
@@ -171,21 +174,28 @@ class StreamedFeed:
 
     def read_ahead(self) -> None:
         while len(self._ahead) < self._depth:
-            self._ahead.append(self._worker.submit(self._fetch))
+            before, self._was_read = self._was_read, Event()
+            self._ahead.append(self._worker.submit(self._fetch, before, self._was_read))
 
-    def _fetch(self) -> tuple[Batch, list[Tensor], torch.cuda.Event | None]:
-        if self._stream is None:
-            return *self._read(), None
-        # A thread starts on GPU 0, and would take memory there.
-        torch.cuda.set_device(self._device)
-        with torch.cuda.stream(self._stream):
-            return *self._read(), self._stream.record_event()
-
-    def _read(self) -> tuple[Batch, list[Tensor]]:
-        self.table = self.table or next(self.loading, None)
-        batch = self._reader.read()
-        arrays = batch.images, batch.labels, batch.placements
-        return batch, [_send(array, self._device) for array in arrays if array is not None]
+    def _fetch(
+        self, before: Event | None, was_read: Event
+    ) -> tuple[Batch, list[Tensor], torch.cuda.Event | None]:
+        with ExitStack() as stack:
+            stack.callback(was_read.set)  # Also after an error.
+            if self._stream is not None:
+                # A thread starts on GPU 0, and would take memory there.
+                torch.cuda.set_device(self._device)
+                stack.enter_context(torch.cuda.stream(self._stream))
+            if before:
+                before.wait()
+            self.table = self.table or next(self.loading, None)
+            batch = self._reader.read()
+            if callable(batch):
+                was_read.set()
+                batch = batch()
+            arrays = batch.images, batch.labels, batch.placements
+            tensors = [_send(array, self._device) for array in arrays if array is not None]
+            return batch, tensors, None if self._stream is None else self._stream.record_event()
 
     def take(self) -> tuple[Tensor, Tensor, int]:
         """Images, labels, and how often the end of the data was passed."""

@@ -140,7 +140,7 @@ class Augmentation:
         ]
         if not found:
             return ()
-        window = boxes.box(*found[draws.below(len(found))]).clip(0, 1)
+        window = found[draws.below(len(found))].clip(0, 1)
         plan.objects = boxes.cropped(plan.objects, window, self.param)
         left, top, right, bottom = window * boxes.extent(*plan.size)
         height, width = plan.size = max(1, int(bottom - top)), max(1, int(right - left))

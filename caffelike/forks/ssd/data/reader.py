@@ -1,6 +1,6 @@
 """Batches from a database of AnnotatedDatum records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,14 +48,18 @@ class AnnotatedReader(DatabaseReader):
         self._draws.restore(position.picker)
         self._placing.restore(position.transform)
 
-    def read(self) -> Batch:
+    def read(self) -> Callable[[], Batch]:
         taken, position, wraps = self.take()
         decoded = in_parallel(self._annotated, taken)
         plans = [self._plan(record, self._draws, self._placing) for record in decoded]
-        images, labels = in_parallel(Plan.run, plans), self._labels(plans)
-        batch = self._collator(images, labels, lambda at: decoded[at].name, position, wraps)
         following = replace(position, picker=self._draws.state(), transform=self._placing.state())
-        return replace(batch, following=following)
+
+        def finish() -> Batch:
+            images, labels = in_parallel(Plan.run, plans), self._labels(plans)
+            batch = self._collator(images, labels, lambda at: decoded[at].name, position, wraps)
+            return replace(batch, following=following)
+
+        return finish
 
     def item(self, index: int, stream: RandomStream) -> tuple[Array, Any]:
         """The label has a row for each object, as in a batch."""
