@@ -5,10 +5,12 @@
 The programs take turns, so that a busy machine slows all. Each starts a long run with no flag and
 no seed, and is stopped once it has warmed up. Times are read from its log: those of the last
 interval and of the last test count, and start_s is all the time that the run took beyond that pace.
+A script is timed as after its first minute, when it compiles a long run too.
 Raw images are in an LMDB or, without that library, in HDF5 (small ones) or a list of BMP files.
 """
 
 import math
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -33,14 +35,14 @@ from tools.measuring import (
     describe_blas,
     moment,
     real_caffe,
-    run,
-    take_turns,
+    side_by_side,
 )
+from tools.turns import Needs, end_programs_with_us, run_stages
 from tools.workloads import WORKLOADS
 
 COLUMNS = (
     "net", "batch", "data", "program", "ms", "target_ms", "test_ms", "speed", "test_speed",
-    "start_s", "cold_start_s", "peak_mb", "percent_of_gflops",
+    "start_s", "peak_mb", "percent_of_gflops",
 )  # fmt: skip
 TRAIN = "train", "-solver", "solver.prototxt"
 _ON_THE_CPU = (
@@ -57,15 +59,19 @@ class Timing(NamedTuple):
     megabytes: float
 
 
-def time_run(
-    folder: Path, iterations: int, laps: int, command: list[object], **environment: object
-) -> Timing:
-    """A lap is two intervals and a test. After the laps comes the interval that counts."""
-    marks = [f"Iteration {n * iterations}" for n in (2 * laps, 2 * laps + 1)]
-    done = run(command, folder, until=f"{marks[1]} (", **environment)
-    warm, last = (moment(done.log, rf"{mark} \(") for mark in marks)
+def time_run(folder: Path, iterations: int, command: list[object], **environment: object) -> Timing:
+    """Two intervals warm the run up. Then come a test, and the interval that counts."""
+    marks = [f"Iteration {n * iterations} (" for n in range(4)]
+    stages = [
+        (Needs.NOTHING, "Solver scaffolding done"),
+        (Needs.GPU, marks[0]),
+        (Needs.NOTHING, marks[1]),
+        (Needs.MACHINE, marks[3]),
+    ]
+    done = run_stages(command, folder, stages, **environment)
+    warm, last = (moment(done.log, re.escape(mark)) for mark in marks[2:])
     test = moment(done.log, "Test net output", -1) - moment(done.log, "Testing net", -1)
-    start = last - done.started - (2 * laps + 1) * (last - warm) - (laps + 1) * test
+    start = last - done.started - 3 * (last - warm) - 2 * test
     return Timing((last - warm) / iterations, test / iterations, start, done.megabytes)
 
 
@@ -108,7 +114,7 @@ def scripts(title: str, python: list[object]) -> dict[str, list[object]]:
 
 
 def figures(
-    timings: dict[str, list[Timing]], target: float, cold_start: float, least_seconds: float
+    timings: dict[str, list[Timing]], target: float, least_seconds: float
 ) -> dict[str, list[object]]:
     """By program, the columns from ms on. Speeds are multiples of the first program's."""
     medians = {
@@ -123,8 +129,7 @@ def figures(
         aim = target if is_default else for_scripts if "caffelike step" in title else math.nan
         times = 1000 * own.iteration, aim, 1000 * own.test
         speeds = peer.iteration / own.iteration, peer.test / own.test
-        starts = own.start, cold_start if is_default else math.nan
-        row = [*times, *speeds, *starts, own.megabytes, 100 * least_seconds / own.iteration]
+        row = [*times, *speeds, own.start, own.megabytes, 100 * least_seconds / own.iteration]
         rows[title] = row if timings[title] else ["failed"]
     return rows
 
@@ -137,7 +142,7 @@ def figures(
 @click.option("--also", multiple=True, metavar="FLAGS", help="Time caffelike with these flags too.")
 @click.option("--step", multiple=True, metavar="NAME", help="Time this one from a script too.")
 @click.option("--nopeers", is_flag=True, help="Leave out PyTorch.")
-@click.option("--overlap", is_flag=True, help="First run all at once, to compile them.")
+@click.option("--jobs", default=1, help="How many programs may start and compile at once.")
 @click.option("--tiny", is_flag=True, help="Only show that it works; the times mean nothing.")
 @Table.option
 def main(
@@ -148,7 +153,7 @@ def main(
     also: tuple[str, ...],
     step: tuple[str, ...],
     nopeers: bool,
-    overlap: bool,
+    jobs: int,
     tiny: bool,
     file: Path | None,
 ) -> None:
@@ -160,7 +165,7 @@ def main(
     print("" if math.isnan(rate) else f"{rate / 1e9:.0f} GFLOPS\n")
     table, has_failed = Table(file, *COLUMNS), False
     with tempfile.TemporaryDirectory() as parent:
-        sizes, backends, timers = {}, {}, {}
+        sizes, timers, programs = {}, {}, {}
         for name in names or (WORKLOADS if gpu else _ON_THE_CPU):
             workload, folder = WORKLOADS[name], Path(parent, name)
             if workload.needs_lmdb and not find_spec("lmdb"):
@@ -168,32 +173,32 @@ def main(
                 continue
             sizes[name] = (2, 1) if tiny else workload.on_gpu if gpu else workload.on_cpu
             folder.mkdir()
-            backends[name] = workload.prepare(folder, *sizes[name], gpu=gpu, tiny=tiny)
-            timers[name] = partial(time_run, folder, sizes[name][1], 3 if gpu else 1)
-        # These runs disturb each other, so only their start-up counts.
-        with ThreadPoolExecutor(len(WORKLOADS)) as pool:
-            cold = {n: pool.submit(timers[n], [*CAFFELIKE, *TRAIN]) for n in timers if overlap}
-        starts = {name: done.result().start for name, done in cold.items() if not done.exception()}
-
-        for name, timer in timers.items():
-            programs = {"Caffe": [*real_caffe(caffe_prefix), *TRAIN]} if caffe_prefix else {}
-            programs |= {} if nopeers else peers(name, *sizes[name], device)
+            timers[name] = partial(time_run, folder, sizes[name][1])
+            own = programs[name] = {}
+            own |= {"Caffe": [*real_caffe(caffe_prefix), *TRAIN]} if caffe_prefix else {}
+            own |= {} if nopeers else peers(name, *sizes[name], device)
             for flags in ("", *also):
-                programs[f"caffelike {flags}".strip()] = [*CAFFELIKE, *TRAIN, *flags.split()]
+                own[f"caffelike {flags}".strip()] = [*CAFFELIKE, *TRAIN, *flags.split()]
             if name in step:
-                programs |= scripts("caffelike", [*CAFFELIKE, "run"])
-                if caffe_prefix:
-                    programs |= scripts("Caffe", real_caffe(caffe_prefix, "python"))
-            timings = take_turns(programs, timer, rounds)
+                own |= scripts("caffelike", [*CAFFELIKE, "run"])
+                own |= scripts("Caffe", real_caffe(caffe_prefix, "python")) if caffe_prefix else {}
+
+        def prepare(name: str) -> str:
+            return WORKLOADS[name].prepare(Path(parent, name), *sizes[name], gpu=gpu, tiny=tiny)
+
+        with ThreadPoolExecutor() as pool:
+            backends = dict(zip(sizes, pool.map(prepare, sizes), strict=True))
+        for name, timings in side_by_side(programs, timers, rounds, jobs):
             has_failed |= not all(timings.values())
             target = WORKLOADS[name].target if gpu else math.nan
             is_counted = not math.isnan(rate) and backends[name] != "python"
             least = count_operations(Path(parent, name)) / rate if is_counted else math.nan
-            for title, row in figures(timings, target, starts.get(name, math.nan), least).items():
+            for title, row in figures(timings, target, least).items():
                 data = "ready" if "PyTorch" in title else backends[name]
                 table.add(name, sizes[name][0], data, title, *row)
     sys.exit(has_failed)
 
 
 if __name__ == "__main__":
+    end_programs_with_us()
     main()

@@ -10,13 +10,15 @@ import re
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import click
 
-from tools.measuring import CAFFELIKE, SCRIPT, Table, describe_blas, real_caffe, run, take_turns
+from tools.measuring import CAFFELIKE, SCRIPT, Table, describe_blas, real_caffe, run, side_by_side
+from tools.turns import Needs, end_programs_with_us, run_stages
 from tools.workloads import WORKLOADS
 
 FILES = "deploy.prototxt", "net.caffemodel"
@@ -25,7 +27,8 @@ TARGETS = {"lenet": 0.34, "alexnet": 0.75, "squeezenet": 0.65, "googlenet": 2.05
 
 
 def milliseconds(folder: Path, device: str, command: list[object], **environment) -> tuple[float]:
-    log = run(command, folder, TIMED_DEVICE=device, **environment).log
+    stages = [(Needs.NOTHING, "Warming up:"), (Needs.MACHINE, "Milliseconds:")]
+    log = run_stages(command, folder, stages, TIMED_DEVICE=device, **environment).log
     return (float(re.findall(r"Milliseconds: (\S+)", log)[0]),)
 
 
@@ -37,6 +40,7 @@ def milliseconds(folder: Path, device: str, command: list[object], **environment
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--nopeers", is_flag=True, help="Leave out load_net, onnxruntime and OpenCV.")
 @click.option("--rounds", default=3)
+@click.option("--jobs", default=1, help="How many programs may start at once.")
 @Table.option
 def main(
     nets: tuple[str, ...],
@@ -46,6 +50,7 @@ def main(
     device: str,
     nopeers: bool,
     rounds: int,
+    jobs: int,
     file: Path | None,
 ) -> None:
     if caffe_prefix:
@@ -58,28 +63,33 @@ def main(
     if device == "cpu" and not nopeers:
         scripts |= {"load_net": [*plain, "library"], "onnxruntime": [*plain, "exported"]}
         scripts |= {"OpenCV": [opencv_python, SCRIPT, "opencv"]} if opencv_python else {}
-    for net in [*nets, *pyramid] or TARGETS:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            if net in WORKLOADS:
-                WORKLOADS[net].prepare(folder, 1, 1, tiny=True)
-            else:
-                shutil.copy(net, folder / FILES[0])
-            log = run([*ours, "weights", *FILES], folder).log
-            shape = re.findall(r"Input: (.*)", log)[0].split()
-            given = [*FILES, *(shape[:1] if net in pyramid else shape)]
-            if "onnxruntime" in scripts:
-                export = ["export", "--model", FILES[0], "--weights", FILES[1], "-o", "net.onnx"]
-                run([*CAFFELIKE, *export, *(["--free-size"] if net in pyramid else [])], folder)
-            programs = {title: [*script, *given] for title, script in scripts.items()}
-            times = take_turns(programs, partial(milliseconds, folder, device), rounds)
-        has_failed |= not times["caffelike"]  # A peer may not know a layer.
-        targets = {"caffelike": TARGETS.get(net, math.nan)} if device == "cuda" else {}
-        for title, found in times.items():
-            figure = median(each for (each,) in found) if found else "failed"
-            table.add(Path(net).name, title, figure, targets.get(title, math.nan))
+
+    def prepare(net: str, folder: Path) -> dict[str, list[object]]:
+        if net in WORKLOADS:
+            WORKLOADS[net].prepare(folder, 1, 1, tiny=True)
+        else:
+            shutil.copy(net, folder / FILES[0])
+        log = run([*ours, "weights", *FILES], folder).log
+        shape = re.findall(r"Input: (.*)", log)[0].split()
+        given = [*FILES, *(shape[:1] if net in pyramid else shape)]
+        if "onnxruntime" in scripts:
+            export = ["export", "--model", FILES[0], "--weights", FILES[1], "-o", "net.onnx"]
+            run([*CAFFELIKE, *export, *(["--free-size"] if net in pyramid else [])], folder)
+        return {title: [*script, *given] for title, script in scripts.items()}
+
+    with tempfile.TemporaryDirectory() as parent, ThreadPoolExecutor(jobs) as pool:
+        folders = {net: Path(tempfile.mkdtemp(dir=parent)) for net in [*nets, *pyramid] or TARGETS}
+        programs = dict(zip(folders, pool.map(prepare, folders, folders.values()), strict=True))
+        timers = {net: partial(milliseconds, folder, device) for net, folder in folders.items()}
+        for net, times in side_by_side(programs, timers, rounds, jobs):
+            has_failed |= not times["caffelike"]  # A peer may not know a layer.
+            targets = {"caffelike": TARGETS.get(net, math.nan)} if device == "cuda" else {}
+            for title, found in times.items():
+                figure = median(each for (each,) in found) if found else "failed"
+                table.add(Path(net).name, title, figure, targets.get(title, math.nan))
     sys.exit(has_failed)
 
 
 if __name__ == "__main__":
+    end_programs_with_us()
     main()

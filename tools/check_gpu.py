@@ -37,30 +37,30 @@ TESTS = {
 }
 # The tool, and its arguments on a GPU and in a rehearsal.
 TIMINGS = {
-    "time-small": (
+    "time-nets": (
         "benchmark",
-        "lenet cifar10-quick resnet-56 wrn-16-4 --step lenet --step resnet-56",
-        "lenet --step lenet --overlap",
+        "googlenet resnet-56 resnet-50 mobilenet squeezenet vgg-16 alexnet wrn-16-4 cifar10-quick "
+        "lenet",
+        "lenet",
     ),
-    "time-classic": (
+    "time-steps": (
         "benchmark",
-        "alexnet vgg-16 googlenet --step googlenet",
-        "googlenet --nopeers",
+        "googlenet resnet-56 resnet-50 lenet --nopeers "
+        "--step googlenet --step resnet-56 --step resnet-50 --step lenet",
+        "lenet --nopeers --step lenet --jobs=2",
     ),
-    "time-modern": (
+    "time-irregular": (
         "benchmark",
-        "resnet-50 squeezenet mobilenet --step resnet-50",
-        "squeezenet --nopeers",
+        "alexnet-jpegs alexnet-encoded lstm-1000 mobilenet-ssd fcn-8s",
+        "lstm jpegs --nopeers",
     ),
-    "time-irregular": ("benchmark", "lstm-1000 mobilenet-ssd fcn-8s", "lstm --nopeers"),
-    "time-jpegs": ("benchmark", "alexnet-jpegs alexnet-encoded", "jpegs --nopeers"),
     "time-forward": ("benchmark_scripts", "", "lenet --nopeers"),
     "time-readers": ("benchmark_data", "lmdb encoded-lmdb images hdf5", "images"),
 }
 # What each tool always gets, on a GPU and in a rehearsal.
 FLAGS = {
-    "benchmark": ("--rounds=1 --device=cuda --overlap", "--rounds=1 --tiny"),
-    "benchmark_scripts": ("--rounds=1 --device=cuda", "--rounds=1"),
+    "benchmark": ("--rounds=1 --device=cuda --jobs=14", "--rounds=1 --tiny"),
+    "benchmark_scripts": ("--rounds=1 --device=cuda --jobs=5", "--rounds=1"),
     "benchmark_data": ("", "--batch=2 --batches=1 --cores=1"),
 }
 # Seconds from the start by which the tests must end, and those that a step of timings may take.
@@ -109,6 +109,9 @@ def python(arguments: list[object], deadline: float, **environment: str) -> Resu
         while (code := process.poll()) is None and time.monotonic() < deadline:
             if INTERRUPTED.wait(0.05):
                 break
+        with suppress(subprocess.TimeoutExpired):
+            process.terminate()  # A benchmark then ends its programs, which have their own groups.
+            process.wait(1)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

@@ -7,7 +7,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,19 +18,11 @@ import click
 ROOT = Path(__file__).resolve().parent.parent
 CAFFELIKE = [sys.executable, "-m", "caffelike"]
 SCRIPT = ROOT / "tools" / "timed_script.py"
-# A child inherits its parent's peak, so a small process stands between. It also stops the child.
-_PEAK = """import os, resource, subprocess, sys
-last = os.fsencode(sys.argv[1])
-child = subprocess.Popen(sys.argv[2:], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-is_stopped = False
-for line in child.stdout:
-    sys.stderr.buffer.write(line)
-    if is_stopped := bool(last) and last in line:
-        child.kill()
-        break
-code = child.wait()
+# A child inherits its parent's peak, so a small process stands between.
+_PEAK = """import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-sys.exit(0 if is_stopped else code or bool(last))"""
+sys.exit(code)"""
 
 
 @dataclass(frozen=True)
@@ -53,16 +46,19 @@ def describe_blas(caffe: list[object]) -> str:
     return "Caffe's BLAS does not name its kernel."
 
 
-def run(command: list[object], folder: Path, until: str = "", **environment: object) -> Run:
-    """Given `until`, the program must print that text, and is killed when it has."""
+def environment_with(changes: dict[str, object]) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = {name: str(value) for name, value in {"PYTHONPATH": path, **environment}.items()}
-    variables["PYTHONDONTWRITEBYTECODE"] = ""  # An installed package has its bytecode.
+    # An installed package has its bytecode.
+    changes = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "", **changes}
+    return os.environ | {name: str(value) for name, value in changes.items()}
+
+
+def run(command: list[object], folder: Path, **environment: object) -> Run:
     started = time.time()
     done = subprocess.run(
-        [sys.executable, "-S", "-c", _PEAK, until, *map(str, command)],
+        [sys.executable, "-S", "-c", _PEAK, *map(str, command)],
         cwd=folder,
-        env=os.environ | variables,
+        env=environment_with(environment),
         capture_output=True,
         text=True,
     )
@@ -75,6 +71,32 @@ def moment(log: str, pattern: str, index: int = 0) -> float:
     """When a line with `pattern` was written."""
     stamp = re.findall(rf"^I(\d+ \S+) .*{pattern}", log, re.MULTILINE)[index]
     return datetime.strptime(f"{datetime.now():%Y}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()
+
+
+def side_by_side(
+    programs: dict[str, dict[str, list[object]]],
+    measures: dict[str, Callable[..., tuple]],
+    rounds: int,
+    jobs: int,
+) -> Iterator[tuple[str, dict[str, list[tuple]]]]:
+    """Each net, with what `take_turns` gives for it, as soon as all its programs are done.
+
+    With several jobs, ours start first, since they may have to compile.
+    """
+    if jobs == 1:
+        yield from ((net, take_turns(programs[net], measures[net], rounds)) for net in programs)
+        return
+    pairs = [(net, title) for net in programs for title in programs[net]]
+    results = {net: dict.fromkeys(programs[net]) for net in programs}
+    with ThreadPoolExecutor(jobs) as pool:
+        running = {
+            pool.submit(take_turns, {title: programs[net][title]}, measures[net], rounds): net
+            for net, title in sorted(pairs, key=lambda pair: not pair[1].startswith("caffelike"))
+        }
+        for done in as_completed(running):
+            results[net := running[done]].update(done.result())
+            if None not in results[net].values():
+                yield net, results[net]
 
 
 def take_turns(

@@ -3,7 +3,8 @@
     python -m tools.plain_loops NAME BATCH ITERATIONS DEVICE stock|tuned
 
 A stock loop has torch's defaults, which on a GPU include TF32 for convolutions. A tuned one adds
-channels-last, cudnn.benchmark, TF32 for matrix products, a fused update and a CUDA graph.
+channels-last, cudnn.benchmark, TF32 for matrix products, a fused update and a CUDA graph. Both
+test in float32, as caffelike does.
 One batch lies ready on the device, so these loops pay nothing for data. They print lines like
 Caffe's, from which the benchmark reads the times, and run until they are stopped.
 """
@@ -292,8 +293,8 @@ def graphed(function):
 
 
 def main(name, batch, iterations, device, style):
-    shape, model = MODELS[name]()
-    model.to(device)
+    with torch.device(device):
+        shape, model = MODELS[name]()
     inputs = torch.rand(batch, *shape, device=device)
     targets = torch.randint(10, (batch,), device=device)
     criterion = three_losses if name == "googlenet" else F.cross_entropy
@@ -322,8 +323,13 @@ def main(name, batch, iterations, device, style):
 
     @torch.no_grad()
     def score():
-        return criterion(model(inputs), targets)
+        with torch.backends.cudnn.flags(True, style == "tuned", allow_tf32=False):
+            torch.backends.cuda.matmul.allow_tf32 = False
+            loss = criterion(model(inputs), targets)
+        torch.backends.cuda.matmul.allow_tf32 = style == "tuned"
+        return loss
 
+    say("Solver scaffolding done.")
     if is_graphed:
         learn = graphed(learn)
         model.eval()

@@ -65,13 +65,14 @@ def write_weights(net, weights):
 
 def report(call):
     """The median after a second or more of warming up, and after 30 calls or 5 seconds."""
-    for least, seconds in (30, 1), (10, 1):
+    for least, seconds, title in (30, 1, "Warming up:"), (10, 1, "Milliseconds:"):
         times = []
         while sum(times) < seconds or (len(times) < least and sum(times) < 5):
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
-    print("Milliseconds:", 1000 * statistics.median(times))
+        print(title, 1000 * statistics.median(times), flush=True)
+        time.sleep(0.1)  # The benchmark may suspend the script here.
 
 
 def step(solver):
@@ -81,6 +82,8 @@ def step(solver):
     with open(solver) as file:
         if "solver_mode: GPU" in file.read():
             caffe.set_mode_gpu()
+    if "caffelike" in sys.modules:
+        sys.modules[caffe.get_solver.__module__]._SECONDS_TO_TRUST_MAX_ITER = 0
     loaded = caffe.get_solver(solver)
     while True:
         loaded.step(1)

@@ -46,9 +46,9 @@ def test_a_step_that_hangs_fails():
 @pytest.mark.parametrize(
     ("steps", "code", "expected"),
     [
-        ("other time-small", 0, ["| other | passed | 0 | 1 passed |", "the table"]),
-        ("parity other time-small", 1, ["| parity | FAILED", "- a cause", "| other | passed"]),
-        ("pycaffe time-small", 1, ["| pycaffe | FAILED", "- no test ran", "the table"]),
+        ("other time-nets", 0, ["| other | passed | 0 | 1 passed |", "the table"]),
+        ("parity other time-nets", 1, ["| parity | FAILED", "- a cause", "| other | passed"]),
+        ("pycaffe time-nets", 1, ["| pycaffe | FAILED", "- no test ran", "the table"]),
     ],
 )
 def test_one_report_holds_every_step(tmp_path, monkeypatch, steps, code, expected):
