@@ -52,6 +52,7 @@ _RUN_CHECKED = "__import__('caffelike_startup.division').division.run_script()"
     type=click.Choice(["float32", "tf32-train"]),
     help="Of solvers' iterations. Without a seed, a GPU with TF32 takes tf32-train by default.",
 )
+@click.option("--nocompile", is_flag=True, help="Keep a long run on a GPU from being compiled.")
 @click.option(
     "--shell", cls=Switch, help="Run a notebook's shell lines. By default they are skipped."
 )
@@ -69,6 +70,7 @@ def run(
     paths: Paths,
     replay_dropout: bool | None,
     precision: str | None,
+    nocompile: bool,
     shell: bool,
     record: str | None,
     overwrite: bool,
@@ -99,6 +101,7 @@ def run(
         "overwrite": overwrite,
         "replay_dropout": replay_dropout,
         "precision": precision,
+        "compile": False if nocompile else None,
     }
     mapping = {old: os.path.abspath(new) for old, new in paths.mapping.items()}
     job = context.with_resource(_notebook_job(script, shell, overwrite)) if is_book else None

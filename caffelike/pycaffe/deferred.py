@@ -36,8 +36,17 @@ RECENT_PASSES = 8
 class _SavedState:
     """What a segment's layers work on, at one time."""
 
-    def __init__(self, steps: Iterable[Step], weights: Sequence[Tensor]) -> None:
-        self._weights, self._copies = weights, copies(weights)
+    def __init__(
+        self, steps: Iterable[Step], weights: Sequence[Tensor], spare: "_SavedState | None" = None
+    ) -> None:
+        """It may take over a `spare` one's memory, since allocating takes longer than copying."""
+        self._weights = weights
+        if weights and spare and spare._weights is weights:
+            self._copies: Sequence[Tensor] = spare._copies
+            with torch.no_grad():
+                torch._foreach_copy_(list(self._copies), list(weights))
+        else:
+            self._copies = copies(weights)
         self._states = [(step, state) for step in steps if (state := step.state()) is not None]
         self.contents: dict[Store, Tensor] = {}
         self.dims: dict[ArrayBlob, Shape] = {}
@@ -128,6 +137,7 @@ class _DeferringSegment(PlainSegment):
         self._is_watching_blobs = self._is_watching_weights = False
         # The last pass, and before it the last that went backward, whose diffs still count.
         self._pending: list[_Pending] = []
+        self._spare: _SavedState | None = None
 
     def _take(self, *, by_solver: bool) -> _Pending | None:
         """Run the steps at once, and write the shown data. None leaves them to the caller."""
@@ -141,6 +151,7 @@ class _DeferringSegment(PlainSegment):
 
     def forward(self, *, by_solver: bool) -> None:
         # A solver's backward pass follows at once, and replaces all the diffs.
+        self._spare = self._pending[-1].start if by_solver and self._pending else None
         self._pending = [p for p in self._pending if not (by_solver or p.stale_diffs is None)]
         if self._weights_version != self._passes.weights.version:
             self._take_up_weights()
@@ -212,7 +223,7 @@ class _DeferringSegment(PlainSegment):
             self.catch_up()
 
     def _start(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> _SavedState:
-        start = _SavedState(self._stateful, weights)
+        start, self._spare = _SavedState(self._stateful, weights, self._spare), None
         for value, tensor in zip(self._inputs, inputs, strict=True):
             blob = self._passes.blobs[value]
             start.contents[blob.data_store], start.dims[blob] = tensor, tuple(tensor.shape)
@@ -313,8 +324,13 @@ class _TorchSegment(_DeferringSegment):
         keeps_weights = is_watched and not (self._is_training or self._ends)
         pending = _Pending(self._start(inputs, [] if keeps_weights else self._weights))
         self._run = run = self._choose_run()
+        # If no layer follows, nothing can come between a solver's two passes.
+        is_last = self._steps[-1] is passes.graph.steps[-1]
+        arriving = [
+            blobs[v].read_diff() for v in run.ends if by_solver and is_last and self._memory
+        ]
         # On a GPU, a script's views of the weights are copied back before the backward pass.
-        result = run.forward(inputs, may_change=not by_solver)
+        result = run.forward(inputs, arriving, may_change=not by_solver, compiles=passes.compiles)
         pending.masks, pending.written = result.masks, dict(zip(run.data, result.data, strict=True))
         if run.ends and (by_solver or is_watched):
             pending.backward = result.backward

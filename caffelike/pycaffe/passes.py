@@ -58,6 +58,7 @@ class Passes(Interpreter):
         self._goes_backward = self._has_learned = False
         self._plain_to_go = 0
         self._is_repeating = False
+        self.compiles = False  # For one pass of a solver's.
         self.weights = Weights(net.graph, net.placement.device, before_moving=self._catch_up)
         self.blobs: dict[Value, ArrayBlob] = {}
         # By moment, such as "before_forward". Each is called with the layer's number.
@@ -163,6 +164,7 @@ class Passes(Interpreter):
             segments = self._segments_of(*span, learns=not self._plain_to_go)
             self._plain_to_go, self._has_learned = max(self._plain_to_go - 1, 0), True
             loss = self._take_forward(segments, span, by_solver=True)
+            self.compiles = False
             for segment in reversed(segments):
                 segment.backward(by_solver=True)
         return loss

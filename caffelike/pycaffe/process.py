@@ -19,7 +19,7 @@ from caffelike.randomness.generators import Randomness
 _CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"
 # The fields of State that the command line sets.
-FROM_FLAGS = ("paths", "overwrite", "forced_device", "replay_dropout", "precision")
+FROM_FLAGS = ("paths", "overwrite", "forced_device", "replay_dropout", "precision", "compile")
 FileName = str | bytes | os.PathLike[str]
 
 
@@ -40,6 +40,7 @@ class State:
     phase: int = TEST
     replay_dropout: bool | None = None
     precision: str | None = None
+    compile: bool | None = None
     notices: set[str] = field(default_factory=set)
     heeded_log_level: str | None = field(default_factory=lambda: os.getenv(_LOG_LEVEL))
 

@@ -1,6 +1,7 @@
 """pycaffe's solvers: our own loop, with its passes taken over blobs that the script can see."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -23,12 +24,15 @@ from caffelike.solvers import events, loop, policies
 from caffelike.solvers.definition import SolverDefinition, read_solver
 from caffelike.solvers.options import ExecutionOptions
 
+# A script may stop long before max_iter, so that predicts a long run only after so many seconds.
+_SECONDS_TO_TRUST_MAX_ITER = 60
+
 
 class _Loop(loop.Solver):
     def __init__(self, definition: SolverDefinition) -> None:
         state, settings = process.state, definition.solver
         self.views: dict[module.Net, Net] = {}
-        self._unseen_until = 0
+        self._unseen_until, self._made = 0, time.monotonic()
         self.on_start: list[Callable[[], object]] = []
         self.on_gradients_ready: list[Callable[[], object]] = []
         if settings.random_seed >= 0:
@@ -38,7 +42,7 @@ class _Loop(loop.Solver):
             state.device,
             overwrite=state.overwrite,
             randomness=state.randomness,
-            execution=ExecutionOptions(state.precision),
+            execution=ExecutionOptions(state.precision, state.compile),
         )
         self.weights = self.views[self.net].passes.weights
         # As in Caffe, a test net keeps its own first weights until its first test.
@@ -97,6 +101,12 @@ class _Loop(loop.Solver):
         finally:
             self._unseen_until = 0
 
+    def _compile_if_it_pays(self, end: int) -> None:
+        if time.monotonic() - self._made > _SECONDS_TO_TRUST_MAX_ITER:
+            end = max(end, self.settings.max_iter)
+        if self._runner.repays_compiling(end - self.iteration):
+            self.views[self.net].passes.compiles = True
+
     def iterate(self, inputs: Mapping[str, Tensor]) -> None:
         if is_signalled := has_signals():
             self._unseen_until = 0  # The handler may look at the blobs.
@@ -141,8 +151,7 @@ class _Loop(loop.Solver):
 
     def _hand_over_diffs(self) -> None:
         self.weights.touch()
-        for weight in self.updater.weights:
-            weight.grad = self.weights.diff_of(weight)
+        self.weights.hand_over_diffs(self.updater.weights)
 
     def snapshot(self) -> tuple[str, str]:
         require(

@@ -185,6 +185,12 @@ class Weights:
     def diff_of(self, tensor: Tensor) -> Tensor:
         return self._entries[tensor].blob.read_diff().view(tensor.shape)
 
+    def hand_over_diffs(self, tensors: Sequence[Tensor]) -> None:
+        """As their `grad`. Statistics get none, since a kernel each would go to clearing them."""
+        for tensor in tensors:
+            is_blank = self._entries[tensor].blob.diff_store.is_blank
+            tensor.grad = None if is_blank else self.diff_of(tensor)
+
     def defer_diffs(self, tensors: Sequence[Tensor], give: Callable[[], Sequence[Tensor]]) -> None:
         """`give` is called once, and only if the script looks at one of these diffs."""
         once = cache(give)

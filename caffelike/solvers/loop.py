@@ -186,11 +186,15 @@ class Solver:
                     if self._stopping:
                         self._restore_run(before)  # A resumed run takes this test again.
                         break
-                self._runner.compile_if_it_pays(end - self.iteration)
+                self._compile_if_it_pays(end)
                 with self._runner.tuning(self.net):
                     self.iterate(inputs)
                 self._handle_requests(snapshot=self._is_due(settings.snapshot))
         self._synchronize()
+
+    def _compile_if_it_pays(self, end: int) -> None:
+        if self._runner.repays_compiling(end - self.iteration):
+            self._runner.compile()
 
     def _require_unedited(self) -> None:
         for graph in self._graphs:

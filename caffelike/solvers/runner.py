@@ -49,6 +49,7 @@ _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
 # Compiling takes up to two minutes, and saves a fifth of the time or more.
 _SECONDS_TO_REPAY_COMPILING = 600
 _TIMED_ITERATIONS = 20
+_UNCHANGED = nullcontext()
 
 
 class StepRunner:
@@ -88,10 +89,10 @@ class StepRunner:
 
     def tuning(self, net: Net) -> AbstractContextManager[None]:
         """Surrounds a pass. cuDNN times only the first, so shapes that come later cost nothing."""
-        if net in self._untuned and profile(net.placement).streams and not is_deterministic():
-            self._untuned.remove(net)
-            return cudnn_benchmark()
-        return nullcontext()
+        if net not in self._untuned:
+            return _UNCHANGED
+        self._untuned.remove(net)
+        return _UNCHANGED if is_deterministic() else cudnn_benchmark()
 
     def _plan(self) -> None:
         nets, options, device = self._nets, self._options, self._net.placement.device
@@ -152,21 +153,27 @@ class StepRunner:
             if most <= _MOST_FLOPS_ON_ONE_THREAD:
                 torch.set_num_threads(1)
 
-    def compile_if_it_pays(self, iterations_left: int) -> None:
-        """Before each iteration. The median leaves out the first capture, tests and snapshots."""
+    def repays_compiling(self, iterations_left: int) -> bool:
+        """Ask before each iteration. It says yes once at most."""
         if not self._may_compile:
-            return
-        torch.cuda.synchronize(self._net.placement.device)
-        self._start_times.append(time.perf_counter())
-        if len(self._start_times) <= _TIMED_ITERATIONS:
-            return
+            return False
+        if len(times := self._start_times) <= _TIMED_ITERATIONS:
+            torch.cuda.synchronize(self._net.placement.device)
+            times.append(time.perf_counter())
+            if len(times) <= _TIMED_ITERATIONS:
+                return False
+            # The median leaves out the first capture, tests and snapshots.
+            self._pace = statistics.median(later - start for start, later in pairwise(times))
+        is_long = self._pace * iterations_left > _SECONDS_TO_REPAY_COMPILING
+        if not is_long or self._randomness.is_seeded:  # A script may set its seed late.
+            return False
+        glog.note("The run is long, so its step is being compiled; --nocompile turns that off")
         self._may_compile = False
-        pace = statistics.median(later - start for start, later in pairwise(self._start_times))
-        if pace * iterations_left > _SECONDS_TO_REPAY_COMPILING:
-            glog.note("The run is long, so its step is being compiled; --nocompile turns that off")
-            self._untuned.add(self._net)  # The compiler may choose other layouts.
-            backend = partial(self._compile, self._tolerance)
-            self._capture(self._net, backend, for_update=partial(self._compile, UPDATE_TOLERANCE))
+        return True
+
+    def compile(self) -> None:
+        backend = partial(self._compile, self._tolerance)
+        self._capture(self._net, backend, for_update=partial(self._compile, UPDATE_TOLERANCE))
 
     def _compile(
         self,

@@ -15,7 +15,7 @@ from tests.nets import dense, in_place
 
 pytestmark = pytest.mark.cuda
 CALLS = {
-    "step": (lambda solver: solver.step(1), 2),
+    "step": (lambda solver: solver.step(1), 1),
     "forward": (lambda solver: solver.net.forward(), 1),
     "backward": (lambda solver: (solver.net.forward(), solver.net.backward()), 2),
 }

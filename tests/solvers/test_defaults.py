@@ -1,8 +1,10 @@
 """What a run on a GPU does with no flag: TF32, cuDNN's timing, compiling, and falling back."""
 
+import itertools
 import re
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -241,6 +243,40 @@ def test_a_long_run_compiles(project, compiler, flags, iter_size, parts):
     assert "cannot be captured" not in log
     assert len(compiler.graphs) == parts
     assert_trains_as_eagerly(project, log, iter_size=iter_size)
+
+
+SCRIPT = """import caffe, torch
+solver = caffe.get_solver("solver.prototxt")
+for _ in range({calls}):
+    solver.step({size})
+    print(solver.net.blobs["loss"].data, abs(solver.net.params["a"][0].diff).sum())
+print(solver.net.blobs["pooled"].data.std(), solver.net.blobs["pooled"].diff.std())
+"""
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds", "flags", "compiles"),
+    [(8, 60, [], True), (1, 60, [], False), (1, 0, [], True), (8, 0, ["--nocompile"], False)],
+)
+def test_a_script_compiles_once_its_run_proves_long(
+    project, compiler, monkeypatch, size, seconds, flags, compiles
+):
+    monkeypatch.setattr(runner, "_TIMED_ITERATIONS", 4)
+    monkeypatch.setattr(runner, "_SECONDS_TO_REPAY_COMPILING", 2)
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr("caffelike.pycaffe.solver._SECONDS_TO_TRUST_MAX_ITER", seconds)
+    monkeypatch.setattr("secrets.randbits", lambda bits: 5)
+    project.write(NET, project.SOLVER.replace("random_seed: 5", "").replace("r: 4", "r: 1000"))
+    (project.folder / "script.py").write_text(SCRIPT.format(calls=8 // size, size=size))
+    printed = []
+    for more in flags, ["--nocompile"]:
+        monkeypatch.setattr(process, "state", process.State())
+        result = project.command("run", GPU, *more, "script.py")
+        assert result.code == 0
+        assert "cannot be captured" not in result.log
+        printed.append(list(map(float, result.printed.split())))
+    assert len(compiler.graphs) == compiles
+    assert printed[0] == pytest.approx(printed[1], rel=2e-4)
 
 
 def test_what_keeps_a_run_from_compiling(project, compiler, monkeypatch):

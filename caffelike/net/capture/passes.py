@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from caffelike.graph.model import Step
+from caffelike.layers.base import Impure
 from caffelike.layers.dropout import SeededDropout
 from caffelike.layers.sources import DummyData, Source
 from caffelike.net.capture.backend import Backend, Function, preserved
@@ -44,7 +45,9 @@ def why_not_whole(net: Net) -> Iterator[str]:
 
 
 def _is_source(step: Step) -> bool:
-    return isinstance(step.layer, Source)
+    """A Python layer is one too, if it has no bottoms and nothing to learn."""
+    is_users = isinstance(step.layer, Impure) and not (step.bottoms or step.layer.declared)
+    return isinstance(step.layer, Source) or (is_users and not step.runs_backward)
 
 
 class CapturedPass:

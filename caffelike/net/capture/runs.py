@@ -23,6 +23,7 @@ from caffelike.layers.dropout import SeededDropout
 from caffelike.net.capture.backend import Function, counting, preserved
 from caffelike.net.capture.carried import CarriedState, recurrent_modules
 from caffelike.net.capture.check import BFLOAT16_TOLERANCE, PASS_TOLERANCE, checked
+from caffelike.net.capture.compiler import compiled
 from caffelike.net.capture.cuda_graph import graphed
 from caffelike.net.fusions import find_fusions
 from caffelike.net.interpreter import Interpreter
@@ -102,27 +103,43 @@ class LayerRun:
         self._passes: Counter[object] = Counter()
         self._graphs: dict[object, _Graphs | None] = {}
 
-    def forward(self, inputs: Sequence[Tensor], *, may_change: bool = False) -> RunResult:
-        """With `may_change`, the weights may be written to before the backward pass."""
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        arriving: Sequence[Tensor] = (),
+        *,
+        may_change: bool = False,
+        compiles: bool = False,
+    ) -> RunResult:
+        """With `may_change`, the weights may be written to before the backward pass.
+
+        If the gradients `arriving` at the ends are already known, one graph holds both passes.
+        With `compiles`, that graph is made anew from compiled kernels.
+        """
         # A graph keeps its precision, and a script's own passes differ in that from its solver's.
-        shapes = torch.backends.cuda.matmul.fp32_precision, *(tensor.shape for tensor in inputs)
+        precision = torch.backends.cuda.matmul.fp32_precision
+        shapes = precision, *(tensor.shape for tensor in (*inputs, *arriving))
         if self._memory and shapes not in self._graphs:
             self._passes[shapes] += 1
             if self._passes[shapes] > _WARM_UP_PASSES * (1 + len(self._graphs)):
-                self._graphs[shapes] = self._capture(inputs)
+                self._graphs[shapes] = self._capture(inputs, bool(arriving), compiles=False)
+        elif compiles and arriving and self._graphs.pop(shapes, None):
+            self._graphs[shapes] = self._capture(inputs, True, compiles=True)
         if graphs := self._graphs.get(shapes):
-            return graphs.replay(inputs)
+            return graphs.replay(inputs, arriving)
         eager = _EagerPass(self, {}, may_change=may_change)
         return RunResult(eager.forward(*inputs), eager.masks, eager.backward)
 
-    def _capture(self, inputs: Sequence[Tensor]) -> "_Graphs | None":
+    def _capture(
+        self, inputs: Sequence[Tensor], as_one: bool, *, compiles: bool
+    ) -> "_Graphs | None":
         for step in self.steps:
             step.guard.is_captured = True
         with suppress(torch.OutOfMemoryError):  # The eager pass needs no copies, and may yet fit.
             graphs = _Graphs(self, inputs)
             if graphs.size + sum(other.size for other in _all_graphs) > self._memory:
                 return None
-            if graphs.capture():
+            if graphs.capture(as_one, compiles=compiles):
                 _all_graphs.add(graphs)
                 return graphs
             del graphs
@@ -220,14 +237,17 @@ class _Graphs:
             rehearsal.values + sum(map(torch.numel, run.weights))
         )
 
-    def capture(self) -> bool:
-        eager = partial(self._both, self._eager_forward, self._eager_backward)
+    def capture(self, as_one: bool, *, compiles: bool) -> bool:
+        function: Function = partial(self._both, self._eager_forward, self._eager_backward)
         tolerance = BFLOAT16_TOLERANCE if self._run.bfloat16 else PASS_TOLERANCE
-        backend = checked(self._graph_both, tolerance)
         try:
             tensors = [*self._feeds, *self._arriving]
             state = [*state_of(self._run.steps), *self._carried.buffers]
-            return backend(eager, tensors, state) is not eager
+            if compiles:
+                function = checked(compiled, tolerance, compiles=True)(function, tensors, state)
+            backend = checked(graphed if as_one else self._graph_both, tolerance)
+            self._replay = backend(function, tensors, state)
+            return self._replay is not function
         finally:
             self._last.clear()  # The pool keeps what the backward graph reads.
 
@@ -261,13 +281,16 @@ class _Graphs:
                 return eager
         return partial(self._both, self._forward, self._backward)
 
-    def replay(self, inputs: Sequence[Tensor]) -> RunResult:
+    def replay(self, inputs: Sequence[Tensor], arriving: Sequence[Tensor]) -> RunResult:
         masks = {
             module: module.draw(mask.shape, mask.device) for module, mask in self._masks.items()
         }
+        replay, count = self._replay if arriving else self._forward, len(self._run.data)
         with self._carried.going_on():
-            data = self._forward(*map(Tensor.detach, inputs), *masks.values())
-        return RunResult(copies(data), masks, lambda *arriving: copies(self._backward(*arriving)))
+            found = copies(replay(*map(Tensor.detach, inputs), *masks.values(), *arriving))
+        if arriving:
+            return RunResult(found[:count], masks, lambda *_: found[count:])
+        return RunResult(found, masks, lambda *arriving: copies(self._backward(*arriving)))
 
 
 _all_graphs: WeakSet[_Graphs] = WeakSet()
