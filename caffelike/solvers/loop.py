@@ -216,7 +216,7 @@ class Solver:
         self._debugging = displays and settings.debug_info
         current_step = policies.current_step_at(settings, iteration, self._current_step)
         rate = policies.rate_at(settings, iteration, current_step)
-        whole_step = None if inputs or self._debugging or self._watcher else self._runner.whole_step
+        whole_step = None if inputs or self._debugging else self._runner.whole_step
         if whole_step and not self._runner.may_replay(whole_step):
             whole_step = None
         if whole_step:

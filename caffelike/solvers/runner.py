@@ -38,6 +38,7 @@ from caffelike.randomness.generators import Randomness
 from caffelike.runtime import cudnn_benchmark, float32_as, is_deterministic
 from caffelike.solvers.memory import memory_of
 from caffelike.solvers.options import PRECISIONS, ExecutionOptions
+from caffelike.solvers.policies import policy_of
 from caffelike.solvers.update import Updater
 
 # A short run would not earn back the capture.
@@ -49,6 +50,8 @@ _MOST_FLOPS_ON_ONE_THREAD = 10_000_000
 # Compiling takes up to two minutes, and saves a fifth of the time or more.
 _SECONDS_TO_REPAY_COMPILING = 600
 _TIMED_ITERATIONS = 20
+# A compiled update makes fewer passes over memory than torch's, but has a kernel for each blob.
+_LEAST_VALUES_FOR_OWN_KERNEL = 400_000
 _UNCHANGED = nullcontext()
 
 
@@ -172,8 +175,11 @@ class StepRunner:
         return True
 
     def compile(self) -> None:
-        backend = partial(self._compile, self._tolerance)
-        self._capture(self._net, backend, for_update=partial(self._compile, UPDATE_TOLERANCE))
+        for_update: Backend = partial(self._compile, UPDATE_TOLERANCE)
+        size = statistics.fmean([weight.numel() for weight in self._updater.weights] or [0])
+        if self._graphs_whole and size < _LEAST_VALUES_FOR_OWN_KERNEL:
+            for_update = checked(graphed, UPDATE_TOLERANCE)
+        self._capture(self._net, partial(self._compile, self._tolerance), for_update=for_update)
 
     def _compile(
         self,
@@ -191,16 +197,10 @@ class StepRunner:
         return function
 
     def _capture(
-        self,
-        net: Net,
-        backend: Backend | None,
-        *,
-        with_update: bool = True,
-        for_update: Backend | None = None,
+        self, net: Net, backend: Backend | None, *, for_update: Backend | None = None
     ) -> None:
         learns, bfloat16, memory = net is self._net, self._bfloat16, self._graph_memory
-        with_update &= learns and self._is_alone and CapturedStep.suits(self._updater.solver)
-        if backend and with_update:
+        if backend and learns and self._is_alone and CapturedStep.suits(self._updater.solver):
             self.whole_step = CapturedStep(
                 net, backend, self._updater, for_update, bfloat16=bfloat16, memory=memory
             )
@@ -217,7 +217,7 @@ class StepRunner:
         if self._passes_to_go.get(kind) == 0:
             del self._passes_to_go[kind]
             if not any(why_not_whole(net)):
-                self._capture(net, checked(taped, self._tolerance), with_update=False)
+                self._capture(net, checked(taped, self._tolerance), for_update=_eagerly)
         captured = self._captured.get(kind)
         if captured and not inputs and self.may_replay(captured):
             return captured.run(accumulates=self._accumulates)
@@ -252,22 +252,27 @@ class CapturedStep(CapturedPass):
         super().__init__(net, backend, learns=True, bfloat16=bfloat16, memory=memory)
         self._updater, self._for_update = updater, for_update
         self._update: Function | None = None
+        places: dict[Tensor, int] = {weight: at for at, weight in enumerate(self._weights)}
+        self._places = list(map(places.get, updater.weights))
         self._rate, self._rate_value = net.placement.new_zeros(()), 0.0
 
     @staticmethod
     def suits(solver: SolverParameter) -> bool:
-        fixed_momentum = solver.momentum_policy == "fixed"
-        return solver.iter_size == 1 and fixed_momentum and not solver.snapshot_diff
+        is_fixed = solver.momentum_policy == "fixed" and not policy_of(solver).watcher
+        return solver.iter_size == 1 and is_fixed and not solver.snapshot_diff
 
     def __call__(self, rate: float, number: int) -> tuple[Outputs, Tensor | None]:
         """The outputs, and what `Updater.update` returns."""
-        if (value := self._updater.corrected(rate, number)) != self._rate_value:
+        value, is_eager = self._updater.corrected(rate, number), self._for_update is _eagerly
+        if value != self._rate_value and not is_eager:
             self._rate.fill_(value)
             self._rate_value = value
         outputs, results = self._run()
         if results is None:
             return outputs, self._updater.update(rate, number)
-        if self._for_update:
+        if is_eager:
+            results = self._apply(value, *results)
+        elif self._for_update:
             self._update = self._update or self._capture_update(self._for_update, results)
             results = list(self._update(self._rate, *results))
         return outputs, results[0] if results else None
@@ -281,15 +286,19 @@ class CapturedStep(CapturedPass):
     def _finish(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients if self._for_update else self._apply(self._rate, *gradients)
 
-    def _apply(self, rate: Tensor, *gradients: Tensor) -> list[Tensor]:
-        given: dict[Tensor, Tensor] = dict(zip(self._weights, gradients, strict=True))
-        every = [given.get(weight) for weight in self._updater.weights]
+    def _apply(self, rate: float | Tensor, *gradients: Tensor) -> list[Tensor]:
+        every = [None if place is None else gradients[place] for place in self._places]
         norm = self._updater.apply(every, rate, 0)
         return [] if norm is None else [norm]
 
     def _state(self) -> list[Tensor]:
         of_update = [] if self._for_update else [*self._updater.history, self._rate]
         return [*super()._state(), *of_update]
+
+
+def _eagerly(function: Function, *_: Sequence[Tensor]) -> Function:
+    """On the CPU, the update is quickest with the rate as a number."""
+    return function
 
 
 def _has_tf32(device: torch.device) -> bool:

@@ -63,11 +63,12 @@ def update_group(
 
 def _with_zeros(given: Sequence[Tensor | None], weights: Tensors) -> Tensors:
     """Each BatchNorm has three blobs without a gradient, so one kernel clears them all."""
-    gradients = [
-        torch.empty_like(weight) if gradient is None else gradient
-        for gradient, weight in zip(given, weights, strict=True)
-    ]
-    if missing := [new for new, old in zip(gradients, given, strict=True) if old is None]:
+    gradients, missing = [], []
+    for gradient, weight in zip(given, weights, strict=True):
+        if gradient is None:
+            missing.append(gradient := torch.empty_like(weight))
+        gradients.append(gradient)
+    if missing:
         torch._foreach_zero_(missing)
     return gradients
 

@@ -200,6 +200,7 @@ LONG = UNSEEDED | {"max_iter": 7, "momentum": 0.9, "weight_decay": 0.0005}
 def long_run(project, monkeypatch):
     monkeypatch.setattr(runner, "_TIMED_ITERATIONS", 2)
     monkeypatch.setattr(runner, "_SECONDS_TO_REPAY_COMPILING", 0)
+    monkeypatch.setattr(runner, "_LEAST_VALUES_FOR_OWN_KERNEL", 0)
     # A seed would keep it from compiling, and in TF32 other kernels give other losses.
     monkeypatch.setattr(runner, "_has_tf32", lambda device: False)
     project.write(NET)
