@@ -76,11 +76,8 @@ def test_a_run_that_ends_too_soon_fails(tmp_path):
 
 def test_other_programs_are_suspended_while_one_is_timed(tmp_path):
     other = "echo $$ > other; until [ -e done ]; do sleep 0.01; done; echo last"
-    own = "until [ -s other ]; do sleep 0.01; done; echo first; "
-    own += (
-        "until grep State:.T /proc/$(cat other)/status; do sleep 0.01; done; "
-    own += "touch done; echo last"
-    )
+    own = """until [ -s other ]; do sleep 0.01; done; echo first
+        until grep State:.T /proc/$(cat other)/status; do sleep 0.01; done; touch done; echo last"""
     stages = {other: [(Needs.NOTHING, "last")], own: [(Needs.NOTHING, "first")]}
     stages[own].append((Needs.MACHINE, "last"))
 
