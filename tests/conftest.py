@@ -15,6 +15,7 @@ from hypothesis.internal.conjecture import providers
 from caffelike import glog
 from caffelike.cli.main import run
 from caffelike.compat import cache, environments, interpreters
+from caffelike.data import feeds
 from caffelike.formats.kinds import KINDS
 from caffelike.layers import base
 from caffelike.net.capture import tape
@@ -94,6 +95,7 @@ def untouched_process(monkeypatch, tmp_path_factory):
     level = glog.logger.level
     with np.printoptions():
         yield
+    feeds._wait_for_all()  # Or a reader would go on in the next test's folder.
     patching.undo()
     glog.logger.setLevel(level)
     for name in set(sys.modules) - modules:

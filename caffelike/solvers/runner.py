@@ -16,7 +16,6 @@ from caffelike.devices import profile
 from caffelike.errors import error_context, require, require_choice, require_none
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph
-from caffelike.layers.base import Impure
 from caffelike.layers.sources import Source
 from caffelike.net.capture.backend import Backend, Function, preserved
 from caffelike.net.capture.carried import recurrent_modules
@@ -320,7 +319,7 @@ def _values(graph: Graph) -> int:
 def _flops(graph: Graph) -> float:
     """Of a forward pass. There is no telling with the user's code, or with shapes that vary."""
     steps = [step for step in graph.steps if not isinstance(step.layer, Source)]
-    if any(isinstance(s.layer, Impure) or s.layer.varying_axis is not None for s in steps):
+    if any(s.layer.is_own_module or s.layer.varying_axis is not None for s in steps):
         return math.inf
     return sum(
         step.layer.flops([b.shape for b in step.bottoms], [t.shape for t in step.tops])

@@ -114,7 +114,7 @@ def test_faults_in_a_pass_name_their_cause(net):
     net.blobs["x"].reshape(2, 4)
     with pytest.raises(InputError, match="run forward again"):
         net.backward()
-    with pytest.raises(InputError, match=r"layer 'y': .* the weights need 3 values"):
+    with pytest.raises(InputError, match=r"layer 'y': the weights need 3 values"):
         net.forward()
     net.blobs["x"].reshape(2, 3)
     net.params["y"][1].reshape(9)

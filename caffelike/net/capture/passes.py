@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from caffelike.graph.model import Step
-from caffelike.layers.base import Impure
 from caffelike.layers.dropout import SeededDropout
 from caffelike.layers.sources import DummyData, Source
 from caffelike.net.capture.backend import Backend, Function, preserved
@@ -46,8 +45,9 @@ def why_not_whole(net: Net) -> Iterator[str]:
 
 def _is_source(step: Step) -> bool:
     """A Python layer is one too, if it has no bottoms and nothing to learn."""
-    is_users = isinstance(step.layer, Impure) and not (step.bottoms or step.layer.declared)
-    return isinstance(step.layer, Source) or (is_users and not step.runs_backward)
+    layer = step.layer
+    is_users = not (layer.is_capturable or step.bottoms or layer.declared or step.runs_backward)
+    return is_users or isinstance(layer, Source)
 
 
 class CapturedPass:
