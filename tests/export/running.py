@@ -17,6 +17,7 @@ from tests.workspace import ROOT
 
 TOLERANCE = 1e-4
 TRAINED = ("--model", "net.prototxt", "--weights", "net.caffemodel")
+PORT = ("port", *TRAINED, "-o", "port")
 
 
 def succeed(project, *arguments):

@@ -14,6 +14,7 @@ from torch import nn
 import caffelike
 from caffelike.export.port import checked
 from tests.export.running import (
+    PORT,
     TRAINED,
     assert_close,
     assert_tidy,
@@ -27,7 +28,6 @@ from tests.export.running import (
 from tests.nets import classify, conv, data, dense, given, in_place, layer, softmax_loss
 from tests.workspace import ROOT, SHARED
 
-PORT = ("port", *TRAINED, "-o", "port")
 STORED = ROOT / "tests/stored/port-v1"
 PADDED = "kernel_size: 3 pad: 1"
 

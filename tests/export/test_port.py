@@ -16,14 +16,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import caffelike
-from caffelike.export.port.library import LIBRARY
 from caffelike.formats.schema import NetParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.layers.op import Op
 from caffelike.nn.losses import hinge_loss
 from tests.export.cases import X
 from tests.export.running import (
-    TRAINED,
+    PORT,
     assert_close,
     assert_tidy,
     load_port,
@@ -39,7 +38,6 @@ from tests.parity.model_cases import wide_resnet
 from tests.parity.more_layer_cases import of
 from tests.workspace import ROOT
 
-PORT = ("port", *TRAINED, "-o", "port")
 WITH_SOLVER = ("port", "--solver", "solver.prototxt", "-o", "port")
 
 
@@ -68,11 +66,6 @@ def test_a_residual_net_is_standard_modules_and_a_block(project):
 def test_the_docs_show_the_port_of_lenet(project):
     succeed(project, "port", "--model", ROOT / "prototxt/lenet/train_val.prototxt", "-o", "port")
     assert Path("port/model.py").read_text() in (ROOT / "docs/port.md").read_text()
-
-
-def test_every_helper_is_tidy(tmp_path):
-    (tmp_path / "helpers.py").write_text(LIBRARY.write("All of them.", wanted=LIBRARY.definitions))
-    assert_tidy(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.example import example_files, preprocess_files
 from caffelike.export.port.functions import needed_for, spelled
 from caffelike.export.port.learning import LearningCheck, checking_dropout
+from caffelike.export.port.library import formatted
 from caffelike.export.port.model import Model
 from caffelike.export.port.readme import in_place_differences, readme
 from caffelike.export.port.state import state_of
@@ -74,8 +75,9 @@ def write_port(
         files |= preprocess_files(project.expected.preprocessing, project.expected.shape)
     if is_trained and not classes:
         files |= example_files(project)
-    texts = {name: text.decode() for name, text in files.items() if name.endswith(".py")}
-    files["README.md"] = readme(project, model, texts, is_trained).encode()
+    sources = formatted({name: x.decode() for name, x in files.items() if name.endswith(".py")})
+    files |= {name: text.encode() for name, text in sources.items()}
+    files["README.md"] = readme(project, model, sources, is_trained).encode()
     scope = _load(sources, folder, model.code.arrays)
     state = state_of(model.code) | (_new_head(model, scope["Net"]) if classes else {})
     torch.save(state, weights := io.BytesIO())

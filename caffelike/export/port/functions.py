@@ -17,8 +17,6 @@ OWNER = "_owner"
 _TOKEN = re.compile(r"(?<![\w.])_(?:[vm]\d+|owner)\b")
 VALUE = re.compile(r"(?<![\w.])_v\d+\b")
 MODULE = re.compile(r"(?<![\w.])_m\d+\b")
-# A longer one needs brackets, within which it is wrapped.
-_LONGEST_BARE_TUPLE = 83
 _PARAGRAPH = 12
 _METHOD_INDENT = 8
 _USUAL_NAME = 8
@@ -83,8 +81,6 @@ class Body:
             kind, returned = result_class, f"{result_class}({returned})"
         elif len(self.results) > 1:
             kind = f"tuple[{', '.join(['Tensor'] * len(self.results))}]"
-            if len(returned) > _LONGEST_BARE_TUPLE:
-                returned = f"({returned})"
         lines = [*self.lines, f"return {returned}"]
         return ["", f"def {name}({parameters}) -> {kind}:", *indented(lines)]
 

@@ -1,60 +1,131 @@
-"""Copying definitions out of our own files. A port gets those that it uses, and no others."""
+"""Copying definitions out of source files. A port gets those that it uses, and no others."""
 
 import ast
+import subprocess
 import symtable
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from caffelike.errors import require
 from caffelike.export.port.pruning import decided
-from caffelike.export.port.syntax import LINE_LENGTH, wrapped
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf", "PIL": "pillow"}
 
 
-class _Definition(NamedTuple):
-    comment: str
+class Definition(NamedTuple):
+    """A statement at the top level of a file. Each name of an import stands alone."""
+
     text: str
-    paragraph: int
+    # The global names that it sets.
+    names: frozenset[str] = frozenset()
+    # The blank lines and comments before it.
+    above: str = ""
+    # An import's dotted path, which is the same however the import is spelled.
+    path: str = ""
+
+
+def definitions_in(source: str) -> Iterator[Definition]:
+    lines, end = source.split("\n"), 0
+    for node in ast.parse(source).body:
+        start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
+        above, end = "".join(f"{line}\n" for line in lines[end:start]), node.end_lineno or end
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from imports_of(node)
+        else:
+            yield Definition("\n".join(lines[start:end]), _bound_by(node), above)
+
+
+def imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Definition]:
+    for alias in node.names:
+        [name] = names = _bound_by(alias)
+        text, path = f"import {ast.unparse(alias)}", alias.name if alias.asname else name
+        if isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            text, path = f"from {module} {text}", f"{module}.{alias.name}"
+        yield Definition(text, names, path=path)
+
+
+def _bound_by(node: ast.AST) -> frozenset[str]:
+    """The global names that a statement sets, or sets a part of."""
+    match node:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return frozenset([name])
+        case ast.alias(name=name, asname=other):
+            return frozenset([other or name.partition(".")[0]])
+        case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), ctx=ast.Store()):
+            return frozenset([name])
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.comprehension():
+            return frozenset()
+    return frozenset().union(*map(_bound_by, ast.iter_child_nodes(node)))
+
+
+@cache
+def _read_by(text: str) -> list[str]:
+    """The global names that a statement reads."""
+    tables = [symtable.symtable(text, "port", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    symbols = (symbol for table in tables for symbol in table.get_symbols())
+    return [x.get_name() for x in symbols if x.is_global() and x.is_referenced()]
+
+
+def needed(definitions: Collection[Definition], wanted: Iterable[str]) -> list[Definition]:
+    """Those that set the `wanted` names, and all that they depend on, in their order."""
+    names, found = set(wanted), set[Definition]()
+    while new := [x for x in definitions if x.names & names and x not in found]:
+        found.update(new)
+        names.update(*(_read_by(x.text) for x in new))
+    return [x for x in definitions if x in found]
+
+
+def as_file(docstring: str, definitions: Iterable[Definition]) -> str:
+    """The imports come first. `formatted` gives the file its layout."""
+    unique = dict.fromkeys(definitions)
+    imports = sorted((x.text for x in unique if x.path), key=lambda x: "__future__" not in x)
+    return "\n".join([docstring, *imports, *(x.above + x.text for x in unique if not x.path)])
+
+
+def formatted(sources: Mapping[str, str]) -> dict[str, str]:
+    """As ruff sorts their imports and lays them out, at 100 columns."""
+    from ruff import find_ruff_bin
+
+    sorting = ["check", "--select=I", "--fix-only"]
+    layout = ["format", "--config=format.skip-magic-trailing-comma=true"]
+    options = ["--isolated", "--no-cache", "--quiet", "--line-length=100", *sources]
+    with TemporaryDirectory(prefix="caffelike-") as folder:
+        for name, text in sources.items():
+            Path(folder, name).write_bytes(text.encode())
+        for command in (sorting, layout):
+            line = [find_ruff_bin(), *command, *options]
+            done = subprocess.run(line, cwd=folder, capture_output=True, text=True)
+            require(not done.returncode, f"ruff cannot format the port: {done.stderr.strip()}")
+        return {name: Path(folder, name).read_bytes().decode() for name in sources}
 
 
 class Library:
-    """The imports and the top-level functions, classes and constants of some files of the package.
+    """The definitions in some files of the package, by name.
 
     Their imports of caffelike are left out, so the files must define those names between them.
     """
 
     def __init__(self, *patterns: str) -> None:
-        # By name: the module that it is imported from, if any, and what follows `import`.
-        self._imports: dict[str, tuple[str, str]] = {"NamedTuple": ("typing", "NamedTuple")}
-        self.definitions: dict[str, _Definition] = {}
-        for pattern in patterns:
-            for file in sorted(_ROOT.glob(pattern)):
-                self._add(_standalone(file.read_bytes()))
+        self._patterns = patterns
 
-    @property
-    def names(self) -> set[str]:
-        return {*self._imports, *self.definitions}
+    @cached_property
+    def names(self) -> dict[str, Definition]:
+        files = (file for pattern in self._patterns for file in sorted(_ROOT.glob(pattern)))
+        found = (x for file in files for x in definitions_in(_standalone(file.read_bytes())))
+        return {name: x for x in found for name in x.names if "caffelike" not in x.path}
 
-    def _add(self, text: str) -> None:
-        lines, end, paragraph = text.splitlines(keepends=True), 0, 0
-        for node in ast.parse(text).body:
-            start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
-            above, own = "".join(lines[end:start]), "".join(lines[start : node.end_lineno])
-            end = node.end_lineno or end
-            paragraph = len(self.definitions) if above.startswith("\n") else paragraph
-            definition = _Definition(above.lstrip("\n"), own.rstrip("\n"), paragraph)
-            match node:
-                case ast.Import() | ast.ImportFrom() if "caffelike" not in own:
-                    for alias in node.names:
-                        origin = getattr(node, "module", "")
-                        self._imports[alias.asname or alias.name] = origin, ast.unparse(alias)
-                case ast.FunctionDef() | ast.ClassDef() | ast.Assign() | ast.AnnAssign():
-                    self.definitions |= dict.fromkeys(defined_in(own), definition)
+    @cached_property
+    def definitions(self) -> dict[str, Definition]:
+        """Without the imports."""
+        return {name: x for name, x in self.names.items() if not x.path}
 
     def write(
         self,
@@ -64,36 +135,24 @@ class Library:
         wanted: Collection[str] = (),
         replaced: Mapping[str, str] = {},
         conditions: Mapping[str, bool] = {},
-        beside: Mapping[str, Collection[str]] = {},
+        beside: Mapping[str, str] = {},
     ) -> str:
         """A file that has the `wanted` definitions and `ending`, after all that they need.
 
         Generated code takes the place of the definitions in `replaced`. Each `if NAME:` of
-        `conditions` is decided now. `beside` has the names to import from the port's other files.
+        `conditions` is decided now. The names in `beside` are imported from those files of a port.
         """
-        texts = {name: definition.text for name, definition in self.definitions.items()}
-        texts |= {name: wrapped(text) for name, text in replaced.items()}
-        origins = {name: module for module, names in [*beside.items()][::-1] for name in names}
-        used: set[str] = set()
-        waiting = {*wanted, *names_in(ending)}
-        while waiting:
-            used.add(name := waiting.pop())
-            if name in texts and name not in origins:
-                texts[name] = decided(texts[name], conditions)
-                waiting |= names_in(texts[name]) - used
-
-        imports = [self._imports[name] for name in used - origins.keys() if name in self._imports]
-        local = _import_lines((origins[name], name) for name in used & origins.keys())
-        sections = [f'"""{docstring}"""', import_sections(imports)]
-        # Whether ruff takes the other files for local ones depends on where it is run.
-        sections.append(local and f"# isort: split\n{local}")
-        blocks = [
-            _Definition(definition.comment, texts[name], definition.paragraph)
-            for name, definition in self.definitions.items()
-            if name in used and name not in origins
+        offered = [
+            x._replace(text=decided(replaced.get(name, x.text), conditions))
+            for name, x in self.names.items()
+            if name not in beside
         ]
-        blocks += [_Definition("", wrapped(ending), -1)] if ending else []
-        return _joined("\n\n".join(filter(None, sections)), dict.fromkeys(blocks))
+        own = [*needed(offered, [*wanted, *_read_by(ending)]), Definition(ending)]
+        local = beside.keys() & {name for x in own for name in _read_by(x.text)}
+        imports = [f"from {beside[name]} import {name}" for name in local]
+        # Whether ruff takes the other files for local ones depends on where it is run.
+        head = [Definition("\n".join(["\n# isort: split", *imports]))] if local else []
+        return as_file(f'"""{docstring}"""', [*head, *own])
 
 
 def _standalone(source: bytes) -> str:
@@ -109,92 +168,10 @@ def _standalone(source: bytes) -> str:
     return "".join(line.decode().partition("  # type: ignore")[0] + "\n" for line in lines)
 
 
-def import_sections(imports: Collection[tuple[str, str]]) -> str:
-    """Each import is the module that it is from, if any, and what follows `import`."""
-    future = {(a, b) for a, b in imports if a == "__future__"}
-    standard = {(a, b) for a, b in imports if _top_module(a or b) in sys.stdlib_module_names}
-    sections = future, standard - future, set(imports) - standard
-    return "\n\n".join(map(_import_lines, filter(None, sections)))
-
-
-def _import_lines(imports: Iterable[tuple[str, str]]) -> str:
-    """In isort's order: plain imports first, and constants before classes before functions."""
-    groups = defaultdict(list)
-    for origin, name in sorted(imports, key=lambda pair: _sort_key(pair[1])):
-        is_alone = not origin or " as " in name
-        groups[origin, name if is_alone else ""].append(name)
-    lines = []
-    for (origin, _), names in sorted(groups.items()):
-        start, listed = f"from {origin} import " if origin else "import ", ", ".join(names)
-        lines.append(start + listed if len(start + listed) <= LINE_LENGTH else f"{start}({listed})")
-    return wrapped("\n".join(lines))
-
-
-def _sort_key(name: str) -> tuple[bool, bool, str]:
-    return not name.isupper(), not name[0].isupper(), name.lower()
-
-
-def _joined(text: str, blocks: Iterable[_Definition]) -> str:
-    """With two blank lines around functions and classes, and one between paragraphs."""
-    before = _Definition("", "", -1)
-    for block in blocks:
-        if any(x.startswith(("@", "def ", "class ")) for x in (before.text, block.text)):
-            text += "\n\n"
-        elif block.paragraph != before.paragraph:
-            text += "\n"
-        text, before = f"{text}\n{block.comment}{block.text}", block
-    return text + "\n"
-
-
-@cache
-def names_in(text: str) -> frozenset[str]:
-    """The global names that it reads."""
-    tables, names = [symtable.symtable(text, "port", "exec")], set[str]()
-    for table in tables:
-        tables += table.get_children()
-        names.update(
-            s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()
-        )
-    return frozenset(names)
-
-
-def defined_in(text: str) -> list[str]:
-    """The global names that it sets, other than by an import."""
-    nodes = [x for x in ast.parse(text).body if not isinstance(x, ast.Import | ast.ImportFrom)]
-    return [name for node in nodes for name in sorted(bound_by(node))]
-
-
-def bound_by(node: ast.AST) -> set[str]:
-    """The global names that a statement sets, or sets a part of."""
-    match node:
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return {name}
-        case ast.alias(name=name, asname=other):
-            return {other or name.partition(".")[0]}
-        case ast.Name(id=name, ctx=ast.Store()):
-            return {name}
-        case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
-            return {name}
-        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.comprehension():
-            return set()
-    return set().union(*map(bound_by, ast.iter_child_nodes(node)))
-
-
-def imported_from(module: str, texts: Iterable[str]) -> set[str]:
-    nodes = [node for text in texts for node in ast.parse(text).body]
-    found = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == module]
-    return {alias.name for node in found for alias in node.names}
-
-
-def _top_module(name: str) -> str:
-    return name.split()[0].partition(".")[0]
-
-
 def packages_for(sources: Mapping[str, str]) -> list[str]:
     """What pip must install for these files."""
-    lines = map(str.lstrip, "\n".join(sources.values()).split("\n"))
-    found = {_top_module(x.split()[1]) for x in lines if x.startswith(("import ", "from "))}
-    outside = found - sys.stdlib_module_names - {Path(name).stem for name in sources}
+    found = {x.path.partition(".")[0] for text in sources.values() for x in definitions_in(text)}
+    outside = found - sys.stdlib_module_names - {"", *(Path(name).stem for name in sources)}
     return sorted(_PACKAGES.get(name, name).replace("_", "-") for name in outside)
 
 

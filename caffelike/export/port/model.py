@@ -10,7 +10,7 @@ from caffelike.export.port.blocks import Folding
 from caffelike.export.port.code import Code, Module, Routine, Slot, Statement, attribute
 from caffelike.export.port.functions import MODULE, OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
-from caffelike.export.port.plugins import names_in_plugins, with_plugins
+from caffelike.export.port.plugins import definitions_for, with_plugins
 from caffelike.export.port.pruning import without_unused_options
 from caffelike.export.port.syntax import Source, identifier, indented, source_of
 from caffelike.export.project import MODEL_ALONE
@@ -62,8 +62,10 @@ class Model:
         self._gives = [token for s in self._trunk for token in s.targets if token in wanted]
         read = {token for statement in self._trunk for token in reads(statement)}
         self._takes = [token for token in self.deploy.inputs if token in read]
-        self._plugins = {x.step: x.plugin for x in code.modules.values() if x.plugin}
-        self._class_names = Names([*LIBRARY.names, *names_in_plugins(self._plugins)])
+        plugins = {x.step: x.plugin for x in code.modules.values() if x.plugin}
+        self._copied = {step: definitions_for(step, layer) for step, layer in plugins.items()}
+        theirs = [name for copied in self._copied.values() for x in copied for name in x.names]
+        self._class_names = Names([*LIBRARY.names, *theirs])
         self.head = self._find_head(lists[-1])
         if classes:
             self._require_one_head()
@@ -204,7 +206,7 @@ class Model:
         classes.append("\n".join(["class Net(nn.Module):", *indented(lines)]))
         about = f"{self.title}, ported from Caffe."
         text = LIBRARY.write(about, "\n\n\n".join(classes), replaced=dict(self._pruned_classes()))
-        return with_plugins(text, self._plugins)
+        return with_plugins(text, self._copied) if self._copied else text
 
     def _pruned_classes(self) -> Iterator[tuple[str, str]]:
         ops = [module.op for module in self.code.modules.values() if module.op]

@@ -1,17 +1,14 @@
 """Writing Python. A user's text enters code only through `identifier` and `literal`."""
 
 import inspect
-import io
 import keyword
 import math
 import operator
 import re
-import tokenize
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +19,6 @@ from torch.nn import functional as F
 from caffelike.layers.op import Op
 
 _LONGEST_NAME = 48
-LINE_LENGTH = 100
 # People call these as functions, which take the same arguments.
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     nn.ELU: F.elu,
@@ -60,16 +56,14 @@ def literal(value: Any, *, exact: bool = False) -> str:
         case float() if not math.isfinite(value):
             return f'float("{value}")'
         case float():
-            text = repr(value) if exact else repr(float(str(np.float32(value)))).removesuffix(".0")
-            return text.replace("e+", "e")
+            return repr(value) if exact else repr(float(str(np.float32(value)))).removesuffix(".0")
         case tuple():
             return f"({', '.join(map(inner, value))}{',' * (len(value) == 1)})"
         case list():
             return f"[{', '.join(map(inner, value))}]"
         case dict():
             return f"{{{', '.join(f'{inner(k)}: {inner(v)}' for k, v in value.items())}}}"
-    text = ascii(value)
-    return text if '"' in text else text.replace("'", '"')
+    return ascii(value)
 
 
 def call(function: str, *arguments: Any, **options: tuple[Any, Any]) -> Source:
@@ -82,39 +76,6 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
 
 
-def wrapped(text: str) -> str:
-    """In a line that is too long, each item of the last call or list gets a line of its own.
-
-    The comma after the last item makes `ruff format` leave the lines so.
-    """
-    return "\n".join(map(_wrapped_line, text.split("\n")))
-
-
-def _wrapped_line(line: str) -> str:
-    brackets = _outer_brackets(line) if len(line) > LINE_LENGTH else []
-    if not brackets:
-        return line
-    code = line.lstrip()
-    indent, cuts = line.removesuffix(code), brackets[0 if code.startswith("def ") else -1]
-    items = filter(None, (line[start + 1 : end].strip() for start, end in pairwise(cuts)))
-    inner = [_wrapped_line(f"{indent}    {item},") for item in items]
-    return "\n".join([line[: cuts[0] + 1], *inner, indent + line[cuts[-1] :]])
-
-
-def _outer_brackets(line: str) -> list[list[int]]:
-    """For each pair that holds something: the columns of the brackets and of the commas between."""
-    pairs: list[list[int]] = []
-    depth = 0
-    for token in tokenize.generate_tokens(io.StringIO(line).readline):
-        if token.string in ("(", "[", "{"):
-            pairs += [] if depth else [[token.start[1]]]
-            depth += 1
-        elif depth == 1 and token.string in (",", ")", "]", "}"):
-            pairs[-1].append(token.start[1])
-        depth -= token.string in (")", "]", "}")
-    return [cuts for cuts in pairs if cuts[-1] > cuts[0] + 1]
-
-
 def is_held(op: Op) -> bool:
     """Whether the port's net holds a module for it."""
     return op.is_module and op.target not in _FUNCTIONS
@@ -123,8 +84,6 @@ def is_held(op: Op) -> bool:
 def source_of(op: Op, bottoms: Sequence[str] = ()) -> Source:
     """A constructor, or a call of a function on `bottoms`. Default arguments are left out."""
     target = _FUNCTIONS.get(op.target, op.target)
-    if target is operator.add and len(bottoms) > 3:  # Only a call can be wrapped.
-        return Source(f"torch.stack([{', '.join(bottoms)}]).sum(0)")
     if target in _OPERATORS:
         return Source(_OPERATORS[target].join(bottoms))
     name, inputs = _name_of(target), list(bottoms)

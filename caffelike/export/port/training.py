@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,14 +13,7 @@ from caffelike.errors import error_context, require, require_none
 from caffelike.export.plan import measures_batches
 from caffelike.export.port.code import Routine, attribute
 from caffelike.export.port.functions import Body
-from caffelike.export.port.library import (
-    LIBRARY,
-    NN_FILES,
-    TEMPLATES,
-    Library,
-    defined_in,
-    imported_from,
-)
+from caffelike.export.port.library import LIBRARY, NN_FILES, TEMPLATES, Library, definitions_in
 from caffelike.export.port.loaders import batch_lines, filler_call
 from caffelike.export.port.model import Model
 from caffelike.export.port.plugins import refilling
@@ -136,20 +130,20 @@ def training_files(
     parts["fill_weights"] = "@torch.no_grad()\n" + _function(
         "fill_weights(net: Net) -> None", '"""The fillers."""', *_filling(model)
     )
-    in_model = {"model": defined_in(model_text)}
-    imported = ("optimizer", "utils", "losses", "dataloader")
-    beside = in_model | {name: list(MODULES[name][0].definitions) for name in imported}
+    in_model = {name: "model" for x in definitions_in(model_text) if not x.path for name in x.names}
+    imported = ("dataloader", "losses", "utils", "optimizer")
+    beside = {name: module for module in imported for name in MODULES[module][0].definitions}
     train = _TRAIN.write(
         f"Trains {model.title} as its Caffe solver does, and logs as Caffe does.",
         'if __name__ == "__main__":\n    main()',
         replaced=parts,
         conditions=_conditions(solver, model),
-        beside=beside,
+        beside=beside | in_model,
     )
     sources = {"train.py": train}
-    imports = {"losses": in_model, "dataloader": {"leveldb_reader": ["LevelDB"]}}
+    imports = {"losses": in_model, "dataloader": {"LevelDB": "leveldb_reader"}}
     for module, (library, docstring) in MODULES.items():
-        if wanted := imported_from(module, sources.values()):
+        if wanted := re.findall(rf"(?m)^from {module} import (\w+)$", "\n".join(sources.values())):
             sources[f"{module}.py"] = library.write(
                 docstring, wanted=wanted, beside=imports.get(module, {})
             )
