@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import caffelike
+from caffelike.forks.boxes import suppress
 from caffelike.forks.ssd.nn import pair_off
 from caffelike.formats.schema import AnnotatedDatum
-from caffelike.nn.detection import suppress
 from tests.nets import layer
 from tests.runs import results_from, weights_in
 from tests.ssd import cases, outcome, pictures

@@ -177,5 +177,5 @@ def packages_for(sources: Mapping[str, str]) -> list[str]:
 
 TEMPLATES = "export/port/templates"
 # What the layers' code may use.
-NN_FILES = ("nn/*.py", "forks/*/nn.py")
+NN_FILES = ("nn/*.py", "forks/boxes.py", "forks/*/nn.py")
 LIBRARY = Library(*NN_FILES)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from caffelike.nn.detection import best_first, cell_positions, move_boxes, suppress
+from caffelike.forks.boxes import best_first, cell_positions, move_boxes, suppress
 from caffelike.nn.elementwise import with_gradient_of
 from caffelike.nn.losses import SMALLEST_NORMAL, by_class, normalized_sum, softmax_loss
 from caffelike.nn.shaping import with_four_axes

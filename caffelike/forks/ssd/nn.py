@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from caffelike.nn.dense import scale_by
-from caffelike.nn.detection import (
+from caffelike.forks.boxes import (
     best_first,
     box_areas,
     box_overlaps,
@@ -19,6 +18,7 @@ from caffelike.nn.detection import (
     move_boxes,
     suppress,
 )
+from caffelike.nn.dense import scale_by
 from caffelike.nn.elementwise import with_gradient_of
 from caffelike.nn.losses import SMALLEST_NORMAL
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from caffelike.nn.detection import best_first, cell_positions, suppress
+from caffelike.forks.boxes import best_first, cell_positions, suppress
 
 
 class YoloOutput(nn.Module):
