@@ -73,6 +73,14 @@ class Reshape(Layer):
         start, stop = self._replaced_axes(rank := len(bottoms[0]))
         return Op(reshape, self.dims, start=start, stop=None if stop == rank else stop)
 
+    def lower_for_port(self, *bottoms: Shape) -> Op:
+        """Where only the last axis is split, torch has a method."""
+        last = len(bottoms[0]) - 1
+        kept, parts = self.dims[:last], tuple(self.dims[last:])
+        is_whole = self._replaced_axes(last + 1) == (0, last + 1)
+        splits = is_whole and set(kept) == {0} and parts and all(parts)
+        return Op(Tensor.unflatten, last, parts) if splits else self.lower(*bottoms)
+
     def onnx(self, g: Writer, x: Wire) -> Wire:
         """In both languages, 0 copies the length of the axis in the same place."""
         start, stop = self._replaced_axes(x.rank)

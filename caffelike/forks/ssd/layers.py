@@ -22,8 +22,6 @@ from caffelike.layers.onnx_writer import BOOL, Length, Wire, Writer
 from caffelike.layers.op import Op, is_tracing
 from caffelike.randomness.generators import Randomness
 
-f32 = np.float32
-
 
 def enum_name(param: Any, field: str) -> str:
     values = param.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
@@ -107,14 +105,8 @@ class PriorBox(Layer):
         for ratio in param.aspect_ratio:
             if all(abs(ratio - earlier) >= 1e-6 for earlier in ratios):
                 ratios += [ratio, 1 / ratio] if param.flip else [ratio]
-        # Each box's width and height.
-        self.sizes: list[tuple[float, float]] = []
-        for index, small in enumerate(map(int, param.min_size)):
-            squares = [small, *(math.sqrt(small * int(big)) for big in param.max_size[index:][:1])]
-            self.sizes += [(side, side) for side in squares]
-            self.sizes += [
-                (float(small * r), float(small / r)) for r in np.sqrt(np.array(ratios[1:], f32))
-            ]
+        self.boxes = list(map(int, param.min_size)), list(map(int, param.max_size)), ratios[1:]
+        self.sizes = modules.PriorBox(*self.boxes).sizes
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_images(*bottoms)
@@ -131,8 +123,8 @@ class PriorBox(Layer):
         self.planes = [shape[2:] for shape in bottoms]
         return Op(
             modules.PriorBox,
-            sizes=self.sizes,
-            variances=list(self.param.variance) or [0.1],
+            *self.boxes,
+            variances=tuple(self.param.variance) or (0.1,),
             offset=self.param.offset,
             clip=self.clips,
             image_size=self.stated("img_size", "img"),
@@ -141,7 +133,7 @@ class PriorBox(Layer):
         )
 
     def build(self, op: Op, randomness: Randomness) -> nn.Module:
-        return _StoredPriors(self.planes, **op.kwargs)
+        return _StoredPriors(self.planes, *op.args, **op.kwargs)
 
     def onnx(self, g: Writer, cells: Wire, image: Wire) -> Wire:
         if all(isinstance(dim, int) for dim in (*cells.dims[2:], *image.dims[2:])):
@@ -167,8 +159,8 @@ class _StoredPriors(modules.PriorBox):
 
     bits: Tensor
 
-    def __init__(self, planes: list[Shape], **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, planes: list[Shape], *boxes: Any, **settings: Any) -> None:
+        super().__init__(*boxes, **settings)
         self.planes = planes
         empties = (torch.empty(0, 0, *plane, dtype=torch.float32) for plane in planes)
         # As integers, so that `half()` does not round them.

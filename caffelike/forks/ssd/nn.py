@@ -255,24 +255,28 @@ def decode_boxes(priors: Tensor, deltas: Tensor, coding: str) -> Tensor:
 
 
 class PriorBox(nn.Module):
-    """Boxes around each cell, as shares of the image, and then their variances.
-
-    Sizes and steps are pairs of a width and a height, in pixels.
-    """
+    """Boxes around each cell, as shares of the image, and then their variances."""
 
     def __init__(
         self,
-        sizes: Sequence[Sequence[float]],
-        variances: Sequence[float],
+        min_sizes: list[int],
+        max_sizes: list[int],
+        ratios: list[float],
+        variances: tuple[float, ...] = (0.1, 0.1, 0.2, 0.2),
         offset: float = 0.5,
         clip: bool = False,
-        image_size: Sequence[float] | None = None,
-        step: Sequence[float] | None = None,
+        image_size: tuple[float, float] | None = None,
+        step: tuple[float, float] | None = None,
         doubled: bool = False,
     ) -> None:
         super().__init__()
-        self.sizes, self.variances, self.offset = sizes, variances, offset
+        self.variances, self.offset = variances, offset
         self.clip, self.image_size, self.step, self.doubled = clip, image_size, step, doubled
+        self.sizes: list[tuple[float, float]] = []  # Widths and heights, in pixels.
+        roots = torch.tensor(ratios, dtype=torch.float32, device="cpu").sqrt().tolist()
+        for index, small in enumerate(min_sizes):
+            sides = [small, math.sqrt(small * max_sizes[index])] if max_sizes else [small]
+            self.sizes += [(x, x) for x in sides] + [(small * r, small / r) for r in roots]
 
     def forward(self, cells: Tensor, image: Tensor) -> Tensor:
         # Rounded where the fork rounds: the last bit decides between priors that fit equally well.
@@ -302,8 +306,8 @@ class DetectionOutput(nn.Module):
     def __init__(
         self,
         classes: int,
-        coding: str,
         overlap: float,
+        coding: str = "CENTER_SIZE",
         eta: float = 1,
         background: int = 0,
         threshold: float = -math.inf,
@@ -319,15 +323,15 @@ class DetectionOutput(nn.Module):
         self.top_k, self.keep_top_k = top_k, keep_top_k
         self.use_variances, self.clip, self.objectness = use_variances, clip, objectness
 
-    def forward(
-        self, offsets: Tensor, scores: Tensor, priors: Tensor, *first_stage: Tensor
-    ) -> Tensor:
-        boxes = self.decode(priors, *first_stage[1:], offsets).detach().float().cpu()
-        tables = scores.detach().reshape(len(boxes), -1, self.classes)
+    def forward(self, offsets: Tensor, scores: Tensor, priors: Tensor, *others: Tensor) -> Tensor:
+        boxes, variances = priors[0].reshape(2, -1, 1, 4).unbind()
+        tables = scores.detach().reshape(len(offsets), -1, self.classes)
         if self.objectness is not None:  # RefineDet adds its first stage's scores and offsets.
-            is_empty = first_stage[0].reshape(len(boxes), -1, 2)[:, :, 1:] < self.objectness
+            is_empty = others[0].reshape(len(offsets), -1, 2)[:, :, 1:] < self.objectness
             only_first = torch.arange(self.classes, device=scores.device) == 0
             tables = torch.where(is_empty, only_first, tables)
+            boxes = self.move(boxes, others[1], variances) if len(others) > 1 else boxes
+        boxes = self.move(boxes, offsets, variances).detach().float().cpu()
         tables, images = tables.float().cpu(), range(len(boxes))
         rows = torch.cat([self.detect(n, boxes[n], tables[n]) for n in images])
         if self.clip:  # In TextBoxes, boxes end at the edge, and one row of -1 serves all images.
@@ -336,19 +340,18 @@ class DetectionOutput(nn.Module):
             rows = boxes.new_tensor([[n] + [-1] * 6 for n in ([-1] if self.clip else images)])
         return rows.to(offsets)[None, None]
 
-    def decode(self, priors: Tensor, *stages: Tensor) -> Tensor:
-        """The priors, moved by each stage's offsets, as (image, prior, class or 1, 4)."""
-        boxes, variances = priors[0].reshape(2, -1, 1, 4).unbind()
-        for offsets in stages:
-            deltas = offsets.reshape(len(offsets), len(variances), -1, 4)
-            deltas = deltas * variances if self.use_variances else deltas
-            boxes = decode_boxes(boxes, deltas, self.coding)
-        return boxes
+    def move(self, boxes: Tensor, offsets: Tensor, variances: Tensor) -> Tensor:
+        """As (image, prior, class or 1, 4)."""
+        deltas = offsets.reshape(len(offsets), len(variances), -1, 4)
+        deltas = deltas * variances if self.use_variances else deltas
+        if self.coding != "CENTER_SIZE":  # So that most ports need no code for the others.
+            return decode_boxes(boxes, deltas, self.coding)
+        return move_boxes(boxes, deltas)
 
     def detect(self, image: int, boxes: Tensor, table: Tensor) -> Tensor:
         rows, threshold = boxes.new_zeros(0, 7), self.threshold
         for label, scores in enumerate(table.T):
-            if label != self.background:
+            if label != self.background:  # The background is no object.
                 own = boxes[:, label % boxes.shape[1]]
                 likely = (scores > threshold).nonzero()[:, 0]
                 order = likely[best_first(scores[likely], self.top_k)]
