@@ -65,6 +65,23 @@ def test_blocks_are_one_class_in_a_sequence(project):
     assert_tidy("port")
 
 
+def test_like_heads_that_a_concat_joins_are_a_list(project):
+    net, heads = given(map0=(2, 3, 4, 4)), []
+    for at in range(4):
+        net += conv(f"map{at + 1}", f"map{at}", 2 + at, PADDED)
+        net += conv(f"head{at}", f"map{at}", 2, PADDED)
+        heads.append(f"head{at}")
+    project.write(net + layer("Concat", "joined", " ".join(heads)))
+    inputs = prepare()
+    succeed(project, *PORT)
+    assert [head.in_channels for head in load_port().joined] == [3, 2, 3, 4]
+    expected = our_forward(inputs, "net.prototxt")
+    assert_close(run_port(inputs), expected)
+    assert_tidy("port")
+    succeed(project, "export", *TRAINED[:3], "port/weights.pt", "-o", "net.caffemodel")
+    assert_close(our_forward(inputs, "net.prototxt"), expected)
+
+
 def test_layers_that_share_weights_stay_outside_blocks(project):
     project.write(given(x=(2, 3, 4, 4)) + blocks("x", 'param { name: "w" }'))
     prepare()
@@ -195,9 +212,14 @@ def test_preprocess_takes_arrays_as_it_takes_files(project):
 
 @pytest.mark.shared
 @pytest.mark.slow
-def test_resnet_50_has_under_100_lines(project):
-    net = (
-        SHARED / "corpus/nets/KaimingHe__deep-residual-networks/prototxt/ResNet-50-deploy.prototxt"
-    )
-    succeed(project, "port", "--model", net, "-o", "port")
-    assert len(Path("port/model.py").read_text().splitlines()) < 100
+@pytest.mark.parametrize(
+    ("net", "most"),
+    [
+        ("KaimingHe__deep-residual-networks/prototxt/ResNet-50-deploy.prototxt", 100),
+        ("chuanqi305__MobileNet-SSD/voc/MobileNetSSD_deploy.prototxt", 250),
+    ],
+)
+def test_well_known_nets_are_short(project, net, most):
+    succeed(project, "port", "--model", SHARED / "corpus/nets" / net, "-o", "port")
+    assert len(Path("port/model.py").read_text().splitlines()) < most
+    assert_tidy("port")

@@ -41,6 +41,18 @@ def test_two_outputs_have_names_in_a_script_too(project, monkeypatch):
         torch.testing.assert_close((outputs.count_, outputs.lrn), (count, lrn))
 
 
+def test_a_list_of_heads_is_scripted(project, monkeypatch):
+    maps = "".join(layer("TanH", f"x{at}", "x") + conv(f"a{at}", f"x{at}") for at in range(4))
+    project.write(
+        X + maps + layer("Concat", "y", "a0 a1 a2 a3") + layer("Concat", "z", "x0 x1 x2 x3")
+    )
+    x = torch.from_numpy(prepare()[0]["x"])
+    succeed(project, "port", *TRAINED, "-o", "heads")
+    port = imported_net(monkeypatch, "heads")
+    assert isinstance(port.y, torch.nn.ModuleList)
+    torch.testing.assert_close(tuple(torch.jit.script(port)(x)), tuple(port(x)))
+
+
 @pytest.mark.slow
 def test_the_readme_names_what_prevents_a_script_or_an_export(project, monkeypatch):
     nets = IN_CAFFE | BEYOND_CAFFE | {name: case.net for name, case in FORK_CASES.items()}

@@ -22,13 +22,15 @@ from caffelike.names import Names
 _MOST_STATEMENTS = 80
 # The lines of a class beside those of its layers, and the lines that each use of it takes.
 _CLASS_LINES, _USE_LINES = 7, 2
-_LONGEST_REPEATED = 64
+_LEAST_HEADS = 4
+_CALL = re.compile(r"(?P<module>_m\d+)\((?P<input>_v\d+)(?P<rest>(, _v\d+)*)\)")
+_JOIN = re.compile(r"torch\.cat\(\[[\w, ]+\].*\)")
 _ACTIVATION = re.compile(r"(F|torch)\.(\w*elu6?|silu|sigmoid|tanh)\(")
 _SHORT_NAMES = {"Conv": "conv", "BatchNorm": "bn", "Pool": "pool", "Linear": "fc"}
 _PLAIN = (int, float, tuple, type(None))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
     """Consecutive statements that take one value and give one."""
 
@@ -40,6 +42,8 @@ class _Run:
     constructor: str = ""
     # Its modules' names within its class.
     names: list[str] = field(default_factory=list)
+    # A single module's further arguments, such as the image of a PriorBox.
+    rest: str = ""
 
 
 class Folding:
@@ -53,24 +57,30 @@ class Folding:
     ) -> None:
         self._code, self._flat, self._kept = code, statements, kept
         self._uses = Counter([*(token for s in statements for token in reads(s)), *kept])
+        self._forms = self._forms_of(statements)
         self.classes: list[str] = []
-        # The lines that build a block or a sequence of them, by its first module.
-        self.constructions: dict[Module, list[str]] = {}
+        # The line that builds a block or a container of them, by its first module.
+        self.constructions: dict[Module, str] = {}
         self.paths: dict[Module, str] = {}
         runs = []
         for group in sorted(self._repeats(), key=lambda group: group[0].places.start):
             self.classes.append("\n".join(self._class(group, names)))
             runs += group
-        self.statements = list(statements)
-        chains = self._chains(sorted(runs, key=lambda run: run.places.start))
-        folded = {module for run in runs for module in run.modules}
+        lists = dict(self._lists(runs))
+        listed = [run for branches in lists.values() for run in branches]
+        folded = {module for run in (*runs, *listed) for module in run.modules}
         others = [module.name for module in code.modules.values() if module not in folded]
         # Keys that begin with `layers.` would be taken for those of caffelike's own Net.
         self.attribute_names = Names([*dir(nn.Module()), "layers", *others])
-        for chain, name in [(chain, self._hold(chain)) for chain in chains][::-1]:
-            start, stop = chain[0].places.start, chain[-1].places.stop
-            expression = f"{OWNER}.{name}({chain[0].input})"
-            self.statements[start:stop] = [Statement(statements[stop - 1].targets, expression)]
+        lines = [[statement] for statement in statements]
+        for at in (at for run in (*runs, *listed) for at in run.places):
+            lines[at] = []
+        for chain in self._chains([run for run in runs if run not in listed]):
+            end, name = chain[-1].places[-1], self._hold(chain, _title(chain), "nn.Sequential({})")
+            lines[end] = [Statement(statements[end].targets, f"{OWNER}.{name}({chain[0].input})")]
+        for at, branches in lists.items():
+            lines[at] = self._joining(statements[at], branches)
+        self.statements = list(dict.fromkeys(x for own in lines for x in own))
 
     def _repeats(self) -> Iterator[list[_Run]]:
         """Groups of like runs. The one that repeats the most lines is taken first."""
@@ -106,7 +116,7 @@ class Folding:
 
     def _runs(self) -> Iterator[tuple[object, _Run]]:
         """Each with a form, which is the same for runs that one class can stand for."""
-        flat, forms = self._flat, self._forms()
+        flat, forms = self._flat, self._forms
         read, continues = list(map(reads, flat)), list(map(self._continues, range(len(flat) + 1)))
         for start in (at for at in range(len(flat)) if read[at] and not continues[at]):
             first = read[start][0]
@@ -127,7 +137,7 @@ class Folding:
                     run = _Run(range(start, at + 1), first, not unread[first], list(modules))
                     yield tuple(form), run
 
-    def _forms(self) -> list[str | None]:
+    def _forms_of(self, statements: Sequence[Statement]) -> list[str | None]:
         """Each statement without its names and sizes, or None if it cannot move into a class."""
         code = self._code
         everywhere = {statement for routine in code.routines for statement in routine.statements}
@@ -142,13 +152,12 @@ class Folding:
                 if not module.op or is_shared or token in self._kept:
                     return None
                 fixed = {k: isinstance(v, _PLAIN) or v for k, v in _arguments(module.op).items()}
-                kernels = [
-                    (x.shape[2:], x.shape[1:2] == (1,)) for x in module.slots
-                ]  # Or depthwise.
+                # The kernel's size, and whether it is depthwise.
+                kernels = [(x.shape[2:], x.shape[1:2] == (1,)) for x in module.slots]
                 parts += [module.op.target, fixed, kernels, module.afterwards]
             return MODULE.sub("", VALUE.sub("", statement.expression)) + repr(parts)
 
-        return list(map(form, self._flat))
+        return list(map(form, statements))
 
     def _class(self, runs: list[_Run], class_names: Names) -> Iterator[str]:
         """Arguments that differ between the runs become parameters."""
@@ -221,7 +230,7 @@ class Folding:
     def _chains(self, runs: list[_Run]) -> list[list[_Run]]:
         """A run that alone reads the one before it shares an nn.Sequential with it."""
         chains: list[list[_Run]] = []
-        for run in runs:
+        for run in sorted(runs, key=lambda run: run.places.start):
             start = run.places.start
             follows = chains and chains[-1][-1].places.stop == start
             if follows and run.is_whole and self._flat[start - 1].targets == (run.input,):
@@ -230,20 +239,43 @@ class Folding:
                 chains.append([run])
         return chains
 
-    def _hold(self, chain: list[_Run]) -> str:
-        """Give the chain a place in the net, and return its name."""
-        first, last = _stem(chain[0]), _stem(chain[-1])
-        # Such as inception_a1_to_a10: the words with which both begin are said once.
-        rest = last[commonprefix([first, last]).rfind("_") + 1 :]  # noqa: RUF071 (no paths)
-        several = f"{first}_blocks" if first == last else f"{first}_to_{rest}"
-        name = self.attribute_names.claim(several if len(chain) > 1 else first)
-        lines = [f"self.{name} = {chain[0].constructor}"]
-        if len(chain) > 1:
-            lines = [f"self.{name} = nn.Sequential(", *indented(list(_listing(chain))), ")"]
-        self.constructions[chain[0].modules[0]] = lines
-        for at, run in enumerate(chain):
-            prefix = f"{name}.{at}" if len(chain) > 1 else name
-            self.paths |= {m: f"{prefix}.{n}" for m, n in zip(run.modules, run.names, strict=True)}
+    def _lists(self, runs: list[_Run]) -> Iterator[tuple[int, list[_Run]]]:
+        """The places of Concats that join like heads, each on a map of its own, as SSD's do."""
+        branches = {self._flat[run.places[-1]].targets: run for run in runs}
+        for at, statement in enumerate(self._flat):
+            if any(at in run.places for run in runs):
+                continue
+            if (called := _CALL.fullmatch(statement.expression)) and self._forms[at]:
+                module = self._code.modules[called["module"]]
+                run = _Run(range(at, at + 1), called["input"], False, [module], module.constructor)
+                run.names, run.rest = [""], called["rest"]
+                branches |= {} if module.afterwards else {statement.targets: run}
+            elif _JOIN.fullmatch(statement.expression):
+                tops = [(x,) for x in reads(statement) if self._uses[x] == 1]
+                heads = [branches[top] for top in tops if top in branches]
+                kinds = {(run.constructor.partition("(")[0], run.rest) for run in heads}
+                maps = {run.input for run in heads if self._uses[run.input] > 1}
+                if len(maps) == len(reads(statement)) >= _LEAST_HEADS and len(kinds) == 1:
+                    yield at, heads
+
+    def _joining(self, concat: Statement, heads: list[_Run]) -> list[Statement]:
+        title = identifier(self._code.blob_names[concat.targets[0]], "heads", ())
+        name = self._hold(heads, title, "nn.ModuleList([{}])")
+        listing = f"[{', '.join(run.input for run in heads)}]"
+        maps = self._code.token((listing,), "maps")
+        results = f"[head({maps}[at]{heads[0].rest}) for at, head in enumerate({OWNER}.{name})]"
+        joined = concat.expression.replace(f"[{', '.join(reads(concat))}]", results)
+        return [Statement((maps,), listing), Statement(concat.targets, joined)]
+
+    def _hold(self, runs: list[_Run], wish: str, container: str) -> str:
+        """Give the runs a place in the net, and return its name. A single one has no container."""
+        name, is_single = self.attribute_names.claim(wish), len(runs) == 1
+        built = runs[0].constructor if is_single else container.format(", ".join(_listing(runs)))
+        self.constructions[runs[0].modules[0]] = f"self.{name} = {built}"
+        for at, run in enumerate(runs):
+            prefix = name if is_single else f"{name}.{at}"
+            for module, inner in zip(run.modules, run.names, strict=True):
+                self.paths[module] = f"{prefix}.{inner}".rstrip(".")
         return name
 
 
@@ -281,10 +313,18 @@ def _stem(run: _Run) -> str:
     return identifier(common or layers[0], "layer", ())
 
 
-def _listing(chain: list[_Run]) -> Iterator[str]:
-    for constructor, same in groupby(run.constructor for run in chain):
+def _title(chain: list[_Run]) -> str:
+    """Such as inception_a1_to_a10: the words with which both ends begin are said once."""
+    first, last = _stem(chain[0]), _stem(chain[-1])
+    if first == last:
+        return f"{first}_blocks" if len(chain) > 1 else first
+    shared = commonprefix([first, last])  # noqa: RUF071 (no paths)
+    return f"{first}_to_{last[shared.rfind('_') + 1 :]}"
+
+
+def _listing(runs: list[_Run]) -> Iterator[str]:
+    for constructor, same in groupby(run.constructor for run in runs):
         count = len(list(same))
-        if count > 2 and len(constructor) <= _LONGEST_REPEATED:
-            yield f"*[{constructor} for _ in range({count})],"
-        else:
-            yield from [f"{constructor},"] * count
+        yield from (
+            [f"*[{constructor} for _ in range({count})]"] if count > 2 else [constructor] * count
+        )

@@ -196,19 +196,19 @@ class Code:
             module.pins.setdefault(self._plan.graph.is_train, step.layer.pinned_mode)
         return token
 
-    def new_token(self, name: str) -> str:
-        self.blob_names[token := f"_v{len(self.blob_names)}"] = name
+    def token(self, key: object, name: str) -> str:
+        """The same key gets the same token. Its variable is called after `name`."""
+        token = self._tokens.setdefault(key, f"_v{len(self.blob_names)}")
+        self.blob_names.setdefault(token, name)
         return token
 
-    def _token(self, key: object, value: Value) -> str:
-        token = self._tokens.setdefault(key, f"_v{len(self.blob_names)}")
-        self.blob_names.setdefault(token, value.name)
-        return token
+    def new_token(self, name: str) -> str:
+        return self.token(object(), name)
 
     def _translate(self, plan: Plan) -> Routine:
         self._plan = plan
         routine = Routine(
-            plan, [], {value: self._token(value.name, value) for value in plan.inputs}
+            plan, [], {value: self.token(value.name, value.name) for value in plan.inputs}
         )
         for operation in plan.operations:
             with error_context(operation.step.place):
@@ -225,7 +225,9 @@ class Code:
             for index in filter(step.layer.has_gradient, step.detached):
                 bottoms[index] += ".detach()"
             text = str(self._call(operation, bottoms))
-        targets = [self._token((top.name, text, at), top) for at, top in enumerate(operation.tops)]
+        targets = [
+            self.token((top.name, text, at), top.name) for at, top in enumerate(operation.tops)
+        ]
         tokens.update(zip(operation.tops, targets, strict=True))
         routine.statements.append(Statement(tuple(targets), text))
         if self._plan.graph.is_train and self._is_training_dropout(operation):

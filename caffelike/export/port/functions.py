@@ -17,7 +17,9 @@ OWNER = "_owner"
 _TOKEN = re.compile(r"(?<![\w.])_(?:[vm]\d+|owner)\b")
 VALUE = re.compile(r"(?<![\w.])_v\d+\b")
 MODULE = re.compile(r"(?<![\w.])_m\d+\b")
-_PARAGRAPH = 12
+_OWN_NAMES = "x l at head self net load_tensor"
+# After so many lines, a blank one comes where the net branches.
+_PARAGRAPH = 8
 _METHOD_INDENT = 8
 _USUAL_NAME = 8
 _LONGEST_NESTING = 88
@@ -57,7 +59,7 @@ class Body:
         owner: str,
     ) -> None:
         self._code, self._owner = code, owner
-        self._reserved = {*LIBRARY.names, *dir(builtins), "x", "l", "self", "net", "load_tensor"}
+        self._reserved = {*LIBRARY.names, *dir(builtins), *_OWN_NAMES.split()}
         self._names = Names(self._reserved)
         statements = needed_for(statements, results)
         self._uses = Counter([*(token for s in statements for token in reads(s)), *results])
@@ -88,7 +90,7 @@ class Body:
         return spelled(self._code, text, self._owner, self._variables)
 
     def _nested(self, statements: Sequence[Statement]) -> list[Statement]:
-        """Layers that work in place on one blob share a line, while it fits."""
+        """Layers that work in place, and a Tensor's methods, go on in one line while it fits."""
         done: list[Statement] = []
         for statement in statements:
             if done and self._continues(statement, done[-1]):
@@ -103,9 +105,10 @@ class Body:
 
     def _continues(self, statement: Statement, before: Statement) -> bool:
         tokens, names = [*before.targets, *statement.targets], self._code.blob_names
+        method = f"{tokens[0]}."
         return (
             len(tokens) == 2
-            and names[tokens[0]] == names[tokens[1]]
+            and (names[tokens[0]] == names[tokens[1]] or statement.expression.startswith(method))
             and self._uses[tokens[0]] == 1
             and tokens[0] in reads(statement)
         )
@@ -123,8 +126,9 @@ class Body:
                 for token in statement.targets
             ]
             lines.append(f"{', '.join(targets)} = {expression}")
-            if len(statements) > _PARAGRAPH and self._uses[first] > max(1, following.count(first)):
-                lines.append("")  # The net branches here.
+            branches = self._uses[first] > max(1, following.count(first))
+            if branches and len(lines) >= _PARAGRAPH and all(lines[-_PARAGRAPH:]):
+                lines.append("")
         return lines
 
     def _assign(self, token: str, chained: bool) -> str:

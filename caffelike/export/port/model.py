@@ -224,8 +224,9 @@ class Model:
         twins: dict[object, Module] = {}
         holders: dict[int, tuple[Module, Slot | None]] = {}
         for module in self.code.modules.values():
+            if module in self.folding.constructions:
+                yield self.folding.constructions[module]
             if module in self.folding.paths:
-                yield from self.folding.constructions.get(module, [])
                 continue
             if self.classes and self.head and module is self.head.module:
                 op = self.head.op
