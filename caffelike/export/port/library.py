@@ -35,12 +35,19 @@ def definitions_in(source: str) -> Iterator[Definition]:
         start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
         above, end = "".join(f"{line}\n" for line in lines[end:start]), node.end_lineno or end
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from imports_of(node)
+            yield from _imports_of(node)
         else:
             yield Definition("\n".join(lines[start:end]), _bound_by(node), above)
 
 
-def imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Definition]:
+def imports_in(source: str) -> Iterator[Definition]:
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from _imports_of(node)
+
+
+def _imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Definition]:
     for alias in node.names:
         [name] = names = _bound_by(alias)
         text, path = f"import {ast.unparse(alias)}", alias.name if alias.asname else name
@@ -135,21 +142,22 @@ class Library:
         wanted: Collection[str] = (),
         replaced: Mapping[str, str] = {},
         conditions: Mapping[str, bool] = {},
-        beside: Mapping[str, str] = {},
+        beside: Mapping[str, Iterable[str]] = {},
     ) -> str:
         """A file that has the `wanted` definitions and `ending`, after all that they need.
 
         Generated code takes the place of the definitions in `replaced`. Each `if NAME:` of
-        `conditions` is decided now. The names in `beside` are imported from those files of a port.
+        `conditions` is decided now. `beside` has the names to import from the port's other files.
         """
+        origins = {name: module for module, names in beside.items() for name in names}
         offered = [
             x._replace(text=decided(replaced.get(name, x.text), conditions))
             for name, x in self.names.items()
-            if name not in beside
+            if name not in origins
         ]
         own = [*needed(offered, [*wanted, *_read_by(ending)]), Definition(ending)]
-        local = beside.keys() & {name for x in own for name in _read_by(x.text)}
-        imports = [f"from {beside[name]} import {name}" for name in local]
+        local = origins.keys() & {name for x in own for name in _read_by(x.text)}
+        imports = [f"from {origins[name]} import {name}" for name in local]
         # Whether ruff takes the other files for local ones depends on where it is run.
         head = [Definition("\n".join(["\n# isort: split", *imports]))] if local else []
         return as_file(f'"""{docstring}"""', [*head, *own])
@@ -170,8 +178,8 @@ def _standalone(source: bytes) -> str:
 
 def packages_for(sources: Mapping[str, str]) -> list[str]:
     """What pip must install for these files."""
-    found = {x.path.partition(".")[0] for text in sources.values() for x in definitions_in(text)}
-    outside = found - sys.stdlib_module_names - {"", *(Path(name).stem for name in sources)}
+    found = {x.path.partition(".")[0] for text in sources.values() for x in imports_in(text)}
+    outside = found - sys.stdlib_module_names - {Path(name).stem for name in sources}
     return sorted(_PACKAGES.get(name, name).replace("_", "-") for name in outside)
 
 

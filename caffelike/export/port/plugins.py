@@ -12,7 +12,7 @@ from torch import nn
 
 from caffelike.compat.version import is_installed
 from caffelike.errors import error_context, require
-from caffelike.export.port.library import Definition, as_file, definitions_in, imports_of, needed
+from caffelike.export.port.library import Definition, as_file, definitions_in, imports_in, needed
 from caffelike.export.port.syntax import Source, literal, source_of
 from caffelike.graph.model import Step
 from caffelike.layers.op import Op
@@ -89,13 +89,12 @@ def definitions_for(step: Step, layer: Plugin) -> list[Definition]:
             offered = list(definitions_in(_unregistered(source.read())))
         found = needed(offered, [name])
         require(found, f"{file} does not define {name}, so it cannot be copied")
-        for node in (node for x in found for node in ast.walk(ast.parse(x.text))):
-            for x in imports_of(node) if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                require(
-                    _is_package(x.path.partition(".")[0]),
-                    f"its class needs `{x.text}`, which a port would lack; "
-                    "move what it uses into the plug-in's file",
-                )
+        for x in imports_in("\n".join(x.text for x in found)):
+            require(
+                _is_package(x.path.partition(".")[0]),
+                f"its class needs `{x.text}`, which a port would lack; "
+                "move what it uses into the plug-in's file",
+            )
     return [x for x in offered if x in found or x.path.startswith("__future__")]
 
 

@@ -130,9 +130,9 @@ def training_files(
     parts["fill_weights"] = "@torch.no_grad()\n" + _function(
         "fill_weights(net: Net) -> None", '"""The fillers."""', *_filling(model)
     )
-    in_model = {name: "model" for x in definitions_in(model_text) if not x.path for name in x.names}
+    in_model = {"model": [n for x in definitions_in(model_text) if not x.path for n in x.names]}
     imported = ("dataloader", "losses", "utils", "optimizer")
-    beside = {name: module for module in imported for name in MODULES[module][0].definitions}
+    beside = {module: MODULES[module][0].definitions for module in imported}
     train = _TRAIN.write(
         f"Trains {model.title} as its Caffe solver does, and logs as Caffe does.",
         'if __name__ == "__main__":\n    main()',
@@ -141,7 +141,7 @@ def training_files(
         beside=beside | in_model,
     )
     sources = {"train.py": train}
-    imports = {"losses": in_model, "dataloader": {"LevelDB": "leveldb_reader"}}
+    imports = {"losses": in_model, "dataloader": {"leveldb_reader": ["LevelDB"]}}
     for module, (library, docstring) in MODULES.items():
         if wanted := re.findall(rf"(?m)^from {module} import (\w+)$", "\n".join(sources.values())):
             sources[f"{module}.py"] = library.write(
