@@ -39,16 +39,16 @@ class Alignment:
     ) -> None:
         self.steps, self.trace, self.tolerance = net.graph.steps, trace, tolerance
         self.outputs = outputs
-        self.tensors: dict[Value, Tensor] = {}
         self.found: dict[Value, list[Call]] = {}
+        # Caffe's blobs. Those that are found are the port's own tensors, in Caffe's shapes.
+        self.tensors: dict[Value, Tensor] = {}
         self.largest_error = 0.0
-        self.readers = {value: step for step in self.steps for value in step.bottoms}
         self.writers = {value: step for step in self.steps for value in step.tops}
         self._by_count: dict[int, list[tuple[Call, float]]] = defaultdict(list)
         self.softmaxes = self._omitted_softmaxes()
         self.returned = {*trace.returned, *self.softmaxes}
         for call in (*trace.calls, *self.softmaxes):
-            self._by_count[call.output.numel()].append((call, magnitude(call.output)))
+            self._by_count[call.output.numel()].append((call, magnitude(call.output.detach())))
         forget_state(net)
         interpreter = Interpreter(net.graph, inputs, self._borrow)
         interpreter.run(self.steps)
@@ -73,21 +73,22 @@ class Alignment:
         for index, (value, ours) in enumerate(zip(step.tops, tops, strict=True)):
             if kind_of(step.spec).is_split:
                 self.found[value] = self.found[step.bottoms[0]]
+                self.tensors[value] = self.tensors[step.bottoms[0]]
             else:
                 matches = self._matches(ours.detach(), self.tolerance)
-                self.found[value] = [call for _, call, _ in matches]
+                self.found[value], self.tensors[value] = [x[1] for x in matches], ours.detach()
                 if matches and step.bottoms:
-                    error, _, theirs = min(matches, key=lambda match: match[0])
+                    error, _, self.tensors[value] = min(matches, key=lambda match: match[0])
                     self.largest_error = max(self.largest_error, error)
+                    theirs = self.tensors[value].detach()
                     tops[index] = ours - ours.detach() + theirs if ours.requires_grad else theirs
-            self.tensors[value] = tops[index].detach()
 
     def _matches(self, ours: Tensor, tolerance: float) -> list[tuple[float, Call, Tensor]]:
         matches, size = [], magnitude(ours)
         for call, theirs in self._by_count[ours.numel()]:
             if abs(theirs - size) <= tolerance * size:
                 for layout in layouts(call.output, ours):
-                    if (error := value_error(layout, ours)) <= tolerance:
+                    if (error := value_error(layout.detach(), ours)) <= tolerance:
                         matches.append((error, call, layout))
                         break
         return matches
@@ -102,6 +103,7 @@ class Alignment:
     def has_size(self, count: int) -> bool:
         return bool(self._by_count[count])
 
+    @torch.no_grad()
     def first_not_finite(self) -> Step | None:
         broken = (x for x, tensor in self.tensors.items() if not math.isfinite(magnitude(tensor)))
         return next((self.writers[value] for value in broken), None)

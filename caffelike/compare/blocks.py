@@ -4,6 +4,7 @@ A block is a convolution or inner product, a BatchNorm and a Scale in a row, or 
 The two nets may split such a row differently, and `converted` folds one form into the other.
 """
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -27,18 +28,7 @@ _BY_CHANNEL = {
     "count": "count",
 }
 _ARITHMETIC = {"mul": "scale", "add": "shift", "sub": "mean", "div": "variance"}
-_RESHAPING = (
-    "view",
-    "reshape",
-    "flatten",
-    "contiguous",
-    "clone",
-    "permute",
-    "squeeze",
-    "identity",
-    "dropout",
-)
-
+_RESHAPING = re.compile("view|reshape|flatten|contiguous|clone|permute|squeeze|identity|dropout")
 _LANDMARKS = ("pool", "sigmoid", "softmax", "tanh")
 
 Values = dict[str, Tensor]
@@ -108,11 +98,13 @@ class Block(Generic[S]):
 
     def write(self, values: Values) -> None:
         for role, slot in self.slots.items():
-            if role == "count":
-                slot.tensor.fill_(1)
-            elif values[role].numel() in (1, slot.tensor.numel()):
-                same = values[role].numel() == slot.tensor.numel()
-                slot.tensor.copy_(values[role].reshape(slot.tensor.shape if same else ()))
+            fill(slot.tensor, torch.ones(()) if role == "count" else values[role])
+
+
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """With as many values in any shape, or with one. Others do not fit, and change nothing."""
+    if values.numel() in (1, tensor.numel()):
+        tensor.copy_(values.reshape(tensor.shape if values.numel() > 1 else ()))
 
 
 def converted(source: Block[Any], target: Block[Any]) -> tuple[Values, list[str]]:
@@ -215,7 +207,7 @@ def blocks_of_steps(steps: Sequence[Step]) -> Blocks[CaffeSlot]:
 def blocks_of_trace(trace: Trace) -> Blocks[Slot]:
     blocks = Blocks[Slot]()
     for call in trace.calls:
-        reshapes = any(word in call.name for word in _RESHAPING)
+        reshapes = bool(_RESHAPING.search(call.name))
         before = blocks.ending_in(call.inputs[0]) if call.inputs else None
         slots = dict(_slots_of_call(call, before.slots if before else {}))
         if block := blocks.add(call.name, call.inputs, [call], slots, reshapes):

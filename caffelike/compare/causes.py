@@ -18,7 +18,7 @@ from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
 from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
 from caffelike.compare.mistakes import Context, Mistake
 from caffelike.compare.report import Difference, Mend
-from caffelike.compare.trace import MIXING, Call
+from caffelike.compare.trace import MIXING, Call, skipped
 from caffelike.distances import value_error
 from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
@@ -261,14 +261,9 @@ def _in_dropout(alignment: Alignment, context: Context) -> Difference | None:
             step = before if kind_of(before.spec).drops else context.step
             text = "The port drops values even after eval()."
             remedy = "Pass training=self.training, or use nn.Dropout."
-            mend = Mend(edits={call: _skipped})
+            mend = Mend(edits={call: skipped})
             return Difference.at(step, "Dropout at test time", text, remedy, call.place, mend=mend)
     return None
-
-
-def _skipped(call: Call) -> Tensor:
-    call.settings["training"] = False
-    return call.inputs[0].output
 
 
 def _with_like_norms(found: Difference, matching: Matching) -> Difference:
@@ -438,7 +433,7 @@ def _after_the_end(alignment: Alignment, value: Value) -> Difference:
     step, x = alignment.writers[value], alignment.tensors[value]
     calls = alignment.unexplained_after(alignment.found[value])
     context = Context(step, [x], [step.name], calls, alignment.has_size)
-    mend = Mend(returns=alignment.found[value])
+    mend = Mend(afterwards={alignment.found[value][0]: lambda trace, x: trace.returned.append(x)})
     for title, cause, y in _extras(context, x):
         if set(found := alignment.find(y)).intersection(alignment.trace.returned):
             text = f"The port applies {title} to this output, and Caffe does not."

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,10 @@ from caffelike.compare.blocks import converted
 from caffelike.compare.causes import INPUT_CAUSES, first_difference, transposed_image
 from caffelike.compare.inputs import Batch, Preparation, find_batch
 from caffelike.compare.matching import Matching
-from caffelike.compare.mending import MendedPort
+from caffelike.compare.mending import Trial
 from caffelike.compare.report import Comparison, Difference
 from caffelike.compare.torch_port import TorchPort
-from caffelike.compare.trace import Port, Trace
+from caffelike.compare.trace import Port
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import TOLERANCE
 from caffelike.export.axes import Axes
@@ -31,8 +31,6 @@ from caffelike.net import weights
 from caffelike.tables import first_few
 
 CAFFEMODELS = (".caffemodel", ".h5")
-# Each difference costs a pass of both nets.
-_MOST_DIFFERENCES = 20
 
 
 @dataclass(frozen=True)
@@ -47,13 +45,6 @@ class Settings:
     save: str | None = None
     overwrite: bool = False
     allow: Sequence[str] = ()
-
-
-@dataclass
-class _Findings:
-    differences: list[Difference] = field(default_factory=list)
-    # Whether the port agrees once all their remedies are applied.
-    is_mended: bool = True
 
 
 class Comparer:
@@ -109,8 +100,7 @@ class Comparer:
 
     def report(self, found: Difference, *, may_allow: bool = True) -> None:
         is_allowed = may_allow and found.cause in self.settings.allow
-        listed = self.result.allowed if is_allowed else self.result.differences
-        listed.append(replace(found, mend=None))
+        (self.result.allowed if is_allowed else self.result.differences).append(found)
 
     def _copy(self, matching: Matching) -> None:
         if not self.checks_weights:
@@ -119,152 +109,121 @@ class Comparer:
     @torch.no_grad()
     def _forward(self) -> None:
         batch, trace = find_batch(self.port, self.axes, self.names, self.preparation)
-        self.outputs = self._outputs(len(trace.returned))
-        self._match(trace, copies=True)
-        if transposed := self.checks_weights and transposed_image(self.matching):
-            batch = replace(batch, is_transposed=True)
-        if len(trace.returned) > len(self.outputs):
-            self._part_heads(batch)
-        del trace
-        findings = self._findings(batch)
-        self._describe(self.matching, batch)
-        if transposed:
-            findings.differences.insert(0, transposed)
-        for found in findings.differences:
-            is_last = found is findings.differences[-1]
-            is_unexplained = not (found.cause or self.checks_weights)
-            if is_unexplained and found is findings.differences[0]:
-                require(
-                    found.layer not in self.matching.unsure_layers,
-                    f"layer {found.layer!r} differs, but the port may lay out the weights of this "
-                    f"{found.type} otherwise than Caffe; give --weights, and your conversion as "
-                    "--state",
-                )
-            # To allow the last would pass the layers that were never reached.
-            checked = replace(found, checked=findings.is_mended)
-            self.report(checked, may_allow=findings.is_mended or not is_last)
-        if not findings.is_mended:
-            self.note(f"The layers after {findings.differences[-1].layer} are not compared.")
-
-    def _match(self, trace: Trace, *, copies: bool) -> None:
+        returned = len(trace.returned)
+        self.outputs = self._outputs(returned)
         steps = leading_to(self.project.graph.steps, self.outputs)
-        self.matching = Matching(steps, trace, by_value=self.checks_weights)
-        if copies:
-            self._copy(self.matching)
+        self._copy(matching := Matching(steps, trace, by_value=self.checks_weights))
+        if transposed := self.checks_weights and transposed_image(matching):
+            batch = replace(batch, is_transposed=True)
+        del trace, matching
+        if returned > len(self.outputs):
+            self._part_heads(self._trial(batch).alignment)
+        differences = self._differences(batch)
+        self._describe(self.matching, batch)
+        is_mended = all(found.checked for found in differences)
+        if transposed:
+            self.report(replace(transposed, checked=is_mended))
+        first = next(iter(differences), None)
+        if first and not (first.cause or self.checks_weights):
+            require(
+                first.layer not in self.matching.unsure_layers,
+                f"layer {first.layer!r} differs, but the port may lay out the weights of this "
+                f"{first.type} otherwise than Caffe; give --weights, and your conversion as "
+                "--state",
+            )
+        for found in differences:
+            # To allow the last would pass the layers that were never reached.
+            self.report(found, may_allow=is_mended or found is not differences[-1])
+        if not is_mended:
+            self.note(f"The layers after {differences[-1].layer} are not compared.")
 
-    def _align(self, batch: Batch, trace: Trace) -> Alignment:
-        tolerance = self.settings.tolerance
-        return Alignment(self.project.net, batch.tensors, trace, tolerance, self.outputs)
+    def _trial(self, batch: Batch) -> Trial:
+        net, tolerance, by_value = self.project.net, self.settings.tolerance, self.checks_weights
+        return Trial(net, self.outputs, self.port.trace, batch, tolerance, by_value, self._copy)
 
-    def _part_heads(self, batch: Batch) -> None:
+    def _part_heads(self, alignment: Alignment) -> None:
         """A port may return apart what Caffe's net joins at its end."""
-        alignment = self._align(batch, batch.trace(self.port, {}))
         sizes = {call.output.numel() for call in alignment.trace.returned}
-        outputs = []
-        for value in self.outputs:
-            heads = alignment.heads(value)
-            is_apart = len(heads) > 1 and alignment.tensors[value].numel() not in sizes
-            outputs += heads if is_apart else [value]
-            if is_apart:
+        for value in list(self.outputs):
+            heads, at = alignment.heads(value), self.outputs.index(value)
+            if len(heads) > 1 and alignment.tensors[value].numel() not in sizes:
+                self.outputs[at : at + 1] = heads
                 self.note(f"The port returns the parts of {value.name} apart, in whatever order.")
-        self.outputs = outputs
 
-    def _findings(self, batch: Batch) -> _Findings:
+    def _differences(self, batch: Batch) -> list[Difference]:
         """A difference may come of how the port is fed, and then another batch does better."""
-        findings = self._on_all_inputs(batch)
-        if not findings.differences:
-            return findings
-        first = findings.differences[0]
+        if not (differences := self._on_all_inputs(batch)):
+            return []
+        first = differences[0]
         if first.cause in INPUT_CAUSES and (usual := self._known_preparation()):
-            other = self._on_all_inputs(replace(batch, preparation=usual))
-            if all(found.layer != first.layer for found in other.differences):
+            others = self._on_all_inputs(replace(batch, preparation=usual))
+            if all(found.layer != first.layer for found in others):
                 self.note("The port does the data layer's mean and scale itself.")
                 self.preparation = usual
-                return other
+                return others
         is_many = "batch" in self.axes.free and all(len(x) > 1 for x in batch.tensors.values())
         if is_many and first.cause in (None, "extra operation"):
             one = replace(batch, tensors={name: x[:1] for name, x in batch.tensors.items()})
             with suppress(InputError):  # Caffe's net may need more than one.
-                if not self._on_all_inputs(one).differences:
+                if not self._on_all_inputs(one):
                     text = "The port agrees on one image, but not on a batch of several."
                     remedy = "Give it one at a time. If it is meant so, give this cause to --allow."
                     fixed = replace(first, cause="fixed batch", explanation=text, remedy=remedy)
-                    return _Findings([fixed])
-        return findings
+                    return [replace(fixed, checked=True)]
+        return differences
 
-    def _on_all_inputs(self, batch: Batch) -> _Findings:
+    def _on_all_inputs(self, batch: Batch) -> list[Difference]:
         """Small values show a wrong bias, large ones a wrong LRN, and another size a rounding."""
-        findings, errors, sizes = _Findings(), list[float](), list[str]()
-        resized = batch.at_another_size(self.axes)
+        differences, errors, sizes = list[Difference](), list[float](), list[str]()
+        resized, is_mended = batch.at_another_size(self.axes), True
         recorded = [batch.filled(x) for x in recorded_samples(self.project, self.axes)[:1]]
-        for each in filter(None, [batch, batch.like_pixels(), *recorded, resized]):
-            size = " and ".join(describe(each.tensors[name].shape) for name in self.names)
-            if each is resized and not findings.is_mended:
-                break
-            alignment = self._align(each, each.trace(self.port, {}))
-            if step := alignment.first_not_finite():
-                require(errors, f"{step.place}: its results are not finite on random inputs")
-                continue
-            errors.append(alignment.largest_error)
-            fails = alignment.trace.error
-            with closing(MendedPort(self.port, each)) as port:
-                new = self._mend(port, alignment)
-            del alignment
-            if each is resized and fails and not new.is_mended:
-                self.note(f"The port does not take inputs of {size}, as Caffe's net does.")
-                continue
-            shown = f" That shows on inputs of {size}." if each is resized else ""
-            findings.differences += [
-                replace(found, explanation=found.explanation + shown)
-                for found in new.differences
-                if not any(self._covers(known, found) for known in findings.differences)
-            ]
-            findings.is_mended &= new.is_mended
-            sizes += [] if size in sizes else [size]
         if recorded:
             self.note("Both nets also got an input that the script had given.")
-        steps = self.project.net.graph.steps
-        names = [step.name for step in steps]
-        findings.differences.sort(key=lambda found: names.index(found.layer))
-        layers = sum(
-            bool(step.bottoms) and not kind_of(step.spec).is_split
-            for step in leading_to(steps, self.outputs)
-        )
+        for each in filter(None, [batch, batch.like_pixels(), *recorded, resized]):
+            if each is resized and not is_mended:
+                break
+            size = " and ".join(describe(each.tensors[name].shape) for name in self.names)
+            trial = self._trial(each)
+            if step := trial.alignment.first_not_finite():
+                require(errors, f"{step.place}: its results are not finite on random inputs")
+                continue
+            errors.append(trial.alignment.largest_error)
+            fails = trial.alignment.trace.error
+            new = trial.differences(self._first_difference, self.settings.allow)
+            del trial
+            is_mended = is_mended and all(found.checked for found in new)
+            if each is resized and fails and not is_mended:
+                self.note(f"The port does not take inputs of {size}, as Caffe's net does.")
+                is_mended = True
+                continue
+            shown = f" That shows on inputs of {size}." if each is resized else ""
+            differences += [
+                replace(found, explanation=found.explanation + shown)
+                for found in new
+                if not any(self._covers(known, found) for known in differences)
+            ]
+            sizes += [] if size in sizes else [size]
+        steps = leading_to(self.project.graph.steps, self.outputs)
+        layers = sum(bool(step.bottoms) and not kind_of(step.spec).is_split for step in steps)
         self.result.compared["forward"] = (
             f"The outputs agree over {layers} layers, on inputs of {' and of '.join(sizes)}. "
             f"The largest error is {max(errors):.2g}."
         )
-        return findings
+        names = [step.name for step in self.project.graph.steps]
+        differences.sort(key=lambda found: names.index(found.layer))
+        return [replace(found, checked=is_mended) for found in differences]
 
     def _covers(self, known: Difference, found: Difference) -> bool:
         """Two batches may name one mistake in two ways, but an allowed one must hide no other."""
         is_alike = known.cause == found.cause or known.cause not in self.settings.allow
         return known.layer == found.layer and is_alike
 
-    def _mend(self, port: MendedPort, alignment: Alignment) -> _Findings:
-        """Apply one remedy after another, until the port agrees or a remedy does not help."""
-        seen, differences = list[tuple[str, str, int]](), list[Difference]()
-        self._match(alignment.trace, copies=False)  # Its remedies name the calls of this pass.
-        while found := first_difference(alignment, self.matching):
-            # A blob with several readers is mended for one after another.
-            key = found.layer, found.explanation, len(port.edits)
-            count = sum(x.cause not in self.settings.allow for x in differences)
-            if key in seen or count >= _MOST_DIFFERENCES:
-                return _Findings(differences, is_mended=False)
-            seen.append(key)
-            if all((x.layer, x.explanation) != key[:2] for x in differences):
-                differences.append(replace(found, mend=None))
-            if found.mend is None:
-                return _Findings(differences, is_mended=False)
-            port.apply(found.mend, alignment.trace)
-            if alignment.trace.error:  # That pass did not show all of the port's weights.
-                self._match(port.trace(), copies=True)
-            alignment = self._align(port.batch, port.trace())
-            self._match(alignment.trace, copies=False)
-        returned = alignment.trace.returned
-        if any(set(alignment.found[x]).isdisjoint(returned) for x in self.outputs):
+    def _first_difference(self, alignment: Alignment, matching: Matching) -> Difference | None:
+        self.matching, found = matching, first_difference(alignment, matching)
+        returned = set(alignment.trace.returned)
+        if not found and any(returned.isdisjoint(alignment.found[x]) for x in self.outputs):
             self.note("The port leaves out the last Softmax.")
-        return _Findings(differences)
+        return found
 
     def _outputs(self, returned: int) -> list[Value]:
         """A port that returns fewer need not have the heads whose losses have a lesser weight."""

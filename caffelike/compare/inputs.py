@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffelike.compare.trace import Edits, Port, Trace
+from caffelike.compare.trace import Edits, Port, Trace, Tracer
 from caffelike.errors import InputError
 from caffelike.export.axes import Axes
 from caffelike.export.baking import fitted
@@ -51,8 +51,8 @@ class Batch:
     # Whether the port takes images with height and width swapped.
     is_transposed: bool = False
 
-    def trace(self, port: Port, edits: Edits) -> Trace:
-        trace = port.trace(self.for_port(), edits)
+    def trace(self, tracer: Tracer, edits: Edits) -> Trace:
+        trace = tracer(self.for_port(), edits)
         trace.is_transposed = self.is_transposed
         for call in trace.calls:
             call.output = self.turned(call.output)
@@ -107,13 +107,14 @@ class Batch:
         arrays = {v.name: np.resize(x, self.tensors[v.name].shape) for v, x in sample.items()}
         return replace(self, tensors={name: torch.tensor(x) for name, x in arrays.items()})
 
-    def redrawn(self) -> "Batch":
-        other = {name: x if _is_whole(x) else x.roll(1, -1) / 2 for name, x in self.tensors.items()}
-        return replace(self, tensors=other)
+    def redrawn(self, *, joined: bool) -> "Batch":
+        """Other values for the same labels. If `joined`, they are added to the batch."""
 
-    def joined(self, other: "Batch") -> "Batch":
-        both = {name: torch.cat([x, other.tensors[name]]) for name, x in self.tensors.items()}
-        return replace(self, tensors=both)
+        def changed(x: Tensor) -> Tensor:
+            other = x if _is_whole(x) else x.roll(1, -1) / 2
+            return torch.cat([x, other]) if joined else other
+
+        return replace(self, tensors={name: changed(x) for name, x in self.tensors.items()})
 
     @property
     def label_names(self) -> list[str]:
@@ -138,12 +139,12 @@ def find_batch(
     """The first batch that the port takes, or else the one with which it gets furthest."""
     tried = []
     for batch in _batches(axes, port.input_order(names), preparation):
-        trace = batch.trace(port, {})
+        trace = batch.trace(port.trace, {})
         if trace.error is None:
             return batch, trace
         tried.append((sum(bool(call.weights) for call in trace.calls), batch))
     reached, batch = max(tried, key=lambda pair: pair[0])
-    trace = batch.trace(port, {})
+    trace = batch.trace(port.trace, {})
     if trace.error and not reached:
         raise trace.error
     return batch, trace

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,17 +12,16 @@ from torch import Tensor
 
 from caffelike.compare.alignment import Alignment
 from caffelike.compare.matching import Matching
-from caffelike.compare.report import Difference
+from caffelike.compare.report import Difference, Mend
+from caffelike.compare.trace import Call, Trace, skipped
+from caffelike.errors import InputError
 from caffelike.export.agreement import TOLERANCE
-from caffelike.export.updates import (
-    GRADIENT_LEEWAY,
-    UpdateMistake,
-    Updates,
-    WeightPair,
-    gradient_errors,
-)
+from caffelike.export.plan import leading_to
+from caffelike.export.port.loaders import filler_call
+from caffelike.export.port.templates import utils
+from caffelike.export.updates import GRADIENT_LEEWAY, UpdateMistake, Updates, gradient_errors
 from caffelike.formats.kinds import kind_of
-from caffelike.graph.model import Graph, Step
+from caffelike.graph.model import Step
 from caffelike.randomness import fillers
 from caffelike.randomness.stream import RandomStream
 
@@ -30,7 +32,7 @@ _SIGMAS = 5.5
 
 def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
     """The port must still hold the weights that it was made with."""
-    stream, wrong = RandomStream(0), []
+    stream, wrong, is_mended = RandomStream(0), [], True
     # Of the layers that share a blob, the first fills it.
     owners = {caffe.stored: (caffe, port) for caffe, port in reversed(list(matching.slots()))}
     for caffe, port in reversed(owners.values()):
@@ -42,17 +44,21 @@ def first_weights(matching: Matching, loaded: set[Step]) -> Difference | None:
         is_fixed = filler.type in ("constant", "bilinear")
         count = 1 if is_fixed else min(10, -(-_DRAWS // math.prod(shape)))
         draws = [fillers.fill(filler, shape, stream).ravel() for _ in range(count)]
-        ours, theirs = torch.from_numpy(np.concatenate(draws)), port.tensor.cpu().float().flatten()
-        if torch.allclose(theirs, ours, atol=1e-6) if is_fixed else _drawn_alike(theirs, ours):
-            continue
-        text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
-        wrong.append((caffe.step, f"{text} {_spread(ours)}.", port.place))
+        ours = torch.from_numpy(np.concatenate(draws))
+        theirs = port.tensor.to("cpu", torch.float32, copy=True)
+        is_alike = partial(torch.allclose, atol=1e-6) if is_fixed else _drawn_alike
+        if not is_alike(theirs.flatten(), ours):
+            text = f"{port.name} starts {_spread(theirs)}, and Caffe's {filler.type} filler"
+            wrong.append((caffe.step, f"{text} {_spread(ours)}.", port.place))
+            with suppress(InputError):  # A port has no code for some fillers.
+                exec(filler_call(filler, "weight"), vars(utils) | {"weight": theirs})
+            is_mended &= is_alike(theirs.flatten(), ours)
     if not wrong:
         return None
     step, text, place = wrong[0]
     text += f" {len(wrong) - 1} more arrays differ." if len(wrong) > 1 else ""
     remedy = "Fill it as the layer's filler does; `caffelike port` writes such code."
-    return Difference.at(step, "first weights", text, remedy, place)
+    return Difference.at(step, "first weights", text, remedy, place, checked=is_mended)
 
 
 def _drawn_alike(found: Tensor, reference: Tensor) -> bool:
@@ -88,44 +94,60 @@ def dropout(alignment: Alignment, matching: Matching) -> Iterator[Difference]:
             continue
         ratio = step.layer.param.dropout_ratio
         parents = matching.partners_of(matching.caffe.parents[step.tops[0]])
-        alike = [call for call in calls if set(matching.port.parents[call]) == parents]
-        remedy = f"Use nn.Dropout({ratio:g})."
-        if not alike:
-            text = "The port has no Dropout here."
-            yield Difference.at(step, "missing Dropout", text, remedy)
+        here = [x for x in alignment.trace.calls if set(matching.port.parents[x]) == parents]
+        at_step = partial(Difference.at, step, remedy=f"Use nn.Dropout({ratio:g}).")
+        if not (call := next((x for x in calls if x in here), None)):
+            mend = Mend(afterwards=dict.fromkeys(here[:1], partial(_add_dropout, ratio)))
+            yield at_step("missing Dropout", "The port has no Dropout here.", mend=mend)
             continue
-        calls.remove(call := alike[0])
+        calls.remove(call)
+        mend = Mend(afterwards={call: partial(_change, "dropout", {"p": ratio})})
+        drops_planes = call.name != "dropout" and math.prod(call.output.shape[2:]) > 1
         if not math.isclose(p := call.settings.get("p", 0.5), ratio, rel_tol=1e-5):
             text = f"The port drops {p:g} of the values, and Caffe {ratio:g}."
-            yield Difference.at(step, "Dropout ratio", text, remedy, call.place)
-        elif (
-            call.name != "dropout" and math.prod(call.output.shape[2:]) > 1
-        ) or "alpha" in call.name:
+            yield at_step("Dropout ratio", text, port=call.place, mend=mend)
+        elif drops_planes or "alpha" in call.name:
             text = f"The port calls {call.name}, and Caffe drops single values."
-            yield Difference.at(step, "Dropout kind", text, remedy, call.place)
+            yield at_step("Dropout kind", text, port=call.place, mend=mend)
     for call in calls:
         before = (
             x for x in reversed(alignment.steps) for v in x.tops if call in alignment.found[v]
         )
         text = "The port has a Dropout after it, and Caffe has none."
         step = next((x for x in before if not kind_of(x.spec).is_split), alignment.steps[-1])
-        yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place)
+        mend = Mend(edits={call: skipped})
+        yield Difference.at(step, "extra Dropout", text, "Remove it.", call.place, mend=mend)
+
+
+def _add_dropout(ratio: float, trace: Trace, call: Call) -> None:
+    trace.calls.append(Call("dropout", [call], call.output, settings={"p": ratio}))
+
+
+def _change(name: str, settings: dict[str, Any], trace: Trace, call: Call) -> None:
+    call.name, call.settings = name, call.settings | settings
 
 
 def running_means(matching: Matching) -> Iterator[Difference]:
     """torch's usual momentum only follows the data more closely, so that counts as no mistake."""
-    for pair in matching.pairs:
-        ours, theirs = pair.caffe.momentum, pair.port.momentum
-        if not (pair.caffe.by_batch and ours and theirs):
-            continue
-        if ours < 0.5 and math.isclose(theirs, 1 - ours, rel_tol=1e-5):
-            text = f"The port's momentum is {theirs:g}, but torch counts it the other way round."
-            step, place = pair.caffe.slots["mean"].step, list(pair.port.slots.values())[-1].place
-            yield Difference.at(step, "BatchNorm momentum", text, f"Make it {ours:.3g}.", place)
-            return
+    wrong = {
+        pair: ours
+        for pair in matching.pairs
+        if pair.caffe.by_batch and (ours := pair.caffe.momentum) and ours < 0.5
+        if math.isclose(pair.port.momentum or 0, 1 - ours, rel_tol=1e-5)
+    }
+    changes = {
+        call: partial(_change, call.name, {"momentum": ours})
+        for pair, ours in wrong.items()
+        for call in pair.port.calls
+    }
+    for pair, ours in wrong.items():
+        text = f"The port's momentum is {1 - ours:g}, but torch counts it the other way round."
+        step, place = pair.caffe.slots["mean"].step, list(pair.port.slots.values())[-1].place
+        remedy, mend = f"Make it {ours:.3g}.", Mend(afterwards=changes)
+        yield Difference.at(step, "BatchNorm momentum", text, remedy, place, mend=mend)
 
 
-def gradients(matching: Matching, factor: float) -> Difference | None:
+def gradients(alignment: Alignment, matching: Matching, factor: float) -> Difference | None:
     """Both backward passes are done. They meet the last layer first.
 
     The port's loss is `factor` times Caffe's.
@@ -141,32 +163,31 @@ def gradients(matching: Matching, factor: float) -> Difference | None:
     for (caffe, port, stored), (_, ours, found), error in reversed(list(rows)):
         if error <= TOLERANCE * GRADIENT_LEEWAY:
             continue
-        cause: str | None = "gradient"
+        at_step = partial(Difference.at, caffe.step, port=port.place, error=error)
         if not stored.requires_grad:
-            text, remedy = f"{port.name} is frozen, and Caffe trains it.", "Set its requires_grad."
-        elif stored.grad is None:
-            text, remedy = f"No gradient reaches {port.name}.", "Look for a detach after it."
-        else:
-            norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
-            cause, text, remedy = None, f"The gradient of {port.name} has a norm of {norms}.", ""
-        return Difference.at(caffe.step, cause, text, remedy, port.place, error)
+            mend = Mend(action=lambda: [weight.requires_grad_() for *_, weight in pairs])
+            text = f"{port.name} is frozen, and Caffe trains it."
+            return at_step("gradient", text, "Set requires_grad for all that it trains.", mend=mend)
+        norms = f"{float(found.norm()):.4g}, and Caffe's {float(ours.norm()):.4g}"
+        text = f"The gradient of {port.name} has a norm of {norms}."
+        if cut := _last_detach(alignment.trace):
+            mend = Mend(edits={cut: skipped})
+            return at_step("gradient", text, f"Remove the {cut.place}.", mend=mend)
+        return at_step(None if found.any() else "gradient", text)
     return None
 
 
-def update_differences(updates: Updates, graph: Graph, matching: Matching) -> list[Difference]:
-    """One for each cause, at the first layer that shows it."""
-    pairs = [
-        WeightPair(caffe.step, caffe.stored, port.stored, port.name)
-        for caffe, port in matching.slots()
-        if port.stored is not None
-    ]
-    found: dict[str | None, Difference] = {}
-    for mistake in [*updates.mistakes(graph, pairs), *_extra_parameters(updates, matching)]:
-        found.setdefault(mistake.cause, Difference.at(*mistake))
-    return list(found.values())
+def _last_detach(trace: Trace) -> Call | None:
+    """Of the calls that pass a tensor on to the loss, but let no gradient back."""
+    calls = leading_to(trace.calls, trace.returned, lambda x: x.inputs, lambda x: [x])
+    for call in reversed(calls):
+        given = [x.output for x in call.inputs[:1] if x.output.requires_grad]
+        if given and not call.output.requires_grad and torch.equal(given[0], call.output):
+            return call
+    return None
 
 
-def _extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMistake]:
+def extra_parameters(updates: Updates, matching: Matching) -> Iterator[UpdateMistake]:
     for pair in matching.pairs:
         # A bias before a BatchNorm learns nothing.
         roles = {"scale", "shift"} | (set() if pair.port.by_batch else {"bias"})

@@ -44,23 +44,27 @@ def predictions(steps: Sequence[Step]) -> list[Value]:
     return [value for step in loss_steps(steps) for value in step.bottoms if value in learned]
 
 
-def compare_losses(passes: Sequence[tuple[Alignment, Tensor]]) -> Difference | None:
-    """Each pass comes with the port's loss. A mistake must explain them all."""
+def caffes_loss(alignment: Alignment) -> Tensor:
+    """Caffe's loss layers on the port's own scores, in the place of the port's loss."""
+    return _total(alignment, _Mistake(alignment.steps[0], "", "", ""))
+
+
+@torch.no_grad()
+def compare_losses(passes: Sequence[Alignment]) -> Difference | None:
+    """A mistake must explain the port's loss in all passes."""
 
     def explains(mistake: _Mistake) -> bool:
-        return all(
-            loss.isfinite() and value_error(loss.detach().cpu(), _total(each, mistake)) <= 1e-4
-            for each, loss in passes
-        )
+        pairs = ((x.trace.result.cpu(), _total(x, mistake)) for x in passes)
+        return all(found.isfinite() and value_error(found, ours) <= 1e-4 for found, ours in pairs)
 
-    alignment, loss = passes[0]
+    alignment = passes[0]
     steps = loss_steps(alignment.steps)
-    none = _Mistake(steps[-1], "", "", "")
+    none = _Mistake(steps[-1], "", "", "Compute it as Caffe's layer does.")
     # A port may divide by the prototxt's batch size, which ours is not.
     share = 1 / math.prod(steps[-1].bottoms[0].shape[:1])
     if explains(none) or explains(none._replace(factors=dict.fromkeys(steps, share), sums=True)):
         return None
-    ours, theirs = float(_total(alignment, none)), loss.item()
+    ours, theirs = float(_total(alignment, none)), alignment.trace.result.item()
     mistake = next(filter(explains, _mistakes(alignment, theirs / ours if ours else 0)), none)
     text = f"The port's loss is {theirs:.6g}, and Caffe's {ours:.6g}. {mistake.explanation}"
     return Difference.at(mistake.step, mistake.cause or None, text.strip(), mistake.remedy)
@@ -70,7 +74,6 @@ def _batch_size(alignment: Alignment) -> int:
     return math.prod(alignment.tensors[loss_steps(alignment.steps)[-1].bottoms[0]].shape[:1])
 
 
-@torch.no_grad()
 def _total(alignment: Alignment, mistake: _Mistake) -> Tensor:
     total = torch.zeros(())
     for step in loss_steps(alignment.steps):

@@ -1,13 +1,13 @@
 """What a comparison found, as text and as JSON."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from caffelike.compare.trace import Call, Edit
+from caffelike.compare.trace import Call, Edit, Trace
 from caffelike.graph.model import Step
 from caffelike.tables import json_number, json_verdict, printable_lines
 
@@ -30,9 +30,11 @@ class Mend:
     edits: Mapping[Call, Edit] = field(default_factory=dict)
     # The port's weights, each with its right values.
     weights: Sequence[tuple[Tensor, Tensor]] = ()
-    returns: Sequence[Call] = ()
+    # What is changed in the trace at these calls, once the pass is over.
+    afterwards: Mapping[Call, Callable[[Trace, Call], object]] = field(default_factory=dict)
     # Fields of the input's Preparation.
     flags: Mapping[str, Any] = field(default_factory=dict)
+    action: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ _ARGUMENTS = {
     "matmul": "input weight",
     "mm": "input weight",
     "embedding": "weight input",
-    "batch_norm": "input weight bias running_mean running_var training momentum eps",
+    "batch_norm": "input weight bias running_mean running_var training momentum eps cudnn_enabled",
     "prelu": "input weight",
     "dropout": "input p training",
 }
@@ -96,16 +96,17 @@ class TorchPort:
     def borrowed(self) -> Iterator[None]:
         """The module gets its weights, buffers, gradients, modes and recurrent state back."""
         tensors = chain(self.module.parameters(), self.module.buffers())
-        saved = [(x, x.detach().clone(), x.grad) for x in tensors if not nn.parameter.is_lazy(x)]
+        known = (x for x in tensors if not nn.parameter.is_lazy(x))
+        saved = [(x, x.detach().clone(), x.grad, x.requires_grad) for x in known]
         modes = {part: part.training for part in self.module.modules()}
         buffers = {part: dict(part._buffers) for part in modes}  # A pass may assign new ones.
         carried = {part: copy(part.carried) for part in modes if "carried" in vars(part)}
         try:
             yield
         finally:
-            for tensor, values, gradient in saved:
+            for tensor, values, gradient, learns in saved:
                 tensor.detach().copy_(values)
-                tensor.grad = gradient
+                tensor.requires_grad_(learns).grad = gradient
             for part, mode in modes.items():
                 part.training = mode
                 part._buffers.update(buffers[part])
@@ -133,8 +134,12 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = re.sub(r"(?<=conv)\dd$|(?<=transpose)\dd$", "", func.__name__.strip("_"))
-        skips = self._is_training and "dropout" in name and args
-        result = args[0] if skips else func(*args, **kwargs)
+        if self._is_training and "dropout" in name and args:
+            result = args[0]
+        elif self._is_training and name == "batch_norm":  # Each pass needs the same statistics.
+            result = func(**_bind(func, name, args, kwargs) | {"momentum": 0.0})
+        else:
+            result = func(*args, **kwargs)
         outputs = _tensors(args[0] if name == "setitem" else result)
         calls, position = self.trace.calls, len(self.trace.calls)
         if outputs:
@@ -224,7 +229,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float32, copy=True)
+    return tensor.to("cpu", torch.float32, copy=True)
 
 
 def _memory(tensor: Tensor) -> int:

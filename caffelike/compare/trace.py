@@ -27,6 +27,7 @@ class Call:
 
     name: str
     inputs: list["Call"]
+    # A copy on the CPU, through which gradients can flow back.
     output: Tensor
     # These two go by the names of the arguments, where those are known.
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -48,6 +49,12 @@ Edit = Callable[[Call], Tensor]
 Edits = Mapping[int, Edit]
 
 
+def skipped(call: Call) -> Tensor:
+    """The edit that removes a call."""
+    call.settings["training"] = False
+    return call.inputs[0].output
+
+
 @dataclass
 class Trace:
     calls: list[Call] = field(default_factory=list)
@@ -58,6 +65,9 @@ class Trace:
     result: Any = None
     # Whether the port got transposed images, and its tensors have been transposed back.
     is_transposed: bool = False
+
+
+Tracer = Callable[[Sequence[Tensor], Edits], Trace]
 
 
 class Port(Protocol):

@@ -2,9 +2,11 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,13 +18,13 @@ from caffelike.compare.causes import first_difference
 from caffelike.compare.forward import Comparer
 from caffelike.compare.inputs import LABEL_FORMS, Batch, find_batch
 from caffelike.compare.matching import Matching
-from caffelike.compare.report import Comparison, Difference
+from caffelike.compare.mending import Trial
+from caffelike.compare.report import Comparison, Difference, Mend
 from caffelike.compare.torch_port import TorchPort
-from caffelike.compare.trace import Trace
 from caffelike.errors import CaffelikeError, InputError, error_context, require
 from caffelike.export.axes import Axes
 from caffelike.export.project import Phase, Project
-from caffelike.export.updates import Updates
+from caffelike.export.updates import UpdateMistake, Updates, WeightPair
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.inputs import is_data, with_inputs
 from caffelike.graph.loader import NetDefinition
@@ -68,8 +70,11 @@ class TrainingComparer(Comparer):
         self._copy(matching)
         if not super().run().consistent:
             return self.result
+        compared = self.result.compared
         if is_fresh:
-            self._add("first weights", "The first weights follow Caffe's fillers.", first_weights)
+            compared["first weights"] = "The first weights follow Caffe's fillers."
+        if first_weights:
+            self.report(replace(first_weights, stage="first weights"))
         with self._training(), torch.enable_grad():
             self._compare_pass(replace(batch, preparation=self.preparation))
         if settings.optimizer:
@@ -89,94 +94,94 @@ class TrainingComparer(Comparer):
         yield
         self.port.module.eval()
 
-    def _add(
-        self, stage: str, agreement: str, *differences: Difference | None, may_allow: bool = True
-    ) -> None:
-        self.result.compared[stage] = agreement
-        for found in filter(None, differences):
-            self.report(replace(found, stage=stage), may_allow=may_allow)
-
     def _compare_pass(self, batch: Batch) -> None:
-        graph, function = self.net.graph, self.settings.loss
-        trace, labels = self._trace_with_loss(batch, LABEL_FORMS)
-        alignment = Alignment(self.net, batch.tensors, trace, self.settings.tolerance, [])
-        matching = Matching(graph.steps, trace, by_value=True)
-        agreement = "In training mode, the layers agree too."
-        if found := first_difference(alignment, matching, losses.predictions(graph.steps)):
-            return self._add("training", agreement, found, may_allow=False)
-        others = *learning.dropout(alignment, matching), *learning.running_means(matching)
-        self._add("training", agreement, *others)
-        if trace.error:
-            raise trace.error
-        if function is None:
-            return None
-        if alignment.loss is None:
-            raise InputError(f"{graph.source}: the train net has no loss")
-        self.port.module.zero_grad()
-        for total in (trace.result, alignment.loss):
-            if total.requires_grad:
-                with user_code("the backward pass"):
-                    total.backward()
-        try:
-            second = self._another_pass(batch.joined(batch.redrawn()), labels)
-        except (CaffelikeError, RuntimeError):  # One of the nets has a fixed batch size.
-            second = self._another_pass(batch.redrawn(), labels)
-        # Where the losses agree, it is 1, or the ratio of our batch size to the prototxt's.
-        factor = trace.result.item() / alignment.loss.item() if alignment.loss else 1
-        found = losses.compare_losses([(alignment, trace.result), second])
-        found = found or self._ignoring(batch, labels, factor)
-        place = getattr(function, "__name__", None) or repr(function)
-        agreement = f"The loss agrees, at {alignment.loss.item():.6g}."
-        self._add("loss", agreement, found and replace(found, port=place))
-        if not found:
-            self._add("gradients", "The gradients agree.", learning.gradients(matching, factor))
-        return None
+        """The first form of the labels that the loss takes counts."""
+        self._batch, self._layers_differ, self._is_loss_replaced = batch, False, False
+        for self._labels in (*LABEL_FORMS, LABEL_FORMS[0]):
+            trial = self._train_trial(batch)
+            if not (self.settings.loss and trial.alignment.trace.error):
+                break
+        self.result.compared["training"] = "In training mode, the layers agree too."
+        for found in trial.differences(self._first_in_training, self.settings.allow):
+            # To allow such a one would pass the loss and the gradients unseen.
+            self.report(found, may_allow=not self._layers_differ)
 
-    def _trace_with_loss(self, batch: Batch, forms: Sequence[str]) -> tuple[Trace, str]:
-        """The first form of the labels that the loss takes counts. The result is the loss."""
-        function, module, failures = self.settings.loss, self.port.module, []
-        if function is None:
-            return self.port.trace(batch.for_port(), {}), ""
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
-        runs_port = next(iter(parameters), "") in _PORT_NAMES
+    def _train_trial(self, batch: Batch) -> Trial:
+        """With a loss, that is the result of the port's pass."""
+        function, module = self.settings.loss, self.port.module
 
         def through(*inputs: Tensor) -> Tensor:
-            labels = [x.to(self.port.device) for x in batch.labels(form)]
+            assert function
+            parameters = inspect.signature(getattr(function, "forward", function)).parameters
+            runs_port = next(iter(parameters), "") in _PORT_NAMES
+            labels = [x.to(self.port.device) for x in batch.labels(self._labels)]
             given = [module, *inputs] if runs_port else [module(*inputs)]
             with user_code("the loss"):
                 loss: Tensor = function(*given, *labels)
                 require(torch.is_tensor(loss) and loss.numel() == 1, "it must return one number")
                 return loss.sum()
 
-        for form in forms:
-            trace = self.port.trace(batch.for_port(), {}, through)
-            if trace.error is None:
-                return trace, form
-            failures.append(trace)
-        return failures[0], forms[0]
+        tracer = partial(self.port.trace, through=through if function else None)
+        return Trial(self.net, [], tracer, batch, self.settings.tolerance, True, self._copy)
+
+    def _first_in_training(self, alignment: Alignment, matching: Matching) -> Difference | None:
+        """In the order in which a training step meets them."""
+        if found := first_difference(alignment, matching, losses.predictions(alignment.steps)):
+            self._layers_differ = True
+        others = chain(learning.dropout(alignment, matching), learning.running_means(matching))
+        if found := found or next(others, None):
+            return replace(found, stage="training")
+        if alignment.trace.error:
+            raise alignment.trace.error
+        # No gradient passes through a result that was put in the place of the port's.
+        if not (function := self.settings.loss) or self._layers_differ:
+            return None
+        if alignment.loss is None:
+            raise InputError(f"{self.net.graph.source}: the train net has no loss")
+        total = losses.caffes_loss(alignment) if self._is_loss_replaced else alignment.trace.result
+        # Where the losses agree, it is 1, or the ratio of our batch size to the prototxt's.
+        factor = total.item() / alignment.loss.item() if alignment.loss else 1
+        for module, loss in (self.port.module, total), (self.net, alignment.loss):
+            module.zero_grad()
+            if loss.requires_grad:
+                with user_code("the backward pass"):
+                    loss.backward()
+        self.result.compared["loss"] = f"The loss agrees, at {alignment.loss.item():.6g}."
+        if not self._is_loss_replaced and (found := self._in_loss(alignment, factor)):
+            place = getattr(function, "__name__", None) or repr(function)
+            mend = Mend(action=partial(setattr, self, "_is_loss_replaced", True))
+            return replace(found, stage="loss", port=place, mend=mend)
+        self.result.compared["gradients"] = "The gradients agree."
+        found = learning.gradients(alignment, matching, factor)
+        return found and replace(found, stage="gradients")
 
     @torch.no_grad()
-    def _another_pass(self, batch: Batch, labels: str) -> tuple[Alignment, Tensor]:
-        trace, _ = self._trace_with_loss(batch, [labels])
-        if trace.error:
-            raise trace.error
-        return Alignment(self.net, batch.tensors, trace, self.settings.tolerance, []), trace.result
+    def _another_pass(self, batch: Batch) -> Alignment:
+        alignment = self._train_trial(batch).alignment
+        if alignment.trace.error:
+            raise alignment.trace.error
+        return alignment
 
-    def _ignoring(self, batch: Batch, labels: str, factor: float) -> Difference | None:
-        """The loss agrees on other labels. Does it where half of them are the ignore_label?"""
-        step = losses.loss_steps(self.net.graph.steps)[-1]
+    def _in_loss(self, alignment: Alignment, factor: float) -> Difference | None:
+        """On two batches, and then where half of the labels are the ignore_label."""
+        batch, step = self._batch, losses.loss_steps(alignment.steps)[-1]
+        try:
+            second = self._another_pass(batch.redrawn(joined=True))
+        except (CaffelikeError, RuntimeError):  # One of the nets has a fixed batch size.
+            second = self._another_pass(batch.redrawn(joined=False))
+        if found := losses.compare_losses([alignment, second]):
+            return found
         ignored, names = getattr(step.layer, "ignored", None), batch.label_names
         if ignored is None or len(names) != 1 or batch.tensors[names[0]].numel() < 2:
             return None
         marked = batch.tensors[names[0]].clone()
         marked.view(-1)[::2] = ignored
         try:
-            tensors = batch.tensors | {names[0]: marked}
-            alignment, loss = self._another_pass(replace(batch, tensors=tensors), labels)
+            third = self._another_pass(replace(batch, tensors=batch.tensors | {names[0]: marked}))
         except UserCodeError as error:
             text = f"It then fails in {error}"
         else:
-            theirs, ours = loss.item() / factor, float(alignment.loss or 0)
+            theirs, ours = third.trace.result.item() / factor, float(third.loss or 0)
             if math.isclose(theirs, ours, rel_tol=1e-4):
                 return None
             text = f"The port's loss is then {theirs:.6g}, and Caffe's {ours:.6g}."
@@ -184,13 +189,27 @@ class TrainingComparer(Comparer):
         return Difference.at(step, "ignore_label", text, "Leave them out as loss_param says.")
 
     def _compare_updates(self, make: Callable[..., Any], matching: Matching) -> None:
+        """One difference for each cause, at the first layer that shows it."""
         assert self.project.solver
         solver = self.project.solver.solver
         with error_context(self.project.solver.source):
             prepare_update_settings(solver)
-        updates = Updates(solver, self.port.module, make)
-        differences = learning.update_differences(updates, self.net.graph, matching)
-        self._add("updates", "The updates agree.", *differences)
+        pairs = [
+            WeightPair(caffe.step, caffe.stored, port.stored, port.name)
+            for caffe, port in matching.slots()
+            if port.stored is not None
+        ]
+        updates = Updates(solver, self.net.graph, pairs, self.port.module, make)
+        self.result.compared["updates"] = "The updates agree."
+        firsts: dict[str | None, UpdateMistake] = {}
+        for mistake in [*updates.mistakes(), *learning.extra_parameters(updates, matching)]:
+            firsts.setdefault(mistake.cause, mistake)
+        is_mended = False
+        with suppress(CaffelikeError):  # The port's optimizer may not take other groups.
+            if firsts and pairs and None not in firsts:
+                is_mended = not any(updates.mended().mistakes())
+        for mistake in firsts.values():
+            self.report(Difference.at(*mistake, stage="updates", checked=is_mended))
         if updates.scheduler is None and len(set(updates.expected.values())) > 1:
             self.note("The optimizer came without a scheduler, so it was given Caffe's rates.")
         left = {"clip_gradients": solver.clip_gradients >= 0, "iter_size": solver.iter_size > 1}

@@ -6,9 +6,10 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
+from itertools import product, starmap
+from operator import ne
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,12 @@ from torch import Tensor, nn
 
 from caffelike.distances import norm, norm_error
 from caffelike.errors import require
+from caffelike.export.agreement import TOLERANCE
 from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.user_code import user_code
 from caffelike.net.weights import tensor_of
-from caffelike.nn.optim import RuleSettings, add_decay_
+from caffelike.nn.optim import CaffeOptimizer, RuleSettings, add_decay_
 from caffelike.solvers import policies
 from caffelike.solvers.rules import RULES
 
@@ -29,24 +31,35 @@ _UPDATES = 3
 # Each parameter becomes so many values, from far below Adam's epsilon to far above it.
 _SIZES = torch.logspace(-10, -1, 32, dtype=torch.float64)
 _CHECKPOINTS = 300
-_TOLERANCE = 1e-4
 # On the tolerance of outputs. Gradients sum many more rounded terms than those do.
 GRADIENT_LEEWAY = 10
 
 
 class _Rule(NamedTuple):
-    solver_type: str
     lr: float
-    decay: float
+    weight_decay: float
     momentum: float
     momentum2: float
     rms_decay: float
     delta: float
+    solver_type: str
     l1: bool
     # The ways in which torch's optimizers depart from Caffe's.
     rate_outside: bool = False
     late_epsilon: bool = False
     decoupled: bool = False
+
+
+# What a parameter group may call the numbers of a rule. Adam's has the two momenta as `betas`.
+_KEYS = {
+    "lr": ["lr"],
+    "weight_decay": ["weight_decay"],
+    "momentum": ["momentum", "rho"],
+    "momentum2": ["momentum2"],
+    "rms_decay": ["alpha", "rms_decay"],
+    "delta": ["eps", "delta"],
+}
+_MULTIPLIERS = {"lr": ("base_lr", "lr_mult"), "weight_decay": ("weight_decay", "decay_mult")}
 
 
 class WeightPair(NamedTuple):
@@ -64,13 +77,6 @@ class UpdateMistake(NamedTuple):
     explanation: str
     remedy: str
     place: str
-
-
-class _Outcome(NamedTuple):
-    pair: WeightPair
-    ours: _Rule
-    # The rule that the port's optimizer follows for this array, if it is a known one.
-    theirs: _Rule | None
 
 
 def gradient_errors(gradients: Sequence[tuple[object, Tensor, Tensor]]) -> list[float]:
@@ -98,59 +104,62 @@ class Updates:
     def __init__(
         self,
         solver: SolverParameter,
+        graph: Graph,
+        pairs: Sequence[WeightPair],
         module: nn.Module,
         make: Callable[..., Any],
-        tolerance: float = _TOLERANCE,
+        tolerance: float = TOLERANCE,
     ) -> None:
-        self.solver, self.expected = solver, _caffe_factors(solver)
-        self._tolerance = tolerance
-        first = self.expected[0] or 1
-        change = next((at for at, x in self.expected.items() if not 0.7 < x / first < 1.4), 0)
-        start = max(change, _UPDATES)
-        self._iterations = [*range(_UPDATES), *range(start, start + _UPDATES)]
-        self._paths: dict[Tensor, list[Tensor]] = {x: [] for x in module.parameters()}
+        self._solver, self._graph, self._pairs = solver, graph, pairs
+        self._module, self._make, self._tolerance = module, make, tolerance
+        self.expected = _caffe_factors(solver)
         # The first iteration with another rate than Caffe's, and the port's factor there.
         self._departure: tuple[int, float] | None = None
-        # Doubles show even a rate of 1e-10. The number of axes stays, as groups often go by it.
-        small = {
-            x: _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1)) for x in self._paths
-        }
+        # Each parameter's values after each update.
+        self._paths: dict[Tensor, list[Tensor]] = {x: [] for x in module.parameters()}
         # Warnings are about the order of the two steps.
-        with _holding(small), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
-            takes_parameters = "param" in next(iter(inspect.signature(make).parameters), "")
-            made = make(module.parameters() if takes_parameters else module)
-            parts: list[Any] = [*made, None] if isinstance(made, tuple | list) else [made, None]
-            self.optimizer, self.scheduler = parts[:2]
-            require(hasattr(parts[0], "param_groups"), "it must return an optimizer")
-            self._groups: list[dict[str, Any]] = [
+        with _shrunk(module), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+            self.optimizer, self.scheduler = self._made()
+            groups = [
                 dict(group, lr=float(group.get("initial_lr", group["lr"])), factors=[])
                 for group in self.optimizer.param_groups
             ]
-            self._run()
-        self.group_of = {weight: group for group in self._groups for weight in group["params"]}
+            self._run(groups)
+        self.group_of = {weight: group for group in groups for weight in group["params"]}
+        # For each pair: Caffe's rule, and the one that the port follows, if it is a known one.
+        self._rules = list(self._recognised())
 
-    def _run(self) -> None:
-        pairs = list(zip(self._groups, self.optimizer.param_groups, strict=True))
-        end = max(*self._iterations, *self.expected) + 1
-        for at in range(end) if self.scheduler else self._iterations:
+    def _made(self) -> tuple[Any, Any]:
+        takes_parameters = "param" in next(iter(inspect.signature(self._make).parameters), "")
+        made = self._make(self._module.parameters() if takes_parameters else self._module)
+        optimizer, scheduler, *_ = *(made if isinstance(made, tuple | list) else [made]), None
+        require(hasattr(optimizer, "param_groups"), "it must return an optimizer")
+        return optimizer, scheduler
+
+    def _run(self, groups: list[dict[str, Any]]) -> None:
+        first_rate = self.expected[0] or 1
+        changes = (at for at, x in self.expected.items() if not 0.7 < x / first_rate < 1.4)
+        start = max(next(changes, 0), _UPDATES)
+        updating = [*range(_UPDATES), *range(start, start + _UPDATES)]
+        pairs = list(zip(groups, self.optimizer.param_groups, strict=True))
+        for at in range(max(*updating, *self.expected) + 1) if self.scheduler else updating:
             if self.scheduler is None:
                 for first, group in pairs:
-                    group["lr"] = first["lr"] * _factor(self.solver, at)
+                    group["lr"] = first["lr"] * _factor(self._solver, at)
             elif at in self.expected and not self._departure:
                 found = (float(group["lr"]) / first["lr"] for first, group in pairs if first["lr"])
                 wrong = (x for x in found if not math.isclose(x, self.expected[at], rel_tol=1e-3))
                 self._departure = next(((at, factor) for factor in wrong), None)
-            if at in self._iterations:
+            if at in updating:
                 for first, group in pairs:
                     first["factors"].append(float(group["lr"]) / (first["lr"] or 1))
-                self._update(self._iterations.index(at) + 1)
-            if self._departure and at >= self._iterations[-1]:
+                self._update(_draw(updating.index(at) + 1))
+            if self._departure and at >= updating[-1]:
                 break
             if self.scheduler:
                 self.scheduler.step()
 
-    def _update(self, number: int) -> None:
-        gradient = _draw(number)
+    def _update(self, gradient: Tensor) -> None:
         for parameter in self._paths:
             if parameter.requires_grad:
                 parameter.grad = gradient.to(parameter, copy=True).view_as(parameter)
@@ -158,41 +167,56 @@ class Updates:
         for parameter, path in self._paths.items():
             path.append(parameter.detach().flatten().to("cpu", copy=True))
 
-    def mistakes(self, graph: Graph, pairs: Iterable[WeightPair]) -> Iterator[UpdateMistake]:
-        outcomes = list(self._outcomes(graph, pairs))
-        if self._departure and outcomes:
+    def _recognised(self) -> Iterator[tuple[WeightPair, _Rule, _Rule | None]]:
+        multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in self._graph.parameters}
+        known: dict[object, _Rule | None] = {}
+        for pair in self._pairs:
+            # A weight that only a test net has must stay as it is.
+            ours = _rule_of(self._solver, *multipliers.get(pair.ours, (0, 0)))
+            group, path = self.group_of.get(pair.theirs), self._paths.get(pair.theirs)
+            if not (group and path):
+                yield pair, ours, ours._replace(lr=0)
+                continue
+            if (key := (ours, id(group), *path[-1].tolist())) not in known:
+                rules = _variants(ours, group)
+                fitting = (x for x in rules if _follows(x, group, path, self._tolerance))
+                known[key] = next(fitting, None)
+            yield pair, ours, known[key]
+
+    def mistakes(self) -> Iterator[UpdateMistake]:
+        if self._departure and self._pairs:
             at, factor = self._departure
             text = (
                 f"At iteration {at} the port's rate is {factor:.4g} times its first, and Caffe's "
                 f"{self.expected[at]:.4g} times. The scheduler was stepped once an iteration."
             )
-            remedy = f'Follow lr_policy "{self.solver.lr_policy}".'
+            remedy = f'Follow lr_policy "{self._solver.lr_policy}".'
             place = type(self.scheduler).__name__
-            yield UpdateMistake(outcomes[0].pair.step, "rate schedule", text, remedy, place)
-        for pair, ours, theirs in outcomes:
+            yield UpdateMistake(self._pairs[0].step, "rate schedule", text, remedy, place)
+        learning = [(ours, theirs) for _, ours, theirs in self._rules if theirs and ours.lr]
+        for pair, ours, theirs in self._rules:
             place = f"{pair.name} under {type(self.optimizer).__name__}"
-            for change in _changes(ours, theirs, outcomes):
+            for change in _changes(ours, theirs, learning):
                 yield UpdateMistake(pair.step, *change, place)
 
-    def _outcomes(self, graph: Graph, pairs: Iterable[WeightPair]) -> Iterator[_Outcome]:
-        multipliers: dict[Tensor, tuple[float, float]] = {
-            tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters
-        }
-        known: dict[object, _Rule | None] = {}
-        for pair in pairs:
-            # A weight that only a test net has must stay as it is.
-            ours = _rule_of(self.solver, *multipliers.get(pair.ours, (0, 0)))
-            group = self.group_of.get(pair.theirs)
-            path = self._paths.get(pair.theirs) or [_first_weights()] * len(self._iterations)
-            key = ours, id(group), tuple(path[-1].tolist())
-            if key not in known:
-                factors = group["factors"] if group else [1.0] * len(path)
-                rules = _variants(ours, group)
-                fitting = (
-                    x for x in rules if _follows(_exact(x, group), factors, path, self._tolerance)
-                )
-                known[key] = next(fitting, None)
-            yield _Outcome(pair, ours, known[key])
+    def mended(self) -> "Updates":
+        """With the remedies applied: only Caffe's blobs learn, with Caffe's numbers and rates."""
+
+        def make(module: nn.Module) -> Any:
+            optimizer, rule = self._made()[0], self._rules[0][1]
+            # The fields after the numbers say which optimizer it is.
+            if any(x and x[len(_KEYS) :] != rule[len(_KEYS) :] for *_, x in self._rules):
+                everything = [{"params": list(module.parameters())}]
+                optimizer = CaffeOptimizer(everything, RULES[rule.solver_type], l1=rule.l1)
+            own = {weight: group for group in optimizer.param_groups for weight in group["params"]}
+            groups = {
+                pair.theirs: own.get(pair.theirs, optimizer.defaults) | _group(pair.theirs, ours)
+                for pair, ours, _ in self._rules
+            }
+            optimizer.param_groups = list(groups.values())
+            return optimizer
+
+        return Updates(self._solver, self._graph, self._pairs, self._module, make)
 
 
 def _caffe_factors(solver: SolverParameter) -> dict[int, float]:
@@ -228,77 +252,69 @@ def _first_weights() -> Tensor:
 
 
 @contextmanager
-def _holding(contents: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Within the block, these parameters have other contents. They lose their gradients."""
-    before = {parameter: parameter.data for parameter in contents}
+def _shrunk(module: nn.Module) -> Iterator[None]:
+    """Within the block, each parameter is a few doubles, which show even a rate of 1e-10."""
+    before = {parameter: parameter.data for parameter in module.parameters()}
     try:
-        for parameter, content in contents.items():
-            parameter.grad, parameter.data = None, content
+        for x in before:  # The number of axes stays, as groups often go by it.
+            x.grad, x.data = None, _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1))
         yield
     finally:
-        for parameter, content in before.items():
-            parameter.grad, parameter.data = None, content
+        for x, content in before.items():
+            x.grad, x.data = None, content
 
 
 def _rule_of(s: SolverParameter, lr_mult: float, decay_mult: float) -> _Rule:
     rate, decay = policies.base_rate(s) * lr_mult, s.weight_decay * decay_mult
     l1 = s.regularization_type == "L1"
-    return _Rule(s.type, rate, decay, s.momentum, s.momentum2, s.rms_decay, s.delta, l1)
+    return _Rule(rate, decay, s.momentum, s.momentum2, s.rms_decay, s.delta, s.type, l1)
 
 
-def _variants(ours: _Rule, group: dict[str, Any] | None) -> list[_Rule]:
+def _group(weight: Tensor, rule: _Rule) -> dict[str, Any]:
+    numbers = {key: getattr(rule, name) for name, keys in _KEYS.items() for key in keys}
+    betas = rule.momentum, rule.momentum2
+    return numbers | {"params": [weight], "initial_lr": rule.lr, "lr_mult": 1, "betas": betas}
+
+
+def _variants(ours: _Rule, group: dict[str, Any]) -> list[_Rule]:
     """Caffe's rule with some of the port's own settings, those with the fewest changes first."""
-    if group is None:
-        return [ours._replace(lr=0)] if ours.lr else [ours]
-    first, second = group.get(
-        "betas", (group.get("momentum", group.get("rho")), group.get("momentum2"))
-    )
-    sgd = "Nesterov" if group.get("nesterov") else "SGD"
-    stated = {
-        "lr": [group["lr"], group["lr"] * group.get("lr_mult", 1), 0],
-        "decay": [group.get("weight_decay", 0)],
-        "momentum": [first],
-        "momentum2": [second],
-        "rms_decay": [group.get("alpha")],
-        "delta": [group.get("eps", group.get("delta"))],
-        "solver_type": ["Adam" if "betas" in group else sgd],
-        "l1": [False],
-        "rate_outside": [True],
-        "late_epsilon": [True] if "Adam" in ours.solver_type or "betas" in group else [],
-        "decoupled": [True],
+    group = group | dict(zip(["momentum", "momentum2"], group.get("betas", ()), strict=False))
+    numbers = {key: x for key, x in group.items() if isinstance(x, int | float)}
+    stated: dict[str, list[Any]] = {
+        name: [numbers[key] for key in keys if key in numbers] for name, keys in _KEYS.items()
     }
+    stated["lr"] += [group["lr"] * group.get("lr_mult", 1), 0]
+    stated["weight_decay"] += [0]
+    kind = "Adam" if "betas" in group else "Nesterov" if group.get("nesterov") else "SGD"
+    stated |= {"solver_type": [kind], "l1": [False], "rate_outside": [True], "decoupled": [True]}
+    stated["late_epsilon"] = [True] if "Adam" in (ours.solver_type, kind) else []
     choices = [
-        [own, *dict.fromkeys(x for x in stated[name] if x is not None and not _is_same(x, own))]
+        [own, *dict.fromkeys(x for x in stated[name] if not _is_same(x, own))]
         for name, own in ours._asdict().items()
     ]
-    rules = [_Rule(*fields) for fields in product(*choices)]
-    return sorted(rules, key=lambda rule: sum(a != b for a, b in zip(rule, ours, strict=True)))
-
-
-def _exact(rule: _Rule, group: dict[str, Any] | None) -> _Rule:
-    """With the port's own rounding of the decay, which shows where it nearly cancels a gradient."""
-    decay = (group or {}).get("weight_decay", 0)
-    return rule._replace(decay=decay) if _is_same(decay, rule.decay) else rule
+    return sorted(starmap(_Rule, product(*choices)), key=lambda rule: sum(map(ne, rule, ours)))
 
 
 def _is_same(first: Any, second: Any) -> bool:
     return first == second if isinstance(second, str) else math.isclose(first, second, rel_tol=1e-6)
 
 
-def _follows(rule: _Rule, factors: list[float], path: list[Tensor], tolerance: float) -> bool:
+def _follows(rule: _Rule, group: dict[str, Any], path: list[Tensor], tolerance: float) -> bool:
     """Whether the rule leads along the port's `path`."""
-    kind, before = RULES[rule.solver_type], _first_weights()
+    kind, before, decay = RULES[rule.solver_type], _first_weights(), rule.weight_decay
+    # The port's own rounding of the decay shows where that nearly cancels a gradient.
+    decay = group["weight_decay"] if _is_same(group.get("weight_decay", math.nan), decay) else decay
     history = [[torch.zeros_like(before)] for _ in range(kind.histories)]
-    for number, (factor, after) in enumerate(zip(factors, path, strict=True), 1):
+    for number, (factor, after) in enumerate(zip(group["factors"], path, strict=True), 1):
         gradients, rate = [_draw(number)], rule.lr * factor
-        add_decay_(gradients, [before], 0 if rule.decoupled else rule.decay, rule.l1)
+        add_decay_(gradients, [before], 0 if rule.decoupled else decay, rule.l1)
         delta = rule.delta * (math.sqrt(1 - rule.momentum2**number) if rule.late_epsilon else 1)
         lr = (1 if rule.rate_outside else rate) * kind.correction(
             rule.momentum, rule.momentum2, number
         )
         settings = RuleSettings(lr, rule.momentum, rule.momentum2, rule.rms_decay, delta)
         amount = kind.amounts(settings, gradients, *history)[0] * (rate if rule.rate_outside else 1)
-        amount = amount + (rate * rule.decay * before if rule.decoupled else 0)
+        amount = amount + (rate * decay * before if rule.decoupled else 0)
         if (
             (before - after - amount).abs() > tolerance * amount.abs() + 1e-15 * before.abs()
         ).any():
@@ -308,7 +324,7 @@ def _follows(rule: _Rule, factors: list[float], path: list[Tensor], tolerance: f
 
 
 def _changes(
-    ours: _Rule, theirs: _Rule | None, outcomes: list[_Outcome]
+    ours: _Rule, theirs: _Rule | None, learning: list[tuple[_Rule, _Rule]]
 ) -> Iterator[tuple[str | None, str, str]]:
     if theirs is None:
         yield None, f"On the same gradients, its update is not that of {ours.solver_type}.", ""
@@ -330,20 +346,17 @@ def _changes(
         kind = "apart from the gradient, as AdamW does" if theirs.decoupled else "by L2"
         text = f"The port decays {kind}. Caffe adds an L{2 - ours.l1} term to the gradient."
         yield "weight decay rule", text, f"{use}."
-    for name, whole, part in (
-        ("lr", "base_lr", "lr_mult"),
-        ("decay", "weight_decay", "decay_mult"),
-    ):
-        own, found = getattr(ours, name), getattr(theirs, name)
-        if found != own:
-            pairs = [(getattr(a, name), getattr(b, name)) for *_, a, b in outcomes if b and a.lr]
-            is_everywhere = own and all(_is_same(b, a * found / own) for a, b in pairs)
-            key = "lr" if name == "lr" else "weight_decay"
-            text = f"Its {key} is {found:g}, and Caffe's {whole} times {part} is {own:g}."
-            yield whole if is_everywhere else part, text, f"Put it into a group with {key}={own:g}."
-    for name in ("momentum", "momentum2", "rms_decay", "delta"):
-        own, found = getattr(ours, name), getattr(theirs, name)
-        if found != own:
+    for name in _KEYS:
+        if (found := getattr(theirs, name)) == (own := getattr(ours, name)):
+            continue
+        if name in _MULTIPLIERS:
+            whole, part = _MULTIPLIERS[name]
+            numbers = [(getattr(a, name), getattr(b, name)) for a, b in learning]
+            is_everywhere = own and all(_is_same(b, a * found / own) for a, b in numbers)
+            text = f"Its {name} is {found:g}, and Caffe's {whole} times {part} is {own:g}."
+            remedy = f"Put it into a group with {name}={own:g}."
+            yield whole if is_everywhere else part, text, remedy
+        else:
             cause = "Adam epsilon" if name == "delta" and ours.solver_type == "Adam" else name
             text = f"The port has {found:g} where Caffe's {name} is {own:g}."
             yield cause, text, f"Make it {own:g}."

@@ -27,4 +27,4 @@ def test_a_mistake_is_named(tmp_path, way, name, old, new, layer, cause):
     assert differences[0].layer == layer
     # A mistake in a block is in every layer that the block makes.
     assert {found.cause for found in differences} == {cause}
-    assert all(found.checked == (found.stage == "forward") for found in differences)
+    assert all(found.checked for found in differences)

@@ -39,9 +39,11 @@ def port(*between):
 
 @pytest.fixture
 def causes(tmp_path):
-    def run(net=NET, solver=FIXED, module=None, **options):
+    def run(net=NET, solver=FIXED, module=None, checked=True, **options):
         (tmp_path / "solver").write_text(f"net_param {{ {net} }} {solver}")
         result = compare(module or port(), solver=tmp_path / "solver", **options)
+        # Each remedy for a known mistake must have been seen to work.
+        assert all(found.checked for found in result.differences if found.cause) == checked
         return [(found.layer, found.cause) for found in result.differences]
 
     return run
@@ -138,9 +140,32 @@ def test_losses(causes, net, loss, expected):
     assert causes(net, loss=loss) == expected
 
 
+def test_a_wrong_loss_hides_no_wrong_gradient(causes):
+    def loss(net, x, label):
+        return F.cross_entropy(net[1:](net[0](x).detach()), label, reduction="sum")
+
+    assert causes(loss=loss) == [("loss", "loss normalization"), ("a", "gradient")]
+
+
+def test_a_remedy_that_is_not_enough_is_not_called_checked(causes):
+    def loss(net, x, label):
+        with torch.no_grad():
+            hidden = net[0](x)
+        return F.cross_entropy(net[1:](hidden), label, reduction="sum")
+
+    assert causes(loss=loss, checked=False) == [("loss", "loss normalization"), ("a", "gradient")]
+    module, options = port(), {"optimizer": lambda params: SGD(params, 0.01)}
+    module[0].requires_grad_(False)  # No rate moves it.
+    assert causes(module=module, checked=False, **options) == [("a", "lr_mult")]
+    assert causes(module=module, loss=F.cross_entropy, **options) == [("a", "gradient")]
+    assert not module[0].weight.requires_grad
+
+
 def test_dropout(causes):
     dropping = NET.replace(over("a", "relu"), over("a", "relu") + over("a", "drop", "Dropout"))
     assert causes(dropping, module=port(nn.Dropout()), loss=F.cross_entropy) == []
+    assert causes(dropping, module=port(nn.Dropout(0.2))) == [("drop", "Dropout ratio")]
+    assert causes(dropping, module=port(nn.AlphaDropout())) == [("drop", "Dropout kind")]
     assert causes(dropping) == [("drop", "missing Dropout")]
     assert causes(module=port(nn.Dropout())) == [("a", "extra Dropout")]
 
@@ -153,7 +178,7 @@ def test_batch_norm(causes):
     assert causes(NORMED, module=inverted) == [("bn", "BatchNorm momentum")]
     frozen = NORMED.replace('"BatchNorm"', '"BatchNorm" batch_norm_param { use_global_stats: 1 }')
     assert causes(frozen, module=port(nn.BatchNorm1d(12))) == [("bn", "BatchNorm mode")]
-    assert causes(NORMED) == [("bn", "missing layer")]
+    assert causes(NORMED, checked=False) == [("bn", "missing layer")]
 
 
 def test_first_weights_of_the_right_size_but_another_distribution(causes):

@@ -20,7 +20,6 @@ SETTINGS = " momentum: 0.9 weight_decay: 0.0005 clip_gradients: 5 iter_size: 2"
     ("right", "wrong", "words"),
     [
         ("Dropout(0.3", "Dropout(0.31", "layer 'bent_dropout': its port drops 0.31"),
-        ("self.bent_dropout(", "(", "layer 'bent_dropout': its port never runs"),
         ('"h.weight": (3, 1)', '"h.weight": (0, 1)', "layer 'h': this InnerProduct"),
         ('"h.weight": (3, 1)', '"h.weight": (2, 1)', "layer 'h': the port's update of its weight"),
         ("WEIGHT_DECAY = 0.0005", "WEIGHT_DECAY = 0.0004", "the port's update"),
@@ -47,7 +46,7 @@ def test_a_right_update_passes(project, kind):
     succeed(project, *PORT)
 
 
-def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypatch):
+def test_a_wrong_gradient_behind_right_outputs_is_refused(project, monkeypatch):
     project.write(NET)
     right, wrong = code.source_of, "torch.tanh({0}) + {0} - {0}.detach()"
     monkeypatch.setattr(
@@ -55,7 +54,7 @@ def test_a_wrong_gradient_is_traced_to_a_layer_without_weights(project, monkeypa
         "source_of",
         lambda op, *x: wrong.format(*x[0]) if op.target is torch.nn.Tanh else right(op, *x),
     )
-    assert "layer 'bent': this TanH is the last layer whose gradient" in refusal(project, *PORT)
+    assert "layer 'h': this InnerProduct is the last layer whose" in refusal(project, *PORT)
 
 
 def test_an_infinite_tolerance_does_without_the_check(project):

@@ -22,7 +22,7 @@ from caffelike.export.plan import Plan
 from caffelike.export.port.code import Code, Routine
 from caffelike.export.port.example import example_files, preprocess_files
 from caffelike.export.port.functions import needed_for, spelled
-from caffelike.export.port.learning import LearningCheck, checking_dropout
+from caffelike.export.port.learning import LearningCheck, check_dropout
 from caffelike.export.port.library import formatted
 from caffelike.export.port.model import Model
 from caffelike.export.port.readme import in_place_differences, readme
@@ -142,17 +142,15 @@ def _check(
 
     # The train net comes last, since it moves BatchNorm's statistics.
     names = list(enumerate(function_names(project.phases)))[::-1] if project.phases else []
-    with checking_dropout(code, port, tolerance):
-        agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1] + recorded)
-        errors = [run(at, scope[f"{name}_outputs"], inputs[at][-1:]).error for at, name in names]
+    check_dropout(code, port, tolerance)
+    agreement = run(-1, lambda net, *tensors: net(*tensors), inputs[-1] + recorded)
+    errors = [run(at, scope[f"{name}_outputs"], inputs[at][-1:]).error for at, name in names]
     if project.solver and project.phases and tolerance < math.inf:
-        runner = _Runner(code, code.routines[0], port, scope["train_outputs"], scope)
-        learning = LearningCheck(nets[0], code, port, scope)
-        learning.gradients(inputs[0][-1], runner, tolerance)
-        learning.updates(project.solver.solver, tolerance)
-    return Agreement(
-        max([agreement.error, *errors]), agreement.shapes, not is_trained, len(recorded)
-    )
+        learning = LearningCheck(nets[0], code, port, scope, tolerance)
+        learning.gradients(inputs[0][-1])
+        learning.updates(project.solver.solver)
+    error = max([agreement.error, *errors])
+    return Agreement(error, agreement.shapes, not is_trained, len(recorded))
 
 
 def _require_finite_weights(project: Project) -> None:
