@@ -45,10 +45,7 @@ def softmax_loss(
     class_weights: Tensor | None = None,
     with_probabilities: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """A label's row of `gains`, as in InfogainLoss, says how much each class counts.
-
-    The value of each term is capped, but its gradient is not.
-    """
+    """The value of each term is capped, but its gradient is not."""
     arranged, indices, counted = by_class(scores, labels, axis, ignore_label)
     # torch is several times faster along the last axis.
     is_flat = arranged.shape[2] == 1
@@ -56,7 +53,7 @@ def softmax_loss(
     if gains is None:
         terms = -logs.gather(1, indices)
         terms.detach().clamp_(max=-math.log(SMALLEST_NORMAL))
-    else:
+    else:  # As in InfogainLoss, a label's row says how much each class counts.
         rows = gains.detach().to(logs).reshape(logs.shape[1], -1)[indices[:, 0]]
         capped = logs.clone()
         capped.detach().clamp_(min=math.log(SMALLEST_PROBABILITY))

@@ -1,14 +1,11 @@
 """Generated code is laid out as ruff would, and copied code keeps its meaning."""
 
-import inspect
 from collections import Counter
 
 import pytest
 
 from caffelike.export.port.library import LIBRARY, NN_FILES, Library, definitions_in, formatted
-from caffelike.export.port.pruning import without_unused_options
 from caffelike.export.port.training import MODULES
-from caffelike.layers.op import Op
 from tests.export.running import assert_tidy
 from tests.workspace import ROOT
 
@@ -29,15 +26,9 @@ def test_a_whole_module_is_tidy(tmp_path, module):
     assert_tidy(tmp_path)
 
 
-def test_each_class_is_tidy_without_its_options(tmp_path):
-    exec(LIBRARY.write("All.", wanted=LIBRARY.definitions), scope := {})
-    pruned = {}
-    for name, definition in LIBRARY.definitions.items():
-        if "def __init__" in definition.text:
-            options = inspect.signature(scope[name]).parameters.values()
-            op = Op(scope[name], **{x.name: x.default for x in options if x.default is not x.empty})
-            pruned[name] = without_unused_options(definition.text, [op])
-    assert "doubled" not in pruned["PriorBox"]
-    [text] = formatted({"a.py": LIBRARY.write("All.", wanted=pruned, replaced=pruned)}).values()
+def test_each_definition_is_tidy_without_its_options(tmp_path):
+    calls = "\n".join(f"{name}()" for name in LIBRARY.definitions)
+    [text] = formatted({"a.py": LIBRARY.write("All.", calls, callers=calls)}).values()
+    assert ("doubled" in text, "per_class" in text) == (False, False)
     (tmp_path / "a.py").write_text(text)
     assert_tidy(tmp_path)

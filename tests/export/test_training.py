@@ -306,7 +306,8 @@ def test_a_port_has_only_the_code_that_its_solver_needs(project):
     files = (path for path in Path("port").glob("*.py") if path.name != "preprocess.py")
     texts = {path.name: path.read_text() for path in files}
     assert len(texts["train.py"].splitlines()) < 160
-    unused = r"ITER_SIZE|CLIP|MILESTONES|run_tests|adam\b|_policy\(|cv2|h5py|LevelDB|caffelike"
+    unused = r"ITER_SIZE|CLIP|MILESTONES|run_tests|adam\b|_policy\(|cv2|h5py|LevelDB|[Cc]affelike"
+    unused += "|InputError|PoseNet|gains|class_weights"
     assert not re.findall(unused, "".join(texts.values()))
     assert inspect.getsource(optim.SGD.amounts) in texts["optimizer.py"]
     assert inspect.getsource(ImageTransform) in texts["dataloader.py"]

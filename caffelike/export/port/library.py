@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from caffelike.errors import require
-from caffelike.export.port.pruning import decided
+from caffelike.export.port.pruning import decided, without_unused_options
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = {"cv2": "opencv-python-headless", "google": "protobuf", "PIL": "pillow"}
@@ -143,15 +143,20 @@ class Library:
         replaced: Mapping[str, str] = {},
         conditions: Mapping[str, bool] = {},
         beside: Mapping[str, Iterable[str]] = {},
+        callers: str = "",
     ) -> str:
         """A file that has the `wanted` definitions and `ending`, after all that they need.
 
         Generated code takes the place of the definitions in `replaced`. Each `if NAME:` of
         `conditions` is decided now. `beside` has the names to import from the port's other files.
+        What the code in `callers` calls loses the options that it leaves out.
         """
+        called = needed(self.definitions.values(), _read_by(callers))
+        texts = without_unused_options({name: x.text for x in called for name in x.names}, callers)
+        texts |= replaced
         origins = {name: module for module, names in beside.items() for name in names}
         offered = [
-            x._replace(text=decided(replaced.get(name, x.text), conditions))
+            x._replace(text=decided(texts.get(name, x.text), conditions))
             for name, x in self.names.items()
             if name not in origins
         ]
@@ -164,7 +169,7 @@ class Library:
 
 
 def _standalone(source: bytes) -> str:
-    """Without mypy's comments, and with `checksum` for `coding.checksum`: a port has no package."""
+    """Without mypy's comments and our errors, and with `checksum` for `coding.checksum`."""
     tree, lines = ast.parse(source), source.splitlines()
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
     ours = {x.name for node in imports if "caffelike" in str(node.module) for x in node.names}
@@ -173,6 +178,7 @@ def _standalone(source: bytes) -> str:
         if isinstance(node, ast.Name) and node.id in ours and node.id.islower():
             line, start = lines[node.lineno - 1], node.col_offset
             lines[node.lineno - 1] = line[:start] + line[start + len(node.id) + 1 :]
+    lines = [line.replace(b"InputError", b"ValueError") for line in lines]
     return "".join(line.decode().partition("  # type: ignore")[0] + "\n" for line in lines)
 
 

@@ -48,8 +48,10 @@ def _lines(layer: Source, store: _Store) -> list[str]:
     if is_transformed := "transform_param" in layer.blocks:
         lines.append(f"transform = {_transform(layer, store)}")
         arguments.append(Code("transform"))
-    if ported.decodes:
-        arguments.append(_decoder(layer))
+    reader = _decoder(layer) if ported.decodes else None
+    if options.pop("float_labels", None):
+        reader = call("partial", Code("float_labels"), read=(reader, None))
+    arguments += [reader] if reader else []
     if ported.listed:
         arguments.append(Code("ROOT"))
         options |= _prefixes(layer, ported)

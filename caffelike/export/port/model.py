@@ -11,7 +11,6 @@ from caffelike.export.port.code import Code, Module, Routine, Slot, Statement, a
 from caffelike.export.port.functions import MODULE, OWNER, Body, needed_for, reads
 from caffelike.export.port.library import LIBRARY
 from caffelike.export.port.plugins import definitions_for, with_plugins
-from caffelike.export.port.pruning import without_unused_options
 from caffelike.export.port.syntax import Source, identifier, indented, source_of
 from caffelike.export.project import MODEL_ALONE
 from caffelike.layers.op import Op
@@ -205,15 +204,11 @@ class Model:
             ]
         classes.append("\n".join(["class Net(nn.Module):", *indented(lines)]))
         about = f"{self.title}, ported from Caffe."
-        text = LIBRARY.write(about, "\n\n\n".join(classes), replaced=dict(self._pruned_classes()))
+        ending = "\n\n\n".join(classes)
+        # train.py calls the same copies.
+        calls = [x.expression for routine in self.code.routines for x in routine.statements]
+        text = LIBRARY.write(about, ending, callers="\n".join([ending, *calls]))
         return with_plugins(text, self._copied) if self._copied else text
-
-    def _pruned_classes(self) -> Iterator[tuple[str, str]]:
-        ops = [module.op for module in self.code.modules.values() if module.op]
-        for name in {op.target.__name__ for op in ops} & LIBRARY.definitions.keys():
-            if not any(f"({name}):" in other.text for other in LIBRARY.definitions.values()):
-                own = [op for op in ops if op.target.__name__ == name]
-                yield name, without_unused_options(LIBRARY.definitions[name].text, own)
 
     def output_names(self) -> list[str]:
         names, taken = Names(), [*dir(tuple), "Tensor"]

@@ -25,7 +25,7 @@ from caffelike.net.weights import tensor_of
 from caffelike.solvers import policies, rules
 from caffelike.solvers.definition import SolverDefinition, setting_errors
 
-_DATA_FILES = ("errors.py", "formats/blobs.py", "data/__init__.py")
+_DATA_FILES = (f"{TEMPLATES}/errors.py", "formats/blobs.py", "data/__init__.py")
 _LEVELDB_FILES = [f"data/leveldb/{name}.py" for name in ("coding", "table", "log", "reader")]
 _OPTIMIZER = Library("nn/optim.py", "nn/schedules.py")
 _UTILS = Library(f"{TEMPLATES}/utils.py")
@@ -145,7 +145,10 @@ def training_files(
     for module, (library, docstring) in MODULES.items():
         if wanted := re.findall(rf"(?m)^from {module} import (\w+)$", "\n".join(sources.values())):
             sources[f"{module}.py"] = library.write(
-                docstring, wanted=wanted, beside=imports.get(module, {})
+                docstring,
+                wanted=wanted,
+                beside=imports.get(module, {}),
+                callers=train if module == "losses" else "",
             )
     return sources
 

@@ -24,6 +24,7 @@ from caffelike.formats.blobs import Array
 Batches = Iterator[Sequence[Tensor]]
 # An image of (channels, height, width), in BGR order, and its label.
 Example = tuple[Image, np.float32 | Array]
+Reader = Callable[[Any], Example]
 
 
 def warn(text: str) -> None:
@@ -79,21 +80,23 @@ class DataTransformer(ImageTransform):
         return self.apply([image], draws).squeeze(0)
 
 
-def unpack_datum(datum: Any) -> Image:
+def unpack_datum(datum: Any) -> Example:
     pixels = np.frombuffer(datum.data, np.uint8) if datum.data else np.array(datum.float_data)
-    return pixels.reshape(datum.channels, datum.height, datum.width)
+    return pixels.reshape(datum.channels, datum.height, datum.width), np.float32(datum.label)
 
 
-def decode_datum(datum: Any, colour: bool | None = None) -> Image:
+def decode_datum(datum: Any, colour: bool | None = None) -> Example:
     """For a database whose records may hold image files."""
-    return images.decode(datum.data, colour, "a record") if datum.encoded else unpack_datum(datum)
+    if not datum.encoded:
+        return unpack_datum(datum)
+    return images.decode(datum.data, colour, "a record"), np.float32(datum.label)
 
 
-def label_of(datum: Any, float_labels: bool) -> np.float32 | Array:
+def float_labels(datum: Any, read: Reader = unpack_datum) -> Example:
     """PoseNet's Caffe takes `float_data` as the label."""
-    if float_labels and datum.float_data:
-        return np.array(datum.float_data, np.float32).reshape(-1, 1, 1)
-    return np.float32(datum.label)
+    image, label = read(datum)
+    values = np.array(datum.float_data, np.float32).reshape(-1, 1, 1)
+    return image, values if len(values) else label
 
 
 @cache
@@ -104,14 +107,9 @@ def open_lmdb(path: Path) -> Any:
 
 class LMDBDataset(Dataset[Example]):
     def __init__(
-        self,
-        source: Path,
-        transform: DataTransformer,
-        image_of: Callable[[Any], Image] = unpack_datum,
-        float_labels: bool = False,
+        self, source: Path, transform: DataTransformer, read: Reader = unpack_datum
     ) -> None:
-        self.source, self.transform, self.image_of = source.resolve(), transform, image_of
-        self.float_labels = float_labels
+        self.source, self.transform, self.read = source.resolve(), transform, read
         with open_lmdb(self.source).begin() as transaction:
             self.keys = list(transaction.cursor().iternext(values=False))
 
@@ -120,29 +118,24 @@ class LMDBDataset(Dataset[Example]):
 
     def __getitem__(self, index: int) -> Example:
         with open_lmdb(self.source).begin() as transaction:
-            datum = Datum.FromString(transaction.get(self.keys[index]))
-        return self.transform(self.image_of(datum)), label_of(datum, self.float_labels)
+            image, label = self.read(Datum.FromString(transaction.get(self.keys[index])))
+        return self.transform(image), label
 
 
 class LevelDBDataset(IterableDataset[Example]):
     """Endless, in the order of the keys."""
 
     def __init__(
-        self,
-        source: Path,
-        transform: DataTransformer,
-        image_of: Callable[[Any], Image] = unpack_datum,
-        float_labels: bool = False,
+        self, source: Path, transform: DataTransformer, read: Reader = unpack_datum
     ) -> None:
-        self.source, self.transform, self.image_of = source, transform, image_of
-        self.float_labels = float_labels
+        self.source, self.transform, self.read = source, transform, read
 
     def __iter__(self) -> Iterator[Example]:
         database, key = LevelDB(str(self.source)), b""
         while True:
             [(_, content)], key, _ = database.read(key, 1, rank=0, ranks=1)
-            datum = Datum.FromString(content)
-            yield self.transform(self.image_of(datum)), label_of(datum, self.float_labels)
+            image, label = self.read(Datum.FromString(content))
+            yield self.transform(image), label
 
 
 def locate(names: Iterable[str], root: Path, prefix: str, written_prefix: str) -> list[str]:
