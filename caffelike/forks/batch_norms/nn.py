@@ -29,9 +29,10 @@ class SegNetNorm(BatchStatistics):
         x, weight, bias = with_four_axes(x), self.weight.view(-1), self.bias.view(-1)
         if self.is_folded:
             return scale_by(x, weight, bias)
-        y, mean, variance = by_batch(x, weight, bias, self.eps, weight)
+        found = by_batch(x, weight, bias, self.eps, weight)
         if self.outputs == 1:
-            return y
+            return found[0]
+        y, mean, variance = found
         biased = variance * (1 - x.shape[1] / x.numel())
         return (y, mean.view_as(self.weight), biased.view_as(self.weight))[: self.outputs]
 
