@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -199,15 +199,12 @@ class TrainingComparer(Comparer):
             for caffe, port in matching.slots()
             if port.stored is not None
         ]
-        updates = Updates(solver, self.net.graph, pairs, self.port.module, make)
+        updates = Updates(solver, self.net.graph, self.port.module, make)
+        mistakes, is_mended = updates.mistakes(pairs)
         self.result.compared["updates"] = "The updates agree."
         firsts: dict[str | None, UpdateMistake] = {}
-        for mistake in [*updates.mistakes(), *learning.extra_parameters(updates, matching)]:
+        for mistake in [*mistakes, *learning.extra_parameters(updates, matching)]:
             firsts.setdefault(mistake.cause, mistake)
-        is_mended = False
-        with suppress(CaffelikeError):  # The port's optimizer may not take other groups.
-            if firsts and pairs and None not in firsts:
-                is_mended = not any(updates.mended().mistakes())
         for mistake in firsts.values():
             self.report(Difference.at(*mistake, stage="updates", checked=is_mended))
         if updates.scheduler is None and len(set(updates.expected.values())) > 1:

@@ -6,15 +6,15 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product, starmap
-from operator import ne
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from caffelike.check.settings import RULE_FIELDS
 from caffelike.distances import norm, norm_error
 from caffelike.errors import require
 from caffelike.export.agreement import TOLERANCE
@@ -22,7 +22,7 @@ from caffelike.formats.schema import SolverParameter
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.user_code import user_code
 from caffelike.net.weights import tensor_of
-from caffelike.nn.optim import CaffeOptimizer, RuleSettings, add_decay_
+from caffelike.nn.optim import CaffeOptimizer
 from caffelike.solvers import policies
 from caffelike.solvers.rules import RULES
 
@@ -34,25 +34,9 @@ _CHECKPOINTS = 300
 # On the tolerance of outputs. Gradients sum many more rounded terms than those do.
 GRADIENT_LEEWAY = 10
 
-
-class _Rule(NamedTuple):
-    lr: float
-    weight_decay: float
-    momentum: float
-    momentum2: float
-    rms_decay: float
-    delta: float
-    solver_type: str
-    l1: bool
-    # The ways in which torch's optimizers depart from Caffe's.
-    rate_outside: bool = False
-    late_epsilon: bool = False
-    decoupled: bool = False
-
-
-# What a parameter group may call the numbers of a rule. Adam's has the two momenta as `betas`.
+# What a parameter group may call Caffe's numbers. Adam's has the two momenta as `betas`.
 _KEYS = {
-    "lr": ["lr"],
+    "lr": ["initial_lr", "lr"],
     "weight_decay": ["weight_decay"],
     "momentum": ["momentum", "rho"],
     "momentum2": ["momentum2"],
@@ -60,6 +44,16 @@ _KEYS = {
     "delta": ["eps", "delta"],
 }
 _MULTIPLIERS = {"lr": ("base_lr", "lr_mult"), "weight_decay": ("weight_decay", "decay_mult")}
+# Where other rules part from Caffe's. A cause is named if the updates agree without its subject.
+_DEPARTURES = {
+    "momentum rule": "They part when the rate changes. torch multiplies the whole momentum by the "
+    "new rate, and Caffe only the new gradient.",
+    "Adam epsilon": "They part only for gradients near epsilon. torch adds it after it corrects "
+    "the root for bias, and Caffe before.",
+    "weight decay rule": "They part when the weights decay. Caffe adds an L1 or L2 term to the "
+    "gradient, as regularization_type says, which AdamW does not.",
+}
+_Change = tuple[str | None, str, str]
 
 
 class WeightPair(NamedTuple):
@@ -96,38 +90,151 @@ def gradient_errors(gradients: Sequence[tuple[object, Tensor, Tensor]]) -> list[
 
 
 class Updates:
-    """The port's optimizer makes some updates at the start, and some after the rate has changed.
-
-    Between them only its scheduler is stepped.
-    """
+    """Both rules make some updates on the same gradients, before and after the rate changes."""
 
     def __init__(
         self,
         solver: SolverParameter,
         graph: Graph,
-        pairs: Sequence[WeightPair],
         module: nn.Module,
         make: Callable[..., Any],
         tolerance: float = TOLERANCE,
     ) -> None:
-        self._solver, self._graph, self._pairs = solver, graph, pairs
-        self._module, self._make, self._tolerance = module, make, tolerance
+        self._solver, self._module, self._make, self._tolerance = solver, module, make, tolerance
+        self._multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters}
         self.expected = _caffe_factors(solver)
-        # The first iteration with another rate than Caffe's, and the port's factor there.
-        self._departure: tuple[int, float] | None = None
-        # Each parameter's values after each update.
-        self._paths: dict[Tensor, list[Tensor]] = {x: [] for x in module.parameters()}
-        # Warnings are about the order of the two steps.
-        with _shrunk(module), user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+        first = self.expected[0] or 1
+        change = next((at for at, x in self.expected.items() if not 0.7 < x / first < 1.4), 0)
+        starts = 0, max(change, _UPDATES)
+        self._factors = [_factor(solver, at + later) for at in starts for later in range(_UPDATES)]
+        with self._shrunk():
             self.optimizer, self.scheduler = self._made()
-            groups = [
-                dict(group, lr=float(group.get("initial_lr", group["lr"])), factors=[])
-                for group in self.optimizer.param_groups
-            ]
-            self._run(groups)
-        self.group_of = {weight: group for group in groups for weight in group["params"]}
-        # For each pair: Caffe's rule, and the one that the port follows, if it is a known one.
-        self._rules = list(self._recognised())
+        self.group_of = {x: dict(y) for y in self.optimizer.param_groups for x in y["params"]}
+
+    def mistakes(self, pairs: Sequence[WeightPair]) -> tuple[list[UpdateMistake], bool]:
+        """Those that it finds, and whether the updates agree once their remedies are applied."""
+        differing = self._differing(pairs, regroup=False)
+        changes = [(pair, x) for pair in differing for x in self._in_numbers(pair, pairs)]
+        left = self._differing(differing)
+        if learning := [pair for pair in left if pair.theirs.requires_grad]:
+            changes += [(learning[0], x) for x in self._in_rule(learning[0])]
+            left = self._differing(left, use_caffes=True)
+        if differing and not changes:
+            changes = [(differing[0], self._unknown())]
+        title = type(self.optimizer).__name__
+        found = [UpdateMistake(x.step, *change, f"{x.name} under {title}") for x, change in changes]
+        is_mended = not left and all(mistake.cause for mistake in found)
+        with self._shrunk():
+            return [*self._in_schedule(pairs[0].step), *found] if pairs else [], is_mended
+
+    def _in_schedule(self, step: Step) -> Iterator[UpdateMistake]:
+        """The updates are all made at Caffe's rates, which is this mistake's remedy."""
+        groups = self.optimizer.param_groups
+        rates = [(group, rate) for group in groups if (rate := _stated(group)["lr"])]
+        for at in range(max(self.expected) + 1 if self.scheduler else 0):
+            for group, rate in rates if at in self.expected else ():
+                factor = float(group["lr"]) * group.get("lr_mult", 1) / rate
+                if not math.isclose(factor, self.expected[at], rel_tol=1e-3):
+                    text = (
+                        f"At iteration {at} the port's rate is {factor:.4g} times its first, and "
+                        f"Caffe's {self.expected[at]:.4g} times. The scheduler was stepped once an "
+                        "iteration."
+                    )
+                    remedy = f'Follow lr_policy "{self._solver.lr_policy}".'
+                    place = type(self.scheduler).__name__
+                    yield UpdateMistake(step, "rate schedule", text, remedy, place)
+                    return
+            self.scheduler.step()
+
+    def _in_numbers(self, pair: WeightPair, pairs: Sequence[WeightPair]) -> Iterator[_Change]:
+        ours, theirs = self._numbers(pair), self._ports_numbers(pair)
+        names = ["lr", "weight_decay", "momentum", *RULE_FIELDS[self._solver.type]]
+        for name in dict.fromkeys(names if ours["lr"] and theirs["lr"] else ["lr"]):
+            if math.isclose(found := theirs.get(name, ours[name]), own := ours[name], rel_tol=1e-6):
+                continue
+            if name in _MULTIPLIERS:
+                whole, part = _MULTIPLIERS[name]
+                both = ((self._numbers(x), self._ports_numbers(x)) for x in pairs)
+                is_everywhere = own and all(
+                    math.isclose(b[name], a[name] * found / own, rel_tol=1e-6)
+                    for a, b in both
+                    if a["lr"]
+                )
+                text = f"Its {name} is {found:g}, and Caffe's {whole} times {part} is {own:g}."
+                remedy = f"Put it into a group with {name}={own:g}."
+                yield whole if is_everywhere else part, text, remedy
+            else:
+                cause = "Adam epsilon" if name == "delta" and self._solver.type == "Adam" else name
+                text = f"The port has {found:g} where Caffe's {name} is {own:g}."
+                yield cause, text, f"Make it {own:g}."
+
+    def _in_rule(self, pair: WeightPair) -> list[_Change]:
+        """The fewest departures from one of Caffe's rules, the solver's own if that will do."""
+        own, remedy = self._solver.type, "Use caffelike.nn.optim.CaffeOptimizer."
+        choices = [x for count in range(4) for x in combinations(_DEPARTURES, count)]
+        for kind, causes in product(dict.fromkeys([own, *RULES]), choices):
+            if kind != "Adam" and "Adam epsilon" in causes:
+                continue
+            if not self._differing([pair], kind=kind, without=causes):
+                texts = {"solver type": f"The port follows {kind}, and Caffe {own}."}
+                texts = (texts if kind != own else {}) | {x: _DEPARTURES[x] for x in causes}
+                return [(cause, text, remedy) for cause, text in texts.items()]
+        return [self._unknown()]
+
+    def _unknown(self) -> _Change:
+        return None, f"On the same gradients, its update is not that of {self._solver.type}.", ""
+
+    def _numbers(self, pair: WeightPair) -> dict[str, float]:
+        """Caffe's. A weight that only a test net has must stay as it is."""
+        solver, (lr_mult, decay_mult) = self._solver, self._multipliers.get(pair.ours, (0, 0))
+        numbers = {name: getattr(solver, name) for name in _KEYS if name != "lr"}
+        rate = policies.base_rate(solver) * lr_mult
+        return numbers | {"lr": rate, "weight_decay": solver.weight_decay * decay_mult}
+
+    def _ports_numbers(self, pair: WeightPair) -> dict[str, float]:
+        return _stated(self.group_of.get(pair.theirs, {}) if pair.theirs.requires_grad else {})
+
+    def _differing(
+        self,
+        pairs: Sequence[WeightPair],
+        *,
+        regroup: bool = True,
+        use_caffes: bool = False,
+        kind: str = "",
+        without: Collection[str] = (),
+    ) -> list[WeightPair]:
+        """Those that the port does not move as Caffe's rule, or that of another `kind`, does.
+
+        With `regroup`, each has a group with Caffe's numbers. `without` names some departures.
+        """
+        if not pairs:
+            return []
+        zeros = {"Adam epsilon": "delta", "weight decay rule": "weight_decay"}
+        removed = {name: 0.0 for cause, name in zeros.items() if cause in without}
+        factors = [1.0] * len(self._factors) if "momentum rule" in without else self._factors
+        groups = {x.theirs: _group(x.theirs, self._numbers(x) | removed) for x in pairs}
+        rule, l1 = RULES[kind or self._solver.type], self._solver.regularization_type == "L1"
+        copies = {x: _first_weights().requires_grad_() for x in groups}
+        caffes = CaffeOptimizer([groups[x] | {"params": [copies[x]]} for x in groups], rule, l1=l1)
+        ours = _moves(caffes, copies.values(), factors)
+        with self._shrunk():
+            if use_caffes:
+                optimizer = CaffeOptimizer(list(groups.values()), rule, l1=l1)
+            else:
+                optimizer = self._made()[0]
+                own = {x: self.group_of.get(x, optimizer.defaults) | groups[x] for x in groups}
+                optimizer.param_groups = list(own.values()) if regroup else optimizer.param_groups
+            theirs = _moves(optimizer, self._module.parameters(), factors)
+
+        def agrees(found: Tensor, expected: Tensor) -> bool:
+            allowed = self._tolerance * expected.abs().amax(0) + 1e-12 * _SIZES
+            return bool(((found - expected).abs() <= allowed).all())
+
+        return [
+            x
+            for x in pairs
+            if not agrees(theirs.get(x.theirs, torch.zeros(())), ours[copies[x.theirs]])
+        ]
 
     def _made(self) -> tuple[Any, Any]:
         takes_parameters = "param" in next(iter(inspect.signature(self._make).parameters), "")
@@ -136,87 +243,47 @@ class Updates:
         require(hasattr(optimizer, "param_groups"), "it must return an optimizer")
         return optimizer, scheduler
 
-    def _run(self, groups: list[dict[str, Any]]) -> None:
-        first_rate = self.expected[0] or 1
-        changes = (at for at, x in self.expected.items() if not 0.7 < x / first_rate < 1.4)
-        start = max(next(changes, 0), _UPDATES)
-        updating = [*range(_UPDATES), *range(start, start + _UPDATES)]
-        pairs = list(zip(groups, self.optimizer.param_groups, strict=True))
-        for at in range(max(*updating, *self.expected) + 1) if self.scheduler else updating:
-            if self.scheduler is None:
-                for first, group in pairs:
-                    group["lr"] = first["lr"] * _factor(self._solver, at)
-            elif at in self.expected and not self._departure:
-                found = (float(group["lr"]) / first["lr"] for first, group in pairs if first["lr"])
-                wrong = (x for x in found if not math.isclose(x, self.expected[at], rel_tol=1e-3))
-                self._departure = next(((at, factor) for factor in wrong), None)
-            if at in updating:
-                for first, group in pairs:
-                    first["factors"].append(float(group["lr"]) / (first["lr"] or 1))
-                self._update(_draw(updating.index(at) + 1))
-            if self._departure and at >= updating[-1]:
-                break
-            if self.scheduler:
-                self.scheduler.step()
+    @contextmanager
+    def _shrunk(self) -> Iterator[None]:
+        """Within the block, each parameter is a few doubles, which show even a rate of 1e-10."""
+        before = {parameter: parameter.data for parameter in self._module.parameters()}
+        try:
+            for x in before:  # The number of axes stays, as groups often go by it.
+                x.grad, x.data = None, _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1))
+            with user_code("the optimizer"), warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            for x, content in before.items():
+                x.grad, x.data = None, content
 
-    def _update(self, gradient: Tensor) -> None:
-        for parameter in self._paths:
-            if parameter.requires_grad:
-                parameter.grad = gradient.to(parameter, copy=True).view_as(parameter)
-        self.optimizer.step()
-        for parameter, path in self._paths.items():
-            path.append(parameter.detach().flatten().to("cpu", copy=True))
 
-    def _recognised(self) -> Iterator[tuple[WeightPair, _Rule, _Rule | None]]:
-        multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in self._graph.parameters}
-        known: dict[object, _Rule | None] = {}
-        for pair in self._pairs:
-            # A weight that only a test net has must stay as it is.
-            ours = _rule_of(self._solver, *multipliers.get(pair.ours, (0, 0)))
-            group, path = self.group_of.get(pair.theirs), self._paths.get(pair.theirs)
-            if not (group and path):
-                yield pair, ours, ours._replace(lr=0)
-                continue
-            if (key := (ours, id(group), *path[-1].tolist())) not in known:
-                rules = _variants(ours, group)
-                fitting = (x for x in rules if _follows(x, group, path, self._tolerance))
-                known[key] = next(fitting, None)
-            yield pair, ours, known[key]
+def _moves(optimizer: Any, weights: Iterable[Tensor], factors: list[float]) -> dict[Tensor, Tensor]:
+    """For each weight, by update and value."""
+    rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+    paths = {weight: [_first_weights()] for weight in weights}
+    for number, factor in enumerate(factors, 1):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * factor
+        for x in paths:
+            x.grad = _draw(number).to(x).view_as(x) if x.requires_grad else None
+        optimizer.step()
+        for x, path in paths.items():
+            path.append(x.detach().flatten().to("cpu", copy=True))
+    return {weight: torch.stack(path).diff(dim=0) for weight, path in paths.items()}
 
-    def mistakes(self) -> Iterator[UpdateMistake]:
-        if self._departure and self._pairs:
-            at, factor = self._departure
-            text = (
-                f"At iteration {at} the port's rate is {factor:.4g} times its first, and Caffe's "
-                f"{self.expected[at]:.4g} times. The scheduler was stepped once an iteration."
-            )
-            remedy = f'Follow lr_policy "{self._solver.lr_policy}".'
-            place = type(self.scheduler).__name__
-            yield UpdateMistake(self._pairs[0].step, "rate schedule", text, remedy, place)
-        learning = [(ours, theirs) for _, ours, theirs in self._rules if theirs and ours.lr]
-        for pair, ours, theirs in self._rules:
-            place = f"{pair.name} under {type(self.optimizer).__name__}"
-            for change in _changes(ours, theirs, learning):
-                yield UpdateMistake(pair.step, *change, place)
 
-    def mended(self) -> "Updates":
-        """With the remedies applied: only Caffe's blobs learn, with Caffe's numbers and rates."""
+def _stated(group: dict[str, Any]) -> dict[str, float]:
+    """The numbers that a group of the port's has, under Caffe's names."""
+    group = group | dict(zip(["momentum", "momentum2"], group.get("betas", ()), strict=False))
+    given = {key: float(x) for key, x in group.items() if isinstance(x, int | float | Tensor)}
+    found = {name: given[key] for name, keys in _KEYS.items() for key in keys[::-1] if key in given}
+    return {"weight_decay": 0} | found | {"lr": found.get("lr", 0) * given.get("lr_mult", 1)}
 
-        def make(module: nn.Module) -> Any:
-            optimizer, rule = self._made()[0], self._rules[0][1]
-            # The fields after the numbers say which optimizer it is.
-            if any(x and x[len(_KEYS) :] != rule[len(_KEYS) :] for *_, x in self._rules):
-                everything = [{"params": list(module.parameters())}]
-                optimizer = CaffeOptimizer(everything, RULES[rule.solver_type], l1=rule.l1)
-            own = {weight: group for group in optimizer.param_groups for weight in group["params"]}
-            groups = {
-                pair.theirs: own.get(pair.theirs, optimizer.defaults) | _group(pair.theirs, ours)
-                for pair, ours, _ in self._rules
-            }
-            optimizer.param_groups = list(groups.values())
-            return optimizer
 
-        return Updates(self._solver, self._graph, self._pairs, self._module, make)
+def _group(weight: Tensor, numbers: dict[str, float]) -> dict[str, Any]:
+    named = {key: numbers[name] for name, keys in _KEYS.items() for key in keys}
+    betas = numbers["momentum"], numbers["momentum2"]
+    return named | {"params": [weight], "lr_mult": 1, "betas": betas}
 
 
 def _caffe_factors(solver: SolverParameter) -> dict[int, float]:
@@ -249,114 +316,3 @@ def _draw(seed: int) -> Tensor:
 def _first_weights() -> Tensor:
     """Large enough for their decay to show beside the gradients."""
     return 100 * _draw(0)
-
-
-@contextmanager
-def _shrunk(module: nn.Module) -> Iterator[None]:
-    """Within the block, each parameter is a few doubles, which show even a rate of 1e-10."""
-    before = {parameter: parameter.data for parameter in module.parameters()}
-    try:
-        for x in before:  # The number of axes stays, as groups often go by it.
-            x.grad, x.data = None, _first_weights().to(x.device).view(-1, *[1] * (x.ndim - 1))
-        yield
-    finally:
-        for x, content in before.items():
-            x.grad, x.data = None, content
-
-
-def _rule_of(s: SolverParameter, lr_mult: float, decay_mult: float) -> _Rule:
-    rate, decay = policies.base_rate(s) * lr_mult, s.weight_decay * decay_mult
-    l1 = s.regularization_type == "L1"
-    return _Rule(rate, decay, s.momentum, s.momentum2, s.rms_decay, s.delta, s.type, l1)
-
-
-def _group(weight: Tensor, rule: _Rule) -> dict[str, Any]:
-    numbers = {key: getattr(rule, name) for name, keys in _KEYS.items() for key in keys}
-    betas = rule.momentum, rule.momentum2
-    return numbers | {"params": [weight], "initial_lr": rule.lr, "lr_mult": 1, "betas": betas}
-
-
-def _variants(ours: _Rule, group: dict[str, Any]) -> list[_Rule]:
-    """Caffe's rule with some of the port's own settings, those with the fewest changes first."""
-    group = group | dict(zip(["momentum", "momentum2"], group.get("betas", ()), strict=False))
-    numbers = {key: x for key, x in group.items() if isinstance(x, int | float)}
-    stated: dict[str, list[Any]] = {
-        name: [numbers[key] for key in keys if key in numbers] for name, keys in _KEYS.items()
-    }
-    stated["lr"] += [group["lr"] * group.get("lr_mult", 1), 0]
-    stated["weight_decay"] += [0]
-    kind = "Adam" if "betas" in group else "Nesterov" if group.get("nesterov") else "SGD"
-    stated |= {"solver_type": [kind], "l1": [False], "rate_outside": [True], "decoupled": [True]}
-    stated["late_epsilon"] = [True] if "Adam" in (ours.solver_type, kind) else []
-    choices = [
-        [own, *dict.fromkeys(x for x in stated[name] if not _is_same(x, own))]
-        for name, own in ours._asdict().items()
-    ]
-    return sorted(starmap(_Rule, product(*choices)), key=lambda rule: sum(map(ne, rule, ours)))
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    return first == second if isinstance(second, str) else math.isclose(first, second, rel_tol=1e-6)
-
-
-def _follows(rule: _Rule, group: dict[str, Any], path: list[Tensor], tolerance: float) -> bool:
-    """Whether the rule leads along the port's `path`."""
-    kind, before, decay = RULES[rule.solver_type], _first_weights(), rule.weight_decay
-    # The port's own rounding of the decay shows where that nearly cancels a gradient.
-    decay = group["weight_decay"] if _is_same(group.get("weight_decay", math.nan), decay) else decay
-    history = [[torch.zeros_like(before)] for _ in range(kind.histories)]
-    for number, (factor, after) in enumerate(zip(group["factors"], path, strict=True), 1):
-        gradients, rate = [_draw(number)], rule.lr * factor
-        add_decay_(gradients, [before], 0 if rule.decoupled else decay, rule.l1)
-        delta = rule.delta * (math.sqrt(1 - rule.momentum2**number) if rule.late_epsilon else 1)
-        lr = (1 if rule.rate_outside else rate) * kind.correction(
-            rule.momentum, rule.momentum2, number
-        )
-        settings = RuleSettings(lr, rule.momentum, rule.momentum2, rule.rms_decay, delta)
-        amount = kind.amounts(settings, gradients, *history)[0] * (rate if rule.rate_outside else 1)
-        amount = amount + (rate * decay * before if rule.decoupled else 0)
-        if (
-            (before - after - amount).abs() > tolerance * amount.abs() + 1e-15 * before.abs()
-        ).any():
-            return False
-        before = after
-    return True
-
-
-def _changes(
-    ours: _Rule, theirs: _Rule | None, learning: list[tuple[_Rule, _Rule]]
-) -> Iterator[tuple[str | None, str, str]]:
-    if theirs is None:
-        yield None, f"On the same gradients, its update is not that of {ours.solver_type}.", ""
-        return
-    use = "Use caffelike.nn.optim.CaffeOptimizer"
-    if theirs.solver_type != ours.solver_type:
-        text = f"The port follows {theirs.solver_type}, and Caffe {ours.solver_type}."
-        yield "solver type", text, f"{use}."
-    if theirs.rate_outside:
-        text = (
-            "torch multiplies the whole momentum by the new rate, and Caffe only the new gradient. "
-            "They part when the rate changes."
-        )
-        yield "momentum rule", text, f"{use}, which keeps the rate in the history."
-    if theirs.late_epsilon:
-        text = "torch adds epsilon after it corrects the root for bias, and Caffe before."
-        yield "Adam epsilon", text, f"{use}. It matters only for gradients near epsilon."
-    if theirs.decoupled or theirs.l1 != ours.l1:
-        kind = "apart from the gradient, as AdamW does" if theirs.decoupled else "by L2"
-        text = f"The port decays {kind}. Caffe adds an L{2 - ours.l1} term to the gradient."
-        yield "weight decay rule", text, f"{use}."
-    for name in _KEYS:
-        if (found := getattr(theirs, name)) == (own := getattr(ours, name)):
-            continue
-        if name in _MULTIPLIERS:
-            whole, part = _MULTIPLIERS[name]
-            numbers = [(getattr(a, name), getattr(b, name)) for a, b in learning]
-            is_everywhere = own and all(_is_same(b, a * found / own) for a, b in numbers)
-            text = f"Its {name} is {found:g}, and Caffe's {whole} times {part} is {own:g}."
-            remedy = f"Put it into a group with {name}={own:g}."
-            yield whole if is_everywhere else part, text, remedy
-        else:
-            cause = "Adam epsilon" if name == "delta" and ours.solver_type == "Adam" else name
-            text = f"The port has {found:g} where Caffe's {name} is {own:g}."
-            yield cause, text, f"Make it {own:g}."

@@ -99,8 +99,8 @@ class LearningCheck:
         pairs = [
             WeightPair(x.step, x.parameter, weight, x.blob.name) for x, weight in self._weights
         ]
-        updates = Updates(solver, graph, pairs, self._port, make, self._tolerance)
-        for step, _, explanation, _, place in updates.mistakes():
+        mistakes, _ = Updates(solver, graph, self._port, make, self._tolerance).mistakes(pairs)
+        for step, _, explanation, _, place in mistakes:
             raise CaffelikeError(
                 f"{step.place}: the port's update of its {place} differs, so nothing is written. "
                 f"{explanation}"
