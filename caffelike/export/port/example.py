@@ -1,6 +1,5 @@
 """A port's preprocess.py, and the recorded example with which it can be tested."""
 
-import ast
 import inspect
 import io
 import re
@@ -55,9 +54,7 @@ def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, by
 def _as_function(preparation: Preparation) -> str:
     """The source of `prepare`, with constants for its fields, and only the branches it takes."""
     text = textwrap.dedent(inspect.getsource(Preparation.prepare)).strip()
-    nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.If | ast.IfExp)]
-    tests = [ast.unparse(node.test) for node in nodes]
-    text = decided(text, {test: bool(eval(test, {"self": preparation})) for test in tests})
+    text = decided(text, {"self": preparation})
     method = preparation.interpolation.rpartition(".")[2]
     text = text.replace("getattr(cv2, self._method)", f"cv2.{method}")
     text = text.replace("[self._method]", f".{method}").replace("(self, ", "(")

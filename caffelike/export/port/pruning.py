@@ -13,7 +13,7 @@ def decided(text: str, known: Mapping[str, object]) -> str:
 
     def outcome(test: ast.expr) -> bool | None:
         try:
-            return bool(eval(ast.unparse(test), {"__builtins__": {}, **known}))
+            return bool(eval(ast.unparse(test), {"__builtins__": {"len": len}, **known}))
         except (NameError, AttributeError):
             return None
 
