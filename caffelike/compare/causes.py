@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from caffelike.compare import mistakes
 from caffelike.compare.alignment import Alignment, layouts, mixes
-from caffelike.compare.blocks import Block, CaffeSlot, Slot, converted
-from caffelike.compare.matching import Matching, Pair, holds_the_same, is_close
+from caffelike.compare.blocks import Block, CaffeSlot, converted
+from caffelike.compare.matching import Matching, Pair, is_close
 from caffelike.compare.mistakes import Context, Mistake
 from caffelike.compare.report import Difference, Mend
 from caffelike.compare.trace import MIXING, Call, skipped
@@ -28,7 +28,6 @@ from caffelike.graph.model import Step, Value
 # A mistake may lie this many layers behind the first blob that the port lacks, as where it has
 # folded or swapped layers.
 _SUSPECTS = 6
-_DIVIDE = "Divide the first two blobs by the third."
 _UNLESS = "Remove that, or if it is meant, give this cause to --allow."
 _COLUMN_MAJOR = (
     "That is right for a port that takes the image transposed, and has transposed kernels; "
@@ -49,9 +48,7 @@ def first_difference(
     end = alignment.steps.index(missing[0]) if missing else len(alignment.steps)
     for pair in matching.pairs:  # These count even where this batch hardly shows them.
         if alignment.steps.index(pair.caffe.first.step) <= end and (found := _in_norm(pair)):
-            is_first = not missing or pair.caffe is matching.block_of(missing[0])
-            if is_first or alignment.steps.index(pair.caffe.first.step) < end:
-                return _with_like_norms(found, matching)
+            return _with_like_norms(found, matching)
     if missing:
         return _explain(alignment, matching, missing)
     for value in alignment.outputs:
@@ -71,9 +68,7 @@ def _explain(alignment: Alignment, matching: Matching, missing: list[Step]) -> D
             call = next((x for x in context.calls if x.mixes and mistake.call in x.inputs), None)
             call = call if mistake.cause != "extra operation" else None
         if call:
-            found = _difference(alignment, context, mistake, call)
-            mend = Mend(flags=mistake.flags) if mistake.flags else Mend(blobs)
-            found = replace(found, mend=mend)
+            found = _difference(alignment, context, mistake, call, blobs)
             if is_whole:
                 return found
             # Almost any pooling nearby is this one with another window.
@@ -163,19 +158,15 @@ def _unflattened(alignment: Alignment, value: Value) -> Tensor:
 
 def _rescaled(alignment: Alignment, context: Context, at: int) -> Iterator[Mistake]:
     """A factor and a shift for each channel, fitted to the port's tensors."""
-    x = context.bottoms[at]
+    x, name = context.bottoms[at], context.names[at]
     is_input = not _maker(alignment, context.step.bottoms[at]).bottoms
     calls = [call for call in context.calls if call.output.numel() == x.numel() and not call.mixes]
     for call in reversed(calls[:12] if x.ndim > 1 else []):
         for y in layouts(call.output, x):
             for flips in (False, True) if is_input and x.shape[1] > 1 else (False,):
                 if fit := _fit(x.flip(1) if flips else x, y, alignment.tolerance):
-                    feeding = context.feeding(at, y)
-                    if is_input:
-                        words, flags = _input_mistake(flips, *fit)
-                        yield Mistake(*words, feeding, call, flags)
-                    else:
-                        yield Mistake(*_inner_mistake(context.names[at], *fit), feeding, call)
+                    found = _in_input(flips, *fit) if is_input else _in_scale(name, *fit)
+                    yield Mistake(*found[:3], context.feeding(at, y), call, found[3])
 
 
 def _fit(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
@@ -197,32 +188,28 @@ def _listed(values: Tensor) -> str:
     return ",".join(numbers[:4]) + (",..." if len(numbers) > 4 else "")
 
 
-def _input_mistake(
-    flips: bool, factor: Tensor, shift: Tensor
-) -> tuple[tuple[str, str, str], dict[str, Any]]:
+def _in_input(flips: bool, factor: Tensor, shift: Tensor) -> tuple[str, str, str, Mend]:
     mean, scale = _listed(-shift / factor), _listed(factor)
-    parts = [
-        ("channel order", "reverses the channels, as from RGB to BGR", "--rgb", flips),
-        ("input mean", f"subtracts {mean}", f"--mean {mean}", bool(shift.any())),
-        ("input scale", f"multiplies by {scale}", f"--scale {scale}", scale != "1"),
+    steps = [
+        (flips, "channel order", "reverses the channels, as from RGB to BGR", "--rgb"),
+        (shift.any(), "input mean", f"subtracts {mean}", f"--mean {mean}"),
+        (scale != "1", "input scale", f"multiplies by {scale}", f"--scale {scale}"),
     ]
-    found = [part for part in parts if part[3]] or parts[-1:]
-    values = {"--rgb": True, "--mean": (-shift / factor).float(), "--scale": factor.float()}
-    flags = [part[2].split()[0] for part in found]
-    words = (
-        found[0][0],
-        f"Before this layer the port {', then '.join(part[1] for part in found)}. Caffe's net "
-        "takes its input as it comes.",
-        f"Remove that, or if the port is meant to take raw images, give "
-        f"{' '.join(part[2] for part in found)}.",
+    _, causes, words, flags = zip(*([x for x in steps if x[0]] or steps[-1:]), strict=True)
+    values = {"rgb": True, "mean": (-shift / factor).float(), "scale": factor.float()}
+    return (
+        causes[0],
+        f"Before this layer the port {', then '.join(words)}. Caffe's net takes its input as it "
+        "comes.",
+        f"Remove that, or if the port is meant to take raw images, give {' '.join(flags)}.",
+        Mend(flags={name: x for name, x in values.items() if f"--{name}" in " ".join(flags)}),
     )
-    return words, {flag.lstrip("-"): values[flag] for flag in flags}
 
 
-def _inner_mistake(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str]:
+def _in_scale(name: str, factor: Tensor, shift: Tensor) -> tuple[str, str, str, None]:
     added = f" and adds {_listed(shift)}" if shift.any() else ""
     text = f"The port multiplies the output of {name} by {_listed(factor)}{added}"
-    return "extra scaling", f"{text}, and Caffe does not.", "Remove that."
+    return "extra scaling", f"{text}, and Caffe does not.", "Remove that.", None
 
 
 def _other_bottoms(alignment: Alignment, context: Context) -> Iterator[Mistake]:
@@ -244,14 +231,14 @@ def _other_bottoms(alignment: Alignment, context: Context) -> Iterator[Mistake]:
                 yield Mistake("extra operation", text, "Caffe has no such step.", feeding, call)
 
 
-def _difference(alignment: Alignment, context: Context, mistake: Mistake, call: Call) -> Difference:
-    ours, theirs = alignment.tensors[context.step.tops[0]], mistake.result()
-    error = value_error(theirs, ours)
-    place = (mistake.call or call).place
+def _difference(
+    alignment: Alignment, context: Context, mistake: Mistake, call: Call, blobs: dict[Call, Tensor]
+) -> Difference:
+    theirs, place = mistake.result(), (mistake.call or call).place
+    error = value_error(theirs, alignment.tensors[context.step.tops[0]])
     if not mistake.call and (before := alignment.find(theirs)) and before[0] in alignment.explained:
         place = f"after {before[0].place}"  # The port does nothing here.
-    words = mistake.cause, mistake.explanation, mistake.remedy
-    return Difference.at(context.step, *words, place, error)
+    return Difference.at(context.step, *mistake[:3], place, error, mend=mistake.mend or Mend(blobs))
 
 
 def _in_dropout(alignment: Alignment, context: Context) -> Difference | None:
@@ -336,29 +323,30 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         mend = Mend(edits=edits) if is_shared else None
         return Difference.at(step, "weight shape", text, remedy, first.place, mend=mend)
     expected, lost = converted(block, partner)
-    if "mean" in block.slots.keys() - partner.slots and (folded := _in_folded(block, partner)):
-        refolded = [(slot.tensor, expected[role]) for role, slot in partner.slots.items()]
-        return folded if block.by_batch else replace(folded, mend=Mend(weights=refolded))
+    if block.by_batch and not partner.by_batch and "mean" in block.slots.keys() - partner.slots:
+        text = "It uses the batch's own statistics, so it cannot be folded."
+        step = block.slots["mean"].step
+        return Difference.at(step, "missing layer", text, "Add it.", first.place)
     if lost:
         cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
         text = f"The port has no place for its {lost[0]}."
         slot = block.slots[lost[0]]
         edits = {partner.calls[0]: partial(_biased, slot.tensor)} if lost[0] == "bias" else {}
         return Difference.at(slot.step, cause, text, "Add it.", first.place, mend=Mend(edits=edits))
+    if alignment.trace.is_transposed:
+        expected = {role: x.mT if x.ndim == 4 else x for role, x in expected.items()}
     for role, values in partner.read().items():
-        right = expected[role]
-        right = right.mT if alignment.trace.is_transposed and right.ndim == 4 else right
-        if not is_close(values, right):
-            held, owner = partner.slots[role], block.slots.get(role, block.first).step
-            cause, text, remedy = _miscopied(alignment, block, role, values, right)
-            # A scale factor or a swap concerns two arrays.
-            copies = [(x.tensor, expected[r]) for r, x in partner.slots.items() if r in expected]
-            is_one = cause != "BatchNorm scale factor" and remedy != "Swap them."
-            mend = Mend(weights=[(held.tensor, right)] if is_one else copies)
+        if not is_close(values, expected[role]):
+            wrong = _miscopies(alignment, Pair(block, partner), role, expected[role])
+            other = "weights", f"does not hold Caffe's {role}", "Copy it from Caffe's model again."
+            cause, text, remedy = next((words for x, words in wrong if is_close(values, x)), other)
+            # Those mistakes concern several arrays.
+            roles = expected if "BatchNorm" in cause or remedy == "Swap them." else [role]
+            mend = Mend(weights=[(partner.slots[x].tensor, expected[x]) for x in roles])
             mend = Mend(flags={"rgb": True}) if cause == "channel order" else mend
-            return Difference.at(
-                owner, cause, f"{held.name} {text}.", remedy, held.place, mend=mend
-            )
+            owner = block.slots.get("mean" if "BatchNorm" in cause else role, block.first).step
+            name, place = partner.slots[role].name, partner.slots[role].place
+            return Difference.at(owner, cause, f"{name} {text}.", remedy, place, mend=mend)
     return None
 
 
@@ -383,49 +371,37 @@ def transposed_image(matching: Matching) -> Difference | None:
     return Difference.at(pair.caffe.first.step, TRANSPOSED, text, remedy, pair.port.first.place)
 
 
-def _in_folded(block: Block[CaffeSlot], partner: Block[Slot]) -> Difference | None:
-    """The port has no BatchNorm where Caffe has one."""
-    step, place = block.slots["mean"].step, partner.first.place
-    if block.by_batch and not partner.by_batch:
-        text = "It uses the batch's own statistics, so it cannot be folded."
-        return Difference.at(step, "missing layer", text, "Add it.", place)
-    if holds_the_same(Pair(block, partner)):
-        return None
-    for eps in (1e-5, 1e-3, 1e-4, 2e-5, 0):
-        if holds_the_same(Pair(replace(block, eps=eps), partner)):
-            text = f"It was folded with an eps of {eps:g}, and Caffe's is {block.eps or 0:g}."
-            return Difference.at(step, "BatchNorm eps", text, "Fold it again.", place)
-    as_stored = {role: slot for role, slot in block.slots.items() if role != "count"}
-    if holds_the_same(Pair(replace(block, slots=as_stored), partner)):
-        text = "It was folded into the port with its blobs as stored."
-        return Difference.at(step, "BatchNorm scale factor", text, _DIVIDE, place)
-    return None
+def _miscopies(
+    alignment: Alignment, pair: Pair, role: str, right: Tensor
+) -> Iterator[tuple[Tensor, tuple[str, str, str]]]:
+    """What a conversion may have put in the place of the `right` array, with the words for it."""
+    block, as_it_is = pair.caffe, "Copy the blob as it is."
 
+    def copied(**changes: Any) -> Tensor:
+        return converted(replace(block, **changes), pair.port)[0][role]
 
-def _miscopied(
-    alignment: Alignment, block: Block[CaffeSlot], role: str, found: Tensor, expected: Tensor
-) -> tuple[str, str, str]:
-    count = block.slots.get("count")
-    if count and role in ("mean", "variance") and is_close(found, block.slots[role].tensor):
-        text = f"holds the blob as stored, which is {float(count.tensor):g} times the {role}"
-        return "BatchNorm scale factor", text, _DIVIDE
+    if count := block.slots.get("count"):
+        text = f"comes of the blobs as stored, which are {float(count.tensor):g} times too large"
+        words = "BatchNorm scale factor", text, "Divide the first two blobs by the third."
+        yield copied(slots={key: x for key, x in block.slots.items() if x is not count}), words
+    for eps in (1e-5, 1e-3, 1e-4, 2e-5, 0) if block.eps is not None else ():
+        text = f"was folded with an eps of {eps:g}, and Caffe's is {block.eps:g}"
+        yield copied(eps=eps), ("BatchNorm eps", text, "Fold it again.")
     if role == "weight":
         image = _unflattened(alignment, block.first.step.bottoms[0])
-        if expected.ndim == 4 and is_close(found, expected.flip(1)):
+        if right.ndim == 4:
             text = "has its input channels reversed, as for RGB"
-            return "channel order", text, "If the port is meant to take RGB, give --rgb."
-        flattens = expected.ndim == 2 and image.ndim == 4 and image[0].numel() == expected.shape[1]
-        if flattens and is_close(found, expected.reshape(-1, *image.shape[1:]).movedim(1, -1)):
+            remedy = "If the port is meant to take RGB, give --rgb."
+            yield right.flip(1), ("channel order", text, remedy)
+        elif image.ndim == 4 and image[0].numel() == right[0].numel():
             text = "is ordered by height, width, channel, but the port flattens as Caffe does"
-            return "flattening order", text, "Copy the blob as it is."
-        forms = {"transposed": expected.mT, "flipped": expected.flip(-1, -2)}
-        for word, form in forms.items():
-            if is_close(found, form):
-                return "weights", f"holds Caffe's weights {word}", "Copy the blob as it is."
+            reordered = right.reshape(-1, *image.shape[1:]).movedim(1, -1)
+            yield reordered, ("flattening order", text, as_it_is)
+        yield right.mT, ("weights", "holds Caffe's weights transposed", as_it_is)
+        yield right.flip(-1, -2), ("weights", "holds Caffe's weights flipped", as_it_is)
     for other, values in block.read().items():
-        if other != role and is_close(found, values):
-            return "weights", f"holds Caffe's {other}, and not its {role}", "Swap them."
-    return "weights", f"does not hold Caffe's {role}", "Copy it from Caffe's model again."
+        if other != role:
+            yield values, ("weights", f"holds Caffe's {other}, and not its {role}", "Swap them.")
 
 
 def _after_the_end(alignment: Alignment, value: Value) -> Difference:

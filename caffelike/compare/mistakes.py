@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from caffelike.compare.report import Mend
 from caffelike.compare.trace import Call, leaves
 from caffelike.distances import value_error
 from caffelike.formats.blobs import describe
@@ -32,8 +33,8 @@ class Mistake(NamedTuple):
     result: Callable[[], Tensor]
     # The call at fault, if it comes before the layer.
     call: Call | None = None
-    # For a port that prepares its input, the fields of the Preparation that would undo it.
-    flags: dict[str, Any] | None = None
+    # Without one, Caffe's result takes the place of the port's.
+    mend: Mend | None = None
 
 
 class Context(NamedTuple):

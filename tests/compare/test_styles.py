@@ -358,6 +358,23 @@ def test_a_port_for_transposed_images(against, tmp_path):
     assert causes(result.differences) == [("fc", "weights", True)]
 
 
+@pytest.mark.parametrize(
+    ("eps", "count", "cause"), [(0.001, 4, "BatchNorm eps"), (1e-5, 1, "BatchNorm scale factor")]
+)
+def test_a_batch_norm_that_is_folded_wrongly(against, tmp_path, eps, count, cause):
+    layers = conv("a", "data", 3, 1) + over("a", "bn", "BatchNorm")
+    (tmp_path / "net.prototxt").write_text(DATA + layers)
+    net = caffelike.load_net(tmp_path / "net.prototxt", seed=0)
+    for blob, value in zip(net.graph.steps[-1].blobs(), (0, 0.04, 4), strict=True):
+        blob.data.fill_(value)
+    net.save_weights(model := tmp_path / "w.caffemodel")
+    weight, bias = (x.detach() / (0.04 / count + eps) ** 0.5 for x in net.graph.steps[-2].blobs())
+    result = against(
+        layers, nn.Conv2d(3, 3, 1), weights=model, state={"weight": weight, "bias": bias}
+    )
+    assert causes(result.differences) == [("bn", cause, True)]
+
+
 HEADS = conv("a", "data", 3, 1) + conv("b", "data", 3, 1)
 
 
