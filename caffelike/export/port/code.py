@@ -25,7 +25,6 @@ from caffelike.layers.op import Op
 from caffelike.layers.plugin import Plugin
 from caffelike.names import Names
 
-_OWN_DRAWS = "These layers draw their masks from torch's generator, so they are not Caffe's."
 _MOST_INLINE_VALUES = 32
 _MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
 
@@ -117,7 +116,6 @@ class Code:
     def __init__(self, plans: Sequence[Plan]) -> None:
         self.modules: dict[str, Module] = {}
         self.blob_names: dict[str, str] = {}
-        self.notes: dict[str, list[str]] = {}
         # The function or class that each layer of the deploy net comes to.
         self.targets: dict[Step, Callable[..., Any]] = {}
         # What train.py loads from beside itself, by file name.
@@ -146,8 +144,6 @@ class Code:
         op = step.layer.lower_for_port(*(value.shape for value in operation.bottoms))
         if self._plan is self._plans[-1]:
             self.targets[step] = op.target
-        if step.layer.draws:
-            self.notes.setdefault(_OWN_DRAWS, []).append(step.name)
         if self._plan is not self._plans[-1] and not is_held(op):  # model.py loads no file.
             for key, value in op.kwargs.items():
                 if isinstance(value, Tensor) and value.numel() > _MOST_INLINE_VALUES:

@@ -141,13 +141,13 @@ class Library:
         *,
         wanted: Collection[str] = (),
         replaced: Mapping[str, str] = {},
-        conditions: Mapping[str, bool] = {},
+        conditions: Mapping[str, object] = {},
         beside: Mapping[str, Iterable[str]] = {},
         callers: str = "",
     ) -> str:
         """A file that has the `wanted` definitions and `ending`, after all that they need.
 
-        Generated code takes the place of the definitions in `replaced`. Each `if NAME:` of
+        Generated code takes the place of the definitions in `replaced`. Each test of the
         `conditions` is decided now. `beside` has the names to import from the port's other files.
         What the code in `callers` calls loses the options that it leaves out.
         """

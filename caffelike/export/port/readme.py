@@ -167,8 +167,9 @@ def in_place_differences(project: Project) -> Iterator[str]:
 
 
 def _differences(project: Project, model: Model) -> Iterator[str]:
-    for text, layers in model.code.notes.items():
-        yield f"{text} ({_listed(layers)})"
+    steps = [step for routine in model.code.routines for step in routine.plan.steps]
+    if names := _listed(step.name for step in steps if step.layer.draws):
+        yield f"These layers draw masks from torch's generator, so they are not Caffe's. ({names})"
     yield from in_place_differences(project)
     if model.untied:
         names = _listed(module.step.name for module in model.untied)

@@ -60,20 +60,9 @@ _LR_FACTORS = {
     "poly": "poly_policy(iteration, power={power}, max_iter=MAX_ITER)",
     "sigmoid": "sigmoid_policy(iteration, gamma={gamma}, stepsize={stepsize})",
 }
-# Solver fields that become constants of the same name.
-_CONSTANTS = (
-    "max_iter",
-    "base_lr",
-    "lr_policy",
-    "weight_decay",
-    "iter_size",
-    "clip_gradients",
-    "display",
-    "average_loss",
-    "test_interval",
-    "test_initialization",
-    "snapshot",
-)
+# train.py keeps only the branches that these constants choose.
+_DECIDING = """ITER_SIZE CLIP_GRADIENTS MILESTONES HAS_TESTS HAS_BATCH_NORM TEST_COMPUTE_LOSS
+    SNAPSHOT_AFTER_TRAIN"""
 
 
 def function_names(phases: Sequence[Phase]) -> list[str]:
@@ -124,6 +113,8 @@ def training_files(
     constants = _constants(definition, folder) | {
         "NET_NAME": glog.one_line(phases[0].net.graph.name),
         "MULTIPLIERS": _multipliers(phases[0], model),
+        "HAS_TESTS": bool(solver.test_iter),
+        "HAS_BATCH_NORM": any(module.has_statistics for module in model.code.modules.values()),
     }
     parts = {name: f"{name} = {literal(value)}" for name, value in constants.items()}
     parts |= _nets(solver, phases, model) | _optimization(solver)
@@ -137,7 +128,7 @@ def training_files(
         f"Trains {model.title} as its Caffe solver does, and logs as Caffe does.",
         'if __name__ == "__main__":\n    main()',
         replaced=parts,
-        conditions=_conditions(solver, model),
+        conditions={name: constants[name] for name in _DECIDING.split()},
         beside=beside | in_model,
     )
     sources = {"train.py": train}
@@ -151,19 +142,6 @@ def training_files(
                 callers=train if module == "losses" else "",
             )
     return sources
-
-
-def _conditions(solver: SolverParameter, model: Model) -> dict[str, bool]:
-    return {
-        "ACCUMULATES": solver.iter_size > 1,
-        "CLIPS": solver.clip_gradients >= 0,
-        "PREPARES_GRADIENTS": solver.iter_size > 1 or solver.clip_gradients >= 0,
-        "HAS_TESTS": bool(solver.test_iter),
-        "HAS_MILESTONES": solver.lr_policy == "multistep",
-        "HAS_BATCH_NORM": any(module.has_statistics for module in model.code.modules.values()),
-        "TEST_COMPUTE_LOSS": solver.test_compute_loss,
-        "SNAPSHOT_AFTER_TRAIN": solver.snapshot_after_train,
-    }
 
 
 def _optimization(solver: SolverParameter) -> dict[str, str]:
@@ -194,7 +172,8 @@ def _constants(definition: SolverDefinition, folder: str) -> dict[str, object]:
         # Caffe cuts at most once in an iteration.
         milestones.append(max(value, milestones[-1] + 1 if milestones else 0))
     name = os.path.basename(definition.snapshot_prefix) or "net"
-    return {name.upper(): getattr(solver, name) for name in _CONSTANTS} | {
+    fields = (field for field in solver.DESCRIPTOR.fields_by_name if field.upper() in _TRAIN.names)
+    return {field.upper(): getattr(solver, field) for field in fields} | {
         "ROOT": _root(Path(folder).resolve()),
         "SEED": solver.random_seed if solver.random_seed >= 0 else None,
         "USE_GPU": solver.solver_mode == solver.GPU,

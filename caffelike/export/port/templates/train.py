@@ -15,31 +15,13 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from caffelike.export.port.templates import utils
 from caffelike.export.port.templates.dataloader import Batches
-from caffelike.export.port.templates.utils import (
-    Output,
-    StopSignal,
-    Test,
-    TrainingLog,
-    average_as_caffe,
-    is_due,
-    load_snapshot,
-    log_clipping,
-    log_milestone,
-    log_test_loss,
-    log_test_outputs,
-    log_test_start,
-    mean_outputs,
-    parameter_groups,
-    save_snapshot,
-    total_loss,
-)
 from caffelike.nn.optim import CaffeOptimizer, clip_gradients_
 
 Net = torch.nn.Module
 # A port keeps only the branches that its solver takes, so these are not in it.
-ACCUMULATES = CLIPS = PREPARES_GRADIENTS = HAS_TESTS = HAS_MILESTONES = HAS_BATCH_NORM = True
-TEST_COMPUTE_LOSS = SNAPSHOT_AFTER_TRAIN = True
+HAS_TESTS = HAS_BATCH_NORM = TEST_COMPUTE_LOSS = SNAPSHOT_AFTER_TRAIN = True
 
 HERE = Path(__file__).resolve().parent
 # The folder from which Caffe ran, where the data's paths start.
@@ -71,11 +53,11 @@ def train_batches() -> Batches:
     raise NotImplementedError(partial)
 
 
-def train_outputs(net: Net, *batch: Tensor) -> list[Output]:
+def train_outputs(net: Net, *batch: Tensor) -> list[utils.Output]:
     raise NotImplementedError
 
 
-def make_tests() -> list[Test]:
+def make_tests() -> list[utils.Test]:
     raise NotImplementedError
 
 
@@ -84,7 +66,7 @@ def fill_weights(net: Net) -> None:
 
 
 def make_optimizer(net: Net) -> CaffeOptimizer:
-    raise NotImplementedError(parameter_groups)
+    raise NotImplementedError
 
 
 def lr_factor(iteration: int) -> float:
@@ -93,9 +75,9 @@ def lr_factor(iteration: int) -> float:
 
 def prepare_gradients(net: Net) -> None:
     gradients = [weight.grad for weight in net.parameters() if weight.grad is not None]
-    if CLIPS:
-        log_clipping(clip_gradients_(gradients, CLIP_GRADIENTS).item(), CLIP_GRADIENTS)
-    if ACCUMULATES:
+    if CLIP_GRADIENTS >= 0:
+        utils.log_clipping(clip_gradients_(gradients, CLIP_GRADIENTS).item(), CLIP_GRADIENTS)
+    if ITER_SIZE > 1:
         for gradient in gradients:
             gradient /= ITER_SIZE
 
@@ -105,15 +87,16 @@ def take(batches: Batches, device: str) -> list[Tensor]:
 
 
 @torch.no_grad()
-def run_tests(net: Net, tests: list[Test], iteration: int, device: str) -> None:
+def run_tests(net: Net, tests: list[utils.Test], iteration: int, device: str) -> None:
     """Each test goes on in its data where it stopped the last time."""
     net.eval()
     for index, (outputs, batches, iterations) in enumerate(tests):
-        log_test_start(iteration, index)
-        means = mean_outputs([outputs(net, *take(batches, device)) for _ in range(iterations)])
+        utils.log_test_start(iteration, index)
+        passes = [outputs(net, *take(batches, device)) for _ in range(iterations)]
+        means = utils.mean_outputs(passes)
         if TEST_COMPUTE_LOSS:
-            log_test_loss(means)
-        log_test_outputs(means)
+            utils.log_test_loss(means)
+        utils.log_test_outputs(means)
     net.train()
 
 
@@ -138,60 +121,61 @@ def main() -> None:
 
     net = Net()
     if HAS_BATCH_NORM:
-        average_as_caffe(net)
+        utils.average_as_caffe(net)
     net.load_state_dict(torch.load(args.weights, "cpu", weights_only=True))
     if args.fill:
         fill_weights(net)
     net.to(args.device).train()
     optimizer = make_optimizer(net)
     scheduler = LambdaLR(optimizer, lr_factor)
-    iteration = load_snapshot(args.snapshot, net, optimizer, scheduler) if args.snapshot else 0
+    state = net, optimizer, scheduler
+    iteration = utils.load_snapshot(args.snapshot, *state) if args.snapshot else 0
     batches = train_batches()
     if HAS_TESTS:
         tests = make_tests()
-    stop = StopSignal()
-    log = TrainingLog(NET_NAME, LR_POLICY, DISPLAY, AVERAGE_LOSS, iteration)
+    stop = utils.StopSignal()
+    log = utils.TrainingLog(NET_NAME, LR_POLICY, DISPLAY, AVERAGE_LOSS, iteration)
 
     while iteration < args.max_iter and not stop.received:
         if HAS_TESTS:
-            if is_due(iteration, TEST_INTERVAL) and (iteration > 0 or TEST_INITIALIZATION):
+            if utils.is_due(iteration, TEST_INTERVAL) and (iteration > 0 or TEST_INITIALIZATION):
                 run_tests(net, tests, iteration, args.device)
         optimizer.zero_grad()
-        if ACCUMULATES:
+        if ITER_SIZE > 1:
             losses = []
             for _ in range(ITER_SIZE):
                 outputs = train_outputs(net, *take(batches, args.device))
-                loss = total_loss(outputs)
+                loss = utils.total_loss(outputs)
                 loss.backward()
                 losses.append(loss.item())
             log.loss(iteration, sum(losses) / ITER_SIZE, outputs)
         else:
             outputs = train_outputs(net, *take(batches, args.device))
-            loss = total_loss(outputs)
+            loss = utils.total_loss(outputs)
             loss.backward()
             log.loss(iteration, loss.item(), outputs)
-        if HAS_MILESTONES:
-            log_milestone(iteration, MILESTONES)
+        if MILESTONES:
+            utils.log_milestone(iteration, MILESTONES)
         log.learning_rate(iteration, BASE_LR * lr_factor(iteration))
-        if PREPARES_GRADIENTS:
+        if ITER_SIZE > 1 or CLIP_GRADIENTS >= 0:
             prepare_gradients(net)
         optimizer.step()
         scheduler.step()
         iteration += 1
-        if is_due(iteration, SNAPSHOT):
-            save_snapshot(SNAPSHOT_PREFIX, iteration, net, optimizer, scheduler)
+        if utils.is_due(iteration, SNAPSHOT):
+            utils.save_snapshot(SNAPSHOT_PREFIX, iteration, *state)
 
     if SNAPSHOT_AFTER_TRAIN:
-        if not is_due(iteration, SNAPSHOT):
-            save_snapshot(SNAPSHOT_PREFIX, iteration, net, optimizer, scheduler)
+        if not utils.is_due(iteration, SNAPSHOT):
+            utils.save_snapshot(SNAPSHOT_PREFIX, iteration, *state)
     else:
-        if stop.received and not is_due(iteration, SNAPSHOT):
-            save_snapshot(SNAPSHOT_PREFIX, iteration, net, optimizer, scheduler)
+        if stop.received and not utils.is_due(iteration, SNAPSHOT):
+            utils.save_snapshot(SNAPSHOT_PREFIX, iteration, *state)
     stop.exit_if_received()
-    if is_due(iteration, DISPLAY):
+    if utils.is_due(iteration, DISPLAY):
         with torch.no_grad():
             log.final_loss(iteration, train_outputs(net, *take(batches, args.device)))
     if HAS_TESTS:
-        if is_due(iteration, TEST_INTERVAL):
+        if utils.is_due(iteration, TEST_INTERVAL):
             run_tests(net, tests, iteration, args.device)
     log.done()
