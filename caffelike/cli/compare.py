@@ -4,12 +4,13 @@ import inspect
 import json
 import os
 import re
+import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -124,7 +125,7 @@ def _importing() -> Iterator[Callable[[str], Any]]:
     """Gives a function from FILE:NAME or MODULE:NAME to the object. Each file is run once."""
     from caffelike.layers.user_code import user_code
 
-    files: dict[str, ModuleType] = {}
+    files: dict[str, object] = {}
     search_path = list(sys.path)
 
     def load(text: str) -> Any:
@@ -151,7 +152,7 @@ def _importing() -> Iterator[Callable[[str], Any]]:
         sys.path[:] = search_path
 
 
-def _run_file(path: str) -> ModuleType:
+def _run_file(path: str) -> SimpleNamespace:
     """A file inside a package is run as part of it, so that its relative imports work."""
     folder, packages = os.path.dirname(path), list[str]()
     sys.path.insert(0, folder)
@@ -163,11 +164,8 @@ def _run_file(path: str) -> ModuleType:
         root = here if here in Path(folder).parents else Path(folder).parent
         folder, packages = str(root), list(Path(folder).relative_to(root).parts)
     sys.path.append(folder)
-    module = ModuleType(".".join([*packages, "_compared_" + Path(path).stem]))
-    module.__file__, module.__package__ = path, ".".join(packages)
-    sys.modules[module.__name__] = module
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
-    return module
+    name = ".".join([*packages, f"_compared_{Path(path).stem}"])
+    return SimpleNamespace(**runpy.run_path(path, run_name=name))
 
 
 def _instance(given: Any) -> Any:

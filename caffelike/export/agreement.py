@@ -103,7 +103,7 @@ def require_dependence(project: Project, tolerance: float) -> None:
         return
     # The step at which each constant blob stopped following the inputs.
     varying, causes = set[Value](), dict[Value, Step]()
-    for (step, value, one), (*_, other) in zip(*(our_tops(net, x, {}) for x in pair), strict=True):
+    for (step, value, one), (*_, other) in zip(*(_tops(net, x, {}) for x in pair), strict=True):
         inherited = [causes[bottom] for bottom in step.bottoms if bottom in causes]
         if not one.equal(other):
             varying.add(value)
@@ -131,7 +131,7 @@ def _is_constant(output: Tensor) -> bool:
 
 
 def _not_finite(net: Net, sample: Sample) -> CaffelikeError:
-    places = (step.place for step, _, top in our_tops(net, sample, {}) if not top.isfinite().all())
+    places = (step.place for step, _, top in _tops(net, sample, {}) if not top.isfinite().all())
     return CaffelikeError(
         f"{next(places, net.graph.source)}: results are not finite from here on, for random "
         "inputs, so the check cannot pass and nothing is written. If the weights are sound, "
@@ -147,7 +147,7 @@ def _explain(
     theirs = translation.values(sample)
     borrowed = {v: theirs[v] for operation in choosing for v in operation.bottoms if v in theirs}
     errors = []
-    for step, value, ours in our_tops(net, sample, borrowed):
+    for step, value, ours in _tops(net, sample, borrowed):
         errors.append(own := error_of(theirs[value], ours) if value in theirs else 0)
         if own > tolerance:
             raise CaffelikeError(
@@ -166,24 +166,17 @@ def _explain(
     return max(errors)
 
 
-def our_tops(
+def _tops(
     net: Net, sample: Sample, borrowed: Mapping[Value, Tensor]
 ) -> Iterator[tuple[Step, Value, Tensor]]:
     """Run our net step by step, going on from the `borrowed` tensors in place of our own."""
     forget_state(net)
-    inputs = {value.name: tensor for value, tensor in sample.items()}
-    seen: list[tuple[Step, Value, Tensor]] = []
-
-    def swap(step: Step, tops: list[Tensor]) -> None:
-        for index, value in enumerate(step.tops):
-            seen.append((step, value, tops[index]))
-            tops[index] = borrowed.get(value, tops[index])
-
-    interpreter = Interpreter(net.graph, inputs, swap)
+    interpreter = Interpreter(net.graph, {value.name: x for value, x in sample.items()})
     for step in net.graph.steps:
         interpreter.run([step])
-        yield from seen
-        seen.clear()
+        for value in step.tops:
+            yield step, value, interpreter.tensors[value]
+            interpreter.tensors[value] = borrowed.get(value, interpreter.tensors[value])
 
 
 def forget_state(net: nn.Module) -> None:

@@ -3,10 +3,8 @@
 import io
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
-from typing import BinaryIO
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -27,11 +25,6 @@ from caffelike.names import Names
 # Protobuf's limit is 2 GiB, less room for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_EXTERNAL_BYTES = 1024
-# So that a runtime can map the weights into memory on any system.
-_ALIGNMENT = 2**16
-
-# Keeps a constant outside the model, and tells where.
-Put = Callable[[str, Array], dict[str, object]]
 
 
 class Model:
@@ -122,23 +115,22 @@ class Model:
 
     def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
-        with open(path + ".data", "wb") if external else nullcontext() as data:
-            model = self._proto(partial(_append, data) if data else None)
+        model, arrays = self._proto(os.path.basename(path) + ".data" if external else "")
         helper.set_model_props(model, dict(metadata))
-        with open(path, "wb") as file:
-            file.write(model.SerializeToString())
+        Path(path).write_bytes(model.SerializeToString())
+        if external:
+            with open(path + ".data", "wb") as file:
+                for array in arrays.values():
+                    file.seek(_aligned(file.tell()))
+                    file.write(array.data)
 
     def in_memory(self) -> tuple[bytes, dict[str, Array]]:
         """The model, and its external weights. Inside it, they would be copied three times."""
-        external: dict[str, Array] = {}
+        model, arrays = self._proto("memory")
+        return model.SerializeToString(), arrays
 
-        def put(name: str, array: Array) -> dict[str, object]:
-            external[name] = array
-            return {"location": "memory"}
-
-        return self._proto(put).SerializeToString(), external
-
-    def _proto(self, put: Put | None) -> onnx.ModelProto:
+    def _proto(self, location: str) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        """Given a `location`, the model refers to its larger constants there, and lacks them."""
         graph = helper.make_graph(
             [
                 helper.make_node(n.kind, n.input, n.output, n.name, **n.attributes)
@@ -156,25 +148,23 @@ class Model:
             producer_name="caffelike",
             producer_version=__version__,
         )
-        self._add_constants(model.graph, put)
-        return model
-
-    def _add_constants(self, graph: onnx.GraphProto, put: Put | None) -> None:
+        external, offset = {}, 0
         for name, array in self._constants.items():
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-            tensor = graph.initializer.add(name=name, dims=array.shape, data_type=kind)
-            if put is None or array.nbytes < _LEAST_EXTERNAL_BYTES:
+            tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+            if not location or array.nbytes < _LEAST_EXTERNAL_BYTES:
                 tensor.raw_data = array.tobytes()
                 continue
-            tensor.data_location = tensor.EXTERNAL
-            for key, entry in put(name, np.ascontiguousarray(array)).items():
-                tensor.external_data.add(key=key, value=str(entry))
+            tensor.data_location, external[name] = tensor.EXTERNAL, np.ascontiguousarray(array)
+            for key, x in {"location": location, "offset": offset, "length": array.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(x))
+            offset = _aligned(offset + array.nbytes)
+        return model, external
 
 
-def _append(file: BinaryIO, name: str, array: Array) -> dict[str, object]:
-    offset = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
-    length = file.write(array.data)
-    return {"location": os.path.basename(file.name), "offset": offset, "length": length}
+def _aligned(offset: int) -> int:
+    """So that a runtime can map the weights into memory on any system."""
+    return offset + -offset % 2**16
 
 
 def _channel_map(steps: Sequence[Step]) -> tuple[Tensor, Tensor] | None:
