@@ -101,7 +101,9 @@ class Updates:
         tolerance: float = TOLERANCE,
     ) -> None:
         self._solver, self._module, self._make, self._tolerance = solver, module, make, tolerance
-        self._multipliers = {tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters}
+        self._multipliers: dict[Tensor, tuple[float, float]] = {
+            tensor_of(x): (x.lr_mult, x.decay_mult) for x in graph.parameters
+        }
         self.expected = _caffe_factors(solver)
         first = self.expected[0] or 1
         change = next((at for at, x in self.expected.items() if not 0.7 < x / first < 1.4), 0)
@@ -239,9 +241,9 @@ class Updates:
     def _made(self) -> tuple[Any, Any]:
         takes_parameters = "param" in next(iter(inspect.signature(self._make).parameters), "")
         made = self._make(self._module.parameters() if takes_parameters else self._module)
-        optimizer, scheduler, *_ = *(made if isinstance(made, tuple | list) else [made]), None
-        require(hasattr(optimizer, "param_groups"), "it must return an optimizer")
-        return optimizer, scheduler
+        parts: list[Any] = [*made, None] if isinstance(made, tuple | list) else [made, None]
+        require(hasattr(parts[0], "param_groups"), "it must return an optimizer")
+        return parts[0], parts[1]
 
     @contextmanager
     def _shrunk(self) -> Iterator[None]:

@@ -99,7 +99,7 @@ def as_file(docstring: str, definitions: Iterable[Definition]) -> str:
 
 def formatted(sources: Mapping[str, str]) -> dict[str, str]:
     """As ruff sorts their imports and lays them out, at 100 columns."""
-    from ruff import find_ruff_bin
+    from ruff import find_ruff_bin  # Only `port` needs it.
 
     sorting = ["check", "--select=I", "--fix-only"]
     layout = ["format", "--config=format.skip-magic-trailing-comma=true"]
