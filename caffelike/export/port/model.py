@@ -61,10 +61,9 @@ class Model:
         self._gives = [token for s in self._trunk for token in s.targets if token in wanted]
         read = {token for statement in self._trunk for token in reads(statement)}
         self._takes = [token for token in self.deploy.inputs if token in read]
-        plugins = {x.step: x.plugin for x in code.modules.values() if x.plugin}
-        self._copied = {step: definitions_for(step, layer) for step, layer in plugins.items()}
-        theirs = [name for copied in self._copied.values() for x in copied for name in x.names]
-        self._class_names = Names([*LIBRARY.names, *theirs])
+        self._plugins = {x.step: x.plugin for x in code.modules.values() if x.plugin}
+        copied = [x for pair in self._plugins.items() for x in definitions_for(*pair)]
+        self._class_names = Names([*LIBRARY.names, *(name for x in copied for name in x.names)])
         self.head = self._find_head(lists[-1])
         if classes:
             self._require_one_head()
@@ -208,7 +207,7 @@ class Model:
         # train.py calls the same copies.
         calls = [x.expression for routine in self.code.routines for x in routine.statements]
         text = LIBRARY.write(about, ending, callers="\n".join([ending, *calls]))
-        return with_plugins(text, self._copied) if self._copied else text
+        return with_plugins(text, self._plugins) if self._plugins else text
 
     def output_names(self) -> list[str]:
         names, taken = Names(), [*dir(tuple), "Tensor"]

@@ -53,18 +53,17 @@ def refilling(layer: Plugin, name: str) -> Iterator[str]:
     yield f"net.{name}.load_state_dict(fresh.{name}.state_dict())"
 
 
-def with_plugins(model: str, copied: Mapping[Step, list[Definition]]) -> str:
+def with_plugins(model: str, plugins: Mapping[Step, Plugin]) -> str:
     """Put what their classes need into model.py, before the net."""
     docstring, *own, net = definitions_in(model)
     # By name: what it is imported as, or else the file that defines it.
     meanings = {name: x.path for x in (*own, net) for name in x.names}
-    for step, definitions in copied.items():
-        assert isinstance(step.layer, Plugin)
-        for x in definitions:
+    for step, layer in plugins.items():
+        for x in definitions_for(step, layer):
             is_submodule = x.text.startswith(f"import {x.path}.")
             if not x.path or is_submodule or not x.names <= meanings.keys():
                 own.append(x)
-            meaning = x.path or str(step.layer.source_file)
+            meaning = x.path or str(layer.source_file)
             for name in x.names:
                 require(
                     meanings.setdefault(name, meaning) == meaning,
