@@ -173,9 +173,10 @@ def _standalone(source: bytes) -> str:
     tree, lines = ast.parse(source), source.splitlines()
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
     ours = {x.name for node in imports if "caffelike" in str(node.module) for x in node.names}
-    owners = [node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    ours = {name for name in ours if name.islower() and f"{name}.".encode() in source}
+    owners = [x.value for x in ast.walk(tree) if isinstance(x, ast.Attribute)] if ours else []
     for node in sorted(owners, key=lambda node: -node.col_offset):
-        if isinstance(node, ast.Name) and node.id in ours and node.id.islower():
+        if isinstance(node, ast.Name) and node.id in ours:
             line, start = lines[node.lineno - 1], node.col_offset
             lines[node.lineno - 1] = line[:start] + line[start + len(node.id) + 1 :]
     lines = [line.replace(b"InputError", b"ValueError") for line in lines]
