@@ -18,6 +18,7 @@ from caffelike.net import module
 from caffelike.net.interpreter import Outputs
 from caffelike.pycaffe import process
 from caffelike.pycaffe.methods import SetOnce
+from caffelike.pycaffe.nccl import NCCL
 from caffelike.pycaffe.net import Net, users_own_errors
 from caffelike.pycaffe.process import FileName
 from caffelike.solvers import events, loop, policies
@@ -153,7 +154,13 @@ class _Loop(loop.Solver):
         self.weights.touch()
         self.weights.hand_over_diffs(self.updater.weights)
 
+    def _is_due(self, interval: int) -> bool:
+        """Of several solvers, only the first displays, tests and writes snapshots."""
+        return not self.randomness.rank and super()._is_due(interval)
+
     def snapshot(self) -> tuple[str, str]:
+        if self.randomness.rank:
+            return self._writer.names(self.iteration)
         require(
             not self.views[self.net].has_new_shapes(),
             "a snapshot cannot store params that were reshaped, added or removed; use net.save",
@@ -251,8 +258,12 @@ class Solver(SetOnce):
         net.share_with(self.net)
 
     def add_callback(
-        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+        self,
+        on_start: Callable[[], object] | NCCL,
+        on_gradients_ready: Callable[[], object] = lambda: None,
     ) -> None:
+        if isinstance(on_start, NCCL):
+            on_start, on_gradients_ready = lambda: None, on_start.average_diffs
         self._loop.on_start.append(on_start)
         self._loop.on_gradients_ready.append(on_gradients_ready)
 

@@ -1,6 +1,7 @@
 """Several processes that train one net, each on its own share of the records."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -35,17 +36,28 @@ class ProcessGroup:
         if size < 2:
             yield cls()
             return
-        group, store = cls(rank, size), os.environ.get("CAFFELIKE_RENDEZVOUS")
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        late = f"not all ranks have joined after {_JOIN_SECONDS} seconds"
-        with watchdog.deadline(_JOIN_SECONDS, late), _reporting():
-            dist.init_process_group(backend, store or "env://", _TIMEOUT, size, rank)
+        store = os.environ.get("CAFFELIKE_RENDEZVOUS")
+        group = cls.meeting_at(store or "env://", rank, size, device)
+        with _joining():
             # Our own launcher, which gives the store, watches its ranks itself.
             connections = [] if store else watchdog.connect(rank, size, group.gather)
         with watchdog.watching(connections) if connections else nullcontext():
             yield group
             group.any(False)  # Nobody leaves while rank 0 may still need them.
         dist.destroy_process_group()
+
+    @classmethod
+    def meeting_at(cls, store: str, rank: int, size: int, device: torch.device) -> "ProcessGroup":
+        """It takes the place of an earlier group of this process."""
+        if size > 1:
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            if store.startswith("file:") and sys.platform == "linux":
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # All are on this machine.
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            with _joining():
+                dist.init_process_group(backend, store, _TIMEOUT, size, rank)
+        return cls(rank, size)
 
     def any(self, *flags: bool) -> Sequence[bool]:
         if self.size == 1:
@@ -63,6 +75,12 @@ class ProcessGroup:
             dist.all_reduce(total)
         return total
 
+    def first(self, tensor: Tensor) -> Tensor:
+        """Overwrite it with that of rank 0."""
+        with _reporting():
+            dist.broadcast(tensor, 0)
+        return tensor
+
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, for every rank."""
         items = [item] * self.size
@@ -70,6 +88,13 @@ class ProcessGroup:
             with _reporting():
                 dist.all_gather_object(items, item)
         return items
+
+
+@contextmanager
+def _joining() -> Iterator[None]:
+    late = f"not all ranks have joined after {_JOIN_SECONDS} seconds"
+    with watchdog.deadline(_JOIN_SECONDS, late), _reporting():
+        yield
 
 
 @contextmanager

@@ -87,7 +87,7 @@ class Solver:
                 for check in hooks.TEST_NET_CHECKS:
                     check(net.graph, settings)
                 self._train_only_layers.append(weights.share(self.net.graph, net.graph))
-        randomness.part_from_other_ranks()
+        self.randomness.part_from_other_ranks()
         self._graphs = [net.graph for net in (self.net, *self.test_nets)]
         require_one_label_map(step.layer for graph in self._graphs for step in graph.steps)
         glog.say("solver.cpp:56", "Solver scaffolding done.")
