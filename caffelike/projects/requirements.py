@@ -16,7 +16,7 @@ from caffelike.compat import environments
 from caffelike.compat.interpreters import TODAY, Interpreter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.projects.imports import Modules, Source
-from caffelike.pycaffe import installing, own_folder, unsupported
+from caffelike.pycaffe import installing, own_folder
 from caffelike.pycaffe.client.caffelike_startup import cython
 
 # Those that may be imported to see whether they still have a name. Others might act when imported.
@@ -108,7 +108,7 @@ def _missing_in_caffe(name: str) -> str | None:
         if not (isinstance(owner, ModuleType) or owner is pycaffe.params):
             break
         owner = getattr(owner, part, None)
-        if owner is None or owner is unsupported.NCCL:
+        if owner is None:
             return ".".join(parts[:count])
     return None
 

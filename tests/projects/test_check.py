@@ -25,7 +25,7 @@ FILES = {
     "other/net.prototxt": nets.PERCEPTRON.replace("data/colour", "gone_lmdb"),
     "good.py": "import caffe, cPickle, numpy, nms.cpu_nms\nprint numpy.float, caffe.io.resize",
     "compiled.py": "import fast\nfast.run()",
-    "doubtful.py": "import caffe\ncaffe.NCCL(caffe.layers.Odd)",
+    "doubtful.py": "import caffe\ncaffe.Fused(caffe.layers.Odd)",
     "stopped.py": "from caffe import no_such_name\nno_such_name()",
     "naming.py": "import caffe\nnet = caffe.Net('odd.prototxt', 1)",
     "broken.py": "def f(:",
