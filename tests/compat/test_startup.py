@@ -122,6 +122,19 @@ def test_only_the_cpu_suppresses_at_the_threshold():
     assert (cython.cpu_nms(dets, 0), cython.cpu_nms(dets[:0], 0.5)) == ([3], [])
 
 
+@pytest.mark.parametrize(
+    ("method", "scores"),
+    [(0, [0.9, 0.5, 1e-4]), (1, [0.9, 0.5, 0.4, 1e-4]), (2, [0.9, 0.5, 0.8 * np.exp(-0.5), 1e-4])],
+)
+def test_soft_nms_lowers_scores_and_drops_only_boxes_that_overlap(method, scores):
+    dets = np.float32(
+        [[0, 0, 9, 4, 0.8], [50, 0, 59, 9, 1e-4], [0, 0, 9, 9, 0.9], [20, 0, 29, 9, 0.5]]
+    )
+    kept = cython.cpu_soft_nms(dets, method=method)
+    np.testing.assert_allclose(dets[kept, 4], scores, rtol=1e-6)
+    assert dets[kept, 0].tolist() == ([0, 20, 0, 50] if method else [0, 20, 50])
+
+
 def test_what_pil_opencv_2_and_pyyaml_3_had(project):
     old_python("2.7")
     source = """import cv2, cv2.cv, Image, numpy, yaml

@@ -39,6 +39,29 @@ def cpu_nms(dets, thresh):
     return _suppress(dets, lambda overlaps: overlaps.astype(float) >= thresh)
 
 
+def cpu_soft_nms(boxes, sigma=0.5, Nt=0.3, threshold=0.001, method=0):  # noqa: N803
+    # type: (Any, float, float, float, int) -> list[int]
+    """In place: the rows that stay come first, by their lowered scores. Return their numbers."""
+    import numpy as np
+
+    done, count = 0, len(boxes)
+    while done < count:
+        best = done + boxes[done:count, 4].argmax()
+        boxes[[done, best], :5] = boxes[[best, done], :5]
+        rest = boxes[done + 1 : count, :5]
+        overlaps = _overlaps(boxes[done, :4, None], rest[:, :4].T)
+        if method == 2:
+            rest[:, 4] *= np.exp(-overlaps * overlaps / sigma)
+        else:
+            rest[:, 4] *= np.where(overlaps > np.float32(Nt), 1 - overlaps if method == 1 else 0, 1)
+        # The last rows that stay fill the gaps. That order decides between equal scores.
+        stays = (overlaps == 0) | (rest[:, 4] >= np.float32(threshold))
+        gaps = np.flatnonzero(~stays[: stays.sum()])
+        rest[gaps] = rest[np.flatnonzero(stays)[::-1][: len(gaps)]]
+        done, count = done + 1, done + 1 + stays.sum()
+    return list(range(count))
+
+
 def bbox_overlaps(boxes, query_boxes):
     # type: (Any, Any) -> Any
     """With a row for each box and a column for each query."""
@@ -67,9 +90,14 @@ MODULES = {
 }
 # Projects edit these functions. Ours stands in while the source, without spaces, holds the pattern.
 _NMS = r"xx2-xx1\+1\).*ovr=inter/\(iarea\+areas\[j\]-inter\)ifovr>=thresh:"
+_SOFT_NMS = (
+    r"^np.ndarray\[float,ndim=2\]boxes,floatsigma=0.5,floatNt=0.3,floatthreshold=0.001,\w+method=0"
+    r".*,x1\)\+1\).*ov=iw\*ih/ua.*ifov>Nt:weight=1-ov.*\(ov\*ov\)/sigma.*range\(N\)\]returnkeep"
+)
 _FUNCTIONS = {
     "cpu_nms": (cpu_nms, _NMS),
     "nms": (cpu_nms, _NMS),
+    "cpu_soft_nms": (cpu_soft_nms, _SOFT_NMS),
     "gpu_nms": (gpu_nms, r"scores=dets\[:,4\]"),
     "bbox_overlaps": (bbox_overlaps, r"\[k,0\]\+1\).*=iw\*ih/ua"),
 }  # type: dict[str, tuple[Any, str]]
