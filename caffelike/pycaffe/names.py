@@ -8,7 +8,6 @@ from ._caffe import *
 from .classifier import Classifier
 from .detector import Detector
 from .net_spec import NetSpec, layers, params, to_proto
-from .unsupported import NCCL
 
 __version__ = "1.0.0"
 __all__ = [

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from caffelike.layers.user_code import UserCodeError
 from caffelike.net import module, weights
 from caffelike.pycaffe import process
 from caffelike.pycaffe.methods import NetMethods
+from caffelike.pycaffe.nccl import NCCL
 from caffelike.pycaffe.passes import Passes
 from caffelike.pycaffe.process import FileName
 
@@ -229,17 +231,15 @@ class Net(NetMethods):
         arrays = ([(blob.data, None) for blob in layer.blobs] for layer in self.layers)
         return binary.model_chunks(model.name, zip(model.layer, arrays, strict=True))  # type: ignore[arg-type]
 
-    def before_forward(self, callback: Callable[[int], object]) -> None:
-        self.passes.callbacks["before_forward"].append(callback)
+    def _add_callback(self, moment: str, callback: Callable[[int], object] | NCCL) -> None:
+        """NCCL averages the diffs of all layers at once, when the solver calls it."""
+        if not isinstance(callback, NCCL):
+            self.passes.callbacks[moment].append(callback)
 
-    def after_forward(self, callback: Callable[[int], object]) -> None:
-        self.passes.callbacks["after_forward"].append(callback)
-
-    def before_backward(self, callback: Callable[[int], object]) -> None:
-        self.passes.callbacks["before_backward"].append(callback)
-
-    def after_backward(self, callback: Callable[[int], object]) -> None:
-        self.passes.callbacks["after_backward"].append(callback)
+    before_forward = partialmethod(_add_callback, "before_forward")
+    after_forward = partialmethod(_add_callback, "after_forward")
+    before_backward = partialmethod(_add_callback, "before_backward")
+    after_backward = partialmethod(_add_callback, "after_backward")
 
 
 def _write(filename: FileName, chunks: Iterable[Chunk]) -> None:

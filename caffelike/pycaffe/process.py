@@ -10,7 +10,7 @@ import torch
 
 from caffelike import glog
 from caffelike.devices import preferred_device
-from caffelike.errors import MissingInputError, require
+from caffelike.errors import MissingInputError
 from caffelike.formats.schema import TEST, TRAIN, SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
@@ -145,27 +145,28 @@ def layer_type_list() -> list[str]:
 
 
 def has_nccl() -> bool:
-    return False
+    return True
 
 
 def solver_count() -> int:
-    return 1
+    return state.randomness.ranks
 
 
 def solver_rank() -> int:
-    return 0
+    return state.randomness.rank
 
 
 def set_solver_count(count: int) -> None:
-    require(count == 1, f"set_solver_count({count}) is not supported: a script runs one solver")
+    """The data layers that are made from now on read only their rank's share."""
+    state.randomness.ranks = int(count)
 
 
 def set_solver_rank(rank: int) -> None:
-    require(rank == 0, f"set_solver_rank({rank}) is not supported: a script runs one solver")
+    state.randomness.rank = int(rank)
 
 
 def set_multiprocess(several: bool) -> None:
-    """It means nothing for one solver."""
+    """Each solver of a script has a process of its own anyway."""
 
 
 class Timer:

@@ -66,8 +66,6 @@ sys.exit(7)""")
     [
         ("\n[][0]", "IndexError: list index out of range"),
         ("import caffe\ncaffe.Net('solver.prototxt', 1)", "solver.prototxt is a solver"),
-        ("import caffe\ncaffe.NCCL('a', 'b')", "caffe.NCCL is not supported"),
-        ("import caffe\ncaffe.set_solver_count(2)", "set_solver_count(2) is not supported"),
     ],
 )
 def test_a_failing_script_shows_its_own_line(project, source, message):

@@ -137,6 +137,9 @@ class _Owner(object):
     """It owns its callbacks and arrays, since no collector could end a cycle through the engine."""
 
     def _add_callbacks(self, method, *callbacks):
+        if isinstance(callbacks[0], NCCL):
+            client.call("invoke", self._handle, method, [callbacks[0]._handle])
+            return
         kept = [partial(each) for each in callbacks]
         vars(self).setdefault("_callbacks", []).extend(kept)
         client.call("add_callbacks", self._handle, method, list(map(weakref.ref, kept)))
@@ -198,8 +201,8 @@ class Solver(SetOnce, _Owner):
         self.test_nets = tuple(Net.__new__(Net)._wrap(each) for each in found["test_nets"])
         return self
 
-    def add_callback(self, on_start, on_gradients_ready):
-        self._add_callbacks("add_callback", on_start, on_gradients_ready)
+    def add_callback(self, *callbacks):
+        self._add_callbacks("add_callback", *callbacks)
 
 
 class SGDSolver(Solver):
@@ -215,6 +218,14 @@ def get_solver(filename):
     handle = run("get_solver", filename)
     kind = globals()[client.ask("get", handle, "_type") + "Solver"]
     return kind.__new__(kind)._wrap(handle)
+
+
+@_with("bcast")
+class NCCL(object):
+    new_uid = partial(run, "NCCL.new_uid")
+
+    def __init__(self, solver, uid):
+        self._handle = run("NCCL", solver._handle, uid)
 
 
 @_with("start stop", "ms")
