@@ -26,7 +26,7 @@ from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.signals import exit_code, handling
 from caffelike.compat import interpreters
 from caffelike.compat.cells import is_notebook, read_notebook
-from caffelike.compat.version import sign
+from caffelike.compat.version import read_facts
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
 from caffelike.paths import Paths
@@ -94,8 +94,8 @@ def run(
     is_book = is_notebook(Path(script))
     require(is_book or not shell, "--shell is for notebooks")
     require(not (is_book and arguments), "a notebook takes no arguments; flags go before it")
-    if call.kind == "-c" and not os.getenv(interpreters.VARIABLE) and (found := sign(call.target)):
-        context.with_resource(interpreters.choosing(str(found.version)))
+    if call.kind == "-c" and not os.getenv(interpreters.VARIABLE):
+        context.with_resource(interpreters.choosing(str(read_facts(call.target).version or "")))
     python = interpreters.for_script(call.file)
     settings: dict[str, Any] = {
         "overwrite": overwrite,

@@ -2,11 +2,10 @@
 
 import re
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from caffelike.compat.syntax import parse
+from caffelike.compat.syntax import can_parse
 from caffelike.errors import InputError, error_context, require
 
 _OF_IPYTHON = re.compile(r"(?m)^([ \t]*)([\w., \t]+=[ \t]*)?[!%](\\\n|.)*")
@@ -50,8 +49,5 @@ def read_notebook(path: str | Path) -> Notebook:
 
 def _plain_python(cell: str) -> str:
     """Within a string or a bracket, % and ! are Python's, so the cell is first tried as it is."""
-    for code in () if _OTHER_LANGUAGE.match(cell) else (cell, _OF_IPYTHON.sub(r"\1pass", cell)):
-        with suppress(SyntaxError, ValueError, RecursionError):
-            parse(code)
-            return code
-    return ""
+    forms = () if _OTHER_LANGUAGE.match(cell) else (cell, _OF_IPYTHON.sub(r"\1pass", cell))
+    return next(filter(can_parse, forms), "")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from caffelike import glog
 from caffelike.compat import cache
+from caffelike.compat.version import is_installed
 from caffelike.errors import InputError, MachineError
 from caffelike.progress import progress_bar
 
@@ -72,8 +73,8 @@ def variables() -> dict[str, str]:
 
 
 def python_path(entries: Iterable[str]) -> str:
-    """Without the folders that hold packages for a Python of today."""
-    own = (entry for entry in entries if entry and not re.search(r"/python3\.\d\d/", entry))
+    """Without the folders of another Python and its packages."""
+    own = (entry for entry in entries if entry and not is_installed(Path(entry)))
     return os.pathsep.join(dict.fromkeys(own))
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from caffelike import glog
 from caffelike.compat import environments, version
-from caffelike.errors import InputError, MachineError
+from caffelike.errors import InputError, MachineError, require
 
 VARIABLE = "CAFFELIKE_PYTHON"  # What --python sets, so that child processes follow it.
 TODAY = "today"
@@ -75,20 +75,26 @@ def choose(script: Path | None, usual: Interpreter | None = None) -> Interpreter
         return Interpreter("2.7" if flag == "2" else flag, f"--python {flag} was given")
     root = version.find_root(script.resolve().parent if script else os.curdir)
     files = version.reached(script.resolve(), root) if script else {}
-    proof = version.Choice(3, "--python 3 was given") if flag else version.proof_in(files, root)
-    for file, facts in files.items():
-        if facts.needs_today:
-            reason = f"{version.name_in(root, file)} {facts.needs_today}"
-            if proof and proof.version == 2:
-                raise version.conflict(proof.reason, reason)
-            return Interpreter(TODAY, reason)
-    if usual and (not proof or (proof.version == 2) == (usual.name == "2.7")):
+    proof = {3: "--python 3 was given"} if flag else version.proof_in(files, root)
+    new = [
+        f"{version.name_in(root, at)} {of.needs_today}"
+        for at, of in files.items()
+        if of.needs_today
+    ]
+    if new:
+        proof[3] = new[0]
+    elif usual and len(proof) < 2 and (not proof or (2 in proof) == (usual.name == "2.7")):
         return usual
-    proof = proof or version.agreed(version.signs_of_project(root))
-    if proof and proof.version == 2:
-        return Interpreter("2.7", proof.reason)
+    proof = proof or version.proof_in_project(root)
+    require(
+        len(proof) < 2,
+        f"{', but '.join(proof.values())}; choose with --python 2 or --python 3, "
+        f"or with {VARIABLE} in the environment",
+    )
+    if 2 in proof or new:
+        return Interpreter(TODAY, proof[3]) if new else Interpreter("2.7", proof[2])
     written = _first_written(files or [*root.glob("*.py"), *root.glob("*/*.py")], root)
-    reason = f"{proof.reason if proof else 'no file shows a version'}, and it dates from {written}"
+    reason = f"{proof.get(3, 'no file shows a version')}, and it dates from {written}"
     if written >= _OLD_BEFORE:
         return Interpreter(TODAY, reason)
     return Interpreter("3.6" if proof else "2.7", reason, is_guess=not proof)
@@ -133,6 +139,6 @@ def for_layer(module: str) -> tuple[Path, dict[str, str]] | None:
     if chosen.name == TODAY:
         return None
     program, variables = chosen.prepared()
-    folders = [at for at in map(os.path.abspath, sys.path) if os.path.isdir(at)]
-    own = [at for at in folders if not version.is_installed(Path(at))]
-    return program, variables | {"PYTHONPATH": environments.python_path(own)}
+    return program, variables | {
+        "PYTHONPATH": environments.python_path(map(os.path.abspath, sys.path))
+    }

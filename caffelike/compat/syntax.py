@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections.abc import Callable
 
 _STRING_OR_COMMENT = re.compile(
     r"""\#.* | (?:\b[uU](?=[rR]['"]))?(?:\b[bBrRuU]{1,2})?
@@ -41,6 +42,13 @@ def parse(source: str | bytes) -> ast.Module:
         return parse3(source)
     except (SyntaxError, ValueError):
         return parse2(source)
+
+
+def can_parse(source: str | bytes, parser: Callable[[str | bytes], object] = parse) -> bool:
+    try:
+        return bool(parser(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
 
 
 def _plain(found: re.Match[str]) -> str:

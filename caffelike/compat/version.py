@@ -5,48 +5,41 @@ script's own proof decides, or else that of the files it imports, or else that o
 """
 
 import ast
-import json
 import os
 import re
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from caffelike.compat import cache
 from caffelike.compat.cells import is_notebook, read_notebook
-from caffelike.compat.syntax import parse, parse2, parse3
+from caffelike.compat.syntax import can_parse, parse2, parse3
 from caffelike.errors import InputError
 
-_BUILTINS = {
+# Built-ins, modules, their members, and a few calls.
+_ONLY_IN = {
     2: {
         "basestring", "cmp", "execfile", "long", "raw_input", "reduce", "reload", "unichr",
         "unicode", "xrange",
-    },
-    3: {"FileExistsError", "FileNotFoundError", "ModuleNotFoundError", "PermissionError"},
-}  # fmt: skip
-_MODULES_AND_MEMBERS = {
-    2: {
         "ConfigParser", "Queue", "StringIO", "Tkinter", "__builtin__", "cPickle", "cStringIO",
         "copy_reg", "itertools.ifilter", "itertools.imap", "itertools.izip",
         "itertools.izip_longest", "string.maketrans", "sys.maxint", "sys.setdefaultencoding",
-        "urllib.urlopen", "urllib.urlretrieve", "urllib2", "urlparse",
+        "urllib.urlopen", "urllib.urlretrieve", "urllib2", "urlparse", "file()", "print >>",
     },
     3: {
+        "FileExistsError", "FileNotFoundError", "ModuleNotFoundError", "PermissionError",
         "asyncio", "caffelike", "collections.abc", "configparser", "dataclasses",
         "functools.lru_cache", "itertools.zip_longest", "math.inf", "os.cpu_count", "os.scandir",
         "pathlib", "queue", "subprocess.run", "time.monotonic", "time.perf_counter", "tkinter",
-        "urllib.parse", "urllib.request",
+        "urllib.parse", "urllib.request", "exist_ok=", "open(encoding=)", "open(newline=)",
     },
 }  # fmt: skip
-_WORDS_OF_2 = "|".join(
-    sorted(name.rpartition(".")[2] for name in _BUILTINS[2] | _MODULES_AND_MEMBERS[2])
-)
-_MAY_SHOW_2 = re.compile(rf"\b({_WORDS_OF_2}|python2|print\s*>>|file\s*\()")
 _NODES_OF_3 = (
     *(ast.AnnAssign, ast.AsyncFunctionDef, ast.JoinedStr, ast.Match),
     *(ast.NamedExpr, ast.Nonlocal, ast.YieldFrom),
@@ -54,22 +47,24 @@ _NODES_OF_3 = (
 _OF_TODAY = {"caffelike", "torch", "dataclasses", "__future__.annotations"}
 # A project may hold a data set of a million files.
 _MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER = 1000, 30_000, 3000
-
-
-class Choice(NamedTuple):
-    version: int
-    reason: str
+# In a folder that is a project of its own, a virtual environment or a place for packages.
+_OF_OTHERS = re.compile(r"\.git|Makefile.config.example|pyvenv.cfg|conda-meta|.*\.dist-info")
 
 
 class Facts(NamedTuple):
     """Of one file."""
 
-    # The one version that can run it, or 0, and why.
-    version: int
-    reason: str
+    # The one version that can run it, or 0, and a reason such as "uses xrange (line 3)".
+    version: int = 0
+    reason: str = ""
     # Why no old Python can run it, or nothing.
-    needs_today: str
-    imports: list[str]
+    needs_today: str = ""
+    imports: Sequence[str] = ()
+
+    @property
+    def has_syntax(self) -> bool:
+        """Whether the other version could not even read it."""
+        return self.reason.startswith("has")
 
 
 def is_installed(file: Path) -> bool:
@@ -85,17 +80,12 @@ def find_root(folder: str | Path) -> Path:
     above = [path for path in (folder, *folder.parents) if not _is_shared(path)]
     in_use = {Path(path).resolve() for path in (os.curdir, *sys.path)}
     candidates = chain(
-        filter(is_separate, above),
+        (path for path in above if _has(path, ".git", "Makefile.config.example")),
         (path for path in above if _has(path, "LICENSE", "LICENSE.md", "LICENSE.txt")),
         (path for path in reversed(above[1:]) if path in in_use),
         (path for path in above[:2] if _has(path, "README", "README.md", "README.txt")),
     )
     return next(candidates, folder)
-
-
-def is_separate(folder: Path) -> bool:
-    """Whether a project starts here, even inside another: a repository, or a copy of Caffe."""
-    return _has(folder, ".git", "Makefile.config.example")
 
 
 def _has(folder: Path, *names: str) -> bool:
@@ -110,64 +100,45 @@ def reached(script: Path, root: Path) -> dict[Path, Facts]:
     files, found = [script], {}
     for file in files:
         with suppress(OSError):
-            found[file] = facts = _inspect(file)
+            found[file] = facts = Facts(*cache.cached(_facts_of, file))
             imported = dict.fromkeys(_files_of(facts.imports, [file.parent, *folders]))
             files += [path for path in imported if path not in files]
     return found
 
 
-def proof_in(files: dict[Path, Facts], root: Path) -> Choice | None:
-    """The first file's own proof yields only to syntax, with which no real Python would run."""
-    found = dict[int, Choice]()
+def proof_in(files: dict[Path, Facts], root: Path) -> dict[int, str]:
+    """The first reason for each version. The script's own yields only to syntax."""
+    found = dict[int, str]()
     is_settled = any(facts.version for facts in islice(files.values(), 1))
-    for file, (version, reason, *_) in files.items():
-        if version and not (found and is_settled and not reason.startswith("has")):
-            found.setdefault(version, Choice(version, f"{name_in(root, file)} {reason}"))
-    return agreed(list(found.values()))
+    for file, facts in files.items():
+        if facts.version and (facts.has_syntax or not (found and is_settled)):
+            found.setdefault(facts.version, f"{name_in(root, file)} {facts.reason}")
+    return found
 
 
-def agreed(signs: list[Choice]) -> Choice | None:
-    if len(signs) > 1:
-        raise conflict(signs[0].reason, signs[1].reason)
-    return next(iter(signs), None)
+def proof_in_project(root: Path) -> dict[int, str]:
+    """Python 3 only casts doubt on Python 2 here, since a user adds new files to an old project."""
+    found = dict[int, str]()
+    for file in _sources(root):
+        with suppress(OSError, InputError):
+            facts = Facts(*cache.cached(_facts_of, file))
+            # Today's Jupyter stamps every notebook that it saves with 3.
+            if facts.version and (
+                not is_notebook(file) or (facts.has_syntax and facts.version < 3)
+            ):
+                found.setdefault(facts.version, f"{name_in(root, file)} {facts.reason}")
+    return found if 2 in found else {}
 
 
-def conflict(first: str, second: str) -> InputError:
-    return InputError(
-        f"{first}, but {second}; choose with --python 2 or --python 3, "
-        "or with CAFFELIKE_PYTHON in the environment"
-    )
-
-
-def _inspect(file: Path) -> Facts:
-    def inspect() -> tuple[int, str, str, list[str]]:
-        source, found = _of_notebook(file) if is_notebook(file) else (stored, sign(stored))
-        imports, needs_today = [], ""
-        with suppress(SyntaxError, ValueError, RecursionError):
-            imports = [name for node in _unguarded(parse(source)) for name in _imported_by(node)]
-        for name in imports:
-            if new := _OF_TODAY & {name, name.partition(".")[0]}:
-                needs_today = f"imports {new.pop()}"
-        if found and found.reason.startswith("has Python 3"):
-            try:
-                parse3(source, minor=6)
-            except SyntaxError:
-                needs_today = "has syntax that is newer than Python 3.6"
-        return *(found or (0, "")), needs_today, imports
-
-    stored = file.read_bytes()
-    return Facts(*cache.cached(("facts", file), stored, inspect))
-
-
-def _of_notebook(file: Path) -> tuple[str, Choice | None]:
-    """The code counts first, since today's Jupyter stamps every notebook that it saves with 3."""
+def _facts_of(file: Path) -> Facts:
+    if not is_notebook(file):
+        return read_facts(file.read_bytes())
     notebook = read_notebook(file)
-    found = sign(code := notebook.code)
-    if found and (found.version == 2 or notebook.kernel != "2" or found.reason.startswith("has")):
-        return code, Choice(found.version, found.reason.partition(" (line")[0])
-    if notebook.kernel in ("2", "3"):
-        return code, Choice(int(notebook.kernel), f"was saved by Python {notebook.kernel}")
-    return code, None
+    facts, kernel = read_facts(notebook.code), notebook.kernel
+    is_backport = facts.version == 3 and kernel == "2" and not facts.has_syntax
+    if kernel in ("2", "3") and (is_backport or not facts.version):
+        return facts._replace(version=int(kernel), reason=f"was saved by Python {kernel}")
+    return facts._replace(reason=facts.reason.partition(" (line")[0])
 
 
 def _files_of(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
@@ -181,125 +152,62 @@ def name_in(root: Path, file: Path) -> Path:
     return file.relative_to(root) if file.is_relative_to(root) else file
 
 
-def signs_of_project(root: Path) -> list[Choice]:
-    """Python 3 needs no proof, so the search for it only begins once a file shows Python 2."""
-    slot = "signs", os.path.abspath(root)
-    before, seen, found = cache.load(slot) or {}, {}, []
-    for version in (2, 3):
-        for path in _sources(root):
-            with suppress(OSError):
-                status = path.stat()
-                key = version, str(path), status.st_mtime_ns, status.st_size
-                seen[key] = before[key] if key in before else _sign_in_file(path, version)
-                if seen[key]:
-                    found.append(Choice(version, f"{name_in(root, path)} {seen[key]}"))
-                    break
-        if not found:
-            break
-    if seen != before:
-        cache.save(slot, seen)
-    return found
-
-
-def _sign_in_file(path: Path, version: int) -> str:
-    """Of a notebook, only Python 2's syntax counts, since one cell may define another's names."""
-    if path.suffix != ".ipynb":
-        return (sign_of_2 if version == 2 else _sign_of_3)(path.read_bytes())
-    if version == 3:
-        return ""
-    with suppress(ValueError, LookupError, AttributeError, TypeError):  # It may be damaged.
-        notebook = json.loads(path.read_bytes())
-        cells = notebook.get("cells") or notebook["worksheets"][0]["cells"]
-        for number, cell in enumerate((c for c in cells if c["cell_type"] == "code"), 1):
-            if sign_of_2("".join(cell.get("source", cell.get("input")))).startswith("has"):
-                return f"has Python 2 syntax (cell {number})"
-    return ""
-
-
-def sign_of_2(source: str | bytes) -> str:
-    """Why only Python 2 can run this source, or nothing. Most Python 3 is told by one parse."""
-    text = source if isinstance(source, str) else source.decode("latin-1")
-    if not _MAY_SHOW_2.search(text):
-        with suppress(SyntaxError, ValueError, RecursionError):
-            tree = parse3(source)
-            if "range(" not in text or not _range_of_quotient(list(ast.walk(tree))):
-                return ""
-    found = sign(source)
-    return found.reason if found and found.version == 2 else ""
-
-
-def _sign_of_3(source: bytes) -> str:
-    with suppress(SyntaxError, ValueError, RecursionError):
-        parse3(source)  # This spares the slow parse of Python 2.
-        if (found := sign(source)) and found.version == 3:
-            return found.reason
-    return ""
-
-
-def sign(source: str | bytes) -> Choice | None:
-    """The one version that can run this source, with a reason such as "uses xrange (line 3)"."""
-    start = source[:200] if isinstance(source, str) else source[:200].decode("latin-1")
+def read_facts(source: str | bytes) -> Facts:
+    stop = None
     try:
-        tree = parse3(source)
-    except (SyntaxError, ValueError) as error:
-        line = getattr(error, "lineno", None) or 1
-        return Choice(2, f"has Python 2 syntax (line {line})") if _reads_on(source, line) else None
-    except RecursionError:
-        return None
-    nodes = list(ast.walk(tree))
-    if line := _syntax_of_3(nodes):
-        return Choice(3, f"has Python 3 syntax (line {line})")
-    if shebang := re.match(r"#!.*python([23])", start):
-        return Choice(int(shebang[1]), f"asks for python{shebang[1]} in its first line")
-    bound = {name for node in nodes for name in _bound_by(node)}
-    modules = {
-        alias.asname or alias.name: alias.name
-        for node in nodes
-        if isinstance(node, ast.Import)
-        for alias in node.names
-    }
-    if any(getattr(node, "attr", "") == "version_info" for node in nodes):
-        return None  # It is written for both.
-    certain = list(_unguarded(tree))
-    for version in (2, 3):  # Python 2 has backports of some of Python 3's modules.
-        for node in certain:
-            if name := _name_of(version, node, bound, modules):
-                return Choice(version, f"uses {name} (line {getattr(node, 'lineno', 1)})")
-    if "division" not in bound and (line := _range_of_quotient(nodes)):
-        return Choice(2, f"gives range a quotient (line {line})")
-    return None
-
-
-def _range_of_quotient(nodes: list[ast.AST]) -> int | None:
-    """The line of a `range(n / 2)`, or of a `range(half)` whose name is given no other value."""
-    bindings = Counter(name for node in nodes for name in _bound_by(node))
-    quotients = set()
+        try:
+            nodes = list(ast.walk(parse3(source)))
+        except SyntaxError as error:
+            stop = error
+            nodes = list(ast.walk(parse2(source)))
+    except (SyntaxError, ValueError, RecursionError):  # parse2 does not know every old form.
+        nodes, stop = [], stop if "Missing parentheses" in str(stop) else None
+    guarded = {inner for node in filter(_is_guard, nodes) for inner in ast.walk(node)}
+    certain = [node for node in nodes if node not in guarded]
+    imports = [name for node in certain for name in _imported_by(node)]
+    new = _OF_TODAY & {*imports, *(name.partition(".")[0] for name in imports)}
+    facts = Facts(0, "", f"imports {min(new)}" if new else "", imports)
+    if stop and any(map(_is_only_3, nodes)):  # It is Python 3 with a mistake.
+        return facts
+    if stop:
+        return facts._replace(version=2, reason=f"has Python 2 syntax (line {stop.lineno})")
+    bound = Counter(name for node in nodes for name in _bound_by(node))
     for node in nodes:
+        if _is_only_3(node) or ("print_function" not in bound and _needs_print_function(node)):
+            if not can_parse(source, partial(parse3, minor=6)):
+                facts = facts._replace(needs_today="has syntax that is newer than Python 3.6")
+            return facts._replace(version=3, reason=f"has Python 3 syntax {_line(node)}")
+    start = source[:200] if isinstance(source, str) else source[:200].decode("latin-1")
+    if shebang := re.match(r"#!.*(python([23]))", start):
+        reason = f"asks for {shebang[1]} in its first line"
+        return facts._replace(version=int(shebang[2]), reason=reason)
+    if any(getattr(node, "attr", "") == "version_info" for node in nodes):
+        return facts  # It is written for both.
+    version, reason = next(_uses(certain, bound), (0, ""))
+    return facts._replace(version=version, reason=reason)
+
+
+def _uses(nodes: list[ast.AST], bound: Counter[str]) -> Iterator[tuple[int, str]]:
+    """What only one version can run. Python 2 is first, since it has backports of modules."""
+    imports = (node for node in nodes if isinstance(node, ast.Import))
+    modules = {alias.asname or alias.name: alias.name for node in imports for alias in node.names}
+    used = [(name, node) for node in nodes for name in _used_by(node, bound, modules)]
+    for version, names in _ONLY_IN.items():
+        yield from ((version, f"uses {name} {_line(node)}") for name, node in used if name in names)
+    quotients = set()  # Names such as the `half` of `half = n / 2`, if given no other value.
+    for node in () if {"division", "range"} & bound.keys() else nodes:
         match node:
-            case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Div())) if bindings[name] == 1:
+            case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Div())) if bound[name] == 1:
                 quotients.add(name)
-    for node in nodes if "range" not in bindings else ():
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range":
-            for each in node.args:
-                if (
-                    isinstance(getattr(each, "op", 0), ast.Div)
-                    or getattr(each, "id", 0) in quotients
-                ):
-                    return node.lineno
-    return None
+            case ast.Call(ast.Name("range"), arguments) if any(
+                isinstance(getattr(each, "op", 0), ast.Div) or getattr(each, "id", 0) in quotients
+                for each in arguments
+            ):
+                yield 2, f"gives range a quotient {_line(node)}"
 
 
-def _reads_on(source: str | bytes, line: int) -> bool:
-    """Whether Python 2 gets past the line at which Python 3 stopped."""
-    try:
-        return not any(map(_is_only_3, ast.walk(parse2(source))))
-    except SyntaxError as error:  # It may have a form that parse2 does not know.
-        text = source if isinstance(source, str) else source.decode("latin-1")
-        return (error.lineno or 0) > line and "print " in "".join(
-            text.splitlines()[line - 1 : line]
-        )
-    except (ValueError, RecursionError):
-        return False
+def _line(node: ast.AST) -> str:
+    return f"(line {getattr(node, 'lineno', 1)})"
 
 
 def _is_shared(folder: Path) -> bool:
@@ -311,12 +219,10 @@ def _is_shared(folder: Path) -> bool:
 def _sources(root: Path) -> Iterator[Path]:
     """The nearest first, and none of an installed package or of another project."""
     folders, count = [root], 0
-    for folder in islice(folders, _MOST_FOLDERS):
+    for folder in islice(folders, 1 if _is_shared(root) else _MOST_FOLDERS):
         with suppress(OSError), os.scandir(folder) as listing:
             entries = sorted(islice(listing, _MOST_IN_FOLDER), key=lambda entry: entry.name)
-            if folder != root and (_has(folder, "pyvenv.cfg", "conda-meta") or is_separate(folder)):
-                continue
-            if any(entry.name.endswith(".dist-info") for entry in entries) and folder != root:
+            if folder != root and any(_OF_OTHERS.fullmatch(entry.name) for entry in entries):
                 continue
             for entry in entries:
                 if entry.name.startswith(".") or entry.name.endswith("-packages"):
@@ -325,26 +231,20 @@ def _sources(root: Path) -> Iterator[Path]:
                     yield Path(entry)
                 elif entry.is_dir(follow_symlinks=False):
                     folders.append(Path(entry))
-            count += len(entries)
-        if count > _MOST_ENTRIES or _is_shared(root.resolve()):
-            return
+            if (count := count + len(entries)) > _MOST_ENTRIES:
+                return
 
 
-def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out what code for both versions keeps in a `try`, an `if` or an old method."""
-    yield node
+def _is_guard(node: ast.AST) -> bool:
+    """Whether it is a `try`, an `if` or an old method, such as code for both versions has."""
     if isinstance(node, ast.Try):
         caught = " ".join(ast.unparse(each.type) if each.type else "any" for each in node.handlers)
-        if re.search(r"\bany\b|Import|Module|NameError|AttributeError|\bException", caught):
-            return
-    if isinstance(node, ast.If | ast.IfExp) and re.search(
-        r"(?i)version|py(thon)?_?[23]|hasattr", ast.unparse(node.test)
-    ):
-        return
-    if isinstance(node, ast.FunctionDef) and node.name in ("__cmp__", "__long__", "__unicode__"):
-        return
-    for child in ast.iter_child_nodes(node):
-        yield from _unguarded(child)
+        return bool(
+            re.search(r"\bany\b|Import|Module|NameError|AttributeError|\bException", caught)
+        )
+    if isinstance(node, ast.If | ast.IfExp):
+        return bool(re.search(r"(?i)version|py(thon)?_?[23]|hasattr", ast.unparse(node.test)))
+    return isinstance(node, ast.FunctionDef) and node.name in ("__cmp__", "__long__", "__unicode__")
 
 
 def _bound_by(node: ast.AST) -> list[str]:
@@ -369,33 +269,21 @@ def _imported_by(node: ast.AST) -> list[str]:
     return []
 
 
-def _name_of(version: int, node: ast.AST, bound: set[str], modules: dict[str, str]) -> str | None:
-    """What the node uses that only this version has. Any object may have an `imap` of its own."""
+def _used_by(node: ast.AST, bound: Counter[str], modules: dict[str, str]) -> list[str]:
+    """In the words of `_ONLY_IN`. Any object may have an `imap` of its own."""
     match node:
-        case ast.Name(name) if name in _BUILTINS[version] and name not in bound:
-            return name if name == "xrange" or "*" not in bound else None
-        case ast.Call(ast.Name("file")) if version == 2 and not {"file", "*"} & bound:
-            return "file"
-        case ast.BinOp(ast.Name("print"), ast.RShift()) if version == 2:
-            return "print >>"
-        case ast.keyword("exist_ok") if version == 3:
-            return "exist_ok"
-        case ast.Call(ast.Name("open"), _, keywords) if version == 3 and "open" not in bound:
-            return next((k.arg for k in keywords if k.arg in ("encoding", "newline")), None)
+        case ast.Name(name) if name not in bound:
+            return [name] if name == "xrange" or "*" not in bound else []
+        case ast.Call(ast.Name("file" | "open" as name), _, keywords) if name not in bound:
+            named = [f"{name}({each.arg}=)" for each in keywords]
+            return named if "*" in bound else [f"{name}()", *named]
+        case ast.BinOp(ast.Name("print"), ast.RShift()):
+            return ["print >>"]
+        case ast.keyword("exist_ok"):
+            return ["exist_ok="]
         case ast.Attribute(ast.Name(owner), member) if owner in modules:
-            names = [f"{modules[owner]}.{member}"]
-        case _:
-            names = _imported_by(node)
-    return next((name for name in names if name in _MODULES_AND_MEMBERS[version]), None)
-
-
-def _syntax_of_3(nodes: list[ast.AST]) -> int | None:
-    """The line of something that Python 2 cannot read."""
-    has_function = any("print_function" in _bound_by(node) for node in nodes)
-    for node in nodes:
-        if _is_only_3(node) or (not has_function and _needs_print_function(node)):
-            return getattr(node, "lineno", 1)
-    return None
+            return [f"{modules[owner]}.{member}"]
+    return _imported_by(node)
 
 
 def _is_only_3(node: ast.AST) -> bool:

@@ -83,8 +83,7 @@ def printed(project, *arguments):
     ],
 )
 def test_what_a_file_shows(source, expected):
-    assert getattr(version.sign(source), "version", None) == expected
-    assert bool(version.sign_of_2(source.encode())) == (expected == 2)
+    assert version.read_facts(source).version == (expected or 0)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_what_a_file_shows(source, expected):
     ],
 )
 def test_python_2s_forms_are_read(source):
-    assert version.sign(source).version == 2
+    assert version.read_facts(source).version == 2
     (*_, last) = syntax.parse(f"{source}\nimport a; b = 'net.prototxt'").body
     assert (last.lineno, last.value.value) == (source.count("\n") + 2, "net.prototxt")
 
