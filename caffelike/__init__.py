@@ -17,9 +17,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # The core imports neither of these. A Python layer needs pycaffe for its own `import caffe`.
 import_module("caffelike.forks")
-hooks.BEFORE_PYTHON_LAYER.append(lambda: import_module("caffelike.pycaffe.installing").alias())
-hooks.OLD_PYTHON_LAYER.append(
-    lambda spec: import_module("caffelike.pycaffe.installing").old_layer(spec)
+hooks.MAKE_PYTHON_LAYER.append(
+    lambda *given: import_module("caffelike.pycaffe.installing").make_layer(*given)
 )
 
 __version__ = "0.2.0"

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     )
     from caffelike.graph.model import Graph
     from caffelike.layers.base import Layer
-    from caffelike.layers.python import UserLayer
     from caffelike.layers.readers import Data
 
     # From the solver, a group's weights and gradients, its rate and the momentum.
@@ -48,9 +47,9 @@ TRAINING_ONLY_FIELDS: list[Callable[[TransformationParameter], Iterable[str]]] =
 # Each gives the layers that take the place of its fork's losses, among these, in a deploy net.
 DEPLOYED_HEADS: list[Callable[[Sequence[LayerParameter]], Iterable[LayerParameter]]] = []
 
-# It makes the user's layer in an old Python, or leaves it to ours.
-OLD_PYTHON_LAYER: list[Callable[[LayerParameter], UserLayer | None]] = []
-BEFORE_PYTHON_LAYER: list[Callable[[], None]] = []
+# Both get --path-map. The first makes the user's layer, in our Python or an old one.
+MAKE_PYTHON_LAYER: list[Callable[[LayerParameter, dict[str, str]], object]] = []
+BEFORE_PYTHON_LAYER: list[Callable[[dict[str, str]], None]] = []
 AFTER_DATABASE_OPENS: list[Callable[[Data], None]] = []
 AFTER_NET_IS_BUILT: list[Callable[[Sequence[Layer]], None]] = []
 

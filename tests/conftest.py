@@ -4,7 +4,6 @@ import signal
 import sys
 import zlib
 from dataclasses import dataclass
-from multiprocessing import spawn
 
 import numpy as np
 import pytest
@@ -87,7 +86,7 @@ def untouched_process(monkeypatch, tmp_path_factory):
     if guard := sys.modules.get("lmdb._envid"):
         monkeypatch.setattr(guard, "env_keys", guard.env_keys)
     monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
-    monkeypatch.setattr(spawn, "get_preparation_data", spawn.get_preparation_data)
+    monkeypatch.setenv(environments.SETTINGS, "{}")
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(glog.logger, "propagate", True)

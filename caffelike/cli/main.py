@@ -130,13 +130,14 @@ for examples in JOBS.values():
         caffelike.commands[name].epilog = f"\b\nExample:\n  caffelike {name} {example}"
 
 
-def _prepare_python_layer() -> None:
+def _prepare_python_layer(mapping: dict[str, str]) -> None:
     """A command has the process to itself, so a Python layer gets what a script does."""
     from caffelike import pycaffe
-    from caffelike.pycaffe.client.caffelike_startup import cython
+    from caffelike.pycaffe.client.caffelike_startup import cython, path_map
 
     pycaffe.install()
     cython.install()
+    path_map.install(mapping)
 
 
 hooks.BEFORE_PYTHON_LAYER.append(_prepare_python_layer)

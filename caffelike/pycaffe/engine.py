@@ -24,9 +24,9 @@ from caffelike.formats import schema
 from caffelike.formats.blobs import Array, Shape
 from caffelike.layers import exclusive
 from caffelike.layers.arrays import ArrayBlob, BlobVec
-from caffelike.layers.python import UserLayer, no_layer_error
 from caffelike.pycaffe import bridge, support
 from caffelike.pycaffe.bridge import Handle
+from caffelike.pycaffe.layer import Layer
 from caffelike.pycaffe.net import BuiltInLayer, Net
 from caffelike.pycaffe.sharing import SharedMemory
 
@@ -146,14 +146,11 @@ class Engine(bridge.Connection):
     def message_class(self, name: str) -> Any:
         return support.message_class(schema.superset.FindMessageTypeByName(name))
 
-    def make_layer(self, module: str, name: str, spec: Any) -> UserLayer:
-        layer = RemoteLayer()
-        if not (made := self.call("make_layer", module, name, spec, layer.blobs)):
-            raise ModuleNotFoundError(f"No module named {module!r}", name=module)
-        if isinstance(made, list):
-            raise no_layer_error(module, name, made)
-        layer.handle = made
-        return layer
+    def make_layer(self, module: str, name: str, spec: Any) -> Layer:
+        made = self.call("make_layer", module, name, spec, blobs := BlobVec())
+        if isinstance(made, str):
+            raise errors.InputError(made)
+        return RemoteLayer(made, blobs)
 
     # The other end calls the rest.
 
@@ -203,25 +200,24 @@ class _Rows:
         return torch.frombuffer(content, dtype=torch.float32).view(-1, *self.shape[1:])
 
 
-class RemoteLayer(UserLayer):
+class RemoteLayer(Layer):
     """Stands for the user's layer in the old Python. A call takes along the views that it needs."""
 
-    handle: Handle
-
-    def __init__(self) -> None:
+    def __init__(self, handle: Handle, blobs: BlobVec) -> None:
+        self.handle, self._caffe_blobs = handle, blobs
         self._given: dict[str, object] = {}
 
     def _set_phase(self, phase: int) -> None:
         self.handle.connection.notes.append(("invoke", self.handle, "_set_phase", [phase]))
 
-    def _visit(self, methods: str, part: str, *arguments: list[Any]) -> None:
+    def _visit(self, method: str, part: str, *arguments: list[Any]) -> None:
         engine, blobs = self.handle.connection, dict.fromkeys([*arguments[0], *arguments[-1]])
         if part:
             engine.notes.append(("keep", *(engine.view(blob, part) for blob in blobs)))
         # The other end keeps each method's arguments, since they are nearly always the same.
-        is_new = self._given.get(methods) != arguments
-        self._given[methods] = arguments
-        engine.call("visit", self.handle, methods, arguments if is_new else None)
+        is_new = self._given.get(method) != arguments
+        self._given[method] = arguments
+        engine.call("visit", self.handle, method, arguments if is_new else None)
 
     def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
         self.handle.connection.call(
@@ -233,7 +229,7 @@ class RemoteLayer(UserLayer):
         self._visit("reshape", "", bottom, top)
 
     def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        self._visit("reshape forward", "data", bottom, top)
+        self._visit("_reshape_and_forward", "data", bottom, top)
 
     def backward(self, top: list[ArrayBlob], wanted: list[bool], bottom: list[ArrayBlob]) -> None:
         self._visit("backward", "diff", top, wanted, bottom)
