@@ -3,6 +3,7 @@
 import builtins
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import Any
 
 import click
 
@@ -24,8 +24,9 @@ from caffelike.cli.net_options import PYTHON_PATH, project_options
 from caffelike.cli.options import PATH_MAP_VARIABLE, refuse_flags, replay_dropout_option
 from caffelike.cli.outputs import overwrite_option
 from caffelike.cli.signals import exit_code, handling
-from caffelike.compat import interpreters
+from caffelike.compat import environments, interpreters
 from caffelike.compat.cells import is_notebook, read_notebook
+from caffelike.compat.syntax import can_parse
 from caffelike.compat.version import read_facts
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
@@ -89,7 +90,7 @@ def run(
 
         require(call.file and not call.flags, "--record takes a script, without Python's flags")
         context.with_resource(recording_into(record, partial(click.echo, err=True)))
-    if call.file and is_shell_script(Path(script)):
+    if call.file and not call.flags and not call.kind and _is_for_shell(call.file):
         context.exit(_run_shell_script(script, arguments))
     is_book = is_notebook(Path(script))
     require(is_book or not shell, "--shell is for notebooks")
@@ -97,34 +98,33 @@ def run(
     if call.kind == "-c" and not os.getenv(interpreters.VARIABLE):
         context.with_resource(interpreters.choosing(str(read_facts(call.target).version or "")))
     python = interpreters.for_script(call.file)
-    settings: dict[str, Any] = {
+    settings = {
+        "mapping": {old: os.path.abspath(new) for old, new in paths.mapping.items()},
+        "device": device_name,
         "overwrite": overwrite,
         "replay_dropout": replay_dropout,
         "precision": precision,
         "compile": False if nocompile else None,
     }
-    mapping = {old: os.path.abspath(new) for old, new in paths.mapping.items()}
+    os.environ[environments.SETTINGS] = json.dumps(settings)
     job = context.with_resource(_notebook_job(script, shell, overwrite)) if is_book else None
 
     def prepare() -> None:
-        from caffelike.devices import demand_device
         from caffelike.pycaffe import process
 
-        device = demand_device(device_name) if device_name else None
+        process.follow_settings()
         if logs.file or logs.folder:
-            open_log(logs, device or demand_device("cpu"), overwrite=overwrite)
-        process.state = process.State(paths, forced_device=device, **settings)
+            open_log(logs, process.state.device, overwrite=overwrite)
         stack.enter_context(computing(for_script=True))
 
     with ExitStack() as stack:
         if python.name != interpreters.TODAY:
-            passed_on = settings | {"mapping": mapping, "device": device_name}
-            code = _run_apart(python, call, job, passed_on, prepare)
+            code = _run_apart(python, call, job, prepare)
             context.exit(exit_code(-code) if code < 0 else code)
         if call.kind or call.flags:
             _become_python(call)
         prepare()
-        _run_here(call, job, mapping)
+        _run_here(call, job)
 
 
 @contextmanager
@@ -138,51 +138,49 @@ def _notebook_job(path: str, shell: bool, overwrite: bool) -> Iterator[str]:
 
 
 def _run_apart(
-    python: interpreters.Interpreter,
-    call: PythonCall,
-    job: str | None,
-    settings: dict[str, Any],
-    prepare: Callable[[], None],
+    python: interpreters.Interpreter, call: PythonCall, job: str | None, prepare: Callable[[], None]
 ) -> int:
     """The script gets a process of its own, and this one serves its nets."""
     if job:
         call = PythonCall([], "-c", _RUN_NOTEBOOK, [job])
     elif python.is_guess and not call.kind:
         call = PythonCall(call.flags, "-c", _RUN_CHECKED, [call.target, *call.arguments])
-    context = click.get_current_context()
     with on_path():
         program, variables = python.prepared()
         from caffelike.pycaffe import remote  # Another system than Linux was refused by now.
 
-        folders = [*context.meta.get(PYTHON_PATH, ()), variables.get("PYTHONPATH")]
-        variables |= _flag_variables(context) | {
-            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-            remote.SETTINGS: json.dumps(settings),
-        }
-        return remote.run_script(program, call.words, variables, prepare)
+        return remote.run_script(program, *_command(call, variables), prepare)
 
 
 def _become_python(call: PythonCall) -> None:
     """Python's own flags need a new process."""
-    from caffelike.pycaffe import children
-
-    if call.kind:
-        children.provide()
-    else:
+    if not call.kind:
         again = ["run", call.target, *call.arguments]
         call = PythonCall([*call.flags, "-P"], "-m", "caffelike", again)
-    os.environ.update(_flag_variables(click.get_current_context()))
-    os.execv(sys.executable, [sys.executable, *call.words])
+    words, variables = _command(call, dict(os.environ))
+    os.execve(sys.executable, [sys.executable, *words], environments.with_startup(variables))
 
 
-def _run_here(call: PythonCall, job: str | None, mapping: dict[str, str]) -> None:
+def _command(call: PythonCall, variables: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """A new Python's arguments and variables. -E, -I and -S would keep out our sitecustomize."""
+    if any(re.match(r"-[^QWX-]*[EI]", flag) for flag in call.flags):
+        variables = {name: text for name, text in variables.items() if name[:6] != "PYTHON"}
+    plain = str.maketrans("I", "s", "ES")
+    flags = [re.sub(r"^-[^QWX-]*", lambda at: at[0].translate(plain), flag) for flag in call.flags]
+    context = click.get_current_context()
+    folders = [*context.meta.get(PYTHON_PATH, ()), variables.get("PYTHONPATH", "")]
+    variables |= _flag_variables(context) | {"PYTHONPATH": os.pathsep.join(folders)}
+    return call._replace(flags=[flag for flag in flags if flag != "-"]).words, variables
+
+
+def _run_here(call: PythonCall, job: str | None) -> None:
     """Unlike runpy, this leaves it as __main__, so that files it never closes are flushed."""
     from caffelike import pycaffe
     from caffelike.layers.user_code import user_code
     from caffelike.pycaffe.client import caffelike_startup
 
     pycaffe.install(replace=True)
-    caffelike_startup.install(mapping)
+    caffelike_startup.install(pycaffe.process.state.paths.mapping)
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
     # As under Python. With our handler, a bare `except:` in the script would outlive a kill.
@@ -200,6 +198,12 @@ def _run_here(call: PythonCall, job: str | None, mapping: dict[str, str]) -> Non
     vars(main)["__builtins__"] = builtins
     with user_code(call.target):
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+def _is_for_shell(file: Path) -> bool:
+    """A shell also runs a program that has no #! line."""
+    text = "" if file.suffix else head(file)
+    return is_shell_script(file) or not (text.startswith("#!") or can_parse(text))
 
 
 def _run_shell_script(script: str, arguments: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,9 @@ from caffelike.errors import InputError, MachineError
 from caffelike.progress import progress_bar
 
 FOLDER_VARIABLE = "CAFFELIKE_ENVIRONMENTS"
+# The flags of `caffelike run`, as JSON, for its script and the processes that this starts.
+SETTINGS = "CAFFELIKE_SETTINGS"
+_CLIENT = Path(__file__).parents[1] / "pycaffe/client"
 # Everything is pinned, since an open version picks a release that these Pythons cannot build.
 # NumPy 1.11 is the last that takes floats as indices.
 _FOR_BOTH = """
@@ -70,6 +73,12 @@ def variables() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     entries = kept.get("PYTHONPATH", "").split(os.pathsep)
     return kept | {"PYTHONNOUSERSITE": "1", "PYTHONPATH": python_path(entries)}
+
+
+def with_startup(env: Mapping[str, str]) -> dict[str, str]:
+    """With these variables a Python runs our sitecustomize, which gives it `import caffe`."""
+    path = dict.fromkeys(filter(None, [str(_CLIENT), *env.get("PYTHONPATH", "").split(os.pathsep)]))
+    return {**env, "PYTHONPATH": os.pathsep.join(path), "CAFFELIKE_PREFIX": sys.prefix}
 
 
 def python_path(entries: Iterable[str]) -> str:

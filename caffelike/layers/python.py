@@ -1,76 +1,22 @@
 """The Python layer: a class of the user's, written against pycaffe, that works on NumPy arrays."""
 
-import os
-import sys
-from collections.abc import Collection, Sequence
-from functools import cached_property
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from caffelike import hooks
-from caffelike.errors import CaffelikeError, InputError, did_you_mean, require
+from caffelike.errors import CaffelikeError, require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import TEST, TRAIN
-from caffelike.layers.arrays import ArrayBlob, BlobVec
+from caffelike.layers.arrays import ArrayBlob
 from caffelike.layers.base import Blob, Content, Reads, SavedTensors
 from caffelike.layers.foreign import Foreign
-from caffelike.layers.user_code import UserCodeError, find_source, user_code
+from caffelike.layers.user_code import UserCodeError, user_code
 from caffelike.randomness.generators import Randomness
 from caffelike.strings import native
-
-
-class UserLayer:
-    """`caffe.Layer`. A subclass adds `forward` and, if gradients pass through it, `backward`."""
-
-    type = "Python"
-    param_str: str
-    phase: int
-
-    def __init__(self, param: object = None) -> None:
-        pass
-
-    @property
-    def blobs(self) -> BlobVec:
-        own: BlobVec = vars(self).setdefault("_caffe_blobs", BlobVec())
-        return own
-
-    @cached_property
-    def param_str_(self) -> str:
-        """Fast R-CNN's name for `param_str`. A layer that reads it gets that fork's phase too."""
-        if type(self.phase) is int:  # Some layers keep a value of their own under that name.
-            self.phase = NamedPhase(self.phase)
-        return self.param_str
-
-    def setup(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        """Called once, when the net is made."""
-
-    def reshape(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        """Called after `setup`, and before every `forward`."""
-
-    def _reshape_and_forward(self, bottom: list[ArrayBlob], top: list[ArrayBlob]) -> None:
-        """One method, so that a layer in another process takes one round trip."""
-        self.reshape(list(bottom), list(top))
-        self.forward(list(bottom), list(top))  # type: ignore[attr-defined]
-
-    def _set_phase(self, phase: int) -> None:
-        self.phase = NamedPhase(phase) if "param_str_" in vars(self) else phase
-
-
-class NamedPhase(int):
-    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
-
-    def __str__(self) -> str:
-        return "TRAIN" if self == TRAIN else "TEST"
-
-
-def no_layer_error(module: str, name: str, members: Collection[str]) -> InputError:
-    if name in members:
-        return InputError(f"{module}.{name} is not a subclass of caffelike's caffe.Layer")
-    return InputError(f"module {module!r} has no {name!r}{did_you_mean(name, members)}")
 
 
 class Python(Foreign):
@@ -90,31 +36,14 @@ class Python(Foreign):
         self._phase: int | None = None
 
     def connect(self) -> None:
-        name = self.param.module
         try:
             with user_code(self.title):
-                self.user = hooks.OLD_PYTHON_LAYER[0](self.spec) or self._make_here()
-            self.reads = Reads(top=Content.VALUES)
-            return
+                self.user = hooks.MAKE_PYTHON_LAYER[0](self.spec, self.paths.mapping)
         except UserCodeError as error:
             if isinstance(error.original, CaffelikeError):
                 raise error.original from None
-            missing = isinstance(error.original, ModuleNotFoundError) and error.original.name
-            if not f"{name}.".startswith(f"{missing}."):
-                raise
-        folder = find_source(name, [self.paths.folder or os.curdir, os.curdir])
-        known = folder is None or os.path.abspath(folder) in map(os.path.abspath, sys.path)
-        advice = "its folder to --python-path" if known else f"--python-path {folder}"
-        raise InputError(f"python_param.module {name!r} is not found; add {advice}")
-
-    def _make_here(self) -> UserLayer:
-        for prepare in hooks.BEFORE_PYTHON_LAYER:
-            prepare()
-        module = import_module(self.param.module)
-        found = getattr(module, self.param.layer, None)
-        if not (isinstance(found, type) and issubclass(found, UserLayer)):
-            raise no_layer_error(self.param.module, self.param.layer, vars(module))
-        return found(self.spec)
+            raise
+        self.reads = Reads(top=Content.VALUES)
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         spec, user = self.spec, self.user

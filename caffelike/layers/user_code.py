@@ -6,7 +6,6 @@ import os
 import re
 import traceback
 from collections.abc import Iterator
-from importlib.machinery import SOURCE_SUFFIXES
 
 import torch
 
@@ -63,15 +62,6 @@ def user_code(place: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserCodeError(place, error) from error
-
-
-def find_source(module: str, folders: list[str]) -> str | None:
-    """The first of the folders that holds the module's source. Nothing is imported."""
-    for folder in folders:
-        stem = os.path.join(folder, module.partition(".")[0])
-        if os.path.isdir(stem) or any(os.path.isfile(stem + end) for end in SOURCE_SUFFIXES):
-            return folder
-    return None
 
 
 def _is_ours(error: Exception) -> bool:

@@ -1,21 +1,21 @@
 """Making this process look like the one that a pycaffe script was written for."""
 
+import json
+import os
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from caffelike.compat import interpreters
-from caffelike.pycaffe import children, own_folder
-
-if TYPE_CHECKING:
-    from caffelike.layers.python import UserLayer
+from caffelike import hooks
+from caffelike.compat import environments, interpreters
+from caffelike.layers.arrays import BlobVec
+from caffelike.pycaffe import own_folder
+from caffelike.pycaffe.layer import Layer, instantiate
 
 _PACKAGE = "caffelike.pycaffe"
-# Modules of pycaffe's that lie elsewhere here.
-_MOVED = {"caffe.pycaffe": "_caffe"}
 # What NumPy has dropped since 1.20.
 FORMER_NUMPY: dict[str, Any] = {
     "float": float, "int": int, "complex": complex, "object": object, "str": str,
@@ -38,7 +38,7 @@ def alias(*, replace: bool = False) -> None:
         for name, module in sys.modules.items()
         if f"{name}.".startswith(f"{_PACKAGE}.")
     }
-    sys.modules.update(ours | {old: ours[f"caffe.{new}"] for old, new in _MOVED.items()})
+    sys.modules.update(ours | {"caffe.pycaffe": ours["caffe._caffe"]})
     if own_folder.Finder not in sys.meta_path:
         sys.meta_path.insert(0, own_folder.Finder)
 
@@ -48,7 +48,7 @@ def install(*, replace: bool = False) -> None:
     alias(replace=replace)
     if sys.modules["caffe"] is not sys.modules[_PACKAGE]:
         return
-    children.provide()
+    os.environ.update(environments.with_startup(os.environ))
     # Scripts open a database a second time, which the lmdb package has come to refuse.
     with suppress(ImportError):
         vars(import_module("lmdb._envid"))["env_keys"] = lambda path, subdir: ()
@@ -63,16 +63,19 @@ def _fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "")
     return np.frombuffer(string, dtype, count).copy()
 
 
-def old_layer(spec: Any) -> "UserLayer | None":
-    """None if the layer is for our own Python. Only Linux can import what serves the others."""
-    module, layer = spec.python_param.module, spec.python_param.layer
-    if sys.modules.get(f"{_PACKAGE}.engine"):
-        from caffelike.pycaffe.engine import serving
+def make_layer(spec: Any, mapping: dict[str, str]) -> Layer:
+    """In the script's Python, or the one that it needs. Only Linux can import what serves those."""
+    module, name = spec.python_param.module, spec.python_param.layer
+    if serving := getattr(sys.modules.get(f"{_PACKAGE}.engine"), "serving", None):
+        return serving[-1].make_layer(module, name, spec)  # type: ignore[no-any-return]
+    mapping = {old: os.path.abspath(new) for old, new in mapping.items()}
+    if chosen := interpreters.for_layer(module):
+        from caffelike.pycaffe.remote import worker
 
-        if serving:
-            return serving[-1].make_layer(module, layer, spec)
-    if (chosen := interpreters.for_layer(module)) is None:
-        return None
-    from caffelike.pycaffe import remote
-
-    return remote.make_layer(*chosen, module, layer, spec)
+        program, variables = chosen
+        variables[environments.SETTINGS] = json.dumps({"mapping": mapping})
+        return worker(program, variables).make_layer(module, name, spec)
+    alias()
+    for prepare in hooks.BEFORE_PYTHON_LAYER:
+        prepare(mapping)
+    return instantiate(module, name, spec, BlobVec())

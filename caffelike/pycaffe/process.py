@@ -1,5 +1,6 @@
 """What pycaffe sets for the whole process: the device, the random stream and the log."""
 
+import json
 import logging
 import os
 import secrets
@@ -9,17 +10,15 @@ from dataclasses import dataclass, field
 import torch
 
 from caffelike import glog
-from caffelike.devices import preferred_device
+from caffelike.compat.environments import SETTINGS
+from caffelike.devices import CPU, demand_device, preferred_device
 from caffelike.errors import MissingInputError
 from caffelike.formats.schema import TEST, TRAIN, SolverParameter
 from caffelike.layers.base import LAYER_TYPES
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 
-_CPU = torch.device("cpu")
 _LOG_LEVEL = "GLOG_minloglevel"
-# The fields of State that the command line sets.
-FROM_FLAGS = ("paths", "overwrite", "forced_device", "replay_dropout", "precision", "compile")
 FileName = str | bytes | os.PathLike[str]
 
 
@@ -33,7 +32,7 @@ class State:
     overwrite: bool = False
     # Overrules the script.
     forced_device: torch.device | None = None
-    chosen_device: torch.device = _CPU
+    chosen_device: torch.device = CPU
     gpu_mode: bool = False
     gpu: int = 0
     # Of the nets that were made without one, as all were until 2015.
@@ -93,6 +92,14 @@ class State:
 state = State()
 
 
+def follow_settings() -> None:
+    """Take up the flags of `caffelike run`, in its own process or in one that a script starts."""
+    global state
+    settings = json.loads(os.getenv(SETTINGS, "{}"))
+    paths, device = Paths(settings.pop("mapping", {})), settings.pop("device", None)
+    state = State(paths, forced_device=demand_device(device) if device else None, **settings)
+
+
 def set_mode_cpu() -> None:
     state.gpu_mode = False
     state.choose_device()
@@ -123,6 +130,7 @@ def set_random_seed(seed: int) -> None:
 
 def init_log(level: int = 0, stderr: bool = False) -> None:
     """Without `stderr` Caffe moves its log to files, and the terminal gets only errors."""
+    state.heed_log_level()  # Now, or the variable would later overrule this call.
     _log_from(level if stderr else max(level, glog.SEVERITIES.index(logging.ERROR)))
 
 

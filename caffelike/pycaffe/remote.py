@@ -7,7 +7,6 @@ import atexit
 import ctypes
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -18,32 +17,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from caffelike.compat.environments import with_startup
 from caffelike.formats import schema
 from caffelike.pycaffe import bridge
 
 if TYPE_CHECKING:
-    from caffelike.layers.python import UserLayer
     from caffelike.pycaffe.engine import Engine
 
-FOLDER = Path(__file__).with_name("client")
-# For the engines that child processes start: "mapping", "overwrite", "device", "replay_dropout".
-SETTINGS = "CAFFELIKE_SETTINGS"
 _PR_SET_PDEATHSIG = 1
+_MAIN = f"import sys; sys.path[0] = sys.argv[1]; import {__name__} as remote; remote.main()"
+# With this command, a Python that a script has started gets an engine of its own.
+_ENGINE = json.dumps([sys.executable, "-E", "-c", _MAIN, str(Path(__file__).parents[2])])
 
 _workers: dict[object, "Engine"] = {}
-
-
-def environment(env: Mapping[str, str]) -> dict[str, str]:
-    """With this, an old Python's `import caffe` starts an engine of its own."""
-    others = env.get("PYTHONPATH", "").split(os.pathsep)
-    path = dict.fromkeys(filter(None, [str(FOLDER), *others]))
-    code = f"import sys; sys.path[0] = {str(FOLDER.parents[2])!a}; import {__name__} as r; r.main()"
-    return {
-        **env,
-        "PYTHONPATH": os.pathsep.join(path),
-        "CAFFELIKE_ENGINE": json.dumps([sys.executable, "-E", "-c", code]),
-        "CAFFELIKE_PREFIX": sys.prefix,
-    }
 
 
 def run_script(
@@ -53,12 +39,9 @@ def run_script(
     prepare: Callable[[], object] = lambda: None,
 ) -> int:
     """Return its exit code, as subprocess does. `prepare` is called while the script starts."""
-    flags, ignores_variables = _without_isolation(arguments)
-    if ignores_variables:
-        env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
     prctl = ctypes.CDLL(None).prctl
     script, ours = _start(
-        [python, *flags], env, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        [python, *arguments], env, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     )
     with socket.socket(fileno=os.dup(ours)) as watched, _passing_signals_to(script):
 
@@ -76,22 +59,6 @@ def run_script(
         finally:
             watcher.join()
     return script.returncode
-
-
-def _without_isolation(arguments: Sequence[str]) -> tuple[list[str], bool]:
-    """-E, -I and -S would keep out our sitecustomize. Also say whether PYTHON* is to be ignored."""
-    flags, rest, dropped = [], list(arguments), ""
-    while rest and (found := re.fullmatch(r"-(?=[^-])([^cmQWX]*)(.?)(.*)", rest[0], re.DOTALL)):
-        switches, option, value = found.groups()
-        del rest[0]
-        dropped += switches
-        flags += [f"-{each}" for each in switches.replace("I", "s") if each not in "ES"]
-        if option:
-            flags += [f"-{option}", *([value] if value else rest[:1])]
-            del rest[: not value]
-        if option in ("c", "m"):
-            break
-    return flags + rest, "E" in dropped or "I" in dropped
 
 
 @contextmanager
@@ -131,9 +98,12 @@ def _start(
 ) -> tuple["subprocess.Popen[bytes]", int]:
     ours, theirs = bridge.socket_pair()
     os.set_inheritable(theirs, True)
+    variables = with_startup(env) | {
+        "CAFFELIKE_ENGINE": _ENGINE,
+        "CAFFELIKE_CONNECTION": str(theirs),
+    }
     try:
         # It gets all that a shell has opened for us, such as <(command).
-        variables = environment(env) | {"CAFFELIKE_CONNECTION": str(theirs)}
         return subprocess.Popen(command, env=variables, close_fds=False, **options), ours
     finally:
         os.close(theirs)
@@ -151,16 +121,14 @@ def _connect(descriptor: int, prepare: Callable[[], object] = lambda: None) -> "
     return Engine(descriptor, memory)
 
 
-def make_layer(
-    python: Path, env: Mapping[str, str], module: str, layer: str, spec: Any
-) -> "UserLayer":
-    """One worker runs all the layers that have the same Python and environment."""
+def worker(python: Path, env: Mapping[str, str]) -> "Engine":
+    """One runs all the layers that have the same Python and environment."""
     key = python, frozenset(env.items())
     if not (key in _workers and _workers[key].is_open):
-        worker, ours = _start([python, "-u", "-c", "import caffe.link as l; l.work()"], env)
+        started, ours = _start([python, "-u", "-c", "import caffe.link as l; l.work()"], env)
         _workers[key] = _connect(ours)
-        atexit.register(_dismiss, worker, _workers[key])
-    return _workers[key].make_layer(module, layer, spec)
+        atexit.register(_dismiss, started, _workers[key])
+    return _workers[key]
 
 
 def _dismiss(worker: "subprocess.Popen[bytes]", engine: "Engine") -> None:
@@ -174,13 +142,9 @@ def main() -> None:
     """The engine of a Python that we have not started. Its stdin is the socket."""
     bridge.ignore_signals()
     engine = _connect(os.dup(0))
-    from caffelike.devices import demand_device
-    from caffelike.paths import Paths
     from caffelike.pycaffe import process
     from caffelike.runtime import tuned_process
 
-    settings = json.loads(os.getenv(SETTINGS, "{}"))
-    paths, device = Paths(settings.pop("mapping", {})), settings.pop("device", None)
-    process.state = process.State(paths, forced_device=device and demand_device(device), **settings)
+    process.follow_settings()
     with tuned_process():
         engine.serve()

@@ -1,5 +1,7 @@
 """The stand-ins and --path-map, on each interpreter."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -89,6 +91,24 @@ print(" ".join(map(str, found)))"""
     assert result.printed == "1 2 3.0 3 9 /gone/ann/a.png 4 False stays\n"
     assert Path("new/out/deep").is_dir()
     assert not Path("/gone").exists()
+
+
+@pytest.mark.slow
+def test_todays_children_get_our_caffe_and_the_flags_of_run(project):
+    main = """import multiprocessing, subprocess, sys
+sys.path.insert(0, "python")
+import caffe
+def work(file):
+    return caffe.Net(file, 1).outputs[-1]
+if __name__ == "__main__":
+    print(multiprocessing.get_context("spawn").Pool(1).map(work, ["/old/net.prototxt"]), flush=True)
+    subprocess.run([sys.executable, "-c", "import caffe; print(open('/old/note').read())"])
+    subprocess.run([sys.argv[1], "-c", "import caffe; print(caffe.WHOSE)"], cwd="real")"""
+    files = {"python/caffe/__init__.py": "import _caffe", "real/caffe.py": "WHOSE = 'theirs'"}
+    write(files | {"main.py": main, "note": "read"})
+    command = [sys.executable, "-m", "caffelike", "run", "--path-map=/old=.", "main.py"]
+    done = subprocess.run([*command, old_python("2.7")[0]], capture_output=True, text=True)
+    assert done.stdout == "['loss']\nread\ntheirs\n", done.stderr[-2000:]
 
 
 def test_cython_modules_have_stand_ins_unless_they_were_changed(run):

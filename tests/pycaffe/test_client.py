@@ -375,10 +375,10 @@ google.protobuf.text_format, PIL.Image"""
     ("version", "flags"),
     [("2.7", "-E -S -c"), ("2.7", "-uEW ignore -Qold -c"), ("3.6", "-IX faulthandler -Oc")],
 )
-def test_pythons_own_flags_leave_it_the_client(python, flags):
-    result = python(
-        *flags.split(), "import caffe, sys; print(caffe.layer_type_list()[0] + sys.argv[1])", "-E"
-    )
+def test_pythons_own_flags_leave_it_the_client(project, version, flags):
+    old_python(version)
+    code = "import caffe, sys; print(caffe.layer_type_list()[0] + sys.argv[1])"
+    result = project.command("run", "--python", version, "--", *flags.split(), code, "-E")
     assert result.printed == "AbsVal-E\n", result.log
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import caffelike
-from caffelike.layers.python import UserLayer
+from caffelike.pycaffe import Layer
 from tests.copies import assert_copies_go_on_alike, passes
 from tests.nets import given, layer
 
@@ -17,7 +17,7 @@ class Noisy(torch.nn.Linear):
         return super().forward(x) + torch.rand(2)
 
 
-class Counting(UserLayer):
+class Counting(Layer):
     def setup(self, bottom, top):
         self.blobs.add_blob(2)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from caffelike import InputError
+from caffelike import InputError, glog
 from caffelike import pycaffe as caffe
 from tests import nets
 from tests.parity.cases import CASES
@@ -80,6 +80,13 @@ def test_a_script_that_is_not_there(project):
     assert project.command("run", "absent.py").last_line.endswith(
         "absent.py: there is no such file"
     )
+
+
+def test_init_log_overrules_the_variable_that_a_script_has_set(project, monkeypatch):
+    monkeypatch.setenv("GLOG_minloglevel", "3")
+    caffe.init_log(0, True)
+    caffe.log("heard")
+    assert glog.logger.level == glog.SEVERITIES[0]
 
 
 def test_a_caffe_that_is_imported_already_stays(monkeypatch):

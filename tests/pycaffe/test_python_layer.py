@@ -9,6 +9,7 @@ import torch
 
 import caffelike
 from tests.nets import classify, data, dense, given, layer
+from tests.old_pythons import old_python
 from tests.pycaffe import reference
 from tests.pycaffe.reference import FOLDER, TRAINING, assert_same_output
 
@@ -145,6 +146,19 @@ def test_an_error_shows_the_users_traceback(project, old, new, line, error):
 def test_python_2_on_todays_python_is_told_of_the_flag(project, line):
     write(project, f"{line}\n{DOUBLING}")
     assert "add --python 2" in project.refusal("--python-path", "code", "--python", "today")
+
+
+@pytest.mark.parametrize("python", ["today", "2.7"])
+def test_the_path_map_reaches_a_layers_own_files_under_train(project, python):
+    if python != "today":
+        old_python(python)
+    write(project, DOUBLING + "\nopen('/gone/ann/seen', 'w').write(open('/gone/ann/note').read())")
+    Path("code/note").write_text("read")
+    Path("runs/new").mkdir(parents=True)
+    flags = ["--path-map=/gone/ann=code", "--path-map=runs=runs/new", "--python", python]
+    project.train("--python-path", "code", *flags, snapshot_prefix="runs/a")
+    assert Path("code/seen").read_text() == "read"
+    assert Path("runs/new/a_iter_4.caffemodel").exists()
 
 
 def test_a_plain_slip_is_not_called_python_2(project):

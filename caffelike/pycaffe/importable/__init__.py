@@ -1,1 +1,1 @@
-"""This folder goes on the PYTHONPATH of child processes, so that they find `caffe`."""
+"""sitecustomize takes `caffe` from this folder, in caffelike's own Python."""

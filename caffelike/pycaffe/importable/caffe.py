@@ -1,13 +1,8 @@
-"""`import caffe` in a process that a script has started. Any Python may read this file."""
+"""`import caffe` in a process of caffelike's own Python that a script has started."""
 
-import os
-import sys
+from caffelike.pycaffe import installing, process
+from caffelike.pycaffe.client import caffelike_startup
 
-try:
-    from caffelike import pycaffe
-except (ImportError, SyntaxError):  # Another Python, which may have a real Caffe.
-    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    del sys.modules["caffe"]
-    __import__("caffe")
-else:
-    pycaffe.install(replace=True)
+process.follow_settings()
+installing.install(replace=True)
+caffelike_startup.install(process.state.paths.mapping)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from .bridge import Handle
+from .layer import Layer
 from .link import View, client, run
 from .methods import NetMethods, SetOnce
 
@@ -97,40 +98,6 @@ class BuiltInLayer(Handle, SetOnce):
 
     def __init__(self, kind, blobs):
         self.type, self.blobs = kind, blobs
-
-
-class NamedPhase(int):
-    """The phase in Fast R-CNN's Caffe, which `str` turns into TRAIN or TEST."""
-
-    def __str__(self):
-        return "TRAIN" if self == TRAIN else "TEST"
-
-
-class Layer(object):
-    """A subclass adds `forward` and, if gradients pass through it, `backward`."""
-
-    type = "Python"
-    blobs = property(lambda self: self._caffe_blobs)
-
-    def __init__(self, param=None):
-        pass
-
-    def __getattr__(self, name):
-        """A layer that reads Fast R-CNN's `param_str_` gets that fork's phase too."""
-        if name != "param_str_":
-            return object.__getattribute__(self, name)
-        if type(self.phase) is int:  # Some layers keep a value of their own under that name.
-            self.phase = NamedPhase(self.phase)
-        return vars(self).setdefault(name, self.param_str)
-
-    def _set_phase(self, phase):
-        self.phase = NamedPhase(phase) if "param_str_" in vars(self) else phase
-
-    def setup(self, bottom, top):
-        """Called once, when the net is made."""
-
-    def reshape(self, bottom, top):
-        """Called after `setup`, and before every `forward`."""
 
 
 class _Owner(object):

@@ -141,27 +141,17 @@ class Client(bridge.Connection):
     def rows(self, reference, rows):
         return bytearray(reference()[rows].tobytes())
 
-    def make_layer(self, module, name, spec, blobs):
-        """If there is no such class, return the module's names; if no such module, None."""
+    def make_layer(self, *arguments):
+        """Or say why there is none, so that the engine refuses the net with no traceback."""
         try:
-            kind = getattr(import_module(module), name, None)
-        except ImportError as error:
-            missing = str(error).rpartition("No module named ")[2].strip("'")
-            if "." + missing + "." not in "." + module + ".":
-                raise
-            return None
-        if not (isinstance(kind, type) and issubclass(kind, sys.modules["caffe"].Layer)):
-            return list(vars(sys.modules[module]))
-        layer = kind.__new__(kind)
-        vars(layer)["_caffe_blobs"] = blobs
-        layer.__init__(spec)
-        return layer
+            return sys.modules["caffe.layer"].instantiate(*arguments)
+        except InputError as error:
+            return str(error)
 
-    def visit(self, layer, methods, arguments):
+    def visit(self, layer, method, arguments):
         given = vars(layer).setdefault("_caffe_given", {})
-        given[methods] = arguments or given[methods]
-        for method in methods.split():
-            getattr(layer, method)(*map(list, given[methods]))
+        given[method] = arguments or given[method]
+        getattr(layer, method)(*map(list, given[method]))
 
 
 def run(name, *arguments, **named):

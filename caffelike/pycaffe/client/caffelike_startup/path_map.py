@@ -13,6 +13,7 @@ if MYPY:
     from typing import Any
 
 _access = os.access
+_pairs = []  # type: list[tuple[str, str]]
 _TEXT = (str, type(b"".decode()))  # Python 2 has two kinds.
 # Each takes a path first. Other libraries open their files through these.
 _FUNCTIONS = {
@@ -30,52 +31,52 @@ _FUNCTIONS = {
 
 def install(mapping):
     # type: (dict[str, str]) -> None
-    if not mapping:
-        return
-    pairs = [
-        (_native(old).replace("\\", "/").rstrip("/"), _native(mapping[old])) for old in mapping
-    ]
-    pairs.sort(reverse=True)  # Of two that both match, the longer is first.
-    for module, names in _FUNCTIONS.items():
-        for name in names.split():
-            after_import(module, partial(wrap, name=name, wrapper=partial(_call, pairs)))
-    insert(sys.path_hooks, partial(_importer, pairs))
+    if mapping and not _pairs:
+        for module, names in _FUNCTIONS.items():
+            for name in names.split():
+                after_import(module, partial(wrap, name=name, wrapper=_call))
+        insert(sys.path_hooks, _importer)
+    for old, new in mapping.items():
+        insert(_pairs, (_native(old).replace("\\", "/").rstrip("/"), _native(new)))
 
 
-def _call(pairs, function, *arguments, **named):
-    # type: (list[tuple[str, str]], Callable[..., Any], Any, Any) -> Any
+def _call(function, *arguments, **named):
+    # type: (Callable[..., Any], Any, Any) -> Any
     if arguments and named.get("dir_fd") is None:
-        arguments = (_mapped(pairs, arguments[0]),) + arguments[1:]
+        arguments = (_mapped(arguments[0]),) + arguments[1:]
     return function(*arguments, **named)
 
 
-def _importer(pairs, entry):
-    # type: (list[tuple[str, str]], str) -> Any
-    place = _mapped(pairs, entry)
+def _importer(entry):
+    # type: (str) -> Any
+    place = _mapped(entry)
     if place is entry:
         raise ImportError
     return pkgutil.get_importer(place)
 
 
-def _mapped(pairs, written):
-    # type: (list[tuple[str, str]], Any) -> Any
+def _mapped(written):
+    # type: (Any) -> Any
     path = written.__fspath__() if hasattr(written, "__fspath__") else written
     if not isinstance(path, (bytes, _TEXT)):
         return written
     text = _native(path).replace("\\", "/")
-    for old, new in pairs:
+    for old, new in sorted(_pairs, reverse=True):  # Of two that both match, the longer is first.
         if text and (text + "/").startswith(old + "/") and not _access(path, os.F_OK):
+            if _is_within(new, old) and _is_within(text, new):  # It has been mapped already.
+                break
             place = os.path.join(new, text[len(old) :].lstrip("/"))
             return place if isinstance(path, _TEXT) else os.fsencode(place)
     return written
 
 
+def _is_within(path, folder):
+    # type: (str, str) -> bool
+    return (os.path.abspath(path) + "/").startswith(os.path.abspath(folder) + "/")
+
+
 def _native(path):
     # type: (Any) -> str
-    return (
-        path
-        if isinstance(path, str)
-        else path.encode("utf-8")
-        if str is bytes
-        else os.fsdecode(path)
-    )
+    if isinstance(path, str):
+        return path
+    return path.encode("utf-8") if str is bytes else os.fsdecode(path)
