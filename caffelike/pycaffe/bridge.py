@@ -34,6 +34,7 @@ else:
 
 CALL, QUESTION, _RESULT, _ERROR = range(4)
 _HEADER = struct.Struct("qq")  # The numbers of bytes, and of descriptors, that follow.
+_LEAST = 512  # A message is filled up to so many bytes, so that most take one read.
 _IS_2 = sys.version_info[0] == 2
 _STRAYS = "strict" if _IS_2 else "surrogateescape"
 _PLAIN = {type(None), bool, int, type(2**64), float} | ({str} if _IS_2 else set())
@@ -177,7 +178,8 @@ class Connection(object):
                 raise
         finally:
             self._depth -= 1
-            self._turn.notify_all()
+            if self._depth:
+                self._turn.notify_all()
         if not self.is_open:
             raise self.lost()
         if kind == _ERROR:
@@ -230,25 +232,28 @@ class Connection(object):
         if surroundings != self._surroundings:
             self._surroundings = surroundings
             self.notes.append(("follow", surroundings))
-        while self._dead:
-            dead = self._dead.pop()
-            self.notes.append(("release", dead.number, dead.arrivals))
-            if self._handles.get(dead.number) is dead:
-                del self._handles[dead.number]
-        notes = []
+        notes, released = [], []
         while self.notes:
             notes.append(self.pack(list(self.notes.popleft())))
+        while self._dead:
+            dead = self._dead.pop()
+            released.append((dead.number, dead.arrivals))
+            if self._handles.get(dead.number) is dead:
+                del self._handles[dead.number]
         self.messages += 1
-        write(self.descriptor, marshal.dumps((kind, packed, notes), 0), self.descriptors)
+        write(self.descriptor, marshal.dumps((kind, packed, notes, released), 0), self.descriptors)
 
     def _receive(self):
         # type: () -> tuple[int, Any]
         message, self.received = read(self.descriptor)
-        kind, packed, notes = marshal.loads(message)
-        # A note may release what the rest of the message names, so all is unpacked first.
-        content, notes = self.unpack(packed), self.unpack(notes)
-        for note in notes:
+        kind, packed, notes, released = marshal.loads(message)
+        content = self.unpack(packed)
+        for note in map(self.unpack, notes):
             getattr(self, note[0])(*note[1:])
+        for number, arrivals in released:  # Last, since the rest of the message may name them.
+            self._lent[number][1] -= arrivals
+            if not self._lent[number][1]:
+                del self._lent[number]
         return kind, content
 
     def follow(self, surroundings):
@@ -259,12 +264,6 @@ class Connection(object):
             if value is not None:
                 os.environ[name] = value
         self._surroundings = _surroundings()
-
-    def release(self, number, arrivals):
-        # type: (int, int) -> None
-        self._lent[number][1] -= arrivals
-        if not self._lent[number][1]:
-            del self._lent[number]
 
     def pack(self, value):
         # type: (Any) -> Any
@@ -280,7 +279,7 @@ class Connection(object):
         if isinstance(value, _TEXT):
             return bytes(value) if isinstance(value, bytes) else value.encode("utf-8", _STRAYS)
         if isinstance(value, (bytes, bytearray)):
-            return b"bytes", bytes(value)
+            return b"plain", bytes(value)
         if isinstance(value, dict):
             return b"dict", self.pack(list(map(list, value.items())))
         if kind is slice:
@@ -298,10 +297,10 @@ class Connection(object):
 
     def lend(self, value, introduction):
         # type: (Any, Any) -> Any
-        """The other end's `new_handle` gets the introduction."""
+        """The other end's `new_handle` gets the introduction, which is packed already."""
         loan = self._lent.setdefault(id(value), [value, 0])
         loan[1] += 1
-        return b"mine", (id(value), self.pack(introduction))
+        return b"mine", (id(value), introduction)
 
     def unpack(self, value):
         # type: (Any) -> Any
@@ -317,7 +316,7 @@ class Connection(object):
             return self._handle(content[0], self.unpack(content[1]))
         if form == b"message":
             return self.message_class(self.unpack(content[0])).FromString(content[1])
-        return content if form == b"bytes" else _FORMS[form](self.unpack(content))
+        return content if form == b"plain" else _FORMS[form](self.unpack(content))
 
     def _handle(self, number, introduction):
         # type: (int, Any) -> Handle
@@ -392,7 +391,7 @@ def ignore_signals():
 
 def write(descriptor, message, descriptors=()):
     # type: (int, bytes, Sequence[int]) -> None
-    rest = memoryview(_HEADER.pack(len(message), len(descriptors)) + message)
+    rest = memoryview(_HEADER.pack(len(message), len(descriptors)) + message.ljust(_LEAST))
     while len(rest):
         rest = rest[_retried(os.write, descriptor, rest) :]
     for each in descriptors:
@@ -401,15 +400,16 @@ def write(descriptor, message, descriptors=()):
 
 def read(descriptor):
     # type: (int) -> tuple[bytes, list[int]]
-    size, count = _HEADER.unpack(_read(descriptor, _HEADER.size))
-    message = _read(descriptor, size)
+    start = _read(descriptor, _HEADER.size + _LEAST)
+    size, count = _HEADER.unpack_from(start)
+    message = start[_HEADER.size :][:size] + _read(descriptor, size - _LEAST)
     return message, [_pass_descriptor("recv_handle", descriptor) for _ in range(count)]
 
 
 def _read(descriptor, size):
     # type: (int, int) -> bytes
     parts = []
-    while size:
+    while size > 0:
         parts.append(_retried(os.read, descriptor, min(size, 1 << 18)))
         if not parts[-1]:
             raise EOFError

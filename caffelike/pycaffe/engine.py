@@ -41,7 +41,7 @@ class _View:
     """The blob's memory counts as viewed for as long as the other end has a handle of this."""
 
     array: Array
-    introduction: list[object]
+    introduction: tuple[object, ...]
 
 
 class Engine(bridge.Connection):
@@ -136,11 +136,11 @@ class Engine(bridge.Connection):
     def pack(self, value: Any) -> Any:
         kind = type(value)
         if kind is _View:
-            return self.lend(value, value.introduction)
+            return self.lend(value, (b"plain", value.introduction))
         if kind is BuiltInLayer:
-            return self.lend(value, ["BuiltInLayer", value.type, value.blobs])
+            return self.lend(value, self.pack(["BuiltInLayer", value.type, value.blobs]))
         if kind is BlobVec or isinstance(value, ArrayBlob):
-            return self.lend(value, ["BlobVec" if kind is BlobVec else "Blob"])
+            return self.lend(value, self.pack(["BlobVec" if kind is BlobVec else "Blob"]))
         return super().pack(value.handle if kind is RemoteLayer else value)
 
     def message_class(self, name: str) -> Any:
@@ -173,7 +173,7 @@ class Engine(bridge.Connection):
         store = blob.data_store if part == "data" else blob.diff_store
         array = store.array(self.memory.share)
         place = self.memory.place_of(array.base)  # type: ignore[arg-type]
-        return _View(array, ["View", blob, part, blob.dims, array.dtype.str, *place])
+        return _View(array, ("View", id(blob), part, blob.dims, array.dtype.str, *place))
 
     def add_callbacks(self, owner: object, method: str, callbacks: Iterable[Handle]) -> None:
         getattr(owner, method)(*(partial(self.call, "call_back", each) for each in callbacks))

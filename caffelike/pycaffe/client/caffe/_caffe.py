@@ -58,17 +58,17 @@ class Blob(Handle):
     width = property(lambda self: self._axis(3))
 
     def _get(self, name):
-        return client.cached((self, name), "get", self, name)
+        return client.cached((self.number, name), "get", self, name)
 
     def _axis(self, axis):
         """The engine says why a blob with more than four axes has none of these."""
         return (self.dims + (1, 1, 1, 1))[axis] if len(self.dims) <= 4 else self._get("num")
 
     def _view(self, part):
-        return np.asarray(client.cached((self, part), "view", self, part))
+        return np.asarray(client.cached((self.number, part), "view", self, part))
 
     def reshape(self, *dims):
-        if client.cache.get((self, "dims")) != dims:
+        if client.cache.get((self.number, "dims")) != dims:
             client.call("invoke", self, "reshape", dims)
 
 
@@ -77,7 +77,7 @@ class BlobVec(Handle):
     _handle = property(lambda self: self)
 
     def _items(self):
-        return client.cached((self, "items"), "items", self)
+        return client.cached((self.number, "items"), "items", self)
 
     def __len__(self):
         return len(self._items())

@@ -32,8 +32,9 @@ class View(bridge.Handle):
     """The base of the arrays over a blob, so it lives for as long as any of them."""
 
     def __init__(self, blob, part, dims, dtype, offset, size, start):
+        """`blob` is the number of the blob's handle."""
         address = client.address_of(offset, size) + start if size else id(self)
-        self.__array_interface__ = {"shape": dims, "typestr": dtype, "data": (address, False)}
+        self.__array_interface__ = {"shape": dims, "typestr": str(dtype), "data": (address, False)}
         client.cache[blob, part], client.cache[blob, "dims"] = self, dims
 
 
