@@ -8,7 +8,6 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import date
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,13 +75,9 @@ def choose(script: Path | None, usual: Interpreter | None = None) -> Interpreter
     root = version.find_root(script.resolve().parent if script else os.curdir)
     files = version.reached(script.resolve(), root) if script else {}
     proof = {3: "--python 3 was given"} if flag else version.proof_in(files, root)
-    new = [
-        f"{version.name_in(root, at)} {of.needs_today}"
-        for at, of in files.items()
-        if of.needs_today
-    ]
+    new = next((file for file in files if files[file].needs_today), None)
     if new:
-        proof[3] = new[0]
+        proof[3] = f"{version.name_in(root, new)} {files[new].needs_today}"
     elif usual and len(proof) < 2 and (not proof or (2 in proof) == (usual.name == "2.7")):
         return usual
     proof = proof or version.proof_in_project(root)
@@ -127,18 +122,12 @@ def for_layer(module: str) -> tuple[Path, dict[str, str]] | None:
     """The program and variables for a Python layer's module, or None for this process."""
     if module in sys.modules:
         return None
-    top, *inner = module.split(".")
-    spec = PathFinder.find_spec(top)
-    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-    stems = [Path(place, *inner) for place in places]
-    files = (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")))
-    file = next((file for file in files if file.is_file() and not version.is_installed(file)), None)
+    path = environments.python_path(map(os.path.abspath, sys.path))
+    file = next(version.files_of([module], path.split(os.pathsep)), None)
     if not file and os.getenv(VARIABLE, "") in ("", "3"):
         return None
     chosen = for_script(file, _in_use.get(version.find_root(file.parent if file else os.curdir)))
     if chosen.name == TODAY:
         return None
     program, variables = chosen.prepared()
-    return program, variables | {
-        "PYTHONPATH": environments.python_path(map(os.path.abspath, sys.path))
-    }
+    return program, variables | {"PYTHONPATH": path}

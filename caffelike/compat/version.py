@@ -101,7 +101,7 @@ def reached(script: Path, root: Path) -> dict[Path, Facts]:
     for file in files:
         with suppress(OSError):
             found[file] = facts = Facts(*cache.cached(_facts_of, file))
-            imported = dict.fromkeys(_files_of(facts.imports, [file.parent, *folders]))
+            imported = dict.fromkeys(files_of(facts.imports, [file.parent, *folders]))
             files += [path for path in imported if path not in files]
     return found
 
@@ -141,7 +141,7 @@ def _facts_of(file: Path) -> Facts:
     return facts._replace(reason=facts.reason.partition(" (line")[0])
 
 
-def _files_of(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
+def files_of(modules: Iterable[str], folders: Sequence[str | Path]) -> Iterator[Path]:
     for module in modules:
         stem = module.lstrip(".").replace(".", "/")
         places = (f"{at}/{stem}{end}" for at in folders for end in ("/__init__.py", ".py"))

@@ -21,32 +21,15 @@ _CROPS, _CENTRE = 10, 4  # As io.oversample gives them.
 class TransformingNet(Net):
     """A deploy net with a `transformer`. `gpu` and `mean_file` are arguments from before 2015."""
 
-    def __init__(
-        self,
-        model_file,
-        pretrained_file,
-        mean,
-        input_scale,
-        raw_scale,
-        channel_swap,
-        gpu=None,
-        mean_file=None,
-    ):
-        # type: (FileName, FileName, Numbers | None, float | None, float | None, Sequence[int] | None, bool | None, FileName | None) -> None
+    def _start(self, model_file, pretrained_file, gpu=None, mean_file=None, **settings):
+        # type: (FileName, FileName, bool | None, FileName | None, **Any) -> None
         if gpu is not None:
             (Net.set_mode_gpu if gpu else Net.set_mode_cpu)()
         Net.__init__(self, model_file, TEST, weights=pretrained_file)
-        name = self.inputs[0]
         self.transformer = self._transformer
-        settings = {
-            "channel_swap": channel_swap,
-            "raw_scale": raw_scale,
-            "input_scale": input_scale,
-            "mean": mean_file or mean,
-        }
-        for setting, value in settings.items():
+        for setting, value in dict(settings, mean=mean_file or settings["mean"]).items():
             if value is not None:
-                getattr(Net, "set_{}".format(setting))(self, name, value)
+                getattr(Net, "set_" + setting)(self, self.inputs[0], value)
 
     def _scores(self, images):
         # type: (Iterable[Numbers]) -> Numbers
@@ -72,9 +55,8 @@ class Classifier(TransformingNet):
         **early
     ):  # fmt: skip
         # type: (FileName, FileName, Sequence[int] | None, Numbers | None, float | None, float | None, Sequence[int] | None, **Any) -> None
-        TransformingNet.__init__(
-            self, model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early
-        )
+        early.update(input_scale=input_scale, raw_scale=raw_scale, channel_swap=channel_swap)
+        self._start(model_file, pretrained_file, mean=mean, **early)
         self.crop_dims = np.array(self.blobs[self.inputs[0]].dims[2:])
         self.image_dims = self.crop_dims if image_dims is None else image_dims
 

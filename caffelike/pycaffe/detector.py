@@ -33,9 +33,8 @@ class Detector(TransformingNet):
         **early
     ):  # fmt: skip
         # type: (FileName, FileName, Numbers | None, float | None, float | None, Sequence[int] | None, int | None, **Any) -> None
-        TransformingNet.__init__(
-            self, model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **early
-        )
+        early.update(input_scale=input_scale, raw_scale=raw_scale, channel_swap=channel_swap)
+        self._start(model_file, pretrained_file, mean=mean, **early)
         self.configure_crop(context_pad)
 
     def configure_crop(self, context_pad):
