@@ -26,7 +26,7 @@ from caffelike.layers.base import (
     require_images,
 )
 from caffelike.layers.indices import Indices
-from caffelike.layers.losses import SoftmaxWithLoss
+from caffelike.layers.losses import Accuracy, SoftmaxWithLoss
 from caffelike.layers.onnx_writer import END, INT64, Wire, Writer
 from caffelike.layers.op import Op
 from caffelike.randomness.generators import Randomness
@@ -116,6 +116,19 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
 
     def constants(self, scores: Shape) -> dict[str, Tensor]:
         return {"class_weights": torch.tensor(list(self.spec.loss_param.class_weighting))}
+
+
+@register_variant("Accuracy", lambda spec: spec.top[1:] == ["per_class_accuracy"])
+class SegNetAccuracy(Accuracy):
+    """SegNet's nets tell only their loss to ignore the void label, which follows the classes."""
+
+    def indices(self, *bottoms: Shape) -> Indices:
+        rule = super().indices(*bottoms)
+        return rule._replace(count=rule.count + 1)
+
+    def lower(self, *bottoms: Shape) -> Op:
+        axis = self.param.axis % len(bottoms[0])
+        return Op(modules.accuracy_with_void, k=self.param.top_k, axis=axis, ignore=self.ignored)
 
 
 @register_variant("SoftmaxWithLoss", lambda spec: spec.HasField("softmaxloss_param"))

@@ -7,6 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from caffelike.nn.losses import top_k_accuracy
+
+
+def accuracy_with_void(
+    scores: Tensor, labels: Tensor, k: int, axis: int, ignore: int | None
+) -> tuple[Tensor, Tensor]:
+    """Overall and for each class. The label after the last class counts, and is never right."""
+    void = torch.full_like(scores.narrow(axis, 0, 1), -torch.inf)
+    overall, by_class = top_k_accuracy(
+        torch.cat([scores, void], axis), labels, k, axis, ignore, True
+    )
+    return overall, by_class[:-1]
+
 
 class SegAccuracy(nn.Module):
     """Pixel accuracy, the mean recall of the classes that occur, and the mean IoU.

@@ -31,6 +31,15 @@ def test_each_squared_difference_has_its_weight(project):
         load(project, given(a=(2, 2), b=(2, 2), w=(2,)) + loss)
 
 
+def test_segnets_accuracy_counts_the_void_label_as_wrong(project):
+    accuracy = layer("Accuracy", "accuracy", "x label", "accuracy per_class_accuracy")
+    net = load(project, given(x=(4, 2), label=(4,)) + accuracy)
+    found = net(
+        x=torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]]), label=torch.tensor([0, 1, 1, 2.0])
+    )
+    assert (found["accuracy"].item(), found["per_class_accuracy"].tolist()) == (0.5, [1, 0.5])
+
+
 def listed(fields, transform=""):
     Path("a.png").write_bytes(png(colour_images(1, 8, 18, seed=0)[0]))
     Path("list.txt").write_text("a.png 0")
