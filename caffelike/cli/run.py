@@ -31,7 +31,8 @@ from caffelike.compat.version import read_facts
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
 from caffelike.paths import Paths
-from caffelike.projects.launchers import PythonCall, on_path, read_call
+from caffelike.projects.calls import calls_in
+from caffelike.projects.launchers import PROGRAMS, PythonCall, on_path, read_call
 from caffelike.projects.listing import head, is_shell_script
 
 _PASSED_ON = {"script", "arguments", "python", "device", "paths", "record"}
@@ -215,6 +216,9 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     first = head(Path(script), 200).partition("\n")[0]
     named = first[2:].split() if first.startswith("#!") else []
     shell = named if named and os.path.exists(named[0]) else ["bash"]
+    if absent := _absent_programs(Path(script)):
+        shell = ["bash", *shell[2 if shell[0].endswith("/env") else 1 :], "-c", f'{absent}. "$0"']
+        script = os.path.join(os.curdir, script)  # Or `.` would look for it on the PATH.
     command = [*shell, script, *arguments]
     with (
         on_path(),
@@ -225,6 +229,18 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     ):
         code = child.wait()
     return exit_code(-code) if code < 0 else code
+
+
+def _absent_programs(script: Path) -> str:
+    """bash's functions in the place of Caffe's programs at the paths of the script's author."""
+    return "".join(
+        f'function {call.place} {{ {call.program} "$@"; }}; '
+        for call in set(calls_in(script.absolute(), Path.cwd()))
+        if call.program in PROGRAMS
+        and re.fullmatch(r"[\w./-]+", str(call.place))
+        and not call.place.exists()
+        and not call.place.is_relative_to(Path.cwd())
+    )
 
 
 def _flag_variables(context: click.Context) -> dict[str, str]:

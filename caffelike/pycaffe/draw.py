@@ -1,6 +1,7 @@
 """`caffe.draw`, with the pictures of `caffelike draw`."""
 
 import os
+import shutil
 from typing import Any
 
 from caffelike import glog
@@ -26,5 +27,8 @@ def draw_net_to_file(
     caffe_net: Any, filename: process.FileName, rankdir: str = "LR", phase: int | None = None
 ) -> None:
     path = os.fsdecode(filename)
+    if not (path.endswith((".dot", ".raw")) or shutil.which("dot")):
+        path += ".dot"
+        glog.warn(f"Drawing a picture needs Graphviz's dot, so the net is written to {path}")
     picture = draw_net(caffe_net, rankdir, path.rpartition(".")[2], phase)
     write_whole({path: [picture]}, overwrite=process.state.overwrite)

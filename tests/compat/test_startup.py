@@ -111,6 +111,34 @@ if __name__ == "__main__":
     assert done.stdout == "['loss']\nread\ntheirs\n", done.stderr[-2000:]
 
 
+def test_the_path_map_reaches_a_commands_program_and_not_its_arguments(run):
+    write({"new/tool": '#!/bin/sh\necho "$@"'})
+    Path("new/tool").chmod(0o755)
+    source = """import os, subprocess
+os.system("/gone/tool /gone/a")
+subprocess.call(["/gone/tool", "b"])
+subprocess.Popen("/gone/tool c", shell=True).wait()"""
+    assert run(source, "--path-map=/gone=new").printed == "/gone/a\nb\nc\n"
+
+
+def test_a_shell_script_calls_caffes_programs_in_its_authors_home(project):
+    lines = "#!/usr/bin/env sh\nTOOLS=/gone/ann/caffe/build/tools\n"
+    write({"t.sh": lines + 'GLOG_logtostderr=1 $TOOLS/caffe.bin upgrade net.prototxt "$1"'})
+    assert project.command("run", "t.sh", "a b").code == 0
+    assert "InnerProduct" in Path("a b").read_text()
+
+
+def test_a_shell_script_may_have_neither_a_suffix_nor_a_first_line(project):
+    write({"go": "CODE=7 sh -c 'exit $CODE'", "tool": "print(5)"})
+    assert (project.command("run", "go").code, project.command("run", "tool").printed) == (7, "5\n")
+
+
+@pytest.mark.slow
+def test_todays_python_without_its_site(project):
+    write({"t.sh": "python3 -I -S job.py", "job.py": "import caffe; print(caffe.TEST)"})
+    assert project.command("run", "t.sh").printed == "1\n"
+
+
 def test_cython_modules_have_stand_ins_unless_they_were_changed(run):
     sources = {
         "boxes/__init__.py": "",

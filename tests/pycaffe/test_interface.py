@@ -89,6 +89,13 @@ def test_init_log_overrules_the_variable_that_a_script_has_set(project, monkeypa
     assert glog.logger.level == glog.SEVERITIES[0]
 
 
+def test_without_graphviz_a_script_gets_dot_and_goes_on(project, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    caffe.draw.draw_net_to_file(caffe.layers.Input(shape={"dim": [2]}).to_proto(), "net.png")
+    assert [path.name for path in Path().glob("net.png*")] == ["net.png.dot"]
+    assert Path("net.png.dot").read_text().startswith("digraph")
+
+
 def test_a_caffe_that_is_imported_already_stays(monkeypatch):
     monkeypatch.setitem(sys.modules, "caffe", real := object())
     caffe.install()

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from functools import partial
 
-from .patching import after_import, insert, wrap
+from .patching import after_import, insert, replace, wrap
 
 MYPY = False
 if MYPY:
@@ -36,6 +36,7 @@ def install(mapping):
             for name in names.split():
                 after_import(module, partial(wrap, name=name, wrapper=_call))
         insert(sys.path_hooks, _importer)
+        _map_programs()
     for old, new in mapping.items():
         insert(_pairs, (_native(old).replace("\\", "/").rstrip("/"), _native(new)))
 
@@ -45,6 +46,29 @@ def _call(function, *arguments, **named):
     if arguments and named.get("dir_fd") is None:
         arguments = (_mapped(arguments[0]),) + arguments[1:]
     return function(*arguments, **named)
+
+
+def _map_programs():
+    # type: () -> None
+    """A command's arguments stay as they are, since the program may be `rm`."""
+    import subprocess
+
+    def mapped(command):
+        # type: (Any) -> Any
+        if isinstance(command, (list, tuple)):
+            return [_mapped(word) for word in command[:1]] + list(command[1:])
+        if not isinstance(command, _TEXT):
+            return command
+        program, space, rest = command.partition(" ")
+        return _mapped(program) + space + rest
+
+    def start(self, args, *others, **named):
+        # type: (object, Any, Any, Any) -> None
+        original(self, mapped(args), *others, **named)
+
+    original = subprocess.Popen.__init__
+    replace(subprocess.Popen, "__init__", start)
+    wrap(os, "system", lambda system, command: system(mapped(command)))
 
 
 def _importer(entry):
