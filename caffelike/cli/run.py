@@ -232,14 +232,13 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
 
 
 def _absent_programs(script: Path) -> str:
-    """bash's functions in the place of Caffe's programs at the paths of the script's author."""
+    """bash's functions, named as the paths at which the script calls Caffe's programs in vain."""
     return "".join(
-        f'function {call.place} {{ {call.program} "$@"; }}; '
+        f'function {name} {{ {call.program} "$@"; }}; '
         for call in set(calls_in(script.absolute(), Path.cwd()))
-        if call.program in PROGRAMS
-        and re.fullmatch(r"[\w./-]+", str(call.place))
-        and not call.place.exists()
-        and not call.place.is_relative_to(Path.cwd())
+        if call.program in PROGRAMS and not call.place.exists()
+        for name in (call.place, os.path.relpath(call.place), f"./{os.path.relpath(call.place)}")
+        if re.fullmatch(r"[\w./-]*/[\w.]+", str(name))
     )
 
 

@@ -121,8 +121,9 @@ subprocess.Popen("/gone/tool c", shell=True).wait()"""
     assert run(source, "--path-map=/gone=new").printed == "/gone/a\nb\nc\n"
 
 
-def test_a_shell_script_calls_caffes_programs_in_its_authors_home(project):
-    lines = "#!/usr/bin/env sh\nTOOLS=/gone/ann/caffe/build/tools\n"
+@pytest.mark.parametrize("folder", ["/gone/ann/caffe", "."])
+def test_a_shell_script_calls_caffes_programs_where_they_are_not(project, folder):
+    lines = f"#!/usr/bin/env sh\nTOOLS={folder}/build/tools\n"
     write({"t.sh": lines + 'GLOG_logtostderr=1 $TOOLS/caffe.bin upgrade net.prototxt "$1"'})
     assert project.command("run", "t.sh", "a b").code == 0
     assert "InnerProduct" in Path("a b").read_text()
