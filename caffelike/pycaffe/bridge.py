@@ -8,17 +8,17 @@ from __future__ import absolute_import
 
 import ctypes
 import errno
+import fcntl
 import marshal
 import mmap
 import os
-import socket
-import struct
 import sys
 import threading
 import traceback
 import weakref
 from collections import OrderedDict, deque
 from itertools import compress
+from multiprocessing import reduction
 
 import numpy as np
 from google.protobuf.message import Message
@@ -33,8 +33,6 @@ else:
     signal = __import__("signal" if bytes is str else "_signal")
 
 CALL, QUESTION, _RESULT, _ERROR = range(4)
-_HEADER = struct.Struct("qq")  # The numbers of bytes, and of descriptors, that follow.
-_LEAST = 512  # A message is filled up to so many bytes, so that most take one read.
 _IS_2 = sys.version_info[0] == 2
 _STRAYS = "strict" if _IS_2 else "surrogateescape"
 _PLAIN = {type(None), bool, int, type(2**64), float} | ({str} if _IS_2 else set())
@@ -110,9 +108,10 @@ class Connection(object):
     # Otherwise a signal that comes twice acts at once, and an exception of its ends the connection.
     is_patient = True
 
-    def __init__(self, descriptor):
-        # type: (int) -> None
-        self.descriptor, self.pid, self.is_open = descriptor, os.getpid(), True
+    def __init__(self, pipe):
+        # type: (Any) -> None
+        """`pipe` is an end of a `multiprocessing.Pipe`."""
+        self.pipe, self.pid, self.is_open = pipe, os.getpid(), True
         # Calls that need no answer. They go with the next message, and any thread may add one.
         self.notes = deque()  # type: deque[tuple[Any, ...]]
         # These go with the next message.
@@ -220,7 +219,7 @@ class Connection(object):
         # type: () -> None
         if self.is_open:
             self.is_open = False
-            os.close(self.descriptor)
+            self.pipe.close()
             self._lent.clear()
 
     def send(self, kind, content):
@@ -241,12 +240,11 @@ class Connection(object):
             if self._handles.get(dead.number) is dead:
                 del self._handles[dead.number]
         self.messages += 1
-        write(self.descriptor, marshal.dumps((kind, packed, notes, released), 0), self.descriptors)
+        write(self.pipe, (kind, packed, notes, released), self.descriptors)
 
     def _receive(self):
         # type: () -> tuple[int, Any]
-        message, self.received = read(self.descriptor)
-        kind, packed, notes, released = marshal.loads(message)
+        (kind, packed, notes, released), self.received = read(self.pipe)
         content = self.unpack(packed)
         for note in map(self.unpack, notes):
             getattr(self, note[0])(*note[1:])
@@ -372,16 +370,6 @@ def _surroundings():
     return [folder] + list(map(os.environ.get, _VARIABLES))
 
 
-def socket_pair():
-    # type: () -> list[int]
-    ends = socket.socketpair()
-    descriptors = [os.dup(end.fileno()) for end in ends]
-    for end in ends:
-        end.setblocking(True)  # Whatever default timeout a script has set.
-        end.close()
-    return descriptors
-
-
 def ignore_signals():
     # type: () -> None
     """For an engine that is there for one script only, and ends with it."""
@@ -389,54 +377,29 @@ def ignore_signals():
         signal.signal(number, signal.SIG_IGN)
 
 
-def write(descriptor, message, descriptors=()):
-    # type: (int, bytes, Sequence[int]) -> None
-    rest = memoryview(_HEADER.pack(len(message), len(descriptors)) + message.ljust(_LEAST))
-    while len(rest):
-        rest = rest[_retried(os.write, descriptor, rest) :]
+def write(pipe, message, descriptors):
+    # type: (Any, Any, Sequence[int]) -> None
+    pipe.send_bytes(marshal.dumps((message, len(descriptors)), 0))
     for each in descriptors:
-        _pass_descriptor("send_handle", descriptor, each, None)
+        _pass_descriptor(reduction.send_handle, pipe, each, None)
 
 
-def read(descriptor):
-    # type: (int) -> tuple[bytes, list[int]]
-    start = _read(descriptor, _HEADER.size + _LEAST)
-    size, count = _HEADER.unpack_from(start)
-    message = start[_HEADER.size :][:size] + _read(descriptor, size - _LEAST)
-    return message, [_pass_descriptor("recv_handle", descriptor) for _ in range(count)]
+def read(pipe):
+    # type: (Any) -> tuple[Any, list[int]]
+    message, count = marshal.loads(pipe.recv_bytes())
+    return message, [_pass_descriptor(reduction.recv_handle, pipe) for _ in range(count)]
 
 
-def _read(descriptor, size):
-    # type: (int, int) -> bytes
-    parts = []
-    while size > 0:
-        parts.append(_retried(os.read, descriptor, min(size, 1 << 18)))
-        if not parts[-1]:
-            raise EOFError
-        size -= len(parts[-1])
-    return b"".join(parts)
-
-
-def _pass_descriptor(way, descriptor, *arguments):
-    # type: (str, int, *Any) -> Any
-    import fcntl
-    from multiprocessing import reduction
-
-    with os.fdopen(os.dup(descriptor), "rb", 0) as file:
-        received = _retried(getattr(reduction, way), file, *arguments)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # A default timeout for sockets has unblocked it.
-    return received
-
-
-def _retried(action, *arguments):
-    # type: (Callable[..., Any], *Any) -> Any
-    """Python 2 gives up when a signal comes."""
+def _pass_descriptor(action, pipe, *arguments):
+    # type: (Callable[..., Any], Any, *Any) -> Any
     while True:
         try:
-            return action(*arguments)
+            return action(pipe, *arguments)
         except OSError as error:
-            if error.errno != errno.EINTR:
+            if error.errno != errno.EINTR:  # Python 2 gives up when a signal comes.
                 raise
+        finally:
+            fcntl.fcntl(pipe, fcntl.F_SETFL, 0)  # A default timeout for sockets has unblocked it.
 
 
 def map_memory(memory, offset, size, address=None):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from operator import attrgetter
 from types import TracebackType
 from typing import Any, NoReturn
@@ -47,11 +48,11 @@ class _View:
 class Engine(bridge.Connection):
     is_patient = False  # A layer may hang.
 
-    def __init__(self, descriptor: int, memory: int) -> None:
-        super().__init__(descriptor)
+    def __init__(self, pipe: Connection, memory: int) -> None:
+        super().__init__(pipe)
         notes = self.notes
         self.memory = SharedMemory(memory, lambda offset: notes.append(("unmap", offset)))
-        self._forks_onto: int | None = None
+        self._fork_pipe: tuple[Connection, Connection] | None = None
         self._is_fork, self._checked = False, 0.0
         _engines.add(self)
 
@@ -110,28 +111,28 @@ class Engine(bridge.Connection):
 
     def prepare_fork(self) -> None:
         """The reply takes a socket and a copy of the memory to the other end, for its child."""
-        ours, theirs = bridge.socket_pair()
-        self._forks_onto, self.descriptors = ours, [theirs, self.memory.copy()]
+        self._fork_pipe = Pipe()
+        self.descriptors = [self._fork_pipe[1].fileno(), self.memory.copy()]
 
     def _fork(self) -> None:
         """Right after that reply, so that both children start from the same messages."""
-        (theirs, memory), self.descriptors = self.descriptors, []
-        ours = self._forks_onto
-        assert ours is not None
-        os.close(theirs)
+        (_, memory), self.descriptors = self.descriptors, []
+        assert self._fork_pipe
+        ours, theirs = self._fork_pipe
+        theirs.close()
         child = -1
         with suppress(OSError):  # Then only the script's child finds its engine gone.
             child = os.fork()
         if child:
-            os.close(ours)
+            ours.close()
             os.close(memory)
             threading.Thread(target=_reap, args=[child], daemon=True).start()
         else:
             bridge.ignore_signals()
-            os.close(self.descriptor)
-            self.descriptor, self.pid, self._is_fork = ours, os.getpid(), True
+            self.pipe.close()
+            self.pipe, self.pid, self._is_fork = ours, os.getpid(), True
             self.memory.move_to(memory)
-        self._forks_onto = None
+        self._fork_pipe = None
 
     def pack(self, value: Any) -> Any:
         kind = type(value)
@@ -254,7 +255,7 @@ def _reap(child: int) -> None:
 def _let_go_in_fork() -> None:
     """Or a worker would outlive its host for as long as the host's fork lives."""
     for engine in _engines:
-        if engine._forks_onto is None:
+        if engine._fork_pipe is None:
             engine._is_fork = False
             engine.close()
 

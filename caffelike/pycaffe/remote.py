@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,7 @@ def run_script(
     script, ours = _start(
         [python, *arguments], env, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     )
-    with socket.socket(fileno=os.dup(ours)) as watched, _passing_signals_to(script):
+    with socket.socket(fileno=os.dup(ours.fileno())) as watched, _passing_signals_to(script):
 
         def watch() -> None:
             script.wait()
@@ -95,30 +96,27 @@ def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
 
 def _start(
     command: list[Any], env: Mapping[str, str], **options: Any
-) -> tuple["subprocess.Popen[bytes]", int]:
-    ours, theirs = bridge.socket_pair()
-    os.set_inheritable(theirs, True)
-    variables = with_startup(env) | {
-        "CAFFELIKE_ENGINE": _ENGINE,
-        "CAFFELIKE_CONNECTION": str(theirs),
-    }
-    try:
+) -> tuple["subprocess.Popen[bytes]", Connection]:
+    ours, theirs = Pipe()
+    with theirs:
+        os.set_inheritable(theirs.fileno(), True)
+        added = {"CAFFELIKE_ENGINE": _ENGINE, "CAFFELIKE_CONNECTION": str(theirs.fileno())}
         # It gets all that a shell has opened for us, such as <(command).
-        return subprocess.Popen(command, env=variables, close_fds=False, **options), ours
-    finally:
-        os.close(theirs)
+        return subprocess.Popen(
+            command, env=with_startup(env) | added, close_fds=False, **options
+        ), ours
 
 
-def _connect(descriptor: int, prepare: Callable[[], object] = lambda: None) -> "Engine":
+def _connect(pipe: Connection, prepare: Callable[[], object] = lambda: None) -> "Engine":
     """The first message, which `import caffe` waits for, holds the schema and the memory."""
     memory = os.memfd_create("caffelike")
     file = schema.superset.FindMessageTypeByName("caffe.NetParameter").file
     with suppress(ConnectionError):  # A short script has ended by now.
-        bridge.write(descriptor, file.serialized_pb, [memory])
+        bridge.write(pipe, file.serialized_pb, [memory])
     prepare()
     from caffelike.pycaffe.engine import Engine
 
-    return Engine(descriptor, memory)
+    return Engine(pipe, memory)
 
 
 def worker(python: Path, env: Mapping[str, str]) -> "Engine":
@@ -141,7 +139,7 @@ def _dismiss(worker: "subprocess.Popen[bytes]", engine: "Engine") -> None:
 def main() -> None:
     """The engine of a Python that we have not started. Its stdin is the socket."""
     bridge.ignore_signals()
-    engine = _connect(os.dup(0))
+    engine = _connect(Connection(os.dup(0)))
     from caffelike.pycaffe import process
     from caffelike.runtime import tuned_process
 

@@ -13,6 +13,7 @@ import sys
 import threading
 from functools import partial
 from importlib import import_module
+from multiprocessing import Pipe
 
 import sitecustomize
 
@@ -39,10 +40,10 @@ class View(bridge.Handle):
 
 
 class Client(bridge.Connection):
-    def __init__(self, descriptor):
-        bridge.Connection.__init__(self, descriptor)
-        self.schema, [self._memory] = bridge.read(descriptor)
-        _close_on_exec(descriptor, self._memory)
+    def __init__(self, pipe):
+        bridge.Connection.__init__(self, pipe)
+        self.schema, [self._memory] = bridge.read(pipe)
+        _close_on_exec(pipe, self._memory)
         # The engine's answers, which hold until it does anything else.
         self.cache = {}
         self._mapped = {}
@@ -95,11 +96,9 @@ class Client(bridge.Connection):
         try:
             child = _fork()
             if not child:
-                descriptors, (self.descriptor, self._memory) = (
-                    [self.descriptor, self._memory],
-                    descriptors,
-                )
-                _close_on_exec(self.descriptor, self._memory)
+                for new, old in zip(descriptors, [self.pipe.fileno(), self._memory]):
+                    os.dup2(new, old)
+                _close_on_exec(self.pipe, self._memory)
                 self.pid = os.getpid()
                 for number in parents:
                     del self.signals.pending[number]
@@ -171,12 +170,15 @@ def _close_on_exec(*descriptors):
         fcntl.fcntl(each, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
 
 
-def _start_engine():
-    ours, theirs = bridge.socket_pair()
+def _connect():
+    """To the engine that has started this very process, or else to a new one."""
+    ours, theirs = Pipe()
+    if sitecustomize.INHERITED.get(os.getpid()):
+        return type(ours)(int(sitecustomize.INHERITED[os.getpid()]))
     command = json.loads(os.environ["CAFFELIKE_ENGINE"])
     engine, pid = subprocess.Popen(command, stdin=theirs, stdout=2, close_fds=True), os.getpid()
     atexit.register(lambda: pid == os.getpid() and (engine.kill(), engine.wait()))
-    os.close(theirs)
+    theirs.close()
     return ours
 
 
@@ -210,7 +212,7 @@ def work():
         alarm()
 
     poll, alarm = select.poll(), partial(signal.alarm, _GRACE_SECONDS)
-    poll.register(client.descriptor, select.POLLHUP)
+    poll.register(client.pipe, select.POLLHUP)
     ignore.acts_at_once = True
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         _ignored[number] = signal.signal(number, ignore)
@@ -223,5 +225,5 @@ def work():
 
 
 _ignored = {}
-client = Client(int(sitecustomize.INHERITED.get(os.getpid()) or _start_engine()))
+client = Client(_connect())
 _plain_fork, os.fork = os.fork, _fork_with_engine
