@@ -263,7 +263,7 @@ class Solver(SetOnce):
         on_gradients_ready: Callable[[], object] = lambda: None,
     ) -> None:
         if isinstance(on_start, NCCL):
-            on_start, on_gradients_ready = lambda: None, on_start.average_diffs
+            on_gradients_ready, on_start = on_start.average_diffs, lambda: None
         self._loop.on_start.append(on_start)
         self._loop.on_gradients_ready.append(on_gradients_ready)
 
