@@ -181,7 +181,7 @@ def _run_here(call: PythonCall, job: str | None) -> None:
     from caffelike.pycaffe.client import caffelike_startup
 
     pycaffe.install(replace=True)
-    caffelike_startup.install(pycaffe.process.state.paths.mapping)
+    caffelike_startup.install(dict(pycaffe.process.state.paths.mapping))
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
     # As under Python. With our handler, a bare `except:` in the script would outlive a kill.

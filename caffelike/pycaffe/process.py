@@ -170,7 +170,11 @@ def set_solver_count(count: int) -> None:
 
 
 def set_solver_rank(rank: int) -> None:
+    """As in Caffe, only the first solver writes the log. The others keep their warnings."""
     state.randomness.rank = int(rank)
+    state.heed_log_level()
+    if rank and glog.logger.isEnabledFor(logging.INFO):
+        glog.logger.setLevel(logging.WARNING)
 
 
 def set_multiprocess(several: bool) -> None:

@@ -51,7 +51,8 @@ def test_two_ranks_equal_one_with_the_doubled_batch(project, words):
     command = [sys.executable, "-m", "caffelike", "run", "--python", python, "fit.py", *method]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-2000:]
-    assert done.stderr.count("Iteration 3, lr") == done.stderr.count("solver state to") == 1
+    assert done.stderr.count("Iteration 3, lr") == done.stderr.count("scaffolding done") == 1
+    assert not list(Path().glob("*.bak*"))  # Only one has written the snapshot.
     assert project.bytes_of("rank0") == project.bytes_of("rank1")
     found, expected = (values_in(f"{name}_iter_4.caffemodel") for name in ("run", "alone"))
     np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)

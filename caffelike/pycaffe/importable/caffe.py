@@ -5,4 +5,4 @@ from caffelike.pycaffe.client import caffelike_startup
 
 process.follow_settings()
 installing.install(replace=True)
-caffelike_startup.install(process.state.paths.mapping)
+caffelike_startup.install(dict(process.state.paths.mapping))
