@@ -43,6 +43,7 @@ VARIANT_NAMES = {
     "TextBoxesPriorBox": "PriorBox, as in TextBoxes",
     "WeightedSoftmaxWithLoss": "SoftmaxWithLoss with `class_weighting`",
     "DeepLabSoftmaxWithLoss": "SoftmaxWithLoss with `softmaxloss_param`",
+    "SegNetAccuracy": "Accuracy with the top `per_class_accuracy`",
     "NearestUpsample": "Upsample with one bottom",
     "RcfLabelmapData": "ImageLabelmapData, as in RCF",
     "DssLabelmapData": "ImageLabelmapData, as in DSS",
