@@ -76,7 +76,7 @@ def instantiate(module, name, spec, blobs):
         )
     kind = members[name]
     require(
-        isinstance(kind, type) and issubclass(kind, Layer),
+        Layer in getattr(kind, "__mro__", ()),
         "{}.{} is not a subclass of caffelike's caffe.Layer".format(module, name),
     )
     layer = kind.__new__(kind)  # type: Any
