@@ -142,6 +142,7 @@ PAIR, SCORES = given(x=(4, 1, 3, 3), y=(4, 1, 3, 3)), given(x=(4, 2), label=(4,)
 WEIGHTED = "loss_param { weight_by_label_freqs: true class_weighting: [1, 2] }"
 # The types for which no other test has a net of their own.
 RARE_NETS = [
+    given(x=(4, 2), label=(4,)) + layer("Accuracy", "it", "x label", "it per_class_accuracy"),
     PAIR + layer("Clip", "z", "x", rest="clip_param { min: 0 max: 1 }") + layer("Swish", "w", "y"),
     PAIR + layer("BatchNorm", "z", "x", rest="batch_norm_param { stats_batch_size: 2 }"),
     PAIR + layer("SmoothL1Loss", "z", "x y"),
