@@ -42,7 +42,7 @@ USERS_SIGNALS = [
     getattr(signal, "SIG" + name) for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
 ]
 # Scripts set these after we have started, and before their `import caffe`.
-_VARIABLES = ("GLOG_minloglevel", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_VARIABLES = (b"GLOG_minloglevel", b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
 
 
 class Handle(object):
@@ -260,7 +260,7 @@ class Connection(object):
             os.chdir(surroundings[0])
         for name, value in zip(_VARIABLES, surroundings[1:]):
             if value is not None:
-                os.environ[name] = value
+                os.environ[name.decode()] = value
         self._surroundings = _surroundings()
 
     def pack(self, value):
@@ -367,7 +367,8 @@ def _surroundings():
         folder = os.getcwd()
     except OSError:  # It has been deleted.
         folder = ""
-    return [folder] + list(map(os.environ.get, _VARIABLES))
+    values = map(libc.getenv, _VARIABLES)  # os.environ is slow to find that one is not set.
+    return [folder] + [None if value is None else value.decode("latin-1") for value in values]
 
 
 def ignore_signals():
@@ -418,6 +419,7 @@ def unmap_memory(address, size):
 
 
 _MAP_FIXED, libc = 0x10, ctypes.CDLL(None)
+libc.getenv.restype = ctypes.c_char_p
 libc.mmap.restype = ctypes.c_long
 libc.mmap.argtypes = [ctypes.c_void_p] + [ctypes.c_long] * 5
 libc.munmap.argtypes = [ctypes.c_long] * 2
