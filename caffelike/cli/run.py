@@ -31,7 +31,7 @@ from caffelike.compat.version import read_facts
 from caffelike.errors import refuse_on_windows, require
 from caffelike.formats.lint import MATCAFFE
 from caffelike.paths import Paths
-from caffelike.projects.calls import calls_in
+from caffelike.projects.calls import Script
 from caffelike.projects.launchers import PROGRAMS, PythonCall, on_path, read_call
 from caffelike.projects.listing import head, is_shell_script
 
@@ -235,7 +235,7 @@ def _absent_programs(script: Path) -> str:
     """bash's functions, named as the paths at which the script calls Caffe's programs in vain."""
     return "".join(
         f'function {name} {{ {call.program} "$@"; }}; '
-        for call in set(calls_in(script.absolute(), Path.cwd()))
+        for call in set(Script(script.absolute(), Path.cwd()).calls())
         if call.program in PROGRAMS and not call.place.exists()
         for name in (call.place, os.path.relpath(call.place), f"./{os.path.relpath(call.place)}")
         if re.fullmatch(r"[\w./-]*/[\w.]+", str(name))
