@@ -202,9 +202,11 @@ def _run_here(call: PythonCall, job: str | None) -> None:
 
 
 def _is_for_shell(file: Path) -> bool:
-    """A shell also runs a program that has no #! line."""
-    text = "" if file.suffix else head(file)
-    return is_shell_script(file) or not (text.startswith("#!") or can_parse(text))
+    """A shell also runs a program without a #! line, and sh may start Python on its own file."""
+    text = head(file)
+    if is_shell_script(file):
+        return not ("$0" in text and can_parse(text))
+    return not (file.suffix or text.startswith("#!") or can_parse(text))
 
 
 def _run_shell_script(script: str, arguments: Sequence[str]) -> int:

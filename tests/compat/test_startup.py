@@ -134,6 +134,11 @@ def test_a_shell_script_may_have_neither_a_suffix_nor_a_first_line(project):
     assert (project.command("run", "go").code, project.command("run", "tool").printed) == (7, "5\n")
 
 
+def test_a_shell_script_that_starts_python_on_itself_is_python(project):
+    write({"both": "#!/bin/sh\n''':'\nexit 3\nexec python3 $0\n'''\nprint(5)"})
+    assert project.command("run", "both").printed == "5\n"
+
+
 @pytest.mark.slow
 def test_todays_python_without_its_site(project):
     write({"t.sh": "python3 -I -S job.py", "job.py": "import caffe; print(caffe.TEST)"})
