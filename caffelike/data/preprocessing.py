@@ -28,7 +28,7 @@ from caffelike.paths import Paths
 from caffelike.strings import json_text
 
 if TYPE_CHECKING:
-    from caffelike.data.preparing import Preparation
+    from caffelike.data.preparation import Preparation
 
 SETTINGS, LABELS, MEAN_IMAGE = (PREFIX + key for key in ("preprocessing", "labels", "mean_image"))
 NO_MEAN: Array = np.zeros((1, 1, 1), np.float32)
@@ -138,7 +138,7 @@ class Preprocessing:
         require(math.prod(size) < 2**30, f"an image cannot be resized to {describe(size)}")
 
     def preparation(self, shape: Shape, oversamples: bool = False) -> "Preparation":
-        from caffelike.data.preparing import Preparation  # OpenCV takes a while to import.
+        from caffelike.data.preparation import Preparation  # OpenCV takes a while to import.
 
         (channels, height, width), method = shape, self.interpolation or INTERPOLATIONS[0]
         settings = self.size_for(shape), self.mean_values(), self.factor, method, self.options

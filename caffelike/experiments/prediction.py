@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from caffelike.data.batches import in_parallel
-from caffelike.data.preparing import Preparation
+from caffelike.data.preparation import Preparation
 from caffelike.errors import InputError, require
 from caffelike.formats.blobs import Array, Shape, describe
 

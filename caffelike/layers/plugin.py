@@ -100,6 +100,7 @@ class Plugin(Registered, Foreign):
 
     def declare(self, *bottoms: Shape) -> list[Blob]:
         self.first_shapes = bottoms
+        self._top_count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
         declared, fillers = [], dict(self.fields.left)
         for index, (name, tensor) in enumerate(self._create().items()):
             blob = self.unfilled(index, tensor, statistic=not tensor.requires_grad)
@@ -209,7 +210,7 @@ class Plugin(Registered, Foreign):
     def _tops(self, result: object) -> list[Tensor]:
         several = isinstance(result, list | tuple)
         tops: list[Any] = list(result) if several else [] if result is None else [result]  # type: ignore[call-overload]
-        count = len(self.spec.top) or int(kind_of(self.spec).is_loss)
+        count = self._top_count
         require(
             len(tops) == count and all(isinstance(top, Tensor) for top in tops),
             f"it has {count} tops, so {self.module_type.__name__} must return as many tensors, "

@@ -388,7 +388,14 @@ def write(pipe, message, descriptors):
 def read(pipe):
     # type: (Any) -> tuple[Any, list[int]]
     message, count = marshal.loads(pipe.recv_bytes())
-    return message, [_pass_descriptor(reduction.recv_handle, pipe) for _ in range(count)]
+    return message, [_pass_descriptor(_receive_descriptor, pipe) for _ in range(count)]
+
+
+def _receive_descriptor(pipe):
+    # type: (Any) -> int
+    if not _IS_2:
+        pipe.poll(None)  # Or the script's default timeout for sockets would limit the wait.
+    return reduction.recv_handle(pipe)
 
 
 def _pass_descriptor(action, pipe, *arguments):

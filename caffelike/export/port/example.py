@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from caffelike.data.preparing import Preparation
+from caffelike.data.preparation import Preparation
 from caffelike.data.preprocessing import Preprocessing
 from caffelike.export.agreement import forget_state
 from caffelike.export.axes import Axes
@@ -46,7 +46,7 @@ def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, by
     }
     origin = "script did" if preprocessing.interpolation else "data layer did in TEST"
     about = f"Images as the net's input, prepared as its Caffe {origin}."
-    library = Library(f"{TEMPLATES}/preprocess.py", "data/preparing.py")
+    library = Library(f"{TEMPLATES}/preprocess.py", "data/preparation.py")
     text = library.write(about, wanted=["LABELS", "preprocess"], replaced=parts)
     return files | {"preprocess.py": text.encode()}
 

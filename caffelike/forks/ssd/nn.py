@@ -351,7 +351,7 @@ class DetectionOutput(nn.Module):
     def detect(self, image: int, boxes: Tensor, table: Tensor) -> Tensor:
         rows, threshold = boxes.new_zeros(0, 7), self.threshold
         for label, scores in enumerate(table.T):
-            if label != self.background:  # The background is no object.
+            if label != self.background:
                 own = boxes[:, label % boxes.shape[1]]
                 likely = (scores > threshold).nonzero()[:, 0]
                 order = likely[best_first(scores[likely], self.top_k)]
