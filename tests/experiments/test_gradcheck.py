@@ -236,7 +236,7 @@ def cases_by_class():
 
 NO_GRADIENT = {"Accuracy", "ArgMax", "HDF5Output", "Silence", "Threshold"}
 NO_GRADIENT |= {"BoxAnnotatorOHEM", "ContinuationIndicator", "LabelsequenceAccuracy", "MatWrite"}
-NO_GRADIENT |= {"SegAccuracy", "DetectionEvaluate", "RefineDetDetectionEvaluate"}
+NO_GRADIENT |= {"SegAccuracy", "SegNetAccuracy", "DetectionEvaluate", "RefineDetDetectionEvaluate"}
 TESTED_APART = {"Python", *FORMULAS}
 
 

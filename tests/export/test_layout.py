@@ -27,7 +27,8 @@ def test_a_whole_module_is_tidy(tmp_path, module):
 
 
 def test_each_definition_is_tidy_without_its_options(tmp_path):
-    calls = "\n".join(f"{name}()" for name in LIBRARY.definitions)
+    names = sorted(set(LIBRARY.definitions) - {"accuracy_with_void"})  # It uses per_class.
+    calls = "\n".join(f"{name}()" for name in names)
     [text] = formatted({"a.py": LIBRARY.write("All.", calls, callers=calls)}).values()
     assert ("doubled" in text, "per_class" in text) == (False, False)
     (tmp_path / "a.py").write_text(text)

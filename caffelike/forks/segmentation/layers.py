@@ -15,6 +15,7 @@ from caffelike.forks.counts import Counting
 from caffelike.forks.segmentation import nn as modules
 from caffelike.forks.segmentation.nn import interpolate, unpool, unpooled_size, zoomed_size
 from caffelike.formats.blobs import Array, Shape
+from caffelike.formats.schema import LayerParameter
 from caffelike.layers.base import (
     MANY,
     Content,
@@ -118,7 +119,12 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLoss):
         return {"class_weights": torch.tensor(list(self.spec.loss_param.class_weighting))}
 
 
-@register_variant("Accuracy", lambda spec: spec.top[1:] == ["per_class_accuracy"])
+def _counts_void(spec: LayerParameter) -> bool:
+    is_segnets = spec.top[1:] == ["per_class_accuracy"]
+    return is_segnets and not spec.accuracy_param.HasField("ignore_label")
+
+
+@register_variant("Accuracy", _counts_void)
 class SegNetAccuracy(Accuracy):
     """SegNet's nets tell only their loss to ignore the void label, which follows the classes."""
 
@@ -128,7 +134,7 @@ class SegNetAccuracy(Accuracy):
 
     def lower(self, *bottoms: Shape) -> Op:
         axis = self.param.axis % len(bottoms[0])
-        return Op(modules.accuracy_with_void, k=self.param.top_k, axis=axis, ignore=self.ignored)
+        return Op(modules.accuracy_with_void, k=self.param.top_k, axis=axis)
 
 
 @register_variant("SoftmaxWithLoss", lambda spec: spec.HasField("softmaxloss_param"))

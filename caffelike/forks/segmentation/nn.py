@@ -10,14 +10,11 @@ from torch.nn import functional as F
 from caffelike.nn.losses import top_k_accuracy
 
 
-def accuracy_with_void(
-    scores: Tensor, labels: Tensor, k: int, axis: int, ignore: int | None
-) -> tuple[Tensor, Tensor]:
+def accuracy_with_void(scores: Tensor, labels: Tensor, k: int, axis: int) -> tuple[Tensor, Tensor]:
     """Overall and for each class. The label after the last class counts, and is never right."""
     void = torch.full_like(scores.narrow(axis, 0, 1), -torch.inf)
-    overall, by_class = top_k_accuracy(
-        torch.cat([scores, void], axis), labels, k, axis, ignore, True
-    )
+    widened = torch.cat([scores, void], axis)
+    overall, by_class = top_k_accuracy(widened, labels, k=k, axis=axis, per_class=True)
     return overall, by_class[:-1]
 
 
