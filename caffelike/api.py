@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 import torch
+import torch.distributed as dist
 
 from caffelike.devices import demand_device, preferred_device
 from caffelike.errors import error_context, require
@@ -61,7 +62,11 @@ def load_net(
     with choosing_dialect(dialect):
         graph = load_graph(path, phase, level, stages, path_map, shape)
     randomness = TorchRandomness() if seed is None else RepeatableRandomness(seed)
-    return build_net(graph, randomness, demand_device(device), weights, is_seeded=seed is not None)
+    if dist.is_available() and dist.is_initialized():  # Or all ranks would read the same records.
+        randomness.rank, randomness.ranks = dist.get_rank(), dist.get_world_size()
+    net = build_net(graph, randomness, demand_device(device), weights, is_seeded=seed is not None)
+    randomness.part_from_other_ranks()
+    return net
 
 
 def build_net(

@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torch.testing import assert_close
 import caffelike
 from caffelike.errors import InputError
 from tests.net.test_every_net import load_with_inputs
-from tests.nets import conv, dense, given, in_place, layer, pool, softmax_loss
+from tests.nets import conv, data, dense, given, in_place, layer, pool, softmax_loss
 
 INPUTS = given(data=(4, 3, 6, 6), label=(4,))
 NET = (
@@ -173,14 +174,21 @@ def run_rank(rank, folder):
     wrapped = nn.parallel.DistributedDataParallel(net)
     wrapped(X[rank::2], LABELS[rank::2]).loss.backward()
     torch.save({name: weight.grad for name, weight in net.named_parameters()}, f"{rank}.pt")
+    torch.save(caffelike.load_net("fed.prototxt", "TRAIN")()["data"], f"records{rank}.pt")
     dist.destroy_process_group()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-def test_two_ranks_get_the_gradient_of_the_whole_batch(project, pair, monkeypatch):
+def test_two_ranks_share_the_records_and_get_the_whole_gradient(project, pair, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("fed.prototxt").write_text(data(batch=4))
     torch.multiprocessing.spawn(run_rank, (project.folder,), 2)
+    alone = caffelike.load_net("fed.prototxt", "TRAIN")
+    records = torch.cat([alone()["data"].clone() for _ in range(2)])
+    assert_close(
+        [torch.load(f"records{rank}.pt") for rank in (0, 1)], [records[::2], records[1::2]]
+    )
     assert_close([torch.load(f"{rank}.pt") for rank in range(2)], [gradients(pair[1])[1]] * 2)
 
 
