@@ -9,7 +9,7 @@ import click
 
 from caffelike import glog
 from caffelike.cli.gflags import Switch
-from caffelike.cli.options import repeatable_option, split_pairs, stacked
+from caffelike.cli.options import integer_in, repeatable_option, split_pairs, stacked
 from caffelike.cli.outputs import overwrite_option, picture_option, say_wrote, spare, write_into
 from caffelike.errors import did_you_mean, require
 
@@ -129,7 +129,7 @@ def parse_log(
 )
 @click.option(
     "--smooth",
-    type=click.IntRange(0, 10**9),
+    type=integer_in(0, 10**9),
     metavar="N",
     help="Average train curves over N displays; 1 for none. By default, a fiftieth of the run.",
 )

@@ -13,6 +13,7 @@ from caffelike.cli.devices import device_names, device_option, gpu_option
 from caffelike.cli.options import (
     Command,
     Decorator,
+    integer_in,
     parse_dims,
     path_map_option,
     repeatable_option,
@@ -31,7 +32,7 @@ _stage_option = click.option(
 )
 _level_option = click.option(
     "--level",
-    type=click.IntRange(-(2**31), 2**31 - 1),
+    type=integer_in(-(2**31)),
     metavar="N",
     help="The net's level, for its include rules. By default 0, or what a solver gives its net.",
 )

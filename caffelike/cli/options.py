@@ -55,6 +55,11 @@ def split_names(text: str | None) -> list[str]:
     return text.split(",") if text else []
 
 
+def integer_in(least: int, most: int = 2**31 - 1) -> Callable[[str], Any]:
+    """A flag's type, whose limits --help does not show."""
+    return lambda text: click.IntRange(least, most)(text)
+
+
 def at_least(least: float, *, infinite: bool = False) -> Callable[..., float | None]:
     """A callback. click's own FloatRange lets NaN through."""
 
@@ -107,7 +112,7 @@ overrides_option = repeatable_option(
 PHASE = click.Choice(["TRAIN", "TEST"], case_sensitive=False)
 
 # Each command says in `help` what these mean to it.
-count_option = partial(click.option, type=click.IntRange(1, 2**31 - 1), metavar="N")
+count_option = partial(click.option, type=integer_in(1), metavar="N")
 mean_option = partial(click.option, "--mean", metavar="FILE|B,G,R", callback=finite_mean)
 scale_option = partial(click.option, "--scale", type=float, callback=finite)
 tolerance_option = partial(click.option, type=float, metavar="X", callback=at_least(0))
