@@ -8,6 +8,7 @@ import click
 
 from caffelike import glog
 from caffelike.errors import refuse_on_windows
+from caffelike.projects import launchers
 from caffelike.projects.calls import Script, may_call
 from caffelike.projects.launchers import PROGRAMS, is_launcher, is_own_script, write_launcher
 from caffelike.projects.listing import list_files
@@ -25,12 +26,11 @@ def shim(folder: str | None) -> None:
     if folder is None:
         _follow_scripts(Path.cwd())
         return
-    for program in PROGRAMS:
-        for place in (Path(folder, program), Path(folder, f"{program}.bin")):
-            if is_own_script(place) or os.path.isdir(place):
-                glog.warn(f"{place} is the project's own, so it stays")
-            else:
-                write_launcher(place)
+    for place in (Path(folder, name) for name in launchers.FILE_NAMES):
+        if is_own_script(place) or os.path.isdir(place):
+            glog.warn(f"{place} is the project's own, so it stays")
+        else:
+            write_launcher(place)
     glog.note(f"Wrote {', '.join(PROGRAMS)} into {folder}, each also with .bin")
 
 

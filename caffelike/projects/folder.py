@@ -40,7 +40,7 @@ _LOG = re.compile(r"\b(solver|net|caffe)\.(cpp|cc):\d+\] ")
 _PLACEHOLDERS = "its placeholders filled in, as a script would"
 _UNCHECKED = "a Python layer reads its data, which is not checked"
 _MATCAFFE = re.compile(r"(?m)^[^%\n]*\b(caffe\.[a-zA-Z_]+\(|caffe\(|matcaffe_)")
-_BARE_CALL = re.compile(r"(?m)(^|\s)caffe\s+(train|test|time)\b")
+_BARE_CALL = re.compile(r"(?m)(^|\s)caffe(\.bin)?\s+(train|test|time)\b")
 _STARTS: dict[Severity, str] = {"error": "", "note": "needs ", "warning": ""}
 _RUNNABLE = ("solver", "net", "script")
 

@@ -38,12 +38,14 @@ PROGRAMS = {
     "test_net": 'caffelike test --model "$1" --weights "$2" --iterations "$3"'
     ' $([ "$4" = GPU ] && echo --gpu "${5:-0}")',
 }
+# Caffe's Makefile builds each program under two names.
+FILE_NAMES = [program + ending for program in PROGRAMS for ending in ("", ".bin")]
 # The names of Python, and the version that each asks for.
 PYTHONS = {"python": "", "python2": "2", "python2.7": "2", "python3": "3", "python3.6": "3.6"}
 
 
-def launcher(program: str) -> bytes:
-    python = shlex.quote(sys.executable)
+def launcher(name: str) -> bytes:
+    program, python = name.removesuffix(".bin"), shlex.quote(sys.executable)
     # -P keeps a project's own files from standing in for modules that we import.
     start = f"exec {python} -P -m"
     if program in PROGRAMS:
@@ -107,7 +109,7 @@ def _start(path: Path) -> str:
 
 def write_launcher(path: Path) -> None:
     """A file that is there already goes to a backup."""
-    script = launcher(path.name.removesuffix(".bin"))
+    script = launcher(path.name)
     with error_context(str(path.parent)):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (path.is_file() and path.read_bytes() == script):
@@ -121,7 +123,7 @@ def on_path() -> Iterator[None]:
     """For the processes that start meanwhile, `python` means `caffelike run`, and `caffe` us."""
     before = os.environ.get("PATH", os.defpath)
     with TemporaryDirectory(prefix="caffelike-") as folder:
-        for name in (*PROGRAMS, *PYTHONS):
+        for name in (*FILE_NAMES, *PYTHONS):
             Path(folder, name).write_bytes(launcher(name))
             Path(folder, name).chmod(0o755)
         os.environ["PATH"] = folder + os.pathsep + before

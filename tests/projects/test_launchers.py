@@ -150,7 +150,8 @@ def test_classification_prints_what_caffes_does(project, example_commands, case)
 
 
 def test_a_shell_script_finds_python_and_caffe(project):
-    write({"t.sh": 'grep -q "caffelike run" $(which python) && which caffe && exit $1'})
+    found = 'grep -q "caffelike run" $(which python) && cmp $(which caffe) $(which caffe.bin)'
+    write({"t.sh": f"{found} && exit $1"})
     assert project.command("run", "t.sh", "7").code == 7
     assert "--overwrite cannot reach" in project.command("run", "--overwrite", "t.sh").log
 
