@@ -4,6 +4,7 @@ import builtins
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -36,6 +37,7 @@ from caffelike.projects.launchers import PROGRAMS, PythonCall, on_path, read_cal
 from caffelike.projects.listing import head, is_shell_script
 
 _PASSED_ON = {"script", "arguments", "python", "device", "paths", "record"}
+_MAPPED_COMMANDS = ("[", "test", "cd", "mkdir", "cat", "tee")
 _RUN_NOTEBOOK = """import sys
 del sys.path[0]
 from caffelike_startup import notebook
@@ -215,11 +217,13 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     context = click.get_current_context()
     others = {option.name for option in context.command.params} - _PASSED_ON
     refuse_flags(others, "cannot reach a shell script's programs")
-    first = head(Path(script), 200).partition("\n")[0]
+    text = head(Path(script))
+    first = text.partition("\n")[0]
     named = first[2:].split() if first.startswith("#!") else []
     shell = named if named and os.path.exists(named[0]) else ["bash"]
-    if absent := _absent_programs(Path(script)):
-        shell = ["bash", *shell[2 if shell[0].endswith("/env") else 1 :], "-c", f'{absent}. "$0"']
+    own = _absent_programs(Path(script)) + _mapped_commands(text, context.params["paths"])
+    if own and re.search(r"\b(ba|da)?sh\b", " ".join(shell)):
+        shell = ["bash", *shell[2 if shell[0].endswith("/env") else 1 :], "-c", f'{own}. "$0"']
         script = os.path.join(os.curdir, script)  # Or `.` would look for it on the PATH.
     command = [*shell, script, *arguments]
     with (
@@ -242,6 +246,19 @@ def _absent_programs(script: Path) -> str:
         for name in (call.place, os.path.relpath(call.place), f"./{os.path.relpath(call.place)}")
         if re.fullmatch(r"[\w./-]*/[\w.]+", str(name))
     )
+
+
+def _mapped_commands(text: str, paths: Paths) -> str:
+    """bash's functions that apply --path-map to the script's absent folders. None removes a file."""
+    cases = "".join(
+        f"{old}/*) word={shlex.quote(os.path.abspath(paths.mapping[written]))}${{word#{old}}};; "
+        for written in sorted(paths.mapping, key=len, reverse=True)
+        if re.match("/.", written) and written.rstrip("/") in text
+        for old in [shlex.quote(written.rstrip("/"))]
+    )
+    mapped = f'for word; do [[ -e $word ]] || case $word/ in {cases}esac; words+=("$word"); done'
+    body = f'local word words=(); {mapped}; command "$FUNCNAME" "${{words[@]}}"'
+    return cases and "".join(f"function {name} {{ {body}; }}; " for name in _MAPPED_COMMANDS)
 
 
 def _flag_variables(context: click.Context) -> dict[str, str]:

@@ -209,3 +209,18 @@ if __name__ == "__main__":
     command = [sys.executable, "-m", "caffelike", "run", "--path-map=/old=.", "main.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.stdout == "[(3, 'loss')]\n1\n4\n", done.stderr
+
+
+def test_the_path_map_reaches_a_shell_scripts_own_folders_but_removes_nothing(project):
+    script = """#!/bin/sh -eu
+IMAGES=/gone/ann/images/
+[ -d "$IMAGES" ] && test -f /gone/ann/images/a && [ ! -d /gone/anna ] || exit 3
+rm -rf /gone/ann/images
+mkdir /gone/ann/out
+cat $IMAGES/a | tee /gone/ann/out/b
+cd /gone/ann/out
+echo 2 >> b"""
+    write({"t.sh": script, "it's $new/images/a": "1\n", "it's $newa/x": ""})
+    assert project.command("run", "t.sh").code == 3
+    assert project.command("run", "--path-map=/gone/ann/=it's $new", "t.sh").code == 0
+    assert Path("it's $new/out/b").read_text() == "1\n2\n"
