@@ -54,7 +54,7 @@ def may_call(file: Path) -> bool:
 
 class Script:
     def __init__(self, file: Path, root: Path) -> None:
-        self._file, self._root = file, root
+        self._file, self._root, self.is_shell = file, root, is_shell_script(file)
         self.commands = list(commands(file))
         if file.suffix == ".md":
             self.commands = [each for each in self.commands if "build" in each.text]
@@ -69,9 +69,8 @@ class Script:
 
     def calls(self) -> Iterator[Call]:
         """Also of programs in a build folder that are a fork's own."""
-        is_shell = is_shell_script(self._file)
         for command in self.commands:
-            line = " ".join(command.words) if is_shell else command.text
+            line = " ".join(command.words) if self.is_shell else command.text
             for found in _PATH.finditer(line.replace(GUESS, "")):
                 start, name, ending, following = found.groups("")
                 if self._file.suffix == ".md" and not _BUILT.search(start):

@@ -268,7 +268,9 @@ class _Checker:
         return found
 
     def _missing(self, place: Path, written: str = "", more: int = 0) -> Finding:
-        path = written if re.match(r"[A-Za-z]:|\.\.\.", written) else str(self._shown(place))
+        """A path that leads out of the project stays as it is written, for --path-map."""
+        is_here = not (self._shown(place).is_absolute() or re.match(r"[A-Za-z]:|\.\.\.", written))
+        path = str(self._shown(place)) if is_here or not written else written
         message = f"{path} and {more} more files of its list" if more else path
         return Finding("note", message, kind="missing file", path=path)
 
@@ -330,9 +332,11 @@ class _Checker:
     def _of_named_in_python(self, script: Path, name: str, folder: Path) -> Findings:
         for at in (folder, *script.parents):
             if os.path.isfile(place := self.root / at / name.removeprefix("...").lstrip("/")):
-                return self._of_named(place, folder, is_certain=False)
+                # A whole name that is found from another folder shows that the script goes there.
+                start = folder if name.startswith(("...", "/")) else self.root / at
+                return self._of_named(place, start, is_certain=False)
         is_here = any(Path(name).name == file.name for file in self.files)
-        if is_here or os.path.exists(name) or not re.fullmatch(r"[\w./+-]+\.caffemodel", name):
+        if is_here or os.path.exists(name) or not re.search(r"^[\w./+-]*\w\.caffemodel$", name):
             return Findings()
         return Findings([_doubted(self._missing(folder / name, name))])
 
@@ -372,16 +376,15 @@ class _Checker:
     def _programs(self, script: Script) -> Findings:
         found = Findings()
         for program, place, variable in script.calls():
+            is_there, is_outside = os.path.exists(place), not place.is_relative_to(self.root)
             if program not in PROGRAMS:
                 found.add("error", f"it calls {program}, a program that caffelike does not have")
+            elif is_outside and script.is_shell and not is_there:
+                continue  # `run` supplies it, and the user need not make its author's folder.
             elif head(place, 1000).encode() != launcher(program):
-                is_taken = os.path.exists(place) and not is_launcher(place)
-                folder = (
-                    [self._shown(place.parent)]
-                    if is_taken or not place.is_relative_to(self.root)
-                    else []
-                )
-                shim = _words(self.root, "shim", *map(str, folder))
+                needs_folder = is_outside or (is_there and not is_launcher(place))
+                folder = [str(self._shown(place.parent))] if needs_folder else []
+                shim = _words(self.root, "shim", *folder)
                 needed = f"{self._shown(place)}, which `{shim}` writes"
                 found.add("note", needed, kind="missing code")
             if variable and variable not in os.environ:

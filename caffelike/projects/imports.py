@@ -110,13 +110,10 @@ class Modules:
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for file in files:
             if file.suffix in (".py", ".pyx"):
-                parts = (
-                    file.parent.parts
-                    if file.stem == "__init__"
-                    else (*file.parent.parts, file.stem)
-                )
+                # A script may also import the __init__.py beside it by that name.
+                parts = file.with_suffix("").parts
                 for start in range(len(parts)):
-                    self._by_name[".".join(parts[start:])].append(file)
+                    self._by_name[".".join(parts[start:]).removesuffix(".__init__")].append(file)
         self.read, self.along = cache(read_source), cache(self._along)
 
     def find(self, name: str, user: Path) -> Path | None:
@@ -149,7 +146,7 @@ class Modules:
     def folder_of(self, name: str, user: Path) -> Path | None:
         """The folder that must be on Python's path, if the project has that module."""
         module = self.find(name, user)
-        return module and module.parents[name.count(".") + (module.stem == "__init__")]
+        return module and module.parents[name.count(".") + (module.stem == "__init__" != name)]
 
     def lacking_folders(self, script: Path) -> list[Path]:
         """Those that a script imports from, if it leaves it to the user to put them on the path."""

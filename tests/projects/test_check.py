@@ -246,3 +246,24 @@ def test_refusals(project, arguments, message):
 def test_a_missing_file_is_named_as_it_is_written(project):
     write({"net.prototxt": nets.PERCEPTRON.replace("data/colour", r"Ann's \"best\" lmdb")})
     assert check(project)[1]["solver.prototxt"]["needs"] == ['Ann\'s "best" lmdb']
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a/a.py", "from __init__ import x\nx()"),
+        ("a/a.py", "name = prefix + '.caffemodel'\nsave(name)"),
+        ("a/a.ipynb", notebook("import os\nos.chdir('..')\nopen('a/s.prototxt')")),
+        ("a/a.sh", "/gone/ann/build/tools/caffe train -solver a/s.prototxt"),
+    ],
+    ids=["own __init__", "only an ending", "another folder", "the author's Caffe"],
+)
+def test_nothing_is_asked_for_that_a_script_does_not_need(project, name, text):
+    solver = 'net: "net.prototxt" max_iter: 0'
+    write({name: text, "a/__init__.py": "", "a/s.prototxt": solver})
+    assert check(project)[1][name]["verdict"] == "ready"
+
+
+def test_a_path_that_leads_out_of_the_project_is_named_as_path_map_takes_it(project):
+    files = {"net.prototxt": nets.PERCEPTRON.replace("data/colour", "../../gone")}
+    assert needs(project, files, "solver.prototxt") == ["../../gone"]
