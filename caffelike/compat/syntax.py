@@ -10,6 +10,7 @@ _STRING_OR_COMMENT = re.compile(
     (?: ('''|\"\"\")(?:\\[\s\S]|[^\\])*?\1 | (['"])(?:\\[\s\S]|[^\\\n])*?\2 )""",
     re.VERBOSE,
 )
+_CODING = re.compile(rb"\xef\xbb\xbf|(.*\n)?[ \t\f]*#.*coding[:=]")
 # Each makes a form of Python 2 into something that Python 3 can parse, on the same line.
 _OLD_FORMS = {
     r"(?<![\w.])(print|exec)\b(?= *(\\\n|[\w'`\[{~]|\.\d))(?! *(if|else|as|in|is)\b)": r"\1,",
@@ -49,6 +50,11 @@ def can_parse(source: str | bytes, parser: Callable[[str | bytes], object] = par
         return bool(parser(source))
     except (SyntaxError, ValueError, RecursionError):
         return False
+
+
+def lacks_coding(source: str | bytes) -> bool:
+    """Python 2 takes a file for ASCII, even in its comments, unless the file says otherwise."""
+    return isinstance(source, bytes) and not (source.isascii() or _CODING.match(source))
 
 
 def _plain(found: re.Match[str]) -> str:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from caffelike.compat import cache
 from caffelike.compat.cells import is_notebook, read_notebook
-from caffelike.compat.syntax import can_parse, parse2, parse3
+from caffelike.compat.syntax import can_parse, lacks_coding, parse2, parse3
 from caffelike.errors import InputError
 
 # Built-ins, modules, their members, and a few calls.
@@ -183,7 +183,8 @@ def read_facts(source: str | bytes) -> Facts:
         return facts._replace(version=int(shebang[2]), reason=reason)
     if any(getattr(node, "attr", "") == "version_info" for node in nodes):
         return facts  # It is written for both.
-    version, reason = next(_uses(certain, bound), (0, ""))
+    otherwise = (3, "is not ASCII, and names no coding") if lacks_coding(source) else (0, "")
+    version, reason = next(_uses(certain, bound), otherwise)
     return facts._replace(version=version, reason=reason)
 
 

@@ -80,6 +80,10 @@ def printed(project, *arguments):
         ("print('a', end='')", 3),
         ("open('a', encoding='utf-8')", 3),
         ("#!/usr/bin/python3\n", 3),
+        ("a = 1  # café".encode(), 3),
+        ("#!/usr/bin/python\n# coding: utf-8\n# café".encode(), None),
+        ("a = 1  # café".encode("utf-8-sig"), None),
+        ("\n\n# coding: utf-8\n# café".encode(), 3),
     ],
 )
 def test_what_a_file_shows(source, expected):
