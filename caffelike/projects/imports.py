@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from caffelike.compat.cells import is_notebook, read_notebook
-from caffelike.compat.syntax import parse
+from caffelike.compat.syntax import lacks_coding, parse
 from caffelike.errors import InputError
 
 
@@ -27,6 +27,7 @@ class Source:
     # Whether running the file does more than to define things.
     acts: bool = False
     needs_arguments: bool = False
+    lacks_coding: bool = False
 
     def add(self, tree: ast.Module) -> None:
         aliases, renamed = {}, dict[ast.AST, str]()
@@ -94,7 +95,9 @@ def _acts(node: ast.stmt) -> bool:
 def read_source(file: Path) -> Source:
     source = Source(file)
     try:
-        source.add(parse(read_notebook(file).code if is_notebook(file) else file.read_bytes()))
+        code = read_notebook(file).code if is_notebook(file) else file.read_bytes()
+        source.add(parse(code))
+        source.lacks_coding = lacks_coding(code)
     except (InputError, OSError) as error:
         source.errors.append(str(error))
     except (SyntaxError, ValueError, RecursionError) as error:

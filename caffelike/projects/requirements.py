@@ -43,6 +43,8 @@ def in_python(file: Path, modules: Modules, python: Interpreter) -> Findings:
     for source in modules.reached(file):
         found.add_all("error", source.errors)
         where = "it" if source.file == file else str(source.file)
+        if python.name == "2.7" and source.lacks_coding:
+            found.add("error", f"{where} is not ASCII, so Python 2 needs a `# coding: utf-8` line")
         for name in sorted(source.names):
             if own := modules.along(name, source.file):
                 if name in source.imports and _is_unbuilt(own[-1]):

@@ -267,3 +267,11 @@ def test_nothing_is_asked_for_that_a_script_does_not_need(project, name, text):
 def test_a_path_that_leads_out_of_the_project_is_named_as_path_map_takes_it(project):
     files = {"net.prototxt": nets.PERCEPTRON.replace("data/colour", "../../gone")}
     assert needs(project, files, "solver.prototxt") == ["../../gone"]
+
+
+def test_python_2_needs_to_be_told_a_files_coding(project):
+    code = "print 1  #\N{NO-BREAK SPACE}"
+    write({"a.py": code, "b.py": f"# coding: utf-8\n{code}", "c.ipynb": notebook(code)})
+    entries = check(project)[1]
+    verdicts = [entries[name]["verdict"] for name in ("a.py", "b.py", "c.ipynb")]
+    assert verdicts == ["cannot run", "ready", "ready"]
