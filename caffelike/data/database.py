@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # The file by which each kind is known.
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
-BACKENDS = tuple(_MARKS)
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 17
 _BYTES_PER_WRITE = 1 << 24
 
@@ -105,24 +104,6 @@ def record_groups(database: Database) -> Iterator[list[Record]]:
         yield list(takewhile(lambda record: record[0] != first, records)) if wraps else records
 
 
-class _Portion:
-    """Records wait here to be written together, as one transaction or one table."""
-
-    def __init__(self, write: Callable[[list[Record]], None]) -> None:
-        self._write, self._records, self._size = write, list[Record](), 0
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._records.append((key, value))
-        self._size += len(key) + len(value)
-        if self._size >= _BYTES_PER_WRITE:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._records:
-            self._write(self._records)
-        self._records, self._size = [], 0
-
-
 @contextmanager
 def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], None]]:
     """Gives a function that adds a record, in the order of the keys.
@@ -134,7 +115,16 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
         from caffelike.data.lmdb import writing
     else:
         from caffelike.data.leveldb.writer import writing
-    target = os.path.normpath(path)
+    # Records wait here to be written together, as one transaction or one table.
+    target, waiting, size = os.path.normpath(path), list[Record](), 0
+
+    def put(key: bytes, value: bytes) -> None:
+        nonlocal waiting, size
+        waiting.append((key, value))
+        if (size := size + len(key) + len(value)) >= _BYTES_PER_WRITE:
+            write(waiting)
+            waiting, size = [], 0
+
     with error_context(path):
         os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
     try:
@@ -142,9 +132,9 @@ def new_database(path: str, backend: str) -> Iterator[Callable[[bytes, bytes], N
             with error_context(path):
                 os.mkdir(draft)
             with writing(draft) as write:
-                portion = _Portion(write)
-                yield portion.put
-                portion.flush()
+                yield put
+                if waiting:
+                    write(waiting)
             os.rename(draft, path)
     except OSError as error:
         raise MachineError(f"cannot write {path}: {error.strerror or error}") from None
