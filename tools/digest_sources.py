@@ -12,6 +12,7 @@ from io import BytesIO
 from pathlib import Path
 
 from caffelike.formats import cpp
+from caffelike.solvers.policies import POLICIES
 
 # A fork with a dialect has that dialect's name.
 # List only forks whose changes caffelike follows, since no run warns of what is in the table.
@@ -63,13 +64,19 @@ def digests(clone: Path, revisions: list[str], whole_history: bool) -> Iterator[
                 yield from (cpp.digest(name), digest)
 
 
+def policy_names() -> set[str]:
+    """Under a name that caffelike runs, a project's own formula is a change, and no addition."""
+    choices = (cpp.digest(f'"{policy}"') for policy in POLICIES)
+    return {cpp.digest(f"SGDSolver::GetLearningRate/{choice}") for choice in choices}
+
+
 def write_table(folder: Path) -> None:
     table: dict[str, set[str]] = {}
     for fork, origin in FORKS.items():
         repository, *revisions = origin.split()
         clone = folder / repository.replace("/", "+")
         found = set(digests(clone, revisions, whole_history=fork == "bvlc"))
-        table[fork] = found - table.get("bvlc", set())
+        table[fork] = found - table["bvlc"] if table else found | policy_names()
     cpp.TABLE.write_text("".join(f"{fork} {' '.join(sorted(table[fork]))}\n" for fork in table))
 
 
