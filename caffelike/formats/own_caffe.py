@@ -39,12 +39,15 @@ class OwnCaffe:
         self._files: dict[str, list[Path]] = {}
         self._stems: dict[str, str] = {}
         self._bases: dict[str, str] = {}
+        self._solver_stems = ["solver", "sgd_solver", "filler"]
         for file in sorted([*root.glob("src/caffe/**/*"), *root.glob("include/caffe/**/*")]):
             if file.suffix in cpp.SUFFIXES and file.parent.name != "test" and _is_readable(file):
                 self._files.setdefault(file.stem, []).append(file)
                 self._stems.setdefault(file.stem.replace("_", ""), file.stem)
                 text = file.read_text("latin-1")
                 self._bases.update(re.findall(r"class (\w+)Layer\s*:\s*public (\w+)Layer", text))
+                if "::GetLearningRate(" in text:
+                    self._solver_stems.append(file.stem)
                 for name in re.findall(r"INSTANTIATE_CLASS\(\s*(\w+)Layer", text):
                     self._stems[f"{name}layer".lower()] = file.stem
 
@@ -87,7 +90,7 @@ class OwnCaffe:
         """The files with changes that no known fork has, in functions that these layers run."""
         stems = [*_CORE, *self._stems_for(layers)]
         if solver_type:
-            stems += ["solver", "sgd_solver", f"{solver_type.lower()}_solver", "filler"]
+            stems += [*self._solver_stems, f"{solver_type.lower()}_solver"]
         files = (file for stem in dict.fromkeys(stems) for file in self._files.get(stem, []))
         changed = [file for file in files if _is_changed(file, runs_backward)]
         if solver_type and any(x.containing_type.name in _GENERAL for x in self._new_defaults):

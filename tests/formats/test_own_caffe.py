@@ -115,6 +115,12 @@ def change(name, old, new):
             False,
         ),
         ("src/caffe/solvers/sgd_solver.cpp", "else", 'else if (name == "a") { r; } else', True),
+        (
+            "src/caffe/solvers/sgd_solver.cpp",
+            "else",
+            'else if (lr_policy == "multifixed") { r; } else',
+            True,
+        ),
         ("src/caffe/blob.cpp", "c;\n}", "c;}" + method("Blob", "Added"), False),
         ("src/caffe/solvers/adam_solver.cpp", "a = 1", "a = 2", False),
         ("src/caffe/layers/relu_layer.cpp", "a = 1", "a = 2", False),
@@ -126,6 +132,16 @@ def test_only_a_change_that_the_run_uses_is_named(own, name, old, new, counts):
     assert log.count("own Caffe") == log.count(f"unknown changes in caffe-own/{name}.") == counts
     checked = own.command("check", "solver.prototxt")
     assert (name in checked.log + checked.printed) == counts
+
+
+def test_a_rate_that_is_worked_out_in_a_new_file_is_a_change(own):
+    rate = method("SGDSolver", "GetLearningRate", 'if (lr_policy == "fixed") { r = 2; }')
+    write("caffe-own", {"src/caffe/solvers/rates.cpp": rate})
+    assert "changes in caffe-own/src/caffe/solvers/rates.cpp" in own.command("check", ".").printed
+
+
+def test_the_table_has_the_name_of_each_policy():
+    assert digest_sources.policy_names() <= cpp.known_digests()["bvlc"]
 
 
 def test_a_changed_project_is_not_ready(own):
