@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from caffelike.data import Image
-from caffelike.data.batches import Allocator, Batch, Collator, Position, Share, in_parallel
-from caffelike.data.epochs import Epochs
+from caffelike.data.batches import Allocator, Batch, Collator, Epochs, Position, Share, in_parallel
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context
 from caffelike.formats.blobs import Array, Shape

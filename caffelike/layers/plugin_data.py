@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from caffelike.data import Image
-from caffelike.data.batches import Position
-from caffelike.data.epochs import Epochs, shuffled_start
+from caffelike.data.batches import Epochs, Position, shuffled_start
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require, require_choice
 from caffelike.formats.blobs import Array, Shape

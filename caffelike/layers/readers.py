@@ -13,9 +13,8 @@ from torch import Tensor
 
 from caffelike import glog, hooks
 from caffelike.data import lists
-from caffelike.data.batches import DatabaseReader, Position, Reader
+from caffelike.data.batches import DatabaseReader, Position, Reader, shuffled_start
 from caffelike.data.database import open_database
-from caffelike.data.epochs import shuffled_start
 from caffelike.data.feeds import Feed, ResidentFeed, StreamedFeed, load_table
 from caffelike.data.labels import require_agreement
 from caffelike.data.transform import Transform

@@ -3,9 +3,8 @@
 from typing import Any
 
 from caffelike.data import Record
-from caffelike.data.batches import DatabaseReader, Position
+from caffelike.data.batches import DatabaseReader, Epochs, Position, shuffled_start
 from caffelike.data.database import Database
-from caffelike.data.epochs import Epochs, shuffled_start
 from caffelike.data.transform import Transform
 from caffelike.errors import require
 from caffelike.formats.dialect import added_fields

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from caffelike import glog
 from caffelike.data import Image, lists
-from caffelike.data.batches import Allocator, Batch, Position, Share, in_parallel
-from caffelike.data.epochs import Epochs
+from caffelike.data.batches import Allocator, Batch, Epochs, Position, Share, in_parallel
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
