@@ -65,7 +65,7 @@ class AnnotatedData(Augmenting, Data):
         return super().ignored_fields() + [f"a limit on {m}, beside an earlier one," for m in later]
 
     def make_transform(self) -> Transform:
-        from caffelike.forks.ssd.data.transform import LastTransform
+        from caffelike.forks.ssd.data.reader import LastTransform
 
         return LastTransform(self.augmentation, self.paths)
 
@@ -126,7 +126,7 @@ class WithoutBoxes(Augmenting):
         return super().ignored_fields() + self.unread("transform_param", _FOR_BOXES)
 
     def make_transform(self) -> Transform:
-        from caffelike.forks.ssd.data.transform import WholeTransform
+        from caffelike.forks.ssd.data.reader import WholeTransform
 
         return WholeTransform(self.augmentation, self.paths)
 
