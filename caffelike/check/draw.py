@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from dataclasses import dataclass
 
 from caffelike.check.inspection import Inspection
 from caffelike.check.summary import show_shape
@@ -21,16 +20,12 @@ _COLOURS = {
 }
 
 
-@dataclass(frozen=True)
 class Drawing:
-    # Each node's lines of text and kind. An edge is two node numbers and its lines.
-    nodes: list[tuple[list[str], str]]
-    edges: list[tuple[int, int, list[str]]]
-    direction: str
-
-    @classmethod
-    def of(cls, inspection: Inspection, direction: str) -> "Drawing":
-        drawing = cls([], [], direction)
+    def __init__(self, inspection: Inspection, direction: str) -> None:
+        # Each node's lines of text and kind. An edge is two node numbers and its lines.
+        self.nodes: list[tuple[list[str], str]] = []
+        self.edges: list[tuple[int, int, list[str]]] = []
+        self.direction = direction
         # For each value, the node that wrote it, and the value's name there.
         origins: dict[Value, tuple[int, str]] = {}
 
@@ -38,8 +33,8 @@ class Drawing:
             if value in origins:
                 writer, name = origins[value]
                 label = [show_shape(inspection.shape(value))]
-                label = label if name == drawing.nodes[writer][0][0] else [name, *label]
-                drawing.edges.append((writer, len(drawing.nodes), label))
+                label = label if name == self.nodes[writer][0][0] else [name, *label]
+                self.edges.append((writer, len(self.nodes), label))
 
         for step in inspection.graph.steps:
             if step in inspection.added:
@@ -48,12 +43,11 @@ class Drawing:
                 continue
             for bottom in step.bottoms:
                 connect(bottom)
-            origins |= {top: (len(drawing.nodes), top.name) for top in step.tops}
-            drawing.nodes.append(([step.name, step.spec.type + _detail(step)], _kind(step)))
+            origins |= {top: (len(self.nodes), top.name) for top in step.tops}
+            self.nodes.append(([step.name, step.spec.type + _detail(step)], _kind(step)))
         for output in inspection.graph.outputs:
             connect(output)
-            drawing.nodes.append(([origins.get(output, (0, output.name))[1]], "output"))
-        return drawing
+            self.nodes.append(([origins.get(output, (0, output.name))[1]], "output"))
 
     def dot(self) -> str:
         lines = [

@@ -107,7 +107,7 @@ def draw(
     require(report.nets, "; ".join(report.errors))
     for remark in report.errors + report.findings.texts("note"):
         glog.warn(remark)
-    drawing = Drawing.of(report.nets[main], rankdir)
+    drawing = Drawing(report.nets[main], rankdir)
     if kind in IMAGE_FORMATS:
         content = drawing.image(kind)
     else:

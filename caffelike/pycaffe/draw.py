@@ -19,7 +19,7 @@ def draw_net(caffe_net: Any, rankdir: str, ext: str = "png", phase: int | None =
     state = NetState(phase=TRAIN if phase is None else phase)
     with glog.collected_warnings():
         inspection = inspect_net(define_net(net, state, "the net", process.state.paths), {})
-    drawing = Drawing.of(inspection, rankdir)
+    drawing = Drawing(inspection, rankdir)
     return drawing.dot().encode() if ext in ("raw", "dot") else drawing.image(ext)
 
 
