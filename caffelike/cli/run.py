@@ -249,7 +249,7 @@ def _absent_programs(script: Path) -> str:
 
 
 def _mapped_commands(text: str, paths: Paths) -> str:
-    """bash's functions that apply --path-map to the script's absent folders. None removes a file."""
+    """bash's functions that apply --path-map to the script's absent paths. None removes a file."""
     cases = "".join(
         f"{old}/*) word={shlex.quote(os.path.abspath(paths.mapping[written]))}${{word#{old}}};; "
         for written in sorted(paths.mapping, key=len, reverse=True)

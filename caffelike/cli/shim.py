@@ -40,7 +40,7 @@ def _follow_scripts(root: Path) -> None:
     warnings: dict[str, str] = {}
     for file in filter(may_call, list_files(root)):
         name = file.relative_to(root)
-        for program, place, variable in Script(file, root).calls():
+        for program, place, variable, _ in Script(file, root).calls():
             command = shlex.join(["caffelike", "shim", os.path.realpath(place.parent)])
             if program not in PROGRAMS:
                 warning = f"calls {program}, a program that caffelike does not have"

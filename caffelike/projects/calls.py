@@ -14,10 +14,11 @@ from caffelike.projects.shell import GUESS, OWN, START, Command, commands, top_o
 FILE_ENDINGS = (".prototxt", ".pt", ".caffemodel", ".solverstate", ".binaryproto", ".py", ".sh")
 _PATH = re.compile(r"(?<![^\s'\"=(`!;&|])([\w.~${}%+@/-]*/)(\w+)(\.bin)?(?![\w./-])([ \t]+\w+)?")
 _BUILT = re.compile(r"(^|/)(\.?build\w*/(tools|examples/[\w/]+|install/bin)|distribute/bin)/$")
+_STARTERS = "exec|env|time|timeout|nohup|nice|sudo|xargs|gdb|srun|mpirun|mpiexec"
 # What may stand between the start of a command and its program.
 _BEFORE_PROGRAM = re.compile(
     r"[\s@!{]*((\w+=\S*|if|then|else|elif|do|while|until)\s+)*"
-    r"((exec|env|time|timeout|nohup|nice|sudo|xargs|gdb|srun|mpirun|mpiexec)\s+(\S+\s+)*)?"
+    rf"(({_STARTERS})\s+(\S+\s+)*)?"
 )
 _STARTS_PROCESS = re.compile(r"\b(system|[pP]open|call|check_output|check_call|run)\W*$")
 _HANDLES_FILES = re.compile(r"\b(mkdir|makedirs|cd|cp|mv|rm|ln|ls|cat|touch|tee)\b|>")
@@ -35,7 +36,9 @@ class Call(NamedTuple):
     program: str
     place: Path
     # The variable from outside the script with which the path began. It must name the root.
-    variable: str | None = None
+    variable: str | None
+    # Whether a shell starts it, and no other program. Only then can `run` stand in for it.
+    is_direct: bool
 
 
 class Use(NamedTuple):
@@ -54,7 +57,7 @@ def may_call(file: Path) -> bool:
 
 class Script:
     def __init__(self, file: Path, root: Path) -> None:
-        self._file, self._root, self.is_shell = file, root, is_shell_script(file)
+        self._file, self._root = file, root
         self.commands = list(commands(file))
         if file.suffix == ".md":
             self.commands = [each for each in self.commands if "build" in each.text]
@@ -69,8 +72,9 @@ class Script:
 
     def calls(self) -> Iterator[Call]:
         """Also of programs in a build folder that are a fork's own."""
+        is_shell = is_shell_script(self._file)
         for command in self.commands:
-            line = " ".join(command.words) if self.is_shell else command.text
+            line = " ".join(command.words) if is_shell else command.text
             for found in _PATH.finditer(line.replace(GUESS, "")):
                 start, name, ending, following = found.groups("")
                 if self._file.suffix == ".md" and not _BUILT.search(start):
@@ -79,7 +83,8 @@ class Script:
                     variable = re.match(r"\$\{?([A-Za-z]\w*)\}?/(?!\.\.)", start)
                     place = self._place(command.path(start + name + ending).replace(GUESS, ""))
                     if not is_own_script(place):
-                        yield Call(name, place, variable and variable[1])
+                        is_direct = is_shell and not re.search(rf"(^|\s)({_STARTERS})\s", line)
+                        yield Call(name, place, variable and variable[1], is_direct)
 
     def files(self) -> tuple[list[Use], set[str]]:
         """Those that it reads by a path that is known, and the names of those that it may write."""

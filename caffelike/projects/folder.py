@@ -375,11 +375,11 @@ class _Checker:
 
     def _programs(self, script: Script) -> Findings:
         found = Findings()
-        for program, place, variable in script.calls():
+        for program, place, variable, is_direct in script.calls():
             is_there, is_outside = os.path.exists(place), not place.is_relative_to(self.root)
             if program not in PROGRAMS:
                 found.add("error", f"it calls {program}, a program that caffelike does not have")
-            elif is_outside and script.is_shell and not is_there:
+            elif is_outside and is_direct and not is_there:
                 continue  # `run` supplies it, and the user need not make its author's folder.
             elif head(place, 1000).encode() != launcher(program):
                 needs_folder = is_outside or (is_there and not is_launcher(place))

@@ -275,3 +275,8 @@ def test_python_2_needs_to_be_told_a_files_coding(project):
     entries = check(project)[1]
     verdicts = [entries[name]["verdict"] for name in ("a.py", "b.py", "c.ipynb")]
     assert verdicts == ["cannot run", "ready", "ready"]
+
+
+def test_a_launcher_is_needed_where_another_program_starts_caffe(project):
+    (needed,) = needs(project, {"t.sh": "nohup /gone/build/tools/caffe train &"}, "t.sh")
+    assert needed.endswith("`caffelike shim /gone/build/tools` writes")
