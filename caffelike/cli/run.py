@@ -225,10 +225,15 @@ def _run_shell_script(script: str, arguments: Sequence[str]) -> int:
     if own and re.search(r"\b(ba|da)?sh\b", " ".join(shell)):
         shell = ["bash", *shell[2 if shell[0].endswith("/env") else 1 :], "-c", f'{own}. "$0"']
         script = os.path.join(os.curdir, script)  # Or `.` would look for it on the PATH.
-    command = [*shell, script, *arguments]
+    command, variables = [*shell, script, *arguments], _flag_variables(context)
+    if found := re.search(r"/usr/include/python(2\.7|3\.6)", text):
+        # It builds an extension, which our Python of that version will import.
+        home = environments.interpreter(found[1]).parents[1]
+        headers = [*home.glob("include/python*"), *home.glob("lib/*/*/numpy/core/include")]
+        variables["CPATH"] = ":".join(map(str, filter(None, [os.getenv("CPATH"), *headers])))
     with (
         on_path(),
-        subprocess.Popen(command, env=os.environ | _flag_variables(context)) as child,
+        subprocess.Popen(command, env=os.environ | variables) as child,
         # Ctrl-C reaches its programs directly, and they may take a while to write a snapshot.
         handling(["SIGINT"], signal.SIG_IGN),
         handling(["SIGTERM"], lambda number, _: child.send_signal(number)),

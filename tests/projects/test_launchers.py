@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -224,3 +225,12 @@ echo 2 >> b"""
     assert project.command("run", "t.sh").code == 3
     assert project.command("run", "--path-map=/gone/ann/=it's $new", "t.sh").code == 0
     assert Path("it's $new/out/b").read_text() == "1\n2\n"
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_a_script_that_builds_for_python_2_finds_its_headers(project):
+    old_python("2.7")
+    source = "#include <Python.h>\n#include <numpy/numpyconfig.h>\nPY_MAJOR_VERSION"
+    write({"a.c": source, "build.sh": "cc -E -P -I/usr/include/python2.7 a.c > out"})
+    assert project.command("run", "build.sh").code == 0
+    assert Path("out").read_text().split()[-1] == "2"
