@@ -17,7 +17,7 @@ from caffelike.experiments.probe import Probe, is_index
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Overwrites, StaleReads, Step, Value
-from caffelike.layers.point import Point
+from caffelike.layers.base import Point
 from caffelike.net.interpreter import Interpreter, Stepwise
 
 Verdict = Literal["ok", "caffe", "wrong", "unchecked"]
