@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from caffelike import hooks
 from caffelike.errors import InputError, did_you_mean, require
@@ -23,7 +24,6 @@ from caffelike.formats.unknown_fields import refusal
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.paths import Paths
 from caffelike.randomness.generators import Randomness
 
@@ -94,6 +94,38 @@ class SavedTensors:
     # The first bottom as the forward pass saw it, for what Caffe keeps privately.
     original: Tensor
     module: Any
+
+
+class Point(TorchFunctionMode):
+    """Where finite differences are taken. The first pass is there; later ones move a value.
+
+    Within `with point:`, whatever is detached stays as it was in the first pass.
+    """
+
+    def __init__(self, module: Any, gradients: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.module = module
+        # Those that arrive at the tops.
+        self.gradients = gradients
+        self._held: list[Tensor] = []
+        self._calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.hold(args[0]) if func is Tensor.detach else func(*args, **(kwargs or {}))
+
+    def start_pass(self) -> None:
+        self._calls = 0
+
+    def hold(self, x: Tensor) -> Tensor:
+        """`x` as the same call saw it in the first pass: a `detach` for finite differences."""
+        if self._calls == len(self._held):
+            self._held.append(x.clone())
+        self._calls += 1
+        return self._held[self._calls - 1]
+
+    def scale_gradient(self, x: Tensor, factor: Tensor) -> Tensor:
+        held = self.hold(x)
+        return held + (x - held) * self.hold(factor)
 
 
 class Layer:

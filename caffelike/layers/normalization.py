@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from caffelike.errors import require
 from caffelike.formats.blobs import Shape
 from caffelike.formats.schema import LayerParameter
-from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, four_axes
+from caffelike.layers.base import Blob, Content, Layer, Point, Reads, SavedTensors, four_axes
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.nn.normalization import (
     BatchNormNd,
     CaffeBatchNorm,

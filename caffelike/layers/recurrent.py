@@ -17,11 +17,10 @@ from caffelike.errors import require
 from caffelike.formats import blobs
 from caffelike.formats.blobs import Shape, describe
 from caffelike.formats.schema import LayerState
-from caffelike.layers.base import Blob, Content, Layer, Reads, SavedTensors, listed
+from caffelike.layers.base import Blob, Content, Layer, Point, Reads, SavedTensors, listed
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.nn import recurrent
 from caffelike.randomness import fillers
 from caffelike.randomness.generators import Randomness

@@ -17,12 +17,11 @@ from caffelike.forks.faces.nn import (
 )
 from caffelike.forks.sequences.layers import Reverse
 from caffelike.formats.blobs import Shape
-from caffelike.layers.base import Content, Layer, Reads, four_axes, register_variant
+from caffelike.layers.base import Content, Layer, Point, Reads, four_axes, register_variant
 from caffelike.layers.dense import InnerProduct
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 
 
 class Flip(Reverse):

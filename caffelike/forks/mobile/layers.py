@@ -24,6 +24,7 @@ from caffelike.layers.base import (
     Blob,
     Content,
     Layer,
+    Point,
     Reads,
     canonical_axis,
     register_variant,
@@ -34,7 +35,6 @@ from caffelike.layers.indices import Indices
 from caffelike.layers.losses import Comparing
 from caffelike.layers.onnx_writer import Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.layers.readers import ImageData
 from caffelike.layers.sources import Source
 

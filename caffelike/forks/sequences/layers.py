@@ -23,6 +23,7 @@ from caffelike.layers.base import (
     Blob,
     Content,
     Layer,
+    Point,
     Reads,
     canonical_axis,
     register_variant,
@@ -30,7 +31,6 @@ from caffelike.layers.base import (
 from caffelike.layers.indices import Indices
 from caffelike.layers.onnx_writer import END, Wire, Writer
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.layers.recurrent import LSTM, Recurrent, onnx_weights
 
 

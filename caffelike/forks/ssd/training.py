@@ -18,10 +18,9 @@ from caffelike.forks.ssd.data.records import BOX, Classes
 from caffelike.forks.ssd.layers import enum_name, require_fitting
 from caffelike.formats.blobs import Array, Shape
 from caffelike.formats.schema import LayerParameter, LayerState
-from caffelike.layers.base import Impure, Layer, register_variant
+from caffelike.layers.base import Impure, Layer, Point, register_variant
 from caffelike.layers.losses import normalization_of
 from caffelike.layers.op import Op
-from caffelike.layers.point import Point
 from caffelike.names import Names
 from caffelike.randomness.generators import Randomness
 
