@@ -37,7 +37,7 @@ BlobArrays = tuple[Array, Array | None]
 
 RUN_STATE_VERSION = 1
 _WEIGHTS_ENDINGS = (".caffemodel", ".npz", ".safetensors", ".pth", ".h5")
-_LAYER_FIELDS = [wire.number_of(NetParameter, name) for name in ("layer", "layers")]
+_LAYER_FIELDS = [wire.number_of(NetParameter, name) for name in ("layer", "layers", "input")]
 _FIELDS_BEFORE_LAYERS = 1000
 _parse_net = partial(wire.parse, NetParameter)
 _SIGNATURES = {
