@@ -85,7 +85,8 @@ def untouched_process(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     if guard := sys.modules.get("lmdb._envid"):
         monkeypatch.setattr(guard, "env_keys", guard.env_keys)
-    monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+    for name in ("PYTHONPATH", "CAFFELIKE_DEVICE", "CAFFELIKE_PATH_MAP"):
+        monkeypatch.setenv(name, os.getenv(name, ""))
     monkeypatch.setenv(environments.SETTINGS, "{}")
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])

@@ -183,6 +183,7 @@ def _run_here(call: PythonCall, job: str | None) -> None:
     from caffelike.pycaffe.client import caffelike_startup
 
     pycaffe.install(replace=True)
+    os.environ.update(_flag_variables(click.get_current_context()))
     caffelike_startup.install(dict(pycaffe.process.state.paths.mapping))
     # Or a script that sets up logging of its own would show each of our lines twice.
     glog.logger.propagate = False
@@ -199,7 +200,7 @@ def _run_here(call: PythonCall, job: str | None) -> None:
     sys.modules["__main__"] = main = ModuleType("__main__")
     main.__file__ = file = os.path.abspath(call.target)
     vars(main)["__builtins__"] = builtins
-    with user_code(call.target):
+    with on_path(with_pythons=False), user_code(call.target):
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 

@@ -119,11 +119,11 @@ def write_launcher(path: Path) -> None:
 
 
 @contextmanager
-def on_path() -> Iterator[None]:
-    """For the processes that start meanwhile, `python` means `caffelike run`, and `caffe` us."""
+def on_path(*, with_pythons: bool = True) -> Iterator[None]:
+    """For the processes that start meanwhile, `caffe` means us, and `python` `caffelike run`."""
     before = os.environ.get("PATH", os.defpath)
     with TemporaryDirectory(prefix="caffelike-") as folder:
-        for name in (*FILE_NAMES, *PYTHONS):
+        for name in [*FILE_NAMES, *PYTHONS] if with_pythons else FILE_NAMES:
             Path(folder, name).write_bytes(launcher(name))
             Path(folder, name).chmod(0o755)
         os.environ["PATH"] = folder + os.pathsep + before

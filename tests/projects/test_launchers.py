@@ -234,3 +234,9 @@ def test_a_script_that_builds_for_python_2_finds_its_headers(project):
     write({"a.c": source, "build.sh": "cc -E -P -I/usr/include/python2.7 a.c > out"})
     assert project.command("run", "build.sh").code == 0
     assert Path("out").read_text().split()[-1] == "2"
+
+
+def test_a_script_on_todays_python_starts_caffe_with_the_path_map(project):
+    write({"a.py": "import os\nos.system('caffe train -solver /gone/solver.prototxt')"})
+    assert project.command("run", "--python", "today", "--path-map=/gone=.", "a.py").code == 0
+    assert Path("run_iter_4.caffemodel").exists()
