@@ -41,7 +41,11 @@ def _requesting(command: Command) -> Command:
     @net_options("model solver models record shape state")
     @wraps(command)
     def with_request(
-        source: NetSource, snapshot: str | None, outputs: str | None, **others: Any
+        source: NetSource,
+        snapshot: str | None,
+        keep_fillers: bool,
+        outputs: str | None,
+        **others: Any,
     ) -> None:
         if source.weights and snapshot:
             raise click.UsageError("give --weights or --snapshot, not both")
@@ -49,7 +53,8 @@ def _requesting(command: Command) -> Command:
 
         if snapshot:
             source = replace(source, weights=[model_of_snapshot(snapshot, source.paths)])
-        request = Request(**vars(with_net_and_weights(source)), outputs=split_names(outputs))
+        source = with_net_and_weights(source)
+        request = Request(**vars(source), outputs=split_names(outputs), keep_fillers=keep_fillers)
         with computing():
             command(request=request, **others)
 
@@ -97,7 +102,6 @@ def export(
     bake_transform: bool,
     mean: str | None,
     scale: float | None,
-    keep_fillers: bool,
     overwrite: bool,
     **settings: Any,
 ) -> None:
@@ -109,26 +113,20 @@ def export(
     from caffelike.export.baking import Baking
     from caffelike.export.to_onnx.checked import Settings
 
-    baking = Baking(bake_transform, read_mean(mean, request.paths), scale)
-    request, name, files = replace(request, baking=baking), output.lower(), request.weights
-    model = commands.Weights(files, keep_fillers)
-    if name.endswith(".onnx"):
-        if settings["random_weights"]:
-            refuse_flags(["weights", "snapshot"], "cannot go with --random-weights")
-        agreement = commands.export_onnx(request, model, output, Settings(**settings), overwrite)
-        _report(f"Wrote {output}. Under onnxruntime, {agreement}")
-        return
-    refuse_flags(settings, "is only for a .onnx")
-    if name.endswith((".prototxt", ".pbtxt")):
-        if files and files != [request.model]:
-            glog.warn("A prototxt holds no weights, so they are not read")
-        commands.export_prototxt(request, output, overwrite, files)
-    elif name.endswith(commands.WEIGHTS_ENDINGS):
+    name = output.lower()
+    if not name.endswith(".onnx"):
+        refuse_flags(settings, "is only for a .onnx")
+    if settings["random_weights"]:
+        refuse_flags(["weights", "snapshot"], "cannot go with --random-weights")
+    if name.endswith(commands.WEIGHTS_ENDINGS):
         refuse_flags(["bake_transform", "mean", "scale"], "is only for a .onnx or a .prototxt")
-        commands.export_caffemodel(request, model, output, overwrite)
-    else:
+    elif not name.endswith((".onnx", *commands.TEXT_ENDINGS)):
         raise click.UsageError(f"{output} must end in {commands.ENDINGS}")
-    _report(f"Wrote {output}")
+    if name.endswith(commands.TEXT_ENDINGS) and set(request.weights) - {request.model}:
+        glog.warn("A prototxt holds no weights, so they are not read")
+    request = replace(request, baking=Baking(bake_transform, read_mean(mean, request.paths), scale))
+    agreement = commands.export(request, output, Settings(**settings), overwrite)
+    _report(f"Wrote {output}. Under onnxruntime, {agreement}" if agreement else f"Wrote {output}")
 
 
 @click.command()
@@ -140,14 +138,11 @@ def export(
     help="Give a classifier a new head for N classes.",
 )
 @_requesting
-def port(
-    request: "Request", folder: str, keep_fillers: bool, tolerance: float, classes: int | None
-) -> None:
+def port(request: "Request", folder: str, tolerance: float, classes: int | None) -> None:
     """Write a net, and with a solver its training, as checked PyTorch source."""
     from caffelike.export import commands
 
-    model = commands.Weights(request.weights, keep_fillers)
-    agreement = commands.port(request, model, folder, tolerance, classes)
+    agreement = commands.port(request, folder, tolerance, classes)
     _report(f"Wrote the port to {folder}. When its code is run, {agreement}")
 
 

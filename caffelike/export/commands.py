@@ -1,7 +1,6 @@
 """Export and port, from the files that a user names to the files that they get."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -29,21 +28,25 @@ from caffelike.net import checkpoints, weights
 
 WEIGHTS_ENDINGS = (".caffemodel", ".h5", *named.ENDINGS)
 ENDINGS = ".onnx, .prototxt, .caffemodel, .h5, .npz or .safetensors"
+TEXT_ENDINGS = (".prototxt", ".pbtxt")
 # The script may have run on a GPU.
 _DEVICES_TOLERANCE = 1e-3
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Later files go over earlier ones. Only with `keep_fillers` may they leave layers out."""
+def export(request: Request, path: str, settings: Settings, overwrite: bool) -> Agreement | None:
+    """The ending of `path` chooses the format. Only ONNX has settings and a check."""
+    if path.lower().endswith(".onnx"):
+        return _export_onnx(request, path, settings, overwrite)
+    if path.lower().endswith(TEXT_ENDINGS):
+        _export_prototxt(request, path, overwrite)
+    elif path.lower().endswith(WEIGHTS_ENDINGS):
+        _export_weights(request, path, overwrite)
+    else:
+        raise InputError(f"{path} must end in {ENDINGS}")
+    return None
 
-    files: Sequence[str] = ()
-    keep_fillers: bool = False
 
-
-def export_onnx(
-    request: Request, model: Weights, path: str, settings: Settings, overwrite: bool = False
-) -> Agreement:
+def _export_onnx(request: Request, path: str, settings: Settings, overwrite: bool) -> Agreement:
     with quietly():
         project = Project(request)
         if settings.batch:
@@ -59,30 +62,28 @@ def export_onnx(
         plan = plan_for(project, settings)
         project.build()
         if not settings.random_weights:
-            _require_weights(project, model, "; --random-weights exports the architecture alone")
+            _require_weights(project, request, "; --random-weights exports the architecture alone")
             require_dependence(project, settings.tolerance)
     agreement = write_onnx(project, plan, path, settings, overwrite=overwrite)
     project.expected.report()
     return agreement
 
 
-def export_prototxt(
-    request: Request, path: str, overwrite: bool = False, models: Sequence[str] = ()
-) -> None:
-    """Of `models`, only the dialect is read."""
+def _export_prototxt(request: Request, path: str, overwrite: bool) -> None:
+    """Of the models, only the dialect is read."""
     with quietly():
         project = Project(request)
         project.require_size()
-        spell_out_for_models(project.graph, map(request.paths.mapped, models))
+        spell_out_for_models(project.graph, map(request.paths.mapped, request.weights))
         text = prototxt.render(project.deploy.net) + as_comments(project.expected.entries)
     write_whole({path: [text.encode()]}, overwrite=overwrite)
     project.expected.report()
 
 
-def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bool = False) -> None:
+def _export_weights(request: Request, path: str, overwrite: bool) -> None:
     """From a solver, it has the train net's layers, as a snapshot does."""
-    if _needs_no_net(request, model, path):
-        source = request.paths.find(model.files[0])
+    if _needs_no_net(request, path):
+        source = request.paths.find(request.weights[0])
         chunks = with_metadata(binary.repack(source, path), read_metadata(source), path)
         write_whole({path: chunks}, overwrite=overwrite)
         return
@@ -91,7 +92,7 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
         if path.lower().endswith(".caffemodel"):  # The other formats hold no shape of an input.
             project.require_size()
         project.build(with_phases=True)
-        _require_weights(project, model)
+        _require_weights(project, request)
     chunks = weights.file_chunks(project.graphs[0], path)
     # Without its layers' definitions, a model cannot show which net has the transform in it.
     if path.lower().endswith(".caffemodel") or not project.pixel_inputs:
@@ -100,12 +101,12 @@ def export_caffemodel(request: Request, model: Weights, path: str, overwrite: bo
     project.expected.report()
 
 
-def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
+def _needs_no_net(request: Request, path: str) -> bool:
     """Arrays are copied as they are, so their layers may be of any type, or have no definition."""
-    if not request.model or request.outputs or request.recording or len(model.files) != 1:
+    if not request.model or request.outputs or request.recording or len(request.weights) != 1:
         return False
     with error_context("weights"):
-        source = request.paths.find(model.files[0])
+        source = request.paths.find(request.weights[0])
         kind = binary.format_of(source)
     if source != request.paths.mapped(request.model) or kind == "torch":
         return False
@@ -113,11 +114,7 @@ def _needs_no_net(request: Request, model: Weights, path: str) -> bool:
 
 
 def port(
-    request: Request,
-    model: Weights,
-    folder: str,
-    tolerance: float = TOLERANCE,
-    classes: int | None = None,
+    request: Request, folder: str, tolerance: float = TOLERANCE, classes: int | None = None
 ) -> Agreement:
     """Without a model, it takes the weights that the solver starts from, or the fillers'."""
     require_room(folder)
@@ -125,11 +122,9 @@ def port(
         project = Project(request)
         project.require_size()
         project.build(with_phases=True)
-        files = model.files or (project.solver.weight_files() if project.solver else [])
-        if files:  # A solver's weights may leave layers out, as in fine-tuning.
-            lacking = _require_weights(project, model if model.files else Weights(files, True))
-        else:
-            lacking = project.lacking(set())
+        if not request.weights and project.solver:  # Its weights may leave layers out.
+            request = replace(request, weights=project.solver.weight_files(), keep_fillers=True)
+        lacking = _require_weights(project, request) if request.weights else project.lacking(set())
         agreement = write_port(
             project, folder, is_trained=not lacking, tolerance=tolerance, classes=classes
         )
@@ -137,13 +132,13 @@ def port(
     return agreement
 
 
-def _require_weights(project: Project, model: Weights, remedy: str = "") -> str:
+def _require_weights(project: Project, request: Request, remedy: str = "") -> str:
     """Return the names of the layers that keep their fillers' values."""
-    lacking = project.lacking({step for file in model.files for step in _load(project, file)})
-    if lacking and not model.keep_fillers:
-        require(model.files, f"{project.graph.source}: give --weights or --snapshot{remedy}")
+    lacking = project.lacking({step for file in request.weights for step in _load(project, file)})
+    if lacking and not request.keep_fillers:
+        require(request.weights, f"{project.graph.source}: give --weights or --snapshot{remedy}")
         raise InputError(
-            f"{model.files[-1]} has no weights for these layers: {lacking}; "
+            f"{request.weights[-1]} has no weights for these layers: {lacking}; "
             "with --keep-fillers they keep their fillers' values, as in Caffe"
         )
     if lacking:

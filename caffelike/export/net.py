@@ -71,12 +71,9 @@ class Net(module.Net):
         from caffelike.export.project import Request
         from caffelike.export.to_onnx.checked import Settings
 
-        path, definition = os.fspath(path), Edits(self.graph).definition()
+        definition = Edits(self.graph).definition()
         definition = definition._replace(state=copy_of(definition.state))
         definition.state.phase = TEST
-        name = path.lower()
-        if not name.endswith((".prototxt", ".pbtxt", ".onnx", *commands.WEIGHTS_ENDINGS)):
-            raise InputError(f"{path} must end in {commands.ENDINGS}")
         # A train net's inputs, from `shape`, also stand in for the data layers of TEST.
         layers = [spec for spec in definition.net.layer if is_included(spec, definition.state)]
         feeds = [spec for spec in layers if not spec.bottom and not kind_of(spec).is_input]
@@ -88,9 +85,4 @@ class Net(module.Net):
             request = Request(
                 paths=definition.paths, shapes=shapes, definition=definition, weights=files
             )
-            if name.endswith((".prototxt", ".pbtxt")):
-                commands.export_prototxt(request, path, overwrite)
-            elif name.endswith(".onnx"):
-                commands.export_onnx(request, commands.Weights(files), path, Settings(), overwrite)
-            else:
-                commands.export_caffemodel(request, commands.Weights(files), path, overwrite)
+            commands.export(request, os.fspath(path), Settings(), overwrite)

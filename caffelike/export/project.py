@@ -39,6 +39,8 @@ class Request(NetSource):
     """What to export. A `definition` that has been read takes the place of the file."""
 
     outputs: Sequence[str] = ()
+    # Whether the `weights` may leave layers out.
+    keep_fillers: bool = False
     baking: Baking = field(default_factory=Baking)
     definition: NetDefinition | None = None
 
