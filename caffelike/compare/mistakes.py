@@ -5,24 +5,21 @@ They are only candidates. One is named when the port's own tensors equal its res
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import permutations, product
 from operator import ne
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from caffelike.compare.report import Mend
 from caffelike.compare.trace import Call, leaves
-from caffelike.distances import value_error
 from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step
 from caffelike.layers.activations import Activation
-from caffelike.layers.op import one_or_all
 from caffelike.nn.pooling import CaffeAvgPool2d, CaffeMaxPool2d, Windows
 
 
@@ -160,7 +157,7 @@ def _pooling(context: Context) -> Iterator[Mistake]:
         for padding in context.sizes(own.padding, min(window[0]) // 2, least=0)
         for edge in ("", *_EDGES[method])
     ]
-    remedy = f"Use {_pooling_module(context, own)}."
+    remedy = f"Use {module_of(context.step)}."
     for form in sorted(forms, key=lambda form: sum(map(ne, form, caffe))):
         grid = Windows(plane, *form.window, form.padding, form.rounding)
         count, changes = math.prod([*x.shape[:2], *grid.counts]), list(_changes(form, caffe))
@@ -186,20 +183,6 @@ def _changes(form: _Pool, caffe: _Pool) -> Iterator[tuple[str, str]]:
         yield cause, _EDGES[form.method][form.edge]
     if form.rounding != caffe.rounding:
         yield "pooling rounding", f"rounds the size {'up' if form.rounding else 'down'}"
-
-
-def _pooling_module(context: Context, own: Windows) -> str:
-    """torch's own module, if that gives Caffe's result here."""
-    layer: Any = context.step.layer
-    name = "MaxPool2d" if layer.method == "MAX" else "AvgPool2d"
-    if layer.param.global_pooling:
-        return f"nn.Adaptive{name}(1)"
-    kernel, stride, pad = (one_or_all(x) for x in (own.kernel, own.stride, own.padding))
-    module = getattr(nn, name)(kernel, stride, pad, ceil_mode=own.ceil_mode)
-    with suppress(RuntimeError):  # torch refuses a wide padding.
-        if value_error(module(context.bottoms[0]), context.run(context.bottoms)) < 1e-5:
-            return f"nn.{name}({kernel}, stride={stride}, padding={pad}, ceil_mode={own.ceil_mode})"
-    return module_of(context.step)
 
 
 def _pool(x: Tensor, form: _Pool, grid: Windows) -> Tensor:
