@@ -137,7 +137,7 @@ def predict(
             lowest = 0.5 if threshold is None else threshold
             for done, stem in enumerate(drawing.stems(inputs, folder or _FOLDER)):
                 output = classifier(preparation.of_file(inputs[done]))
-                output = drawing.transposed(output) if "transposed" in found.options else output
+                output = drawing.for_image(output, preparation, inputs[done])
                 entries, pictures = drawing.draw(inputs[done], output, lowest, known)
                 written = {key: stem + drawing.ENDINGS[key] for key in pictures}
                 contents = {written[key]: [body] for key, body in pictures.items()}

@@ -269,7 +269,7 @@ class Comparer:
             return None
         if given.mean is not None or given.scale is not None:
             return None
-        mean, scale = torch.tensor(known.mean_values()), torch.tensor([known.scale or 1.0])
+        mean, scale = torch.tensor(known.mean_values()), torch.tensor(known.scale or 1.0).ravel()
         return replace(given, mean=mean, scale=scale)
 
     def _save(self, path: str) -> None:

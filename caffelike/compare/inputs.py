@@ -31,14 +31,11 @@ class Preparation:
     scale: Tensor | None = None
 
     def undo(self, x: Tensor) -> Tensor:
-        x = x if self.scale is None else x / _fitted(self.scale, x, "scale")
-        x = x if self.mean is None else x + _fitted(self.mean, x, "mean")
+        if self.scale is not None:
+            x = x / torch.tensor(fitted(self.scale.numpy(), x.shape, "scale"))
+        if self.mean is not None:
+            x = x + torch.tensor(fitted(self.mean.numpy(), x.shape, "mean"))
         return x.flip(1) if self.rgb else x
-
-
-def _fitted(values: Tensor, x: Tensor, name: str) -> Tensor:
-    part = torch.tensor(fitted(values.numpy(), tuple(x.shape), name))
-    return part.reshape(-1, *[1] * (x.ndim - 2)) if part.ndim == 1 else part
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ squares then gives those two, for each way to resize. A result must reproduce th
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -67,11 +67,11 @@ def explain(cases: Sequence[Case], declared: Shape) -> Explanation:
             fits.append((has_mean_image, error, found, min(x.likeness for x in matches)))
     _, error, found, likeness = min(fits, key=lambda fit: fit[:2])
     if likeness < 0.8:
-        return _unexplained("no part of an image is like the input; the script may pad or mirror")
+        return _unexplained("no part of an image is like the input; the script may mirror or warp")
     return _unexplained(
         f"the nearest is {found.describe(cases[0].item.shape)}, which is off by up to {error:.3g} "
-        "pixel levels. The script may filter, or scale each channel apart. A mean image is "
-        "found only from two different inputs"
+        "pixel levels. The script may filter or pad. A mean image is found only from two "
+        "different inputs"
     )
 
 
@@ -93,6 +93,8 @@ def _accepted(error: float, found: Preprocessing, matches: Sequence[_Match]) -> 
         omitted.append("crops at the corners, unless predict gets --oversample")
     if "any size" not in found.options and all(_has_size(found, x) for x in matches):
         omitted.append("way to resize, since these images needed none")
+    elif not (omitted or "any size" in found.options) and all(map(_has_proportions, matches)):
+        omitted.append("way to fit images of other proportions, since it was given none")
     prepared = found.preparation(item.shape).prepare(image)
     tried = f"{len(matches)} inputs" if len(matches) > 1 else "its one input"
     closely = "exactly" if error <= _EXACT else "to within one pixel level"
@@ -109,6 +111,11 @@ def _has_size(way: Preprocessing, match: _Match) -> bool:
     return way.size_for(match.item.shape) in (sides, (min(sides),), ())
 
 
+def _has_proportions(match: _Match) -> bool:
+    """Then stretching, cropping and padding give the same input."""
+    return _is_similar(sorted(match.item.shape[1:]), sorted(match.image.shape[:2]))
+
+
 def _with_channels(image: Image, channels: int) -> Any:
     """A grey image has only a height and a width."""
     colour = cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image[..., :3]
@@ -116,7 +123,7 @@ def _with_channels(image: Image, channels: int) -> Any:
 
 
 def _geometries(cases: list[Case], declared: Shape) -> Iterator[tuple[Preprocessing, list[_Match]]]:
-    """The likeliest way to take the whole image, then to crop its centre, and then to cut boxes."""
+    """The likeliest way to take the whole image, then to crop or pad it, and then to cut boxes."""
     size, plain = cases[0].item.shape[1:], Preprocessing(crops=False, omitted=())
     ways = [replace(plain, options=options) for options in [(), ("transposed",)]]
     way = max(ways, key=lambda way: _match(way, cases[0]).likeness)
@@ -136,16 +143,32 @@ def _geometries(cases: list[Case], declared: Shape) -> Iterator[tuple[Preprocess
     cuts = [(_cut(way, cases[0]), way) for way in ways]
     (cut, image), way = max(cuts, key=lambda found: found[0][0].likeness)
     crops = _crops(way, _turned(image, way).shape[:2], _turned(cut.image, way).shape[:2], size)
-    scored = [(_match(crop, Case(cut.item, [image])).likeness, crop) for crop in crops]
-    most = max((likeness for likeness, _ in scored), default=0)
-    # Several rules may give the first image one size, and then the other images decide.
-    tied = [(crop, [_match(crop, case) for case in cases]) for x, crop in scored if x == most]
-    yield from sorted(tied, key=lambda pair: -sum(match.likeness for match in pair[1]))[:1]
+    yield from _likeliest(crops, [Case(cut.item, [image]), *cases[1:]], 0)
+    fittings = [fitting for each in ways for fitting in _fittings(each)]
+    if not all(map(_has_proportions, matches)):
+        yield from _likeliest(fittings, cases, matches[0].likeness)
 
     # A box that reaches past the image's edge is padded, and is found nowhere.
     boxes = [cut] + [_cut(way, case)[0] for case in cases[1:4]]
     boxes.sort(key=lambda box: box.likeness, reverse=True)
     yield replace(way, omitted=["choice of a box in the image"]), boxes[:2]
+
+
+def _likeliest(
+    ways: Iterable[Preprocessing], cases: list[Case], least: float
+) -> list[tuple[Preprocessing, list[_Match]]]:
+    """One or none. Several rules may give the first image one size, and then the others decide."""
+    scored = [(_match(way, cases[0]).likeness, way) for way in ways]
+    most = max((likeness for likeness, _ in scored), default=0)
+    tied = [(way, [_match(way, case) for case in cases]) for x, way in scored if x == most >= least]
+    return sorted(tied, key=lambda pair: -sum(match.likeness for match in pair[1]))[:1]
+
+
+def _fittings(way: Preprocessing) -> Iterator[Preprocessing]:
+    """The ways to keep an image's proportions. The padding is NaN until it has been fitted."""
+    yield replace(way, options=(*way.options, "central square"))
+    for rounding in ("size rounded down",), ():
+        yield replace(way, options=(*way.options, *rounding), padding=(np.nan,))
 
 
 def _scaled(way: Preprocessing, match: _Match) -> _Match:
@@ -170,7 +193,7 @@ def _crops(way: Preprocessing, sides: Shape, box: Shape, size: Shape) -> Iterato
             yield replace(way, resize=resize, crops=True, options=options)
 
 
-def _is_similar(size: Shape, other: Shape) -> bool:
+def _is_similar(size: Sequence[int], other: Sequence[int]) -> bool:
     """Whether the two have one aspect ratio, to within a pixel of the first."""
     return abs(size[0] * other[1] - size[1] * other[0]) < max(other) * 1.01
 
@@ -191,7 +214,10 @@ def _match(way: Preprocessing, case: Case) -> _Match:
     for image in case.images:
         crops = preparation.prepare(image).sum(-3)
         places = [(None, crops[4]), *enumerate(crops[:4])] if way.crops else [(None, crops)]
-        matches += [_Match(_likeness(x, grey), case.item, image, at) for at, x in places]
+        inside = np.isfinite(crops) if way.padding else ...
+        matches += [
+            _Match(_likeness(x[inside], grey[inside]), case.item, image, at) for at, x in places
+        ]
     return max(matches, key=lambda match: match.likeness)
 
 
@@ -245,23 +271,25 @@ def _best_fit(
 ) -> tuple[float, Preprocessing]:
     """The largest error in pixel levels, of the best interpolation and order of the channels."""
     shape, best = matches[0].item.shape, (np.inf, way)
-    if has_mean_image and "any size" in way.options:
+    if has_mean_image and ("any size" in way.options or way.padding):
         return best
-    # Each row has a mean of its own: a channel's values, or those at one place of a mean image.
-    rows = matches[0].item.size if has_mean_image else shape[0]
-    items = np.hstack([match.item.reshape(rows, -1) for match in matches], dtype=float)
+    # The last axis has the values that share a mean: a channel's, or those at one place.
+    layout = (*shape, -1) if has_mean_image else (shape[0], 1, 1, -1)
+    items = np.concatenate([match.item.reshape(layout) for match in matches], 3, dtype=float)
     for interpolation in INTERPOLATIONS[: None if matches[0].image.dtype == np.uint8 else 1]:
         floats = [(), ("floats",)] if interpolation.startswith("cv2.") else [()]
         for kind, order in product(floats, [(), ("RGB",)] if shape[0] == 3 else [()]):
             tried = replace(way, interpolation=interpolation, options=(*order, *way.options, *kind))
-            pixels = np.hstack([_pixels(tried, x).reshape(rows, -1) for x in matches], dtype=float)
-            if pixels.std(1).mean() < 2:  # A mean would explain anything.
+            pixels = np.concatenate(
+                [_pixels(tried, x).reshape(layout) for x in matches], 3, dtype=float
+            )
+            if np.nanstd(pixels, 3).mean((1, 2)).min() < 2:  # A mean would explain anything.
                 return best
-            error, mean, scale = _fit(pixels, items)
-            mean = mean.reshape(shape if has_mean_image else (-1, 1, 1)).astype(np.float32)
-            if error < best[0] - _EXACT:
-                best = error, replace(tried, mean=mean, scale=scale)
-            if error <= _EXACT:
+            apart = _fit(tried, pixels, items, shape[0])
+            if apart[0] < best[0] - _EXACT:
+                shared = _fit(tried, pixels, items, 1)
+                best = shared if shared[0] < apart[0] + _EXACT else apart
+            if best[0] <= _EXACT:
                 return best
     return best
 
@@ -273,16 +301,26 @@ def _pixels(way: Preprocessing, match: _Match) -> Array:
     return pixels if match.crop is None else pixels[match.crop]
 
 
-def _fit(pixels: Array, items: Array) -> tuple[float, Array, float]:
-    """The error, mean and scale of `items = (pixels - mean) * scale`."""
-    weights = np.ones_like(pixels)
+def _fit(
+    way: Preprocessing, pixels: Array, items: Array, scales: int
+) -> tuple[float, Preprocessing]:
+    """The error of `items = (pixels - mean) * scale`, and `way` with those two and its padding."""
+    weights = inside = np.isfinite(pixels)
+    pixels = np.where(inside, pixels, 0)
     for _ in range(2):  # The second time, without the pixels that were rounded the other way.
-        centres = [np.average(each, 1, weights, keepdims=True) for each in (pixels, items)]
+        centres = [np.average(each, 3, weights, keepdims=True) for each in (pixels, items)]
         weighted = (pixels - centres[0]) * weights
-        scale = np.vdot(weighted, items - centres[1]) / np.vdot(weighted, pixels - centres[0])
-        scale = float(f"{scale:.7g}") or 1.0
+        sums = [(weighted * each).reshape(scales, -1).sum(1) for each in (items, pixels)]
+        factors = [float(f"{factor:.7g}") or 1.0 for factor in sums[0] / sums[1]]
+        scale = np.reshape(factors, (-1, 1, 1, 1))
         mean = (centres[0] - centres[1] / scale).round(4) + 0  # Adding 0 turns -0 into 0.
-        errors = abs(pixels - mean - items / scale)
-        weights = np.where(errors < 0.6, 1, 1e-9)
+        shown = items / scale + mean
+        weights = np.where(abs(pixels - shown) < 0.6, 1, 1e-9) * inside
+    if not inside.all():
+        padding = np.average(shown, 3, ~inside, keepdims=True).round(3) + 0
+        pixels = np.where(inside, pixels, padding)
+        way = replace(way, padding=tuple(padding.ravel().tolist()))
     # A mean of few values takes up a part of their error.
-    return float(errors.max()) * errors.shape[1] / (errors.shape[1] - 1), mean, scale
+    error = float(abs(pixels - shown).max()) * pixels.shape[3] / (pixels.shape[3] - 1)
+    way = replace(way, mean=mean[..., 0].astype(np.float32))
+    return error, replace(way, scale=tuple(factors) if scales > 1 else factors[0])

@@ -21,9 +21,10 @@ class Preparation:
     width: int
     resize: tuple[int, ...]
     mean: Array
-    scale: float
+    scale: float | tuple[float, ...]
     interpolation: str
     options: Collection[str]
+    padding: tuple[float, ...]
     # Whether it gives the four corners and the centre, and then those five mirrored.
     oversamples: bool = False
 
@@ -36,13 +37,20 @@ class Preparation:
     def prepare(self, image: np.ndarray) -> np.ndarray:
         if "RGB" in self.options:
             image = image[..., ::-1]
+        if "central square" in self.options:
+            side = min(image.shape[:2])
+            image = image[(image.shape[0] - side) // 2 :, (image.shape[1] - side) // 2 :]
+            image = image[:side, :side]
         if "any size" not in self.options:
-            if len(self.resize) == 2:
+            if len(self.resize) == 2 and not self.padding:
                 height, width = self.resize
             else:
                 rows, columns = image.shape[1::-1] if self._is_transposed else image.shape[:2]
-                factor = self.resize[0] / min(rows, columns) if self.resize else 1
-                factor = max(factor, self.height / rows, self.width / columns)  # The crop must fit.
+                if self.padding:
+                    factor = min(self.resize[0] / rows, self.resize[1] / columns)
+                else:
+                    factor = self.resize[0] / min(rows, columns) if self.resize else 1
+                    factor = max(factor, self.height / rows, self.width / columns)  # The crop fits.
                 if "size rounded down" in self.options:
                     height, width = int(rows * factor + 1e-6), int(columns * factor + 1e-6)
                 else:
@@ -64,6 +72,12 @@ class Preparation:
         planes = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32, order="C")
         if self._is_transposed:
             planes = planes.swapaxes(1, 2)
+        if self.padding:
+            top, left = (self.resize[0] - height) // 2, (self.resize[1] - width) // 2
+            canvas = np.zeros((self.channels, *self.resize), np.float32)
+            canvas[...] = np.reshape(self.padding, (-1, 1, 1))
+            canvas[:, top : top + height, left : left + width] = planes
+            planes, (height, width) = canvas, self.resize
         if self._crops_mean:
             planes -= self.mean
         if self._crops:
@@ -77,7 +91,7 @@ class Preparation:
                 planes = planes[:, top : top + self.height, left : left + self.width]
         if not self._crops_mean:
             planes = planes - self.mean
-        return planes * np.float32(self.scale)
+        return planes * np.float32(self.scale).reshape(-1, 1, 1)
 
     @property
     def _is_transposed(self) -> bool:

@@ -39,7 +39,15 @@ INTERPOLATIONS = (
     *(f"PIL.Image.{name}" for name in ("BILINEAR", "BICUBIC", "NEAREST", "LANCZOS")),
 )
 # What scripts do otherwise than a data layer. `Preparation.prepare` defines each.
-OPTIONS = {"RGB", "transposed", "floats", "any size", "size rounded down", "offset rounded up"}
+OPTIONS = {
+    "RGB",
+    "transposed",
+    "floats",
+    "central square",
+    "any size",
+    "size rounded down",
+    "offset rounded up",
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,8 @@ class Preprocessing:
 
     # Of (channels, height, width), where an axis may be 1; or the name of a file that is missing.
     mean: Array | str | None = None
-    scale: float | None = None
+    # A script may have one for each channel.
+    scale: float | tuple[float, ...] | None = None
     # Before the crop: a height and a width, the shorter side alone, or () for an image's own size.
     resize: Shape | None = None
     labels: Sequence[str] | None = None
@@ -63,6 +72,8 @@ class Preprocessing:
     # Only a script's preprocessing has these.
     interpolation: str = ""
     options: Sequence[str] = ()
+    # The colour around an image that keeps its proportions when it is resized.
+    padding: tuple[float, ...] = ()
 
     def over(self, other: "Preprocessing") -> "Preprocessing":
         """`other` fills the gaps."""
@@ -70,7 +81,7 @@ class Preprocessing:
         if isinstance(self.mean, str) and other.mean_size:
             gaps.append("mean")
         if self.crops is None:  # It is neither a data layer's nor a script's.
-            gaps += ["interpolation", "options"]
+            gaps += ["interpolation", "options", "padding"]
         if self.crops is False and "resize" in gaps:  # The images have the input's size.
             gaps.remove("resize")
         return replace(self, **{name: getattr(other, name) for name in gaps})
@@ -80,7 +91,7 @@ class Preprocessing:
         return self.mean is not None or self.scale is not None
 
     @property
-    def factor(self) -> float:
+    def factor(self) -> float | tuple[float, ...]:
         return 1.0 if self.scale is None else self.scale
 
     @property
@@ -142,26 +153,30 @@ class Preprocessing:
 
         (channels, height, width), method = shape, self.interpolation or INTERPOLATIONS[0]
         settings = self.size_for(shape), self.mean_values(), self.factor, method, self.options
-        return Preparation(channels, height, width, *settings, oversamples)
+        return Preparation(channels, height, width, *settings, self.padding, oversamples)
 
     def describe(self, shape: Shape) -> str:
         size, crop = self.size_for(shape), shape[1:]
         steps = [f"{self._colours(shape)} pixels of 0 to 255"]
         if "transposed" in self.options:
             steps.append("with height and width swapped")
+        if "central square" in self.options:
+            steps.append("cut to the central square")
         if "any size" in self.options:
             steps.append("at the image's own size")
         elif size:
             target = describe(size) if len(size) == 2 else f"a shorter side of {size[0]}"
             means = self.interpolation and f" by {self.interpolation}"
             kind = " as floats" if "floats" in self.options else ""
-            steps.append(f"resized{kind} to {target}{means}")
+            steps.append(f"resized{kind} to {'fit ' if self.padding else ''}{target}{means}")
+        if self.padding:
+            steps.append(f"centred on a padding of {listed(self.padding)}")
         if isinstance(self.mean, str) or self.mean_size:
             steps.append("less the mean image")
         elif self.mean is not None and self.mean.any():
-            steps.append(f"less {','.join(f'{value:g}' for value in self.mean.ravel())}")
+            steps.append(f"less {listed(self.mean)}")
         if self.scale not in (None, 1):
-            steps.append(f"times {self.scale:g}")
+            steps.append(f"times {listed(self.scale)}")
         if size != crop:
             steps.append(f"cropped to the central {describe(crop)}")
         return ", ".join(steps)
@@ -199,13 +214,15 @@ class Preprocessing:
             settings["mean_shape"] = mean.shape
             entries[MEAN_IMAGE] = base64.b64encode(mean.astype("<f4").tobytes()).decode()
         else:
-            settings["mean"] = list(map(_short, mean.ravel().tolist()))
+            settings["mean"] = _short(mean.ravel())
         if self.omitted:
             settings["omitted"] = list(self.omitted)
         if self.is_draft:
             settings["draft"] = True
         if self.interpolation:
             settings |= {"interpolation": self.interpolation, "options": list(self.options)}
+        if self.padding:
+            settings["padding"] = _short(self.padding)
         return {SETTINGS: json_text(settings), **entries}
 
 
@@ -221,13 +238,18 @@ def from_entries(entries: Mapping[str, str]) -> Preprocessing:
         # Images that were not cropped follow the input, if its size has been edited.
         crops = size != settings["crop"]
         resize = tuple(map(int, size)) if crops and size is not None else None
-        mean, scale = _recorded_mean(settings, entries), float(settings["scale"])
-        shape = None
+        mean, scale = _recorded_mean(settings, entries), settings["scale"]
+        scale = tuple(map(float, scale)) if isinstance(scale, list) else float(scale)
+        padding, shape = tuple(map(float, settings.get("padding", ()))), None
+        channels = 1 if settings.get("channels") == "grey" else 3
         if settings["crop"] is not None:
             height, width = map(int, settings["crop"])
-            shape = (1 if settings.get("channels") == "grey" else 3, height, width)
-        is_sound = math.isfinite(scale) and len(resize or ()) < 3 and min(resize or [1]) > 0
-        script = settings.get("interpolation", ""), settings.get("options", ())
+            shape = (channels, height, width)
+        is_sound = len(resize or ()) < 3 and min(resize or [1]) > 0
+        is_sound &= not (padding and crops) or len(size) == 2
+        for values in scale, padding or 0:
+            is_sound &= np.size(values) in (1, channels) and bool(np.isfinite(values).all())
+        script = settings.get("interpolation", ""), settings.get("options", ()), padding
         is_sound &= script[0] in ("", *INTERPOLATIONS) and OPTIONS.issuperset(script[1])
         if is_sound and (isinstance(mean, str) or (mean.size and np.isfinite(mean).all())):
             return Preprocessing(
@@ -361,6 +383,10 @@ def is_image_input(shape: Shape) -> bool:
     return len(shape) == 4 and shape[1] in (1, 3)
 
 
-def _short(value: float) -> float:
-    """With the fewest digits that give the same float32."""
-    return float(str(np.float32(value)))
+def listed(values: Any) -> str:
+    return ",".join(f"{value:g}" for value in np.ravel(values))
+
+
+def _short(values: Any) -> Any:
+    """A number or a list, with the fewest digits that give the same float32."""
+    return np.array(values, np.float32).astype(str).astype(float).tolist()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelike.data import Image, images, labels
+from caffelike.data.preparation import Preparation
 from caffelike.data.preprocessing import Preprocessing
 from caffelike.errors import error_context, require
 from caffelike.experiments.prediction import Classifies
@@ -31,9 +32,23 @@ def is_drawn(shape: Shape) -> bool:
     return len(shape) == 4 and math.prod(shape[2:]) > 1
 
 
-def transposed(output: Array) -> Array:
-    """The boxes or scores, with height and width swapped."""
-    return output[..., [0, 1, 2, 4, 3, 6, 5]] if _has_boxes(output.shape) else output.swapaxes(2, 3)
+def for_image(output: Array, preparation: Preparation, file: str) -> Array:
+    """The boxes or scores without the input's padding, and turned back if it was transposed."""
+    has_boxes = _has_boxes(output.shape)
+    if preparation.padding:
+        inside = np.isfinite(replace(preparation, padding=(np.nan,)).of_file(file)[0, 0])
+        x, y, w, h = cv2.boundingRect(inside.view(np.uint8)) / np.tile(inside.shape[::-1], 2)
+        if has_boxes:
+            output = (output - [0, 0, 0, x, y, x, y]) / [1, 1, 1, w, h, w, h]
+        else:  # The scores may be coarser than the input.
+            cells = images.resize(
+                inside[None].astype(np.float32), *output.shape[2:], cv2.INTER_AREA
+            )[0]
+            rows, columns = (cells.max(axis) >= cells.max() / 2 for axis in (1, 0))
+            output = output[:, :, rows][..., columns]
+    if "transposed" in preparation.options:
+        return output[..., [0, 1, 2, 4, 3, 6, 5]] if has_boxes else output.swapaxes(2, 3)
+    return output
 
 
 def uncropped(preprocessing: Preprocessing, shape: Shape) -> Preprocessing:
@@ -41,7 +56,7 @@ def uncropped(preprocessing: Preprocessing, shape: Shape) -> Preprocessing:
     mean = preprocessing.mean
     if preprocessing.mean_size:
         mean = images.resize(preprocessing.mean_values(), *shape[1:])
-    return replace(preprocessing, mean=mean, resize=shape[1:])
+    return replace(preprocessing.without("central square"), mean=mean, resize=shape[1:])
 
 
 def class_names(model: Classifies, file: str | None, found: Preprocessing) -> dict[int, str]:

@@ -1,12 +1,13 @@
 """Putting the subtraction of the mean, and the scaling, into a deploy net as layers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from caffelike import glog
 from caffelike.check.deploy import Deploy
-from caffelike.data.preprocessing import NO_MEAN, Preprocessing
+from caffelike.data.preprocessing import NO_MEAN, Preprocessing, listed
 from caffelike.data.transform import Transform
 from caffelike.errors import error_context, require
 from caffelike.formats.blobs import Array, Shape, describe
@@ -44,32 +45,34 @@ def bake(
     )
     names, added, baked = Names(layer.name for layer in deploy.net.layer), [], {}
     for position, (name, shape) in enumerate(shapes.items()):
-        mean, scale = NO_MEAN, 1.0
+        own = Preprocessing()
         if baking.transforms and position == 0 and known.is_known:
-            own = known if baking.mean is None else replace(known, mean=baking.mean)
-            mean, scale = own.mean_values(), known.factor
+            own = known
         elif baking.transforms and name in deploy.data_layers:
-            mean, scale = _transform_of(deploy.data_layers[name], paths)
-        if position == 0:
-            mean = mean if baking.mean is None else baking.mean
-            scale = scale if baking.scale is None else baking.scale
-        place = {"bottom": [name], "top": [name]}
-        if mean.any():
-            values = -fitted(mean, shape, "mean", f"input {name!r}")
-            layer = LayerParameter(name=names.claim(f"{name}_mean"), type="Bias", **place)
-            layer.bias_param.num_axes = values.ndim
-            layer.param.add(lr_mult=0)
-            layer.blobs.add(shape={"dim": values.shape}, data=values.ravel().tolist())
-            added.append(layer)
-        if scale != 1:
-            added.append(LayerParameter(name=names.claim(f"{name}_scale"), type="Power", **place))
-            added[-1].power_param.scale = scale
-        if mean.any() or scale != 1:
-            baked[name] = Preprocessing(mean, scale)
+            own = _transform_of(deploy.data_layers[name], paths)
+        own = Preprocessing(baking.mean, baking.scale).over(own) if position == 0 else own
+        steps = {}
+        if (mean := own.mean_values()).any():
+            steps["mean"] = _frozen("Bias", -fitted(mean, shape, "mean", f"input {name!r}"))
+        if isinstance(own.factor, tuple):
+            steps["scale"] = _frozen("Scale", fitted(np.array(own.factor), shape, "scale"))
+        elif own.factor != 1:
+            steps["scale"] = {"type": "Power", "power_param": {"scale": own.factor}}
+        for role, fields in steps.items():
+            title, baked[name] = names.claim(f"{name}_{role}"), own
+            added.append(LayerParameter(name=title, bottom=[name], top=[name], **fields))
     layers = list(map(copy_of, deploy.net.layer))
     del deploy.net.layer[:]
     deploy.net.layer.extend(layers[: len(inputs)] + added + layers[len(inputs) :])
     return baked
+
+
+def _frozen(kind: str, values: Array) -> dict[str, Any]:
+    """The fields of a Bias or Scale that holds these values."""
+    values = values.ravel() if values[0].size == 1 else values
+    blob = {"shape": {"dim": values.shape}, "data": values.ravel().tolist()}
+    block = {f"{kind.lower()}_param": {"num_axes": values.ndim}}
+    return {"type": kind, "param": [{"lr_mult": 0}], "blobs": [blob], **block}
 
 
 def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
@@ -77,17 +80,19 @@ def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
     if baking.mean is None and not baking.transforms:
         return known if baking.scale is None else replace(known, scale=1)
     if not baking.transforms and baking.scale is None and known.scale not in (None, 1):
-        glog.warn(f"The net lacks its data's scale of {known.scale:g}; --bake-transform adds it")
+        glog.warn(
+            f"The net lacks its data's scale of {listed(known.scale)}; --bake-transform adds it"
+        )
     size = Preprocessing(baking.mean).mean_size or known.resize or known.mean_size
     return replace(known, mean=NO_MEAN, scale=1, resize=size or known.resize)
 
 
-def _transform_of(data: LayerParameter, paths: Paths) -> tuple[Array, float]:
+def _transform_of(data: LayerParameter, paths: Paths) -> Preprocessing:
     with error_context(f"layer {data.name!r}"):
         transform = Transform(data.transform_param, False, paths)
     mean = transform.channel_means if transform.mean_image is None else transform.mean_image
     scale = data.window_data_param.scale if kind_of(data).source == "windows" else transform.scale
-    return mean, float(scale)
+    return Preprocessing(mean, float(scale))
 
 
 def fitted(values: Array, shape: Shape, what: str, where: str = "the input") -> Array:
@@ -96,7 +101,7 @@ def fitted(values: Array, shape: Shape, what: str, where: str = "the input") -> 
     require(len(shape) > 1 and len(values) in (1, shape[1]), misfit)
     values = np.broadcast_to(values, (shape[1], *values.shape[1:]))
     if values[0].size == 1:
-        return values.ravel()
+        return values.reshape(-1, *[1] * (len(shape) - 2))
     require(values.ndim == len(shape) - 1, misfit)
     sides = list(zip(values.shape, shape[1:], strict=True))
     require(all(side >= crop for side, crop in sides), misfit)

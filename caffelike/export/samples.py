@@ -52,10 +52,9 @@ def recorded_samples(project: Project, axes: Axes) -> list[Sample]:
         with suppress(InputError):  # It has another size than --shape fixes.
             axes.shapes_from({value: tuple(tensor.shape) for value, tensor in sample.items()})
             for value in (value for value in inputs if value.name in project.pixel_inputs):
-                baked = project.pixel_inputs[value.name]
-                mean = torch.tensor(fitted(baked.mean_values(), sample[value].shape, "mean"))
-                pixels = (sample[value] / baked.factor).movedim(1, -1) + mean.movedim(0, -1)
-                sample[value] = pixels.movedim(-1, 1).contiguous()
+                baked, x = project.pixel_inputs[value.name], sample[value].numpy()
+                x /= fitted(np.atleast_1d(baked.factor), x.shape, "scale")
+                x += fitted(baked.mean_values(), x.shape, "mean")
             found.append(sample)
     return found
 

@@ -15,8 +15,10 @@ import pytest
 import torch
 
 from caffelike.data.explaining import Case, explain
-from caffelike.data.preprocessing import from_entries
+from caffelike.data.preprocessing import Preprocessing, from_entries
 from caffelike.data.recording import read_recording, read_recordings
+from caffelike.errors import InputError
+from caffelike.experiments.drawing import for_image
 from caffelike.formats.metadata import read_metadata
 from caffelike.pycaffe.client.caffelike_startup import patching, recorder
 from tests.export.running import assert_tidy, load_port, prepare, refusal, succeed
@@ -55,6 +57,15 @@ SHORTER_SIDE = """x = Image.open(f); k = 24. / min(x.size)
 MEAN_IMAGE = """x = planes(cv2.resize(cv2.imread(f), (24, 24), interpolation=cv2.INTER_AREA))
     return (x - np.linspace(90, 130, x.size).reshape(x.shape))[:, 4:20, 2:22] / 64"""
 OWN_SIZE = "return planes(np.float32(Image.open(f))[..., ::-1] - (104.007, 116.669, 122.679))"
+DEVIATIONS = """x = cv2.resize(cv2.imread(f), (20, 16))[..., ::-1] / 255.
+    return planes((x - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))"""
+LETTERBOX = """x = cv2.imread(f); k = min(16. / x.shape[0], 20. / x.shape[1])
+    h, w = (int(side * k + 1e-9) for side in x.shape[:2])
+    y, top, left = np.zeros((16, 20, 3)), (16 - h) // 2, (20 - w) // 2
+    y[top : top + h, left : left + w] = (cv2.resize(x, (w, h)) - (104., 117, 123)) / (58, 50, 57)
+    return planes(y)"""
+SQUARE = """x = cv2.imread(f); n = min(x.shape[:2]); top, left = np.subtract(x.shape[:2], n) // 2
+    return planes(cv2.resize(x[top : top + n, left : left + n], (16, 16))) - 100."""
 GREY = "return planes(cv2.resize(cv2.imread(f, 0), (20, 16))) / 256."
 
 
@@ -100,12 +111,15 @@ def prepared_by(entries, shape):
         slow(MEAN_IMAGE, (3, 16, 20), "today"),
         slow(OWN_SIZE, (3, 16, 20), "today"),
         slow(GREY, (1, 16, 20), "today"),
+        slow(DEVIATIONS, (3, 16, 20), "today"),
+        (LETTERBOX, (3, 16, 20), "today"),
+        slow(SQUARE, (3, 16, 16), "today"),
         slow(TRANSFORMER % (70, 70), (3, 70, 70), "today"),
         slow(TRANSFORMER % (70, 70), (3, 70, 70), "2.7"),
         slow(TURNED, (3, 16, 20), "2.7"),
         slow(SHORTER_SIDE, (3, 16, 20), "3.6"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_new_image_is_prepared_as_the_script_prepares_it(project, steps, shape, python):
     set_up(project, conv("conv", "data"), shape)
@@ -119,7 +133,9 @@ def test_a_new_image_is_prepared_as_the_script_prepares_it(project, steps, shape
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [TRANSFORMER % (16, 20), SHORTER_SIDE, OWN_SIZE], ids=range(3))
+@pytest.mark.parametrize(
+    "steps", [TRANSFORMER % (16, 20), SHORTER_SIDE, OWN_SIZE, LETTERBOX], ids=range(4)
+)
 def test_a_ports_files_are_tidy_and_its_test_needs_no_caffelike(project, steps):
     set_up(project, conv("conv", "data"))
     record(project, SCRIPT.format(steps))
@@ -157,7 +173,7 @@ def test_a_ports_test_holds_the_scripts_numbers_and_can_fail(project, monkeypatc
 )
 def test_predict_gives_the_scripts_scores(project, export, line):
     set_up(project)
-    record(project, SCRIPT.format(TURNED))
+    record(project, SCRIPT.format(TURNED.replace("* 2", "* np.reshape([2, 3, 4], (3, 1, 1))")))
     assert "what the script got" not in run(project, f"export --record rec -o {export}").log
     found = json.loads(run(project, f"predict --json {line} b.png").printed)["predictions"]
     scores = [each["score"] for each in sorted(found, key=lambda each: each["index"])]
@@ -175,6 +191,31 @@ def test_a_segmenter_keeps_each_images_size_and_its_mask_is_turned_back(project)
     run(project, "export --record rec --shape 1,3,8,9 -o fixed.onnx")
     entries = {entry.key: entry.value for entry in onnx.load("fixed.onnx").metadata_props}
     assert prepared_by(entries, (3, 8, 9)).shape == (3, 8, 9)
+
+
+def test_boxes_and_masks_leave_out_the_padding(project):
+    """The image covers rows 4 to 12 of the input's 16."""
+    cv2.imwrite("wide.png", picture(40, 100))
+    preparation = Preprocessing(padding=(128,)).preparation((3, 16, 20))
+    boxes = np.float32([[[[0, 1, 0.9, 0.1, 4 / 16, 0.6, 8 / 16]]]])
+    np.testing.assert_allclose(
+        for_image(boxes, preparation, "wide.png")[0, 0, 0, 3:], [0.1, 0, 0.6, 0.5], 1e-6
+    )
+    scores = np.arange(80.0).reshape(1, 2, 8, 5)
+    np.testing.assert_array_equal(for_image(scores, preparation, "wide.png"), scores[:, :, 2:6])
+
+
+@pytest.mark.slow
+def test_a_ports_weights_get_their_preprocessing_from_the_net_or_a_warning(project):
+    set_up(project)
+    record(project, SCRIPT.format(DEVIATIONS))
+    for command in "port -o port", "export -o a.prototxt", "export -o a.caffemodel":
+        run(project, f"{command} --record rec")
+    line = "export --weights port/weights.pt --overwrite -o back.caffemodel"
+    for source in "--record rec", "--model a.prototxt", "--model a.caffemodel":
+        assert "state_dict" not in run(project, f"{line} {source}").log
+        assert read_metadata("back.caffemodel") == read_metadata("a.prototxt") != {}
+    assert "state_dict records no" in run(project, f"{line} --model net.prototxt").log
 
 
 def test_ten_crops_of_one_image_show_a_mean_image(project):
@@ -216,7 +257,7 @@ def test_boxes_are_found_to_the_pixel():
     ("prepare", "count", "words"),
     [
         (lambda x: small(x) - small(x).mean(), 1, "the image's own"),
-        (lambda x: small(x) / [58, 50, 57], 2, "off by up to"),
+        slow(lambda x: small(x)[:, ::-1], 2, "not explained"),
         slow(lambda x: small(x) / small(x).std(), 2, "off by up to"),
         (lambda x: small(x) - picture(24, 24, 5) / 4, 1, "two different inputs"),
         slow(lambda x: cv2.blur(small(x), (3, 3)), 2, "off by up to"),
@@ -227,6 +268,24 @@ def test_what_does_not_reproduce_the_input_is_not_accepted(prepare, count, words
     found = explained(prepare, [picture(40, 47), picture(45, 38, 1) // 2][:count])
     assert not found.preprocessing.is_known
     assert words in found.text
+
+
+def test_close_deviations_are_told_apart_on_an_image_of_low_contrast():
+    """One scale would fit it to within a pixel level."""
+    deviations = np.array([57.375, 57.12, 58.395])
+    found = explained(lambda x: small(x) / deviations, [picture(40, 47) // 3]).preprocessing
+    np.testing.assert_allclose(found.scale, 1 / deviations, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"scale": [1, 2]}, {"scale": []}, {"padding": ["nan"]}, {"padding": [0], "resize": [30]}],
+)
+def test_scales_and_paddings_that_do_not_fit_are_refused(edit):
+    [(key, text)] = Preprocessing(scale=(1, 2, 3)).entries((3, 8, 8)).items()
+    assert from_entries({key: text}).scale == (1, 2, 3)
+    with pytest.raises(InputError, match="damaged"):
+        from_entries({key: json.dumps(json.loads(text) | edit)})
 
 
 def test_an_image_that_is_scaled_by_a_factor_is_explained():
@@ -240,6 +299,7 @@ def test_an_image_that_is_scaled_by_a_factor_is_explained():
 def test_what_the_images_cannot_show_is_said():
     assert "order of the channels" in explained(small, [picture(40, 47)[..., [0, 0, 0]]]).text
     assert "needed none" in explained(small, [picture(24, 24)]).preprocessing.omitted[0]
+    assert "proportions" in explained(small, [picture(50, 50)]).preprocessing.omitted[0]
     assert "box" in explained(lambda x: x[3:27, 9:33], [picture(60, 83)]).preprocessing.omitted[0]
 
 

@@ -42,6 +42,7 @@ def preprocess_files(preprocessing: Preprocessing, shape: Shape) -> dict[str, by
         "MEAN": f"MEAN = {mean}",
         "SCALE": f"SCALE = {literal(preparation.scale)}",
         "RESIZE": f"RESIZE = {'MEAN.shape[1:]' if is_missing else literal(preparation.resize)}",
+        "PADDING": f"PADDING = {literal(preparation.padding)}",
         "prepare": _as_function(preparation),
     }
     origin = "script did" if preprocessing.interpolation else "data layer did in TEST"
@@ -77,12 +78,13 @@ def example_files(project: Project) -> dict[str, bytes]:
     if example and not project.request.shapes:
         arrays["image"], arrays["prepared"] = example
         tests.append("test_preprocess")
+    level = float(np.abs(project.expected.preprocessing.factor).max())
     np.savez_compressed(content := io.BytesIO(), **arrays)
     calls = "".join(f"    {test}()\n" for test in tests)
     text = Library(f"{TEMPLATES}/test_port.py").write(
         "Holds the port against Caffe's net, on a real input. Run it with python or pytest.",
         f'if __name__ == "__main__":\n{calls}    print("The port agrees with Caffe.")',
-        replaced={"SCALE": f"SCALE = {literal(abs(project.expected.preprocessing.factor))}"},
+        replaced={"SCALE": f"SCALE = {literal(level)}"},
         beside={"model": ["Net"], "preprocess": ["preprocess"]},
     )
     return {"example.npz": content.getvalue(), "test_port.py": text.encode()}

@@ -13,6 +13,7 @@ CHANNELS, HEIGHT, WIDTH = 3, 224, 224
 MEAN = np.zeros((1, 1, 1), np.float32)
 SCALE = 1
 RESIZE = (256, 256)
+PADDING = (128, 128, 128)
 
 
 def read(path: str | Path) -> np.ndarray:
