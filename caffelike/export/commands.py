@@ -173,5 +173,10 @@ def _load(project: Project, file: str) -> set[Step]:
         is_state = binary.format_of(path) in weights.STATE_DICT_FORMATS
         state = checkpoints.read_state_dict(path) if is_state else {}
     if state and checkpoints.is_ports(state):
+        if not (project.expected.is_known or project.pixel_inputs or project.solver):
+            glog.warn(
+                f"{path}: a state_dict records no preprocessing. To keep the port's, give the same "
+                "--record, or the caffemodel that it was made from as --model"
+            )
         return load_state(translate(project), state, path)
     return project.load_model(path)
