@@ -70,14 +70,19 @@ class Net(_FixedParts):
     placement: Tensor
 
     def __init__(
-        self, graph: Graph, randomness: Randomness, device: torch.device, model: str | None = None
+        self,
+        graph: Graph,
+        randomness: Randomness,
+        device: torch.device,
+        model: str | None = None,
+        fills: bool = True,
     ) -> None:
         """With a `model`, only the blobs that it lacks are filled, so the draws are not Caffe's."""
         super().__init__()
         self.graph = graph
         self.register_buffer("placement", torch.empty(0, device=device), persistent=False)
         self.layers = Layers()
-        weights.initialise(graph, self.layers, randomness, device, fills=model is None)
+        weights.initialise(graph, self.layers, randomness, device, fills and model is None)
         self.layers.fix_names()
         for hook in hooks.AFTER_NET_IS_BUILT:
             hook([step.layer for step in graph.steps])

@@ -69,7 +69,9 @@ def initialise(
     for step in graph.steps:
         # Even a layer that only borrows a blob uses up the draws.
         first = [
-            _first_values(step, at, randomness) if fills else np.zeros(blob.shape, np.float32)
+            _first_values(step, at, randomness)
+            if fills or step.spec.blobs
+            else np.zeros(blob.shape, np.float32)
             for at, blob in enumerate(step.layer.declared)
         ]
         with error_context(step.place):
@@ -193,11 +195,12 @@ def differences_from(path: str, graph: Graph) -> list[str] | None:
     return None
 
 
-def load(graphs: Sequence[Graph], paths: Iterable[str]) -> set[Step]:
+def load(graphs: Sequence[Graph], paths: Iterable[str], *, warns: bool = True) -> set[Step]:
     """Copy models into nets by layer name, later files over earlier ones. Return those layers."""
     loaded: set[Step] = set()
     edits = list(map(Edits, graphs))
     originals, graphs = graphs, [each.graph for each in edits]
+    inline = {step for step in graphs[0].steps if step.spec.blobs}
     for path in paths:
         model = read(path, originals)
         with error_context(path), showing_differences(path, originals[0]):
@@ -206,7 +209,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> set[Step]:
             transfers = [Transfer(model, graph) for graph in graphs]
             copied = [step for transfer in transfers for step in transfer.steps]
             require(
-                copied or not any(graph.parameters for graph in graphs),
+                copied or not any(unloaded(graph, inline) for graph in graphs),
                 "none of its layers with weights has the name of one in the net",
             )
         follow_model(originals, path)
@@ -215,7 +218,7 @@ def load(graphs: Sequence[Graph], paths: Iterable[str]) -> set[Step]:
         loaded.update(copied)
         for each in edits:
             each.finish_loading()
-    if missing := unloaded(graphs[0], loaded.union(s for s in graphs[0].steps if s.spec.blobs)):
+    if warns and (missing := unloaded(graphs[0], loaded | inline)):
         glog.warn(f"No weights were loaded for these layers: {missing}")
     return loaded
 
