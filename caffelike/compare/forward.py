@@ -78,7 +78,7 @@ class Comparer:
         for file in files:
             with error_context("weights"):
                 path = project.request.paths.find(file)
-            self.loaded |= project.load_model(path)
+            self.loaded |= weights.load(project.graphs, [path], warns=False)
         if not files:
             self.note("Both nets got the same random weights.")
         elif lacking := project.lacking(self.loaded):

@@ -179,4 +179,4 @@ def _load(project: Project, file: str) -> set[Step]:
                 "--record, or the caffemodel that it was made from as --model"
             )
         return load_state(translate(project), state, path)
-    return project.load_model(path)
+    return weights.load(project.graphs, [path], warns=False)

@@ -17,7 +17,6 @@ from caffelike.formats import binary
 from caffelike.formats.blobs import Shape
 from caffelike.formats.kinds import kind_of
 from caffelike.formats.schema import TEST, LayerParameter
-from caffelike.graph.dialects import follow_model
 from caffelike.graph.loader import NetDefinition
 from caffelike.graph.model import Graph, Step
 from caffelike.layers.base import LAYER_TYPES
@@ -162,21 +161,6 @@ class Project:
                     stand_in = LayerParameter(name=step.name, type="Input", top=step.spec.top)
                     step.layer = Input(stand_in, definition.state.phase, definition.paths)
         return Phase(Net(inspection.graph, randomness, _CPU), feeds)
-
-    def load_model(self, path: str) -> set[Step]:
-        """Return the steps that got weights."""
-        model = weights.read(path, self.graphs)
-        with error_context(path), weights.showing_differences(path, self.graphs[0]):
-            transfers = [weights.Transfer(model, graph) for graph in self.graphs]
-            copied = {step for transfer in transfers for step in transfer.steps}
-            require(
-                copied or not self.lacking(set()),
-                "none of its layers with weights has the name of one in the net",
-            )
-        follow_model(self.graphs, path)
-        for transfer in transfers:
-            transfer.apply()
-        return copied
 
     def lacking(self, loaded: set[Step]) -> str:
         """The names of the layers that have only their fillers' values."""
