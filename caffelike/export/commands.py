@@ -60,7 +60,7 @@ def _export_onnx(request: Request, path: str, settings: Settings, overwrite: boo
         else:
             project.require_size()
         plan = plan_for(project, settings)
-        project.build()
+        project.build(fills=settings.random_weights or request.keep_fillers)
         if not settings.random_weights:
             _require_weights(project, request, "; --random-weights exports the architecture alone")
             require_dependence(project, settings.tolerance)

@@ -115,7 +115,7 @@ class Project:
         feeds = [step for step in self.graph.steps if kind_of(step.spec).is_input]
         return make_plan(self.graph, feeds, self.deploy.outputs, absorbs)
 
-    def build(self, *, with_phases: bool = False) -> None:
+    def build(self, *, with_phases: bool = False, fills: bool = True) -> None:
         """With a solver's seed, and its data at hand, the first weights are Caffe's."""
         for step in self.graph.user_code_steps:
             raise InputError(
@@ -129,7 +129,7 @@ class Project:
             self.phases = [
                 self._phase(net, randomness) for net in (self.solver.train_net(), *tests)
             ]
-        self.net = Net(self.graph, randomness, _CPU)
+        self.net = Net(self.graph, randomness, _CPU, fills=fills)
         graphs = self.graphs
         for graph in graphs[1:-1]:
             weights.share(graphs[0], graph)

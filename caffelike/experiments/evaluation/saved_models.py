@@ -73,8 +73,11 @@ def evaluate(
     solver = owner.solver if owner else SolverParameter()
     batches = (solver.test_iter[test_net or 0] if solver.test_iter else 0) or _CAFFES_BATCHES
 
+    # A lone model is loaded in place of the fillers' draws, which take longer than it does.
+    lone = files[0] if len(files) == 1 else None
+
     def make_scorer(tested: NetDefinition) -> ClassScorer | DetectionScorer:
-        net = Net(build_graph(tested), Randomness(seed), device)
+        net = Net(build_graph(tested), Randomness(seed), device, lone)
         counted = Records(net.graph, records, batches)
         if heads := [x for x in evaluation_steps(net.graph) if blob in (None, x.spec.bottom[0])]:
             return DetectionScorer(net, counted, heads[-1], ap_version or solver.ap_version)
@@ -89,12 +92,13 @@ def evaluate(
                 scorer, applied = make_scorer(net), entries
             _compare_sizes(scorer.net.graph, record, file)
             # A model that lacks a layer must not get it from the one before.
-            filled = deepcopy(scorer.net.state_dict()) if len(files) > 1 else {}
+            filled = deepcopy(scorer.net.state_dict()) if not lone else {}
         else:
             scorer.net.load_state_dict(filled)
             scorer.rewind()
         try:
-            scorer.net.load_weights(file)
+            if not lone:
+                scorer.net.load_weights(file)
         except InputError as error:
             if not report.models and file == files[-1]:
                 raise

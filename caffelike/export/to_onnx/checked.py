@@ -179,6 +179,7 @@ class _Runner:
         self._model, self._path = model, path
         self._session = self._open(path)
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self._results: dict[int, list[Tensor]] = {}
 
     def _open(self, path: str) -> onnxruntime.InferenceSession:
         with _refusals("onnxruntime"):
@@ -194,19 +195,23 @@ class _Runner:
         return {self._model.tensors[value]: tensor.numpy() for value, tensor in sample.items()}
 
     def outputs(self, sample: Sample) -> Sequence[Tensor]:
-        return self._run(self._session, self._outputs, sample)
+        if id(sample) not in self._results:
+            self._results[id(sample)] = self._run(self._session, self._outputs, sample)
+        return self._results[id(sample)]
 
     def try_opencv(self, inputs: Sequence[Sample], tolerance: float) -> None:
         """The file is right by now, so a difference is OpenCV's, and gets only a warning."""
+        expected = list(map(self.outputs, inputs))
+        del self._session  # OpenCV makes its own copies of the weights.
         opencv, errors = f"OpenCV {cv2.__version__}", [0.0]
         level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
         try:
             net = cv2.dnn.readNetFromONNX(self._path)
-            for sample in inputs:
+            for sample, outputs in zip(inputs, expected, strict=True):
                 for name, array in self._feed(sample).items():
                     net.setInput(array, name)
                 found = map(torch.from_numpy, net.forward(self._outputs))
-                errors += map(error_of, found, self.outputs(sample))
+                errors += map(error_of, found, outputs)
         except cv2.error as error:
             reason = " ".join(error.err.replace(">", " ").split())
             glog.warn(f"{opencv} cannot run this file: {reason}")
