@@ -24,6 +24,7 @@ from caffelike.errors import InputError
 from caffelike.formats.blobs import describe
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
+from caffelike.nn.dense import shift_by
 
 # A mistake may lie this many layers behind the first blob that the port lacks, as where it has
 # folded or swapped layers.
@@ -331,8 +332,9 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
         cause = "missing bias" if lost[0] in ("bias", "shift") else "missing layer"
         text = f"The port has no place for its {lost[0]}."
         slot = block.slots[lost[0]]
-        edits = {partner.calls[0]: partial(_biased, slot.tensor)} if lost[0] == "bias" else {}
-        return Difference.at(slot.step, cause, text, "Add it.", first.place, mend=Mend(edits=edits))
+        edits = {partner.calls[0]: lambda call: shift_by(call.output, slot.tensor.flatten())}
+        mend = Mend(edits=edits if lost[0] == "bias" else {})
+        return Difference.at(slot.step, cause, text, "Add it.", first.place, mend=mend)
     if alignment.trace.is_transposed:
         expected = {role: x.mT if x.ndim == 4 else x for role, x in expected.items()}
     for role, values in partner.read().items():
@@ -348,10 +350,6 @@ def _in_weights(alignment: Alignment, matching: Matching, step: Step) -> Differe
             name, place = partner.slots[role].name, partner.slots[role].place
             return Difference.at(owner, cause, f"{name} {text}.", remedy, place, mend=mend)
     return None
-
-
-def _biased(bias: Tensor, call: Call) -> Tensor:
-    return call.output + bias.reshape(-1, *[1] * (call.output.ndim - 2))
 
 
 def transposed_image(matching: Matching) -> Difference | None:

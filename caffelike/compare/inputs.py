@@ -134,8 +134,10 @@ def find_batch(
     port: Port, axes: Axes, names: Sequence[str], preparation: Preparation
 ) -> tuple[Batch, Trace]:
     """The first batch that the port takes, or else the one with which it gets furthest."""
+    if set(names) <= set(port.input_names):  # Otherwise the port takes them in Caffe's order.
+        names = sorted(names, key=port.input_names.index)
     tried = []
-    for batch in _batches(axes, port.input_order(names), preparation):
+    for batch in _batches(axes, list(names), preparation):
         trace = batch.trace(port.trace, {})
         if trace.error is None:
             return batch, trace

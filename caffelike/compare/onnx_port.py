@@ -10,7 +10,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from caffelike.compare.trace import Call, Edits, Trace, Weight, in_order_of
+from caffelike.compare.trace import Call, Edits, Trace, Weight
 from caffelike.errors import InputError, error_context
 from caffelike.export.to_onnx.runtime import open_session
 
@@ -51,9 +51,7 @@ class OnnxPort:
         del graph.initializer[:]
         self._inputs = [x for x in graph.input if x.name not in self._stored]
         self._sessions: dict[int, onnxruntime.InferenceSession] = {}
-
-    def input_order(self, names: Sequence[str]) -> list[str]:
-        return in_order_of(names, [x.name for x in self._inputs])
+        self.input_names = [x.name for x in self._inputs]
 
     def trace(self, inputs: Sequence[Tensor], edits: Edits) -> Trace:
         trace, arrays, calls = Trace(), dict(self._stored), {}

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from caffelike import glog
-from caffelike.compare.trace import MIXING, Call, Edits, Trace, Weight, in_order_of, leaves
+from caffelike.compare.trace import MIXING, Call, Edits, Trace, Weight, leaves
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.agreement import forget_state
 from caffelike.layers.user_code import user_code
@@ -53,9 +53,7 @@ class TorchPort:
             self.module = self.module.module
         self.dtype = next((x.dtype for x in module.parameters() if x.is_floating_point()), None)
         self.device = next((x.device for x in module.parameters()), None)
-
-    def input_order(self, names: Sequence[str]) -> list[str]:
-        return in_order_of(names, list(inspect.signature(self.module.forward).parameters))
+        self.input_names = list(inspect.signature(self.module.forward).parameters)
 
     def trace(
         self, inputs: Sequence[Tensor], edits: Edits, through: Callable[..., Any] | None = None
@@ -210,7 +208,7 @@ class _Recorder(TorchFunctionMode):
                 else:
                     what = f"{label}: {type(owner).__name__}({owner.extra_repr()})".lstrip(": ")
             if is_users and not line:
-                line = f", at {_shortened(path)}:{frame.f_lineno}"
+                line = f", at {path.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
             frame = frame.f_back
         return (what or name) + line
 
@@ -234,7 +232,3 @@ def _snapshot(tensor: Tensor) -> Tensor:
 
 def _memory(tensor: Tensor) -> int:
     return 0 if nn.parameter.is_lazy(tensor) else tensor.untyped_storage().data_ptr()
-
-
-def _shortened(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)

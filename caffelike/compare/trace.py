@@ -71,16 +71,10 @@ Tracer = Callable[[Sequence[Tensor], Edits], Trace]
 
 
 class Port(Protocol):
+    input_names: list[str]
+
     def trace(self, inputs: Sequence[Tensor], edits: Edits) -> Trace:
         """One pass."""
-
-    def input_order(self, names: Sequence[str]) -> list[str]:
-        """Caffe's inputs, in the order in which the port takes them."""
-
-
-def in_order_of(names: Sequence[str], theirs: Sequence[str]) -> list[str]:
-    """Names decide only if the port has them all."""
-    return sorted(names, key=theirs.index) if set(names) <= set(theirs) else list(names)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
