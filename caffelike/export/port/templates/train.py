@@ -96,7 +96,7 @@ def run_tests(net: Net, tests: list[utils.Test], iteration: int, device: str) ->
         means = utils.mean_outputs(passes)
         if TEST_COMPUTE_LOSS:
             utils.log_test_loss(means)
-        utils.log_test_outputs(means)
+        utils.log_outputs("Test", means)
     net.train()
 
 

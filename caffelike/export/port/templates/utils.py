@@ -89,8 +89,8 @@ def write_log(origin: str, text: str) -> None:
     print(f"I{now:%m%d %H:%M:%S.%f} {os.getpid():5} {origin}] {text}", file=sys.stderr)
 
 
-def log_outputs(origin: str, phase: str, outputs: list[Output]) -> None:
-    numbers = count()
+def log_outputs(phase: str, outputs: list[Output]) -> None:
+    numbers, origin = count(), "solver.cpp:237" if phase == "Train" else "solver.cpp:397"
     for name, tensor, weight in outputs:
         for value in tensor.flatten().tolist() if name is not None else []:
             text = f"    {phase} net output #{next(numbers)}: {name} = {value:g}"
@@ -104,10 +104,6 @@ def log_test_start(iteration: int, index: int) -> None:
 
 def log_test_loss(means: list[Output]) -> None:
     write_log("solver.cpp:384", f"Test loss: {total_loss(means).item():g}")
-
-
-def log_test_outputs(means: list[Output]) -> None:
-    log_outputs("solver.cpp:397", "Test", means)
 
 
 def log_milestone(iteration: int, milestones: list[int]) -> None:
@@ -150,7 +146,7 @@ class TrainingLog:
             pace = f"{(iteration - last) / (now - then):g} iter/s, {now - then:g}s"
             text = f"({pace}/{self.display} iters), loss = {fmean(self.losses):g}"
             write_log("solver.cpp:218", f"Iteration {iteration} {text}")
-            log_outputs("solver.cpp:237", "Train", outputs)
+            log_outputs("Train", outputs)
 
     def learning_rate(self, iteration: int, lr: float) -> None:
         if is_due(iteration, self.display):
