@@ -4,7 +4,6 @@ import io
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +15,7 @@ from caffelike import __version__
 from caffelike.errors import InputError, error_context, require
 from caffelike.export.axes import Axes
 from caffelike.export.plan import leading_to
+from caffelike.formats import wire
 from caffelike.formats.blobs import Array
 from caffelike.graph.model import Step, Value
 from caffelike.layers.onnx_writer import FLOAT, UNNAMED, Dims, Wire, Writer
@@ -25,6 +25,7 @@ from caffelike.names import Names
 # Protobuf's limit is 2 GiB, less room for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_EXTERNAL_BYTES = 1024
+_Arrays = dict[str, Array]
 
 
 class Model:
@@ -49,9 +50,9 @@ class Model:
         for name, value in self.outputs.items():
             if value not in self.candidates:
                 ends[name] = self._ends[name]
-            for role, wire in self.candidates.get(value, {}).items():
-                ends[end := self._names.claim(f"{name}_{role}")] = wire.dims
-                self._rename({wire.name: end})
+            for role, part in self.candidates.get(value, {}).items():
+                ends[end := self._names.claim(f"{name}_{role}")] = part.dims
+                self._rename({part.name: end})
         self._end_at(ends)
 
     def _end_at(self, ends: dict[str, Dims]) -> None:
@@ -115,21 +116,24 @@ class Model:
 
     def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
         """With `external`, the weights go to `path` + ".data"."""
-        model, arrays = self._proto(os.path.basename(path) + ".data" if external else "")
-        helper.set_model_props(model, dict(metadata))
-        Path(path).write_bytes(model.SerializeToString())
+        location = os.path.basename(path) + ".data" if external else ""
+        chunks, arrays = self._encode(location, metadata)
+        with open(path, "wb") as file:
+            file.writelines(chunks)
         if external:
             with open(path + ".data", "wb") as file:
                 for array in arrays.values():
                     file.seek(_aligned(file.tell()))
                     file.write(array.data)
 
-    def in_memory(self) -> tuple[bytes, dict[str, Array]]:
-        """The model, and its external weights. Inside it, they would be copied three times."""
-        model, arrays = self._proto("memory")
-        return model.SerializeToString(), arrays
+    def in_memory(self) -> tuple[bytes, _Arrays]:
+        """The model, and its external weights."""
+        chunks, arrays = self._encode("memory", {})
+        return b"".join(chunks), arrays
 
-    def _proto(self, location: str) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    def _encode(
+        self, location: str, metadata: Mapping[str, str]
+    ) -> tuple[list[wire.Chunk], _Arrays]:
         """Given a `location`, the model refers to its larger constants there, and lacks them."""
         graph = helper.make_graph(
             [
@@ -141,25 +145,26 @@ class Model:
             [_declared(name, dims) for name, dims in self._ends.items()],
         )
         opsets = [helper.make_opsetid("", self._writer.opset)]
-        model = helper.make_model(
-            graph,
-            opset_imports=opsets,
-            ir_version=helper.find_min_ir_version_for(opsets),
-            producer_name="caffelike",
-            producer_version=__version__,
+        model = onnx.ModelProto(
+            producer_name="caffelike", producer_version=__version__, opset_import=opsets
         )
-        external, offset = {}, 0
+        model.ir_version = helper.find_min_ir_version_for(opsets)
+        helper.set_model_props(model, dict(metadata))
+        # The weights stay out of the messages, where they would be copied three times.
+        content, external, offset = [graph.SerializeToString()], {}, 0
         for name, array in self._constants.items():
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-            tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+            tensor, raw = onnx.TensorProto(name=name, dims=array.shape, data_type=kind), []
             if not location or array.nbytes < _LEAST_EXTERNAL_BYTES:
-                tensor.raw_data = array.tobytes()
-                continue
-            tensor.data_location, external[name] = tensor.EXTERNAL, np.ascontiguousarray(array)
-            for key, x in {"location": location, "offset": offset, "length": array.nbytes}.items():
-                tensor.external_data.add(key=key, value=str(x))
-            offset = _aligned(offset + array.nbytes)
-        return model, external
+                raw = wire.delimited(tensor, "raw_data", [array.ravel().view(np.uint8).data])
+            else:
+                tensor.data_location, external[name] = tensor.EXTERNAL, np.ascontiguousarray(array)
+                place = {"location": location, "offset": offset, "length": array.nbytes}
+                for key, value in place.items():
+                    tensor.external_data.add(key=key, value=str(value))
+                offset = _aligned(offset + array.nbytes)
+            content += wire.delimited(graph, "initializer", [tensor.SerializeToString(), *raw])
+        return [model.SerializeToString(), *wire.delimited(model, "graph", content)], external
 
 
 def _aligned(offset: int) -> int:
