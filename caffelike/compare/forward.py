@@ -75,10 +75,9 @@ class Comparer:
         files = settings.weights or (project.solver.weight_files() if project.solver else [])
         if self.trains or not files:  # Fillers would often give zeros, which hide any mistake.
             randomise_weights(self.axes, samples(self.axes)[-1])
-        for file in files:
-            with error_context("weights"):
-                path = project.request.paths.find(file)
-            self.loaded |= weights.load(project.graphs, [path], warns=False)
+        with error_context("weights"):
+            found = list(map(project.request.paths.find, files))
+        self.loaded = weights.load(project.graphs, found, warns=False)
         if not files:
             self.note("Both nets got the same random weights.")
         elif lacking := project.lacking(self.loaded):

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from caffelike.distances import value_error
-from caffelike.experiments.gradcheck import BlobCheck, or_zeros, unsplit_name
+from caffelike.experiments.gradcheck import BlobCheck
 from caffelike.experiments.probe import Probe
+from caffelike.export.plan import unsplit
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.model import Step, Value
 from caffelike.net.interpreter import Interpreter
+from caffelike.nn.optim import gradient_of
 
 # A GPU sums in another order, so its rounding may be this many times the CPU's.
 _ROUNDING_RATIO = 10
@@ -93,14 +95,14 @@ def _run(
         torch.autograd.backward(moving, arriving)
     for value, leaf in zip(step.bottoms, leaves, strict=True):
         if leaf.requires_grad:
-            name = unsplit_name(value, net.graph.steps)
-            results.append((f"gradient {name}", or_zeros(leaf.grad, leaf)))
+            name = unsplit(value, net.graph.steps).name
+            results.append((f"gradient {name}", gradient_of(leaf)))
     for declared in layer.declared:
         weight = step.parameter(declared)
         if declared.statistic:
             results.append((f"statistic ({declared.name})", weight))
         elif step.runs_backward and weight.requires_grad and not declared.detached:
-            results.append((f"gradient ({declared.name})", or_zeros(weight.grad, weight)))
+            results.append((f"gradient ({declared.name})", gradient_of(weight)))
     net.verify()
     copies = [(name, tensor.detach().to("cpu", torch.float32)) for name, tensor in results]
     return [top.detach() for top in tops], copies

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from caffelike.experiments.probe import Probe, is_index
+from caffelike.export.plan import unsplit
 from caffelike.formats.kinds import kind_of
 from caffelike.graph.aliasing import Aliasing
 from caffelike.graph.model import Overwrites, StaleReads, Step, Value
@@ -192,11 +193,12 @@ class GradientCheck:
 
     def _targets(self, step: Step, of_bottoms: Sequence[Tensor | None]) -> Iterator[_Target]:
         def target(name: str, x: Tensor, gradient: Tensor | None, writer: Step | None) -> _Target:
-            return _Target(name, x.view(-1), or_zeros(gradient, x).reshape(-1), writer)
+            flat = x.new_zeros(x.numel()) if gradient is None else gradient.reshape(-1)
+            return _Target(name, x.view(-1), flat, writer)
 
         for index, value in enumerate(step.bottoms):
             if step.propagates[index] and not is_index(step, index):
-                name = unsplit_name(value, self._graph.steps)
+                name = unsplit(value, self._graph.steps).name
                 writer = self._graph.overwrites.inputs.get(value)
                 yield target(name, self._bottoms[step][index], of_bottoms[index], writer)
         for blob in step.layer.declared:
@@ -286,17 +288,5 @@ def _slopes(
     return _Slopes(slopes[0], slopes[1], rounding)
 
 
-def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
-    return torch.zeros_like(like) if gradient is None else gradient
-
-
 def _in_place(writer: Step) -> str:
     return f"{writer.name} ({writer.spec.type}) writes in place"
-
-
-def unsplit_name(value: Value, steps: Sequence[Step]) -> str:
-    """The name that the prototxt has, where Caffe put a Split between."""
-    for step in steps if "_split_" in value.name else []:
-        if kind_of(step.spec).is_split and value in step.tops:
-            return step.bottoms[0].name
-    return value.name

@@ -113,6 +113,12 @@ def measures_batches(layer: Layer) -> bool:
     return layer.has_statistics and layer.in_train_phase
 
 
+def unsplit(value: Value, steps: Sequence[Step]) -> Value:
+    """The blob from which Splits have made this one."""
+    splits = (step for step in steps if value in step.tops and kind_of(step.spec).is_split)
+    return next((unsplit(step.bottoms[0], steps) for step in splits), value)
+
+
 def leading_to(
     nodes: Sequence[_Node],
     results: Iterable[object],

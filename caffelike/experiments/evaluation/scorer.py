@@ -10,9 +10,10 @@ from torch import Tensor
 from caffelike.errors import InputError, did_you_mean, error_context, require
 from caffelike.experiments.evaluation.confusion import Counts, PixelCounts
 from caffelike.experiments.evaluation.dataset import Records
+from caffelike.export.plan import unsplit
 from caffelike.export.session import accelerate
 from caffelike.formats.kinds import kind_of
-from caffelike.graph.model import Step, Value
+from caffelike.graph.model import Step
 from caffelike.layers.losses import Classifying
 from caffelike.net.interpreter import Interpreter, Observer
 from caffelike.net.module import Net
@@ -76,20 +77,15 @@ class ClassScorer(Scorer):
         super().__init__(net, records)
         graph = net.graph
         writers = {top: step for step in graph.steps for top in step.tops}
-
-        def origin(value: Value) -> Value:
-            step = writers[value]
-            return origin(step.bottoms[0]) if kind_of(step.spec).is_split else value
-
         with error_context(graph.source):
             self._heads = heads = {
-                step: (origin(step.bottoms[0]), step.layer)
+                step: (unsplit(step.bottoms[0], graph.steps), step.layer)
                 for step in graph.steps
                 if isinstance(step.layer, Classifying)
             }
             self._head = _choose({step: heads[step][0].name for step in heads}, blob)
         scores, self._layer = heads[self._head]
-        self.blob, self.label_blob = scores.name, origin(self._head.bottoms[1]).name
+        self.blob, self.label_blob = scores.name, unsplit(self._head.bottoms[1], graph.steps).name
         self._are_probabilities = bool(kind_of(writers[scores].spec).squash)
         items, self.classes, positions = self._layer.class_axis(scores.shape)
         self._labels_pixels = len(scores.shape) > 3 and positions > 1
