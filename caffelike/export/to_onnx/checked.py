@@ -124,8 +124,7 @@ def write_onnx(
                 del runner  # Its session may have mapped the draft's weights.
                 model.leave_out_suppression()
                 runner = _Runner(model, draft, project.expected.entries, external)
-            suffixes = [".data", ""] if external else [""]
-            write_whole({path + end: _chunks(draft + end) for end in suffixes}, overwrite=overwrite)
+            write_whole(model.files(path, project.expected.entries, external), overwrite=overwrite)
             # OpenCV 4 reads the Caffe files themselves.
             if cv2.getVersionMajor() >= 5 and settings.tolerance < math.inf:
                 runner.try_opencv(inputs, settings.tolerance)
@@ -134,12 +133,6 @@ def write_onnx(
     if external:
         glog.note(f"The weights are in {path}.data, which must stay beside the model")
     return replace(agreement, recorded=len(recorded))
-
-
-def _chunks(path: str) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 24):
-            yield chunk
 
 
 def _free_axes(plan: Plan, settings: Settings) -> Axes:
@@ -173,7 +166,9 @@ class _Runner:
     """Saves a model, and runs the file."""
 
     def __init__(self, model: Model, path: str, record: Mapping[str, str], external: bool) -> None:
-        model.save(path, record, external=external)
+        for name, chunks in model.files(path, record, external).items():
+            with open(name, "wb") as file:
+                file.writelines(chunks)
         with _refusals("onnx.checker"):
             onnx.checker.check_model(path, full_check=True)
         self._model, self._path = model, path

@@ -25,7 +25,7 @@ from caffelike.names import Names
 # Protobuf's limit is 2 GiB, less room for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_EXTERNAL_BYTES = 1024
-_Arrays = dict[str, Array]
+_Arrays, _Chunks = dict[str, Array], list[wire.Chunk]
 
 
 class Model:
@@ -114,26 +114,19 @@ class Model:
                 names[:] = [renamed.get(name, name) for name in names]
         self.tensors = {value: renamed.get(name, name) for value, name in self.tensors.items()}
 
-    def save(self, path: str, metadata: Mapping[str, str], *, external: bool) -> None:
+    def files(self, path: str, metadata: Mapping[str, str], external: bool) -> dict[str, _Chunks]:
         """With `external`, the weights go to `path` + ".data"."""
         location = os.path.basename(path) + ".data" if external else ""
         chunks, arrays = self._encode(location, metadata)
-        with open(path, "wb") as file:
-            file.writelines(chunks)
-        if external:
-            with open(path + ".data", "wb") as file:
-                for array in arrays.values():
-                    file.seek(_aligned(file.tell()))
-                    file.write(array.data)
+        weights = [x for array in arrays.values() for x in (array.data, bytes(_gap(array)))]
+        return ({path + ".data": weights[:-1]} if external else {}) | {path: chunks}
 
     def in_memory(self) -> tuple[bytes, _Arrays]:
         """The model, and its external weights."""
         chunks, arrays = self._encode("memory", {})
         return b"".join(chunks), arrays
 
-    def _encode(
-        self, location: str, metadata: Mapping[str, str]
-    ) -> tuple[list[wire.Chunk], _Arrays]:
+    def _encode(self, location: str, metadata: Mapping[str, str]) -> tuple[_Chunks, _Arrays]:
         """Given a `location`, the model refers to its larger constants there, and lacks them."""
         graph = helper.make_graph(
             [
@@ -162,14 +155,14 @@ class Model:
                 place = {"location": location, "offset": offset, "length": array.nbytes}
                 for key, value in place.items():
                     tensor.external_data.add(key=key, value=str(value))
-                offset = _aligned(offset + array.nbytes)
+                offset += array.nbytes + _gap(array)
             content += wire.delimited(graph, "initializer", [tensor.SerializeToString(), *raw])
         return [model.SerializeToString(), *wire.delimited(model, "graph", content)], external
 
 
-def _aligned(offset: int) -> int:
-    """So that a runtime can map the weights into memory on any system."""
-    return offset + -offset % 2**16
+def _gap(array: Array) -> int:
+    """The bytes after it, so that a runtime can map the weights into memory on any system."""
+    return -array.nbytes % 2**16
 
 
 def _channel_map(steps: Sequence[Step]) -> tuple[Tensor, Tensor] | None:
