@@ -300,7 +300,6 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
     param, sample = layer.transform_param, _sample(layer, paths)
     if any(image.dtype != np.uint8 for image in sample):  # Whoever stored them prepared them.
         return known
-    mean = np.array(param.mean_value, np.float32).reshape(-1, 1, 1) if param.mean_value else NO_MEAN
     crops = bool(param.crop_size) and kind.source != "windows"
     harmless = {name for fields_in in hooks.TRAINING_ONLY_FIELDS for name in fields_in(param)}
     omitted = [name for name in added_fields(param) if name not in harmless]
@@ -308,14 +307,18 @@ def of_layer(layer: LayerParameter, net: Iterable[LayerParameter], paths: Paths)
         omitted.append("bicubic")
     if not kind.is_plugin:
         omitted += fork_blocks(layer).get("", ())
-    return replace(
-        known,
-        mean=_find_mean(param.mean_file, paths) if param.mean_file else mean,
-        scale=block_of(layer).scale if kind.source == "windows" else param.scale,
-        resize=_size_before_crop(layer, sample) if crops else None,
-        crops=crops,
-        omitted=omitted,
+    resize = _size_before_crop(layer, sample) if crops else None
+    return transform_of(layer, paths).over(
+        replace(known, resize=resize, crops=crops, omitted=omitted)
     )
+
+
+def transform_of(layer: LayerParameter, paths: Paths) -> Preprocessing:
+    """The mean and scale of a data layer."""
+    param = layer.transform_param
+    mean = np.array(param.mean_value or 0, np.float32).reshape(-1, 1, 1)
+    scale = (block_of(layer) if kind_of(layer).source == "windows" else param).scale
+    return Preprocessing(_find_mean(param.mean_file, paths) if param.mean_file else mean, scale)
 
 
 def _find_mean(written: str, paths: Paths) -> Array | str:

@@ -1,18 +1,18 @@
 """Putting the subtraction of the mean, and the scaling, into a deploy net as layers."""
 
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from caffelike import glog
 from caffelike.check.deploy import Deploy
-from caffelike.data.preprocessing import NO_MEAN, Preprocessing, listed
-from caffelike.data.transform import Transform
-from caffelike.errors import error_context, require
+from caffelike.data.preprocessing import NO_MEAN, Preprocessing, listed, transform_of
+from caffelike.errors import require
 from caffelike.formats.blobs import Array, Shape, describe
 from caffelike.formats.kinds import kind_of
-from caffelike.formats.schema import LayerParameter, copy_of
+from caffelike.formats.schema import LayerParameter
 from caffelike.names import Names
 from caffelike.paths import Paths
 
@@ -43,13 +43,13 @@ def bake(
         deploy.data_layers or known.is_known or not baking.transforms,
         "--bake-transform: the net has no data layer; give --mean or --scale",
     )
-    names, added, baked = Names(layer.name for layer in deploy.net.layer), [], {}
+    names, at, baked = Names(layer.name for layer in deploy.net.layer), count(len(inputs)), {}
     for position, (name, shape) in enumerate(shapes.items()):
         own = Preprocessing()
         if baking.transforms and position == 0 and known.is_known:
             own = known
         elif baking.transforms and name in deploy.data_layers:
-            own = _transform_of(deploy.data_layers[name], paths)
+            own = transform_of(deploy.data_layers[name], paths)
         own = Preprocessing(baking.mean, baking.scale).over(own) if position == 0 else own
         steps = {}
         if (mean := own.mean_values()).any():
@@ -60,10 +60,8 @@ def bake(
             steps["scale"] = {"type": "Power", "power_param": {"scale": own.factor}}
         for role, fields in steps.items():
             title, baked[name] = names.claim(f"{name}_{role}"), own
-            added.append(LayerParameter(name=title, bottom=[name], top=[name], **fields))
-    layers = list(map(copy_of, deploy.net.layer))
-    del deploy.net.layer[:]
-    deploy.net.layer.extend(layers[: len(inputs)] + added + layers[len(inputs) :])
+            layer = LayerParameter(name=title, bottom=[name], top=[name], **fields)
+            deploy.net.layer.insert(next(at), layer)
     return baked
 
 
@@ -85,14 +83,6 @@ def left_to_do(known: Preprocessing, baking: Baking) -> Preprocessing:
         )
     size = Preprocessing(baking.mean).mean_size or known.resize or known.mean_size
     return replace(known, mean=NO_MEAN, scale=1, resize=size or known.resize)
-
-
-def _transform_of(data: LayerParameter, paths: Paths) -> Preprocessing:
-    with error_context(f"layer {data.name!r}"):
-        transform = Transform(data.transform_param, False, paths)
-    mean = transform.channel_means if transform.mean_image is None else transform.mean_image
-    scale = data.window_data_param.scale if kind_of(data).source == "windows" else transform.scale
-    return Preprocessing(mean, float(scale))
 
 
 def fitted(values: Array, shape: Shape, what: str, where: str = "the input") -> Array:
