@@ -99,13 +99,14 @@ def compare(
 
     # What the user's code prints must not get into the report.
     with computing(for_script=True), redirect_stdout(sys.stderr), _importing() as load:
+        function = load(loss) if loss else None
         result = library.compare(
-            port if port.lower().endswith(".onnx") else _module(port, load(port)),
+            port if port.lower().endswith(".onnx") else _module(port, load),
             model=None if named in files else named,
             solver=source.solver,
             weights=files,
             record=source.recording,
-            loss=_instance(load(loss)) if loss else None,
+            loss=load(f"{loss}()") if inspect.isclass(function) else function,
             optimizer=load(optimizer) if optimizer else None,
             mean=read_mean(mean, paths),
             scale=read_mean(scale, paths),
@@ -168,27 +169,17 @@ def _run_file(path: str) -> SimpleNamespace:
     return SimpleNamespace(**runpy.run_path(path, run_name=name))
 
 
-def _instance(given: Any) -> Any:
-    from caffelike.layers.user_code import user_code
-
-    with user_code("the loss"):
-        return given() if inspect.isclass(given) else given
-
-
-def _module(text: str, given: Any) -> Any:
+def _module(text: str, load: Callable[[str], Any]) -> Any:
     from torch import nn
 
-    from caffelike.layers.user_code import user_code
-
-    if callable(given) and not isinstance(given, nn.Module):
+    if callable(given := load(text)) and not isinstance(given, nn.Module):
         parameters = inspect.signature(given).parameters.values()
         needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
         require(
             not needed,
             f"{text} needs the arguments {', '.join(needed)}; give them as '{text}(...)'",
         )
-        with user_code(text):
-            given = given()
+        given = load(f"{text}()")
     require(
         isinstance(given, nn.Module), f"{text} gives a {type(given).__name__}, not a torch module"
     )
