@@ -91,11 +91,11 @@ def run_tests(net: Net, tests: list[utils.Test], iteration: int, device: str) ->
     """Each test goes on in its data where it stopped the last time."""
     net.eval()
     for index, (outputs, batches, iterations) in enumerate(tests):
-        utils.log_test_start(iteration, index)
+        utils.write_log("solver.cpp:330", f"Iteration {iteration}, Testing net (#{index})")
         passes = [outputs(net, *take(batches, device)) for _ in range(iterations)]
         means = utils.mean_outputs(passes)
         if TEST_COMPUTE_LOSS:
-            utils.log_test_loss(means)
+            utils.write_log("solver.cpp:384", f"Test loss: {utils.total_loss(means).item():g}")
         utils.log_outputs("Test", means)
     net.train()
 
@@ -178,4 +178,4 @@ def main() -> None:
     if HAS_TESTS:
         if utils.is_due(iteration, TEST_INTERVAL):
             run_tests(net, tests, iteration, args.device)
-    log.done()
+    utils.write_log("solver.cpp:315", "Optimization Done.")

@@ -98,14 +98,6 @@ def log_outputs(phase: str, outputs: list[Output]) -> None:
             write_log(origin, text + share)
 
 
-def log_test_start(iteration: int, index: int) -> None:
-    write_log("solver.cpp:330", f"Iteration {iteration}, Testing net (#{index})")
-
-
-def log_test_loss(means: list[Output]) -> None:
-    write_log("solver.cpp:384", f"Test loss: {total_loss(means).item():g}")
-
-
 def log_milestone(iteration: int, milestones: list[int]) -> None:
     if iteration in milestones:
         step = milestones.index(iteration) + 1
@@ -155,9 +147,6 @@ class TrainingLog:
     def final_loss(self, iteration: int, outputs: list[Output]) -> None:
         self.add(iteration, total_loss(outputs).item())
         write_log("solver.cpp:310", f"Iteration {iteration}, loss = {fmean(self.losses):g}")
-
-    def done(self) -> None:
-        write_log("solver.cpp:315", "Optimization Done.")
 
 
 class StopSignal:
