@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import cv2
@@ -91,9 +91,10 @@ def _accepted(error: float, found: Preprocessing, matches: Sequence[_Match]) -> 
     omitted = list(found.omitted or ())
     if any(match.crop is not None for match in matches):
         omitted.append("crops at the corners, unless predict gets --oversample")
-    if "any size" not in found.options and all(_has_size(found, x) for x in matches):
-        omitted.append("way to resize, since these images needed none")
-    elif not (omitted or "any size" in found.options) and all(map(_has_proportions, matches)):
+    is_fixed = "any size" not in found.options
+    if is_fixed and all(_has_size(found, x) for x in matches):
+        omitted.append("way to resize, since the images that it last opened needed none")
+    elif is_fixed and not omitted and all(_has_proportions(found, x) for x in matches):
         omitted.append("way to fit images of other proportions, since it was given none")
     prepared = found.preparation(item.shape).prepare(image)
     tried = f"{len(matches)} inputs" if len(matches) > 1 else "its one input"
@@ -111,9 +112,9 @@ def _has_size(way: Preprocessing, match: _Match) -> bool:
     return way.size_for(match.item.shape) in (sides, (min(sides),), ())
 
 
-def _has_proportions(match: _Match) -> bool:
+def _has_proportions(way: Preprocessing, match: _Match) -> bool:
     """Then stretching, cropping and padding give the same input."""
-    return _is_similar(sorted(match.item.shape[1:]), sorted(match.image.shape[:2]))
+    return _is_similar(match.item.shape[1:], _turned(match.image, way).shape[:2])
 
 
 def _with_channels(image: Image, channels: int) -> Any:
@@ -144,9 +145,7 @@ def _geometries(cases: list[Case], declared: Shape) -> Iterator[tuple[Preprocess
     (cut, image), way = max(cuts, key=lambda found: found[0][0].likeness)
     crops = _crops(way, _turned(image, way).shape[:2], _turned(cut.image, way).shape[:2], size)
     yield from _likeliest(crops, [Case(cut.item, [image]), *cases[1:]], 0)
-    fittings = [fitting for each in ways for fitting in _fittings(each)]
-    if not all(map(_has_proportions, matches)):
-        yield from _likeliest(fittings, cases, matches[0].likeness)
+    yield from _likeliest(chain(*map(_fittings, ways)), cases, matches[0].likeness)
 
     # A box that reaches past the image's edge is padded, and is found nowhere.
     boxes = [cut] + [_cut(way, case)[0] for case in cases[1:4]]
@@ -160,7 +159,7 @@ def _likeliest(
     """One or none. Several rules may give the first image one size, and then the others decide."""
     scored = [(_match(way, cases[0]).likeness, way) for way in ways]
     most = max((likeness for likeness, _ in scored), default=0)
-    tied = [(way, [_match(way, case) for case in cases]) for x, way in scored if x == most >= least]
+    tied = [(way, [_match(way, case) for case in cases]) for x, way in scored if x == most > least]
     return sorted(tied, key=lambda pair: -sum(match.likeness for match in pair[1]))[:1]
 
 
@@ -193,7 +192,7 @@ def _crops(way: Preprocessing, sides: Shape, box: Shape, size: Shape) -> Iterato
             yield replace(way, resize=resize, crops=True, options=options)
 
 
-def _is_similar(size: Sequence[int], other: Sequence[int]) -> bool:
+def _is_similar(size: Shape, other: Shape) -> bool:
     """Whether the two have one aspect ratio, to within a pixel of the first."""
     return abs(size[0] * other[1] - size[1] * other[0]) < max(other) * 1.01
 

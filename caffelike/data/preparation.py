@@ -55,6 +55,8 @@ class Preparation:
                     height, width = int(rows * factor + 1e-6), int(columns * factor + 1e-6)
                 else:
                     height, width = round(rows * factor), round(columns * factor)
+                if self.padding:
+                    height, width = max(height, 1), max(width, 1)
             size = (height, width) if self._is_transposed else (width, height)
             if "floats" in self.options:
                 image = image.astype(np.float32)

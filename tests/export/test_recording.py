@@ -270,6 +270,11 @@ def test_what_does_not_reproduce_the_input_is_not_accepted(prepare, count, words
     assert words in found.text
 
 
+def test_a_letterbox_takes_an_image_that_shrinks_to_less_than_a_row():
+    found = Preprocessing(padding=(9,)).preparation((3, 4, 5)).prepare(np.zeros((2, 90, 3)))
+    assert found[0, :, 0].tolist() == [9, 0, 9, 9]
+
+
 def test_close_deviations_are_told_apart_on_an_image_of_low_contrast():
     """One scale would fit it to within a pixel level."""
     deviations = np.array([57.375, 57.12, 58.395])
