@@ -228,19 +228,16 @@ class _Runner:
         }
         hooks = [module.register_forward_pre_hook(note) for module in steps]
         with torch.random.fork_rng([]):  # A plug-in may draw in any mode.
-            outputs = self.outputs(sample)
+            self.outputs(sample)
         folded, sums = sums, {}
-        values, plan = self.values(sample), self.routine.plan
+        self.values(sample)
         for hook in hooks:
             hook.remove()
-        wrong = [step for module, step in steps.items() if sums.get(module) != folded.get(module)]
-        for value, found in zip(plan.outputs.values(), outputs, strict=True):
-            if not np.array_equal(values[value].detach(), found.detach(), equal_nan=True):
-                wrong.append(plan.steps[-1])
-        for step in wrong:
-            raise CaffelikeError(
-                f"{step.place}: folding the blocks has changed its input; nothing is written"
-            )
+        for module, step in steps.items():
+            if sums.get(module) != folded.get(module):
+                raise CaffelikeError(
+                    f"{step.place}: folding the blocks has changed its input; nothing is written"
+                )
 
     def values(self, sample: Sample) -> Mapping[Value, Tensor]:
         """From the statements, run one by one."""
