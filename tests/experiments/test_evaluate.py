@@ -190,7 +190,7 @@ def test_what_cannot_be_scored_is_refused(project):
     assert "or a snapshot prefix" in refusal(project, "--model net.prototxt --weights walk")
     project.write(nets.given(data=(1, 3)) + dense("scores", "data"))
     assert "give a train/val net" in refusal(project, MODEL)
-    project.write(data() + dense("scores", "data"))
+    project.write(data() + dense("hidden", "data", 6))
     assert "no Accuracy layer" in refusal(project, MODEL)
 
 
