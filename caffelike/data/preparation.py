@@ -93,7 +93,7 @@ class Preparation:
                 planes = planes[:, top : top + self.height, left : left + self.width]
         if not self._crops_mean:
             planes = planes - self.mean
-        return planes * np.float32(self.scale).reshape(-1, 1, 1)
+        return planes * np.array(self.scale, np.float32).reshape(-1, 1, 1)
 
     @property
     def _is_transposed(self) -> bool:

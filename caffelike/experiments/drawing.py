@@ -41,9 +41,8 @@ def for_image(output: Array, preparation: Preparation, file: str) -> Array:
         if has_boxes:
             output = (output - [0, 0, 0, x, y, x, y]) / [1, 1, 1, w, h, w, h]
         else:  # The scores may be coarser than the input.
-            cells = images.resize(
-                inside[None].astype(np.float32), *output.shape[2:], cv2.INTER_AREA
-            )[0]
+            size = output.shape[:1:-1]
+            cells = cv2.resize(inside.astype(np.float32), size, interpolation=cv2.INTER_AREA)
             rows, columns = (cells.max(axis) >= cells.max() / 2 for axis in (1, 0))
             output = output[:, :, rows][..., columns]
     if "transposed" in preparation.options:

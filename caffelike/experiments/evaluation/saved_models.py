@@ -164,7 +164,7 @@ def _as_trained(
         if feed and record.shape and isinstance(record.mean, np.ndarray):
             found, param = of_layer(feed, (), definition.paths), feed.transform_param
             is_same = np.array_equal(found.mean, record.mean)  # type: ignore[arg-type]
-            is_same = is_same and np.float32(found.scale or 0) == np.float32(record.scale or 0)
+            is_same = is_same and np.allclose(found.factor, record.factor, 1e-7, 0)
             # A net that does not crop needs a mean image of its own size.
             is_usable = found.crops or not (record.crops and record.mean_size)
             if found.is_known and is_usable and not is_same:

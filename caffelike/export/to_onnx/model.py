@@ -25,7 +25,7 @@ from caffelike.names import Names
 # Protobuf's limit is 2 GiB, less room for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_EXTERNAL_BYTES = 1024
-_Arrays, _Chunks = dict[str, Array], list[wire.Chunk]
+_Chunks = list[wire.Chunk]
 
 
 class Model:
@@ -118,15 +118,17 @@ class Model:
         """With `external`, the weights go to `path` + ".data"."""
         location = os.path.basename(path) + ".data" if external else ""
         chunks, arrays = self._encode(location, metadata)
-        weights = [x for array in arrays.values() for x in (array.data, bytes(_gap(array)))]
+        weights: _Chunks = [
+            x for array in arrays.values() for x in (array.data, bytes(_gap(array)))
+        ]
         return ({path + ".data": weights[:-1]} if external else {}) | {path: chunks}
 
-    def in_memory(self) -> tuple[bytes, _Arrays]:
+    def in_memory(self) -> tuple[bytes, dict[str, Array]]:
         """The model, and its external weights."""
         chunks, arrays = self._encode("memory", {})
         return b"".join(chunks), arrays
 
-    def _encode(self, location: str, metadata: Mapping[str, str]) -> tuple[_Chunks, _Arrays]:
+    def _encode(self, location: str, record: Mapping[str, str]) -> tuple[_Chunks, dict[str, Array]]:
         """Given a `location`, the model refers to its larger constants there, and lacks them."""
         graph = helper.make_graph(
             [
@@ -142,9 +144,9 @@ class Model:
             producer_name="caffelike", producer_version=__version__, opset_import=opsets
         )
         model.ir_version = helper.find_min_ir_version_for(opsets)
-        helper.set_model_props(model, dict(metadata))
+        helper.set_model_props(model, dict(record))
         # The weights stay out of the messages, where they would be copied three times.
-        content, external, offset = [graph.SerializeToString()], {}, 0
+        content, external, offset = _Chunks([graph.SerializeToString()]), {}, 0
         for name, array in self._constants.items():
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             tensor, raw = onnx.TensorProto(name=name, dims=array.shape, data_type=kind), []
