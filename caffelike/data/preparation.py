@@ -61,12 +61,12 @@ class Preparation:
             if "floats" in self.options:
                 image = image.astype(np.float32)
             if self.interpolation.startswith("cv2."):
-                image = cv2.resize(image, size, interpolation=getattr(cv2, self._method))
+                image = cv2.resize(image, size, interpolation=getattr(cv2, self.method))
             if self.interpolation.startswith("PIL."):
                 from PIL.Image import Resampling, fromarray
 
                 picture = fromarray(image.reshape(len(image), -1) if self.channels == 1 else image)
-                image = np.asarray(picture.resize(size, Resampling[self._method]))
+                image = np.asarray(picture.resize(size, Resampling[self.method]))
             if self.interpolation == "skimage":
                 image = resize_as_skimage(image, *size)
             if self.interpolation == "skimage 0.13":
@@ -100,7 +100,7 @@ class Preparation:
         return "transposed" in self.options
 
     @property
-    def _method(self) -> str:
+    def method(self) -> str:
         return self.interpolation.rpartition(".")[2]
 
     @property

@@ -56,9 +56,8 @@ def _as_function(preparation: Preparation) -> str:
     """The source of `prepare`, with constants for its fields, and only the branches it takes."""
     text = textwrap.dedent(inspect.getsource(Preparation.prepare)).strip()
     text = decided(text, {"self": preparation})
-    method = preparation.interpolation.rpartition(".")[2]
-    text = text.replace("getattr(cv2, self._method)", f"cv2.{method}")
-    text = text.replace("[self._method]", f".{method}").replace("(self, ", "(")
+    text = text.replace("getattr(cv2, self.method)", f"cv2.{preparation.method}")
+    text = text.replace("[self.method]", f".{preparation.method}").replace("(self, ", "(")
     return re.sub(r"self\.(\w+)", lambda field: field[1].upper(), text)
 
 
