@@ -214,9 +214,8 @@ def _match(way: Preprocessing, case: Case) -> _Match:
         crops = preparation.prepare(image).sum(-3)
         places = [(None, crops[4]), *enumerate(crops[:4])] if way.crops else [(None, crops)]
         inside = np.isfinite(crops) if way.padding else ...
-        matches += [
-            _Match(_likeness(x[inside], grey[inside]), case.item, image, at) for at, x in places
-        ]
+        for at, crop in places:
+            matches.append(_Match(_likeness(crop[inside], grey[inside]), case.item, image, at))
     return max(matches, key=lambda match: match.likeness)
 
 
@@ -274,14 +273,12 @@ def _best_fit(
         return best
     # The last axis has the values that share a mean: a channel's, or those at one place.
     layout = (*shape, -1) if has_mean_image else (shape[0], 1, 1, -1)
-    items = np.concatenate([match.item.reshape(layout) for match in matches], 3, dtype=float)
+    items = np.block([match.item.reshape(layout) for match in matches]).astype(float)
     for interpolation in INTERPOLATIONS[: None if matches[0].image.dtype == np.uint8 else 1]:
         floats = [(), ("floats",)] if interpolation.startswith("cv2.") else [()]
         for kind, order in product(floats, [(), ("RGB",)] if shape[0] == 3 else [()]):
             tried = replace(way, interpolation=interpolation, options=(*order, *way.options, *kind))
-            pixels = np.concatenate(
-                [_pixels(tried, x).reshape(layout) for x in matches], 3, dtype=float
-            )
+            pixels = np.block([_pixels(tried, x).reshape(layout) for x in matches]).astype(float)
             if np.nanstd(pixels, 3).mean((1, 2)).min() < 2:  # A mean would explain anything.
                 return best
             apart = _fit(tried, pixels, items, shape[0])

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -53,9 +54,7 @@ def measure(probe: Probe, types: Collection[str] = ()) -> list[Response]:
         for top in step.tops if kind in (types or present - {"Split"}) else []:
             tensor, gradient = walk.tensors[top], walk.gradients.get(top)
             if top.loss_weight:
-                gradient = tensor.new_full(tensor.shape, top.loss_weight).add(
-                    0 if gradient is None else gradient
-                )
+                gradient = top.loss_weight + (torch.zeros(()) if gradient is None else gradient)
             moments = *_moments(tensor), *((None, None) if gradient is None else _moments(gradient))
             responses.append(Response(step.name, kind, top.name, tuple(tensor.shape), *moments))
     return responses

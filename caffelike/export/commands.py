@@ -82,8 +82,7 @@ def _export_prototxt(request: Request, path: str, overwrite: bool) -> None:
 
 def _export_weights(request: Request, path: str, overwrite: bool) -> None:
     """From a solver, it has the train net's layers, as a snapshot does."""
-    if _needs_no_net(request, path):
-        source = request.paths.find(request.weights[0])
+    if source := _copied_file(request, path):
         chunks = with_metadata(binary.repack(source, path), read_metadata(source), path)
         write_whole({path: chunks}, overwrite=overwrite)
         return
@@ -101,16 +100,16 @@ def _export_weights(request: Request, path: str, overwrite: bool) -> None:
     project.expected.report()
 
 
-def _needs_no_net(request: Request, path: str) -> bool:
+def _copied_file(request: Request, path: str) -> str | None:
     """Arrays are copied as they are, so their layers may be of any type, or have no definition."""
     if not request.model or request.outputs or request.recording or len(request.weights) != 1:
-        return False
+        return None
     with error_context("weights"):
         source = request.paths.find(request.weights[0])
         kind = binary.format_of(source)
     if source != request.paths.mapped(request.model) or kind == "torch":
-        return False
-    return kind != "protobuf" or path.lower().endswith(named.ENDINGS)
+        return None
+    return source if kind != "protobuf" or path.lower().endswith(named.ENDINGS) else None
 
 
 def port(
