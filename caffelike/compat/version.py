@@ -195,16 +195,34 @@ def _uses(nodes: list[ast.AST], bound: Counter[str]) -> Iterator[tuple[int, str]
     used = [(name, node) for node in nodes for name in _used_by(node, bound, modules)]
     for version, names in _ONLY_IN.items():
         yield from ((version, f"uses {name} {_line(node)}") for name, node in used if name in names)
-    quotients = set()  # Names such as the `half` of `half = n / 2`, if given no other value.
-    for node in () if {"division", "range"} & bound.keys() else nodes:
+    if {"division", "range"} & bound.keys():
+        return
+    assigned = Counter[str]()
+    for node in nodes:
         match node:
-            case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Div())) if bound[name] == 1:
-                quotients.add(name)
-            case ast.Call(ast.Name("range"), arguments) if any(
-                isinstance(getattr(each, "op", 0), ast.Div) or getattr(each, "id", 0) in quotients
-                for each in arguments
-            ):
-                yield 2, f"gives range a quotient {_line(node)}"
+            case ast.Assign([ast.Name(name)], value) if _is_quotient(value, set()):
+                assigned[name] += 1
+    quotients = {name for name in assigned if assigned[name] == bound[name]}
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Name("range"), [*ends]):
+                pass
+            case ast.Slice(lower, upper):
+                ends = [end for end in (lower, upper) if end]
+            case _:
+                continue
+        if any(_is_quotient(end, quotients) for end in ends):
+            yield 2, f"takes a quotient for an integer {_line(node)}"
+
+
+def _is_quotient(node: ast.AST, names: set[str]) -> bool:
+    """Whether Python 3 makes a float of it. `names` hold nothing but quotients."""
+    match node:
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right):
+            return _is_quotient(left, names) or _is_quotient(right, names)
+        case ast.BinOp(op=ast.Div()):
+            return True
+    return isinstance(node, ast.Name) and node.id in names
 
 
 def _line(node: ast.AST) -> str:
