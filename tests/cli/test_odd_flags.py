@@ -88,8 +88,8 @@ def attempt(project, monkeypatch):
     copy = project.folder / "copy"
     monkeypatch.setenv("HOME", str(copy / "cifar"))
     # For a word such as -1, `run` becomes a Python with that flag, and this process must stay.
-    context = click.get_current_context
-    monkeypatch.setattr(os, "execv", lambda _, words: context().exit(subprocess.call(words)))
+    context, call = click.get_current_context, subprocess.call
+    monkeypatch.setattr(os, "execve", lambda _, words, env: context().exit(call(words, env=env)))
 
     def run(line):
         os.chdir(project.folder)
