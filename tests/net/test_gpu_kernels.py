@@ -113,7 +113,7 @@ def test_priors_come_from_no_host(project, side):
     for _ in range(2):
         with Calls() as calls:
             priors = net.run({"a": cells, "b": image})["y"]
-        assert torch.equal(priors, PriorBox([(7, 7)], net.layers["y"].variances)(cells, image))
+        assert torch.equal(priors, PriorBox([7], [], [], net.layers["y"].variances)(cells, image))
         assert not calls.waits
         assert (calls.kernels.total() <= 2) == (side == 3)
         priors.zero_()
