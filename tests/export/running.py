@@ -13,6 +13,7 @@ import caffelike
 from caffelike.export.axes import Axes
 from caffelike.export.project import Project, Request, quietly
 from caffelike.export.samples import randomise_weights, samples
+from caffelike.net.weights import load
 from tests.workspace import ROOT
 
 TOLERANCE = 1e-4
@@ -42,7 +43,7 @@ def prepare(model="net.prototxt", weights=None, free_size=False, **request):
             axes.free_image_size()
         inputs = samples(axes)
         if weights:
-            project.load_model(str(weights))
+            load(project.graphs, [str(weights)], warns=False)
         else:
             randomise_weights(axes, inputs[0])
         project.net.save_weights("net.caffemodel", overwrite=True)
