@@ -63,7 +63,7 @@ def _lines(layer: Source, store: _Store) -> list[str]:
         loader += ", sampler=sampler"
     batches = f"prefetched(DataLoader({loader}))"
     lacks_labels = is_transformed and len(layer.spec.top) == 1
-    return [*lines, f"(batch[:1] for batch in {batches})" if lacks_labels else batches]
+    return [*lines, f"without_labels({batches})" if lacks_labels else batches]
 
 
 def _transform(layer: Source, store: _Store) -> Code:

@@ -226,6 +226,10 @@ def prefetched(loader: DataLoader[Any]) -> Batches:
             yield batch
 
 
+def without_labels(batches: Batches) -> Batches:
+    return (batch[:1] for batch in batches)
+
+
 def filled_batches(*tops: tuple[Sequence[int], Callable[[Tensor], object]]) -> Batches:
     """Each top is a shape, and a function that fills a tensor."""
     while True:
