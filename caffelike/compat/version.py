@@ -69,7 +69,7 @@ class Facts(NamedTuple):
 
 def is_installed(file: Path) -> bool:
     """Whether it is a library's, Python's or ours, and so no part of a project."""
-    is_package = "site-packages" in file.parts or "dist-packages" in file.parts
+    is_package = bool(re.search(r"/((site|dist)-packages|python3\.\d\d)/", f"/{file.as_posix()}/"))
     own = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
     return is_package or any(map(file.is_relative_to, own))
 
