@@ -55,6 +55,10 @@ class Paths:
         project = Paths(self.mapping) if self.folder is None else self
         return replace(project, folder=os.path.dirname(file))
 
+    def absolute_mapping(self) -> dict[str, str]:
+        """For code that may run in another working folder."""
+        return {old: os.path.abspath(new) for old, new in self.mapping.items()}
+
     def mapped(self, written: str) -> str:
         """Replace the longest mapped prefix that ends where a path component does."""
         written = strings.native(written)

@@ -102,7 +102,7 @@ def run(
         context.with_resource(interpreters.choosing(str(read_facts(call.target).version or "")))
     python = interpreters.for_script(call.file)
     settings = {
-        "mapping": {old: os.path.abspath(new) for old, new in paths.mapping.items()},
+        "mapping": paths.absolute_mapping(),
         "device": device_name,
         "overwrite": overwrite,
         "replay_dropout": replay_dropout,
@@ -256,9 +256,10 @@ def _absent_programs(script: Path) -> str:
 
 def _mapped_commands(text: str, paths: Paths) -> str:
     """bash's functions that apply --path-map to the script's absent paths. None removes a file."""
+    mapping = paths.absolute_mapping()
     cases = "".join(
-        f"{old}/*) word={shlex.quote(os.path.abspath(paths.mapping[written]))}${{word#{old}}};; "
-        for written in sorted(paths.mapping, key=len, reverse=True)
+        f"{old}/*) word={shlex.quote(mapping[written])}${{word#{old}}};; "
+        for written in sorted(mapping, key=len, reverse=True)
         if re.match("/.", written) and written.rstrip("/") in text
         for old in [shlex.quote(written.rstrip("/"))]
     )
@@ -269,9 +270,9 @@ def _mapped_commands(text: str, paths: Paths) -> str:
 
 def _flag_variables(context: click.Context) -> dict[str, str]:
     """They carry --device and --path-map to the script's programs, wherever they start."""
-    mapping = context.params["paths"].mapping
+    mapping = context.params["paths"].absolute_mapping()
     flags = {
         "CAFFELIKE_DEVICE": context.params["device"],
-        PATH_MAP_VARIABLE: ";".join(f"{old}={os.path.abspath(mapping[old])}" for old in mapping),
+        PATH_MAP_VARIABLE: ";".join(f"{old}={new}" for old, new in mapping.items()),
     }
     return {name: value for name, value in flags.items() if value}

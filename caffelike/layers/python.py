@@ -38,7 +38,7 @@ class Python(Foreign):
     def connect(self) -> None:
         try:
             with user_code(self.title):
-                self.user = hooks.MAKE_PYTHON_LAYER[0](self.spec, dict(self.paths.mapping))
+                self.user = hooks.MAKE_PYTHON_LAYER[0](self.spec, self.paths.absolute_mapping())
         except UserCodeError as error:
             if isinstance(error.original, CaffelikeError):
                 raise error.original from None

@@ -114,7 +114,7 @@ class FolderReport:
 
 def check_folder(folder: str, paths: Paths, plugins: Sequence[str] = ()) -> FolderReport:
     """The commands get the flags that the check was given."""
-    paths = Paths({old: os.path.abspath(new) for old, new in paths.mapping.items()})
+    paths = Paths(paths.absolute_mapping())
     flags = [f"--path-map={old}={new}" for old, new in paths.mapping.items()]
     flags += [f"--plugin={os.path.abspath(x) if os.path.isfile(x) else x}" for x in plugins]
     flags += [f"--dialect={name}"] if (name := chosen_dialect()) else []

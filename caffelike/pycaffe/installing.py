@@ -68,7 +68,6 @@ def make_layer(spec: Any, mapping: dict[str, str]) -> Layer:
     module, name = spec.python_param.module, spec.python_param.layer
     if serving := getattr(sys.modules.get(f"{_PACKAGE}.engine"), "serving", None):
         return serving[-1].make_layer(module, name, spec)  # type: ignore[no-any-return]
-    mapping = {old: os.path.abspath(new) for old, new in mapping.items()}
     if chosen := interpreters.for_layer(module):
         from caffelike.pycaffe.remote import worker
 
